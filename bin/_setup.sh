@@ -1,0 +1,48 @@
+# Sourced by the commands in bin/: makes .venv on first use and keeps it in step with pyproject.toml.
+root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
+venv=$root/.venv
+
+# install NAME [EXTRAS]: installs the checkout once for each version of pyproject.toml.
+install() {
+    local stamp=$venv/installed-$1
+    cmp -s "$root/pyproject.toml" "$stamp" && return
+    mkdir -p "$venv"
+    (
+        flock 9 # several jobs may start at once in a fresh clone
+        cmp -s "$root/pyproject.toml" "$stamp" && exit
+        echo "elaunch: setting up $venv" >&2
+        [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
+        "$venv/bin/pip" install --quiet --editable "$root${2:-}" >&2
+        "$venv/bin/python" -m compileall -q "$root/elaunch"
+        cp "$root/pyproject.toml" "$stamp"
+    ) 9>"$venv/setup.lock"
+}
+
+# debian_program PROGRAM PACKAGE: unpacks one program of a Debian package into .venv/bin, without root.
+debian_program() (
+    command -v apt-get >/dev/null || exit 1
+    work=$(mktemp -d)
+    trap 'rm -rf "$work"' EXIT
+    mkdir -p "$work/lists/partial" "$work/cache"
+    apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache" -o "APT::Sandbox::User=$(id -un)")
+    cd "$work" && "${apt[@]}" update && "${apt[@]}" download "$2" &&
+        dpkg-deb --extract ./*.deb unpacked && cp "unpacked/usr/bin/$1" "$venv/bin/"
+)
+
+conda_program() {
+    local conda
+    conda=$(command -v micromamba || command -v mamba || command -v conda) &&
+        "$conda" create --quiet --yes --prefix "$venv/conda-$1" --override-channels --channel conda-forge "$1" &&
+        ln -sf "$venv/conda-$1/bin/$1" "$venv/bin/"
+}
+
+install_test_parts() {
+    install test '[test]'
+    export PATH=$venv/bin:$PATH
+    command -v etcd >/dev/null || debian_program etcd etcd-server || conda_program etcd || {
+        echo "elaunch: the tests need etcd, and neither apt-get nor conda could fetch it. Put etcd 3.4 or later on PATH." >&2
+        exit 1
+    }
+    # Start-up time counts in many tests, and PYTHONDONTWRITEBYTECODE would add compiling to each start.
+    python -m compileall -q "$root/elaunch"
+}
