@@ -1,0 +1,37 @@
+"""`host:port` as people type it."""
+
+import re
+from typing import NamedTuple
+
+from elaunch.errors import ConfigError
+
+_ENDPOINT = re.compile(
+    r"(?:(?P<scheme>https?|tcp)://)?(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w.-]*))(?::(?P<port>\d{1,5}))?/?",
+    re.IGNORECASE | re.ASCII,
+)
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+    scheme: str = ""
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_endpoint(text: str, default_port: int | None = None) -> Endpoint:
+    """Reads `[scheme://]host[:port]`. A missing host is localhost."""
+    match = _ENDPOINT.fullmatch(text.strip())
+    if match:
+        port = int(match["port"]) if match["port"] else default_port
+        host = match["ipv6"] or match["host"] or "localhost"
+        labels_fit = all(0 < len(label) < 64 for label in host.removesuffix(".").split("."))
+        if port is not None and port < 65536 and labels_fit:
+            return Endpoint(host, port, (match["scheme"] or "").lower())
+    raise ConfigError(f"{text!r} is not an endpoint. Write HOST:PORT, or [ADDRESS]:PORT for IPv6.")
+
+
+def parse_endpoints(text: str, default_port: int | None = None) -> list[Endpoint]:
+    """Reads a list split by commas, semicolons or white space."""
+    return [parse_endpoint(part, default_port) for part in re.findall(r"[^,;\s]+", text) or [""]]
