@@ -1,0 +1,103 @@
+"""One authenticated connection to a store server, used by one thread at a time."""
+
+import hmac
+import os
+import select
+import socket
+import time
+
+from msgspec import msgpack
+
+from elaunch.errors import ConfigError
+from elaunch.store import wire
+from elaunch.store.requests import GiveUp, Reply
+
+# How long a server may take to answer once the caller's own time-out has passed.
+GRACE_S = 5.0
+_LONGEST_POLL_S = 86400.0
+_GIVE_UP = wire.frame(GiveUp())
+
+_decode = msgpack.Decoder(Reply).decode
+
+
+class Connection:
+    """Raises OSError when it breaks, and is then of no further use."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.sock = sock
+        wire.tune(sock)
+        self._readable = select.poll()
+        self._readable.register(sock, select.POLLIN)
+
+    def authenticate(self, key: bytes | None, endpoint: str, deadline: float) -> None:
+        magic, has_key, server_nonce = wire.GREETING.unpack(self._read(wire.GREETING.size, deadline))
+        if magic != wire.MAGIC:
+            raise ConfigError(
+                f"{endpoint} is not an elaunch store of this version. "
+                "Check the address, and install the same elaunch on every node."
+            )
+        if has_key != bool(key):
+            who = (
+                "has a secret and this process has none" if has_key else "has no secret and this process has"
+            )
+            raise ConfigError(f"the store at {endpoint} {who}. Give both the same ELAUNCH_TOKEN or key.")
+        nonce = os.urandom(wire.NONCE_BYTES)
+        self._write(wire.HELLO.pack(magic, nonce, wire.proof(key, b"client", server_nonce, nonce)), deadline)
+        expected = wire.proof(key, b"server", server_nonce, nonce)
+        if not hmac.compare_digest(self._read(wire.PROOF_BYTES, deadline), expected):
+            raise ConfigError(
+                f"the store at {endpoint} has another secret, or belongs to another round. "
+                "Give both sides the same ELAUNCH_TOKEN or key."
+            )
+
+    def call(self, frame: bytes, timeout_s: float) -> Reply:
+        deadline = time.monotonic() + timeout_s
+        self._write(frame, deadline + GRACE_S)
+        if not _ready(self._readable, deadline):
+            deadline = time.monotonic() + GRACE_S
+            self._write(_GIVE_UP, deadline)
+            if not _ready(self._readable, deadline):
+                raise TimeoutError(f"no answer in {timeout_s + GRACE_S:g} s")
+        data: bytes | bytearray = self.sock.recv(wire.READ_BYTES)
+        if len(data) < 4:
+            data = self._read(4, deadline + GRACE_S, data)
+        (size_bytes,) = wire.LENGTH.unpack_from(data)
+        if len(data) != 4 + size_bytes:
+            if not len(data) < 4 + size_bytes <= wire.MAX_REPLY_BYTES:
+                raise ConnectionError("its answer is malformed")
+            return _decode(memoryview(self._read(4 + size_bytes, deadline + GRACE_S, data))[4:])
+        return _decode(data[4:])
+
+    def _write(self, data: bytes, deadline: float) -> None:
+        rest: bytes | memoryview = data
+        while True:
+            try:
+                sent = self.sock.send(rest, socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                sent = 0
+            if sent == len(rest):
+                return
+            rest = memoryview(rest)[sent:]
+            writable = select.poll()
+            writable.register(self.sock, select.POLLOUT)
+            if not _ready(writable, deadline):
+                raise TimeoutError("it stopped reading")
+
+    def _read(self, size_bytes: int, deadline: float, start: bytes | bytearray = b"") -> bytearray:
+        data = bytearray(size_bytes)
+        filled = len(start)
+        data[:filled] = start
+        while filled < size_bytes:
+            if not _ready(self._readable, deadline):
+                raise TimeoutError("no answer in time")
+            if not (count := self.sock.recv_into(memoryview(data)[filled:])):
+                raise ConnectionError("it closed the connection")
+            filled += count
+        return data
+
+
+def _ready(poller: "select.poll", deadline: float) -> bool:
+    while (left_s := deadline - time.monotonic()) > _LONGEST_POLL_S:
+        if poller.poll(_LONGEST_POLL_S * 1000):
+            return True
+    return bool(poller.poll(left_s * 1000 if left_s > 0 else 0))

@@ -1,0 +1,127 @@
+"""Collectives inside the table: each rank sends one request and gets one answer."""
+
+from functools import partial
+
+from elaunch.store.base import MAX_MESSAGE_BYTES, StoreError, too_large
+from elaunch.store.clients import ENTRY_BYTES, Budget, Client
+from elaunch.store.requests import DONE, Meet, Reply, pack_int, unpack_int
+
+_FROM_ROOT = ("broadcast", "scatter")
+
+
+class _Meeting:
+    __slots__ = ("arrived", "error", "first", "gave_up", "root", "size_bytes", "waiting")
+
+    def __init__(self, first: Meet) -> None:
+        self.first = first
+        self.arrived: dict[int, list[bytes]] = {}
+        self.waiting: dict[int, Client] = {}
+        self.gave_up: set[int] = set()
+        self.root: int | None = None
+        self.error = ""
+        self.size_bytes = 0
+
+    def disagreement(self, request: Meet) -> str:
+        first = self.first
+        if (request.collective, request.world_size) != (first.collective, first.world_size):
+            return (
+                f"rank {first.rank} called {first.collective} with world size {first.world_size}, "
+                f"rank {request.rank} called {request.collective} with world size {request.world_size}"
+            )
+        if request.is_root and self.root not in (None, request.rank):
+            return f"ranks {self.root} and {request.rank} are both the root of the {first.collective}"
+        return ""
+
+    def answer_waiting(self) -> None:
+        collective, world_size = self.first.collective, self.first.world_size
+        if self.error:
+            reply = Reply(error=self.error)
+        elif collective in _FROM_ROOT:
+            if self.root is None:
+                return
+            reply = Reply(self.arrived[self.root])
+        elif len(self.arrived) < world_size:
+            return
+        elif collective == "barrier":
+            reply = DONE
+        else:
+            values = [self.arrived[rank][0] for rank in range(world_size)]
+            reply = Reply([pack_int(sum(map(unpack_int, values)))] if collective == "all_sum" else values)
+        shares = collective == "scatter" and not self.error
+        for rank, client in self.waiting.items():
+            client.answer(Reply([reply.values[rank]]) if shares else reply)
+        self.waiting.clear()
+
+
+class Meetings:
+    """A meeting is forgotten as soon as its last rank has been served."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        # Several under one key when a rank, with a new instance, is ahead of the others.
+        self._open: dict[str, list[_Meeting]] = {}
+
+    def arrive(self, request: Meet, client: Client) -> Reply | None:
+        rank = request.rank
+        if rank >= request.world_size or len(request.values) != _value_count(request):
+            raise StoreError(f"malformed {request.collective}")
+        size_bytes = (
+            sum(map(len, request.values)) + len(request.key) + ENTRY_BYTES * (1 + len(request.values))
+        )
+        self._budget.take(size_bytes)
+        meeting = self._meeting_for(request)
+        meeting.size_bytes += size_bytes
+        meeting.arrived[rank] = request.values
+        if meeting.error:
+            pass
+        elif problem := meeting.disagreement(request):
+            meeting.error = f"ranks disagree on key {request.key}: {problem}"
+        elif meeting.size_bytes > MAX_MESSAGE_BYTES:
+            # The running total also counts bookkeeping, which is no part of the answer.
+            total_bytes = sum(len(value) for values in meeting.arrived.values() for value in values)
+            if total_bytes > MAX_MESSAGE_BYTES:
+                meeting.error = str(too_large(f"the {request.collective}", total_bytes, MAX_MESSAGE_BYTES))
+        if request.is_root:
+            meeting.root = rank
+        if request.waits:
+            meeting.waiting[rank] = client
+            client.withdraw = partial(self._withdraw, meeting, rank)
+        meeting.answer_waiting()
+        self._forget_if_over(meeting)
+        if request.waits:
+            return None
+        return Reply(error=meeting.error) if meeting.error else DONE
+
+    def _meeting_for(self, request: Meet) -> _Meeting:
+        meetings = self._open.setdefault(request.key, [])
+        for meeting in meetings:
+            if request.rank not in meeting.arrived:
+                return meeting
+            if request.rank in meeting.gave_up:
+                meeting.gave_up.remove(request.rank)
+                return meeting
+        meetings.append(_Meeting(request))
+        return meetings[-1]
+
+    def _withdraw(self, meeting: _Meeting, rank: int) -> Reply:
+        """The rank stays counted, so that late ranks can finish; it may also come again."""
+        del meeting.waiting[rank]
+        meeting.gave_up.add(rank)
+        self._forget_if_over(meeting)
+        return Reply(missing=[r for r in range(meeting.first.world_size) if r not in meeting.arrived])
+
+    def _forget_if_over(self, meeting: _Meeting) -> None:
+        if len(meeting.arrived) >= meeting.first.world_size and not meeting.waiting:
+            self._budget.give_back(meeting.size_bytes)
+            meetings = self._open[meeting.first.key]
+            meetings.remove(meeting)
+            if not meetings:
+                del self._open[meeting.first.key]
+
+
+def _value_count(request: Meet) -> int:
+    if request.collective == "scatter":
+        return request.world_size if request.is_root else 0
+    if request.collective == "broadcast":
+        return int(request.is_root)
+    return int(request.collective != "barrier")

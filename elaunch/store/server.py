@@ -1,0 +1,201 @@
+"""Serves one table on a listening socket."""
+
+import errno
+import hmac
+import os
+import select
+import socket
+import threading
+import time
+from contextlib import suppress
+
+from msgspec import DecodeError, msgpack
+
+from elaunch.store import wire
+from elaunch.store.base import MAX_MESSAGE_BYTES
+from elaunch.store.clients import Client
+from elaunch.store.requests import DONE, GiveUp, Reply, Request
+from elaunch.store.table import Table
+
+__all__ = ["StoreServer"]
+
+# Connections that have not yet proved the key. Past this the oldest goes; a real client then dials again.
+MAX_STRANGERS = 256
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_ACCEPT_PAUSE_S = 0.1
+
+_decode = msgpack.Decoder(Request | GiveUp).decode
+
+
+class _Connection(Client):
+    def __init__(self, sock: socket.socket, server: "StoreServer") -> None:
+        self.sock = sock
+        self.server = server
+        self.nonce = os.urandom(wire.NONCE_BYTES)
+        self.inbox = bytearray()
+        self.unsent: memoryview | None = None
+
+    def deliver(self, reply: Reply) -> None:
+        server = self.server
+        # A collective gives every rank the same reply, which is then encoded and held only once.
+        if reply is not server._last_reply:
+            server._last_reply, server._last_frame = reply, wire.frame(reply)
+        self.send(server._last_frame)
+
+    def send(self, data: bytes | memoryview) -> None:
+        try:
+            sent = self.sock.send(data, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            sent = 0
+        except OSError:
+            sent = len(data)  # the next read finds the connection broken, outside the table's call
+        if sent < len(data):
+            # Nothing is read until this has gone, so a client that does not read cannot fill memory.
+            self.unsent = memoryview(data)[sent:]
+            self.server._epoll.modify(self.sock, select.EPOLLOUT)
+        elif self.unsent is not None:
+            self.unsent = None
+            self.server._epoll.modify(self.sock, select.EPOLLIN)
+
+
+class StoreServer:
+    """Takes over a listening socket and serves a fresh store on a daemon thread, until `close()`."""
+
+    def __init__(self, listener: socket.socket, key: bytes | None) -> None:
+        self._listener = listener
+        self._key = key
+        self._table = Table()
+        self._connections: dict[int, _Connection] = {}
+        self._strangers: dict[_Connection, None] = {}
+        self._last_reply, self._last_frame = DONE, wire.frame(DONE)
+        self._accept_resumes_at: float | None = None
+        self._pid = os.getpid()
+        self._stop_reader, self._stop_writer = socket.socketpair()
+        self._epoll = select.epoll()
+        listener.setblocking(False)
+        self._epoll.register(listener, select.EPOLLIN)
+        self._epoll.register(self._stop_reader, select.EPOLLIN)
+        self._thread = threading.Thread(target=self._run, name="elaunch-store", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Closes the listener and every connection. Harmless when repeated, or called in a forked child."""
+        if os.getpid() == self._pid:
+            _hang_up(self._stop_writer)
+            if threading.current_thread() is not self._thread:
+                self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._serve()
+        finally:
+            for sock in (self._listener, self._stop_reader, *(c.sock for c in self._connections.values())):
+                _hang_up(sock)
+            self._epoll.close()
+            self._connections.clear()
+            self._strangers.clear()
+            del self._table, self._last_reply, self._last_frame
+
+    def _serve(self) -> None:
+        poll, connections = self._epoll.poll, self._connections
+        listener_fd, stop_fd = self._listener.fileno(), self._stop_reader.fileno()
+        while True:
+            for fd, _ in poll(None if self._accept_resumes_at is None else _ACCEPT_PAUSE_S, 256):
+                if connection := connections.get(fd):
+                    if not self._advance(connection):
+                        self._drop(connection)
+                elif fd == listener_fd:
+                    self._accept()
+                elif fd == stop_fd:
+                    return
+            if self._accept_resumes_at is not None and time.monotonic() >= self._accept_resumes_at:
+                self._accept_resumes_at = None
+                self._epoll.modify(listener_fd, select.EPOLLIN)
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except OSError as error:
+            if error.errno in _OUT_OF_RESOURCES:
+                # The listener stays readable, and would keep this thread spinning.
+                self._epoll.modify(self._listener, 0)
+                self._accept_resumes_at = time.monotonic() + _ACCEPT_PAUSE_S
+            return
+        try:
+            wire.tune(sock)
+            self._epoll.register(sock, select.EPOLLIN)
+        except OSError:
+            sock.close()
+            return
+        if len(self._strangers) >= MAX_STRANGERS:
+            self._drop(next(iter(self._strangers)))
+        connection = self._connections[sock.fileno()] = _Connection(sock, self)
+        self._strangers[connection] = None
+        connection.send(wire.GREETING.pack(wire.MAGIC, bool(self._key), connection.nonce))
+
+    def _advance(self, connection: _Connection) -> bool:
+        """Does what the socket is ready for. False once the connection has ended or broken the protocol."""
+        inbox = connection.inbox
+        if connection.unsent is not None:
+            connection.send(connection.unsent)
+        else:
+            try:
+                data = connection.sock.recv(wire.READ_BYTES)
+            except BlockingIOError:
+                return True
+            except OSError:
+                return False
+            if not data:
+                return False
+            inbox += data
+        if connection in self._strangers:
+            return self._check_hello(connection)
+        while len(inbox) >= 4 and connection.unsent is None:
+            (size_bytes,) = wire.LENGTH.unpack_from(inbox)
+            if size_bytes > MAX_MESSAGE_BYTES:
+                return False
+            if len(inbox) < 4 + size_bytes:
+                break
+            try:
+                request = _decode(inbox[4 : 4 + size_bytes])
+            except (DecodeError, UnicodeError, MemoryError):
+                return False
+            del inbox[: 4 + size_bytes]
+            if type(request) is GiveUp:
+                connection.give_up()
+            elif connection.withdraw is None:
+                self._table.apply(request, connection)
+            else:
+                return False
+        return True
+
+    def _check_hello(self, connection: _Connection) -> bool:
+        inbox = connection.inbox
+        if len(inbox) > wire.HELLO.size or not wire.MAGIC.startswith(inbox[: len(wire.MAGIC)]):
+            return False
+        if len(inbox) < wire.HELLO.size:
+            return True
+        _, nonce, proof = wire.HELLO.unpack(inbox)
+        if not hmac.compare_digest(proof, wire.proof(self._key, b"client", connection.nonce, nonce)):
+            connection.send(bytes(wire.PROOF_BYTES))  # tells a wrong key from a lost connection
+            return False
+        inbox.clear()
+        del self._strangers[connection]
+        connection.send(wire.proof(self._key, b"server", connection.nonce, nonce))
+        return True
+
+    def _drop(self, connection: _Connection) -> None:
+        if connection.withdraw is not None:
+            connection.withdraw()
+            connection.withdraw = None
+        self._strangers.pop(connection, None)
+        del self._connections[connection.sock.fileno()]
+        self._epoll.unregister(connection.sock)
+        _hang_up(connection.sock)
+
+
+def _hang_up(sock: socket.socket) -> None:
+    # Closing alone would leave the socket open in a forked child.
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+    sock.close()

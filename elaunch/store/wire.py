@@ -1,0 +1,45 @@
+"""The store's protocol.
+
+The server greets with its version, whether it has a key, and a nonce. The client sends a nonce and its
+proof of the key; the server answers with its own proof. Then each message is a length and a msgpack record.
+"""
+
+import hmac
+import socket
+import struct
+
+from msgspec import Struct, msgpack
+
+from elaunch.store.base import MAX_MESSAGE_BYTES
+
+MAGIC = b"elaunch-store-1\n"
+NONCE_BYTES = 16
+PROOF_BYTES = 32
+GREETING = struct.Struct(f"!{len(MAGIC)}s?{NONCE_BYTES}s")
+HELLO = struct.Struct(f"!{len(MAGIC)}s{NONCE_BYTES}s{PROOF_BYTES}s")
+LENGTH = struct.Struct("!I")
+# A message's data, and the few bytes that msgpack puts before each of its values.
+MAX_REPLY_BYTES = 2 * MAX_MESSAGE_BYTES
+# Below malloc's threshold for mmap, which would cost two system calls for each read.
+READ_BYTES = 65536
+
+_encode = msgpack.Encoder().encode
+
+
+def frame(record: Struct) -> bytes:
+    body = _encode(record)
+    return LENGTH.pack(len(body)) + body
+
+
+def proof(key: bytes | None, role: bytes, server_nonce: bytes, client_nonce: bytes) -> bytes:
+    return hmac.digest(key or b"", MAGIC + role + server_nonce + client_nonce, "sha256")
+
+
+def tune(sock: socket.socket) -> None:
+    """No delay for small messages; and a peer whose host has vanished is noticed in about a minute."""
+    sock.setblocking(False)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 8)

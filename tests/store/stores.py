@@ -1,0 +1,32 @@
+"""One store of each kind, for the suites that all must pass."""
+
+import socket
+from contextlib import closing, contextmanager
+
+from elaunch.store import HashStore, PrefixStore, TCPStore
+from elaunch.store.server import StoreServer
+
+KEY = b"k" * 32
+KINDS = ["hash", "tcp", "prefix"]
+
+
+@contextmanager
+def open_store(request):
+    if request.param == "hash":
+        yield HashStore(60)
+    else:
+        with TCPStore("127.0.0.1", 0, is_master=True, timeout=60, key=KEY) as store:
+            if request.param == "prefix":
+                store.set("outside", "the prefix")
+                yield PrefixStore("inner", PrefixStore("outer", store))
+            else:
+                yield store
+
+
+@contextmanager
+def serve(key=KEY):
+    """Yields a server and its port."""
+    listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    port = listener.getsockname()[1]
+    with closing(StoreServer(listener, key)) as server:
+        yield server, port
