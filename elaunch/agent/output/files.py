@@ -1,0 +1,147 @@
+"""The log folder. Every call that touches it runs on one thread, since any of them may hang."""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from elaunch.agent.output.writer import Writer
+from elaunch.errors import ConfigError
+
+BUFFER_BYTES = 32 * 1024 * 1024
+CHECK_TIMEOUT_S = 30.0
+_MKDIR_WAIT_S = 0.5
+_FLUSH_TIMEOUT_S = 30.0
+
+
+class LogFolder:
+    def __init__(self, path: str, say: Callable[[str], None]) -> None:
+        self.path = path
+        self.writer = Writer("elaunch log files", BUFFER_BYTES)
+        self._say = say
+        self._reported: set[str] = set()
+        self._unmade: set[str] = set()
+
+    def check(self) -> None:
+        """Makes the folder, and raises ConfigError unless it can be written to."""
+        problems = []
+
+        def probe() -> None:
+            # Permission bits say nothing of quotas, full disks or root squashing.
+            trial = os.path.join(self.path, f".elaunch-{os.urandom(8).hex()}")
+            try:
+                os.makedirs(trial)
+                os.rmdir(trial)
+            except OSError as error:
+                problems.append(error.strerror)
+
+        self.writer.submit(probe)
+        if not self.writer.drain(CHECK_TIMEOUT_S):
+            problems.append(f"no answer in {CHECK_TIMEOUT_S:g} s")
+        if problems:
+            raise ConfigError(
+                f"cannot write logs to {self.path} ({problems[0]}): give --log-dir a writable folder"
+            )
+
+    def make(self, folders: list[str]) -> None:
+        """Makes folders. Waits only briefly: on a slow disk they appear a little later."""
+        done = threading.Event()
+        for folder in folders:
+            self.writer.submit(partial(self._make, folder))
+        self.writer.submit(done.set)
+        done.wait(min(_MKDIR_WAIT_S, self.writer.patience_s()))
+
+    def if_usable(self, folder: str) -> str | None:
+        """The folder, unless it could not be made or touching it would hang."""
+        return None if folder in self._unmade or self.notice_stall() else folder
+
+    async def flush(self) -> None:
+        """Waits for what is queued, unless the disk has stalled."""
+        loop = asyncio.get_running_loop()
+        done: asyncio.Future[None] = loop.create_future()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(done.set_result, None)
+
+        self.writer.submit(wake)
+        deadline = time.monotonic() + _FLUSH_TIMEOUT_S
+        while not done.done() and not self.notice_stall() and time.monotonic() < deadline:
+            await asyncio.wait([done], timeout=self.writer.patience_s())
+
+    def notice_stall(self) -> bool:
+        if stalled := self.writer.stalled:
+            self._report("stall", "it does not answer", "check its file system")
+        return stalled
+
+    def report_error(self, error: OSError) -> None:
+        self._report("error", str(error.strerror), "free some space, or check its permissions")
+
+    def _report(self, kind: str, cause: str, remedy: str) -> None:
+        if kind not in self._reported:
+            self._reported.add(kind)
+            self._say(
+                f"cannot write logs to {self.path} ({cause}): {remedy}. "
+                "The job goes on, but its log files may be incomplete."
+            )
+
+    def _make(self, folder: str) -> None:
+        try:
+            os.makedirs(folder, exist_ok=True)
+            self._unmade.discard(folder)
+        except OSError as error:
+            self._unmade.add(folder)
+            self.report_error(error)
+
+
+class LogFile:
+    """An append-only file. After a failure it keeps trying, and marks the gap once it can write again."""
+
+    def __init__(self, folder: LogFolder, path: str) -> None:
+        self.writer = folder.writer
+        self._folder = folder
+        self._path = path
+        self._dropped_bytes = 0
+        # Only the writer's thread touches these two.
+        self._fd: int | None = None
+        self._gap_bytes = 0
+        self.writer.submit(partial(self._append, b"", 0))
+
+    def feed(self, data: bytes) -> None:
+        if self._folder.notice_stall() and self.writer.overflowing:
+            self._dropped_bytes += len(data)
+        else:
+            self._submit(data)
+
+    def close(self) -> None:
+        self._submit(b"")
+        self.writer.submit(self._close)
+
+    def _submit(self, data: bytes) -> None:
+        self.writer.submit(partial(self._append, data, self._dropped_bytes), len(data))
+        self._dropped_bytes = 0
+
+    def _append(self, data: bytes, dropped_bytes: int) -> None:
+        self._gap_bytes += dropped_bytes
+        try:
+            if self._fd is None:
+                os.makedirs(os.path.dirname(self._path), exist_ok=True)
+                self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            if self._gap_bytes:
+                os.write(self._fd, b"\nelaunch: %d bytes could not be written here\n" % self._gap_bytes)
+                self._gap_bytes = 0
+            while data:
+                data = data[os.write(self._fd, data) :]
+        except OSError as error:
+            self._gap_bytes += len(data)
+            self._folder.report_error(error)
+
+    def _close(self) -> None:
+        try:
+            if self._fd is not None:
+                os.close(self._fd)
+        except OSError as error:  # NFS reports a full disk as late as this.
+            self._folder.report_error(error)

@@ -1,0 +1,173 @@
+"""Decides where each stream of each worker goes, round by round."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from string import Template
+
+from elaunch.agent.output.console import Console
+from elaunch.agent.output.files import LogFile, LogFolder
+from elaunch.agent.output.lines import ConsoleLines, MatchingLines
+from elaunch.agent.output.specs import DefaultLogsSpecs, Std, streams_of
+from elaunch.agent.output.stream import Stream
+from elaunch.errors import ConfigError
+
+_DEFAULT_PREFIX = "[${role_name}${local_rank}]:"
+_NAMES = {Std.OUT: "stdout", Std.ERR: "stderr"}
+
+
+class JobOutput:
+    """The output settings of one agent, and its log folder."""
+
+    def __init__(
+        self,
+        console: Console,
+        specs: DefaultLogsSpecs,
+        *,
+        prefix_template: str | None = None,
+        stdout_filters: Sequence[str] = (),
+        stderr_filters: Sequence[str] = (),
+    ) -> None:
+        self._console = console
+        self._specs = specs
+        self._prefix = Template(prefix_template or _DEFAULT_PREFIX)
+        self._needles = {
+            Std.OUT: [os.fsencode(text) for text in stdout_filters if text],
+            Std.ERR: [os.fsencode(text) for text in stderr_filters if text],
+        }
+        self._logs: LogFolder | None = None
+        if specs.log_dir and specs.log_dir != os.devnull:
+            self._logs = LogFolder(os.path.abspath(os.path.expanduser(specs.log_dir)), console.say)
+            self._logs.check()
+        elif not specs.log_dir and (specs.redirects or specs.tee or any(self._needles.values())):
+            self._logs = LogFolder(_temporary_folder(), console.say)
+            console.say(f"logs are in {self._logs.path} (choose the place with --log-dir)")
+
+    def folder(self, job_id: str, run: str) -> str | None:
+        """Makes the run's folder, which all of its nodes share. None if there are no files to be had."""
+        if self._logs is None:
+            return None
+        path = os.path.join(self._logs.path, _run_name(job_id, run))
+        self._logs.make([path])
+        return self._logs.if_usable(path)
+
+    def open_round(self, job_id: str, run: str, round: int, role: str, ranks: Sequence[int]) -> RoundOutput:
+        """Call it in the running loop. `ranks` holds the global rank of each local rank."""
+        files = None
+        if self._logs is not None:
+            path = os.path.join(self._logs.path, _run_name(job_id, run), f"round_{round}")
+            files = _RoundFiles(self._logs, path, ranks)
+        streams = {}
+        for local_rank, rank in enumerate(ranks):
+            prefix = self._prefix.safe_substitute(role_name=role, rank=rank, local_rank=local_rank)
+            for which in _NAMES:
+                streams[local_rank, which] = self._route(local_rank, which, os.fsencode(prefix), files)
+        return RoundOutput(streams, files)
+
+    def close(self, timeout_s: float) -> None:
+        """Gives a log folder that had stalled a last chance, until it is silent for `timeout_s`."""
+        if self._logs is not None:
+            self._logs.writer.drain(timeout_s)
+
+    def _route(self, local_rank: int, which: Std, prefix: bytes, files: _RoundFiles | None) -> Stream:
+        specs = self._specs
+        teed = which in streams_of(specs.tee, local_rank)
+        redirected = files is not None and which in streams_of(specs.redirects, local_rank)
+        selected = not specs.local_ranks_filter or local_rank in specs.local_ranks_filter
+        shown = selected and (teed or not redirected)
+        # Whoever names a log folder and no streams expects to find logs in it.
+        saved = teed or redirected or bool(specs.log_dir and not specs.redirects and not specs.tee)
+        lane = self._console.stdout if which is Std.OUT else self._console.stderr
+
+        stream = Stream(lane.fd if lane.is_terminal and shown and not teed else None)
+        if shown:
+            stream.sinks.append(ConsoleLines(lane, prefix if teed else b"", stream.is_paused))
+        if files is not None and saved:
+            stream.sinks.append(files.stream_log(local_rank, which))
+        if files is not None and self._needles[which]:
+            stream.sinks.append(MatchingLines(files.filtered_log(which), self._needles[which], prefix))
+        return stream
+
+
+class RoundOutput:
+    """The output of one round's workers on this node."""
+
+    def __init__(self, streams: dict[tuple[int, Std], Stream], files: _RoundFiles | None) -> None:
+        self._streams = streams
+        self._files = files
+
+    @property
+    def folder(self) -> str | None:
+        """None if the job keeps no files, or while the folder is unusable."""
+        return self._files.logs.if_usable(self._files.path) if self._files else None
+
+    def rank_folder(self, local_rank: int) -> str | None:
+        """None if the job keeps no files, or while the folder is unusable."""
+        return self._files.logs.if_usable(self._files.rank_paths[local_rank]) if self._files else None
+
+    def child_fds(self, local_rank: int) -> tuple[int, int]:
+        """The worker's stdout and stderr. The caller closes them after the spawn."""
+        stdout_fd = self._streams[local_rank, Std.OUT].connect()
+        try:
+            return stdout_fd, self._streams[local_rank, Std.ERR].connect()
+        except OSError:
+            os.close(stdout_fd)
+            raise
+
+    def stderr_tail(self, local_rank: int) -> str:
+        """The end of the worker's stderr, with whatever is still in its pipe."""
+        return self._streams[local_rank, Std.ERR].tail()
+
+    def last_output_at(self, local_rank: int) -> float | None:
+        """When the worker last wrote to either stream, by time.monotonic()."""
+        times = [self._streams[local_rank, which].last_output_at() for which in _NAMES]
+        return max((time for time in times if time is not None), default=None)
+
+    async def close(self) -> None:
+        """Call it once the workers are dead. Takes what the pipes hold, and never waits for their end."""
+        for stream in self._streams.values():
+            stream.close()
+        if self._files is not None:
+            await self._files.close()
+
+
+class _RoundFiles:
+    def __init__(self, logs: LogFolder, path: str, ranks: Sequence[int]) -> None:
+        self.logs = logs
+        self.path = path
+        self.rank_paths = [os.path.join(path, f"rank_{rank}") for rank in ranks]
+        self._ranks = ranks
+        self._filtered: dict[Std, LogFile] = {}
+        logs.make([path, *self.rank_paths])
+
+    def stream_log(self, local_rank: int, which: Std) -> LogFile:
+        return LogFile(self.logs, os.path.join(self.rank_paths[local_rank], f"{_NAMES[which]}.log"))
+
+    def filtered_log(self, which: Std) -> LogFile:
+        if which not in self._filtered:
+            name = f"filtered_{_NAMES[which]}_ranks_{self._ranks[0]}-{self._ranks[-1]}.log"
+            self._filtered[which] = LogFile(self.logs, os.path.join(self.path, name))
+        return self._filtered[which]
+
+    async def close(self) -> None:
+        while self._filtered:
+            self._filtered.popitem()[1].close()
+        await self.logs.flush()
+
+
+def _run_name(job_id: str, run: str) -> str:
+    """One path component, neither hidden nor too long, whatever the id holds."""
+    return re.sub(r"[^A-Za-z0-9_.-]|^[.-]", "_", f"{job_id[:128]}_{run[:100]}")
+
+
+def _temporary_folder() -> str:
+    import tempfile
+
+    try:
+        return tempfile.mkdtemp(prefix="elaunch_")
+    except OSError as error:
+        raise ConfigError(
+            f"cannot make a temporary log folder ({error.strerror}): give --log-dir a writable folder"
+        ) from None

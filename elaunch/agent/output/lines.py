@@ -1,0 +1,89 @@
+"""Cuts a worker's stream at line ends, for the console and for the filtered logs."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from elaunch.agent.output.console import Lane
+from elaunch.agent.output.files import LogFile
+
+MAX_LINE_BYTES = 1024 * 1024
+# How long an unfinished line waits for its end: briefly if it looks like a prompt or a progress bar,
+# longer if another rank's output would be likely to cut it in two.
+BRIEF_HOLD_S = 0.05
+LONG_HOLD_S = 0.5
+
+
+class ConsoleLines:
+    """Shows whole lines at once, and an unfinished one after a moment."""
+
+    def __init__(self, lane: Lane, prefix: bytes, is_paused: Callable[[], bool]) -> None:
+        self.writer = lane.writer
+        self._lane = lane
+        self._prefix = prefix
+        self._is_paused = is_paused
+        self._held = bytearray()
+        self._mid_line = False
+        self._timer: asyncio.TimerHandle | None = None
+
+    def feed(self, data: bytes) -> None:
+        lines, newline, rest = data.rpartition(b"\n")
+        if newline:
+            self._held += lines + newline
+            self._release()
+        self._held += rest
+        # A line that is on show already gains nothing by waiting: this is how typing at a prompt echoes.
+        if len(self._held) >= MAX_LINE_BYTES or self._lane.is_mid_line(self):
+            self._release()
+        elif self._held and self._timer is None:
+            self._hold(BRIEF_HOLD_S if b"\r" in rest or self._lane.is_alone(self) else LONG_HOLD_S)
+
+    def close(self) -> None:
+        self._release()
+
+    def _hold(self, delay_s: float) -> None:
+        self._timer = asyncio.get_running_loop().call_later(delay_s, self._on_timer)
+
+    def _on_timer(self) -> None:
+        if self._is_paused():  # The line's end may well be waiting in the pipe.
+            self._hold(LONG_HOLD_S)
+        else:
+            self._release()
+
+    def _release(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if self._held:
+            self._lane.show(self, bytes(self._held), self._prefix, self._mid_line)
+            self._mid_line = not self._held.endswith(b"\n")
+            self._held.clear()
+
+
+class MatchingLines:
+    """Copies the lines that contain any of the given texts to a file that the node's ranks share."""
+
+    def __init__(self, file: LogFile, needles: Sequence[bytes], prefix: bytes) -> None:
+        self.writer = file.writer
+        self._file = file
+        self._needles = needles
+        self._prefix = prefix
+        self._held = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        lines, newline, rest = data.rpartition(b"\n")
+        if newline:
+            self._held += lines + newline
+            self._release()
+        self._held += rest
+        if len(self._held) >= MAX_LINE_BYTES:
+            self._release()
+
+    def close(self) -> None:
+        self._release()
+
+    def _release(self) -> None:
+        text = bytes(self._held)
+        self._held.clear()
+        if present := [needle for needle in self._needles if needle in text]:
+            matches = [line for line in text.splitlines() if any(needle in line for needle in present)]
+            self._file.feed(b"".join([self._prefix + line + b"\n" for line in matches]))

@@ -1,0 +1,149 @@
+"""Reads one of a worker's two streams, and feeds it to wherever it goes."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from typing import Protocol
+
+from elaunch.agent.output.writer import Writer
+
+TAIL_BYTES = 16 * 1024
+_READ_BYTES = 64 * 1024
+# The most that an unprivileged process can make a pipe hold. More than this is a live writer's new output.
+_PIPE_MAX_BYTES = 1024 * 1024
+_RESIZE_INTERVAL_S = 0.5
+
+
+class Sink(Protocol):
+    writer: Writer
+
+    def feed(self, data: bytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Stream:
+    def __init__(self, terminal_fd: int | None) -> None:
+        """With a `terminal_fd`, the worker writes to a pseudo-terminal of that terminal's size."""
+        self.sinks: list[Sink] = []
+        self._loop = asyncio.get_running_loop()
+        self._terminal_fd = terminal_fd
+        self._resized_at = 0.0
+        self._fds: list[int] = []
+        self._tail = bytearray()
+        self._read_at: float | None = None
+        self._pause: asyncio.TimerHandle | None = None
+
+    def connect(self) -> int:
+        """Returns a descriptor for the worker to write to. The caller closes it."""
+        ours, theirs = self._open_terminal() or os.pipe()
+        os.set_blocking(ours, False)
+        self._fds.append(ours)
+        if not self.is_paused():
+            self._loop.add_reader(ours, self._on_readable, ours)
+        return theirs
+
+    def is_paused(self) -> bool:
+        return self._pause is not None
+
+    def last_output_at(self) -> float | None:
+        # A worker that we hold back must not look hung.
+        return time.monotonic() if self.is_paused() else self._read_at
+
+    def tail(self) -> str:
+        """The last output, with each progress bar reduced to its final state."""
+        self._catch_up()
+        lines = self._tail.decode(errors="replace").split("\n")
+        return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+
+    def close(self) -> None:
+        self._catch_up()
+        for fd in list(self._fds):
+            self._disconnect(fd)
+        self._resume()
+        while self.sinks:
+            self.sinks.pop().close()
+
+    def _catch_up(self) -> None:
+        for fd in list(self._fds):
+            left_bytes = _PIPE_MAX_BYTES
+            while left_bytes > 0 and (size := self._read(fd)):
+                left_bytes -= max(size, 1024)  # A trickle of tiny writes must not keep us here either.
+
+    def _on_readable(self, fd: int) -> None:
+        if self._read(fd):
+            self._pause_if_asked()
+
+    def _read(self, fd: int) -> int:
+        try:
+            data = os.read(fd, _READ_BYTES)
+        except BlockingIOError:
+            return 0
+        except OSError:  # A pseudo-terminal reports its end as EIO.
+            data = b""
+        if not data:
+            self._disconnect(fd)
+            return 0
+        self._read_at = time.monotonic()
+        self._tail += data[-TAIL_BYTES:]
+        del self._tail[:-TAIL_BYTES]
+        for sink in self.sinks:
+            sink.feed(data)
+        if self._read_at - self._resized_at > _RESIZE_INTERVAL_S:
+            self._copy_window_size(fd)
+        return len(data)
+
+    def _disconnect(self, fd: int) -> None:
+        self._loop.remove_reader(fd)
+        self._fds.remove(fd)
+        os.close(fd)
+
+    def _pause_if_asked(self) -> None:
+        for sink in self.sinks:
+            if sink.writer.asks_for_pause(self._on_room):
+                for fd in self._fds:
+                    self._loop.remove_reader(fd)
+                self._pause = self._loop.call_later(sink.writer.patience_s(), self._reconsider)
+                return
+
+    def _on_room(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._reconsider)
+
+    def _reconsider(self) -> None:
+        if self.is_paused():
+            self._resume()
+            self._pause_if_asked()
+            # Reading at once gives each rank a turn, and finds a held line's end before its timer fires.
+            for fd in list(self._fds):
+                if not self.is_paused():
+                    self._on_readable(fd)
+
+    def _resume(self) -> None:
+        if self._pause is not None:
+            self._pause.cancel()
+            self._pause = None
+            for fd in self._fds:
+                self._loop.add_reader(fd, self._on_readable, fd)
+
+    def _open_terminal(self) -> tuple[int, int] | None:
+        if self._terminal_fd is None:
+            return None
+        import tty
+
+        try:
+            ours, theirs = os.openpty()
+        except OSError:  # Some containers have no /dev/pts.
+            return None
+        tty.setraw(theirs)  # Bytes pass unchanged: the real terminal does the translating.
+        self._copy_window_size(ours)
+        return ours, theirs
+
+    def _copy_window_size(self, fd: int) -> None:
+        self._resized_at = time.monotonic()
+        if self._terminal_fd is not None:
+            import termios
+
+            with suppress(termios.error):  # The terminal has hung up.
+                termios.tcsetwinsize(fd, termios.tcgetwinsize(self._terminal_fd))

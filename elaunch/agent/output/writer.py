@@ -1,0 +1,93 @@
+"""The thread behind each destination that may block: a console stream, or the log folder."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+# A destination that takes nothing for this long no longer holds the workers back.
+STALL_S = 3.0
+PAUSE_BYTES = 512 * 1024
+_TASK_OVERHEAD_BYTES = 256
+_LINGER_S = 5.0
+
+
+class Writer:
+    """Runs blocking tasks in order, and tells those who feed it when to pause and when to drop."""
+
+    def __init__(self, name: str, limit_bytes: int) -> None:
+        self._name = name
+        self._limit_bytes = limit_bytes
+        self._changed = threading.Condition()
+        self._tasks: deque[tuple[Callable[[], object], int]] = deque()
+        self._queued_bytes = 0
+        self._progress_at = 0.0
+        self._running = False
+        self._waiting_for_room: set[Callable[[], None]] = set()
+
+    def submit(self, task: Callable[[], object], size_bytes: int = 0) -> None:
+        """Queues a task, which must not raise."""
+        size_bytes += _TASK_OVERHEAD_BYTES
+        with self._changed:
+            if not self._tasks:
+                self.note_progress()
+                self._changed.notify_all()
+            self._tasks.append((task, size_bytes))
+            self._queued_bytes += size_bytes
+            if not self._running:
+                try:
+                    threading.Thread(target=self._run, name=self._name, daemon=True).start()
+                except RuntimeError:
+                    return  # The workers may have used up the process limit. The next task tries again.
+                self._running = True
+
+    def note_progress(self) -> None:
+        self._progress_at = time.monotonic()
+
+    def patience_s(self) -> float:
+        """The time left until the destination counts as stalled, unless it makes progress."""
+        return STALL_S - (time.monotonic() - self._progress_at if self._tasks else 0.0)
+
+    @property
+    def stalled(self) -> bool:
+        return self.patience_s() <= 0
+
+    @property
+    def overflowing(self) -> bool:
+        return self._queued_bytes > self._limit_bytes and self.stalled
+
+    def asks_for_pause(self, on_room: Callable[[], None]) -> bool:
+        """If true, the caller stops feeding until the thread calls `on_room` or `patience_s()` is over."""
+        with self._changed:
+            if self._queued_bytes <= PAUSE_BYTES or self.stalled:
+                return False
+            self._waiting_for_room.add(on_room)
+            return True
+
+    def drain(self, stall_s: float) -> bool:
+        """Waits for the queue to empty. False once it has made no progress for `stall_s`."""
+        with self._changed:
+            while self._tasks:
+                left_s = self._progress_at + stall_s - time.monotonic()
+                if left_s <= 0:
+                    return False
+                self._changed.wait(left_s)
+        return True
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._tasks, _LINGER_S):
+                    self._running = False
+                    return
+                task, size_bytes = self._tasks[0]
+            task()
+            with self._changed:
+                self.note_progress()
+                self._tasks.popleft()
+                self._queued_bytes -= size_bytes
+                if self._queued_bytes <= PAUSE_BYTES // 2:
+                    while self._waiting_for_room:
+                        self._waiting_for_room.pop()()
+                if not self._tasks:
+                    self._changed.notify_all()

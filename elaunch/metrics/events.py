@@ -1,0 +1,34 @@
+"""Structured events, with torch elastic's interface."""
+
+from functools import cache
+
+from elaunch.metrics.dispatch import deliver_event, route_events
+from elaunch.metrics.handlers import ConsoleEventHandler, EventHandler, NullEventHandler
+from elaunch.metrics.loading import load_event_handler
+from elaunch.metrics.outbox import Outbox, outbox_for
+from elaunch.metrics.records import Event, EventSource
+
+__all__ = [
+    "ConsoleEventHandler",
+    "Event",
+    "EventHandler",
+    "EventSource",
+    "NullEventHandler",
+    "configure",
+    "record",
+]
+
+
+def configure(handler: EventHandler) -> None:
+    """Sets the handler that gets every event."""
+    route_events(handler)
+
+
+def record(event: Event, destination: str = "null") -> None:
+    """Publishes an event to the configured handler, and to the one that `destination` names."""
+    deliver_event(event, None if destination == "null" else _named_outbox(destination))
+
+
+@cache
+def _named_outbox(name: str) -> Outbox:
+    return outbox_for(load_event_handler(name))

@@ -1,0 +1,135 @@
+"""A bounded queue and a thread for each handler, so that none can delay the job or another handler."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections import deque
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+from elaunch.metrics.handlers import print_line
+
+MAX_QUEUED = 10_000
+EXIT_TIMEOUT_S = 2.0
+_LINGER_S = 5.0
+
+
+class Handler(Protocol):
+    def emit(self, item: Any, /) -> object: ...
+
+
+class Outbox:
+    def __init__(self, handler: Handler) -> None:
+        self.handler = handler
+        self._warned: set[str] = set()
+        self.reset()
+
+    def reset(self) -> None:
+        # The lock is reentrant, so a signal handler may publish too.
+        self._changed = threading.Condition()
+        self._items: deque[object] = deque()
+        self._running = False
+        self.outlasted_flush = False
+
+    def put(self, item: object) -> None:
+        with self._changed:
+            if len(self._items) >= MAX_QUEUED:
+                self.warn("slow", "cannot keep up, so it misses some items")
+                return
+            self._items.append(item)
+            self._changed.notify_all()
+            if not self._running:
+                self._running = True
+                try:
+                    threading.Thread(target=self._run, name="elaunch metrics", daemon=True).start()
+                except RuntimeError:  # No thread is to be had now. The next item tries again.
+                    self._running = False
+                _flush_at_exit()
+
+    def flush(self, deadline: float) -> bool:
+        with self._changed:
+            emptied = self._changed.wait_for(lambda: not self._items, deadline - time.monotonic())
+            self.outlasted_flush = not emptied
+            return emptied
+
+    def warn(self, kind: str, problem: str) -> None:
+        if kind not in self._warned and self is not _warnings:
+            self._warned.add(kind)
+            _warnings.put(f"elaunch: handler {type(self.handler).__qualname__} {problem}; the job goes on")
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._items, _LINGER_S):
+                    self._running = False
+                    return
+                item = self._items[0]
+            try:
+                self.handler.emit(item)
+            except BaseException as error:  # Even sys.exit() in a handler ends nothing.
+                self.warn("raised", f"raised {error!r}, and its further errors are not shown")
+            with self._changed:
+                self._items.popleft()
+                if not self._items:
+                    self.outlasted_flush = False
+                    self._changed.notify_all()
+
+
+class _WarningPrinter:
+    def emit(self, text: str) -> None:
+        print_line(text, sys.stderr)
+
+
+# Warnings have a thread too, since stderr may be what is stuck.
+_warnings = Outbox(_WarningPrinter())
+_outboxes: WeakValueDictionary[int, Outbox] = WeakValueDictionary()
+_exit_hook_pid = 0
+
+
+def outbox_for(handler: Handler) -> Outbox:
+    """One per handler, however often it is configured, so that `emit` never runs twice at once."""
+    if isinstance(handler, type) or not callable(getattr(handler, "emit", None)):
+        raise TypeError(f"{handler!r} is not a handler: pass an instance of a class with an emit() method")
+    return _outboxes.setdefault(id(handler), Outbox(handler))
+
+
+def flush(timeout_s: float) -> bool:
+    """Waits until every handler has taken what is queued, for `timeout_s` at most. True if all have."""
+    return _flush(_all_outboxes(), timeout_s)
+
+
+def _all_outboxes() -> list[Outbox]:
+    alive = [outbox for reference in _outboxes.valuerefs() if (outbox := reference())]
+    return [*alive, _warnings]
+
+
+def _flush(outboxes: list[Outbox], timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    emptied = [outbox.flush(deadline) for outbox in outboxes]
+    return all(emptied)
+
+
+def _last_flush() -> None:
+    # A handler that has used up one flush's time does not get to delay the exit again.
+    _flush([outbox for outbox in _all_outboxes() if not outbox.outlasted_flush], EXIT_TIMEOUT_S)
+
+
+def _flush_at_exit() -> None:
+    global _exit_hook_pid
+    if _exit_hook_pid != os.getpid():
+        _exit_hook_pid = os.getpid()
+        atexit.register(_last_flush)
+        # The children that multiprocessing forks skip atexit, and run its finalizers instead.
+        if util := sys.modules.get("multiprocessing.util"):
+            util.Finalize(None, _last_flush, exitpriority=0)
+
+
+def _after_fork() -> None:
+    # The threads are gone, a lock may be held, and the parent delivers what was queued.
+    for outbox in _all_outboxes():
+        outbox.reset()
+
+
+os.register_at_fork(after_in_child=_after_fork)

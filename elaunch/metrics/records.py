@@ -1,0 +1,47 @@
+"""What handlers receive."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class MetricData(NamedTuple):
+    """One value. The timestamp is in seconds since the epoch."""
+
+    timestamp: float
+    group_name: str
+    name: str
+    value: float
+
+
+class EventSource(StrEnum):
+    AGENT = "AGENT"
+    WORKER = "WORKER"
+
+
+@dataclass
+class Event:
+    """Something that happened. The timestamp is in milliseconds since the epoch."""
+
+    name: str
+    source: EventSource
+    timestamp: int = 0
+    metadata: dict[str, str | int | float | bool | None] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return self.serialize()
+
+    def serialize(self) -> str:
+        """One line of JSON."""
+        import json
+
+        return json.dumps(vars(self), default=str)
+
+    @staticmethod
+    def deserialize(data: "str | Event") -> "Event":
+        if isinstance(data, Event):
+            return data
+        import json
+
+        fields = json.loads(data)
+        return Event(**{**fields, "source": EventSource(fields["source"])})
