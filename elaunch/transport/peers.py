@@ -1,0 +1,198 @@
+"""The peers that a mesh has pinned, their links, and the rules by which one is lost."""
+
+import contextlib
+import os
+import threading
+from dataclasses import dataclass, field
+from functools import partial
+
+import zmq
+
+from elaunch.transport import wire
+from elaunch.transport.cards import Card
+from elaunch.transport.errors import MeshClosed, PeerLost
+from elaunch.transport.inbox import Inbox
+from elaunch.transport.link import ESTABLISHED, REFUSED, Link
+from elaunch.transport.security import Socket
+from elaunch.transport.watch import Watch
+
+# A peer's goodbye and last messages travel on other connections than the one that we see break.
+_LAST_WORDS_S = 0.15
+_closed = partial(MeshClosed, "the links are closed")
+
+
+@dataclass
+class Peer:
+    card: Card
+    links: dict[int, Link] = field(default_factory=dict)  # by channel
+    pidfd: int | None = None
+    broken: bool = False  # a link has broken, and the verdict is near
+    loss: PeerLost | None = None
+
+
+class Peers:
+    """Methods named `_on_*` and `_lose` run on the watch thread; the public ones on any."""
+
+    def __init__(
+        self, context: zmq.Context[Socket], key: bytes, own: Card, heartbeat_s: float, watch: Watch
+    ) -> None:
+        self._context = context
+        self._key = key
+        self._own = own
+        self._heartbeat_s = heartbeat_s
+        self._watch = watch
+        self._watch_channel = len(own.ports) - 1
+        self._lock = threading.RLock()
+        self._closed = False
+        self._watchers: dict[int, Peer] = {}  # by the id of their link to our watch channel
+        self._notices: dict[int, Link] = {}  # by rank
+        self.inboxes: list[Inbox] = []
+        self.pinned: dict[int, Peer] = {}
+
+    def pin(self, card: Card) -> Peer:
+        """The rank's peer, which is that of `card` unless another incarnation came first."""
+        with self._lock:
+            if self._closed:
+                raise _closed()
+            if (peer := self.pinned.get(card.rank)) is None:
+                peer = Peer(card)
+                self.link(peer, self._watch_channel)
+                self.pinned[card.rank] = peer
+                if self._own.shares_processes(card):
+                    self._watch.call(partial(self._on_local_peer, peer))
+            return peer
+
+    def link(self, peer: Peer, channel: int) -> Link:
+        with self._lock:
+            if (link := peer.links.get(channel)) is not None:
+                return link
+            if self._closed:
+                raise _closed()
+            if peer.loss is not None:
+                raise PeerLost(*peer.loss.args)
+            heartbeat_s = self._heartbeat_s if channel == self._watch_channel else None
+            link = Link(self._context, self._key, self._own, peer.card, channel, heartbeat_s)
+            link.signal(wire.HELLO, body=self._own.sign(self._key))
+            peer.links[channel] = link
+            self._watch.call(partial(self._on_new_link, peer, link))
+            return link
+
+    def greet(self, signed_card: bytes) -> int | None:
+        """The rank of a link's sender; None if we do not listen to it."""
+        card = Card.verify(self._key, signed_card)
+        if card is None or len(card.ports) != len(self._own.ports) or self._closed:
+            return None
+        with contextlib.suppress(MeshClosed):
+            if self.pin(card).card.incarnation == card.incarnation:
+                return card.rank
+        self._watch.call(partial(self._tell_dropped, card))
+        return None
+
+    def acknowledge(self, channel: int, rank: int, position: int) -> None:
+        self.pinned[rank].links[self._watch_channel].signal(wire.ACK, position, channel)
+
+    def on_signal(self, socket: Socket) -> None:
+        frame = socket.recv()
+        if len(frame) < wire.PREFIX.size:
+            return
+        link_id, position, number, kind = wire.PREFIX.unpack_from(frame)
+        if kind == wire.HELLO:
+            if (rank := self.greet(frame[wire.PREFIX.size :])) is not None:
+                self._watchers[link_id] = self.pinned[rank]
+        elif kind == wire.DROPPED:
+            dropper = self.pinned.get(number)
+            if dropper is not None and dropper.card.incarnation == position:
+                self._lose(dropper, "it has given this worker up as frozen, cut off or restarted")
+        elif (peer := self._watchers.get(link_id)) is None:
+            return
+        elif kind == wire.ACK and number in peer.links:
+            peer.links[number].acknowledge(position)
+        elif kind == wire.BYE:
+            self._lose(peer, "it has shut down", ending_channels=position)
+
+    def _on_local_peer(self, peer: Peer) -> None:
+        # A forked child keeps its dead parent's connections open, so watch the process itself.
+        if peer.loss is None:
+            with contextlib.suppress(OSError):  # gone already, or an old kernel: the links will tell
+                peer.pidfd = os.pidfd_open(peer.card.pid)
+                self._watch.add_reader(peer.pidfd, partial(self._on_exit, peer))
+
+    def _on_exit(self, peer: Peer) -> None:
+        self._close_pidfd(peer)
+        peer.broken = True
+        self._watch.after(_LAST_WORDS_S / 2, partial(self._lose, peer, "its process has ended"))
+
+    def _on_new_link(self, peer: Peer, link: Link) -> None:
+        if not link.monitor.closed:
+            self._watch.add_reader(link.monitor, partial(self._on_link_event, peer, link))
+
+    def _on_link_event(self, peer: Peer, link: Link) -> None:
+        event = link.next_event()
+        link.release_ring()
+        if event == ESTABLISHED:
+            link.established = True
+        elif not peer.broken:
+            peer.broken = True
+            if event & REFUSED:
+                reason = "it refused the link, so it has another key or has restarted"
+            elif link.established:
+                reason = f"its connection closed, or it was silent for {self._heartbeat_s:g} s"
+            else:
+                reason = f"it cannot be reached at {peer.card.address}"
+            self._watch.after(_LAST_WORDS_S, partial(self._on_silence, peer, reason))
+
+    def _on_silence(self, peer: Peer, reason: str) -> None:
+        if peer.loss is None:
+            self._lose(peer, reason)
+            self._tell_dropped(peer.card)
+
+    def _lose(self, peer: Peer, reason: str, ending_channels: int | None = None) -> None:
+        with self._lock:
+            if peer.loss is not None:
+                return
+            peer.loss = loss = PeerLost(peer.card.rank, reason, orderly=ending_channels is not None)
+        self._close_pidfd(peer)
+        for link in peer.links.values():
+            self._watch.remove_reader(link.monitor)
+            link.close(partial(PeerLost, *loss.args))
+            link.release_ring()
+        for channel, inbox in enumerate(self.inboxes):
+            if (ending_channels or 0) >> channel & 1:
+                # The channel reports the loss itself on reading the link's END, unless that never comes.
+                self._watch.after(self._heartbeat_s, partial(inbox.report, loss))
+            else:
+                inbox.report(loss)
+
+    def _tell_dropped(self, card: Card) -> None:
+        """A peer that thaws must not wait for us. The notice waits in a new link until it does."""
+        if old := self._notices.pop(card.rank, None):
+            old.close(_closed)
+        self._notices[card.rank] = link = Link(
+            self._context, self._key, self._own, card, self._watch_channel, heartbeat_s=0
+        )
+        link.signal(wire.DROPPED, self._own.incarnation, self._own.rank)
+
+    def _close_pidfd(self, peer: Peer) -> None:
+        if peer.pidfd is not None:
+            self._watch.remove_reader(peer.pidfd)
+            os.close(peer.pidfd)
+            peer.pidfd = None
+
+    def close(self) -> list[Link]:
+        """Says goodbye, once the watch thread has stopped. Returns the links, which may still be flushing."""
+        with self._lock:
+            self._closed = True
+        links = list(self._notices.values())
+        for link in links:
+            link.close(_closed)
+        for peer in self.pinned.values():
+            self._close_pidfd(peer)
+            flush = not peer.broken and peer.card is not self._own
+            used = [channel for channel in peer.links if channel != self._watch_channel]
+            for channel in used:
+                peer.links[channel].signal(wire.END)
+            peer.links[self._watch_channel].signal(wire.BYE, sum(1 << channel for channel in used))
+            for link in peer.links.values():
+                link.close(_closed, flush)
+                links.append(link)
+        return links

@@ -1,0 +1,102 @@
+"""Who may open a link. ZeroMQ delivers nothing from a connection until `Gate` has admitted it.
+
+Links are one-way, so the connecting side never reads what a false listener might say. Every credential is
+derived from the key and the listener's incarnation, so none outlives the listener.
+
+An encrypted link uses CURVE. Any other shows a ticket through PLAIN: a MAC of the link's random id, good for
+one connection. Whoever overhears a ticket learns nothing of the key and cannot use the ticket again.
+"""
+
+import hmac
+import logging
+import struct
+from collections.abc import Callable
+
+import zmq
+from zmq.utils import z85
+
+from elaunch.auth import derive_key
+
+log = logging.getLogger("elaunch.transport")
+
+Socket = zmq.Socket[bytes]
+ZAP_ENDPOINT = "inproc://zeromq.zap.01"
+_CLAIM = struct.Struct("<Qii")  # link id; the sender's pid and its ring's descriptor, or -1
+
+
+def _curve_pair(key: bytes, incarnation: int, side: str) -> tuple[bytes, bytes]:
+    secret = z85.encode(derive_key(key, "curve", side, incarnation))
+    return zmq.curve_public(secret), secret
+
+
+def _ticket(key: bytes, incarnation: int, claim: bytes) -> bytes:
+    return derive_key(key, "ticket", incarnation, claim.hex()).hex().encode()
+
+
+def present_curve(socket: Socket, key: bytes, listener: int) -> None:
+    socket.curve_publickey, socket.curve_secretkey = _curve_pair(key, listener, "client")
+    socket.curve_serverkey = _curve_pair(key, listener, "server")[0]
+
+
+def present_ticket(socket: Socket, key: bytes, listener: int, link_id: int, pid: int, ring_fd: int) -> None:
+    claim = _CLAIM.pack(link_id, pid, ring_fd).hex().encode()
+    socket.plain_username = claim
+    socket.plain_password = _ticket(key, listener, claim)
+
+
+def demand(socket: Socket, key: bytes, incarnation: int, encrypted: bool) -> None:
+    """Sets what the socket's next `bind` asks of those who connect."""
+    socket.zap_domain = b"elaunch"
+    if encrypted:
+        socket.curve_secretkey = _curve_pair(key, incarnation, "server")[1]
+        socket.curve_server = True
+    else:
+        socket.plain_server = True
+
+
+class Gate:
+    """Answers ZeroMQ's authentication requests (ZAP, RFC 27). It must exist before anything listens."""
+
+    def __init__(
+        self,
+        context: zmq.Context[Socket],
+        key: bytes,
+        incarnation: int,
+        attach_ring: Callable[[int, int, int], bool],
+    ) -> None:
+        self._key = key
+        self._incarnation = incarnation
+        self._attach_ring = attach_ring
+        self._client_key = z85.decode(_curve_pair(key, incarnation, "client")[0])
+        self._spent: set[bytes] = set()
+        self.refused = 0
+        self.socket = context.socket(zmq.REP)
+        self.socket.bind(ZAP_ENDPOINT)
+
+    def answer(self) -> None:
+        version, request, _, address, _, mechanism, *credentials = self.socket.recv_multipart()
+        admitted = self._admits(mechanism, credentials)
+        if not admitted:
+            self.refused += 1
+            if self.refused.bit_count() == 1:  # a flood must not fill the log
+                origin = address.decode(errors="replace") or "this host"
+                log.warning("refused a link from %s: wrong key or round (%d so far)", origin, self.refused)
+        self.socket.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
+
+    def _admits(self, mechanism: bytes, credentials: list[bytes]) -> bool:
+        if mechanism == b"CURVE":
+            return hmac.compare_digest(credentials[0], self._client_key)
+        if mechanism != b"PLAIN":
+            return False
+        claim, ticket = credentials
+        if claim in self._spent or not hmac.compare_digest(
+            ticket, _ticket(self._key, self._incarnation, claim)
+        ):
+            return False
+        self._spent.add(claim)
+        try:
+            link_id, pid, ring_fd = _CLAIM.unpack(bytes.fromhex(claim.decode()))
+        except (ValueError, struct.error):
+            return False
+        # Mapping the ring now keeps its data readable even if the sender exits before we get to it.
+        return ring_fd < 0 or self._attach_ring(link_id, pid, ring_fd)
