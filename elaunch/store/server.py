@@ -48,7 +48,9 @@ class _Connection(Client):
         except BlockingIOError:
             sent = 0
         except OSError:
-            sent = len(data)  # the next read finds the connection broken, outside the table's call
+            # The next read finds the connection broken, outside the table's call.
+            sent = len(data)
+            self.inbox.clear()
         if sent < len(data):
             # Nothing is read until this has gone, so a client that does not read cannot fill memory.
             self.unsent = memoryview(data)[sent:]

@@ -1,19 +1,23 @@
 """One store of each kind, for the suites that all must pass."""
 
 import socket
+import uuid
 from contextlib import closing, contextmanager
 
-from elaunch.store import HashStore, PrefixStore, TCPStore
+from elaunch.store import EtcdStore, HashStore, PrefixStore, TCPStore
 from elaunch.store.server import StoreServer
 
 KEY = b"k" * 32
-KINDS = ["hash", "tcp", "prefix"]
+KINDS = ["hash", "tcp", "prefix", "etcd"]
 
 
 @contextmanager
 def open_store(request):
     if request.param == "hash":
         yield HashStore(60)
+    elif request.param == "etcd":
+        with EtcdStore(request.getfixturevalue("etcd").endpoint, f"/{uuid.uuid4()}", 60) as store:
+            yield store
     else:
         with TCPStore("127.0.0.1", 0, is_master=True, timeout=60, key=KEY) as store:
             if request.param == "prefix":

@@ -1,0 +1,136 @@
+"""Collectives on small values, through a store."""
+
+import operator
+import string
+import threading
+from collections.abc import Sequence
+from typing import Self
+
+from elaunch.collectives.control import ControlCollectives
+from elaunch.collectives.key_meetings import KeyMeetings
+from elaunch.collectives.ranks import check_rank, rank_from_env
+from elaunch.errors import ConfigError
+from elaunch.store import Store, StoreError, StoreTimeout, connect
+from elaunch.store.base import DEFAULT_TIMEOUT, Timeout, Value, listed, to_bytes, to_key, to_seconds
+from elaunch.store.requests import Collective, Meet, pack_int, unpack_int
+
+
+class StoreCollectives(ControlCollectives):
+    """Works on any store, torch's too. Without a time-out of its own, a call uses the store's."""
+
+    def __init__(self, store: Store, rank: int, world_size: int) -> None:
+        self.rank = check_rank(rank, world_size)
+        self.world_size = int(world_size)
+        self._store = store
+        self._used = _UsedKeys()
+        place = store._meeting_place() if isinstance(store, Store) else None
+        self._call, self._prefix = place or (KeyMeetings(store).meet, "")
+
+    @classmethod
+    def from_env(cls, timeout: Timeout = DEFAULT_TIMEOUT) -> Self:
+        """In a worker: collectives among all workers of this round."""
+        rank, world_size = rank_from_env()
+        return cls(connect(timeout), rank, world_size)
+
+    def barrier(self, key: str, timeout: Timeout | None = None, block: bool = True) -> None:
+        self._used.refuse_repeat(key)
+        self._meet(key, "barrier", [], timeout, waits=bool(block))
+
+    def broadcast_send(self, key: str, data: Value, timeout: Timeout | None = None) -> None:
+        self._used.refuse_repeat(key)
+        self._meet(key, "broadcast", [to_bytes(data)], timeout, is_root=True, waits=False)
+
+    def broadcast_recv(self, key: str, timeout: Timeout | None = None) -> bytes:
+        self._used.refuse_repeat(key)
+        return self._meet(key, "broadcast", [], timeout)[0]
+
+    def gather_send(self, key: str, data: Value, timeout: Timeout | None = None) -> None:
+        self._used.refuse_repeat(key)
+        self._meet(key, "gather", [to_bytes(data)], timeout, waits=False)
+
+    def gather_recv(self, key: str, data: Value, timeout: Timeout | None = None) -> list[bytes]:
+        self._used.refuse_repeat(key)
+        return self._meet(key, "gather", [to_bytes(data)], timeout, is_root=True)
+
+    def scatter_send(self, key: str, data: Sequence[Value], timeout: Timeout | None = None) -> bytes:
+        self._used.refuse_repeat(key)
+        if isinstance(data, str | bytes) or len(data) != self.world_size:
+            raise ConfigError(f"scatter_send needs a list of {self.world_size} values, one for each rank.")
+        shares = [to_bytes(share) for share in data]
+        self._meet(key, "scatter", shares, timeout, is_root=True, waits=False)
+        return shares[self.rank]
+
+    def scatter_recv(self, key: str, timeout: Timeout | None = None) -> bytes:
+        self._used.refuse_repeat(key)
+        return self._meet(key, "scatter", [], timeout)[0]
+
+    def all_gather(self, key: str, data: Value, timeout: Timeout | None = None) -> list[bytes]:
+        self._used.refuse_repeat(key)
+        return self._meet(key, "all_gather", [to_bytes(data)], timeout)
+
+    def all_sum(self, key: str, data: int, timeout: Timeout | None = None) -> int:
+        self._used.refuse_repeat(key)
+        return unpack_int(self._meet(key, "all_sum", [to_bytes(pack_int(operator.index(data)))], timeout)[0])
+
+    def _meet(
+        self,
+        key: str,
+        collective: Collective,
+        values: list[bytes],
+        timeout: Timeout | None,
+        is_root: bool = False,
+        waits: bool = True,
+    ) -> list[bytes]:
+        timeout_s = to_seconds(self._store.timeout if timeout is None else timeout)
+        name = to_key(self._prefix + key)
+        self._used.claim(key)
+        reply = self._call(
+            Meet(name, collective, self.rank, self.world_size, is_root, waits, values), timeout_s
+        )
+        if reply.missing is None:
+            return reply.values
+        if collective in ("broadcast", "scatter"):
+            raise StoreTimeout(f"Wait timeout after {timeout_s:g} s -- no rank sent the {collective} {key!r}")
+        error = StoreTimeout(
+            f"{'barrier' if collective == 'all_sum' else collective} failed -- "
+            f"missing ranks: {listed(reply.missing)}"
+        )
+        error.add_note(f"Rank {self.rank} waited {timeout_s:g} s at the key {key!r}.")
+        raise error
+
+
+class _UsedKeys:
+    """A set in which `step1`, `step2`, ... take the room of one key, however long the job runs."""
+
+    def __init__(self) -> None:
+        self._runs: dict[str, range] = {}
+        self._others: set[str] = set()
+        self._lock = threading.Lock()
+
+    def refuse_repeat(self, key: str) -> None:
+        stem, number = _split(to_key(key))
+        if key in self._others or number in self._runs.get(stem, ()):
+            raise _already_used(key)
+
+    def claim(self, key: str) -> None:
+        stem, number = _split(key)
+        with self._lock:
+            run = self._runs.get(stem) or range(number, number)
+            if key in self._others or number in run:
+                raise _already_used(key)
+            if number == run.stop >= 0:
+                self._runs[stem] = range(run.start, number + 1)
+            else:
+                self._others.add(key)
+
+
+def _split(key: str) -> tuple[str, int]:
+    """The key without its final number, and that number; -1 if it has none or pads it with zeros."""
+    stem = key.rstrip(string.digits)
+    digits = key[len(stem) :]
+    plain = digits == "0" or (0 < len(digits) < 19 and digits[0] != "0")
+    return stem, int(digits) if plain else -1
+
+
+def _already_used(key: str) -> StoreError:
+    return StoreError(f"Key {key} has already been used")
