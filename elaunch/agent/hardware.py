@@ -47,7 +47,7 @@ def virtual_rank_environment(local_world_size: int, *, root: Path = _ROOT) -> li
     devices = (
         [str(rank) for rank in range(local_world_size)] if listed is None else gpus.listed_devices(listed)
     )
-    # One process may see a single MIG instance of the many listed, so the driver's count says nothing of them.
+    # One process may see a single MIG instance of the many listed, so the driver's count is no guide.
     if not any(device.startswith("MIG-") for device in devices) and (present := gpus.visible_gpus(root)):
         devices = devices[: len(present)]
     if len(devices) < local_world_size:

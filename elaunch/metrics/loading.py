@@ -1,5 +1,6 @@
 """Finds a handler by the name given on the command line."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -22,7 +23,7 @@ _BUILT_IN: dict[str, dict[str, Callable[..., object]]] = {
 
 
 def load_metric_handler(name: str, options: Mapping[str, str] = {}) -> MetricHandler:
-    """Takes "console", "null", "module:Class" or an entry point. Options are the class's keyword arguments."""
+    """Takes "console", "null", "module:Class" or an entry point. Options become keyword arguments."""
     handler = _build("metric", name, options)
     # Any other emit() will do, so that handlers written for torch work unchanged.
     only_for_events = isinstance(handler, EventHandler) and not isinstance(handler, MetricHandler)
@@ -59,13 +60,16 @@ def _import(kind: str, name: str) -> Any:
     import pkgutil
 
     target = name if ":" in name else _entry_point_target(kind, name)
+    sys.path.append("")  # The current folder comes last, so that it shadows nothing.
     try:
         return pkgutil.resolve_name(target)
     except Exception as error:
         raise ConfigError(
             f"cannot load {kind} handler {name!r} ({type(error).__name__}: {error}): "
-            "check the name, and that its module is installed or on PYTHONPATH"
+            "check the name, and that its module is installed, on PYTHONPATH or in the current folder"
         ) from error
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index("")]
 
 
 def _entry_point_target(kind: str, name: str) -> str:

@@ -109,16 +109,19 @@ class Stream:
 
     def _on_room(self) -> None:
         with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._reconsider)
+            self._loop.call_soon_threadsafe(self._take_turn)
 
-    def _reconsider(self) -> None:
+    def _take_turn(self) -> None:
+        # Every paused stream reads once, even if others have used up the room, so that no rank starves.
         if self.is_paused():
             self._resume()
-            self._pause_if_asked()
-            # Reading at once gives each rank a turn, and finds a held line's end before its timer fires.
             for fd in list(self._fds):
-                if not self.is_paused():
-                    self._on_readable(fd)
+                self._read(fd)
+            self._pause_if_asked()
+
+    def _reconsider(self) -> None:
+        self._resume()
+        self._pause_if_asked()
 
     def _resume(self) -> None:
         if self._pause is not None:

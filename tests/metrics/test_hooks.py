@@ -1,0 +1,210 @@
+import asyncio
+import inspect
+import json
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from elaunch import metrics
+from elaunch.metrics import MetricData, MetricHandler, dispatch, events, outbox, prof, put_metric
+from elaunch.metrics.events import Event, EventHandler, EventSource
+from tests.support.waiting import wait_until
+
+
+class Collector:
+    def __init__(self):
+        self.items = []
+
+    def emit(self, item):
+        self.items.append(item)
+
+    def taken(self):
+        assert dispatch.flush(60)
+        return self.items
+
+
+class Metrics(Collector, MetricHandler):
+    def names(self):
+        return [item.name for item in self.taken()]
+
+
+class Events(Collector, EventHandler):
+    pass
+
+
+class Both(Collector, MetricHandler, EventHandler):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def no_handlers(monkeypatch):
+    for name in ("_metric_routes", "_metric_subscribers", "_event_subscribers"):
+        monkeypatch.setattr(dispatch, name, {})
+    monkeypatch.setattr(dispatch, "_event_route", None)
+
+
+def run_python(code):
+    prelude = "import os, time\nfrom elaunch.metrics import *\n"
+    return subprocess.run([sys.executable, "-c", prelude + code], capture_output=True, text=True, timeout=60)
+
+
+@prof
+def plain(value):
+    return 1 / value
+
+
+class Trainer:
+    @prof(group="steps")
+    async def step(self, value):
+        await asyncio.sleep(0.02)
+        return 1 / value
+
+
+def test_groups_have_their_own_handlers():
+    default, special = Metrics(), Metrics()
+    metrics.configure(default)
+    metrics.configure(special, "special")
+    metrics.configure(metrics.NullMetricHandler(), "muted")
+    started_at = time.time()
+    put_metric("a", 1)
+    put_metric("b", 2, "muted")
+    metrics.getStream("special").add_value("c", 3)
+    assert [item[1:] for item in default.taken()] == [("torchelastic", "a", 1)]
+    assert [item[1:] for item in special.taken()] == [("special", "c", 3)]
+    assert started_at <= default.items[0].timestamp <= time.time()
+
+
+def test_prof_reports_outcome_and_duration():
+    handler = Metrics()
+    metrics.configure(handler)
+    assert plain(2) == 0.5
+    with pytest.raises(ZeroDivisionError):
+        plain(0)
+    key = "test_hooks.plain"
+    assert handler.names() == [f"{key}.success", f"{key}.duration.ms", f"{key}.failure", f"{key}.duration.ms"]
+
+
+def test_prof_times_the_whole_of_an_async_function():
+    assert inspect.iscoroutinefunction(Trainer.step)
+    assert asyncio.run(Trainer().step(1)) == 1
+    handler = Metrics()
+    metrics.configure(handler, "steps")
+    assert asyncio.run(Trainer().step(2)) == 0.5
+    with pytest.raises(ZeroDivisionError):
+        asyncio.run(Trainer().step(0))
+    assert handler.names()[::2] == ["Trainer.step.success", "Trainer.step.failure"]
+    assert handler.items[1].name == "Trainer.step.duration.ms" and handler.items[1].value >= 19
+
+
+def test_subscribers_get_their_kind_until_they_leave():
+    metrics.configure(metrics.NullMetricHandler())
+    events.configure(events.NullEventHandler())
+    assert not dispatch.has_handlers()
+    handlers = Metrics(), Events(), Both()
+    leave = [dispatch.subscribe(handler) for handler in handlers]
+    assert dispatch.has_handlers()
+    metric, event = MetricData(1.0, "group", "relayed", 2), Event("relayed", EventSource.WORKER, 5)
+    dispatch.deliver(metric)
+    dispatch.deliver(event)
+    for unsubscribe in leave * 2:
+        unsubscribe()
+    put_metric("late", 1)
+    assert not dispatch.has_handlers()
+    assert [handler.taken() for handler in handlers] == [[metric], [event], [metric, event]]
+
+
+def test_event_is_recorded_as_it_was_and_printed_once(capsys):
+    handler = Events()
+    dispatch.subscribe(handler)
+    event = Event("started", EventSource.AGENT, 7, {"rank": 0})
+    events.record(event, "console")
+    events.configure(events.ConsoleEventHandler())
+    events.record(event, "console")
+    event.metadata["rank"] = 1
+    assert [item.metadata for item in handler.taken()] == [{"rank": 0}] * 2
+    first, second = capsys.readouterr().err.splitlines()
+    assert json.loads(first) == {
+        "name": "started",
+        "source": "AGENT",
+        "timestamp": 7,
+        "metadata": {"rank": 0},
+    }
+    assert Event.deserialize(second) == handler.items[0]
+
+
+def test_raising_handler_gets_one_warning_and_every_item(capsys):
+    class Raising(Metrics):
+        def emit(self, item):
+            super().emit(item)
+            sys.exit("broken")
+
+    handler = Raising()
+    metrics.configure(handler)
+    for name in "abc":
+        put_metric(name, 1)
+    assert handler.names() == list("abc")
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "Raising raised SystemExit('broken')" in warning
+
+
+def test_stuck_handler_delays_nobody_and_its_queue_is_bounded(monkeypatch, capsys):
+    class Stuck(Metrics):
+        def emit(self, item):
+            release.wait(60)
+            super().emit(item)
+
+    monkeypatch.setattr(outbox, "MAX_QUEUED", 5)
+    release, stuck, healthy = threading.Event(), Stuck(), Metrics()
+    metrics.configure(stuck)
+    dispatch.subscribe(healthy)
+    for count in range(1, 9):
+        put_metric("step", count)
+        wait_until(lambda count=count: len(healthy.items) == count)
+    assert not dispatch.flush(0.01)
+    release.set()
+    assert [item.value for item in stuck.taken()] == [1, 2, 3, 4, 5]
+    assert capsys.readouterr().err.count("cannot keep up") == 1
+
+
+def test_a_class_in_place_of_a_handler_is_refused():
+    with pytest.raises(TypeError, match="pass an instance"):
+        metrics.configure(Metrics)
+
+
+def test_exit_flushes_each_item_once_across_a_fork():
+    result = run_python("""
+import multiprocessing, elaunch.metrics.outbox
+elaunch.metrics.outbox.EXIT_TIMEOUT_S = 60
+class Slow(ConsoleMetricHandler):
+    def emit(self, data):
+        time.sleep(0.05)
+        super().emit(data)
+configure(Slow())
+put_metric("before", 1)
+child = multiprocessing.get_context("fork").Process(target=put_metric, args=("child", 2))
+child.start()
+child.join()
+put_metric("after", 3)
+""")
+    printed = sorted(line.partition("]")[2] for line in result.stdout.splitlines())
+    assert printed == [f"[torchelastic]: {value}" for value in ("after=3", "before=1", "child=2")]
+    assert result.returncode == 0
+
+
+def test_handler_stuck_on_stdout_does_not_prevent_a_clean_exit():
+    result = run_python("""
+import elaunch.metrics.outbox
+elaunch.metrics.outbox.EXIT_TIMEOUT_S = 0.1
+os.dup2(os.pipe()[1], 1)
+configure(ConsoleMetricHandler())
+put_metric("x" * 1_000_000, 1)
+""")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_no_handler_means_no_thread():
+    result = run_python("put_metric('a', 1); import threading; print(threading.active_count())")
+    assert result.stdout == "1\n"

@@ -1,0 +1,223 @@
+import asyncio
+import os
+import subprocess
+import sys
+import termios
+import time
+import tty
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from elaunch.agent.output import Console, console, lines, stream, writer
+from tests.output.rig import Rig, Screen, until
+
+
+def terminal(size=(31, 97)):
+    far, near = os.openpty()
+    tty.setraw(near)
+    termios.tcsetwinsize(near, size)
+    return Screen((far, near)).watch()
+
+
+def test_lines_written_in_pieces_stay_whole(monkeypatch):
+    monkeypatch.setattr(lines, "BRIEF_HOLD_S", 60)
+    monkeypatch.setattr(lines, "LONG_HOLD_S", 60)
+    rig = Rig()
+    asyncio.run(rig.run("for i in range(200): print(me, str(me) * (i * 50), me)", ranks=range(4)))
+    expected = [f"{me} {str(me) * (i * 50)} {me}" for me in range(4) for i in range(200)]
+    assert Counter(rig.finish()[0].decode().splitlines()) == Counter(expected)
+
+
+def test_prompt_appears_live_and_nobody_continues_its_line():
+    async def scenario():
+        output = rig.open(ranks=(0, 1))
+        (first, _), (second, _) = fds = output.child_fds(0), output.child_fds(1)
+        os.write(first, b"(Pdb) ")
+        await until(lambda: screen.data == b"(Pdb) ")
+        os.write(second, b"step 1\nloading")
+        await until(lambda: screen.data.endswith(b"loading"))
+        rig.console.say("restarting\n  because")
+        os.write(second, b"\ndone\n")
+        await output.close()
+        for fd in sum(fds, ()):
+            os.close(fd)
+
+    screen = Screen().watch()
+    rig = Rig(screen, screen)
+    asyncio.run(scenario())
+    assert rig.finish()[0] == b"(Pdb) \nstep 1\nloading\nelaunch: restarting\n  because\ndone\n"
+
+
+def test_progress_bar_is_live_and_keeps_its_prefix(tmp_path):
+    async def scenario():
+        output = rig.open()
+        stdout, stderr = output.child_fds(0)
+        for frame in (b"\r10%", b"\r20%"):
+            os.write(stderr, frame)
+            await until(lambda frame=frame: rig.err.data.endswith(frame[1:]))
+        os.write(stderr, b"\r\nend\n")
+        await output.close()
+        os.close(stdout)
+        os.close(stderr)
+        assert output.stderr_tail(0) == "20%\nend\n"
+
+    rig = Rig(log_dir=tmp_path, tee=3)
+    asyncio.run(scenario())
+    assert rig.finish()[1] == b"\r[trainer0]:10%\r[trainer0]:20%\r\n[trainer0]:end\n"
+
+
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.text("x\r\n", min_size=1, max_size=6)), max_size=20))
+def test_any_interleaving_keeps_sources_apart_and_loses_no_text(writes):
+    screen = Screen().watch()
+    shared = Console(screen.fd, screen.fd)
+    mid_line = {"a": False, "b": False}
+    for source, text in writes:
+        shared.stdout.show(
+            source, text.replace("x", source).encode(), source.upper().encode(), mid_line[source]
+        )
+        mid_line[source] = not text.endswith("\n")
+    shared.close(60)
+    shown = screen.finish().decode()
+    for source in "ab":
+        assert shown.count(source) == sum(text.count("x") for who, text in writes if who == source)
+    for line in shown.split("\n"):
+        assert len(set(line.lower()) - {"\r"}) <= 1
+        assert all(row[0].isupper() and row[1:] == row[1:].lower() for row in line.split("\r") if row)
+
+
+def test_bars_of_two_ranks_share_a_terminal_row():
+    screen = terminal()
+    shared = Console(screen.fd, screen.fd)
+    shared.stderr.show("a", b"\r10%", b"", False)
+    shared.stderr.show("b", b"\r20%", b"", False)
+    shared.close(60)
+    assert screen.finish() == b"\r10%\r\x1b[K\r20%"
+
+
+def test_worker_sees_a_terminal_unless_the_stream_goes_to_a_file(tmp_path):
+    rig = Rig(terminal(), terminal(), log_dir=tmp_path, tee=2)
+    asyncio.run(
+        rig.run("print(os.isatty(1), os.isatty(2), tuple(os.get_terminal_size(1)), '\\t' + 'x' * 9000)")
+    )
+    assert rig.finish()[0] == b"True False (97, 31) \t" + b"x" * 9000 + b"\n"
+
+
+def test_worker_terminal_follows_a_resize(monkeypatch):
+    async def scenario():
+        output = rig.open()
+        stdout, stderr = output.child_fds(0)
+        termios.tcsetwinsize(rig.out.fd, (50, 200))
+        os.write(stdout, b"x\n")
+        await until(lambda: termios.tcgetwinsize(stdout) == (50, 200))
+        assert not os.isatty(stderr)
+        await output.close()
+        os.close(stdout)
+        os.close(stderr)
+
+    monkeypatch.setattr(stream, "_RESIZE_INTERVAL_S", 0)
+    rig = Rig(terminal())
+    asyncio.run(scenario())
+    rig.finish()
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_slow_console_loses_nothing_and_keeps_its_mode(monkeypatch, blocking):
+    monkeypatch.setattr(writer, "STALL_S", 60)
+    monkeypatch.setattr(writer, "PAUSE_BYTES", 1000)
+    monkeypatch.setattr(console, "BUFFER_BYTES", 2000)
+    screen = Screen().watch(pause_s=0.001, size=8192)
+    os.set_blocking(screen.fd, blocking)
+    rig = Rig(screen)
+    asyncio.run(rig.run("for i in range(400): os.write(1, b'%999d\\n' % (me * 400 + i))", ranks=range(3)))
+    assert os.get_blocking(screen.fd) == blocking
+    out, err = rig.finish()
+    assert sorted(map(int, out.split())) == list(range(1200))
+    assert err == b""
+
+
+def test_held_back_worker_waits_but_does_not_look_silent(monkeypatch):
+    async def scenario():
+        output = rig.open()
+        stdout, stderr = output.child_fds(0)
+        os.set_blocking(stdout, False)
+        assert output.last_output_at(0) is None
+        accepted = refusals = 0
+        while refusals < 50:
+            try:
+                accepted += os.write(stdout, b"x" * 4095 + b"\n")
+                refusals = 0
+            except BlockingIOError:
+                refusals += 1
+                await asyncio.sleep(0)
+            assert accepted < 2 * writer.PAUSE_BYTES
+        now = time.monotonic()
+        assert output.last_output_at(0) >= now
+        await output.close()
+        os.close(stdout)
+        os.close(stderr)
+        return accepted
+
+    monkeypatch.setattr(writer, "STALL_S", 60)
+    rig = Rig(Screen())
+    accepted = asyncio.run(scenario())
+    rig.out.watch()
+    assert len(rig.finish()[0]) == accepted
+
+
+def test_stalled_console_drops_with_one_notice_and_keeps_logs_and_messages(monkeypatch, tmp_path):
+    monkeypatch.setattr(writer, "STALL_S", 0.3)
+    screen = Screen()
+    rig = Rig(screen, screen, log_dir=tmp_path, tee=3)
+    asyncio.run(rig.run("for i in range(120): os.write(1, b'x' * 99_999 + b'\\n')"))
+    rig.console.say("the root cause")
+    rig.console.close(0.05)  # Returns although nobody reads.
+    rig.job.close(60)
+    assert (tmp_path / "job_run/round_0/rank_0/stdout.log").stat().st_size == 12_000_000
+    screen.watch()
+    out = rig.finish()[0]
+    assert len(out) < console.BUFFER_BYTES + 1_000_000
+    assert out.count(b"\nelaunch: nothing is reading the console") == 1
+    assert out.endswith(b"\nelaunch: the root cause\n")
+
+
+def test_stalled_stdout_does_not_hold_up_messages():
+    rig = Rig(Screen())
+    rig.console.stdout.show("a", b"x\n" * 100_000, b"", False)
+    rig.console.say("still here")
+    asyncio.run(until(lambda: rig.err.data == b"elaunch: still here\n"))
+    rig.out.watch()
+    assert len(rig.finish()[0]) == 200_000
+
+
+def test_closed_console_gets_one_notice(tmp_path):
+    rig = Rig(Screen(), log_dir=tmp_path)
+    os.close(rig.out.far_fd)
+    asyncio.run(rig.run("for i in range(30): print('x' * 99_999)"))
+    rig.console.close(60)
+    rig.job.close(60)
+    os.close(rig.out.fd)
+    (notice,) = rig.err.finish().splitlines()
+    assert notice.startswith(b"elaunch: cannot write to stdout (Broken pipe)")
+    assert (tmp_path / "job_run/round_0/rank_0/stdout.log").stat().st_size == 3_000_000
+
+
+def test_a_silent_job_starts_no_thread_and_imports_nothing_heavy():
+    code = """
+import asyncio, sys, threading
+before = set(sys.modules)
+import elaunch.agent.hardware, elaunch.agent.numa, elaunch.metrics.events
+from elaunch.agent.output import *
+async def main():
+    console = Console()
+    output = JobOutput(console, DefaultLogsSpecs()).open_round("job", "run", 0, "role", [0])
+    output.child_fds(0)
+    await output.close()
+    console.close(1)
+asyncio.run(main())
+heavy = {"json", "tempfile", "psutil", "importlib.metadata"}
+print(threading.active_count(), heavy & set(sys.modules) - before)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=60) == b"1 set()\n"
