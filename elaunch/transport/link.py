@@ -17,6 +17,7 @@ ESTABLISHED = zmq.EVENT_HANDSHAKE_SUCCEEDED
 REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_LARGEST_COST = wire.CHUNK_BYTES + wire.MAX_HEADER_BYTES + MESSAGE_COST_BYTES
 _SLOWEST_BYTES_PER_S = 4 << 20
 _HANDSHAKE_LINGER_S = 5.0
 # The base class's method: pyzmq's wrapper around it only serves draft socket types.
@@ -96,6 +97,10 @@ class Link:
                 self._ring[start : start + size] = data
                 self._put(PREFIX.pack(self._id, end, size, wire.SHARED) + header)
         return True
+
+    def wait_for_room(self, timeout_s: float | None) -> bool:
+        with self._lock:
+            return self._room.wait_for(lambda: self._has_room(2 * _LARGEST_COST), timeout_s)
 
     def _has_room(self, cost: int) -> bool:
         return self._failure is not None or self._position + cost - self._acknowledged <= WINDOW_BYTES

@@ -186,6 +186,12 @@ class Mesh:
         if not link.send(header, data, timeout_s):
             raise TimeoutError(f"rank {peer} took no data for {timeout_s:.3g} s")
 
+    def wait_for_room(self, peer: int, channel: int, timeout_s: float | None) -> bool:
+        """Waits until a `send` of any size would not. False if the time ran out."""
+        self.check_usable()
+        link = self._links.get((peer, channel))
+        return link is None or link.wait_for_room(timeout_s)
+
     def receive(self, channel: int, timeout_s: float | None = None) -> Message | PeerLost | None:
         """The channel's next message, for one thread at a time.
 

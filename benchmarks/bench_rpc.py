@@ -1,0 +1,71 @@
+"""One process calls another on the same host, through `elaunch.rpc` and then through `torch.distributed.rpc`.
+
+Both run the same code with 16 handler threads, and every result is checked. elaunch authenticates its links;
+torch does not. Each figure is a median, taken after a warm-up.
+
+The small call adds two integers. "Pipelined" makes 2,000 such calls with `rpc_async` and then waits for all.
+The array is a 64 MiB tensor, sent as an argument to a function that returns its last element.
+
+On one host torch uses its default channels. "TCP only" gives it the `uv` transport and the `basic` channel,
+and turns off elaunch's shared memory, Unix sockets and encryption. The CURVE rows turn encryption back on, as
+it is by default between hosts; torch's side of them is its unencrypted TCP.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.results import Row
+from elaunch.rendezvous.ports import PortClaim
+
+OURS, TORCH = "elaunch.rpc", "torch.distributed.rpc"
+PIPELINED_CALLS = 2000
+WORKS = ("round_trip", "pipelined", "remote", "array")
+TCP_WORKS = ("round_trip", "array")
+
+
+def measure(module, works, **options):
+    """Seconds for each piece of work."""
+    claim = PortClaim.take()
+    environment = os.environ | {
+        "ELAUNCH_TOKEN": secrets.token_hex(32),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "TP_SOCKET_IFNAME": "lo",
+        "PYTHONWARNINGS": "ignore",
+    }
+    command = [sys.executable, str(Path(__file__).with_name("rpc_worker.py")), module]
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank in "01":
+            arguments = [rank, str(claim.port), json.dumps(options), *works]
+            process = subprocess.Popen(command + arguments, env=environment, stdout=subprocess.PIPE)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        outputs = [process.communicate(timeout=120)[0] for process in processes]
+        assert not any(process.returncode for process in processes), f"a worker of {module} failed"
+    return json.loads(outputs[0])
+
+
+def run():
+    def row(title, work, ours, peer, min_ratio=None):
+        unit, scale = ("ms", 1e3) if work == "array" else ("µs", 1e6)
+        return Row(title, unit, ours[work] * scale, peer[work] * scale, "torch RPC", min_ratio=min_ratio)
+
+    ours, peer = measure(OURS, WORKS), measure(TORCH, WORKS)
+    yield row("RPC round trip, small call", "round_trip", ours, peer, 2)
+    rates = (PIPELINED_CALLS / side["pipelined"] for side in (ours, peer))
+    yield Row("RPC, pipelined calls", "calls/s", *rates, "torch RPC", higher_is_better=True, min_ratio=10)
+    yield row("RPC, remote + to_here", "remote", ours, peer, 1.5)
+    yield row("RPC, 64 MiB array, one host", "array", ours, peer, 2)
+
+    peer = measure(TORCH, TCP_WORKS, _transports=["uv"], _channels=["basic"])
+    ours = measure(OURS, TCP_WORKS, tcp_only=True, encrypt=False)
+    yield row("RPC round trip, TCP only", "round_trip", ours, peer)
+    yield row("RPC, 64 MiB array, TCP only", "array", ours, peer, 1.25)
+    ours = measure(OURS, TCP_WORKS, tcp_only=True, encrypt=True)
+    yield row("RPC round trip, TCP with CURVE", "round_trip", ours, peer)
+    yield row("RPC, 64 MiB array, TCP with CURVE", "array", ours, peer)

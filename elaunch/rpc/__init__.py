@@ -1,0 +1,62 @@
+"""Calls between workers, with futures and remote references. The names are torch's."""
+
+from elaunch.rpc import backend_registry, functions, futures, profiler
+from elaunch.rpc.api import (
+    enable_gil_profiling,
+    get_debug_info,
+    get_rpc_timeout,
+    get_worker_info,
+    get_worker_infos,
+    init_rpc,
+    is_available,
+    remote,
+    rpc_async,
+    rpc_sync,
+    set_rpc_timeout,
+    shutdown,
+    wait_all_workers,
+)
+from elaunch.rpc.backend_registry import BackendType
+from elaunch.rpc.errors import RpcTimeout, WorkerLost
+from elaunch.rpc.faulty import FaultyRpcBackendOptions
+from elaunch.rpc.futures import Future, collect_all, wait_all
+from elaunch.rpc.options import RpcBackendOptions
+from elaunch.rpc.pickling import Pickler, use_pickler
+from elaunch.rpc.rref import RRef
+from elaunch.rpc.workers import WorkerInfo
+
+TensorPipeRpcBackendOptions = ProcessGroupRpcBackendOptions = RpcBackendOptions
+
+__all__ = [
+    "BackendType",
+    "FaultyRpcBackendOptions",
+    "Future",
+    "Pickler",
+    "ProcessGroupRpcBackendOptions",
+    "RRef",
+    "RpcBackendOptions",
+    "RpcTimeout",
+    "TensorPipeRpcBackendOptions",
+    "WorkerInfo",
+    "WorkerLost",
+    "backend_registry",
+    "collect_all",
+    "enable_gil_profiling",
+    "functions",
+    "futures",
+    "get_debug_info",
+    "get_rpc_timeout",
+    "get_worker_info",
+    "get_worker_infos",
+    "init_rpc",
+    "is_available",
+    "profiler",
+    "remote",
+    "rpc_async",
+    "rpc_sync",
+    "set_rpc_timeout",
+    "shutdown",
+    "use_pickler",
+    "wait_all",
+    "wait_all_workers",
+]

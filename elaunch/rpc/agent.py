@@ -1,0 +1,216 @@
+"""One worker's RPC machinery, from `init_rpc` to `shutdown`."""
+
+import contextlib
+import gc
+import math
+import select
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from elaunch.rpc import mail, pickling
+from elaunch.rpc.calls import Calls
+from elaunch.rpc.errors import RpcConfigError, RpcTimeout
+from elaunch.rpc.ledger import Note
+from elaunch.rpc.meetings import Meetings
+from elaunch.rpc.options import UNSET_TIMEOUT, RpcBackendOptions, to_limit
+from elaunch.rpc.pool import Pool, blocking, this_thread
+from elaunch.rpc.references import References
+from elaunch.rpc.rref import RRef, format_id
+from elaunch.rpc.server import Server
+from elaunch.rpc.startup import require_key, store_host
+from elaunch.rpc.ticker import TICK_S, Ticker
+from elaunch.rpc.workers import Directory
+from elaunch.transport import Mesh, local_address
+
+if TYPE_CHECKING:
+    from elaunch.store import Store
+
+_FULL_WINDOW_RETRY_S = 0.01
+NO_LIMIT_S = 365 * 86_400.0
+
+
+class GilMeter:
+    def __init__(self) -> None:
+        self._total_s = 0.0
+        self._samples = 0
+
+    def sample(self) -> None:
+        started = time.perf_counter()
+        select.select([], [], [], 0)  # lets go of the GIL, and has nothing else to wait for
+        self._total_s += time.perf_counter() - started
+        self._samples += 1
+
+    @property
+    def average_us(self) -> float:
+        return self._total_s / max(self._samples, 1) * 1e6
+
+
+class Agent:
+    reorders = False  # whether a request can overtake an earlier one
+
+    def __init__(
+        self, store: "Store", name: str, rank: int, world_size: int, rpc_backend_options: RpcBackendOptions
+    ) -> None:
+        """Returns once every worker has read all that it needs from the store. Then call `start`."""
+        self.options = options = rpc_backend_options
+        self.rank = rank
+        self.timeout_s = options.rpc_timeout
+        self.closed = False
+        self.gil: GilMeter | None = None
+        self._closing = threading.Lock()
+        self._init_deadline = time.monotonic() + (to_limit(options.init_timeout) or NO_LIMIT_S)
+        self.mesh = Mesh(
+            store,
+            rank,
+            world_size,
+            key=require_key(),
+            channels=2,
+            info=msgspec.msgpack.encode((name, world_size)),
+            address=local_address(store_host(store)),
+            options=options._link_options(),
+        )
+        self.ticker = Ticker(self._tick)
+        self.requests = mail.Outbox(self.mesh, mail.REQUESTS, self.ticker.arm, blocking)
+        # A handler keeps its place while its reply waits, or results would pile up behind a slow caller.
+        self.replies = mail.Outbox(self.mesh, mail.REPLIES, self.ticker.arm, contextlib.nullcontext)
+        self.calls = Calls(self)
+        self.references = References(self)
+        self.pool = Pool(
+            options.num_worker_threads, options.max_blocked_handlers, Server(self).receive, self.ticker.arm
+        )
+        names: list[str] = []
+        self.meetings = Meetings(self, names)
+        try:
+            names += [self._meet(peer) for peer in range(world_size)]
+            self.ticker.start()
+            self.meetings.greet(0, self._init_deadline)
+            self.workers = Directory(names)  # only now, so that every worker sees a clash of names
+            self.info = self.workers.infos[rank]
+            self.calls.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def _meet(self, peer: int) -> str:
+        try:
+            card = self.mesh.connect(peer, self._init_deadline - time.monotonic())
+        except TimeoutError:
+            raise RpcTimeout(
+                f"init_rpc timed out after {self.options.init_timeout:g} s waiting for rank {peer}. "
+                "Every rank must call it; raise init_timeout if some start late."
+            ) from None
+        name, world_size = msgspec.msgpack.decode(card.info, type=tuple[str, int])
+        if world_size != self.mesh.world_size:
+            raise RpcConfigError(
+                f"rank {peer} has world_size {world_size} and rank {self.rank} has {self.mesh.world_size}. "
+                "Give every worker the same."
+            )
+        return name
+
+    def start(self) -> None:
+        """Call it once handlers can find this agent. No worker sends a call before all have got this far."""
+        self.meetings.greet(1, self._init_deadline)
+
+    def limit_s(self, timeout: float) -> float:
+        return self.timeout_s if timeout == UNSET_TIMEOUT else to_limit(timeout)
+
+    def dump(self, pickler: pickling.Pickler, value: Any) -> tuple[bytes, Sequence[Any], list[RRef[Any]]]:
+        body, buffers, _ = dumped = pickling.dump(pickler, value)
+        size_bytes = len(body) + sum(map(len, buffers)) if buffers else len(body)
+        if size_bytes > self.options.max_message_bytes:
+            raise RuntimeError(
+                f"The RPC message has {size_bytes:,} bytes, and the limit is "
+                f"{self.options.max_message_bytes:,}. Send it in parts, or raise max_message_bytes."
+            )
+        return dumped
+
+    def send_request(
+        self,
+        peer: int,
+        letter: mail.Letter,
+        urgent: bool,
+        deadline: float,
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        """Raises if the letter was not sent. A backend that learns this only later calls `on_failure`."""
+        self.requests.send(peer, letter, urgent, deadline)
+
+    def send_note(self, peer: int, sequence: int, note: Note, urgent: bool) -> None:
+        self.requests.post(peer, mail.NOTE, sequence, note, urgent)
+
+    def _tick(self, now: float, quiet: bool) -> float:
+        due = min(self.calls.tick(now, quiet), self.references.tick(now))
+        if self.pool.tick(now):
+            due = now + TICK_S
+        for outbox in (self.requests, self.replies):
+            if outbox.unsent:
+                outbox.flush()
+                due = min(due, now + _FULL_WINDOW_RETRY_S if outbox.unsent else math.inf)
+        if self.gil is not None:
+            self.gil.sample()
+        self.meetings.poke()
+        return due
+
+    def is_idle(self) -> bool:
+        # In this order, since the first two hand their work on to the pool.
+        return self.calls.is_idle() and self.references.is_idle() and self.pool.is_idle()
+
+    def activity(self) -> object:
+        """Changes whenever this worker does anything."""
+        return self.calls.last_id, self.pool.started, self.references.num_notes
+
+    def debug_info(self) -> dict[str, float]:
+        pool = self.pool
+        info: dict[str, float] = {
+            **self.references.counts(),
+            "agent.num_pending_requests": self.calls.count(),
+            "agent.thread_pool_size": pool.size,
+            "agent.num_idle_threads": max(pool.size - pool.running, 0),
+            "agent.num_blocked_handlers": pool.num_blocked,
+            "agent.num_queued_calls": len(pool.queue),
+        }
+        if self.gil is not None:
+            info["agent.gil_average_wait_time_us"] = self.gil.average_us
+        return info
+
+    def check_not_in_handler(self) -> None:
+        if this_thread.pool is not None:
+            raise RuntimeError(
+                "A handler or callback cannot wait for all calls to end, since it is one of them. "
+                "Call wait_all_workers() and shutdown() from the program's own thread."
+            )
+
+    def shutdown(self, graceful: bool, limit_s: float) -> None:
+        strict = self.options.strict_rrefs
+        try:
+            if strict:
+                gc.collect()  # garbage in cycles is no leak
+            if graceful:
+                self.meetings.wait_until_all_idle(limit_s)
+            # After the wait, each leak is reported by the worker that holds it.
+            leaked = self.references.held(with_owned=not graceful) if strict else []
+        finally:
+            self.close()
+        if leaked:
+            raise RuntimeError(
+                f"Leaking RRef {', '.join(map(format_id, leaked[:10]))}: "
+                f"{len(leaked)} still held when {self.info.name} shut down."
+            )
+
+    def close(self) -> None:
+        with self._closing:
+            if self.closed:
+                return
+            self.closed = True
+        self.ticker.stop()
+        self.requests.flush()
+        self.replies.flush()
+        self.mesh.close()
+        self.pool.close()
+        self.calls.close()
+        self.references.close()
+        self.meetings.poke()

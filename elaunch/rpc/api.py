@@ -1,0 +1,170 @@
+"""The functions of `elaunch.rpc`."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from elaunch.errors import ConfigError
+from elaunch.rpc import backend_registry, current
+from elaunch.rpc.agent import NO_LIMIT_S, Agent, GilMeter
+from elaunch.rpc.backend_registry import Backend, BackendType
+from elaunch.rpc.calls import Args, Kwargs
+from elaunch.rpc.errors import RpcConfigError
+from elaunch.rpc.faulty import FaultyRpcBackendOptions
+from elaunch.rpc.futures import Future
+from elaunch.rpc.options import UNSET_TIMEOUT, RpcBackendOptions, to_limit
+from elaunch.rpc.rref import RRef
+from elaunch.rpc.startup import Plan
+from elaunch.rpc.workers import Destination, WorkerInfo, check_name
+
+_starting = threading.Lock()
+
+
+def is_available() -> bool:
+    """Always true. Programs written for torch ask."""
+    return True
+
+
+def init_rpc(
+    name: str,
+    backend: Backend | str | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    rpc_backend_options: RpcBackendOptions | None = None,
+) -> None:
+    """Joins the other workers under `name`, and starts to serve their calls. Returns once all have joined."""
+    check_name(name)
+    if backend is None:
+        faulty = isinstance(rpc_backend_options, FaultyRpcBackendOptions)
+        backend = BackendType.FAULTY if faulty else BackendType.ZEROMQ
+    backend = backend_registry.find(backend)
+    options = rpc_backend_options or backend_registry.construct_rpc_backend_options(backend)
+    if not isinstance(options, RpcBackendOptions):
+        raise TypeError(f"rpc_backend_options must be elaunch.rpc.RpcBackendOptions, not {type(options)}")
+    options._check()
+    with _starting:
+        if current.agent is not None:
+            raise RuntimeError("RPC is already initialized. Call shutdown() before init_rpc() again.")
+        try:
+            _start(backend, name, Plan(options.init_method, rank, world_size), options)
+        except RpcConfigError:
+            raise
+        except ConfigError as error:
+            raise RpcConfigError(*error.args) from None
+
+
+def _start(backend: Backend, name: str, plan: Plan, options: RpcBackendOptions) -> None:
+    with plan.open_store(to_limit(options.init_timeout) or NO_LIMIT_S) as store:
+        agent = backend.init_backend(
+            store=store, name=name, rank=plan.rank, world_size=plan.world_size, rpc_backend_options=options
+        )
+    if not isinstance(agent, Agent):
+        raise TypeError(
+            f"RPC backend {backend.name} returned {agent!r}. "
+            "It must return the agent that backend_registry.init_backend() makes."
+        )
+    current.agent = agent
+    try:
+        agent.start()
+    except BaseException:
+        _leave()
+        raise
+
+
+def shutdown(graceful: bool = True, timeout: float = 0) -> None:
+    """Leaves, by default after `wait_all_workers(timeout)`. It leaves even if that wait fails."""
+    agent, limit_s = current.get(), to_limit(timeout)
+    if graceful:
+        agent.check_not_in_handler()
+    try:
+        agent.shutdown(graceful, limit_s)
+    finally:
+        if current.agent is agent:
+            current.agent = None
+
+
+def wait_all_workers(timeout: float = 0) -> None:
+    """Serves until every live worker has called this, and no call is in flight anywhere."""
+    agent = current.get()
+    agent.check_not_in_handler()
+    agent.meetings.wait_until_all_idle(to_limit(timeout))
+
+
+def rpc_sync(
+    to: Destination,
+    func: Callable[..., Any],
+    args: Args = None,
+    kwargs: Kwargs = None,
+    timeout: float = UNSET_TIMEOUT,
+) -> Any:
+    """Runs `func(*args, **kwargs)` on a worker, and returns its result or raises its exception."""
+    return current.get().calls.rpc_sync(to, func, args, kwargs, timeout)
+
+
+def rpc_async(
+    to: Destination,
+    func: Callable[..., Any],
+    args: Args = None,
+    kwargs: Kwargs = None,
+    timeout: float = UNSET_TIMEOUT,
+) -> Future[Any]:
+    """Like `rpc_sync`, but returns a future. It waits only if the worker is far behind."""
+    return current.get().calls.rpc_async(to, func, args, kwargs, timeout)
+
+
+def remote(
+    to: Destination,
+    func: Callable[..., Any],
+    args: Args = None,
+    kwargs: Kwargs = None,
+    timeout: float = UNSET_TIMEOUT,
+) -> RRef[Any]:
+    """Like `rpc_async`, but the result stays on that worker, and a reference to it is returned."""
+    return current.get().calls.remote(to, func, args, kwargs, timeout)
+
+
+def get_worker_info(name: Destination | None = None, *, worker_name: str | None = None) -> WorkerInfo:
+    """That worker, or by default this one. `worker_name` is torch's name for the argument."""
+    agent = current.get()
+    name = worker_name if name is None else name
+    return agent.info if name is None else agent.workers.infos[agent.workers.rank_of(name)]
+
+
+def get_worker_infos() -> list[WorkerInfo]:
+    return list(current.get().workers.infos)
+
+
+def get_rpc_timeout() -> float:
+    return current.get().timeout_s
+
+
+def set_rpc_timeout(timeout: float) -> None:
+    """The time-out in seconds, or 0 for none, of this worker's later calls that give none."""
+    current.get().timeout_s = to_limit(timeout)
+
+
+def get_debug_info() -> dict[str, float]:
+    return current.get().debug_info()
+
+
+def enable_gil_profiling(enabled: bool) -> None:
+    """Whether `get_debug_info` reports how long RPC's threads wait for the GIL."""
+    agent = current.get()
+    agent.gil = (agent.gil or GilMeter()) if enabled else None
+
+
+def _leave() -> None:
+    agent, current.agent = current.agent, None
+    if agent is not None:
+        agent.close()
+
+
+def _renew_lock() -> None:
+    global _starting
+    _starting = threading.Lock()
+
+
+atexit.register(_leave)
+os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,368 @@
+"""The caller's side: sending calls, and matching replies to them.
+
+A thread that waits for a reply reads the reply channel itself if nobody else does, which saves waking it.
+A background thread reads whenever replies are due and nobody waits, and whenever the worker is quiet.
+"""
+
+import itertools
+import logging
+import math
+import pickle
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from elaunch.rpc import current, mail, pickling, profiler
+from elaunch.rpc.errors import Failure, WorkerLost, timed_out
+from elaunch.rpc.futures import Future, run_callbacks
+from elaunch.rpc.pool import blocking, this_thread
+from elaunch.rpc.rref import RRef
+from elaunch.rpc.workers import Destination
+from elaunch.transport import MeshClosed, PeerLost
+
+if TYPE_CHECKING:
+    from elaunch.rpc.agent import Agent
+
+log = logging.getLogger("elaunch.rpc")
+
+Args = Sequence[Any] | None
+Kwargs = Mapping[str, Any] | None
+
+
+class Call(Future[Any]):
+    """The future of one call. The first thread that wants its value unpickles it, never the reader."""
+
+    __slots__ = ("_calls", "_pickler", "_reply", "answered", "deadline", "kind", "limit_s", "span", "subject")
+
+    def __init__(self, calls: "Calls", kind: int, subject: Any, limit_s: float, started: float) -> None:
+        Future.__init__(self)
+        self._calls = calls
+        self._pickler = pickling.active
+        self._reply: tuple[Any, Sequence[Any], Sequence[RRef[Any]]] | None = None
+        self.kind = kind
+        self.subject = subject  # the function, or the RRef that a fetch keeps alive
+        self.limit_s = limit_s
+        self.deadline = started + limit_s if limit_s else math.inf
+        self.answered = False
+        self.span: profiler.Span | None = None
+
+    def value(self) -> Any:
+        if self._reply is not None:
+            self._unpickle()
+        if type(self._value) is Failure:
+            raise self._value.rebuild()  # anew each time: a stored exception would keep its raiser's frames
+        return Future.value(self)
+
+    def _unpickle(self) -> None:
+        with self._lock:
+            if self._reply is not None and self._done and self._value is None:
+                try:
+                    self._value = pickling.load(self._pickler, *self._reply)
+                except Exception as error:
+                    self._error, self._traceback = error, error.__traceback__
+                self._reply = None
+
+    def _wait(self, limit_s: float) -> bool:
+        return self._calls.wait(self, limit_s)
+
+    def _add_callback(self, callback: Callable[[Any], Any], child: Future[Any] | None) -> None:
+        Future._add_callback(self, callback, child)
+        if not self._done:
+            self._calls.summon_reader()
+
+
+class Calls:
+    def __init__(self, agent: "Agent") -> None:
+        self._agent = agent
+        self._pending: list[dict[int, Call]] = [{} for _ in range(agent.mesh.world_size)]
+        self._ids = itertools.count(1)
+        self.last_id = 0
+        self._refusals: dict[int, Failure] = {}  # by rank
+        self._lock = threading.Lock()
+        self._next_deadline = math.inf
+        self._room = threading.Condition()
+        self._crowded = False
+        self._sorter = mail.Sorter()
+        self._reading = threading.Lock()
+        self._sleepers: set[threading.Thread] = set()
+        self._summons = threading.Event()
+        self._reader = threading.Thread(
+            target=self._read_in_background, name="elaunch-rpc-replies", daemon=True
+        )
+
+    def start(self) -> None:
+        self._reader.start()
+
+    def rpc_sync(self, to: Destination, func: Any, args: Args, kwargs: Kwargs, timeout: float) -> Any:
+        if (pool := this_thread.pool) is not None:
+            pool.check_room_to_block()  # before the call goes out
+        call = self._call("sync", self._agent.workers.rank_of(to), func, args, kwargs, timeout)
+        if not call._done:
+            self.wait(call, 0)
+        return call.value()
+
+    def rpc_async(self, to: Destination, func: Any, args: Args, kwargs: Kwargs, timeout: float) -> Call:
+        return self._call("async", self._agent.workers.rank_of(to), func, args, kwargs, timeout)
+
+    def remote(self, to: Destination, func: Any, args: Args, kwargs: Kwargs, timeout: float) -> RRef[Any]:
+        owner = self._agent.workers.rank_of(to)
+        rref = self._agent.references.create(owner)
+        try:
+            rref._creation = self._call("remote", owner, func, args, kwargs, timeout, rref._id[1])
+        except BaseException:
+            self._agent.references.abandon(owner, rref._id)
+            raise
+        return rref
+
+    def fetch(self, rref: RRef[Any], limit_s: float, started: float, wants_value: bool) -> Call:
+        call = Call(self, mail.FETCH, rref, limit_s, started)
+
+        def send() -> None:
+            self._send(rref._owner, call, b"", (), (), (rref._id, wants_value), urgent=True)
+
+        if rref._confirmation is None or rref._confirmation.done():
+            send()
+        else:
+            rref._confirmation.add_done_callback(lambda _: self._agent.pool.submit(send))
+        return call
+
+    def _call(
+        self,
+        mode: str,
+        peer: int,
+        func: Any,
+        args: Args,
+        kwargs: Kwargs,
+        timeout: float,
+        creates: int | None = None,
+    ) -> Call:
+        agent = self._agent
+        if not callable(func):
+            raise TypeError(f"func must be callable, and {func!r} is not")
+        if args is not None and not isinstance(args, tuple | list):
+            raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write (x,).")
+        kind = mail.CALL if creates is None else mail.CREATE
+        call = Call(self, kind, func, agent.limit_s(timeout), time.monotonic())
+        body, buffers, rrefs = agent.dump(call._pickler, (func, args, kwargs))
+        if profiler.recording:
+            call.span = profiler.begin_call(mode, func, args, agent.info.name, agent.workers.infos[peer].name)
+        num_pending = len(self._pending[peer])
+        # Sync calls need no limit: each takes a thread.
+        if num_pending >= agent.options.max_pending_calls and mode != "sync":
+            self._wait_for_room(peer, call.deadline)
+            if time.monotonic() >= call.deadline:
+                self._fail_unsent(peer, call, creates, TimeoutError())
+                return call
+        self._send(peer, call, body, buffers, rrefs, creates, urgent=mode == "sync" or not num_pending)
+        return call
+
+    def _send(
+        self,
+        peer: int,
+        call: Call,
+        body: bytes,
+        buffers: Sequence[Any],
+        rrefs: Sequence[RRef[Any]],
+        detail: Any,
+        urgent: bool,
+    ) -> None:
+        agent = self._agent
+        self.last_id = number = next(self._ids)
+        with self._lock:
+            self._pending[peer][number] = call
+            if call.deadline < self._next_deadline:
+                self._next_deadline = call.deadline
+        agent.ticker.arm()
+        if peer in self._refusals:
+            self._finish(peer, number, self._refusals[peer])
+            return
+        forks = agent.references.lend(rrefs, peer) if rrefs else ()
+
+        def on_failure(error: BaseException) -> None:
+            agent.references.recall(forks)
+            self._fail_unsent(peer, call, detail if call.kind == mail.CREATE else None, error)
+            self._pending[peer].pop(number, None)
+
+        letter = (call.kind, number, body, forks, detail, buffers)
+        try:
+            agent.send_request(peer, letter, urgent, call.deadline, on_failure)
+        except Exception as error:
+            on_failure(error)
+        except BaseException:  # interrupted, so the letter may have gone: its forks must stay counted
+            self._finish(peer, number, Failure.saying("The call was interrupted."))
+            raise
+
+    def _fail_unsent(self, peer: int, call: Call, creates: int | None, error: BaseException) -> None:
+        if creates is not None:
+            self._agent.references.abandon(peer, (self._agent.rank, creates))
+        if isinstance(error, TimeoutError):
+            error = self._timeout_error(peer, call)
+        elif isinstance(error, PeerLost):
+            error = self._loss_error(error)
+        elif isinstance(error, MeshClosed):
+            error = current.not_initialized()
+        self._complete(call, Failure.local(error))
+        self._agent.mesh.wake(mail.REPLIES)
+
+    def _wait_for_room(self, peer: int, deadline: float) -> None:
+        # Handlers get as much again, or a flood from the program could starve the calls that serve it.
+        limit = self._agent.options.max_pending_calls * (1 if this_thread.pool is None else 2)
+        if len(self._pending[peer]) < limit:
+            return
+        self._agent.requests.flush()
+        self.summon_reader()
+        with blocking(), self._room:
+            while (left_s := deadline - time.monotonic()) > 0:
+                self._crowded = True
+                if len(self._pending[peer]) < limit:
+                    return
+                self._room.wait(min(left_s, threading.TIMEOUT_MAX))
+
+    def wait(self, call: Call, limit_s: float) -> bool:
+        agent = self._agent
+        if agent.closed:
+            return call._sleep(limit_s)  # `close` is about to fail it
+        agent.mesh.check_usable()
+        if agent.requests.unsent:
+            agent.requests.flush()
+        with blocking():
+            if not limit_s and self._reading.acquire(False):
+                try:
+                    while not call._done and self._read():
+                        pass
+                finally:
+                    self._stop_reading()
+                if call._done:
+                    return True
+            me = threading.current_thread()
+            self._sleepers.add(me)
+            try:
+                self.summon_reader()
+                return call._sleep(limit_s)
+            finally:
+                self._sleepers.discard(me)
+
+    def summon_reader(self) -> None:
+        if not self._reading.locked():
+            self._summons.set()
+
+    def _stop_reading(self) -> None:
+        self._reading.release()
+        if self._sleepers and any(self._pending):
+            self._summons.set()
+        self._agent.ticker.arm()
+
+    def _read_in_background(self) -> None:
+        while not self._agent.closed:
+            self._summons.wait()
+            self._summons.clear()
+            if self._reading.acquire(False):
+                try:
+                    # Step back once nothing is due, so that the next sync call reads its own reply.
+                    while self._read() and any(self._pending):
+                        pass
+                except Exception:
+                    log.exception("receiving an RPC reply failed")
+                finally:
+                    self._stop_reading()
+
+    def _read(self) -> bool:
+        """Handles one message of the reply channel. False once that has closed."""
+        agent = self._agent
+        try:
+            message = agent.mesh.receive(mail.REPLIES)
+        except MeshClosed:
+            return False
+        if message is None:
+            return True
+        if isinstance(message, PeerLost):
+            self._sorter.forget(message.rank)
+            self._refuse(message.rank, Failure.local(self._loss_error(message)))
+            agent.references.on_silence(message.rank)
+            return True
+        peer = message.peer
+        pending = self._pending[peer]
+        for kind, number, body, forks, _, buffers in self._sorter.letters(message):
+            if kind == mail.ABORT:
+                self._sorter.abort(peer, number)
+                continue
+            rrefs = agent.references.borrow(forks) if forks else ()  # even if nobody waits any more
+            if (call := pending.get(number)) is not None:
+                call.answered = True
+                if kind == mail.RESULT:
+                    call._reply = (body, buffers, rrefs) if body != b"" else None
+                    self._complete(call, None)
+                else:
+                    self._complete(call, pickle.loads(body))
+                pending.pop(number, None)  # last, or shutdown could see neither the call nor its callbacks
+        self._announce_room()
+        return True
+
+    def _complete(self, call: Call, failure: Failure | None) -> None:
+        if (span := call.span) is not None:
+            call.span = None
+            span.end()
+        callbacks = call._settle(failure, None)
+        call.subject = None
+        if callbacks:
+            self._agent.pool.submit(run_callbacks, call, callbacks)
+
+    def _finish(self, peer: int, number: int, failure: Failure) -> None:
+        if (call := self._pending[peer].get(number)) is not None:
+            self._complete(call, failure)
+            self._pending[peer].pop(number, None)
+
+    def _announce_room(self) -> None:
+        if self._crowded:
+            with self._room:
+                self._crowded = False
+                self._room.notify_all()
+
+    def _refuse(self, peer: int, failure: Failure) -> None:
+        self._refusals.setdefault(peer, failure)
+        for number in list(self._pending[peer]):
+            self._finish(peer, number, failure)
+        self._announce_room()
+
+    def _loss_error(self, loss: PeerLost) -> WorkerLost:
+        name = self._agent.workers.infos[loss.rank].name
+        return WorkerLost(f"Worker {name} (rank {loss.rank}) is gone: {loss.reason}.")
+
+    def _timeout_error(self, peer: int, call: Call) -> Exception:
+        what = "to_here()" if call.kind == mail.FETCH else profiler.name_of(call.subject)
+        return timed_out(f"{what} on {self._agent.workers.infos[peer].name}", call.limit_s)
+
+    def tick(self, now: float, quiet: bool) -> float:
+        if quiet or any(self._pending):
+            self.summon_reader()
+        if now >= self._next_deadline:
+            self._expire(now)
+        return self._next_deadline
+
+    def _expire(self, now: float) -> None:
+        # One scan when the earliest deadline passes is cheaper than keeping every call in a heap.
+        with self._lock:
+            calls = [
+                (peer, *item) for peer, pending in enumerate(self._pending) for item in pending.copy().items()
+            ]
+            earliest = min((call.deadline for _, _, call in calls if call.deadline > now), default=math.inf)
+            self._next_deadline = max(earliest, now + len(calls) * 2e-6)
+        expired = [entry for entry in calls if entry[2].deadline <= now]
+        for peer, number, call in expired:
+            self._finish(peer, number, Failure.local(self._timeout_error(peer, call)))
+        if expired:
+            self._agent.mesh.wake(mail.REPLIES)  # the reader may be waiting for one of them
+            self._announce_room()
+
+    def is_idle(self) -> bool:
+        return not any(self._pending)
+
+    def count(self, kind: int | None = None) -> int:
+        calls = [call for pending in self._pending for call in pending.copy().values()]
+        return sum(not call.done() and kind in (None, call.kind) for call in calls)
+
+    def close(self) -> None:
+        for peer in range(len(self._pending)):
+            self._refuse(peer, Failure.saying("RPC was shut down before the call was answered."))
+        self._summons.set()

@@ -1,0 +1,74 @@
+"""Delivers the ledger's notes once each and in order, whatever is dropped, repeated or delayed. No I/O."""
+
+import itertools
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+from elaunch.rpc.ledger import Note
+
+_RETRY_BURST = 64
+
+
+@dataclass
+class _Pair:
+    sent: int = 0
+    unacknowledged: deque[tuple[int, Note]] = field(default_factory=deque)
+    oldest_at_last_retry: int = 0
+    received: int = 0
+    early: dict[int, Note] = field(default_factory=dict)
+
+
+class Courier:
+    def __init__(self) -> None:
+        self.num_sent = 0
+        self.awaited: set[int] = set()  # peers that have yet to acknowledge something
+        self.owed: set[int] = set()  # peers that are due an acknowledgement
+        self._pairs: defaultdict[int, _Pair] = defaultdict(_Pair)
+
+    def send(self, peer: int, note: Note) -> int:
+        """The sequence number to send the note with."""
+        pair = self._pairs[peer]
+        pair.sent += 1
+        pair.unacknowledged.append((pair.sent, note))
+        self.num_sent += 1
+        self.awaited.add(peer)
+        return pair.sent
+
+    def receive(self, peer: int, sequence: int, note: Note) -> list[Note]:
+        """The notes that are now due."""
+        pair = self._pairs[peer]
+        self.owed.add(peer)
+        if sequence > pair.received:
+            pair.early[sequence] = note
+        due = []
+        while pair.received + 1 in pair.early:
+            pair.received += 1
+            due.append(pair.early.pop(pair.received))
+        return due
+
+    def take_acknowledgements(self) -> list[tuple[int, int]]:
+        owed, self.owed = self.owed, set()
+        return [(peer, self._pairs[peer].received) for peer in sorted(owed)]
+
+    def acknowledged(self, peer: int, sequence: int) -> None:
+        waiting = self._pairs[peer].unacknowledged
+        while waiting and waiting[0][0] <= sequence:
+            waiting.popleft()
+        if not waiting:
+            self.awaited.discard(peer)
+
+    def retries(self) -> list[tuple[int, int, Note]]:
+        """Call it now and then. Returns the oldest notes for each peer that has made no progress since."""
+        again = []
+        for peer in sorted(self.awaited):
+            pair = self._pairs[peer]
+            oldest = pair.unacknowledged[0][0]
+            if oldest == pair.oldest_at_last_retry:
+                again += [(peer, *entry) for entry in itertools.islice(pair.unacknowledged, _RETRY_BURST)]
+            pair.oldest_at_last_retry = oldest
+        return again
+
+    def forget(self, peer: int) -> None:
+        self._pairs.pop(peer, None)
+        self.awaited.discard(peer)
+        self.owed.discard(peer)

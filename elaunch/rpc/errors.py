@@ -1,0 +1,63 @@
+"""RPC's own errors, and how an exception travels."""
+
+import contextlib
+import pickle
+import traceback
+from typing import NamedTuple
+
+from elaunch.errors import ConfigError
+
+MAX_FAILURE_CHARS = 32_000  # a failure gains a traceback with each nested call that it passes through
+
+
+class RpcConfigError(ConfigError, RuntimeError):
+    """Bad input. Programs written for torch catch it as a RuntimeError."""
+
+
+class RpcTimeout(RuntimeError, TimeoutError):
+    """A call or a wait reached its time-out. The function may still be running."""
+
+
+class WorkerLost(RuntimeError):
+    """The worker has died, frozen or shut down."""
+
+
+def timed_out(what: str, limit_s: float) -> RpcTimeout:
+    return RpcTimeout(
+        f"RPC ran for more than its time-out of {limit_s:g} s ({limit_s * 1000:.0f} ms): {what}"
+    )
+
+
+class Failure(NamedTuple):
+    """An exception without its frames, which would keep the call's arguments alive."""
+
+    pickled_type: bytes
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException, worker: object) -> "Failure":
+        pickled_type = b""
+        # A callee's SystemExit must not end the caller.
+        if isinstance(error, Exception):
+            with contextlib.suppress(Exception):
+                pickled_type = pickle.dumps(type(error))
+        text = f"On {worker}:\n{''.join(traceback.format_exception(error))}"
+        if len(text) > MAX_FAILURE_CHARS:
+            text = f"{text[: MAX_FAILURE_CHARS // 2]}\n[...]\n{text[-MAX_FAILURE_CHARS // 2 :]}"
+        return cls(pickled_type, text)
+
+    @classmethod
+    def local(cls, error: BaseException) -> "Failure":
+        """For an error of RPC's own, whose traceback would tell the program nothing."""
+        return cls(pickle.dumps(type(error)), str(error))
+
+    @classmethod
+    def saying(cls, text: str) -> "Failure":
+        return cls(b"", text)
+
+    def rebuild(self) -> Exception:
+        with contextlib.suppress(Exception):
+            error = pickle.loads(self.pickled_type)(self.text)
+            if isinstance(error, Exception):
+                return error
+        return RuntimeError(self.text)

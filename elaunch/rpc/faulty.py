@@ -1,0 +1,147 @@
+"""A backend that fails and delays messages on purpose, for tests."""
+
+import heapq
+import itertools
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from elaunch.rpc import ledger, mail
+from elaunch.rpc.agent import Agent
+from elaunch.rpc.errors import RpcConfigError
+from elaunch.rpc.ledger import Note
+from elaunch.rpc.options import RpcBackendOptions, to_limit
+
+if TYPE_CHECKING:
+    from elaunch.store import Store
+
+# The names are torch's.
+_REQUESTS = {
+    mail.CALL: "PYTHON_CALL",
+    mail.CREATE: "PYTHON_REMOTE_CALL",
+    mail.FETCH: "PYTHON_RREF_FETCH_CALL",
+}
+_NOTES = {
+    ledger.REGISTER: "RREF_FORK_REQUEST",
+    ledger.CONFIRM: "RREF_USER_ACCEPT",
+    ledger.RELEASE: "RREF_CHILD_ACCEPT",
+    ledger.DELETE: "RREF_USER_DELETE",
+}
+
+
+class FaultyRpcBackendOptions(RpcBackendOptions):
+    """The first `num_fail_sends` sends of each type in `messages_to_fail`, to each worker, fail.
+
+    `messages_to_delay` maps types to seconds.
+    """
+
+    def __init__(
+        self,
+        *,
+        messages_to_fail: Iterable[str] = (),
+        messages_to_delay: Mapping[str, float] | None = None,
+        num_fail_sends: int = 1,
+        **options: Any,
+    ) -> None:
+        self.messages_to_fail = (
+            [messages_to_fail] if isinstance(messages_to_fail, str) else list(messages_to_fail)
+        )
+        self.messages_to_delay = dict(messages_to_delay or {})
+        self.num_fail_sends = num_fail_sends
+        super().__init__(**options)
+
+    def _check(self) -> None:
+        super()._check()
+        known = [*_REQUESTS.values(), *_NOTES.values()]
+        for name in (*self.messages_to_fail, *self.messages_to_delay):
+            if name not in known:
+                raise RpcConfigError(f"Unknown message type {name!r}. Choose from {', '.join(known)}.")
+        for name, delay in self.messages_to_delay.items():
+            to_limit(delay, f"the delay of {name}")
+
+
+class FaultyAgent(Agent):
+    reorders = True
+
+    def __init__(
+        self, store: "Store", name: str, rank: int, world_size: int, rpc_backend_options: RpcBackendOptions
+    ) -> None:
+        if not isinstance(rpc_backend_options, FaultyRpcBackendOptions):
+            raise TypeError("the FAULTY backend takes FaultyRpcBackendOptions")
+        self._faults = rpc_backend_options
+        self._faults_lock = threading.Lock()
+        self._failed: Counter[tuple[str, int]] = Counter()
+        self._delayed: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = itertools.count()
+        super().__init__(store, name, rank, world_size, rpc_backend_options)
+
+    def send_request(
+        self,
+        peer: int,
+        letter: mail.Letter,
+        urgent: bool,
+        deadline: float,
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        name = _REQUESTS[letter[0]]
+        if self._fails(name, peer):
+            raise RuntimeError(
+                f"Send attempt failed intentionally: {name} to {self.workers.infos[peer].name}."
+            )
+        if name not in self._faults.messages_to_delay:
+            super().send_request(peer, letter, urgent, deadline, on_failure)
+            return
+        copied = (*letter[:5], [np.array(buffer).data for buffer in letter[5]])
+
+        def send() -> None:
+            try:
+                self.requests.send(peer, copied, urgent=True)
+            except Exception as error:
+                on_failure(error)
+
+        self._delay(name, partial(self.pool.submit, send))
+
+    def send_note(self, peer: int, sequence: int, note: Note, urgent: bool) -> None:
+        name = _NOTES.get(note.kind, "")
+        send = partial(super().send_note, peer, sequence, note, urgent)
+        if self._fails(name, peer):
+            return
+        if name in self._faults.messages_to_delay:
+            self._delay(name, send)
+        else:
+            send()
+
+    def _fails(self, name: str, peer: int) -> bool:
+        with self._faults_lock:
+            fails = (
+                name in self._faults.messages_to_fail
+                and self._failed[name, peer] < self._faults.num_fail_sends
+            )
+            self._failed[name, peer] += fails
+            return fails
+
+    def _delay(self, name: str, send: Callable[[], None]) -> None:
+        due = time.monotonic() + self._faults.messages_to_delay[name]
+        with self._faults_lock:
+            heapq.heappush(self._delayed, (due, next(self._order), send))
+        self.ticker.arm()
+
+    def _tick(self, now: float, quiet: bool) -> float:
+        with self._faults_lock:
+            while self._delayed and self._delayed[0][0] <= now:
+                heapq.heappop(self._delayed)[2]()
+            due = self._delayed[0][0] if self._delayed else math.inf
+        return min(due, super()._tick(now, quiet))
+
+    def is_idle(self) -> bool:
+        with self._faults_lock:
+            return not self._delayed and super().is_idle()
+
+    def debug_info(self) -> dict[str, float]:
+        return super().debug_info() | {"agent.num_failed_sends": self._failed.total()}

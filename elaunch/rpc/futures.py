@@ -1,0 +1,219 @@
+"""Futures, with the methods of `torch.futures`."""
+
+import contextlib
+import logging
+import threading
+import traceback
+from collections.abc import Callable, Generator, Iterable
+from types import TracebackType
+from typing import Any, Generic, NoReturn, TypeVar
+
+from elaunch.rpc.errors import timed_out
+from elaunch.rpc.options import to_limit
+from elaunch.rpc.pool import blocking
+
+__all__ = ["Future", "collect_all", "wait_all"]
+
+log = logging.getLogger("elaunch.rpc")
+
+T = TypeVar("T")
+S = TypeVar("S")
+Callback = tuple[Callable[[Any], Any], "Future[Any] | None"]  # and the future that takes its result
+
+
+class Future(Generic[T]):
+    """A value or an error that is yet to come. Callbacks run on the thread that completes the future."""
+
+    __slots__ = ("__weakref__", "_callbacks", "_done", "_error", "_lock", "_sleepers", "_traceback", "_value")
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._done = False
+        self._value: Any = None
+        self._error: BaseException | None = None
+        self._traceback: TracebackType | None = None
+        self._callbacks: tuple[Callback, ...] | list[Callback] = ()
+        self._sleepers: tuple[threading.Lock, ...] = ()
+
+    def done(self) -> bool:
+        return self._done
+
+    def wait(self, timeout: float = 0) -> T:
+        """The value, or raises the error. A `timeout` in seconds ends this wait only, not the future."""
+        limit_s = to_limit(timeout) if timeout else 0
+        if not self._done and not self._wait(limit_s):
+            raise timed_out("waiting for a future", limit_s)
+        return self.value()
+
+    def value(self) -> T:
+        """Like `wait`, for a future that is done."""
+        if not self._done:
+            raise RuntimeError("The future is not done yet. Call wait(), or use value() in a callback.")
+        if self._error is not None:
+            raise self._error.with_traceback(self._traceback)
+        value: T = self._value
+        return value
+
+    def set_result(self, result: T) -> None:
+        self._complete(result, None)
+
+    def set_exception(self, result: BaseException) -> None:
+        if not isinstance(result, BaseException):
+            raise TypeError(f"set_exception takes an exception, not {type(result).__name__}")
+        self._complete(None, result)
+
+    def then(self, callback: "Callable[[Future[T]], S]") -> "Future[S]":
+        """A future for `callback(self)`, which runs once this one is done."""
+        child: Future[S] = Future()
+        self._add_callback(callback, child)
+        return child
+
+    def add_done_callback(self, callback: "Callable[[Future[T]], object]") -> None:
+        """Like `then`, but the result is dropped and an exception is logged."""
+        self._add_callback(callback, None)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio
+
+        if not self._done:
+            loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+            def wake(_: object) -> None:
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(done.set)
+
+            self.add_done_callback(wake)
+            yield from done.wait().__await__()
+        return self.value()
+
+    def __reduce__(self) -> NoReturn:
+        raise RuntimeError(
+            "Can not pickle a Future. Send its value, or return it from a function that is marked with "
+            "@rpc.functions.async_execution."
+        )
+
+    def _wait(self, limit_s: float) -> bool:
+        with blocking():
+            return self._sleep(limit_s)
+
+    def _sleep(self, limit_s: float) -> bool:
+        bell = threading.Lock()
+        bell.acquire()
+        with self._lock:
+            if self._done:
+                return True
+            self._sleepers += (bell,)
+        if not bell.acquire(timeout=limit_s or -1):
+            with self._lock:
+                self._sleepers = tuple(other for other in self._sleepers if other is not bell)
+        return self._done
+
+    def _add_callback(self, callback: Callable[[Any], Any], child: "Future[Any] | None") -> None:
+        if not callable(callback):
+            raise TypeError(f"a callback must be callable, and {callback!r} is not")
+        with self._lock:
+            if not self._done:
+                if isinstance(self._callbacks, tuple):
+                    self._callbacks = []
+                self._callbacks.append((callback, child))
+                return
+        run_callbacks(self, [(callback, child)])
+
+    def _settle(self, value: Any, error: BaseException | None) -> Iterable[Callback] | None:
+        """Marks it done, and returns the callbacks to run. None if it was done already."""
+        with self._lock:
+            if self._done:
+                return None
+            self._value = value
+            if error is not None:
+                self._error, self._traceback = error, error.__traceback__
+            self._done = True
+            callbacks, self._callbacks = self._callbacks, ()
+        for bell in self._sleepers:
+            bell.release()
+        return callbacks
+
+    def _complete(self, value: Any, error: BaseException | None) -> None:
+        callbacks = self._settle(value, error)
+        if callbacks is None:
+            raise RuntimeError("Future can only be marked completed once.")
+        if callbacks:
+            run_callbacks(self, callbacks)
+
+
+def run_callbacks(future: Future[Any], callbacks: Iterable[Callback]) -> None:
+    # A stack of our own, since a chain of `then` can be longer than Python's recursion limit.
+    stack = [(future, iter(callbacks))]
+    while stack:
+        parent, remaining = stack[-1]
+        if (entry := next(remaining, None)) is None:
+            stack.pop()
+            continue
+        callback, child = entry
+        value, failure = None, None
+        try:
+            value = callback(parent)
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                raise
+            if child is None:
+                log.exception("a future's callback failed")
+            failure = _callback_failure(error)
+        if child is not None and (more := child._settle(value, failure)):
+            stack.append((child, iter(more)))
+
+
+class _CallbackError(RuntimeError):
+    pass
+
+
+def _callback_failure(error: BaseException) -> RuntimeError:
+    if isinstance(error, _CallbackError):  # passed down a chain: the text must not grow with each link
+        failure = _CallbackError(*error.args)
+        failure.__cause__ = error.__cause__
+        return failure
+    failure = _CallbackError(f"A callback raised {''.join(traceback.format_exception_only(error)).strip()}")
+    failure.__cause__ = error
+    return failure
+
+
+def collect_all(futures: Iterable[Future[Any]]) -> Future[list[Future[Any]]]:
+    """A future for the list of `futures`, done when all are. It has the first one's error, if any."""
+    members = _members(futures)
+    collected: Future[list[Future[Any]]] = Future()
+    countdown = iter(range(len(members), -1, -1))
+
+    def count(_: object) -> None:
+        if next(countdown) == 0:
+            try:
+                for member in members:
+                    member.wait()
+            except Exception as error:
+                collected.set_exception(error)
+            else:
+                collected.set_result(members)
+
+    for member in members:
+        member.add_done_callback(count)
+    count(None)
+    return collected
+
+
+def wait_all(futures: Iterable[Future[T]]) -> list[T]:
+    """The values, in order. It waits for all before it raises the first one's error."""
+    members = _members(futures)
+    for member in members:
+        if not isinstance(member, Future):  # torch's
+            with contextlib.suppress(Exception), blocking():
+                member.wait()
+        elif not member._done:
+            member._wait(0)
+    return [member.wait() for member in members]
+
+
+def _members(futures: Iterable[Future[T]]) -> list[Future[T]]:
+    members = list(futures)
+    for member in members:
+        if not hasattr(member, "add_done_callback"):
+            raise RuntimeError(f"Expected a future, and got {member!r}.")
+    return members

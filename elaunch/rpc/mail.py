@@ -1,0 +1,190 @@
+"""RPC's messages on the mesh: small ones travel in batches, large ones as streams of chunks."""
+
+import itertools
+import math
+import struct
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from elaunch.transport import CHUNK_BYTES, Mesh, MeshClosed, Message, PeerLost
+
+REQUESTS, REPLIES = 0, 1  # channels
+
+# A letter is (kind, number, body, forks, detail, buffers). By kind, `number` and `detail` hold:
+CALL = 0  # call id
+CREATE = 1  # call id; the RRef's number
+FETCH = 2  # call id; the RRef's id, and whether its value is wanted
+RESULT = 3  # call id
+FAILURE = 4  # call id
+NOTE = 5  # sequence number; a note of the ledger
+NOTE_ACK = 6  # the last sequence number received in order
+WAVE = 7  # the wait's number; the wave's number and whether anything happened
+GREETING = 8  # the stage of start-up
+ABORT = 9  # stream id
+Letter = tuple[int, int, Any, Sequence[Any], Any, Sequence[Any]]
+
+BATCH_BYTES = 64 << 10
+_BATCH_AGE_S = 0.0005
+_CHUNK = struct.Struct("<QQQ?")  # stream id, the part's size, offset, whether the stream ends here
+_ARRAY = struct.Struct(">BI")  # MessagePack's "array 32", to join letters that are encoded already
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder().decode
+
+
+class _Batch:
+    __slots__ = ("letters", "lock", "sent_at", "size_bytes")
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.letters: list[bytes] = []
+        self.size_bytes = 0
+        self.sent_at = 0.0
+
+
+class Outbox:
+    """Sends on one channel, in order. Letters to a lost peer vanish: the channels report the loss."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        channel: int,
+        arm: Callable[[], None],
+        waiting: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`arm` asks for a `flush` soon. `waiting()` goes around each wait for a full window."""
+        self._mesh = mesh
+        self._channel = channel
+        self._arm = arm
+        self._waiting = waiting
+        self._batches = [_Batch() for _ in range(mesh.world_size)]
+        self._streams = itertools.count()
+        self.unsent: set[int] = set()  # ranks
+
+    def send(self, peer: int, letter: Letter, urgent: bool, deadline: float = math.inf) -> None:
+        """Has copied the letter when it returns. If it raises, the peer will not get the letter."""
+        if letter[5] or len(letter[2]) > BATCH_BYTES or len(encoded := _encode(letter)) > BATCH_BYTES:
+            self._stream(peer, letter, deadline)
+            return
+        if self._batches[peer].size_bytes >= BATCH_BYTES:
+            self._drain(peer, deadline)
+        self._add(peer, encoded, urgent)
+
+    def post(self, peer: int, kind: int, number: int, detail: object = None, urgent: bool = True) -> None:
+        """Sends one of RPC's own small letters, without ever waiting."""
+        self._add(peer, _encode((kind, number, b"", (), detail, ())), urgent)
+
+    def flush(self) -> None:
+        """Sends what the peers' windows have room for."""
+        for peer in list(self.unsent):
+            self._flush_to(peer)
+
+    def _add(self, peer: int, encoded: bytes, urgent: bool) -> None:
+        batch = self._batches[peer]
+        with batch.lock:
+            if urgent and not batch.letters and self._try_send(peer, b"\x91" + encoded):
+                return
+            batch.letters.append(encoded)
+            batch.size_bytes += len(encoded)
+            self.unsent.add(peer)
+        if not (urgent or time.monotonic() - batch.sent_at > _BATCH_AGE_S) or not self._flush_to(peer):
+            self._arm()
+
+    def _flush_to(self, peer: int) -> bool:
+        batch = self._batches[peer]
+        with batch.lock:
+            batch.sent_at = time.monotonic()
+            while letters := batch.letters:
+                count, size = len(letters), batch.size_bytes
+                while size > CHUNK_BYTES - _ARRAY.size:
+                    count //= 2
+                    size = sum(map(len, letters[:count]))
+                if not self._try_send(peer, b"".join([_ARRAY.pack(0xDD, count), *letters[:count]])):
+                    return False
+                del letters[:count]
+                batch.size_bytes -= size
+            self.unsent.discard(peer)
+        return True
+
+    def _try_send(self, peer: int, data: bytes) -> bool:
+        try:
+            self._mesh.send(peer, self._channel, b"", data, 0)
+        except TimeoutError:
+            return False
+        except (PeerLost, MeshClosed):
+            pass
+        return True
+
+    def _drain(self, peer: int, deadline: float) -> None:
+        while not self._flush_to(peer):
+            self._wait_for_room(peer, deadline)
+
+    def _wait_for_room(self, peer: int, deadline: float) -> None:
+        left_s = None if deadline == math.inf else max(deadline - time.monotonic(), 0)
+        with self._waiting():
+            if not self._mesh.wait_for_room(peer, self._channel, left_s):
+                raise TimeoutError
+
+    def _stream(self, peer: int, letter: Letter, deadline: float) -> None:
+        kind, number, body, forks, detail, buffers = letter
+        parts = [memoryview(part) for part in (_encode((kind, number, forks, detail)), body, *buffers)]
+        stream = next(self._streams)
+        self._drain(peer, deadline)
+        try:
+            for index, part in enumerate(parts, 1):
+                size = len(part)
+                for start in range(0, size or 1, CHUNK_BYTES):
+                    header = _CHUNK.pack(
+                        stream, size, start, index == len(parts) and start + CHUNK_BYTES >= size
+                    )
+                    self._send_chunk(peer, header, part[start : start + CHUNK_BYTES], deadline)
+        except BaseException:
+            self.post(peer, ABORT, stream)
+            raise
+
+    def _send_chunk(self, peer: int, header: bytes, chunk: memoryview, deadline: float) -> None:
+        while True:
+            with suppress(TimeoutError):
+                return self._mesh.send(peer, self._channel, header, chunk, 0)
+            self._wait_for_room(peer, deadline)
+
+
+class Sorter:
+    """Turns one channel's messages back into letters. For one thread at a time."""
+
+    def __init__(self) -> None:
+        self._streams: dict[tuple[int, int], list[Any]] = {}
+
+    def letters(self, message: Message) -> Sequence[Letter]:
+        peer, header, data = message
+        if not header:
+            letters: list[Letter] = _decode(data)
+            return letters
+        stream, size, start, last = _CHUNK.unpack(header)
+        parts = self._streams.setdefault((peer, stream), [])
+        if start == 0:
+            try:
+                # numpy's allocator aligns, leaves the memory untouched, and asks for huge pages.
+                parts.append(np.empty(size, np.uint8))
+            except MemoryError:
+                parts.append(None)
+        if parts[-1] is not None:
+            parts[-1].data[start : start + len(data)] = data
+        if not last:
+            return ()
+        envelope, body, *buffers = self._streams.pop((peer, stream))
+        kind, number, forks, detail = _decode(envelope)
+        if any(part is None for part in parts):
+            return [(kind, number, None, forks, detail, ())]
+        return [(kind, number, body.tobytes(), forks, detail, buffers)]
+
+    def abort(self, peer: int, stream: int) -> None:
+        self._streams.pop((peer, stream), None)
+
+    def forget(self, peer: int) -> None:
+        self._streams = {key: parts for key, parts in self._streams.items() if key[0] != peer}

@@ -1,0 +1,124 @@
+"""The waits that involve every worker: for all to start, and for all calls to end.
+
+The second goes in waves. In each, a worker waits until it is idle, and tells the others whether it has done
+anything since its last report. A wave in which nobody has proves that nothing is in flight: reports travel
+behind their sender's calls. No worker leads, so any may die.
+"""
+
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from elaunch.rpc import current, mail
+from elaunch.rpc.errors import RpcTimeout, WorkerLost
+from elaunch.transport import PeerLost
+
+if TYPE_CHECKING:
+    from elaunch.rpc.agent import Agent
+
+_FINISHED = -1  # in place of a wave's number
+
+
+class Meetings:
+    def __init__(self, agent: "Agent", names: list[str]) -> None:
+        self._agent = agent
+        self._names = names
+        self._changed = threading.Condition()
+        self._one_at_a_time = threading.Lock()
+        self._waiting = False
+        self._lost: dict[int, PeerLost] = {}
+        self._greetings: defaultdict[int, set[int]] = defaultdict(set)
+        self._reports: defaultdict[tuple[int, int], dict[int, bool]] = defaultdict(dict)  # by wait and wave
+        # A wait that timed out goes on from here when it is called again.
+        self._wait = self._wave = 0
+        self._reported: object = None
+        self._has_reported = False
+
+    def on_letter(self, peer: int, kind: int, number: int, detail: Any) -> None:
+        with self._changed:
+            if kind == mail.GREETING:
+                self._greetings[number].add(peer)
+            elif number >= self._wait:
+                self._reports[number, detail[0]][peer] = detail[1]
+            self._changed.notify_all()
+
+    def on_loss(self, loss: PeerLost) -> None:
+        with self._changed:
+            self._lost[loss.rank] = loss
+            self._changed.notify_all()
+
+    def poke(self) -> None:
+        """This worker may have become idle, or have closed."""
+        if self._waiting:
+            with self._changed:
+                self._changed.notify_all()
+
+    def greet(self, stage: int, deadline: float) -> None:
+        """Returns once every worker has reached this stage of start-up."""
+        self._tell_all(mail.GREETING, stage, None)
+
+        def missing() -> list[int]:
+            absent = [rank for rank in range(len(self._names)) if rank not in self._greetings[stage]]
+            for rank in self._lost.keys() & absent:
+                raise WorkerLost(
+                    f"Worker {self._names[rank]} left during init_rpc: {self._lost[rank].reason}."
+                )
+            return absent
+
+        self._wait_for(missing, deadline, "init_rpc")
+
+    def wait_until_all_idle(self, limit_s: float) -> None:
+        deadline = time.monotonic() + (limit_s or math.inf)
+        what = f"RPC ran for more than {limit_s:g} s: the wait for all workers"
+        with self._one_at_a_time:
+            quiet_waves = 0
+            # A dead worker's last calls may reach some workers a wave later than its silence reaches others.
+            while quiet_waves < (2 if self._lost else 1) and not self._reports[self._wait, _FINISHED]:
+                quiet_waves = quiet_waves + 1 if self._run_wave(deadline, what) else 0
+            self._tell_all(mail.WAVE, self._wait, (_FINISHED, False))
+            with self._changed:
+                self._wait, self._wave, self._reported = self._wait + 1, 0, None
+                for key in [key for key in self._reports if key[0] < self._wait]:
+                    del self._reports[key]
+
+    def _run_wave(self, deadline: float, what: str) -> bool:
+        """Whether nobody had anything to report."""
+        agent = self._agent
+        with self._changed:
+            reports, finished = self._reports[self._wait, self._wave], self._reports[self._wait, _FINISHED]
+        if not self._has_reported:
+            self._wait_for(lambda: [] if finished or agent.is_idle() else [agent.rank], deadline, what)
+            activity = (agent.activity(), len(self._lost))
+            self._tell_all(mail.WAVE, self._wait, (self._wave, activity != self._reported))
+            self._reported, self._has_reported = activity, True
+
+        def missing() -> list[int]:
+            ranks = range(0 if finished else len(self._names))
+            return [rank for rank in ranks if rank not in reports and rank not in self._lost]
+
+        self._wait_for(missing, deadline, what)
+        with self._changed:
+            del self._reports[self._wait, self._wave]
+            self._wave, self._has_reported = self._wave + 1, False
+            return not any(reports.values())
+
+    def _tell_all(self, kind: int, number: int, detail: object) -> None:
+        for peer in range(len(self._names)):
+            self._agent.requests.post(peer, kind, number, detail)
+
+    def _wait_for(self, missing: Callable[[], list[int]], deadline: float, what: str) -> None:
+        with self._changed:
+            self._waiting = True
+            try:
+                while ranks := missing():
+                    if self._agent.closed:
+                        raise current.not_initialized()
+                    if (left_s := deadline - time.monotonic()) <= 0:
+                        names = ", ".join(self._names[rank] for rank in ranks)
+                        raise RpcTimeout(f"{what} timed out waiting for {names}.")
+                    self._changed.wait(min(left_s, threading.TIMEOUT_MAX))
+            finally:
+                self._waiting = False

@@ -1,0 +1,195 @@
+"""Remote references."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from elaunch.rpc import current, pickling
+from elaunch.rpc.errors import Failure, timed_out
+from elaunch.rpc.functions import ASYNC_MARK
+from elaunch.rpc.futures import Future
+from elaunch.rpc.ledger import Id
+from elaunch.rpc.options import UNSET_TIMEOUT
+from elaunch.rpc.workers import WorkerInfo
+
+if TYPE_CHECKING:
+    from elaunch.rpc.agent import Agent
+    from elaunch.rpc.calls import Call
+
+T = TypeVar("T")
+
+
+def format_id(identity: Id) -> str:
+    return f"GloballyUniqueId({identity[0]}, {identity[1]})"
+
+
+class RRef(Generic[T]):
+    """A reference to a value on some worker, its owner, which keeps the value while any reference exists."""
+
+    _agent: "Agent"
+    _owner: int
+    _id: Id
+    _slot: Future[Any] | None  # on the owner
+    _fork: Id | None = None  # on any other worker
+    _creation: "Call | None" = None  # on the worker that called `remote`
+    _confirmation: Future[None] | None = None  # where it came from a worker other than the owner
+
+    def __init__(self, value: T, type_hint: object = None) -> None:
+        """Makes this worker the owner of `value`. `type_hint` is for TorchScript, and has no effect."""
+        self._agent = agent = current.get()
+        self._owner, self._id, self._slot = agent.rank, agent.references.new_id(), Future()
+        self._slot.set_result(value)
+
+    @staticmethod
+    def _make(
+        agent: "Agent", owner: int, identity: Id, fork: Id | None, slot: Future[Any] | None
+    ) -> "RRef[Any]":
+        rref: RRef[Any] = object.__new__(RRef)
+        rref._agent, rref._owner, rref._id, rref._fork, rref._slot = agent, owner, identity, fork, slot
+        return rref
+
+    def owner(self) -> WorkerInfo:
+        return self._agent.workers.infos[self._owner]
+
+    def owner_name(self) -> str:
+        return self.owner().name
+
+    def is_owner(self) -> bool:
+        return self._slot is not None
+
+    def confirmed_by_owner(self) -> bool:
+        """Whether the owner knows of this reference; for the caller of `remote`, whether it has replied."""
+        if self._creation is not None and self._slot is None:
+            return self._creation.answered
+        return self._confirmation is None or self._confirmation.done()
+
+    def local_value(self) -> T:
+        """On the owner: the value itself, once it exists."""
+        if self._slot is None:
+            raise RuntimeError(
+                f"{self} has no local value on {self._agent.info.name}. Call it on {self.owner_name()}, "
+                "or use to_here()."
+            )
+        return self.to_here(0)
+
+    def to_here(self, timeout: float = UNSET_TIMEOUT) -> T:
+        """A copy of the value, or on the owner the value itself. Raises what its creation raised."""
+        agent, slot, creation = self._agent, self._slot, self._creation
+        limit_s = agent.limit_s(timeout)
+        if slot is None or not slot.done():
+            if agent.closed:
+                raise RuntimeError(
+                    f"{self} was released at shutdown. Cannot call to_here() on it after deletion."
+                )
+            agent.mesh.check_usable()
+        started = time.monotonic()
+        # The fetch may follow the creating call at once, unless that could be overtaken or time out sooner.
+        if creation is not None and (agent.reorders or creation.limit_s != limit_s):
+            self._await(creation, limit_s, started)
+        self._await(self._confirmation, limit_s, started)
+        self._raise_if_creation_failed()
+        if slot is None:
+            value: T = agent.calls.fetch(self, limit_s, started, wants_value=True).wait()
+            self._raise_if_creation_failed()
+            return value
+        self._await(slot, limit_s, started)
+        value = slot.value()
+        if isinstance(value, Failure):
+            raise value.rebuild()
+        return value
+
+    def future(self) -> Future[None]:
+        """Completes when the value exists, or fails as its creation did."""
+        if self._creation is not None:
+            return self._creation
+        if self._slot is not None:
+            created: Future[None] = Future()
+            self._slot.add_done_callback(lambda slot: _report_creation(slot.value(), created))
+            return created
+        return self._agent.calls.fetch(self, self._agent.timeout_s, time.monotonic(), wants_value=False)
+
+    _get_future = future  # torch's name
+
+    def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
+        """`rref.rpc_sync().method(...)` calls the value's method on the owner."""
+        return _Proxy(self, "rpc_sync", timeout)
+
+    def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:
+        return _Proxy(self, "rpc_async", timeout)
+
+    def remote(self, timeout: float = UNSET_TIMEOUT) -> Any:
+        return _Proxy(self, "remote", timeout)
+
+    def _await(self, future: Future[Any] | None, limit_s: float, started: float) -> None:
+        if future is not None and not future.done():
+            left_s = max(started + limit_s - time.monotonic(), 1e-6) if limit_s else 0
+            if not future._wait(left_s):
+                raise timed_out(f"to_here() of {self} on {self.owner_name()}", limit_s)
+
+    def _raise_if_creation_failed(self) -> None:
+        if self._creation is not None and self._creation.done():
+            self._creation.value()
+
+    def _check_not_deleted(self) -> None:
+        if self._agent.closed:
+            raise RuntimeError(
+                f"{self} was released at shutdown. Cannot call fork an UserRRef after deletion."
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        outgoing = pickling.message.outgoing
+        if outgoing is None:
+            raise RuntimeError("Can not pickle rref in python pickler: it can only travel in an RPC.")
+        self._check_not_deleted()
+        self._agent.mesh.check_usable()
+        outgoing.append(self)
+        return pickling.incoming_rref, (len(outgoing) - 1,)
+
+    def __repr__(self) -> str:
+        if self._fork is None:
+            return f"OwnerRRef({format_id(self._id)})"
+        return f"UserRRef(RRefId = {format_id(self._id)}, ForkId = {format_id(self._fork)})"
+
+    def __del__(self) -> None:
+        if self._fork is not None:
+            self._agent.references.dropped.append(self._fork)
+            self._agent.ticker.arm()
+
+
+def _report_creation(value: object, created: Future[None]) -> None:
+    if isinstance(value, Failure):
+        created.set_exception(value.rebuild())
+    else:
+        created.set_result(None)
+
+
+class Deferred(NamedTuple):
+    """What `call_method` returns for a method that is marked with `async_execution`."""
+
+    function: object
+    future: object
+
+
+def call_method(rref: RRef[Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    method = getattr(rref.local_value(), name)
+    result = method(*args, **kwargs)
+    return Deferred(method, result) if hasattr(method, ASYNC_MARK) else result
+
+
+class _Proxy:
+    def __init__(self, rref: RRef[Any], mode: str, timeout: float) -> None:
+        self.__target = (rref, mode, timeout)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name == "_Proxy__target":  # not set yet, while being copied
+            raise AttributeError(name)
+        rref, mode, timeout = self.__target
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            rref._check_not_deleted()
+            rref._agent.mesh.check_usable()
+            rref._raise_if_creation_failed()
+            start = getattr(rref._agent.calls, mode)
+            return start(rref._owner, call_method, (rref, name, args, kwargs), None, timeout)
+
+        return call

@@ -1,0 +1,152 @@
+"""The callee's side: receiving calls, running them and replying."""
+
+import contextlib
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from elaunch.rpc import mail, pickling, profiler
+from elaunch.rpc.errors import Failure
+from elaunch.rpc.functions import ASYNC_MARK
+from elaunch.rpc.futures import Future, collect_all, run_callbacks
+from elaunch.rpc.pool import Task
+from elaunch.rpc.references import Slot
+from elaunch.rpc.rref import Deferred, RRef
+from elaunch.transport import MeshClosed, PeerLost
+
+if TYPE_CHECKING:
+    from elaunch.rpc.agent import Agent
+
+_NO_KWARGS: dict[str, Any] = {}
+
+
+class Server:
+    def __init__(self, agent: "Agent") -> None:
+        self._agent = agent
+        self._sorter = mail.Sorter()
+
+    def receive(self) -> list[Task] | None:
+        """Handles one message of the request channel. What may run the program's code comes back as tasks."""
+        agent = self._agent
+        if agent.replies.unsent:
+            agent.replies.flush()
+        try:
+            message = agent.mesh.receive(mail.REQUESTS)
+        except MeshClosed:
+            return None
+        tasks: list[Task] = []
+        if isinstance(message, PeerLost):
+            self._sorter.forget(message.rank)
+            agent.references.on_silence(message.rank)
+            agent.meetings.on_loss(message)
+        elif message is not None:
+            peer = message.peer
+            for kind, number, body, forks, detail, buffers in self._sorter.letters(message):
+                if kind <= mail.CREATE:
+                    rrefs = agent.references.borrow(forks) if forks else ()
+                    slot = None if kind == mail.CALL else agent.references.take_call((peer, detail))
+                    size_bytes = len(body or b"") + (sum(map(len, buffers)) if buffers else 0)
+                    task = (self._run, (peer, number, slot, body, buffers, rrefs), size_bytes)
+                    if not (rrefs and self._defer_until_confirmed(task, rrefs)):
+                        tasks.append(task)
+                elif kind == mail.FETCH:
+                    slot = agent.references.find(tuple(detail[0]))
+                    tasks.append((self._fetch, (peer, number, slot, detail[1]), 0))
+                elif kind == mail.NOTE:
+                    agent.references.on_note(peer, number, detail)
+                elif kind == mail.NOTE_ACK:
+                    agent.references.on_acknowledgement(peer, number)
+                elif kind == mail.ABORT:
+                    self._sorter.abort(peer, number)
+                else:
+                    agent.meetings.on_letter(peer, kind, number, detail)
+        return tasks
+
+    def _defer_until_confirmed(self, task: Task, rrefs: Sequence[RRef[Any]]) -> bool:
+        awaited = [rref._confirmation for rref in rrefs if rref._confirmation is not None]
+        if awaited:
+            function, args, size_bytes = task
+            submit = self._agent.pool.submit
+            collect_all(awaited).add_done_callback(lambda _: submit(function, *args, size_bytes=size_bytes))
+        return bool(awaited)
+
+    def _run(
+        self,
+        peer: int,
+        number: int,
+        slot: Slot | None,
+        body: bytes | None,
+        buffers: Sequence[Any],
+        rrefs: Sequence[RRef[Any]],
+    ) -> None:
+        agent = self._agent
+        if agent.gil is not None:
+            agent.gil.sample()
+        try:
+            func, args, kwargs = pickling.load(pickling.active, body, buffers, rrefs)
+            if profiler.recording:
+                with profiler.serving(func, args, agent.workers.infos[peer].name, agent.info.name):
+                    result = func(*args or (), **kwargs or _NO_KWARGS)
+            else:
+                result = func(*args or (), **kwargs or _NO_KWARGS)
+            if type(result) is Deferred:
+                func, result = result
+            if hasattr(func, ASYNC_MARK):
+                _check_future(func, result)
+                result.add_done_callback(lambda future: self._resume(peer, number, slot, future))
+                return
+        except BaseException as error:
+            result = Failure.of(error, agent.info)
+        self._conclude(peer, number, slot, result)
+
+    def _resume(self, peer: int, number: int, slot: Slot | None, future: Any) -> None:
+        try:
+            result = future.wait()
+        except BaseException as error:
+            result = Failure.of(error, self._agent.info)
+        self._conclude(peer, number, slot, result)
+
+    def _conclude(self, peer: int, number: int, slot: Slot | None, result: Any) -> None:
+        if slot is None:
+            self._reply(peer, number, result)
+            return
+        fetches = slot._settle(result, None)
+        self._reply(peer, number, result if type(result) is Failure else None)
+        run_callbacks(slot, fetches or ())
+
+    def _fetch(self, peer: int, number: int, slot: Slot | None, wants_value: bool) -> None:
+        def answer(filled: Slot) -> None:
+            value = filled.value()
+            self._reply(peer, number, value if wants_value or type(value) is Failure else None)
+
+        if slot is None:
+            self._reply(
+                peer, number, Failure.saying(f"{self._agent.info.name} no longer has the RRef's value.")
+            )
+        else:
+            slot.add_done_callback(answer)
+
+    def _reply(self, peer: int, number: int, result: Any) -> None:
+        agent = self._agent
+        letter: mail.Letter = (mail.RESULT, number, b"", (), None, ())  # an empty body stands for None
+        if result is not None and type(result) is not Failure:
+            try:
+                body, buffers, rrefs = agent.dump(pickling.active, result)
+                forks = agent.references.lend(rrefs, peer) if rrefs else ()
+                letter = (mail.RESULT, number, body, forks, None, buffers)
+            except BaseException as error:
+                result = Failure.of(error, agent.info)
+        if type(result) is Failure:
+            letter = (mail.FAILURE, number, pickle.dumps(result), (), None, ())
+        with contextlib.suppress(PeerLost, MeshClosed):  # the ledger clears a lost peer's forks
+            agent.replies.send(peer, letter, urgent=not agent.pool.queue)
+
+
+def _check_future(func: object, result: object) -> None:
+    torch = sys.modules.get("torch")
+    if not isinstance(result, Future) and not (torch and isinstance(result, torch._C.Future)):
+        raise RuntimeError(
+            f"{profiler.name_of(func)} is marked with async_execution, so it must return a future, "
+            f"not {type(result).__name__}."
+        )
