@@ -72,6 +72,11 @@ class EtcdStore(Store):
         self._lease, self._lease_used_until = "", 0.0
         self._closed = threading.Event()
 
+    @property
+    def host(self) -> str:
+        """The first member's host. A `Group` publishes the address that reaches it."""
+        return self._endpoints[0].host
+
     def set(self, key: str, value: Value) -> None:
         self.multi_set([key], [value])
 

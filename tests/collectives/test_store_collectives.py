@@ -13,13 +13,8 @@ from tests.store.stores import KINDS, open_store
 
 @pytest.fixture(params=[*KINDS, "torch"])
 def store(request):
-    if request.param == "torch":
-        import torch.distributed
-
-        yield torch.distributed.HashStore()
-    else:
-        with open_store(request) as store:
-            yield store
+    with open_store(request) as store:
+        yield store
 
 
 def on_ranks(store, world_size, work):

@@ -15,6 +15,10 @@ KINDS = ["hash", "tcp", "prefix", "etcd"]
 def open_store(request):
     if request.param == "hash":
         yield HashStore(60)
+    elif request.param == "torch":
+        import torch.distributed
+
+        yield torch.distributed.HashStore()
     elif request.param == "etcd":
         with EtcdStore(request.getfixturevalue("etcd").endpoint, f"/{uuid.uuid4()}", 60) as store:
             yield store

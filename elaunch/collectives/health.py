@@ -1,0 +1,60 @@
+"""Whether a peer is alive, and still the incarnation that this rank first saw."""
+
+import math
+import threading
+import time
+from contextlib import suppress
+
+from elaunch.collectives.errors import FailedPrecondition, Unavailable
+from elaunch.transport import Card, Mesh
+
+_LOOKUP_SLICE_S = 1.0
+_STORE_PATIENCE_S = 2.0
+
+
+def check_health(mesh: Mesh, peer: int, timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    card = mesh.pinned(peer) or _await_card(mesh, peer, timeout_s)
+    if error := restart_error(mesh, card, min(timeout_s, _STORE_PATIENCE_S)):
+        raise error
+    left_s = deadline - time.monotonic()
+    if not mesh.lost(peer) and mesh.probe(card, None if left_s == math.inf else max(left_s, timeout_s / 2)):
+        mesh.connect(peer, _STORE_PATIENCE_S)
+        return
+    if mesh.pinned(peer) and (error := restart_error(mesh, card, min(timeout_s, _STORE_PATIENCE_S))):
+        raise error
+    raise Unavailable(str(mesh.lost(peer) or f"rank {peer} does not answer at {card.address}"), peer)
+
+
+def restart_error(
+    mesh: Mesh, pinned: Card, patience_s: float = _STORE_PATIENCE_S
+) -> FailedPrecondition | None:
+    """The error to raise if the store holds a newer card of that rank."""
+    found: list[Card] = []
+
+    def look() -> None:
+        with suppress(Exception):
+            found.append(mesh.lookup(pinned.rank, patience_s))
+
+    # The store may have gone down with the peer, and must not delay or replace the news of that.
+    thread = threading.Thread(target=look, name="elaunch-group-lookup", daemon=True)
+    thread.start()
+    thread.join(patience_s)
+    if not found or (card := found[0]).incarnation == pinned.incarnation:
+        return None
+    text = f"rank {card.rank} has restarted: "
+    text += f"its incarnation was {pinned.incarnation:x} and is {card.incarnation:x}"
+    if card.info != pinned.info:
+        text += f"; its devices were {pinned.info.decode()} and are {card.info.decode()}"
+    return FailedPrecondition(text, card.rank)
+
+
+def _await_card(mesh: Mesh, peer: int, timeout_s: float) -> Card:
+    deadline = time.monotonic() + timeout_s
+    while True:
+        try:
+            # In slices, so that closing the group ends the wait.
+            return mesh.lookup(peer, min(deadline - time.monotonic(), _LOOKUP_SLICE_S))
+        except TimeoutError:
+            if time.monotonic() >= deadline:
+                raise Unavailable(f"rank {peer} did not join within {timeout_s:g} s", peer) from None
