@@ -1,1 +1,54 @@
+"""Elastic job launcher and agent supervisor."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from elaunch.agent import (
+        DefaultLogsSpecs,
+        LocalElasticAgent,
+        ProcessFailure,
+        RunResult,
+        SignalException,
+        Std,
+        Worker,
+        WorkerGroup,
+        WorkerSpec,
+        WorkerState,
+    )
+    from elaunch.agent.numa import AffinityMode, NumaOptions
+    from elaunch.errors import ConfigError
+    from elaunch.launcher.api import ChildFailedError, elastic_launch
+    from elaunch.launcher.config import LaunchConfig
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "AffinityMode",
+    "ChildFailedError",
+    "ConfigError",
+    "DefaultLogsSpecs",
+    "LaunchConfig",
+    "LocalElasticAgent",
+    "NumaOptions",
+    "ProcessFailure",
+    "RunResult",
+    "SignalException",
+    "Std",
+    "Worker",
+    "WorkerGroup",
+    "WorkerSpec",
+    "WorkerState",
+    "elastic_launch",
+]
+
+_HOMES = ("errors", "agent", "launcher.config", "launcher.api", "agent.numa")
+
+
+def __getattr__(name: str) -> Any:
+    """Loads on first use, so that a worker that imports `elaunch.worker` does not load the agent."""
+    if name in __all__:
+        for home in _HOMES:
+            if hasattr(module := importlib.import_module(f"elaunch.{home}"), name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'elaunch' has no attribute {name!r}")

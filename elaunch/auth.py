@@ -9,26 +9,29 @@ __all__: list[str] = []
 
 TOKEN_VARIABLE = "ELAUNCH_TOKEN"
 ROUND_KEY_VARIABLE = "ELAUNCH_ROUND_KEY"
-MAX_TOKEN_BYTES = 4096
+MAX_SECRET_LENGTH = 4096
 
 
 def load_secret(token_file: str | None = None) -> bytes | None:
     """The secret from the file, else from the environment. Surrounding white space is no part of it."""
     if token_file is None:
         return os.fsencode(os.environ.get(TOKEN_VARIABLE, "").strip()) or None
+    return read_secret_file(token_file, "token").encode()
+
+
+def read_secret_file(path: str, what: str) -> str:
     try:
-        with open(token_file, encoding="utf-8-sig") as file:
-            text = file.read(MAX_TOKEN_BYTES + 1)
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            text = file.read(MAX_SECRET_LENGTH + 1)
     except (OSError, UnicodeError) as error:
         raise ConfigError(
-            f"cannot read the token file {token_file}: {error}. Give --token-file a readable UTF-8 text file."
+            f"cannot read the {what} file {path} ({error}). Give a readable UTF-8 text file."
         ) from None
-    if not text.strip() or len(text) > MAX_TOKEN_BYTES:
+    if not text.strip() or len(text) > MAX_SECRET_LENGTH:
         raise ConfigError(
-            f"the token file {token_file} must hold 1 to {MAX_TOKEN_BYTES} characters. "
-            f"Make one with: openssl rand -hex 32 > {token_file}"
+            f"the {what} file {path} is empty or too long. Put up to {MAX_SECRET_LENGTH} characters in it."
         )
-    return text.strip().encode()
+    return text.strip()
 
 
 def derive_key(secret: bytes, *purpose: object) -> bytes:

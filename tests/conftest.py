@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 
+from tests.support.agents import Lab, embedded_flags, etcd_flags
 from tests.support.etcd import EtcdCluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -12,3 +13,23 @@ def etcd(tmp_path_factory):
     """One shared server. Tests that disturb etcd start their own."""
     with EtcdCluster(tmp_path_factory.mktemp("etcd")) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """Fails the test when agents that have ended left a process behind."""
+    lab = Lab(tmp_path)
+    try:
+        yield lab
+        for agent in lab.agents:
+            print(agent)  # shown when the test fails
+        if all(agent.process.poll() is not None for agent in lab.agents):
+            lab.wait_empty()
+    finally:
+        lab.close()
+
+
+@pytest.fixture(params=["etcd", "embedded"])
+def rendezvous(request):
+    """The flags of a fresh job, on each coordinator."""
+    return etcd_flags(request.getfixturevalue("etcd")) if request.param == "etcd" else embedded_flags()

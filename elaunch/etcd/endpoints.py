@@ -1,5 +1,6 @@
 """`host:port` as people type it."""
 
+import ipaddress
 import re
 from typing import NamedTuple
 
@@ -35,3 +36,16 @@ def parse_endpoint(text: str, default_port: int | None = None) -> Endpoint:
 def parse_endpoints(text: str, default_port: int | None = None) -> list[Endpoint]:
     """Reads a list split by commas, semicolons or white space."""
     return [parse_endpoint(part, default_port) for part in re.findall(r"[^,;\s]+", text) or [""]]
+
+
+def is_address(host: str) -> bool:
+    """Whether this is a literal address rather than a name."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def is_loopback(host: str) -> bool:
+    return host.lower() == "localhost" or (is_address(host) and ipaddress.ip_address(host).is_loopback)

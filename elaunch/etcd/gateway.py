@@ -139,8 +139,8 @@ class Gateway:
                 timeout=timeout_s,
                 preload_content=False,
             )
-            if self.local_address is None and reply.connection and reply.connection.sock:
-                self.local_address = reply.connection.sock.getsockname()[0]
+            if self.local_address is None and (sock := getattr(reply.connection, "sock", None)):
+                self.local_address = sock.getsockname()[0]
             data = reply.read()
         except _NETWORK_ERRORS as error:
             raise self._network_failure(member, error) from None
@@ -241,4 +241,6 @@ class Watch:
         self._closed = True
         if self._socket:
             with contextlib.suppress(OSError):
-                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # beneath TLS, which is not thread-safe
+                socket.socket.shutdown(
+                    self._socket, socket.SHUT_RDWR
+                )  # beneath TLS, which is not thread-safe

@@ -2,7 +2,7 @@
 
 import time
 
-from elaunch.agent.ports import PortClaim
+from elaunch.rendezvous.ports import PortClaim
 
 _claims = []
 

@@ -1,0 +1,3 @@
+from elaunch.launcher.cli import main
+
+main()

@@ -1,0 +1,65 @@
+"""What an agent sets up once, and every round uses."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+
+from elaunch.agent.environment import inherited_environment
+from elaunch.agent.output import Console, JobOutput
+from elaunch.agent.processes.keeper import Keeper
+from elaunch.agent.program import Program
+from elaunch.agent.types import WorkerGroup, WorkerSpec
+from elaunch.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Host:
+    group: WorkerGroup
+    console: Console
+    output: JobOutput
+    keeper: Keeper
+    program: Program
+    environment: dict[str, str]  # what every worker inherits
+    device_variables: list[dict[str, str]]  # by local rank, as is the next
+    cpu_sets: list[set[int]]
+    grace_s: float
+
+    @classmethod
+    def of(
+        cls,
+        group: WorkerGroup,
+        console: Console,
+        output: JobOutput,
+        keeper: Keeper,
+        grace_s: float,
+        signals: str,
+    ) -> "Host":
+        spec = group.spec
+        assert spec.entrypoint
+        program = Program.of(spec.entrypoint, spec.args, keeper.folder)
+        environment = inherited_environment() | {"TORCHELASTIC_SIGNALS_TO_HANDLE": signals}
+        return cls(group, console, output, keeper, program, environment, _devices(spec), _cpus(spec), grace_s)
+
+
+def _devices(spec: WorkerSpec) -> list[dict[str, str]]:
+    if not spec.virtual_local_rank:
+        return [{}] * spec.local_world_size
+    from elaunch.agent.hardware import virtual_rank_environment
+
+    return virtual_rank_environment(spec.local_world_size)
+
+
+def _cpus(spec: WorkerSpec) -> list[set[int]]:
+    if options := spec.numa_options:
+        from elaunch.agent.numa import cpu_sets
+
+        with contextlib.suppress(*[ConfigError] * options.should_fall_back_if_binding_fails):
+            return cpu_sets(options.affinity_mode, spec.local_world_size)
+    return [set()] * spec.local_world_size
+
+
+def open_standard_streams() -> None:
+    """A daemon may start us with some closed. One of our own sockets would then become a worker's stdin."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)

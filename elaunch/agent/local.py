@@ -1,0 +1,233 @@
+"""`LocalElasticAgent`: sets a node up, runs its sessions, and turns their end into a result."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import signal
+from functools import partial
+from typing import Any
+
+from elaunch.agent.companions import COMPANIONS
+from elaunch.agent.diagnosis import Diagnosis
+from elaunch.agent.error_file import write_launcher_error_file
+from elaunch.agent.host import Host, open_standard_streams
+from elaunch.agent.monitor import Monitor, as_process_failure
+from elaunch.agent.narrator import last_words
+from elaunch.agent.options import DEFAULT_SIGNALS, parse_signals, shutdown_timeout_s
+from elaunch.agent.output import Console, DefaultLogsSpecs, JobOutput
+from elaunch.agent.processes.context import ProcessContext, WorkerProcess
+from elaunch.agent.processes.keeper import Keeper
+from elaunch.agent.rules import Requested, Signalled
+from elaunch.agent.session import Session
+from elaunch.agent.signals import handling_signals
+from elaunch.agent.types import RunResult, SignalException, WorkerGroup, WorkerSpec, WorkerState, signal_name
+from elaunch.errors import ConfigError
+from elaunch.metrics import dispatch
+from elaunch.metrics.loading import load_event_handler
+from elaunch.rendezvous import RendezvousGracefulExitError, bridge
+from elaunch.rendezvous.builtin import BuiltinRendezvous, error_of
+from elaunch.rendezvous.plan import Plan
+from elaunch.rendezvous.protocol.messages import Finished
+from elaunch.rendezvous.protocol.records import Verdict
+from elaunch.rendezvous.threads import in_thread
+from elaunch.worker import folder
+
+START_METHODS = ("spawn", "fork", "forkserver")
+FLUSH_TIMEOUT_S = 3.0
+
+_BACK_END_POLL_S = 0.5
+
+
+class LocalElasticAgent:
+    """Runs one node's workers until the job has a verdict.
+
+    `start_method` and `exit_barrier_timeout` are accepted for torch's sake and change nothing: a function always
+    runs in a process of its own, and the wait for other nodes follows their leases.
+    """
+
+    _owns_process = False
+
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        logs_specs: DefaultLogsSpecs | None = None,
+        start_method: str = "spawn",
+        exit_barrier_timeout: float = 300,
+        log_line_prefix_template: str | None = None,
+        shutdown_timeout: float | None = None,
+        signals_to_handle: str = DEFAULT_SIGNALS,
+    ) -> None:
+        if start_method not in START_METHODS:
+            raise ConfigError(f"--start-method is {start_method!r}. Choose from {', '.join(START_METHODS)}.")
+        self._worker_group = WorkerGroup(spec)
+        self._logs_specs, self._prefix_template = logs_specs or DefaultLogsSpecs(), log_line_prefix_template
+        self._grace_s, self._signals = shutdown_timeout_s(shutdown_timeout), parse_signals(signals_to_handle)
+        self._pcontext: ProcessContext | None = None
+        self._diagnosis: Diagnosis | None = None
+        self._session: Session | None = None
+        self._verdict: Verdict | None = None
+        self._last_words = ""
+        self._exit_signal: int | None = None
+        self._signalled = asyncio.Event()
+        self._used = False
+
+    def get_worker_group(self, role: str = "default") -> WorkerGroup:
+        return self._worker_group
+
+    def run(self, role: str = "default") -> RunResult:
+        """Raises `SignalException`, `RendezvousError` or `ConfigError` when this node ends without a verdict."""
+        if self._used:
+            raise RuntimeError("an agent runs once; make a new one")
+        self._used = True
+        open_standard_streams()
+        console, handler = Console(), self._worker_group.spec.rdzv_handler
+        try:
+            with contextlib.closing(asyncio.new_event_loop()) as loop:
+                return loop.run_until_complete(self._run(console))
+        finally:
+            try:
+                handler.shutdown()
+            finally:
+                dispatch.flush(FLUSH_TIMEOUT_S)
+                if self._last_words:
+                    console.say(self._last_words)
+                console.close(FLUSH_TIMEOUT_S)
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        """Called when workers start or exit. An override is also called every `monitor_interval`."""
+        context, diagnosis = self._pcontext, self._diagnosis
+        assert context and diagnosis
+        if {worker.id for worker in worker_group.workers} != set(context.pids().values()):
+            return RunResult(WorkerState.UNKNOWN)
+        values = {}
+        if not context.running() and not diagnosis.failures():
+            values = {worker.rank: self._return_value(worker, diagnosis) for worker in context.workers}
+        if failures := diagnosis.failures():
+            return RunResult(
+                WorkerState.FAILED, failures={rank: as_process_failure(f) for rank, f in failures.items()}
+            )
+        return RunResult(WorkerState.HEALTHY if context.running() else WorkerState.SUCCEEDED, values)
+
+    def _return_value(self, worker: WorkerProcess, diagnosis: Diagnosis) -> Any:
+        if not callable(self._worker_group.spec.entrypoint):
+            return None
+        try:
+            with open(os.path.join(worker.folder, folder.RESULT), "rb") as file:
+                return self._load_value(file.read())
+        except Exception as error:
+            summary = f"returned a value that cannot be unpickled: {error!r}"
+            diagnosis.declare(diagnosis.failure_of(worker, 1, summary, fatal=True))
+            return None
+
+    def _load_value(self, data: bytes) -> Any:
+        return pickle.loads(data)
+
+    async def _run(self, console: Console) -> RunResult:
+        group = self._worker_group
+        spec = group.spec
+        if spec.event_log_handler != "null":
+            load_event_handler(spec.event_log_handler)  # a bad name is found before any worker starts
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(handling_signals(self._signals, self._end_by_signal, self._forward_signal))
+            keeper = Keeper(console.say, self._owns_process)
+            stack.push_async_callback(keeper.close)
+            output = JobOutput(
+                console,
+                self._logs_specs,
+                prefix_template=self._prefix_template,
+                stdout_filters=spec.duplicate_stdout_filters or (),
+                stderr_filters=spec.duplicate_stderr_filters or (),
+            )
+            stack.callback(output.close, FLUSH_TIMEOUT_S)
+            signals = ",".join(signum.name for signum in self._signals)
+            host = Host.of(group, console, output, keeper, self._grace_s, signals)
+            if isinstance(spec.rdzv_handler, BuiltinRendezvous):
+                finished = await self._run_session(host, spec.rdzv_handler.plan)
+            else:
+                finished = await self._run_on_other_back_end(host)
+        return self._result(finished)
+
+    async def _run_session(self, host: Host, plan: Plan) -> Finished:
+        overridden = (
+            getattr(self._monitor_workers, "__func__", None) is not LocalElasticAgent._monitor_workers
+        )
+        session = self._session = Session(host, plan, Monitor(self, overridden), COMPANIONS)
+        if self._exit_signal:
+            session.driver.post(Signalled(self._exit_signal))
+        return await session.run()
+
+    async def _run_on_other_back_end(self, host: Host) -> Finished:
+        spec = host.group.spec
+        while True:
+            last = self._session.job if self._session else None
+            meeting = in_thread(partial(bridge.next_plan, spec.rdzv_handler, spec.local_addr, last))
+            signalled: asyncio.Future[Any] = asyncio.ensure_future(self._signalled.wait())
+            await asyncio.wait([meeting, signalled], return_when=asyncio.FIRST_COMPLETED)
+            signalled.cancel()
+            if self._exit_signal:
+                meeting.cancel()
+                return Finished()
+            try:
+                plan, claim = meeting.result()
+            except RendezvousGracefulExitError:
+                return Finished(Verdict("succeeded", 0))
+            polling = asyncio.create_task(self._poll_back_end())
+            try:
+                finished = await self._run_session(host, plan)
+            finally:
+                polling.cancel()
+                claim.release()
+            regroup = (
+                finished.verdict.why == bridge.REGROUP if finished.verdict else finished.problem != "config"
+            )
+            if not regroup or self._exit_signal:
+                return finished
+
+    async def _poll_back_end(self) -> None:
+        while True:
+            await asyncio.sleep(_BACK_END_POLL_S)
+            with contextlib.suppress(Exception):  # the job does not need the back end until it regroups
+                if (
+                    await in_thread(self._worker_group.spec.rdzv_handler.num_nodes_waiting) > 0
+                    and self._session
+                ):
+                    self._session.driver.post(Requested("stop", bridge.REGROUP))
+
+    def _end_by_signal(self, signum: int) -> None:
+        self._exit_signal = self._exit_signal or signum
+        self._signalled.set()
+        if self._session:
+            self._session.driver.post(Signalled(signum))
+
+    def _forward_signal(self, signum: int) -> None:
+        """To the workers alone: their own children may have no handler for it."""
+        if self._pcontext:
+            self._pcontext.signal(signum, self._pcontext.running(), whole_group=False)
+
+    def _result(self, finished: Finished) -> RunResult:
+        session = self._session
+        signum = self._exit_signal or (session.rules.exit_signal if session else None)
+        if signum:
+            raise SignalException(
+                f"ended by {signal_name(signum)}; the workers are stopped", signal.Signals(signum)
+            )
+        verdict = self._verdict = finished.verdict
+        if verdict is None:
+            raise error_of(finished)
+        job, round = (session.job, session.round) if session else (None, None)
+        in_last_round = job is not None and round is not None and round.number == job.round
+        if verdict.outcome == "succeeded":
+            return RunResult(
+                WorkerState.SUCCEEDED, session.return_values if session and in_last_round else {}
+            )
+        assert session and job
+        self._last_words = last_words(session.settings.job_id, job)
+        failures = dict(round.diagnosis.final_failures) if round and in_last_round else {}
+        if not job.last_end or not (cause := job.last_end.failure):
+            return RunResult(WorkerState.STOPPED)
+        write_launcher_error_file(cause)
+        failures = {cause.rank: cause} | failures  # the root cause first
+        return RunResult(
+            WorkerState.FAILED, failures={rank: as_process_failure(f) for rank, f in failures.items()}
+        )

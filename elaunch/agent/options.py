@@ -1,0 +1,97 @@
+"""The settings that elaunch adds to torch elastic's. `WorkerSpec` and `LaunchConfig` both take them by keyword."""
+
+import math
+import os
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from elaunch.errors import ConfigError
+
+DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+DEFAULT_SHUTDOWN_TIMEOUT_S = 30.0
+WARM_MODES = ("auto", "always", "off")
+
+_UNHANDLED = (
+    signal.SIGKILL,
+    signal.SIGSTOP,
+    signal.SIGCHLD,
+    signal.SIGSEGV,
+    signal.SIGBUS,
+    signal.SIGFPE,
+    signal.SIGILL,
+)
+
+
+@dataclass(kw_only=True)
+class Supervision:
+    """Each field means what the flag of that name does. Times are in seconds."""
+
+    restart_window: float | None = None
+    fatal_exit_codes: Sequence[int] = ()
+    health_check: str | None = None
+    health_check_timeout: float = 300.0
+    stdin_rank: int | None = 0
+    warm: str = "auto"
+    preload: Sequence[str] = ()
+    no_preload: Sequence[str] = ()
+    hang_timeout: float | None = None
+    metrics_port: int | None = None
+    metrics_addr: str = "127.0.0.1"
+
+    def __post_init__(self) -> None:
+        for name in ("restart_window", "health_check_timeout", "hang_timeout"):
+            if getattr(self, name) is not None:
+                check_number("--" + name.replace("_", "-"), getattr(self, name), 0.001)
+        for code in self.fatal_exit_codes:
+            check_number("--fatal-exit-codes", code, 1, 255, whole=True)
+        if self.stdin_rank is not None:
+            check_number("--stdin-rank", self.stdin_rank, 0, whole=True)
+        if self.metrics_port is not None:
+            check_number("--metrics-port", self.metrics_port, 0, 65535, whole=True)
+        if self.warm not in WARM_MODES:
+            raise ConfigError(f"--warm is {self.warm!r}. Choose from {', '.join(WARM_MODES)}.")
+
+
+def check_number(flag: str, value: object, least: float, most: float = 1e9, *, whole: bool = False) -> None:
+    if not isinstance(value, int if whole else int | float) or not least <= value <= most:
+        bounds = f"of {least:g} or more" if most == 1e9 else f"from {least:g} to {most:g}"
+        raise ConfigError(f"{flag} is {value!r}. Give a {'whole ' * whole}number {bounds}.")
+
+
+def split_list(text: str) -> list[str]:
+    return re.findall(r"[^,;\s]+", text)
+
+
+def parse_signals(text: str) -> list[signal.Signals]:
+    signals = []
+    for word in split_list(text.upper()):
+        try:
+            found = (
+                signal.Signals(int(word))
+                if word.isdecimal()
+                else signal.Signals["SIG" + word.removeprefix("SIG")]
+            )
+        except (KeyError, ValueError):
+            found = None
+        if found is None or found in _UNHANDLED:
+            raise ConfigError(
+                f"--signals-to-handle has {word}, which cannot be handled. Give names such as SIGTERM."
+            )
+        signals.append(found)
+    return signals
+
+
+def shutdown_timeout_s(given: float | None) -> float:
+    value: object = given
+    if given is None:
+        value = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "").strip() or DEFAULT_SHUTDOWN_TIMEOUT_S
+    try:
+        seconds = float(str(value))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= 1e9:
+        source = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" if given is None else "--shutdown-timeout"
+        raise ConfigError(f"{source} is {value!r}. Give a number of seconds, such as 30.")
+    return seconds

@@ -1,0 +1,133 @@
+"""One round's worker processes on this node."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from signal import SIGKILL
+
+from elaunch.agent.output import RoundOutput
+from elaunch.agent.processes.keeper import Keeper, SpawnError
+from elaunch.agent.program import Program
+from elaunch.worker.stopping import StopCells
+
+_HOLD_RETRY_S = 0.001
+_HOLD_ATTEMPTS = 1000
+
+
+@dataclass
+class WorkerProcess:
+    local_rank: int
+    rank: int
+    folder: str  # see elaunch.worker.folder
+    error_file: str
+    variables: dict[str, str]  # on top of the inherited environment
+    cpus: set[int]
+    owns_stdin: bool
+    pid: int | None = None
+    warm: bool = False
+    start_error: str = ""
+    exitcode: int | None = None
+    exited_at: float = 0.0  # seconds since the epoch, as all times here
+    signals_sent: set[int] = field(default_factory=set)
+
+
+class ProcessContext:
+    def __init__(
+        self,
+        keeper: Keeper,
+        program: Program,
+        environment: dict[str, str],
+        workers: list[WorkerProcess],
+        output: RoundOutput,
+        on_exit: Callable[[], None],
+    ) -> None:
+        self.keeper, self.program, self.environment = keeper, program, environment
+        self.workers, self.output = workers, output
+        self.told_at: float | None = None  # when we began to stop them
+        self._on_exit = on_exit
+        self._cells: list[StopCells] = []
+
+    def pids(self) -> dict[int, int | None]:
+        return {worker.local_rank: worker.pid for worker in self.workers}
+
+    def running(self) -> list[WorkerProcess]:
+        return [worker for worker in self.workers if worker.exitcode is None]
+
+    def open_streams(self, worker: WorkerProcess, stack: contextlib.ExitStack) -> list[int]:
+        """The worker's descriptors 0, 1 and 2. They are closed with the stack."""
+        fds = [os.dup(0) if worker.owns_stdin else os.open(os.devnull, os.O_RDONLY)]
+        stack.callback(os.close, fds[0])
+        for fd in self.output.child_fds(worker.local_rank):
+            stack.callback(os.close, fd)
+            fds.append(fd)
+        return fds
+
+    async def start_cold(self, worker: WorkerProcess) -> None:
+        try:
+            with contextlib.ExitStack() as stack:
+                command, fds = self.program.command(worker.local_rank), self.open_streams(worker, stack)
+                pid = await self.keeper.spawn(
+                    command, self.environment | worker.variables, fds, cpus=worker.cpus
+                )
+        except (SpawnError, OSError) as error:
+            worker.start_error = str(error)
+            self._exited(worker, 127)
+        else:
+            self.adopt(worker, pid)
+
+    def adopt(self, worker: WorkerProcess, pid: int) -> None:
+        """The process is the keeper's child, and leads its own session."""
+        worker.pid = pid
+        self.keeper.exit_of(pid).add_done_callback(lambda done: self._exited(worker, done.result()))
+
+    def mark_told(self) -> None:
+        self.told_at = self.told_at or time.time()
+
+    def signal(
+        self, signum: int, workers: Iterable[WorkerProcess] | None = None, *, whole_group: bool = True
+    ) -> None:
+        """The group of a worker that has exited is signalled too, for what it left running."""
+        chosen = list(self.workers if workers is None else workers)
+        for worker in chosen:
+            if worker.exitcode is None:
+                worker.signals_sent.add(signum)
+        self.keeper.signal([worker.pid for worker in chosen if worker.pid], signum, whole_group=whole_group)
+
+    async def hold_calls(self) -> list[int]:
+        """Keeps should_stop() from returning, and gives each worker's calls: 0 for one that cannot take part."""
+        return [await self._hold(worker) for worker in self.workers]
+
+    async def _hold(self, worker: WorkerProcess) -> int:
+        with contextlib.suppress(OSError):
+            self._cells.append(cells := StopCells(worker.folder))
+            for _ in range(_HOLD_ATTEMPTS):  # a worker has the lock for a microsecond, unless it is frozen
+                if (calls := cells.hold()) is not None:
+                    return calls
+                await asyncio.sleep(_HOLD_RETRY_S)
+        return 0
+
+    def release_calls(self, stop_at_call: int | None) -> None:
+        while self._cells:
+            with contextlib.closing(self._cells.pop()) as cells:
+                cells.release(stop_at_call)
+
+    async def sweep(self, patience_s: float) -> None:
+        """Afterwards no process of this round is left. Calling it again cuts the patience short."""
+        for worker in self.running():
+            worker.signals_sent.add(SIGKILL)
+        await self.keeper.sweep([worker.pid for worker in self.workers if worker.pid], patience_s)
+
+    async def close(self) -> None:
+        self.release_calls(None)
+        await self.output.close()
+
+    def remove_folders(self) -> None:
+        shutil.rmtree(os.path.dirname(self.workers[0].folder), ignore_errors=True)
+
+    def _exited(self, worker: WorkerProcess, exitcode: int) -> None:
+        worker.exitcode, worker.exited_at = exitcode, time.time()
+        self._on_exit()

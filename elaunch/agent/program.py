@@ -1,0 +1,98 @@
+"""What the workers run: any command, a Python script or module through the bootstrap, or a function."""
+
+import os
+import pickle
+import re
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import elaunch.worker
+from elaunch.errors import ConfigError
+
+BOOTSTRAP = os.path.join(os.path.dirname(elaunch.worker.__file__), "bootstrap.py")
+_CALL_SCRIPT = os.path.join(os.path.dirname(BOOTSTRAP), "call.py")
+_PYTHON = re.compile(r"python(3(\.([7-9]|\d\d)t?)?)?")
+
+
+@dataclass(frozen=True)
+class PickledCall:
+    """A function with its arguments. The agent passes it on unopened, so it imports none of the user's modules."""
+
+    name: str
+    data: bytes
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], arguments: Sequence[Any]) -> "PickledCall":
+        import cloudpickle
+
+        name = getattr(function, "__qualname__", repr(function))
+        try:
+            call = cloudpickle.dumps((function, tuple(arguments)))
+        except Exception as error:
+            raise ConfigError(
+                f"{name} and its arguments cannot be sent to the workers ({type(error).__name__}: {error}). "
+                "Make locks, sockets and open files inside the function."
+            ) from None
+        return cls(name, pickle.dumps(([os.path.abspath(folder) for folder in sys.path], sys.argv)) + call)
+
+    def __call__(self) -> None:
+        raise TypeError("only a worker can run a pickled call")
+
+
+@dataclass(frozen=True)
+class Program:
+    """`interpreter` is Python with its options, and empty for other programs; `arguments` is the rest."""
+
+    interpreter: tuple[str, ...]
+    arguments: tuple[str, ...]
+    returns_value: bool = False
+
+    @classmethod
+    def of(cls, entrypoint: Callable[..., Any] | str, args: Sequence[Any], folder: str) -> "Program":
+        if callable(entrypoint):
+            call = entrypoint if isinstance(entrypoint, PickledCall) else PickledCall.of(entrypoint, args)
+            with open(os.path.join(folder, "call"), "wb") as file:
+                file.write(call.data)
+            return cls((sys.executable, "-u"), (_CALL_SCRIPT, file.name), returns_value=True)
+        command = (os.fspath(entrypoint), *map(str, args))
+        _check_executable(command[0])
+        split = 2 if command[1:2] == ("-u",) else 1
+        interpreter, rest = command[:split], command[split:]
+        is_python = command[0] == sys.executable or _PYTHON.fullmatch(os.path.basename(command[0]))
+        if is_python and rest and (not rest[0].startswith("-") or (rest[0] == "-m" and rest[1:])):
+            if rest[0] != "-m" and "${local_rank}" not in rest[0]:
+                _check_script(rest[0])
+            return cls(interpreter, rest)
+        return cls((), command)
+
+    def arguments_of(self, local_rank: int) -> list[str]:
+        return [word.replace("${local_rank}", str(local_rank)) for word in self.arguments]
+
+    def command(self, local_rank: int) -> list[str]:
+        return [*self.interpreter, *[BOOTSTRAP] * bool(self.interpreter), *self.arguments_of(local_rank)]
+
+
+def _check_executable(program: str) -> None:
+    if shutil.which(program):
+        return
+    if os.path.isfile(program):
+        remedy = f"Run: chmod +x {program}" if "/" in program else f"Write it as ./{program}"
+        raise ConfigError(f"{program} cannot be run as a program. {remedy}")
+    raise ConfigError(f"there is no program {program}. Check its name, and PATH.")
+
+
+def _check_script(path: str) -> None:
+    if os.path.exists(path) and not os.access(path, os.R_OK):
+        raise ConfigError(f"may not read the script {path}. Check its permissions.")
+    if path.endswith((".sh", ".bash")):
+        raise ConfigError(f"{path} is no Python script. Put --no-python before it.")
+    if not os.path.exists(path):
+        remedy = (
+            "For a program on PATH, put --no-python before it."
+            if shutil.which(path)
+            else "Check its path; for a module, use -m."
+        )
+        raise ConfigError(f"there is no script {path} in {os.getcwd()}. {remedy}")

@@ -1,0 +1,190 @@
+"""When a node's workers are started, asked to stop, signalled and killed. Like the protocol, it does no I/O."""
+
+import math
+import signal
+from collections import deque
+from typing import Literal
+
+from elaunch.rendezvous.protocol.messages import Answer, Message, Question, StartRound, StopRound, Turn
+from elaunch.rendezvous.protocol.participant import Participant
+from elaunch.rendezvous.protocol.records import Outcome, Reason, Report
+
+AGREEMENT_TIMEOUT_S = 3.0  # for the nodes to agree on a call of should_stop()
+# What a worker started in its own process group may outlive it this long, to flush or clean up.
+PATIENCE_AFTER_SUCCESS_S = 2.0
+PATIENCE_AFTER_STOP_S = 0.25
+
+
+class Observed(Message, frozen=True):
+    """The monitor's word on the running workers."""
+
+    outcome: Literal["succeeded", "failed"]
+    detail: str = ""
+
+
+class WorkersExited(Message, frozen=True):
+    pass
+
+
+class CallsCounted(Message, frozen=True):
+    calls: int
+
+
+class Swept(Message, frozen=True):
+    report: Report
+
+
+class Signalled(Message, frozen=True):
+    """A signal that ends the agent."""
+
+    signum: int
+
+
+class Requested(Message, frozen=True):
+    """An operator wants the round restarted or the job stopped."""
+
+    reason: Reason
+    detail: str
+
+
+class Misconfigured(Message, frozen=True):
+    why: str
+
+
+class HoldCalls(Message, frozen=True):
+    """Keep should_stop() from returning, signal the workers that never called it, and send `CallsCounted`."""
+
+    signum: int
+
+
+class ReleaseCalls(Message, frozen=True):
+    stop_at_call: int | None
+
+
+class SignalWorkers(Message, frozen=True):
+    signum: int
+    after_failure: bool = False
+
+
+class Sweep(Message, frozen=True):
+    """Kill whatever is left after `patience_s`, and send `Swept`."""
+
+    outcome: Outcome
+    patience_s: float
+
+
+class NodeRules:
+    def __init__(self, participant: Participant, grace_s: float) -> None:
+        self.participant = participant
+        self.exit_signal: int | None = None
+        self.stage: Literal["idle", "running", "holding", "draining", "signalled", "sweeping"] = "idle"
+        self._grace_s = grace_s
+        self._outcome: Outcome = "stopped"
+        self._kill_at = self._agree_by = math.inf
+        self._calls_counted = False
+        self._stop_at_call: int | None = None
+        self._commands: deque[Message] = deque()
+
+    def answer(self, question: Question, now: float) -> Answer:
+        return self.participant.answer(question, now)
+
+    def take(self, event: Message, now: float) -> None:
+        match event:
+            case Observed(outcome, detail) if self.stage == "running":
+                self._outcome = outcome
+                if outcome == "succeeded":
+                    self._sweep(PATIENCE_AFTER_SUCCESS_S)
+                else:
+                    self.participant.raise_alarm("failure", detail)
+                    self._signal(signal.SIGTERM, now, after_failure=True)
+            case WorkersExited() if self.stage in ("holding", "draining", "signalled"):
+                # When a wrapper script dies of the signal, the program beneath it may still be saving.
+                leaving = self.exit_signal is not None
+                self._sweep(
+                    max(0, self._kill_at - now) if leaving else min(PATIENCE_AFTER_STOP_S, self._grace_s)
+                )
+            case CallsCounted(calls) if self.stage == "holding":
+                self.participant.count_stop_calls(calls)
+                self._calls_counted = True
+                if not calls:
+                    self._release(None, "signalled")
+            case Swept(report) if self.stage == "sweeping":
+                self.stage = "idle"
+                self.participant.report(report)
+            case Signalled(signum):
+                self._take_signal(signum, now)
+            case Requested(reason, detail):
+                self.participant.raise_alarm(reason, detail)
+            case Misconfigured(why):
+                self.participant.fail(why)
+            case _:
+                self.participant.take(event, now)
+
+    def advance(self, turn: Turn) -> None:
+        self.participant.advance(turn)
+        orders, turn.commands = turn.commands, []
+        for order in orders:
+            if isinstance(order, StopRound):
+                self._obey(order, turn.now)
+                continue
+            if isinstance(order, StartRound):
+                self.stage, self._outcome, self._kill_at = "running", "stopped", math.inf
+            turn.do(order)
+        if self.stage == "holding":
+            if self._calls_counted and self._stop_at_call:
+                self._release(self._stop_at_call, "draining")
+            elif turn.reached(self._agree_by):
+                self._signal(signal.SIGTERM, turn.now)
+        if self.stage in ("holding", "draining", "signalled") and turn.reached(self._kill_at):
+            self._sweep(0)
+        while self._commands:
+            turn.do(self._commands.popleft())
+
+    def _obey(self, order: StopRound, now: float) -> None:
+        ending = order.ending
+        if ending is None:
+            self._sweep(0)
+        elif not ending.polite:
+            if self.stage in ("running", "holding", "draining"):
+                self._signal(signal.SIGTERM, now, after_failure=ending.reason in ("failure", "lost"))
+        else:
+            if self.stage == "running":
+                self._hold(now)
+            self._stop_at_call = ending.stop_at_call
+
+    def _take_signal(self, signum: int, now: float) -> None:
+        first = self.exit_signal is None
+        self.exit_signal = self.exit_signal or signum
+        self.participant.leave()
+        if self.stage == "idle":
+            return
+        if signum == signal.SIGKILL or (signum == signal.SIGINT and not first):
+            self._sweep(0)
+        elif signum == signal.SIGTERM and self.stage == "running":
+            self._hold(now)
+        elif not (signum == signal.SIGTERM and first and self.stage in ("holding", "draining")):
+            self._signal(signum, now)
+
+    def _hold(self, now: float) -> None:
+        self.stage, self._calls_counted, self._stop_at_call = "holding", False, None
+        self._kill_at = now + self._grace_s
+        self._agree_by = now + min(AGREEMENT_TIMEOUT_S, self._grace_s / 2)
+        self._commands.append(HoldCalls(signal.SIGTERM))
+
+    def _release(self, stop_at_call: int | None, stage: Literal["draining", "signalled"]) -> None:
+        self.stage = stage
+        self._commands.append(ReleaseCalls(stop_at_call))
+
+    def _signal(self, signum: int, now: float, after_failure: bool = False) -> None:
+        if self.stage == "holding":
+            self.participant.count_stop_calls(0)
+            self._release(None, "signalled")
+        if self.stage != "sweeping":
+            self.stage = "signalled"
+        self._kill_at = min(self._kill_at, now + self._grace_s)
+        self._commands.append(SignalWorkers(signum, after_failure))
+
+    def _sweep(self, patience_s: float) -> None:
+        if self.stage != "idle":
+            self.stage = "sweeping"
+            self._commands.append(Sweep(self._outcome, patience_s))

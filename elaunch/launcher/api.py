@@ -1,0 +1,175 @@
+"""`elastic_launch()`. The agent runs in a child process, so the caller keeps its signals, threads and children."""
+
+import codecs
+import contextlib
+import io
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, TextIO
+
+import cloudpickle
+
+from elaunch.agent import ProcessFailure, RunResult, SignalException, WorkerState
+from elaunch.agent.program import PickledCall
+from elaunch.agent.types import describe_exit
+from elaunch.launcher.config import LaunchConfig
+from elaunch.metrics import dispatch
+from elaunch.rendezvous import RendezvousClosedError, rendezvous_handler_registry
+
+_FLUSH_TIMEOUT_S = 3.0
+
+
+class ChildFailedError(Exception):
+    """The job failed. `failures` is by global rank: the root cause first, on whichever node, then this node's."""
+
+    def __init__(self, name: str, failures: dict[int, ProcessFailure]) -> None:
+        super().__init__(name, failures)
+        self.name, self.failures = name, failures
+
+    def get_first_failure(self) -> tuple[int, ProcessFailure]:
+        """The root cause."""
+        return next(iter(self.failures.items()))
+
+    def __str__(self) -> str:
+        rank, failure = self.get_first_failure()
+        message = failure.message
+        if isinstance(message, dict):
+            message = f"{message.get('message')}\n{message.get('extraInfo', {}).get('py_callstack', '')}"
+        return f"{self.name} failed (rank {rank} {describe_exit(failure.exitcode)}): {message}".rstrip()
+
+
+class elastic_launch:
+    """`elastic_launch(config, entrypoint)(*args)` runs a function or a command, and gives this node's values by rank.
+
+    `health_check_server` is torch's: it is started before the job and stopped after it.
+    """
+
+    def __init__(
+        self, config: LaunchConfig, entrypoint: Callable[..., Any] | str, health_check_server: Any = None
+    ) -> None:
+        self._config, self._entrypoint, self._health_check_server = config, entrypoint, health_check_server
+
+    def __call__(self, *args: Any) -> dict[int, Any]:
+        entrypoint = self._entrypoint
+        if callable(entrypoint):
+            entrypoint, args = PickledCall.of(entrypoint, args), ()
+        with contextlib.ExitStack() as stack:
+            if server := self._health_check_server:
+                server.start()
+                stack.callback(server.stop)
+            result = _run_agent(self._config, entrypoint, [str(word) for word in args])
+        name = entrypoint.name if isinstance(entrypoint, PickledCall) else str(entrypoint)
+        if result.is_failed():
+            raise ChildFailedError(name, result.failures)
+        if result.state != WorkerState.SUCCEEDED:
+            raise RendezvousClosedError(f"the job that ran {name} was stopped")
+        return {rank: _load(name, rank, result.return_values) for rank in list(result.return_values)}
+
+
+def _load(name: str, rank: int, values: dict[int, bytes | None]) -> Any:
+    data = values.pop(rank)
+    try:
+        return None if data is None else pickle.loads(data)
+    except Exception as error:
+        failure = ProcessFailure(local_rank=-1, pid=0, exitcode=1)
+        failure.message = f"rank {rank} returned a value that cannot be unpickled: {error!r}"
+        raise ChildFailedError(name, {rank: failure}) from error
+
+
+def _run_agent(config: LaunchConfig, entrypoint: PickledCall | str, args: list[str]) -> RunResult:
+    creator = rendezvous_handler_registry.creator_of(config.rdzv_backend)
+    request = cloudpickle.dumps((config, creator, entrypoint, args, dispatch.has_handlers()))
+    ours, theirs = Pipe()
+    with ours, theirs:
+        child = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-c",
+                _CHILD,
+                str(theirs.fileno()),
+                str(os.getpid()),
+                *map(os.path.abspath, sys.path),
+            ],
+            pass_fds=[theirs.fileno()],
+            stdout=_destination(sys.stdout, sys.__stdout__),
+            stderr=_destination(sys.stderr, sys.__stderr__),
+        )
+        theirs.close()
+        try:
+            outcome = _follow(child, ours, request)
+        finally:
+            ours.close()  # which tells an agent that is still there to kill its workers
+            child.wait()
+            dispatch.flush(_FLUSH_TIMEOUT_S)
+    if isinstance(outcome, BaseException):
+        raise outcome
+    if outcome is None:
+        what = f"the agent {describe_exit(child.returncode)}"
+        raise (
+            SignalException(what, signal.Signals(-child.returncode))
+            if child.returncode < 0
+            else RuntimeError(what)
+        )
+    return outcome
+
+
+_CHILD = "import sys; sys.path[:] = sys.argv[3:]; from elaunch.launcher.child import main; main()"
+
+
+def _destination(stream: TextIO | None, original: TextIO | None) -> int | None:
+    """A notebook or a test has replaced the stream, and would not see what goes to the descriptor."""
+    if stream:
+        stream.flush()
+    return None if stream is original or stream is None else subprocess.PIPE
+
+
+def _follow(
+    child: "subprocess.Popen[bytes]", channel: Connection, request: bytes
+) -> RunResult | BaseException | None:
+    """Relays until the agent has ended. The relaying has threads of its own, so Ctrl-C cannot tear a message."""
+    outcome: list[RunResult | BaseException | None] = [None]
+    done = threading.Event()
+    streams = [
+        (pipe, sink) for pipe, sink in ((child.stdout, sys.stdout), (child.stderr, sys.stderr)) if pipe
+    ]
+    copiers = [threading.Thread(target=_copy, args=stream, daemon=True) for stream in streams]
+
+    def receive() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                kind, item = channel.recv()
+                if kind == "outcome":
+                    outcome[0] = item
+                    break
+                dispatch.deliver(item)
+        for copier in copiers:
+            copier.join()
+        done.set()
+
+    for thread in (*copiers, threading.Thread(target=receive, daemon=True)):
+        thread.start()
+    with contextlib.suppress(OSError):
+        channel.send_bytes(request)
+    interrupts = 0
+    while not done.is_set():
+        try:
+            done.wait()
+        except KeyboardInterrupt:
+            interrupts += 1
+            with contextlib.suppress(OSError):
+                channel.send(interrupts)
+    return KeyboardInterrupt() if interrupts else outcome[0]
+
+
+def _copy(pipe: io.BufferedReader, sink: TextIO) -> None:
+    with pipe, contextlib.suppress(OSError, ValueError):
+        for text in codecs.iterdecode(iter(pipe.read1, b""), "utf-8", "replace"):
+            sink.write(text)
+            sink.flush()

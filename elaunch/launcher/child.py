@@ -1,0 +1,89 @@
+"""The agent's process under `elastic_launch()`."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from typing import Any
+
+from elaunch.agent import LocalElasticAgent, RunResult
+from elaunch.agent.output import Console
+from elaunch.launcher.config import make_agent
+from elaunch.metrics import MetricHandler, dispatch
+from elaunch.metrics.events import EventHandler
+from elaunch.rendezvous import rendezvous_handler_registry
+
+
+class _Caller(MetricHandler, EventHandler):
+    def __init__(self, fd: int, pid: int) -> None:
+        self.channel = Connection(fd)
+        self.pidfd = os.pidfd_open(pid)  # its forks may keep the channel open after it has died
+        self._sending = threading.Lock()
+
+    def emit(self, item: Any) -> None:
+        self.send("item", item)
+
+    def send(self, kind: str, item: object) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self.channel.send((kind, item))
+
+
+class _ChildAgent(LocalElasticAgent):
+    _owns_process = True
+    caller: _Caller
+    _interrupts_seen = _interrupts_taken = 0
+
+    async def _run(self, console: Console) -> RunResult:
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self.caller.channel.fileno(), self._read_caller)
+        loop.add_reader(self.caller.pidfd, self._abandon)
+        return await super()._run(console)
+
+    def _load_value(self, data: bytes) -> bytes:
+        return data  # the caller unpickles it, with its own modules
+
+    def _end_by_signal(self, signum: int) -> None:
+        if signum == signal.SIGINT:
+            self._interrupts_seen += 1
+            self._interrupt(self._interrupts_seen)
+        else:
+            super()._end_by_signal(signum)
+
+    def _interrupt(self, number: int) -> None:
+        """A terminal sends Ctrl-C to both of us, and the caller passes its own on. Each counts once."""
+        if number > self._interrupts_taken:
+            self._interrupts_taken = number
+            super()._end_by_signal(signal.SIGINT)
+
+    def _read_caller(self) -> None:
+        try:
+            self._interrupt(self.caller.channel.recv())
+        except (EOFError, OSError):
+            self._abandon()
+
+    def _abandon(self) -> None:
+        for fd in (self.caller.channel.fileno(), self.caller.pidfd):
+            asyncio.get_running_loop().remove_reader(fd)
+        super()._end_by_signal(signal.SIGKILL)
+
+
+def main() -> None:
+    caller = _Caller(int(sys.argv[1]), int(sys.argv[2]))
+    outcome: RunResult | BaseException
+    try:
+        config, creator, entrypoint, args, relay = pickle.loads(caller.channel.recv_bytes())
+        with contextlib.suppress(ValueError):  # it is built in
+            rendezvous_handler_registry.register(config.rdzv_backend, creator)
+        if relay:
+            dispatch.subscribe(caller)
+        agent = make_agent(_ChildAgent, config, entrypoint, args)
+        agent.caller = caller
+        outcome = agent.run()
+    except (Exception, KeyboardInterrupt) as error:
+        outcome = error
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    caller.send("outcome", outcome)

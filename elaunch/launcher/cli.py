@@ -1,0 +1,84 @@
+"""The `elaunch` command."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+import elaunch
+from elaunch.agent import LocalElasticAgent
+from elaunch.launcher.config import make_agent
+from elaunch.launcher.exits import run_command
+from elaunch.launcher.flags import GROUPS
+from elaunch.launcher.translate import command_of, config_of
+
+_ABOUT = """Runs SCRIPT as the workers of one node, and restarts the whole job when one of them fails.
+
+Everything after SCRIPT is the script's. Flags also take underscores, and each can come from a variable:
+PET_MAX_RESTARTS for --max-restarts.
+"""
+
+_EXAMPLES = """\b
+Examples:
+  elaunch --nproc-per-node 4 --max-restarts 3 train.py --lr 0.1
+  elaunch --nnodes 2 --nproc-per-node gpu --rdzv-endpoint node1:29500 train.py
+  elaunch --nnodes 2:8 --rdzv-backend etcd --rdzv-endpoint etcd1,etcd2,etcd3 --rdzv-id run7 train.py
+  elaunch --hosts node1,node2 --nproc-per-node 8 train.py
+  elaunch --nproc-per-node 2 --no-python ./serve --shard '${local_rank}'
+
+The exit status is the root cause's own, or 128 + signal; 2 for bad usage; 75 when the job could not form or lost
+its coordinator.
+"""
+
+
+class _CommandAgent(LocalElasticAgent):
+    _owns_process = True
+
+
+class _Launcher(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        grouped = {option for options in GROUPS.values() for option in options}
+        rest = [param for param in self.get_params(ctx) if param not in grouped]
+        sections: dict[str, Sequence[click.Parameter]] = {**GROUPS, "Other": rest}
+        for title, params in sections.items():
+            with formatter.section(title):
+                formatter.write_dl([row for param in params if (row := param.get_help_record(ctx))])
+
+
+def _launch(script: str, args: tuple[str, ...], **flags: Any) -> int:
+    config = config_of(flags)
+    program, *arguments = command_of(flags, script, args)
+    if config.nproc_per_node > 1:
+        os.environ.setdefault(
+            "OMP_NUM_THREADS", "1"
+        )  # as torchrun does, or workers would fight over the cores
+    agent = make_agent(_CommandAgent, config, program, arguments)
+    agent.run()
+    assert agent._verdict
+    return agent._verdict.status
+
+
+command = click.version_option(elaunch.__version__, message="elaunch %(version)s")(
+    _Launcher(
+        "elaunch",
+        callback=_launch,
+        params=[
+            *(option for options in GROUPS.values() for option in options),
+            click.Argument(["script"], type=click.Path(readable=False)),
+            click.Argument(["args"], nargs=-1, type=click.Path(readable=False)),
+        ],
+        help=_ABOUT,
+        epilog=_EXAMPLES,
+        context_settings={
+            "allow_interspersed_args": False,
+            "help_option_names": ["-h", "--help"],
+            "max_content_width": 110,
+            "token_normalize_func": lambda word: word.replace("_", "-"),
+        },
+    )
+)
+
+
+def main() -> None:
+    run_command(command, "elaunch")

@@ -1,0 +1,88 @@
+"""`LaunchConfig`, and the agent that it describes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from elaunch.agent import DefaultLogsSpecs, LocalElasticAgent, WorkerSpec
+from elaunch.agent.options import DEFAULT_SIGNALS, Supervision, check_number
+from elaunch.metrics import NullMetricHandler, dispatch
+from elaunch.metrics.loading import load_metric_handler
+from elaunch.rendezvous import RendezvousParameters, get_rendezvous_handler
+
+if TYPE_CHECKING:
+    from elaunch.agent.numa import NumaOptions
+
+MAX_NODES = 16384
+
+Agent = TypeVar("Agent", bound=LocalElasticAgent)
+
+
+@dataclass
+class LaunchConfig(Supervision):
+    """torch's fields in torch's order, then our own by keyword. Each means what the flag of that name does."""
+
+    min_nodes: int
+    max_nodes: int
+    nproc_per_node: int
+    logs_specs: DefaultLogsSpecs | None = None
+    run_id: str = ""
+    role: str = "default_role"
+    rdzv_endpoint: str = ""
+    rdzv_backend: str = "etcd"
+    rdzv_configs: dict[str, Any] = field(default_factory=dict)
+    rdzv_timeout: int = -1
+    max_restarts: int = 3
+    monitor_interval: float = 0.1
+    start_method: str = "spawn"
+    log_line_prefix_template: str | None = None
+    metrics_cfg: dict[str, str] = field(default_factory=dict)
+    local_addr: str | None = None
+    event_log_handler: str = "null"
+    numa_options: "NumaOptions | None" = None
+    signals_to_handle: str = DEFAULT_SIGNALS
+    duplicate_stdout_filters: Sequence[str] | None = None
+    duplicate_stderr_filters: Sequence[str] | None = None
+    virtual_local_rank: bool = False
+    shutdown_timeout: float | None = None
+    metrics_handler: str = field(default="null", kw_only=True)
+
+
+def make_agent(
+    kind: type[Agent], config: LaunchConfig, entrypoint: Callable[..., Any] | str, args: Sequence[Any]
+) -> Agent:
+    for nodes in (config.min_nodes, config.max_nodes):
+        check_number("--nnodes", nodes, 1, MAX_NODES, whole=True)
+    # Without a handler to take them, the options have no meaning, as in torch.
+    handler = load_metric_handler(
+        config.metrics_handler, config.metrics_cfg if config.metrics_handler != "null" else {}
+    )
+    if not isinstance(handler, NullMetricHandler):
+        dispatch.subscribe(handler)
+    params = RendezvousParameters(
+        config.rdzv_backend,
+        config.rdzv_endpoint,
+        config.run_id,
+        config.min_nodes,
+        config.max_nodes,
+        config.local_addr,
+    )
+    params.config = config.rdzv_configs | (
+        {"timeout": config.rdzv_timeout} if config.rdzv_timeout != -1 else {}
+    )
+    shared = {f.name for f in fields(WorkerSpec)} & {f.name for f in fields(config)}
+    spec = WorkerSpec(
+        local_world_size=config.nproc_per_node,
+        rdzv_handler=get_rendezvous_handler(params),
+        entrypoint=entrypoint,
+        args=args,
+        **{name: getattr(config, name) for name in shared},
+    )
+    return kind(
+        spec,
+        config.logs_specs,
+        config.start_method,
+        log_line_prefix_template=config.log_line_prefix_template,
+        shutdown_timeout=config.shutdown_timeout,
+        signals_to_handle=config.signals_to_handle,
+    )

@@ -1,0 +1,153 @@
+"""The flags of `elaunch`, in the groups that --help shows."""
+
+from typing import Any
+
+import click
+
+from elaunch.agent.local import START_METHODS
+from elaunch.agent.options import DEFAULT_SIGNALS, WARM_MODES
+
+NUMA_MODES = ("node", "socket", "exclusive", "core-complex")
+
+
+def flag(name: str, metavar: str | None, help: str, *short: str, **settings: Any) -> click.Option:
+    """Without a metavar, a switch. Each has a PET_ variable, as in torchrun."""
+    kind: dict[str, Any] = {"is_flag": True} if metavar is None else {"metavar": metavar}
+    if settings.get("default") is not None:
+        help += f"  [default: {settings['default']}]"
+    settings.setdefault("envvar", "PET_" + name.upper().replace("-", "_"))
+    return click.Option([*short, f"--{name}"], help=help, **kind, **settings)
+
+
+def _choice(name: str, choices: tuple[str, ...], help: str, **settings: Any) -> click.Option:
+    return flag(name, "|".join(choices), help, type=click.Choice(choices, case_sensitive=False), **settings)
+
+
+RENDEZVOUS = [
+    flag(
+        "rdzv-backend",
+        "NAME",
+        "static or c10d (the embedded coordinator), etcd, or a plug-in.",
+        default="static",
+    ),
+    flag("rdzv-endpoint", "HOST:PORT", "The coordinator. For etcd, one or more members with commas between."),
+    flag("rdzv-id", "ID", "The job's name, the same on every node."),
+    flag("rdzv-conf", "K=V,...", "Time-outs, the lease and TLS, such as join_timeout=900,lease_ttl=10."),
+    flag("master-addr", "HOST", "The coordinator's host when there is no endpoint.", default="127.0.0.1"),
+    flag(
+        "master-port",
+        "PORT",
+        "The coordinator's port when there is no endpoint.  [default: 29500]",
+        type=click.IntRange(0, 65535),
+    ),
+    flag("token-file", "FILE", "Holds the job's secret. ELAUNCH_TOKEN does the same."),
+]
+
+GROUPS: dict[str, list[click.Option]] = {
+    "Size": [
+        flag("nnodes", "N|MIN:MAX", "How many nodes the job runs on.", default="1"),
+        flag("nproc-per-node", "N|auto|cpu|gpu", "How many workers this node runs.", default="1"),
+        flag("node-unit", "K", "Keep the number of nodes a multiple of K.", type=click.IntRange(1)),
+    ],
+    "What to run": [
+        flag("module", None, "SCRIPT is a module, as for python -m.", "-m"),
+        flag("no-python", None, "SCRIPT is any program."),
+        flag(
+            "run-path", None, "Run SCRIPT with elaunch's own Python, whatever the above and PYTHON_EXEC say."
+        ),
+        flag("role", "NAME", "The role of this node's workers.", default="default"),
+        flag(
+            "stdin-rank", "RANK|none", "The rank that reads standard input, as for breakpoint().", default="0"
+        ),
+        flag("virtual-local-rank", None, "Give each worker LOCAL_RANK=0 and one visible GPU."),
+        _choice("numa-binding", NUMA_MODES, "Bind each worker to the CPUs near its GPU."),
+    ],
+    "Finding the other nodes": [
+        *RENDEZVOUS,
+        flag("standalone", None, "One node with a private coordinator. The flags above are ignored."),
+        flag(
+            "node-rank",
+            "N",
+            "This node's rank. In an elastic job it orders the first round.",
+            type=click.IntRange(0),
+        ),
+        flag("node-name", "NAME", "This node's name in messages.  [default: the host name]"),
+        flag(
+            "local-addr", "HOST", "The address to publish.  [default: the one that reached the coordinator]"
+        ),
+        flag(
+            "ports", "LOW-HIGH", "Take MASTER_PORT and the agent's own ports from this range, for firewalls."
+        ),
+        flag("hosts", "A,B,...", "Start an agent on each of these hosts through ssh."),
+        flag("hostfile", "FILE", "The same, from an MPI or DeepSpeed host file."),
+    ],
+    "Restarts": [
+        flag(
+            "max-restarts",
+            "N",
+            "How many failed rounds the job survives. Resizes are free.",
+            type=int,
+            default=0,
+        ),
+        flag("restart-window", "SECONDS", "Count only the restarts of the last SECONDS.", type=float),
+        flag("fatal-exit-codes", "CODE,...", "Exit codes that end the job without a restart."),
+        flag(
+            "hang-timeout", "SECONDS", "Fail the round when no rank makes progress for this long.", type=float
+        ),
+        flag("health-check", "COMMAND", "A shell command to pass before joining, and after a failure here."),
+        flag(
+            "health-check-timeout", "SECONDS", "How long the health check may take.", type=float, default=300
+        ),
+        _choice(
+            "warm",
+            WARM_MODES,
+            "Fork restarted workers from a process with their imports done.",
+            default="auto",
+        ),
+        flag("preload", "MODULE,...", "Also preload these for warm starts.", multiple=True),
+        flag("no-preload", "MODULE,...", "Never preload these.", multiple=True),
+    ],
+    "Stopping": [
+        flag(
+            "shutdown-timeout",
+            "SECONDS",
+            "The grace between a signal and SIGKILL.  [default: 30]",
+            type=float,
+        ),
+        flag(
+            "signals-to-handle",
+            "NAME,...",
+            "Signals that are forwarded and end the agent.",
+            default=DEFAULT_SIGNALS,
+        ),
+    ],
+    "Output": [
+        flag("log-dir", "FOLDER", "Keep logs, the event log and result.json here."),
+        flag(
+            "redirects",
+            "STREAMS",
+            "To files only: 1 stdout, 2 stderr, 3 both, or by local rank as 0:1,1:2.",
+            "-r",
+        ),
+        flag("tee", "STREAMS", "To files and, with a prefix, the console.", "-t"),
+        flag("local-ranks-filter", "RANK,...", "Show only these local ranks on the console."),
+        flag(
+            "duplicate-stdout-filters",
+            "TEXT,...",
+            "Copy stdout lines that hold any TEXT to one file; ,, is a comma.",
+        ),
+        flag("duplicate-stderr-filters", "TEXT,...", "The same for stderr."),
+    ],
+    "Metrics": [
+        flag("metrics-port", "PORT", "Serve /metrics and /healthz.", type=int),
+        flag("metrics-addr", "HOST", "The address to serve them on.", default="127.0.0.1"),
+        flag("metrics-handler", "NAME", "console, otel, module:Class or an entry point.", default="null"),
+        flag("metrics-cfg", "K=V,...", "Keyword arguments for that handler."),
+        flag("event-log-handler", "NAME", "console, module:Class or an entry point.", default="null"),
+    ],
+    "Accepted for torchrun's sake": [
+        flag("monitor-interval", "SECONDS", "No effect: exits are noticed at once.", type=float, default=0.1),
+        _choice("start-method", START_METHODS, "No effect on a command.", default="spawn"),
+        flag("logs-specs", "NAME", "Refused, except for default: use the output flags.", envvar=None),
+    ],
+}

@@ -1,0 +1,1 @@
+"""Where agents agree: etcd, or the embedded coordinator."""

@@ -1,0 +1,280 @@
+"""The embedded coordinator: the agent that can bind the endpoint serves it, and every agent is its client."""
+
+import asyncio
+import contextlib
+import errno
+import itertools
+import math
+import os
+import socket
+import time
+from collections.abc import AsyncGenerator, Callable
+
+from msgspec import Struct
+
+from elaunch.errors import ConfigError
+from elaunch.etcd.endpoints import Endpoint, is_address, is_loopback
+from elaunch.rendezvous.coordinators.contract import Entry, Txn, TxnResult, Unreachable
+from elaunch.rendezvous.coordinators.keyspace import Keyspace, Watcher
+from elaunch.rendezvous.wire import Channel, Listener, WrongSecret, WrongService, listen
+
+SERVICE = "coordinator"
+MAX_WATCHES = 16  # for one connection
+_STALL_S = 0.5  # a timer this late means that the host itself was frozen
+_SWEEP_S = 1.0
+_SILENT_STRANGER_S = 20.0
+
+
+class _Grant(Struct, tag=True, array_like=True):
+    lease: int
+    ttl_s: int
+
+
+class _KeepAlive(Struct, tag=True, array_like=True):
+    lease: int
+
+
+class _Revoke(Struct, tag=True, array_like=True):
+    lease: int
+
+
+class _Commit(Struct, tag=True, array_like=True):
+    txn: Txn
+
+
+class _Watch(Struct, tag=True, array_like=True):
+    prefix: str
+    after_revision: int
+
+
+class _Unwatch(Struct, tag=True, array_like=True):
+    pass
+
+
+_Request = _Grant | _KeepAlive | _Revoke | _Commit | _Watch | _Unwatch
+
+
+class _Reply(Struct, array_like=True):
+    number: int
+    error: str = ""
+    alive: bool = False
+    result: TxnResult | None = None
+    changes: list[Entry] = []
+
+
+class _Server:
+    def __init__(self, secret: bytes | None, say: Callable[[str], None]) -> None:
+        # Revisions keep rising when a host comes back empty, so that no old compare can hold by chance.
+        self._keys = Keyspace(revision=time.time_ns() // 1000)
+        self._loop = asyncio.get_running_loop()
+        self._timer = self._loop.call_later(_SWEEP_S, self._expire)
+        self.listener = Listener(SERVICE, secret, self._serve, say)
+
+    async def close(self, linger_s: float) -> None:
+        await self.listener.close(linger_s)
+        self._timer.cancel()
+
+    def _expire(self) -> None:
+        now = self._loop.time()
+        if now - self._timer.when() > _STALL_S:
+            self._keys.renew_all(now)
+        self._timer = self._loop.call_at(min(self._keys.expire(now), now + _SWEEP_S), self._expire)
+
+    async def _serve(self, channel: Channel) -> None:
+        watchers: dict[int, Watcher] = {}
+        try:
+            while True:
+                number, request = await channel.receive(tuple[int, _Request])
+                try:
+                    self._answer(channel, number, request, watchers)
+                except Unreachable as error:
+                    channel.send(_Reply(number, error=str(error)))
+        finally:
+            for watcher in watchers.values():
+                self._keys.unwatch(watcher)
+
+    def _answer(self, channel: Channel, number: int, request: _Request, watchers: dict[int, Watcher]) -> None:
+        keys, reply = self._keys, _Reply(number)
+        match request:
+            case _Grant(lease, ttl_s):
+                keys.grant(lease, ttl_s, self._loop.time())
+            case _KeepAlive(lease):
+                reply.alive = keys.keep_alive(lease, self._loop.time())
+            case _Revoke(lease):
+                keys.revoke(lease)
+            case _Commit(txn):
+                reply.result = keys.commit(txn)
+            case _Watch(prefix, after_revision):
+
+                def watcher(changes: list[Entry]) -> None:
+                    channel.send(_Reply(number, changes=changes))
+
+                if number in watchers or len(watchers) >= MAX_WATCHES:
+                    raise Unreachable("too many watches")
+                if not keys.watch(prefix, after_revision, watcher):
+                    raise Unreachable("compacted")
+                watchers[number] = watcher
+                return
+            case _Unwatch():
+                if number in watchers:
+                    keys.unwatch(watchers.pop(number))
+                return
+        channel.send(reply)
+
+
+class EmbeddedCoordinator:
+    """`is_host`: True binds the port whatever the endpoint's name, False never does, None tries the address."""
+
+    def __init__(
+        self, endpoint: Endpoint, secret: bytes | None, is_host: bool | None, say: Callable[[str], None]
+    ) -> None:
+        self.endpoint = endpoint
+        self.local_address: str | None = None
+        self._secret, self._is_host, self._say = secret, is_host, say
+        self._server: _Server | None = None
+        self._connecting: asyncio.Task[Channel] | None = None
+        self._reading: asyncio.Task[None] | None = None
+        self._inboxes: dict[int, asyncio.Queue[_Reply]] = {}
+        self._numbers = itertools.count(1)
+        self._heard_at = -math.inf
+
+    @property
+    def hosted_here(self) -> bool:
+        return self._server is not None
+
+    async def grant(self, lease: int, ttl_s: int, timeout_s: float) -> None:
+        await self._call(_Grant(lease, ttl_s), timeout_s)
+
+    async def keep_alive(self, lease: int, timeout_s: float) -> bool:
+        return (await self._call(_KeepAlive(lease), timeout_s)).alive
+
+    async def revoke(self, lease: int, timeout_s: float) -> None:
+        await self._call(_Revoke(lease), timeout_s)
+
+    async def commit(self, txn: Txn, timeout_s: float) -> TxnResult:
+        result = (await self._call(_Commit(txn), timeout_s)).result
+        assert result is not None
+        return result
+
+    async def watch(self, prefix: str, after_revision: int) -> AsyncGenerator[list[Entry], None]:
+        try:
+            channel = await self._channel()
+        except (OSError, ConfigError):
+            return
+        number = next(self._numbers)
+        inbox = self._inboxes[number] = asyncio.Queue()
+        try:
+            channel.send((number, _Watch(prefix, after_revision)))
+            while not (reply := await inbox.get()).error:
+                yield reply.changes
+        finally:
+            del self._inboxes[number]
+            channel.send((number, _Unwatch()))
+
+    async def close(self, linger_s: float = 0) -> None:
+        tasks = [task for task in (self._connecting, self._reading) if task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        if self._server:
+            await self._server.close(linger_s)
+
+    async def _call(self, request: _Request, timeout_s: float) -> _Reply:
+        number, asked_at = next(self._numbers), time.monotonic()
+        try:
+            async with asyncio.timeout(timeout_s):
+                channel = await self._channel()
+                inbox = self._inboxes[number] = asyncio.Queue()
+                channel.send((number, request))
+                reply = await inbox.get()
+        except OSError as error:
+            if self._reading and self._heard_at < asked_at and not self._server:
+                self._reading.cancel()  # after a partition, TCP would back off for minutes
+            raise Unreachable(f"{self.endpoint}: {_explain(error)}") from None
+        finally:
+            self._inboxes.pop(number, None)
+        if reply.error:
+            raise Unreachable(f"{self.endpoint}: {reply.error}")
+        return reply
+
+    async def _channel(self) -> Channel:
+        if self._connecting is None or (self._connecting.done() and not self._connected()):
+            self._connecting = asyncio.create_task(self._connect())
+            self._connecting.add_done_callback(lambda task: task.cancelled() or task.exception())
+        channel = await asyncio.shield(self._connecting)
+        if not self._connected():
+            raise ConnectionResetError("the connection was closed")
+        return channel
+
+    def _connected(self) -> bool:
+        return self._reading is not None and not self._reading.done()
+
+    async def _connect(self) -> Channel:
+        if self._server is None and self._is_host is not False:
+            await self._try_hosting()
+        async with asyncio.timeout(3):
+            channel = Channel(*await asyncio.open_connection(self.endpoint.host, self.endpoint.port))
+        remedy = "Choose a free port in --rdzv-endpoint or --master-port."
+        try:
+            async with asyncio.timeout(_SILENT_STRANGER_S):
+                await channel.shake_hands(SERVICE, self._secret, dialled=True)
+        except (WrongService, TimeoutError):
+            raise ConfigError(
+                f"{self.endpoint} is busy, and not with an elaunch coordinator. {remedy}"
+            ) from None
+        except WrongSecret:
+            raise ConfigError(
+                f"the coordinator at {self.endpoint} has another token than this node. Give every node of the "
+                f"job the same ELAUNCH_TOKEN or --token-file. If the coordinator is another job's: {remedy}"
+            ) from None
+        self.local_address = self._address_to_publish(channel.socket.getsockname()[0])
+        self._reading = asyncio.create_task(self._read(channel))
+        self._reading.add_done_callback(lambda _: self._disconnect(channel))
+        return channel
+
+    async def _try_hosting(self) -> None:
+        host, port, _ = self.endpoint
+        try:
+            sock = listen(await self._address_to_bind(host), port)
+        except OSError as error:
+            if error.errno == errno.EACCES and self._is_host:
+                raise ConfigError(f"may not listen on port {port}. Choose a port above 1023.") from None
+            return  # another host's address, or another agent was first
+        self.endpoint = self.endpoint._replace(port=sock.getsockname()[1])
+        self._server = _Server(self._secret, self._say)
+        await self._server.listener.start(sock)
+
+    async def _address_to_bind(self, host: str) -> str:
+        """Raises `OSError` for the name of another machine."""
+        if host.lower() == "localhost":
+            return "127.0.0.1"
+        if is_loopback(host) or (is_address(host) and not self._is_host):
+            return host
+        if not self._is_host:
+            found = await asyncio.get_running_loop().getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+            with socket.socket(found[0][0]) as probe:
+                probe.bind(found[0][4])
+        return ""  # our own name may mean 127.0.1.1 here and something else on other nodes
+
+    def _address_to_publish(self, reached_from: str) -> str:
+        host = self.endpoint.host
+        return host if is_loopback(reached_from) and not is_loopback(host) else reached_from
+
+    async def _read(self, channel: Channel) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                reply: _Reply = await channel.receive(_Reply)
+                self._heard_at = time.monotonic()
+                if inbox := self._inboxes.get(reply.number):
+                    inbox.put_nowait(reply)
+
+    def _disconnect(self, channel: Channel) -> None:
+        channel.close()
+        for number, inbox in self._inboxes.items():
+            inbox.put_nowait(_Reply(number, error="the connection was closed"))
+
+
+def _explain(error: OSError) -> str:
+    if error.errno and error.errno > 0:
+        return os.strerror(error.errno)
+    return error.strerror or str(error) or "no answer"

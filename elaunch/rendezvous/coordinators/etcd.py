@@ -1,0 +1,113 @@
+"""etcd as a coordinator. The gateway client blocks, so its calls run on threads."""
+
+import asyncio
+import contextlib
+from binascii import a2b_base64
+from collections.abc import AsyncGenerator, Sequence
+
+from elaunch.etcd.endpoints import Endpoint
+from elaunch.etcd.gateway import (
+    FAILED_PRECONDITION,
+    NOT_FOUND,
+    Credentials,
+    EtcdError,
+    EtcdUnavailable,
+    Gateway,
+    Json,
+    prefix_end,
+)
+from elaunch.rendezvous.coordinators.contract import Compare, Entry, Put, Txn, TxnResult, Unreachable
+from elaunch.rendezvous.threads import in_thread
+
+# etcd sends nothing on an idle watch, so a broken path shows only as silence.
+WATCH_SILENCE_S = 60.0
+
+
+class EtcdCoordinator:
+    hosted_here = False
+
+    def __init__(self, endpoints: Sequence[Endpoint], credentials: Credentials) -> None:
+        self._gateway = Gateway(endpoints, credentials)
+
+    @property
+    def local_address(self) -> str | None:
+        return self._gateway.local_address
+
+    async def grant(self, lease: int, ttl_s: int, timeout_s: float) -> None:
+        await self._post("lease/grant", {"ID": lease, "TTL": ttl_s}, timeout_s, harmless=FAILED_PRECONDITION)
+
+    async def keep_alive(self, lease: int, timeout_s: float) -> bool:
+        return int((await self._post("lease/keepalive", {"ID": lease}, timeout_s)).get("TTL", 0)) > 0
+
+    async def revoke(self, lease: int, timeout_s: float) -> None:
+        await self._post("lease/revoke", {"ID": lease}, timeout_s, harmless=NOT_FOUND)
+
+    async def commit(self, txn: Txn, timeout_s: float) -> TxnResult:
+        reads = [{"request_range": _under(prefix)} for prefix in txn.reads]
+        body = {
+            "compare": [_compare(compare) for compare in txn.compares],
+            "success": [_write(put) for put in txn.puts] + reads,
+            "failure": reads,
+        }
+        reply = await self._post("kv/txn", body, timeout_s)
+        ranges = [response.get("response_range", {}) for response in reply.get("responses", ())]
+        entries = tuple(_entry(kv) for found in ranges for kv in found.get("kvs", ()))
+        return TxnResult(reply.get("succeeded", False), int(reply["header"]["revision"]), entries)
+
+    async def watch(self, prefix: str, after_revision: int) -> AsyncGenerator[list[Entry], None]:
+        watch = self._gateway.watch(_under(prefix) | {"start_revision": after_revision + 1}, WATCH_SILENCE_S)
+        loop = asyncio.get_running_loop()
+        inbox: asyncio.Queue[list[Entry] | None] = asyncio.Queue()
+
+        def pump() -> None:
+            for events in watch:
+                changes = [_entry(event["kv"], event.get("type") == "DELETE") for event in events]
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(inbox.put_nowait, changes)
+
+        pumping = in_thread(pump)
+        pumping.add_done_callback(lambda _: inbox.put_nowait(None))
+        try:
+            while changes := await inbox.get():
+                yield changes
+            pumping.result()
+        finally:
+            watch.close()
+
+    async def close(self, linger_s: float = 0) -> None:
+        self._gateway.close()
+
+    async def _post(self, path: str, body: Json, timeout_s: float, harmless: int | None = None) -> Json:
+        try:
+            return await in_thread(lambda: self._gateway.post(path, body, timeout_s))
+        except EtcdError as error:
+            if error.code == harmless:
+                return {}
+            raise Unreachable(str(error)) from None
+        except EtcdUnavailable as error:
+            raise Unreachable(str(error)) from None
+
+
+def _under(prefix: str) -> Json:
+    return {"key": prefix.encode(), "range_end": prefix_end(prefix.encode())}
+
+
+def _compare(compare: Compare) -> Json:
+    key, revision = compare.key, compare.revision
+    if compare.test == "none_created_after":
+        return _under(key) | {"target": "CREATE", "result": "LESS", "create_revision": revision + 1}
+    if compare.test == "created_at":
+        return {"key": key.encode(), "target": "CREATE", "result": "EQUAL", "create_revision": revision}
+    return {"key": key.encode(), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
+
+
+def _write(put: Put) -> Json:
+    if put.value is None:
+        return {"request_delete_range": {"key": put.key.encode()}}
+    return {"request_put": {"key": put.key.encode(), "value": put.value, "lease": put.lease}}
+
+
+def _entry(kv: Json, deleted: bool = False) -> Entry:
+    value = None if deleted else a2b_base64(kv.get("value", ""))
+    key = a2b_base64(kv["key"]).decode(errors="replace")
+    return Entry(key, value, int(kv.get("create_revision", 0)), int(kv["mod_revision"]))

@@ -1,0 +1,124 @@
+"""The embedded coordinator's data: keys with revisions and leases. No I/O and no clock of its own."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from elaunch.rendezvous.coordinators.contract import Compare, Entry, Txn, TxnResult, Unreachable
+
+Watcher = Callable[[list[Entry]], None]
+
+HISTORY_REVISIONS = 512
+MAX_BYTES = 256 * 2**20
+MAX_LEASES = 100_000
+_ENTRY_OVERHEAD_BYTES = 256
+
+
+@dataclass
+class _Lease:
+    ttl_s: int
+    expires_at: float
+    keys: dict[str, None] = field(default_factory=dict)  # ordered, so that simulations replay
+
+
+class Keyspace:
+    def __init__(self, revision: int = 1) -> None:
+        self.revision = revision
+        self.entries: dict[str, Entry] = {}
+        self.leases: dict[int, _Lease] = {}
+        self._lease_of: dict[str, int] = {}
+        self._history: deque[list[Entry]] = deque(maxlen=HISTORY_REVISIONS)
+        self._watchers: dict[Watcher, str] = {}
+        self._bytes = 0
+
+    def grant(self, lease: int, ttl_s: int, now: float) -> None:
+        if len(self.leases) >= MAX_LEASES:
+            raise Unreachable(f"the coordinator holds its limit of {MAX_LEASES} leases")
+        self.leases.setdefault(lease, _Lease(ttl_s, now + ttl_s))
+
+    def keep_alive(self, lease: int, now: float) -> bool:
+        if held := self.leases.get(lease):
+            held.expires_at = now + held.ttl_s
+        return held is not None
+
+    def renew_all(self, now: float) -> None:
+        """After the coordinator itself was away, nobody is to blame for a missed keep-alive."""
+        for lease in self.leases:
+            self.keep_alive(lease, now)
+
+    def revoke(self, lease: int) -> None:
+        if held := self.leases.get(lease):
+            self._publish([self._write(key, None, 0) for key in list(held.keys)])
+            del self.leases[lease]
+
+    def expire(self, now: float) -> float:
+        """Ends overdue leases, and says when the next is due."""
+        for lease in [lease for lease, held in self.leases.items() if held.expires_at <= now]:
+            self.revoke(lease)
+        return min((held.expires_at for held in self.leases.values()), default=math.inf)
+
+    def commit(self, txn: Txn) -> TxnResult:
+        succeeded = all(map(self._holds, txn.compares))
+        if succeeded:
+            if any(put.lease and put.lease not in self.leases for put in txn.puts):
+                raise Unreachable("requested lease not found")
+            if self._bytes + sum(_size(put.key, put.value) for put in txn.puts) > MAX_BYTES:
+                raise Unreachable(f"the coordinator holds its limit of {MAX_BYTES} bytes")
+            puts = [put for put in txn.puts if put.value is not None or put.key in self.entries]
+            self._publish([self._write(put.key, put.value, put.lease) for put in puts])
+        found = (
+            [entry for key, entry in self.entries.items() if key.startswith(txn.reads)] if txn.reads else []
+        )
+        return TxnResult(succeeded, self.revision, tuple(found))
+
+    def watch(self, prefix: str, after_revision: int, watcher: Watcher) -> bool:
+        """False when the history no longer reaches back that far."""
+        if not self.revision - len(self._history) <= after_revision <= self.revision:
+            return False
+        missed = [changes for changes in self._history if changes[0].modified > after_revision]
+        if backlog := [entry for changes in missed for entry in changes if entry.key.startswith(prefix)]:
+            watcher(backlog)
+        self._watchers[watcher] = prefix
+        return True
+
+    def unwatch(self, watcher: Watcher) -> None:
+        self._watchers.pop(watcher, None)
+
+    def _holds(self, compare: Compare) -> bool:
+        if compare.test == "none_created_after":
+            return not any(
+                entry.created > compare.revision and key.startswith(compare.key)
+                for key, entry in self.entries.items()
+            )
+        entry = self.entries.get(compare.key)
+        if entry is None:
+            return compare.revision == 0
+        return compare.revision == (entry.created if compare.test == "created_at" else entry.modified)
+
+    def _write(self, key: str, value: bytes | None, lease: int) -> Entry:
+        revision = self.revision + 1
+        old = self.entries.pop(key, None)
+        self._bytes += _size(key, value) - (_size(key, old.value) if old else 0)
+        if old_lease := self._lease_of.pop(key, 0):
+            del self.leases[old_lease].keys[key]
+        if value is None:
+            return Entry(key, None, 0, revision)
+        if lease:
+            self._lease_of[key] = lease
+            self.leases[lease].keys[key] = None
+        self.entries[key] = Entry(key, value, old.created if old else revision, revision)
+        return self.entries[key]
+
+    def _publish(self, changes: list[Entry]) -> None:
+        if not changes:
+            return
+        self.revision += 1
+        self._history.append(changes)
+        for watcher, prefix in list(self._watchers.items()):
+            if matching := [entry for entry in changes if entry.key.startswith(prefix)]:
+                watcher(matching)
+
+
+def _size(key: str, value: bytes | None) -> int:
+    return 0 if value is None else len(key) + len(value) + _ENTRY_OVERHEAD_BYTES

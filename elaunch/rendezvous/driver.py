@@ -1,0 +1,173 @@
+"""Runs the rules: it feeds them events and the time, and does the I/O that they ask for."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
+
+from elaunch.errors import ConfigError
+from elaunch.etcd.endpoints import Endpoint, is_loopback
+from elaunch.rendezvous.coordinators.contract import Coordinator, Txn, Unreachable
+from elaunch.rendezvous.peers import PeerError, Peers
+from elaunch.rendezvous.protocol.messages import (
+    RETRY_S,
+    Answer,
+    Answered,
+    Ask,
+    Changed,
+    Commit,
+    Finished,
+    Grant,
+    KeepAlive,
+    Message,
+    Question,
+    Replied,
+    Request,
+    Revoke,
+    Turn,
+    Unwatch,
+    Watch,
+)
+from elaunch.rendezvous.wire import WrongService
+
+_SNAPSHOT_TIMEOUT_S = 5.0
+_HOST_LINGER_S = 3.0
+
+
+def clock() -> float:
+    """Unlike time.monotonic it counts a suspended machine's sleep, during which leases run out too."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class Rules(Protocol):
+    def take(self, event: Message, now: float) -> None: ...
+
+    def answer(self, question: Question, now: float) -> Answer: ...
+
+    def advance(self, turn: Turn) -> None: ...
+
+
+class Driver:
+    """`perform` gets the commands that concern neither the coordinator nor the peers."""
+
+    def __init__(
+        self, rules: Rules, coordinator: Coordinator, peers: Peers, perform: Callable[[Message], None]
+    ) -> None:
+        self.turned_at = clock()
+        self._rules, self._coordinator, self._peers, self._perform = rules, coordinator, peers, perform
+        self._woken = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._watches: dict[str, asyncio.Task[None]] = {}
+        self._crash: BaseException | None = None
+        peers.offer("confirm", Question, self._confirm)
+
+    def post(self, event: Message) -> None:
+        self._rules.take(event, clock())
+        self.wake()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """The task ends with `run`, and its exception becomes that of `run`."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._task_ended)
+        return task
+
+    async def run(self) -> Finished:
+        """Closes the coordinator and the peers at the end."""
+        finished = None
+        try:
+            finished = await self._turn_until_finished()
+            return finished
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await self._peers.close()
+            await self._coordinator.close(_HOST_LINGER_S if finished and finished.verdict else 0)
+
+    async def _turn_until_finished(self) -> Finished:
+        while not self._crash:
+            self._woken.clear()
+            self.turned_at = clock()
+            turn = Turn(self.turned_at)
+            self._rules.advance(turn)
+            for command in turn.commands:
+                if isinstance(command, Finished):
+                    return command
+                self._dispatch(command)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None if turn.wake_at == math.inf else turn.wake_at - clock()):
+                    await self._woken.wait()
+        raise self._crash
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception():
+            self._crash = self._crash or task.exception()
+            self.wake()
+
+    def _dispatch(self, command: Message) -> None:
+        match command:
+            case Grant() | KeepAlive() | Revoke() | Commit():
+                self.start(self._request(command))
+            case Watch(prefix):
+                self._watches[prefix] = self.start(self._watch(command))
+            case Unwatch(watch):
+                self._watches.pop(watch.prefix).cancel()
+            case Ask():
+                self.start(self._ask(command))
+            case _:
+                self._perform(command)
+
+    async def _request(self, request: Request) -> None:
+        coordinator = self._coordinator
+        result: object = None
+        try:
+            match request:
+                case Grant(lease, ttl_s, timeout_s):
+                    await coordinator.grant(lease, ttl_s, timeout_s)
+                case KeepAlive(lease, timeout_s):
+                    result = await coordinator.keep_alive(lease, timeout_s)
+                case Revoke(lease, timeout_s):
+                    await coordinator.revoke(lease, timeout_s)
+                case Commit(txn, timeout_s):
+                    result = await coordinator.commit(txn, timeout_s)
+        except (Unreachable, ConfigError) as error:
+            self.post(Replied(request, error=str(error), misconfigured=isinstance(error, ConfigError)))
+        else:
+            self.post(Replied(request, result))
+
+    async def _watch(self, watch: Watch) -> None:
+        while True:
+            began_at = clock()
+            with contextlib.suppress(Unreachable, ConfigError):
+                snapshot = await self._coordinator.commit(Txn(reads=(watch.prefix,)), _SNAPSHOT_TIMEOUT_S)
+                self.post(Changed(watch, snapshot.entries, snapshot.revision))
+                async with contextlib.aclosing(
+                    self._coordinator.watch(watch.prefix, snapshot.revision)
+                ) as stream:
+                    async for changes in stream:
+                        self.post(Changed(watch, tuple(changes)))
+            await asyncio.sleep(began_at + RETRY_S - clock())
+
+    async def _ask(self, ask: Ask) -> None:
+        endpoint = Endpoint(ask.member.address, ask.member.peer_port)
+        answer: Answer | None = None
+        try:
+            answer = await self._peers.call(endpoint, "confirm", ask.question, Answer, ask.timeout_s)
+        except (ConnectionRefusedError, WrongService):
+            # Our own loopback says nothing about a node that published its own.
+            if not is_loopback(endpoint.host) or is_loopback(self._coordinator.local_address or ""):
+                answer = "gone"
+        except (OSError, PeerError):
+            pass
+        self.post(Answered(ask, answer))
+
+    async def _confirm(self, question: Question) -> Answer:
+        self.wake()
+        return self._rules.answer(question, clock())

@@ -1,0 +1,127 @@
+"""From a back end's name, an endpoint and its settings to all that a node needs to join."""
+
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from elaunch.auth import derive_key, load_secret, read_secret_file
+from elaunch.errors import ConfigError
+from elaunch.etcd.endpoints import Endpoint, parse_endpoint, parse_endpoints
+from elaunch.rendezvous.conf import Conf
+from elaunch.rendezvous.coordinators.contract import Coordinator
+from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator
+from elaunch.rendezvous.handler import RendezvousParameters
+from elaunch.rendezvous.protocol.records import Size
+from elaunch.rendezvous.protocol.settings import Settings
+
+BACKENDS = ("static", "c10d", "etcd", "etcd-v2")
+PASSWORD_VARIABLE = "ELAUNCH_ETCD_PASSWORD"
+UNNAMED_JOB = "none"
+MAX_NAME_LENGTH = 256
+
+_C10D_PORT = 29400
+_ETCD_PORT = 2379
+
+Opener = Callable[[Callable[[str], None]], Coordinator]
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    open_coordinator: Opener
+    ports: range
+    local_addr: str | None
+    secret: bytes | None = field(repr=False)
+
+
+def make_plan(params: RendezvousParameters) -> Plan:
+    conf, backend = Conf(params), params.backend.strip().lower()
+    size = Size(params.min_nodes, params.max_nodes, conf.whole("node_unit", 1) or 1)
+    node_rank = conf.whole("rank", 0)
+    _check_size(size, node_rank)
+    job_id, secret = params.run_id.strip(), load_secret(conf.text("token_file"))
+    name = conf.text("node_name") or socket.gethostname()
+    if max(len(job_id), len(name)) > MAX_NAME_LENGTH:
+        raise ConfigError(
+            f"--rdzv-id and --node-name take up to {MAX_NAME_LENGTH} characters. Choose a shorter one."
+        )
+    on_etcd = backend.startswith("etcd") and bool(params.endpoint.strip())
+    if on_etcd:
+        if not job_id:
+            raise ConfigError("a job on etcd needs a name that its nodes share. Give --rdzv-id.")
+        endpoints = parse_endpoints(params.endpoint, _ETCD_PORT)
+        where, opener = f"etcd at {','.join(map(str, endpoints))}", _etcd(endpoints, conf)
+    else:
+        endpoint = parse_endpoint(
+            params.endpoint, None if backend == "static" and params.endpoint else _C10D_PORT
+        )
+        is_host = conf.switch("is_host")
+        # No other node can mean to join such a job, so it must not meet another job by accident.
+        if size.max_nodes == 1 and (
+            backend == "static" or not (job_id and params.endpoint and endpoint.port)
+        ):
+            endpoint, is_host = Endpoint("127.0.0.1", 0), True
+            job_id, secret = job_id or os.urandom(4).hex(), secret or os.urandom(32)
+        elif not endpoint.port:
+            raise ConfigError(
+                "other nodes cannot find a coordinator on port 0. Give --rdzv-endpoint a fixed port."
+            )
+        elif is_host is None and backend == "static" and node_rank is not None:
+            is_host = node_rank == 0
+        job_id = job_id or UNNAMED_JOB
+        where, opener = f"the coordinator at {endpoint}", _embedded(endpoint, secret, is_host)
+    defaults = Settings(job_id, size, where)
+    settings = Settings(
+        job_id,
+        size,
+        where,
+        embedded=not on_etcd,
+        token_mark=derive_key(secret, "mark", job_id)[:3].hex() if secret else "",
+        name=name,
+        node_rank=node_rank,
+        prefix=conf.text("etcd_prefix") or defaults.prefix,
+        lease_ttl_s=conf.lease_ttl_s(defaults.lease_ttl_s),
+        join_timeout_s=conf.seconds("join_timeout", defaults.join_timeout_s),
+        quiet_window_s=conf.seconds("quiet_window", defaults.quiet_window_s),
+        last_call_timeout_s=conf.seconds("last_call_timeout", defaults.last_call_timeout_s),
+        takeover_delay_s=conf.seconds("takeover_delay", defaults.takeover_delay_s),
+        cool_down_s=conf.seconds("cool_down", defaults.cool_down_s),
+    )
+    return Plan(settings, opener, conf.ports(), params.local_addr, secret)
+
+
+def _check_size(size: Size, node_rank: int | None) -> None:
+    if not size.fit(size.max_nodes):
+        raise ConfigError(f"no size fits {size}. Widen --nnodes to hold a multiple of {size.unit}.")
+    if node_rank is not None and size.min_nodes == size.max_nodes <= node_rank:
+        raise ConfigError(
+            f"--node-rank is {node_rank}, but the job has {size.max_nodes} node(s). "
+            f"Give 0 to {size.max_nodes - 1}, or raise --nnodes."
+        )
+
+
+def _embedded(endpoint: Endpoint, secret: bytes | None, is_host: bool | None) -> Opener:
+    return lambda say: EmbeddedCoordinator(endpoint, secret, is_host, say)
+
+
+def _etcd(endpoints: list[Endpoint], conf: Conf) -> Opener:
+    from elaunch.etcd.gateway import Credentials  # urllib3 is slow to import, and only etcd needs it
+    from elaunch.rendezvous.coordinators.etcd import EtcdCoordinator
+
+    ca_cert, cert, key = (conf.text(name) for name in ("ca_cert", "ssl_cert", "ssl_cert_key"))
+    protocol = (conf.text("protocol") or ("https" if ca_cert or cert else "http")).lower()
+    if protocol not in ("http", "https"):
+        raise ConfigError(f"protocol in --rdzv-conf is {protocol!r}. Give http or https.")
+    user, password_file = conf.text("user"), conf.text("password_file")
+    password = (
+        read_secret_file(password_file, "password")
+        if password_file
+        else os.environ.get(PASSWORD_VARIABLE, "")
+    )
+    if user and not password:
+        raise ConfigError(
+            f"the etcd user {user} has no password. Set {PASSWORD_VARIABLE}, or password_file in --rdzv-conf."
+        )
+    credentials = Credentials(protocol == "https", ca_cert, cert, key, user, password)
+    return lambda _: EtcdCoordinator(endpoints, credentials)

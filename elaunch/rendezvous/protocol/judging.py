@@ -1,0 +1,158 @@
+"""Why a round ended, who pays for it, and whether the job goes on."""
+
+import itertools
+import signal
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from elaunch.rendezvous.protocol.records import (
+    Failure,
+    Job,
+    Ledger,
+    Member,
+    Node,
+    Report,
+    RoundEnd,
+    Strike,
+    Verdict,
+)
+
+QUICK_FAILURE_S = 10.0
+QUICK_FAILURES_BEFORE_BACKOFF = 5
+MAX_BACKOFF_S = 60.0
+STRIKES_BEFORE_COOL_DOWN = 3
+STRIKES_FORGOTTEN_AFTER_S = 600.0
+MAX_STRUCK_NODES = 256
+STOPPED_STATUS = 128 + signal.SIGTERM.value
+
+
+def likeliest_cause(failures: Iterable[Failure]) -> Failure | None:
+    """Clocks differ between nodes, so what a failure says counts before when it happened."""
+    return min(failures, key=lambda f: (not f.fatal, f.follower, f.timestamp, f.rank), default=None)
+
+
+def rank_ranges(ranks: Iterable[int]) -> str:
+    """[0, 1, 2, 5] as "0-2, 5"."""
+    runs = itertools.groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])
+    spans = ([rank for _, rank in run] for _, run in runs)
+    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+
+
+def name_nodes(nodes: Sequence[Member | Node]) -> str:
+    names = ", ".join(node.name for node in nodes[:3]) + f" and {len(nodes) - 3} more" * (len(nodes) > 3)
+    return f"node{'s' * (len(nodes) > 1)} {names}"
+
+
+def growing_cool_down_s(first_s: float, repeats: int) -> float:
+    return first_s * (1 << min(repeats, 6))
+
+
+def judge(job: Job, reporters: Sequence[Node], lost: Sequence[Member], cool_down_s: float) -> Job:
+    """The job after a round in which every member has reported or been lost. `job.clock_s` is now."""
+    reports = [node.report for node in reporters if node.report]
+    end = _round_end(job, reporters, reports, lost)
+    verdict = _verdict(job, end)
+    ledger = replace(
+        job.ledger, flapping=_strike(job.ledger.flapping, [m.name for m in lost], job, cool_down_s)
+    )
+    if verdict:
+        return replace(job, phase="done", ending=None, last_end=replace(end, charged=False), verdict=verdict)
+    if end.charged and end.failure:
+        ledger = _charge(job, ledger, end.failure, cool_down_s)
+    elif job.ending and job.ending.at_s - job.started_at_s >= QUICK_FAILURE_S:
+        ledger = replace(ledger, quick_failures=0)
+    return replace(job, phase="forming", ending=None, last_end=end, ledger=ledger)
+
+
+def _round_end(
+    job: Job, nodes: Sequence[Node], reports: Sequence[Report], lost: Sequence[Member]
+) -> RoundEnd:
+    assert job.ending
+    end = RoundEnd(job.round, job.ending.reason, job.ending.detail)
+    cause = likeliest_cause(report.failure for report in reports if report.failure)
+    if stop := next((node.alarm for node in nodes if node.alarm and node.alarm.reason == "stop"), None):
+        return RoundEnd(job.round, "stop", stop.detail)
+    if end.reason == "stop":
+        return end
+    if not (cause and cause.fatal):
+        # Workers crash when a peer goes, and that is nobody's failure.
+        if lost:
+            return RoundEnd(job.round, "lost", f"{name_nodes(lost)} stopped answering")
+        if fenced := [node for node in nodes if node.report and node.report.outcome == "fenced"]:
+            return RoundEnd(job.round, "lost", f"{name_nodes(fenced)} lost touch with the job")
+        if left := [n for n in nodes if n.leaving and n.report and n.report.outcome != "succeeded"]:
+            return RoundEnd(job.round, "leave", f"{name_nodes(left)} left")
+        if end.reason != "failure" or cause is None:
+            return end
+    return RoundEnd(
+        job.round,
+        "failure",
+        f"rank {cause.rank} on {cause.host} {cause.summary}",
+        charged=True,
+        failure=cause,
+        followed=rank_ranges(r for report in reports for r in report.failed_ranks if r != cause.rank),
+        stopped=rank_ranges(r for report in reports for r in report.stopped_ranks if r != cause.rank),
+    )
+
+
+def _verdict(job: Job, end: RoundEnd) -> Verdict | None:
+    if end.reason == "stop":
+        return Verdict("stopped", STOPPED_STATUS, end.detail)
+    if not end.charged or not end.failure:
+        return None
+    budget, status = job.budget, end.failure.status
+    if end.failure.fatal:
+        return Verdict("failed", status, "a restart cannot mend this")
+    if status in budget.fatal_exit_codes:
+        return Verdict("failed", status, f"{status} is in --fatal-exit-codes")
+    if job.restarts_left(job.clock_s):
+        return None
+    if not budget.max_restarts:
+        return Verdict("failed", status, "--max-restarts is 0")
+    within = "" if budget.window_s is None else f" within {budget.window_s:g} s"
+    return Verdict(
+        "failed", status, f"{budget.max_restarts} of {budget.max_restarts} restarts are spent{within}"
+    )
+
+
+def _charge(job: Job, ledger: Ledger, cause: Failure, cool_down_s: float) -> Ledger:
+    assert job.ending
+    now_s, window_s = job.clock_s, job.budget.window_s
+    quick, pause_s = ledger.quick_failures, 0.0
+    if job.ending.at_s - job.started_at_s >= QUICK_FAILURE_S:
+        quick = 0
+    elif cause.exitcode != -signal.SIGKILL:  # that comes from outside, and is no crash loop
+        quick += 1
+        if quick >= QUICK_FAILURES_BEFORE_BACKOFF:
+            pause_s = min(growing_cool_down_s(1, quick - QUICK_FAILURES_BEFORE_BACKOFF), MAX_BACKOFF_S)
+    # Blame counts only in a row: a failure that moves between nodes is the script's.
+    blamed = {
+        n: strike
+        for n, strike in ledger.blamed.items()
+        if n == cause.node or strike.count >= STRIKES_BEFORE_COOL_DOWN
+    }
+    return replace(
+        ledger,
+        restarts=ledger.restarts + 1,
+        charged_at_s=()
+        if window_s is None
+        else (*(s for s in ledger.charged_at_s if s > now_s - window_s), now_s),
+        quick_failures=quick,
+        not_before_s=now_s + pause_s,
+        blamed=_strike(blamed, [cause.node], job, cool_down_s),
+    )
+
+
+def _strike(
+    strikes: dict[str, Strike], keys: Iterable[str], job: Job, cool_down_s: float
+) -> dict[str, Strike]:
+    now_s = job.clock_s
+    strikes = {key: s for key, s in strikes.items() if s.out_until_s > now_s - STRIKES_FORGOTTEN_AFTER_S}
+    for key in dict.fromkeys(keys):
+        count = strikes.pop(key, Strike(0, 0)).count + 1
+        repeats = count - STRIKES_BEFORE_COOL_DOWN
+        strikes[key] = Strike(
+            count, now_s + (growing_cool_down_s(cool_down_s, repeats) if repeats >= 0 else 0)
+        )
+    return dict(list(strikes.items())[-MAX_STRUCK_NODES:])

@@ -1,0 +1,177 @@
+"""The commands that the rules give, the events that they take, and the turn that carries both and the time."""
+
+import math
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from elaunch.rendezvous.coordinators.contract import Entry, Txn
+from elaunch.rendezvous.protocol.records import Ending, Job, Member, Verdict
+
+RETRY_S = 0.25
+
+
+class Message(Struct, frozen=True):
+    pass
+
+
+class Grant(Message, frozen=True):
+    lease: int
+    ttl_s: int
+    timeout_s: float
+
+
+class KeepAlive(Message, frozen=True):
+    lease: int
+    timeout_s: float
+
+
+class Revoke(Message, frozen=True):
+    lease: int
+    timeout_s: float
+
+
+class Commit(Message, frozen=True):
+    txn: Txn
+    timeout_s: float
+
+
+Request = Grant | KeepAlive | Revoke | Commit
+
+
+class Replied(Message, frozen=True):
+    """Every request gets exactly one."""
+
+    request: Request
+    result: Any = None
+    error: str = ""
+    misconfigured: bool = False
+
+
+class Watch(Message, frozen=True):
+    """Send a snapshot of the prefix and then its changes, and start over after any break."""
+
+    prefix: str
+
+
+class Unwatch(Message, frozen=True):
+    watch: Watch
+
+
+class Changed(Message, frozen=True):
+    watch: Watch
+    entries: tuple[Entry, ...]
+    snapshot_at: int | None = None
+
+
+class Question(Message, frozen=True):
+    """Is `node` still in this round, and will it stay for `promise_s`?"""
+
+    node: str
+    run: int
+    round: int
+    promise_s: float
+
+
+Answer = Literal["running", "finished", "stopping", "gone"]  # the first two are promises
+
+
+class Ask(Message, frozen=True):
+    member: Member
+    question: Question
+    sent_at: float
+    timeout_s: float
+
+
+class Answered(Message, frozen=True):
+    ask: Ask
+    answer: Answer | None  # None: no answer in time
+
+
+class Prepare(Message, frozen=True):
+    """Reserve ports for the next round, and say so with `Prepared`."""
+
+    check_health: bool
+
+
+class Prepared(Message, frozen=True):
+    address: str
+    peer_port: int
+    master_port: int
+    store_port: int
+    hosts_coordinator: bool = False
+    healthy: bool = True
+
+
+class StartRound(Message, frozen=True):
+    job: Job
+    group_rank: int
+    restarts_left: int
+
+
+class StopRound(Message, frozen=True):
+    """Given again whenever the ending changes. Without one, kill at once."""
+
+    ending: Ending | None
+
+
+class JobChanged(Message, frozen=True):
+    job: Job
+
+
+class Say(Message, frozen=True):
+    text: str
+
+
+class Finished(Message, frozen=True):
+    """This node is done: with the job's verdict, with a problem of its own, or because it left."""
+
+    verdict: Verdict | None = None
+    problem: Literal["config", "timeout", "unreachable", "expired"] | None = None
+    why: str = ""
+
+
+class Turn:
+    """One pass of the rules. It gathers their commands, and the earliest time that they wait for."""
+
+    def __init__(self, now: float) -> None:
+        self.now = now
+        self.wake_at = math.inf
+        self.commands: list[Message] = []
+
+    def reached(self, time: float) -> bool:
+        if self.now < time:
+            self.wake_at = min(self.wake_at, time)
+        return self.now >= time
+
+    def do(self, command: Message) -> None:
+        self.commands.append(command)
+
+
+class Slot:
+    """At most one request in flight, with a pause after an error."""
+
+    def __init__(self) -> None:
+        self.request: Request | None = None
+        self.sent_at = -math.inf
+        self.error = ""
+        self._retry_at = -math.inf
+
+    def ready(self, turn: Turn) -> bool:
+        return self.request is None and turn.reached(self._retry_at)
+
+    def send(self, turn: Turn, request: Request) -> None:
+        self.request, self.sent_at = request, turn.now
+        turn.do(request)
+
+    def succeeded(self, reply: Replied) -> bool:
+        """Takes the reply if it is ours."""
+        if reply.request is not self.request:
+            return False
+        self.request, self.error = None, reply.error
+        if reply.error:
+            self.pause(self.sent_at)
+        return not reply.error
+
+    def pause(self, since: float) -> None:
+        self._retry_at = since + RETRY_S

@@ -1,0 +1,115 @@
+"""A node's lease, its record and its claim to a rank."""
+
+import math
+import random
+from typing import Any
+
+import msgspec
+
+from elaunch.rendezvous.coordinators.contract import Compare, Put, Txn, TxnResult
+from elaunch.rendezvous.protocol.messages import Commit, Grant, KeepAlive, Replied, Slot, Turn
+from elaunch.rendezvous.protocol.records import Node
+from elaunch.rendezvous.protocol.settings import Settings
+
+
+class Presence:
+    """Each write compares the record's last revision, so one that timed out cannot land after a later one."""
+
+    def __init__(self, settings: Settings, record: Node, rng: random.Random) -> None:
+        self.record = record
+        self.key = settings.keys.live + record.id
+        self.lease = 0
+        self.valid_until = -math.inf  # the coordinator cannot end the lease before this
+        self.created = 0  # the record's first revision; 0 while unregistered
+        self.rank_taken_since: float | None = None
+        self._copy: tuple[str, int] | None = None
+        self._settings, self._rng = settings, rng
+        self._rank_key = None if record.node_rank is None else f"{settings.keys.ranks}{record.node_rank}"
+        self._lease_slot, self._write_slot = Slot(), Slot()
+        self._renewed_at = -math.inf
+        self._modified = self._rank_modified = 0
+        self._changes = self._changes_sent = self._changes_stored = 0
+
+    @property
+    def error(self) -> str:
+        return self._lease_slot.error or self._write_slot.error
+
+    @property
+    def published(self) -> bool:
+        return bool(self.created) and self._changes_stored == self._changes
+
+    def update(self, **fields: Any) -> None:
+        before = self.record
+        self.note(**fields)
+        self._changes += self.record != before
+
+    def note(self, **fields: Any) -> None:
+        """A change that the lead can infer. It goes out with the next write, which saves one for each node."""
+        self.record = msgspec.structs.replace(self.record, **fields)
+
+    def keep(self, key: str, lease: int) -> None:
+        """Writes the record now, with a copy that outlasts this node."""
+        self._copy = (key, lease)
+        self._changes += 1
+
+    def stop_keeping(self) -> None:
+        self._copy = None
+
+    def take(self, reply: Replied, now: float) -> None:
+        if self._lease_slot.succeeded(reply):
+            if isinstance(reply.request, Grant):
+                self.lease = reply.request.lease
+            elif not reply.result:
+                self._lose_lease()
+                return
+            self._renewed_at = self._lease_slot.sent_at
+            self.valid_until = self._renewed_at + self._settings.lease_ttl_s
+        elif self._write_slot.succeeded(reply):
+            self._written(reply.result, now)
+
+    def advance(self, turn: Turn) -> None:
+        settings = self._settings
+        if self._lease_slot.ready(turn):
+            if not self.lease:
+                lease = self._rng.randrange(1, 2**63)
+                self._lease_slot.send(turn, Grant(lease, settings.lease_ttl_s, settings.write_timeout_s))
+            elif turn.reached(self._renewed_at + settings.keep_alive_every_s):
+                self._lease_slot.send(turn, KeepAlive(self.lease, settings.keep_alive_timeout_s))
+        if self.lease and self.record.address and not self.published and self._write_slot.ready(turn):
+            self._changes_sent = self._changes
+            self._write_slot.send(turn, Commit(self._write(), settings.write_timeout_s))
+
+    def _write(self) -> Txn:
+        value = msgspec.json.encode(self.record)
+        compares = [Compare(self.key, "modified_at", self._modified)]
+        puts = [Put(self.key, value, self.lease)]
+        reads = [self.key]
+        if self._rank_key and not self.created:
+            compares.append(Compare(self._rank_key, "modified_at", self._rank_modified))
+            puts.append(Put(self._rank_key, self.record.id.encode(), self.lease))
+            reads.append(self._rank_key)
+        if (
+            self._copy and self.created and not self._write_slot.error
+        ):  # the error may be that lease's absence
+            puts.append(Put(self._copy[0], value, self._copy[1]))
+        return Txn(tuple(compares), tuple(puts), tuple(reads))
+
+    def _written(self, result: TxnResult, now: float) -> None:
+        found = {entry.key: entry for entry in result.entries}
+        own, claim = found.get(self.key), found.get(self._rank_key or "")
+        if own is None and self.created:
+            self._lose_lease()
+            return
+        self._modified = own.modified if own else 0
+        claim_is_ours = claim is not None and claim.value == self.record.id.encode()
+        self._rank_modified = claim.modified if claim and claim_is_ours else 0
+        if claim and not claim_is_ours:
+            self.rank_taken_since = now if self.rank_taken_since is None else self.rank_taken_since
+            self._write_slot.pause(now)
+        elif own and result.succeeded:
+            self.created, self._changes_stored, self.rank_taken_since = own.created, self._changes_sent, None
+
+    def _lose_lease(self) -> None:
+        self.lease = self.created = self._modified = self._rank_modified = 0
+        self.valid_until = -math.inf
+        self._lease_slot, self._write_slot = Slot(), Slot()

@@ -1,0 +1,202 @@
+"""What agents store at the coordinator. New fields need defaults; any other change needs a new version."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+Phase = Literal["forming", "running", "ending", "done"]
+Reason = Literal["failure", "lost", "leave", "grow", "restart", "stop"]
+Outcome = Literal["succeeded", "failed", "stopped", "fenced"]
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Size(Struct, frozen=True, array_like=True):
+    """What every node of a job must agree on."""
+
+    min_nodes: int
+    max_nodes: int
+    unit: int = 1
+
+    def fit(self, nodes: int) -> int:
+        """The largest round that so many nodes can form, or 0."""
+        size = min(nodes, self.max_nodes) // self.unit * self.unit
+        return size if size >= self.min_nodes else 0
+
+    @property
+    def smallest(self) -> int:
+        return -(-self.min_nodes // self.unit) * self.unit
+
+    def __str__(self) -> str:
+        return f"--nnodes {self.min_nodes}:{self.max_nodes}" + f" --node-unit {self.unit}" * (self.unit > 1)
+
+
+class Budget(Record, frozen=True):
+    """Which failures a job survives. The node that starts a run sets it for all."""
+
+    max_restarts: int = 0
+    window_s: float | None = None
+    fatal_exit_codes: tuple[int, ...] = ()
+
+
+class Failure(Record, frozen=True):
+    """One worker's own failure."""
+
+    rank: int
+    local_rank: int
+    node: str
+    host: str
+    pid: int
+    exitcode: int  # negative: a signal
+    timestamp: float  # seconds since the epoch, on that node
+    summary: str  # completes "rank 3 on host …"
+    detail: str = ""  # a traceback, a stack or the tail of stderr
+    error_file: str = ""
+    follower: bool = False  # it only says that a peer went away
+    fatal: bool = False  # no restart can mend it
+    warm: bool = False
+
+    @property
+    def status(self) -> int:
+        return 128 - self.exitcode if self.exitcode < 0 else self.exitcode or 1
+
+
+class Report(Record, frozen=True):
+    """How a round ended on one node."""
+
+    outcome: Outcome
+    failure: Failure | None = None  # the likeliest cause among this node's
+    failed_ranks: tuple[int, ...] = ()
+    stopped_ranks: tuple[int, ...] = ()
+
+
+class Alarm(Record, frozen=True):
+    """A member's request to end the round."""
+
+    reason: Reason
+    detail: str
+
+
+class Node(Record, frozen=True):
+    """One agent, under its own lease."""
+
+    version: int
+    id: str
+    name: str
+    size: Size
+    workers: int
+    role: str
+    token_mark: str = ""
+    node_rank: int | None = None
+    hosts_coordinator: bool = False
+    address: str = ""
+    peer_port: int = 0
+    master_port: int = 0  # this and the next are on offer for the next round
+    store_port: int = 0
+    run: int | None = None
+    free: bool = False  # it has no workers, and no promise to keep
+    healthy: bool = True
+    resting: bool = False  # it failed a health check not long ago
+    leaving: bool = False
+    bridging: bool = False  # members without a key may be alive: it has promised one of them to stay
+    round: int = -1  # the round that the fields below speak of
+    alarm: Alarm | None = None
+    stop_calls: int | None = None  # the most calls of should_stop() that any of its workers has begun
+    report: Report | None = None
+
+
+class Member(Struct, frozen=True, array_like=True, gc=False):
+    """Every node gets the whole list, so it is kept short."""
+
+    id: str
+    name: str
+    address: str
+    peer_port: int
+    workers: int
+    role: str
+
+
+class Ending(Record, frozen=True):
+    reason: Reason
+    detail: str
+    at_s: float
+    polite: bool = False  # every worker is well, so scripts may finish a step and save
+    stop_at_call: int | None = None
+
+
+class RoundEnd(Record, frozen=True):
+    round: int
+    reason: Reason
+    detail: str
+    charged: bool = False
+    failure: Failure | None = None
+    followed: str = ""  # ranks, as "0-3, 7"
+    stopped: str = ""
+
+
+class Verdict(Record, frozen=True):
+    outcome: Literal["succeeded", "failed", "stopped"]
+    status: int
+    why: str = ""
+
+
+class Strike(Struct, frozen=True, array_like=True):
+    count: int
+    out_until_s: float
+
+
+class Ledger(Record, frozen=True):
+    restarts: int = 0
+    charged_at_s: tuple[float, ...] = ()  # only under a restart window
+    quick_failures: int = 0
+    not_before_s: float = 0.0
+    blamed: dict[str, Strike] = {}  # by node id
+    flapping: dict[str, Strike] = {}  # by node name, which outlasts an agent
+
+
+class Job(Record, frozen=True):
+    """The one record of a run's state, under the lease whose id is `run`.
+
+    Times are on the job's clock, which each writer carries forward by its own elapsed time.
+    """
+
+    version: int
+    run: int
+    size: Size
+    budget: Budget
+    token_mark: str = ""  # tells secrets apart, and is too short to stand in for one
+    replaces_run: int | None = None
+    serial: int = 0
+    clock_s: float = 0.0
+    phase: Phase = "forming"
+    round: int = -1
+    started_at_s: float = 0.0
+    members: tuple[Member, ...] = ()  # by group rank; while forming, those of the last round
+    master_port: int = 0
+    store_port: int = 0
+    ending: Ending | None = None
+    last_end: RoundEnd | None = None
+    ledger: Ledger = Ledger()
+    verdict: Verdict | None = None
+
+    def restarts_left(self, at_s: float) -> int:
+        window_s = self.budget.window_s
+        recent = (when_s for when_s in self.ledger.charged_at_s if when_s > at_s - (window_s or 0))
+        spent = self.ledger.restarts if window_s is None else len(list(recent))
+        return max(0, self.budget.max_restarts - spent)
+
+    def group_rank(self, node: str) -> int | None:
+        return next((rank for rank, member in enumerate(self.members) if member.id == node), None)
+
+
+class Lead(Record, frozen=True):
+    """The node that watches the others and writes the job record, under its own lease."""
+
+    version: int
+    node: str
+    run: int | None = None
+    joined: int = 0

@@ -1,0 +1,48 @@
+"""Who is in the next round, and at which rank."""
+
+from collections.abc import Iterable, Sequence
+
+from elaunch.rendezvous.protocol.records import Job, Node
+
+
+def sits_out_until_s(job: Job, node: Node, is_member: bool) -> float:
+    strikes = [job.ledger.blamed.get(node.id), None if is_member else job.ledger.flapping.get(node.name)]
+    return max((strike.out_until_s for strike in strikes if strike), default=0.0)
+
+
+def seat(job: Job, ready: Sequence[Node], at_s: float) -> list[Node]:
+    """The next round by group rank, or nothing when too few are ready. `ready` is in order of arrival."""
+    old_rank = {member.id: rank for rank, member in enumerate(job.members)}
+    doubtful = {
+        node.id for node in ready if node.resting or sits_out_until_s(job, node, node.id in old_rank) > at_s
+    }
+    size = job.size.fit(len(ready) - len(doubtful)) or job.size.fit(min(len(ready), job.size.smallest))
+    last = job.size.max_nodes
+
+    def preference(node: Node) -> tuple[bool, int, bool, int, bool]:
+        asked = node.node_rank
+        return (
+            node.id in doubtful,
+            old_rank.get(node.id, last),
+            asked is None and not node.hosts_coordinator,
+            asked or 0,
+            asked is None,
+        )
+
+    chosen = sorted(ready, key=preference)[:size]
+    seats: list[Node | None] = [None] * size
+    if job.size.min_nodes == job.size.max_nodes:
+        chosen = _give_seats(seats, ((node, node.node_rank) for node in chosen))
+    movers = iter(_give_seats(seats, ((node, old_rank.get(node.id)) for node in chosen)))
+    return [node or next(movers) for node in seats]
+
+
+def _give_seats(seats: list[Node | None], wishes: Iterable[tuple[Node, int | None]]) -> list[Node]:
+    """Returns the nodes that are left standing."""
+    standing = []
+    for node, rank in wishes:
+        if rank is not None and rank < len(seats) and seats[rank] is None:
+            seats[rank] = node
+        else:
+            standing.append(node)
+    return standing

@@ -1,0 +1,90 @@
+"""One node's settings, and the keys and timings that follow from them."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from urllib.parse import quote
+
+from elaunch.rendezvous.protocol.records import Budget, Size
+
+
+class Keys:
+    """Every node watches `shared`. Only the lead watches `nodes`, which keeps the traffic linear."""
+
+    def __init__(self, prefix: str, job_id: str) -> None:
+        self.root = f"{prefix.rstrip('/')}/{quote(job_id, safe='', errors='surrogateescape')}/"
+        self.shared = self.root + "shared/"
+        self.job = self.shared + "job"
+        self.lead = self.shared + "lead"
+        self.nodes = self.root + "nodes/"
+        self.live = self.nodes + "live/"  # by node id
+        self.kept = self.nodes + "kept/"  # by group rank: reports that must outlast their node
+        self.ranks = self.root + "ranks/"
+
+
+@dataclass(frozen=True)
+class Settings:
+    job_id: str
+    size: Size
+    coordinator: str  # as messages name it
+    embedded: bool = False
+    budget: Budget = Budget()  # noqa: RUF009 - it is frozen
+    token_mark: str = ""
+    name: str = ""
+    workers: int = 1
+    role: str = "default"
+    node_rank: int | None = None
+    prefix: str = "/elaunch"
+    lease_ttl_s: int = 5
+    join_timeout_s: float = 600.0
+    quiet_window_s: float = 2.0
+    last_call_timeout_s: float = 30.0
+    takeover_delay_s: float = 60.0
+    cool_down_s: float = 30.0
+    first_round: int = 0  # these two carry a job on across the rounds of another back end
+    restarts_spent: int = 0
+
+    @cached_property
+    def keys(self) -> Keys:
+        return Keys(self.prefix, self.job_id)
+
+    @property
+    def run_ttl_s(self) -> int:
+        """The job record outlasts every node that may still be waiting to get back to it."""
+        return math.ceil(min(max(self.takeover_delay_s, self.join_timeout_s), 86_400)) + 2 * self.lease_ttl_s
+
+    @property
+    def keep_alive_every_s(self) -> float:
+        return self.lease_ttl_s * 0.3
+
+    @property
+    def keep_alive_timeout_s(self) -> float:
+        """Short enough to try a second member of the cluster before workers must be killed."""
+        return self.lease_ttl_s * 0.25
+
+    @property
+    def write_timeout_s(self) -> float:
+        return self.lease_ttl_s * 0.6
+
+    @property
+    def fence_margin_s(self) -> float:
+        """Workers are killed this long before a lease or a promise can end."""
+        return self.lease_ttl_s * 0.1
+
+    @property
+    def ask_ahead_s(self) -> float:
+        """Confirmations are sought once the lease has less than this to run."""
+        return self.lease_ttl_s * 0.5
+
+    @property
+    def ask_every_s(self) -> float:
+        return self.lease_ttl_s * 0.15
+
+    @property
+    def promise_s(self) -> float:
+        return self.lease_ttl_s * 0.7
+
+    @property
+    def lease_lapse_s(self) -> float:
+        """After this long, the keys of a node that died are surely gone."""
+        return self.lease_ttl_s + 1.5

@@ -1,0 +1,116 @@
+"""Says what an idle node waits for, and gives up at the join time-out."""
+
+import math
+
+from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
+from elaunch.rendezvous.protocol.presence import Presence
+from elaunch.rendezvous.protocol.run import Run
+from elaunch.rendezvous.protocol.seating import sits_out_until_s
+from elaunch.rendezvous.protocol.settings import Settings
+
+_SILENT_FOR_S = 1.0
+_REPEAT_EVERY_S = 60.0
+
+
+class Waiting:
+    def __init__(self, settings: Settings, presence: Presence, run: Run) -> None:
+        self.what = ""
+        self._settings, self._presence, self._run = settings, presence, run
+        self._idle_since: float | None = None
+        self._stuck_since = -math.inf
+        self._said, self._said_at = "", -math.inf
+
+    def reset(self) -> None:
+        self._idle_since, self._said, self.what = None, "", ""
+
+    def advance(self, turn: Turn, job_ran_at: float) -> Finished | None:
+        """Called while the node has no workers. `job_ran_at` is when a peer last said that it has some."""
+        settings, presence, run = self._settings, self._presence, self._run
+        if self._idle_since is None:
+            self._idle_since = self._stuck_since = turn.now
+        if (
+            presence.rank_taken_since is not None
+            and turn.now >= presence.rank_taken_since + settings.lease_lapse_s
+        ):
+            return Finished(
+                problem="config",
+                why=f"another node of job {settings.job_id} has --node-rank {settings.node_rank}. "
+                "Give each node its own, or leave the flag out.",
+            )
+        error = presence.error or run.error
+        self.what, job_goes_on = (
+            (f"cannot reach {settings.coordinator} ({error})", False) if error else self._describe(turn)
+        )
+        if job_goes_on or self._stuck_since == math.inf:
+            self._stuck_since = math.inf if job_goes_on else turn.now
+        if turn.reached(max(self._stuck_since, job_ran_at) + settings.join_timeout_s):
+            return self._give_up(bool(error))
+        due_at = self._said_at + (_REPEAT_EVERY_S if self.what == self._said else _SILENT_FOR_S)
+        repeats_good_news = job_goes_on and self.what == self._said
+        if (
+            self.what
+            and not repeats_good_news
+            and turn.reached(max(due_at, self._idle_since + _SILENT_FOR_S))
+        ):
+            self._said, self._said_at = self.what, turn.now
+            turn.do(Say(f"waiting: {self.what}"))
+        return None
+
+    def _describe(self, turn: Turn) -> tuple[str, bool]:
+        """What we wait for, and whether the job needs no help meanwhile."""
+        settings, record, run = self._settings, self._presence.record, self._run
+        job, name = run.job, f"job {settings.job_id}"
+        running = job is not None and job.phase != "forming" and run.current
+        if self._presence.rank_taken_since is not None:
+            return f"--node-rank {settings.node_rank} is taken, perhaps by a node that just died", False
+        if not record.healthy:
+            return "this node fails its health check", running
+        if run.stale_verdict:
+            return f"the nodes of an earlier run of {name} have yet to leave", False
+        if job is None or not run.current:
+            return f"joining {name} at {settings.coordinator}", False
+        now_s = run.clock_s(turn.now)
+        if not running:
+            if not turn.reached(turn.now + job.ledger.not_before_s - now_s):
+                pause_s = job.ledger.not_before_s - job.clock_s
+                return (
+                    f"{job.ledger.quick_failures} rounds in a row failed at once, "
+                    f"so the next starts after {pause_s:.0f} s",
+                    True,
+                )
+            joined = max(1, run.lead.joined if run.lead else 0)
+            wanted = job.size.smallest if joined < job.size.smallest else f"up to {job.size.max_nodes}"
+            return f"{joined} of {wanted} nodes joined {name} at {settings.coordinator}", False
+        if record.round == job.round and record.run == job.run:
+            finished = (
+                job.phase == "running" and record.report is not None and record.report.outcome == "succeeded"
+            )
+            return f"the other nodes have yet to {'finish' if finished else 'stop'} round {job.round}", True
+        if run.nodes is not None and not {node.id for node in run.nodes} & {
+            member.id for member in job.members
+        }:
+            return (
+                f"the nodes of round {job.round} of {name} may be cut off and still running; "
+                f"taking over when they are known to be gone, or after {settings.takeover_delay_s:g} s",
+                True,
+            )
+        if record.resting or not turn.reached(turn.now + sits_out_until_s(job, record, False) - now_s):
+            return f"this node sits out a cool-down while {name} runs without it", True
+        return (
+            f"{name} is in round {job.round} on {len(job.members)} of up to {job.size.max_nodes} nodes; "
+            "this node is a spare",
+            True,
+        )
+
+    def _give_up(self, unreachable: bool) -> Finished:
+        settings = self._settings
+        if not unreachable:
+            remedy = (
+                "Start the missing nodes with the same id and endpoint, or raise join_timeout in --rdzv-conf."
+            )
+        elif settings.embedded and self._run.id is not None:
+            remedy = "Its host is gone. For a job that outlives any of its nodes, use --rdzv-backend etcd."
+        else:
+            remedy = "Check --rdzv-endpoint, and that the coordinator runs and no firewall is in the way."
+        why = f"gave up after {settings.join_timeout_s:g} s: {self.what}. {remedy}"
+        return Finished(problem="unreachable" if unreachable else "timeout", why=why)

@@ -1,0 +1,130 @@
+"""Runs a script or module as `python` would, and leaves the agent a record of how it ended.
+
+Usage: python bootstrap.py (SCRIPT | -m MODULE) [ARGUMENT...]
+
+It may run under another interpreter (3.7 or later) that lacks elaunch, and the script's folder may shadow any
+module. So it stands alone, and imports only what is built in or loaded already.
+"""
+
+from __future__ import annotations
+
+import builtins
+import faulthandler
+import marshal
+import os
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import TracebackType
+    from typing import Any
+
+STACK_SIGNAL = 41
+_FILE = __file__
+_MODULE = sys.modules[__name__]  # keeps our globals alive once the script is __main__
+
+
+def watch_for_faults(folder: str) -> None:
+    def appender(name: str) -> int:
+        return os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+
+    if not faulthandler.is_enabled():
+        faulthandler.enable(appender("fault"))
+    faulthandler.register(STACK_SIGNAL, appender("stacks"))
+
+
+def run_main(argv: list[str], folder: str) -> None:
+    """Returns or raises as the script does, so that the interpreter ends in its usual way."""
+    pid = os.getpid()
+    main = sys.modules["__main__"] = type(sys)("__main__")
+    main.__dict__.update(__builtins__=builtins, __annotations__={})
+    if hasattr(sys, "orig_argv"):
+        sys.orig_argv[:] = [sys.executable, *["-u"] * ("-u" in sys.orig_argv[:2]), *argv]
+    try:
+        _execute(argv, main.__dict__)
+    except BaseException as error:
+        trace = _without_our_frames(error.__traceback__)
+        if os.getpid() == pid:  # a forked child of the script ends here too
+            _record(error, trace, folder)
+        if not isinstance(error, SystemExit):
+            _show_later(trace)
+        raise
+
+
+def _execute(argv: list[str], namespace: dict[str, Any]) -> None:
+    if argv[0] == "-m":
+        sys.argv[:] = ["-m", *argv[2:]]
+        _put_first_on_path(os.getcwd())
+        _runpy()._run_module_as_main(argv[1])
+        return
+    sys.argv[:] = argv
+    path = os.path.join(os.getcwd(), argv[0])
+    if not argv[0].endswith(".py") and __import__("pkgutil").get_importer(path):  # a folder or a zip file
+        sys.path.insert(0, path)
+        _runpy()._run_module_as_main("__main__", alter_argv=False)
+        return
+    _put_first_on_path(os.path.dirname(os.path.realpath(path)))
+    with open(path, "rb") as file:
+        source = file.read()
+    loaders = sys.modules["_frozen_importlib_external"]
+    compiled = path.endswith(".pyc")
+    loader = loaders.SourcelessFileLoader if compiled else loaders.SourceFileLoader
+    namespace.update(__file__=path, __cached__=None, __loader__=loader("__main__", path))
+    exec(
+        marshal.loads(source[16:]) if compiled else compile(source, path, "exec", dont_inherit=True),
+        namespace,
+    )
+
+
+def _runpy() -> Any:
+    return __import__("runpy")
+
+
+def _put_first_on_path(folder: str) -> None:
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, folder)
+
+
+def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
+    while trace is not None and trace.tb_frame.f_code.co_filename == _FILE:
+        trace = trace.tb_next
+    return trace
+
+
+def _show_later(trace: TracebackType | None) -> None:
+    """The interpreter prints the exception and picks the exit status. We only hide our frames from its hook."""
+    hook = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+        sys.excepthook, sys.last_traceback = hook, trace
+        hook(kind, error.with_traceback(trace), trace)
+
+    sys.excepthook = show
+
+
+def _record(error: BaseException, trace: TracebackType | None, folder: str) -> None:
+    """Shutting down can take seconds, and peers may crash and exit first. The time here says who was first."""
+    failed_at, status, summary, detail = time.time(), 1, "", ""
+    try:
+        with open(os.path.join(folder, "crash"), "w", encoding="utf-8", errors="backslashreplace") as file:
+            if isinstance(error, SystemExit):
+                code = error.code
+                status = 0 if code is None else code & 0xFF if isinstance(code, int) else 1
+            else:
+                import traceback
+
+                summary = traceback.format_exception_only(type(error), error)[
+                    -1 if isinstance(error, SyntaxError) else 0
+                ]
+                detail = "".join(traceback.format_exception(type(error), error, trace))
+            file.write("\n".join([repr(failed_at), str(status), summary.strip().partition("\n")[0], detail]))
+    except Exception:
+        pass  # the script's own error matters more, and the agent falls back on stderr
+
+
+if __name__ == "__main__":
+    if sys.path and os.path.realpath(sys.path[0]) == os.path.dirname(os.path.realpath(_FILE)):
+        del sys.path[0]
+    watch_for_faults(os.environ["ELAUNCH_WORKER_DIR"])
+    run_main(sys.argv[1:], os.environ["ELAUNCH_WORKER_DIR"])

@@ -1,0 +1,12 @@
+"""The private folder through which one worker and its agent talk. The bootstrap spells these names itself."""
+
+VARIABLE = "ELAUNCH_WORKER_DIR"
+
+CRASH = "crash"  # three lines (time, exit code, summary), then a traceback
+FAULT = "fault"  # the Python stack at a fatal signal
+STACKS = "stacks"  # the Python stacks, appended at each STACK_SIGNAL
+STOP = "stop"  # two int64: calls of should_stop() begun, and the call from which it is true
+RESULT = "result"  # a function's pickled value
+RESULT_ERROR = "result-error"  # why there is none
+
+STACK_SIGNAL = 41  # SIGRTMIN + 7 with glibc

@@ -1,0 +1,29 @@
+import os
+import re
+import signal
+
+from tests.support.agents import ROOT, etcd_flags
+from tests.support.waiting import wait_until
+
+
+def test_two_nodes_on_etcd_resume_ddp_after_a_killed_worker(lab, etcd):
+    flags = ["--nnodes", 2, "--nproc_per_node", 2, "--max_restarts", 3, *etcd_flags(etcd)]
+    agents = [lab.start(*flags, ROOT / "examples/train_ddp.py", "--steps", 400) for _ in range(2)]
+
+    def output():
+        return "".join(agent.stdout for agent in agents)
+
+    wait_until((lab.folder / "checkpoint.pt").exists, lambda: f"a checkpoint from {agents}", 150)
+    os.kill(int(re.search(r"rank 3 \(pid (\d+)\)", output())[1]), signal.SIGKILL)
+
+    assert [agent.wait(150) for agent in agents] == [0, 0]
+    starts = [
+        (int(rank), int(step)) for rank, step in re.findall(r"rank (\d) .* starts at step (\d+)", output())
+    ]
+    assert sorted(rank for rank, step in starts if step == 0) == [0, 1, 2, 3]
+    assert sorted(rank for rank, step in starts if step >= 50) == [0, 1, 2, 3]
+    assert "step 400" in output()
+    for agent in agents:
+        assert re.search(
+            r"round 0 ended: rank 3 on \S+ was killed by SIGKILL; restarting \(2 of 3", agent.stderr
+        )
