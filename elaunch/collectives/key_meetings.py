@@ -5,7 +5,7 @@ import time
 import msgspec
 
 from elaunch.store import Store, StoreError, StoreTimeout
-from elaunch.store.base import to_timedelta
+from elaunch.store.base import to_seconds, to_timedelta
 from elaunch.store.requests import DONE, Meet, Reply, pack_int, unpack_int
 
 _FROM_ROOT = ("broadcast", "scatter")
@@ -28,7 +28,11 @@ class KeyMeetings:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def meet(self, request: Meet, timeout_s: float) -> Reply:
+    @property
+    def _timeout_s(self) -> float:
+        return to_seconds(self._store.timeout)
+
+    def _call(self, request: Meet, timeout_s: float) -> Reply:
         deadline = time.monotonic() + timeout_s
         self._await_earlier_use(request, deadline)
         own_value = b"" if request.collective in _FROM_ROOT else b"".join(request.values)

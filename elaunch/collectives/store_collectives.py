@@ -1,10 +1,9 @@
 """Collectives on small values, through a store."""
 
 import operator
-import string
 import threading
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 from elaunch.collectives.control import ControlCollectives
 from elaunch.collectives.key_meetings import KeyMeetings
@@ -13,6 +12,7 @@ from elaunch.errors import ConfigError
 from elaunch.store import Store, StoreError, StoreTimeout, connect
 from elaunch.store.base import DEFAULT_TIMEOUT, Timeout, Value, listed, to_bytes, to_key, to_seconds
 from elaunch.store.requests import Collective, Meet, pack_int, unpack_int
+from elaunch.store.tablestore import TableStore
 
 
 class StoreCollectives(ControlCollectives):
@@ -21,10 +21,10 @@ class StoreCollectives(ControlCollectives):
     def __init__(self, store: Store, rank: int, world_size: int) -> None:
         self.rank = check_rank(rank, world_size)
         self.world_size = int(world_size)
-        self._store = store
         self._used = _UsedKeys()
         place = store._meeting_place() if isinstance(store, Store) else None
-        self._call, self._prefix = place or (KeyMeetings(store).meet, "")
+        self._host: TableStore | KeyMeetings = place[0] if place else KeyMeetings(store)
+        self._prefix = place[1] if place else ""
 
     @classmethod
     def from_env(cls, timeout: Timeout = DEFAULT_TIMEOUT) -> Self:
@@ -33,60 +33,61 @@ class StoreCollectives(ControlCollectives):
         return cls(connect(timeout), rank, world_size)
 
     def barrier(self, key: str, timeout: Timeout | None = None, block: bool = True) -> None:
-        self._used.refuse_repeat(key)
-        self._meet(key, "barrier", [], timeout, waits=bool(block))
+        self._meet(key, "barrier", None, None, timeout, waits=bool(block))
 
     def broadcast_send(self, key: str, data: Value, timeout: Timeout | None = None) -> None:
-        self._used.refuse_repeat(key)
-        self._meet(key, "broadcast", [to_bytes(data)], timeout, is_root=True, waits=False)
+        self._meet(key, "broadcast", _one_value, data, timeout, is_root=True, waits=False)
 
     def broadcast_recv(self, key: str, timeout: Timeout | None = None) -> bytes:
-        self._used.refuse_repeat(key)
-        return self._meet(key, "broadcast", [], timeout)[0]
+        return self._meet(key, "broadcast", None, None, timeout)[0]
 
     def gather_send(self, key: str, data: Value, timeout: Timeout | None = None) -> None:
-        self._used.refuse_repeat(key)
-        self._meet(key, "gather", [to_bytes(data)], timeout, waits=False)
+        self._meet(key, "gather", _one_value, data, timeout, waits=False)
 
     def gather_recv(self, key: str, data: Value, timeout: Timeout | None = None) -> list[bytes]:
-        self._used.refuse_repeat(key)
-        return self._meet(key, "gather", [to_bytes(data)], timeout, is_root=True)
+        return self._meet(key, "gather", _one_value, data, timeout, is_root=True)
 
     def scatter_send(self, key: str, data: Sequence[Value], timeout: Timeout | None = None) -> bytes:
-        self._used.refuse_repeat(key)
-        if isinstance(data, str | bytes) or len(data) != self.world_size:
-            raise ConfigError(f"scatter_send needs a list of {self.world_size} values, one for each rank.")
-        shares = [to_bytes(share) for share in data]
-        self._meet(key, "scatter", shares, timeout, is_root=True, waits=False)
-        return shares[self.rank]
+        self._meet(key, "scatter", self._shares, data, timeout, is_root=True, waits=False)
+        return to_bytes(data[self.rank])
 
     def scatter_recv(self, key: str, timeout: Timeout | None = None) -> bytes:
-        self._used.refuse_repeat(key)
-        return self._meet(key, "scatter", [], timeout)[0]
+        return self._meet(key, "scatter", None, None, timeout)[0]
 
     def all_gather(self, key: str, data: Value, timeout: Timeout | None = None) -> list[bytes]:
-        self._used.refuse_repeat(key)
-        return self._meet(key, "all_gather", [to_bytes(data)], timeout)
+        return self._meet(key, "all_gather", _one_value, data, timeout)
 
     def all_sum(self, key: str, data: int, timeout: Timeout | None = None) -> int:
-        self._used.refuse_repeat(key)
-        return unpack_int(self._meet(key, "all_sum", [to_bytes(pack_int(operator.index(data)))], timeout)[0])
+        return unpack_int(self._meet(key, "all_sum", _one_integer, data, timeout)[0])
+
+    def _shares(self, data: Sequence[Value]) -> list[bytes]:
+        if isinstance(data, str | bytes) or len(data) != self.world_size:
+            raise ConfigError(f"scatter_send needs a list of {self.world_size} values, one for each rank.")
+        return [to_bytes(share) for share in data]
 
     def _meet(
         self,
         key: str,
         collective: Collective,
-        values: list[bytes],
+        encode: Callable[[Any], list[bytes]] | None,
+        data: object,
         timeout: Timeout | None,
         is_root: bool = False,
         waits: bool = True,
     ) -> list[bytes]:
-        timeout_s = to_seconds(self._store.timeout if timeout is None else timeout)
-        name = to_key(self._prefix + key)
-        self._used.claim(key)
-        reply = self._call(
-            Meet(name, collective, self.rank, self.world_size, is_root, waits, values), timeout_s
-        )
+        name = to_key(self._prefix + to_key(key)) if self._prefix else to_key(key)
+        try:
+            values = encode(data) if encode else []
+            timeout_s = self._host._timeout_s if timeout is None else to_seconds(timeout)
+        except Exception:
+            # A used key is the first complaint, and a call that is refused uses up no key.
+            if key in self._used:
+                raise _already_used(key) from None
+            raise
+        if not self._used.add(key):
+            raise _already_used(key)
+        request = Meet(name, collective, self.rank, self.world_size, is_root, waits, values)
+        reply = self._host._call(request, timeout_s)
         if reply.missing is None:
             return reply.values
         if collective in ("broadcast", "scatter"):
@@ -107,29 +108,38 @@ class _UsedKeys:
         self._others: set[str] = set()
         self._lock = threading.Lock()
 
-    def refuse_repeat(self, key: str) -> None:
-        stem, number = _split(to_key(key))
-        if key in self._others or number in self._runs.get(stem, ()):
-            raise _already_used(key)
+    def __contains__(self, key: str) -> bool:
+        stem, number = _split(key)
+        return key in self._others or number in self._runs.get(stem, ())
 
-    def claim(self, key: str) -> None:
+    def add(self, key: str) -> bool:
+        """False if the key was there already."""
         stem, number = _split(key)
         with self._lock:
             run = self._runs.get(stem) or range(number, number)
             if key in self._others or number in run:
-                raise _already_used(key)
+                return False
             if number == run.stop >= 0:
                 self._runs[stem] = range(run.start, number + 1)
             else:
                 self._others.add(key)
+            return True
 
 
 def _split(key: str) -> tuple[str, int]:
     """The key without its final number, and that number; -1 if it has none or pads it with zeros."""
-    stem = key.rstrip(string.digits)
+    stem = key.rstrip("0123456789")
     digits = key[len(stem) :]
     plain = digits == "0" or (0 < len(digits) < 19 and digits[0] != "0")
     return stem, int(digits) if plain else -1
+
+
+def _one_value(data: Value) -> list[bytes]:
+    return [to_bytes(data)]
+
+
+def _one_integer(data: int) -> list[bytes]:
+    return [to_bytes(pack_int(operator.index(data)))]
 
 
 def _already_used(key: str) -> StoreError:

@@ -3,14 +3,14 @@
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
 from elaunch.errors import ConfigError
 
 if TYPE_CHECKING:
-    from elaunch.store.requests import Meet, Reply
+    from elaunch.store.tablestore import TableStore
 
 Timeout = timedelta | float
 Value = str | bytes | bytearray | memoryview
@@ -114,8 +114,8 @@ class Store(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _meeting_place(self) -> "tuple[Callable[[Meet, float], Reply], str] | None":
-        """The call and key prefix for whole collectives, in a store that can run them itself."""
+    def _meeting_place(self) -> "tuple[TableStore, str] | None":
+        """The store beneath this one that runs whole collectives itself, if any, and our prefix in it."""
         return None
 
 

@@ -24,18 +24,20 @@ class Connection:
     """Raises OSError when it breaks, and is then of no further use."""
 
     def __init__(self, sock: socket.socket) -> None:
-        self.sock = sock
-        wire.tune(sock)
         self._readable = select.poll()
-        self._readable.register(sock, select.POLLIN)
+        self._use(sock)
 
-    def authenticate(self, key: bytes | None, endpoint: str, deadline: float) -> None:
-        magic, has_key, server_nonce = wire.GREETING.unpack(self._read(wire.GREETING.size, deadline))
+    def authenticate(self, key: bytes | None, endpoint: str, deadline: float, tcp_only: bool = False) -> None:
+        magic = bytes(self._read(len(wire.MAGIC), deadline))
         if magic != wire.MAGIC:
             raise ConfigError(
                 f"{endpoint} is not an elaunch store of this version. "
                 "Check the address, and install the same elaunch on every node."
             )
+        _, has_key, server_nonce, name = wire.GREETING.unpack(self._read(wire.GREETING.size, deadline, magic))
+        if not tcp_only and self._move_to_unix(name):
+            self.authenticate(key, endpoint, deadline, tcp_only=True)
+            return
         if has_key != bool(key):
             who = (
                 "has a secret and this process has none" if has_key else "has no secret and this process has"
@@ -53,7 +55,9 @@ class Connection:
     def call(self, frame: bytes, timeout_s: float) -> Reply:
         deadline = time.monotonic() + timeout_s
         self._write(frame, deadline + GRACE_S)
-        if not _ready(self._readable, deadline):
+        # Nearly every answer comes in the first poll, which needs no look at the clock.
+        first_wait_ms = 1000 if timeout_s > 1 else 0
+        if not self._readable.poll(first_wait_ms) and not _ready(self._readable, deadline):
             deadline = time.monotonic() + GRACE_S
             self._write(_GIVE_UP, deadline)
             if not _ready(self._readable, deadline):
@@ -67,6 +71,24 @@ class Connection:
                 raise ConnectionError("its answer is malformed")
             return _decode(memoryview(self._read(4 + size_bytes, deadline + GRACE_S, data))[4:])
         return _decode(data[4:])
+
+    def _use(self, sock: socket.socket) -> None:
+        self.sock = sock
+        wire.tune(sock)
+        self._readable.register(sock, select.POLLIN)
+
+    def _move_to_unix(self, name: bytes) -> bool:
+        """On the server's own host, a Unix socket costs the kernel half as much as TCP."""
+        if self.sock.getsockname()[0] != self.sock.getpeername()[0]:
+            return False
+        unix = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        if unix.connect_ex(wire.unix_address(name)):  # a tunnel to another host, or a full backlog
+            unix.close()
+            return False
+        self._readable.unregister(self.sock)
+        self.sock.close()
+        self._use(unix)
+        return True
 
     def _write(self, data: bytes, deadline: float) -> None:
         rest: bytes | memoryview = data

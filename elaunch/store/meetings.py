@@ -10,7 +10,7 @@ _FROM_ROOT = ("broadcast", "scatter")
 
 
 class _Meeting:
-    __slots__ = ("arrived", "error", "first", "gave_up", "root", "size_bytes", "waiting")
+    __slots__ = ("arrived", "data_bytes", "error", "first", "gave_up", "root", "size_bytes", "waiting")
 
     def __init__(self, first: Meet) -> None:
         self.first = first
@@ -19,17 +19,20 @@ class _Meeting:
         self.gave_up: set[int] = set()
         self.root: int | None = None
         self.error = ""
-        self.size_bytes = 0
+        self.data_bytes = 0
+        self.size_bytes = 0  # with the bookkeeping
 
     def disagreement(self, request: Meet) -> str:
-        first = self.first
+        first, intro = self.first, f"ranks disagree on key {request.key}"
         if (request.collective, request.world_size) != (first.collective, first.world_size):
             return (
-                f"rank {first.rank} called {first.collective} with world size {first.world_size}, "
+                f"{intro}: rank {first.rank} called {first.collective} with world size {first.world_size}, "
                 f"rank {request.rank} called {request.collective} with world size {request.world_size}"
             )
         if request.is_root and self.root not in (None, request.rank):
-            return f"ranks {self.root} and {request.rank} are both the root of the {first.collective}"
+            return (
+                f"{intro}: ranks {self.root} and {request.rank} are both the root of the {first.collective}"
+            )
         return ""
 
     def answer_waiting(self) -> None:
@@ -62,32 +65,33 @@ class Meetings:
         self._open: dict[str, list[_Meeting]] = {}
 
     def arrive(self, request: Meet, client: Client) -> Reply | None:
-        rank = request.rank
-        if rank >= request.world_size or len(request.values) != _value_count(request):
+        rank, values = request.rank, request.values
+        if rank >= request.world_size or len(values) != _value_count(request):
             raise StoreError(f"malformed {request.collective}")
-        size_bytes = (
-            sum(map(len, request.values)) + len(request.key) + ENTRY_BYTES * (1 + len(request.values))
-        )
+        data_bytes = sum(map(len, values)) if values else 0
+        size_bytes = data_bytes + len(request.key) + ENTRY_BYTES * (1 + len(values))
         self._budget.take(size_bytes)
         meeting = self._meeting_for(request)
         meeting.size_bytes += size_bytes
-        meeting.arrived[rank] = request.values
-        if meeting.error:
-            pass
-        elif problem := meeting.disagreement(request):
-            meeting.error = f"ranks disagree on key {request.key}: {problem}"
-        elif meeting.size_bytes > MAX_MESSAGE_BYTES:
-            # The running total also counts bookkeeping, which is no part of the answer.
-            total_bytes = sum(len(value) for values in meeting.arrived.values() for value in values)
-            if total_bytes > MAX_MESSAGE_BYTES:
-                meeting.error = str(too_large(f"the {request.collective}", total_bytes, MAX_MESSAGE_BYTES))
+        meeting.data_bytes += data_bytes
+        meeting.arrived[rank] = values
+        first = meeting.first
+        if (
+            request.is_root
+            or request.collective != first.collective
+            or request.world_size != first.world_size
+        ):
+            meeting.error = meeting.error or meeting.disagreement(request)
+        if meeting.data_bytes > MAX_MESSAGE_BYTES and not meeting.error:
+            meeting.error = str(too_large(f"the {request.collective}", meeting.data_bytes, MAX_MESSAGE_BYTES))
         if request.is_root:
             meeting.root = rank
         if request.waits:
             meeting.waiting[rank] = client
             client.withdraw = partial(self._withdraw, meeting, rank)
-        meeting.answer_waiting()
-        self._forget_if_over(meeting)
+        if len(meeting.arrived) >= first.world_size or meeting.root is not None or meeting.error:
+            meeting.answer_waiting()
+            self._forget_if_over(meeting)
         if request.waits:
             return None
         return Reply(error=meeting.error) if meeting.error else DONE

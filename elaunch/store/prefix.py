@@ -1,10 +1,10 @@
 """A name space inside another store."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 
 from elaunch.store.base import Store, Timeout, Value, to_key, to_keys
-from elaunch.store.requests import Meet, Reply
+from elaunch.store.tablestore import TableStore
 
 
 class PrefixStore(Store):
@@ -64,6 +64,6 @@ class PrefixStore(Store):
     def _keys(self, keys: Sequence[str]) -> list[str]:
         return [self._prefix + key for key in to_keys(keys)]
 
-    def _meeting_place(self) -> tuple[Callable[[Meet, float], Reply], str] | None:
+    def _meeting_place(self) -> tuple[TableStore, str] | None:
         place = self._store._meeting_place() if isinstance(self._store, Store) else None
         return place and (place[0], place[1] + self._prefix)

@@ -64,7 +64,9 @@ class StoreServer:
     """Takes over a listening socket and serves a fresh store on a daemon thread, until `close()`."""
 
     def __init__(self, listener: socket.socket, key: bytes | None) -> None:
-        self._listener = listener
+        self._unix_name = os.urandom(wire.NONCE_BYTES)
+        unix = socket.create_server(wire.unix_address(self._unix_name), family=socket.AF_UNIX, backlog=1024)
+        self._listeners = {sock.fileno(): sock for sock in (listener, unix)}
         self._key = key
         self._table = Table()
         self._connections: dict[int, _Connection] = {}
@@ -74,9 +76,9 @@ class StoreServer:
         self._pid = os.getpid()
         self._stop_reader, self._stop_writer = socket.socketpair()
         self._epoll = select.epoll()
-        listener.setblocking(False)
-        self._epoll.register(listener, select.EPOLLIN)
-        self._epoll.register(self._stop_reader, select.EPOLLIN)
+        for sock in (listener, unix, self._stop_reader):
+            sock.setblocking(False)
+            self._epoll.register(sock, select.EPOLLIN)
         self._thread = threading.Thread(target=self._run, name="elaunch-store", daemon=True)
         self._thread.start()
 
@@ -91,8 +93,10 @@ class StoreServer:
         try:
             self._serve()
         finally:
-            for sock in (self._listener, self._stop_reader, *(c.sock for c in self._connections.values())):
+            for sock in (*self._listeners.values(), self._stop_reader):
                 _hang_up(sock)
+            for connection in self._connections.values():
+                _hang_up(connection.sock)
             self._epoll.close()
             self._connections.clear()
             self._strangers.clear()
@@ -100,27 +104,28 @@ class StoreServer:
 
     def _serve(self) -> None:
         poll, connections = self._epoll.poll, self._connections
-        listener_fd, stop_fd = self._listener.fileno(), self._stop_reader.fileno()
+        stop_fd = self._stop_reader.fileno()
         while True:
             for fd, _ in poll(None if self._accept_resumes_at is None else _ACCEPT_PAUSE_S, 256):
                 if connection := connections.get(fd):
                     if not self._advance(connection):
                         self._drop(connection)
-                elif fd == listener_fd:
-                    self._accept()
+                elif listener := self._listeners.get(fd):
+                    self._accept(listener)
                 elif fd == stop_fd:
                     return
             if self._accept_resumes_at is not None and time.monotonic() >= self._accept_resumes_at:
                 self._accept_resumes_at = None
-                self._epoll.modify(listener_fd, select.EPOLLIN)
+                for fd in self._listeners:
+                    self._epoll.modify(fd, select.EPOLLIN)
 
-    def _accept(self) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         try:
-            sock, _ = self._listener.accept()
+            sock, _ = listener.accept()
         except OSError as error:
             if error.errno in _OUT_OF_RESOURCES:
                 # The listener stays readable, and would keep this thread spinning.
-                self._epoll.modify(self._listener, 0)
+                self._epoll.modify(listener, 0)
                 self._accept_resumes_at = time.monotonic() + _ACCEPT_PAUSE_S
             return
         try:
@@ -133,7 +138,7 @@ class StoreServer:
             self._drop(next(iter(self._strangers)))
         connection = self._connections[sock.fileno()] = _Connection(sock, self)
         self._strangers[connection] = None
-        connection.send(wire.GREETING.pack(wire.MAGIC, bool(self._key), connection.nonce))
+        connection.send(wire.GREETING.pack(wire.MAGIC, bool(self._key), connection.nonce, self._unix_name))
 
     def _advance(self, connection: _Connection) -> bool:
         """Does what the socket is ready for. False once the connection has ended or broken the protocol."""

@@ -1,7 +1,7 @@
 """The store's methods as requests to a table, wherever that table is."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from elaunch.store import requests
 from elaunch.store.base import (
@@ -67,5 +67,5 @@ class TableStore(Store):
             raise wait_timeout(timeout_s, [request.keys[index] for index in reply.missing])
         return reply.values
 
-    def _meeting_place(self) -> tuple[Callable[[requests.Meet, float], Reply], str]:
-        return self._call, ""
+    def _meeting_place(self) -> "tuple[TableStore, str]":
+        return self, ""

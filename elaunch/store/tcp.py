@@ -52,6 +52,7 @@ class TCPStore(TableStore):
     """
 
     _waits_for_server = True
+    _tcp_only = False  # as on another host than the server's
 
     def __init__(
         self,
@@ -176,7 +177,9 @@ class TCPStore(TableStore):
             # With no listener, TCP can connect a socket to itself, and would keep the server off its port.
             if self._closed or connection.sock.getsockname() == connection.sock.getpeername():
                 raise ConnectionRefusedError("nothing listens there")
-            connection.authenticate(self._key, str(Endpoint(self._host_name, self._port)), deadline)
+            connection.authenticate(
+                self._key, str(Endpoint(self._host_name, self._port)), deadline, self._tcp_only
+            )
         except BaseException:
             self._discard(connection)
             raise

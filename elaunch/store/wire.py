@@ -1,7 +1,8 @@
 """The store's protocol.
 
-The server greets with its version, whether it has a key, and a nonce. The client sends a nonce and its
-proof of the key; the server answers with its own proof. Then each message is a length and a msgpack record.
+The server greets with its version, whether it has a key, a nonce, and the name of its Unix socket, on which
+a client of the same host starts over. The client sends a nonce and its proof of the key; the server answers
+with its own proof. Then each message is a length and a msgpack record.
 """
 
 import hmac
@@ -15,7 +16,7 @@ from elaunch.store.base import MAX_MESSAGE_BYTES
 MAGIC = b"elaunch-store-1\n"
 NONCE_BYTES = 16
 PROOF_BYTES = 32
-GREETING = struct.Struct(f"!{len(MAGIC)}s?{NONCE_BYTES}s")
+GREETING = struct.Struct(f"!{len(MAGIC)}s?{NONCE_BYTES}s{NONCE_BYTES}s")
 HELLO = struct.Struct(f"!{len(MAGIC)}s{NONCE_BYTES}s{PROOF_BYTES}s")
 LENGTH = struct.Struct("!I")
 # A message's data, and the few bytes that msgpack puts before each of its values.
@@ -35,9 +36,16 @@ def proof(key: bytes | None, role: bytes, server_nonce: bytes, client_nonce: byt
     return hmac.digest(key or b"", MAGIC + role + server_nonce + client_nonce, "sha256")
 
 
+def unix_address(name: bytes) -> str:
+    # An abstract name: there is no file to clean up.
+    return f"\0elaunch-store-{name.hex()}"
+
+
 def tune(sock: socket.socket) -> None:
     """No delay for small messages; and a peer whose host has vanished is noticed in about a minute."""
     sock.setblocking(False)
+    if sock.family == socket.AF_UNIX:
+        return
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)

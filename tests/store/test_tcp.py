@@ -53,7 +53,9 @@ def server_process():
 def dial(port, authenticate=False):
     sock = socket.create_connection(("127.0.0.1", port), 60)
     if authenticate:
-        connection.Connection(sock).authenticate(KEY, "the test's server", time.monotonic() + 60)
+        connection.Connection(sock).authenticate(
+            KEY, "the test's server", time.monotonic() + 60, tcp_only=True
+        )
         sock.settimeout(60)
     return sock
 
@@ -153,6 +155,14 @@ def test_size_limits_refuse_the_call_and_keep_the_store(store):
         with pytest.raises(StoreError, match=r"the gather of .* over the limit of 64 MiB"):
             StoreCollectives(store, rank, 4).gather_send("foo", "x")
     assert store.list_keys() == ["big"]
+
+
+def test_a_client_stays_on_tcp_if_the_servers_unix_socket_is_out_of_reach(store, monkeypatch):
+    monkeypatch.setattr(wire, "unix_address", lambda name: f"\0elaunch-elsewhere-{name.hex()}")
+    with TCPStore("127.0.0.1", store.port, key=KEY) as remote:
+        remote.set("key", bytes(2**22))
+        assert store.get("key") == remote.get("key") == bytes(2**22)
+        assert [each._idle[0].sock.family for each in (store, remote)] == [socket.AF_UNIX, socket.AF_INET]
 
 
 def test_connections_wait_in_the_backlog_until_the_server_starts():
