@@ -6,6 +6,7 @@ CRASH = "crash"  # three lines (time, exit code, summary), then a traceback
 FAULT = "fault"  # the Python stack at a fatal signal
 STACKS = "stacks"  # the Python stacks, appended at each STACK_SIGNAL
 STOP = "stop"  # two int64: calls of should_stop() begun, and the call from which it is true
+PROGRESS = "progress"  # heartbeats and sections: see elaunch.worker.progress
 RESULT = "result"  # a function's pickled value
 RESULT_ERROR = "result-error"  # why there is none
 

@@ -1,0 +1,1 @@
+"""Finds hangs and stragglers, and takes the stacks that explain them."""

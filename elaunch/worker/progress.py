@@ -1,0 +1,96 @@
+"""`heartbeat()` and `section()`: numbers in a mapped file, which the agent can read whatever the worker is doing."""
+
+import contextlib
+import math
+import mmap
+import os
+import threading
+from collections.abc import Iterator
+from functools import cache
+from time import monotonic
+
+from elaunch.worker import folder
+
+# The file is an array of doubles, and then a name. Times are those of time.monotonic().
+BEATS = 0  # how many heartbeats there have been
+FIRST_BEAT_AT = 1
+SECTION_CHANGED_AT = 2  # when a section last began or ended
+SECTION_DUE_AT = 3  # 0 when no open section has a limit
+SECTION_TIMEOUT_S = 4
+RING = 5  # the time and step of each of the latest heartbeats
+RING_BEATS = 64
+NAME_OFFSET = 8 * (RING + 2 * RING_BEATS)
+NAME_BYTES = 64
+FILE_BYTES = NAME_OFFSET + NAME_BYTES
+
+_open_sections: list[tuple[float, float, str]] = []  # due time, time-out and name
+_sections_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _sections_lock
+    _sections_lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)  # another thread may hold it at the fork
+
+
+@cache
+def _cells() -> "memoryview[float] | None":
+    path = os.environ.get(folder.VARIABLE)
+    if not path or not os.path.isdir(path):
+        return None
+    with open(os.path.join(path, folder.PROGRESS), "a+b") as file:
+        os.posix_fallocate(file.fileno(), 0, FILE_BYTES)  # on a full disk, a hole would mean SIGBUS
+        return memoryview(mmap.mmap(file.fileno(), FILE_BYTES)).cast("d")
+
+
+def heartbeat(step: int | None = None) -> None:
+    """Tells the agent that this rank is making progress. From the first call on, its output no longer does.
+
+    Give every rank the same `step` numbers, and the job can name a rank that is steadily slower.
+    """
+    cells = _cells()
+    if cells is None:
+        return
+    now, beats = monotonic(), int(cells[BEATS])
+    slot = RING + 2 * (beats % RING_BEATS)
+    cells[slot] = now
+    cells[slot + 1] = math.nan if step is None else step
+    if not beats:
+        cells[FIRST_BEAT_AT] = now
+    cells[BEATS] = beats + 1
+
+
+@contextlib.contextmanager
+def section(name: str, timeout: float | None = None) -> Iterator[None]:
+    """A phase that may take `timeout` seconds in all, whatever --hang-timeout says. Taking longer fails the round.
+
+    `math.inf` lifts the limit. Without a timeout, the phase only counts as progress when it begins and ends.
+    """
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"the timeout of section {name!r} is {timeout!r}. Give seconds above 0, or None.")
+    cells = _cells()
+    if cells is None:
+        yield
+        return
+    limits = [] if timeout is None else [(monotonic() + timeout, float(timeout), str(name))]
+    with _sections_lock:
+        _open_sections.extend(limits)
+        _publish_sections(cells)
+    try:
+        yield
+    finally:
+        with _sections_lock:
+            for limit in limits:
+                _open_sections.remove(limit)
+            _publish_sections(cells)
+
+
+def _publish_sections(cells: "memoryview[float]") -> None:
+    """The agent needs only the one that is due first."""
+    due_at, timeout_s, name = min(_open_sections, default=(0.0, 0.0, ""))
+    cells[SECTION_CHANGED_AT] = monotonic()
+    cells.cast("B")[NAME_OFFSET:] = name.encode(errors="replace")[:NAME_BYTES].ljust(NAME_BYTES, b"\0")
+    cells[SECTION_TIMEOUT_S] = timeout_s
+    cells[SECTION_DUE_AT] = due_at
