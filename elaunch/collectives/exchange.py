@@ -26,6 +26,7 @@ _TEXT_CHARS = 2000
 _SLICE_S = 0.1  # for waits that the background thread cannot interrupt
 _LAST_DATA_S = 0.05  # a peer may die having sent all that this rank needs
 _TRACE_S = 1.0
+_EXIT_HEAD_START_S = 0.5
 _STORE_PATIENCE_S = 0.5
 
 
@@ -34,6 +35,7 @@ class Exchange:
         self.rank, self.world_size = mesh.rank, mesh.world_size
         self.distances = distances(self.world_size)
         self.progress = Progress(courier, mesh, self._send_owed)
+        self.supervised = False
         self._courier = courier
         self._mesh = mesh
         self._turn = threading.Lock()
@@ -208,6 +210,9 @@ class Exchange:
         error = problem.to_error(f"{self._name} failed")
         if self.progress.left and self.progress.cause is None:
             error = Cancelled(f"{self._name} failed: rank {self.rank} has closed the group", self.rank)
+        elif problem.left and self.supervised:
+            # A failing script leaves the group before it exits. The launcher must see that exit before ours.
+            time.sleep(_EXIT_HEAD_START_S)
         elif isinstance(error, Unavailable):
             with suppress(MeshClosed):
                 card = self._mesh.pinned(problem.rank)

@@ -4,6 +4,7 @@ import atexit
 import json
 import math
 import os
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -75,6 +76,9 @@ class Group:
         self._exchange = Exchange(courier, mesh)
         courier.start([self._producer, self._consumer, self._exchange.progress], self.abort)
         _open_groups.add(self)
+        if multiprocessing_util := sys.modules.get("multiprocessing.util"):
+            # Its forked children skip atexit, and would take their last messages with them.
+            multiprocessing_util.Finalize(None, _close_all_in_child, exitpriority=0)
 
     @classmethod
     def from_env(cls, timeout: Timeout = DEFAULT_TIMEOUT) -> Self:
@@ -83,7 +87,7 @@ class Group:
         store = connect(timeout)
         number = store.add(f"elaunch/groups-made/{rank}", 1)
         group = cls(PrefixStore(f"elaunch/groups/{number}", store), rank, world_size, timeout)
-        group._own_store = store
+        group._own_store, group._exchange.supervised = store, True
         return group
 
     @property
@@ -298,6 +302,11 @@ def _host_of(store: Any) -> str | None:
 def _close_all() -> None:
     for group in list(_open_groups):
         group.close()
+
+
+def _close_all_in_child() -> None:
+    if sys.modules["multiprocessing"].parent_process() is not None:
+        _close_all()
 
 
 atexit.register(_close_all)

@@ -42,7 +42,8 @@ class Progress:
 
     def leave(self) -> None:
         self.left = True
-        self.stop(Problem("Unavailable", f"rank {self._mesh.rank} has left the group", self._mesh.rank))
+        rank = self._mesh.rank
+        self.stop(Problem("Unavailable", f"rank {rank} has left the group", rank, left=True))
         if not self.running:
             self._tell_neighbours(Leaving())
 

@@ -17,6 +17,7 @@ class Problem(_Record):
     error: ErrorName
     text: str
     rank: int
+    left: bool = False  # the rank closed its group, so its process may still be ending
 
     def to_error(self, context: str) -> errors.GroupError:
         error: errors.GroupError = getattr(errors, self.error)(f"{context}: {self.text}", self.rank)

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -234,3 +236,22 @@ group.all_reduce(np.array(1))
         group.barrier()
         assert "after fork" in peer.stdout.readline()
         assert group.all_reduce(np.array(1)) == 2
+
+
+def test_children_of_multiprocessing_leave_in_order_without_closing():
+    code = """
+import multiprocessing, numpy as np
+from elaunch.collectives import Group, Unavailable
+from elaunch.store import TCPStore
+store = TCPStore("localhost", 0, is_master=True)
+child = multiprocessing.get_context("fork").Process(target=lambda: Group(store, 1, 2).broadcast(np.ones(2**20), 1))
+child.start()
+group = Group(store, 0, 2)
+assert group.broadcast(np.zeros(2**20), 1).all()
+try:
+    group.barrier()
+except Unavailable as error:
+    print(error)
+"""
+    output = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120)
+    assert output == "barrier failed: rank 1 has left the group\n"
