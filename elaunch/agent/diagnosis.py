@@ -42,7 +42,7 @@ class Diagnosis:
 
     def failure_of(self, worker: WorkerProcess, exitcode: int, summary: str, **fields: Any) -> Failure:
         node = self._node
-        values = {"timestamp": worker.exited_at, "warm": worker.warm} | fields
+        values: dict[str, Any] = {"timestamp": worker.exited_at, "warm": worker.warm} | fields
         return Failure(
             worker.rank,
             worker.local_rank,

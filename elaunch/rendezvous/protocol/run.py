@@ -169,6 +169,8 @@ class Run:
         seen_at, revision = self._first_sight
         if job.run == self._own_run or self._shared.modified(self._keys.job) != revision:
             return True
+        if job.group_rank(self._presence.record.id) is not None:
+            return True
         if self._nodes and self._nodes.revision:
             vouched = any(self._belongs(job).values())
         else:
