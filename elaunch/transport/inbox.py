@@ -1,11 +1,12 @@
 """The receiving end of one channel, for all peers."""
 
+import select
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import zmq
 
@@ -13,11 +14,13 @@ from elaunch.errors import ConfigError
 from elaunch.transport import security, wire
 from elaunch.transport.cards import tcp_endpoint, unix_endpoint
 from elaunch.transport.errors import MeshClosed, PeerLost
+from elaunch.transport.ring import RingReader
 from elaunch.transport.security import Socket
-from elaunch.transport.wire import ACK_BYTES, PREFIX, WINDOW_BYTES
+from elaunch.transport.wire import ACK_BYTES, PREFIX
 
 _BODY = PREFIX.size
 _RCVTIMEO = int(zmq.RCVTIMEO)
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _MAX_WAIT_MS = 2**31 - 1
 _MAX_DRAIN_S = 0.25
 
@@ -31,8 +34,12 @@ class Message(NamedTuple):
 @dataclass(slots=True)
 class _Source:
     rank: int
-    ring: memoryview | None
+    ring: RingReader | None
     acknowledged: int = 0
+
+
+# A frame and the one that follows it, or a source that has a message in its ring.
+_Arrival = tuple[bytes, memoryview | None] | _Source
 
 
 def listen(
@@ -70,7 +77,7 @@ class Inbox:
         self,
         socket: Socket,
         greet: Callable[[bytes], int | None],
-        take_ring: Callable[[int], memoryview | None],
+        take_ring: Callable[[int], RingReader | None],
         acknowledge: Callable[[int, int], None],
     ) -> None:
         self._socket = socket
@@ -82,9 +89,13 @@ class Inbox:
         self._sources: dict[int, _Source] = {}
         self._reported: set[int] = set()
         self._losses: deque[PeerLost] = deque()
-        self._backlog: deque[tuple[bytes, memoryview | None] | PeerLost] = deque()
+        self._backlog: deque[_Arrival | PeerLost] = deque()
         self._due: tuple[int, int] | None = None  # to acknowledge once the caller is done with the data
         self._closed = False
+        self._epoll: select.epoll | None = None  # once there is a ring to wait on beside the socket
+        self._pipes: dict[int, _Source] = {}
+        self._turns: deque[_Source] = deque()
+        self._socket_stirred = True  # its descriptor signals changes only, so it must be read until empty
 
         endpoint = f"inproc://inbox-{id(self)}"
         socket.bind(endpoint)
@@ -104,50 +115,92 @@ class Inbox:
         self.wake()
 
     def receive(self, timeout_s: float | None) -> Message | PeerLost | None:
-        wait_ms = -1 if timeout_s is None else min(max(int(timeout_s * 1000 + 0.999), 0), _MAX_WAIT_MS)
+        wait_ms = -1 if timeout_s is None else int(min(max(timeout_s * 1000 + 0.999, 0), _MAX_WAIT_MS))
         with self._lock:
             if self._closed:
                 raise MeshClosed("the links are closed")
             if self._due is not None:
                 self._acknowledge(*self._due)
                 self._due = None
-            while (item := self._backlog.popleft() if self._backlog else self._read(wait_ms)) is not None:
-                if isinstance(item, PeerLost):
-                    if self._retire(item.rank):
-                        return item
-                    continue
-                frame, framed = item
-                link_id, end, size, kind = PREFIX.unpack_from(frame)
-                source = self._sources.get(link_id)
-                if kind <= wire.SHARED and source is not None:
-                    if end - source.acknowledged >= ACK_BYTES:
-                        source.acknowledged = end
-                        self._due = (source.rank, end)
-                    if kind == wire.INLINE:
-                        stop = _BODY + size
-                        return Message(source.rank, frame[stop:], memoryview(frame)[_BODY:stop])
-                    if kind == wire.SHARED and source.ring is not None:
-                        start = (end - wire.padded(size)) % WINDOW_BYTES
-                        return Message(source.rank, frame[_BODY:], source.ring[start : start + size])
-                    if framed is not None and len(framed) == size:
-                        return Message(source.rank, frame[_BODY:], framed)
-                elif kind == wire.HELLO:
-                    rank, ring = self._greet(frame[_BODY:]), self._take_ring(link_id)
-                    if rank is not None and rank not in self._reported:
-                        self._sources[link_id] = _Source(rank, ring)
-                elif kind == wire.END and source is not None:
-                    self._backlog.appendleft(PeerLost(source.rank, "it has shut down", orderly=True))
-                elif kind == wire.WAKE:
+            while (item := self._backlog.popleft() if self._backlog else self._next(wait_ms)) is not None:
+                if isinstance(item, _Source):
+                    found = self._open_record(item)
+                elif isinstance(item, PeerLost):
+                    found = self._retire(item)
+                elif item[0][wire.KIND_OFFSET] != wire.WAKE:
+                    found = self._open_frame(*item)
+                else:
                     self._rung = False
                     if self._closed:
                         raise MeshClosed("the links are closed")
                     if self._losses:
                         self._queue_losses()
-                    # The ring may have been for a loss and a `wake` at once, so return in any case.
-                    return None
+                    return None  # the bell may have been for a loss and a `wake` at once
+                if found is not None:
+                    return found
             return None
 
-    def _read(self, wait_ms: int) -> tuple[bytes, memoryview | None] | None:
+    def _open_record(self, source: _Source) -> Message | PeerLost | None:
+        if (ring := source.ring) is None:  # retired
+            return None
+        if (record := ring.read()) is None:
+            return self._retire(PeerLost(source.rank, "it has shut down", orderly=True))
+        self._advance(source, ring.position)
+        return Message(source.rank, *record)
+
+    def _open_frame(self, frame: bytes, framed: memoryview | None) -> Message | PeerLost | None:
+        link_id, end, size, kind = PREFIX.unpack_from(frame)
+        if (source := self._sources.get(link_id)) is None:
+            return None
+        if kind == wire.END:
+            return self._retire(PeerLost(source.rank, "it has shut down", orderly=True))
+        self._advance(source, end)
+        if kind == wire.INLINE:
+            return Message(source.rank, frame[_BODY + size :], memoryview(frame)[_BODY : _BODY + size])
+        return Message(source.rank, frame[_BODY:], framed) if framed and len(framed) == size else None
+
+    def _advance(self, source: _Source, position: int) -> None:
+        if position - source.acknowledged >= ACK_BYTES:
+            source.acknowledged = position
+            self._due = (source.rank, position)
+
+    def _next(self, wait_ms: int) -> _Arrival | None:
+        if self._turns:
+            return self._turns.popleft()
+        started = time.monotonic()
+        left_ms = wait_ms
+        while True:
+            if self._epoll is None:
+                if (item := self._read_socket(left_ms)) is None:
+                    return None
+            else:
+                item = self._poll(self._epoll, left_ms)
+            if item is not None:
+                if item[0][wire.KIND_OFFSET] != wire.HELLO:
+                    return item
+                self._admit(item[0])
+            elif self._turns:
+                return self._turns.popleft()
+            elif left_ms == 0:
+                return None
+            if wait_ms > 0:
+                left_ms = max(wait_ms - int((time.monotonic() - started) * 1000), 0)
+
+    def _poll(self, epoll: "select.epoll", wait_ms: int) -> tuple[bytes, memoryview | None] | None:
+        """Counts what has come to the rings, and reads the socket if it has something."""
+        wait_s = 0 if self._socket_stirred or self._turns else None if wait_ms < 0 else wait_ms / 1000
+        for fd, _ in epoll.poll(wait_s, len(self._pipes) + 1):
+            if (source := self._pipes.get(fd)) is not None and source.ring is not None:
+                self._turns += [source] * source.ring.take_count()
+            else:
+                self._socket_stirred = True
+        if self._socket_stirred:
+            if cast(int, self._socket.get(_EVENTS)) & _POLLIN:
+                return self._read_socket(0)
+            self._socket_stirred = False
+        return None
+
+    def _read_socket(self, wait_ms: int) -> tuple[bytes, memoryview | None] | None:
         socket = self._socket
         if wait_ms != self._wait_ms:
             socket.set(_RCVTIMEO, wait_ms)
@@ -161,26 +214,53 @@ class Inbox:
             return frame, socket.recv(copy=False).buffer.toreadonly()
         return frame, None
 
+    def _admit(self, hello: bytes) -> None:
+        link_id = PREFIX.unpack_from(hello)[0]
+        rank, ring = self._greet(hello[_BODY:]), self._take_ring(link_id)
+        if rank is None or rank in self._reported:
+            if ring is not None:
+                ring.close()
+            return
+        self._sources[link_id] = source = _Source(rank, ring)
+        if ring is not None:
+            if self._epoll is None:
+                self._epoll = select.epoll()
+                self._epoll.register(self._socket.fileno(), select.EPOLLIN)
+            self._pipes[ring.pipe_fd] = source
+            self._epoll.register(ring.pipe_fd, select.EPOLLIN)
+
     def _queue_losses(self) -> None:
         """Puts losses behind what has already arrived, which may be the peer's last words."""
         losses = [self._losses.popleft() for _ in range(len(self._losses))]
         deadline = time.monotonic() + _MAX_DRAIN_S
-        while time.monotonic() < deadline and (item := self._read(0)) is not None:
+        while time.monotonic() < deadline and (item := self._next(0)) is not None:
             self._backlog.append(item)
         self._backlog.extend(losses)
 
-    def _retire(self, rank: int) -> bool:
-        if rank in self._reported:
-            return False
-        self._reported.add(rank)
-        self._sources = {link: source for link, source in self._sources.items() if source.rank != rank}
-        return True
+    def _retire(self, loss: PeerLost) -> PeerLost | None:
+        if loss.rank in self._reported:
+            return None
+        self._reported.add(loss.rank)
+        for link_id in [link_id for link_id, source in self._sources.items() if source.rank == loss.rank]:
+            self._forget(link_id)
+        return loss
+
+    def _forget(self, link_id: int) -> None:
+        source = self._sources.pop(link_id)
+        ring, source.ring = source.ring, None
+        if ring is not None and self._epoll is not None:
+            self._epoll.unregister(ring.pipe_fd)
+            del self._pipes[ring.pipe_fd]
+            ring.close()
 
     def close(self) -> None:
         self._closed = True
         self.wake()
         with self._lock, self._bell_lock:
+            for link_id in list(self._sources):
+                self._forget(link_id)
+            if self._epoll is not None:
+                self._epoll.close()
             self._bell.close(0)
             self._socket.close(0)
-            self._sources.clear()
             self._backlog.clear()

@@ -1,6 +1,6 @@
 """The sending end of one channel to one peer."""
 
-import os
+import contextlib
 import secrets
 import sys
 import threading
@@ -8,16 +8,17 @@ from collections.abc import Callable
 
 import zmq
 
-from elaunch.transport import ring, security, wire
+from elaunch.transport import security, wire
 from elaunch.transport.cards import Card, unix_endpoint
+from elaunch.transport.ring import RingWriter
 from elaunch.transport.security import Socket
-from elaunch.transport.wire import MESSAGE_COST_BYTES, PREFIX, SMALL_BYTES, WINDOW_BYTES, Buffer
+from elaunch.transport.wire import PREFIX, SMALL_BYTES, WINDOW_BYTES, Buffer, cost_of
 
 ESTABLISHED = zmq.EVENT_HANDSHAKE_SUCCEEDED
 REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
-_LARGEST_COST = wire.CHUNK_BYTES + wire.MAX_HEADER_BYTES + MESSAGE_COST_BYTES
+_LARGEST_COST = cost_of(wire.CHUNK_BYTES, wire.MAX_HEADER_BYTES)
 _SLOWEST_BYTES_PER_S = 4 << 20
 _HANDSHAKE_LINGER_S = 5.0
 # The base class's method: pyzmq's wrapper around it only serves draft socket types.
@@ -43,9 +44,10 @@ class Link:
         self._room = threading.Condition(self._lock)
         self._position = self._acknowledged = 0
         self._failure: Callable[[], Exception] | None = None
-        self._ring_fd, self._ring = -1, None
+        self._ring: RingWriter | None = None
         if heartbeat_s is None and own.shares_processes(peer):
-            self._ring_fd, self._ring = ring.create(self._id, peer.pid) or (-1, None)
+            with contextlib.suppress(OSError):  # the socket serves instead
+                self._ring = RingWriter(self._id, peer.pid)
 
         self._socket = socket = context.socket(zmq.PUSH)
         socket.sndhwm = 0  # the window bounds the queue
@@ -63,7 +65,8 @@ class Link:
         if peer.encrypted and not nearby:
             security.present_curve(socket, key, peer.incarnation)
         else:
-            security.present_ticket(socket, key, peer.incarnation, self._id, own.pid, self._ring_fd)
+            fds = (self._ring.memory_fd, self._ring.pipe_fd) if self._ring else (-1, -1)
+            security.present_ticket(socket, key, peer.incarnation, self._id, own.pid, fds)
         self.monitor = socket.get_monitor_socket(ESTABLISHED | REFUSED | _BROKEN, f"inproc://link-{self._id}")
         socket.connect(unix_endpoint(peer.incarnation, channel) if nearby else peer.tcp_endpoint(channel))
 
@@ -76,7 +79,7 @@ class Link:
     def send(self, header: bytes, data: Buffer, timeout_s: float | None) -> bool:
         """False if the window stayed full for `timeout_s`."""
         size = len(data)
-        cost = (size + len(header) + MESSAGE_COST_BYTES + 63) & ~63
+        cost = cost_of(size, len(header))
         with self._lock:
             # Room for twice the cost covers what wrapping around the ring may skip.
             full = self._position + 2 * cost - self._acknowledged > WINDOW_BYTES
@@ -84,18 +87,15 @@ class Link:
                 return False
             if self._failure is not None:
                 raise self._failure()
+            if self._ring is not None:
+                self._position = self._ring.write(self._position, header, data, cost)
+                self._ring.ring()
+                return True
             self._position = end = self._position + cost
             if size <= SMALL_BYTES:
                 self._put(b"".join((PREFIX.pack(self._id, end, size, wire.INLINE), data, header)))
-            elif self._ring is None:
-                self._put_pair(PREFIX.pack(self._id, end, size, wire.FRAMED) + header, data)
             else:
-                span = wire.padded(size)
-                if 0 < end % WINDOW_BYTES < span:
-                    self._position = end = end - end % WINDOW_BYTES + span
-                start = (end - span) % WINDOW_BYTES
-                self._ring[start : start + size] = data
-                self._put(PREFIX.pack(self._id, end, size, wire.SHARED) + header)
+                self._put_pair(PREFIX.pack(self._id, end, size, wire.FRAMED) + header, data)
         return True
 
     def wait_for_room(self, timeout_s: float | None) -> bool:
@@ -125,25 +125,32 @@ class Link:
             self._acknowledged = position
             self._room.notify_all()
 
-    def close(self, failure: Callable[[], Exception], flush: bool = False) -> None:
-        """Makes every send raise `failure()`. Only the thread that reads `monitor` may call this."""
+    def close(self, failure: Callable[[], Exception], flush: bool = False, end: bool = False) -> None:
+        """Makes every send raise `failure()`. Only the thread that reads `monitor` may call this.
+
+        `flush` lets what was sent arrive, and `end` tells the peer that nothing follows it.
+        """
         with self._lock:
             if self._failure is not None:
                 return
             self._failure = failure
             self._room.notify_all()
+            if end and self._ring is not None:
+                self._ring.write_end(self._position)
+                self._ring.ring()
+            elif end:
+                self._put(PREFIX.pack(self._id, 0, 0, wire.END))
             linger_s = 0.5 if self.established else _HANDSHAKE_LINGER_S
             linger_s += (self._position - self._acknowledged) / _SLOWEST_BYTES_PER_S
             self._socket.disable_monitor()  # first: ZeroMQ would block on an event that nobody can receive
             self.monitor.close(0)
             self._socket.close(int(linger_s * 1000) if flush else 0)
-            self._ring = None
 
     def release_ring(self) -> None:
-        """Call once the peer has mapped the ring, or never will."""
-        fd, self._ring_fd = self._ring_fd, -1
-        if fd >= 0:
-            os.close(fd)
+        """Call it after `close`, once the peer has opened the ring or never will."""
+        ring, self._ring = self._ring, None
+        if ring is not None:
+            ring.close()
 
     def next_event(self) -> int:
         return int.from_bytes(self.monitor.recv_multipart()[0][:2], sys.byteorder)

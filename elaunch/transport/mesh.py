@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING
 import zmq
 
 from elaunch.errors import ConfigError
-from elaunch.transport import ring
 from elaunch.transport.cards import Card, check_reachable, host_identity, local_address
 from elaunch.transport.errors import ForkedError, MeshClosed, PeerLost
 from elaunch.transport.inbox import Inbox, Message, listen
 from elaunch.transport.link import ESTABLISHED, Link
 from elaunch.transport.options import LinkOptions
 from elaunch.transport.peers import Peers
+from elaunch.transport.ring import RingReader
 from elaunch.transport.security import Gate, Socket
 from elaunch.transport.watch import Watch
 from elaunch.transport.wire import CHUNK_BYTES, MAX_HEADER_BYTES, Buffer
@@ -28,7 +28,7 @@ from elaunch.transport.wire import CHUNK_BYTES, MAX_HEADER_BYTES, Buffer
 if TYPE_CHECKING:
     from elaunch.store import Store
 
-_DESCRIPTORS_PER_LINK = 8
+_DESCRIPTORS_PER_LINK = 12
 _open_meshes: set["Mesh"] = set()
 
 
@@ -74,7 +74,7 @@ class Mesh:
         self._key = key or b""
         self._refusal: Callable[[], Exception] | None = None
         self._closing = threading.Lock()
-        self._rings: dict[int, memoryview] = {}  # mapped by the gate, until their inbox takes them
+        self._rings: dict[int, RingReader] = {}  # opened by the gate, until their inbox takes them
         self._links: dict[tuple[int, int], Link] = {}
         address = address or local_address()
         incarnation = secrets.randbits(63)
@@ -229,15 +229,18 @@ class Mesh:
             self._context.term()
             for link in links:
                 link.release_ring()
-            self._rings.clear()
+            while self._rings:
+                self._rings.popitem()[1].close()
             _open_meshes.discard(self)
 
-    def _attach_ring(self, link_id: int, pid: int, fd: int) -> bool:
-        if (memory := ring.attach(link_id, pid, fd)) is not None:
-            self._rings[link_id] = memory
-        return memory is not None
+    def _attach_ring(self, link_id: int, pid: int, memory_fd: int, pipe_fd: int) -> bool:
+        try:
+            self._rings[link_id] = RingReader(link_id, pid, memory_fd, pipe_fd)
+        except OSError:
+            return False
+        return True
 
-    def _take_ring(self, link_id: int) -> memoryview | None:
+    def _take_ring(self, link_id: int) -> RingReader | None:
         return self._rings.pop(link_id, None)
 
 

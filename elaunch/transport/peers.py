@@ -128,7 +128,6 @@ class Peers:
 
     def _on_link_event(self, peer: Peer, link: Link) -> None:
         event = link.next_event()
-        link.release_ring()
         if event == ESTABLISHED:
             link.established = True
         elif not peer.broken:
@@ -189,10 +188,8 @@ class Peers:
             self._close_pidfd(peer)
             flush = not peer.broken and peer.card is not self._own
             used = [channel for channel in peer.links if channel != self._watch_channel]
-            for channel in used:
-                peer.links[channel].signal(wire.END)
             peer.links[self._watch_channel].signal(wire.BYE, sum(1 << channel for channel in used))
-            for link in peer.links.values():
-                link.close(_closed, flush)
+            for channel, link in peer.links.items():
+                link.close(_closed, flush, end=channel in used)
                 links.append(link)
         return links

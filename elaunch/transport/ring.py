@@ -1,43 +1,104 @@
-"""The shared memory of one link: a ring that the sender writes and the receiver maps through /proc.
+"""The shared memory of one link on one host: a ring of messages, and a pipe that gets a byte for each.
 
-A ring is an anonymous file. The kernel frees it with its last user, however that one ends, and it takes no
-room in /dev/shm. Pages are allocated on first use.
+Messages in a ring pass no ZeroMQ thread, which saves two of the three wake-ups on the way. The receiver opens
+both through /proc. They are anonymous, so the kernel frees them with their last user, however that one ends,
+and they take no room in /dev/shm. Pages are allocated on first use.
 """
 
+import contextlib
+import fcntl
 import mmap
 import os
+import struct
 
-from elaunch.transport.wire import WINDOW_BYTES
+from elaunch.transport.wire import WINDOW_BYTES, Buffer, cost_of
+
+_RECORD = struct.Struct("<ii")  # the sizes of the data and the header, or a mark in place of the first
+_WRAP, _END = -1, -2
+_DATA_OFFSET = 64
+# The pipe must never fill. It may have one page that is partly read.
+_PIPE_BYTES = WINDOW_BYTES // cost_of(0, 0) + 1 + mmap.PAGESIZE
+_TURN_MESSAGES = 64  # then other senders get their turn
 
 
 def _name(link_id: int) -> str:
     return f"elaunch-ring-{link_id:016x}"
 
 
-def create(link_id: int, peer_pid: int) -> tuple[int, memoryview] | None:
-    """A new ring and its descriptor; None where the system has none, or the peer could not open it."""
-    fd = -1
-    try:
+def _open_pipe(path: str) -> int:
+    # With both ends open, neither side meets SIGPIPE or end-of-file. Others report a peer's death.
+    return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+
+
+class RingWriter:
+    def __init__(self, link_id: int, peer_pid: int) -> None:
+        """Raises OSError if the system has no ring to give, or the peer could not open it."""
         # The kernel hides the descriptors of undumpable processes, and a sandbox may hide everyone's.
         os.readlink(f"/proc/{peer_pid}/exe")
         if os.stat("/proc/self/fd").st_uid != os.geteuid():
-            return None
-        fd = os.memfd_create(_name(link_id))
-        os.ftruncate(fd, WINDOW_BYTES)
-        return fd, memoryview(mmap.mmap(fd, WINDOW_BYTES))
-    except OSError:
-        if fd >= 0:
-            os.close(fd)
-        return None
+            raise PermissionError("this process is not dumpable")
+        with contextlib.ExitStack() as opened, contextlib.ExitStack() as temporary:
+            self.memory_fd = os.memfd_create(_name(link_id))
+            opened.callback(os.close, self.memory_fd)
+            for end in os.pipe():
+                temporary.callback(os.close, end)
+            self.pipe_fd = _open_pipe(f"/proc/self/fd/{end}")
+            opened.callback(os.close, self.pipe_fd)
+            if fcntl.fcntl(self.pipe_fd, fcntl.F_GETPIPE_SZ) < _PIPE_BYTES:
+                fcntl.fcntl(self.pipe_fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            os.ftruncate(self.memory_fd, WINDOW_BYTES)
+            self._memory = opened.enter_context(mmap.mmap(self.memory_fd, WINDOW_BYTES))
+            self.close = opened.pop_all().close
+
+    def write(self, position: int, header: bytes, data: Buffer, cost: int) -> int:
+        """Returns the position after the message. The peer reads it after `ring`."""
+        memory, start = self._memory, position % WINDOW_BYTES
+        if start + cost > WINDOW_BYTES:
+            _RECORD.pack_into(memory, start, _WRAP, 0)
+            position, start = position + WINDOW_BYTES - start, 0
+        _RECORD.pack_into(memory, start, len(data), len(header))
+        start += _DATA_OFFSET
+        stop = start + len(data)
+        memory[start:stop] = data
+        memory[stop : stop + len(header)] = header
+        return position + cost
+
+    def write_end(self, position: int) -> None:
+        _RECORD.pack_into(self._memory, position % WINDOW_BYTES, _END, 0)
+
+    def ring(self) -> None:
+        os.write(self.pipe_fd, b"\0")  # also the memory barrier
 
 
-def attach(link_id: int, pid: int, fd: int) -> memoryview | None:
-    """The sender's ring, read-only; None if the sender has gone."""
-    path = f"/proc/{pid}/fd/{fd}"
-    try:
-        if not os.readlink(path).startswith(f"/memfd:{_name(link_id)}"):
+class RingReader:
+    def __init__(self, link_id: int, pid: int, memory_fd: int, pipe_fd: int) -> None:
+        """Raises OSError if the sender has gone."""
+        memory_path, pipe_path = f"/proc/{pid}/fd/{memory_fd}", f"/proc/{pid}/fd/{pipe_fd}"
+        ours = os.readlink(memory_path).startswith(f"/memfd:{_name(link_id)}")
+        if not (ours and os.readlink(pipe_path).startswith("pipe:")):
+            raise FileNotFoundError(memory_path)
+        with open(memory_path, "rb") as file:
+            self._memory = memoryview(mmap.mmap(file.fileno(), WINDOW_BYTES, prot=mmap.PROT_READ))
+        self.pipe_fd = _open_pipe(pipe_path)
+        self.position = 0
+
+    def take_count(self) -> int:
+        """How many more messages may be read. Call it when the pipe is readable."""
+        return len(os.read(self.pipe_fd, _TURN_MESSAGES))
+
+    def read(self) -> tuple[bytes, memoryview] | None:
+        """The next header and data; None at the link's end."""
+        memory, start = self._memory, self.position % WINDOW_BYTES
+        size, header_size = _RECORD.unpack_from(memory, start)
+        if size == _WRAP:
+            self.position += WINDOW_BYTES - start
+            return self.read()
+        if size == _END:
             return None
-        with open(path, "rb") as file:
-            return memoryview(mmap.mmap(file.fileno(), WINDOW_BYTES, prot=mmap.PROT_READ))
-    except (OSError, ValueError):
-        return None
+        self.position += cost_of(size, header_size)
+        start += _DATA_OFFSET
+        stop = start + size
+        return bytes(memory[stop : stop + header_size]), memory[start:stop]
+
+    def close(self) -> None:
+        os.close(self.pipe_fd)  # the mapping goes with the last view of it

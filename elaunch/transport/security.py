@@ -21,7 +21,7 @@ log = logging.getLogger("elaunch.transport")
 
 Socket = zmq.Socket[bytes]
 ZAP_ENDPOINT = "inproc://zeromq.zap.01"
-_CLAIM = struct.Struct("<Qii")  # link id; the sender's pid and its ring's descriptor, or -1
+_CLAIM = struct.Struct("<Qiii")  # link id; the sender's pid, and its ring's two descriptors or -1
 
 
 def _curve_pair(key: bytes, incarnation: int, side: str) -> tuple[bytes, bytes]:
@@ -38,8 +38,10 @@ def present_curve(socket: Socket, key: bytes, listener: int) -> None:
     socket.curve_serverkey = _curve_pair(key, listener, "server")[0]
 
 
-def present_ticket(socket: Socket, key: bytes, listener: int, link_id: int, pid: int, ring_fd: int) -> None:
-    claim = _CLAIM.pack(link_id, pid, ring_fd).hex().encode()
+def present_ticket(
+    socket: Socket, key: bytes, listener: int, link_id: int, pid: int, fds: tuple[int, int]
+) -> None:
+    claim = _CLAIM.pack(link_id, pid, *fds).hex().encode()
     socket.plain_username = claim
     socket.plain_password = _ticket(key, listener, claim)
 
@@ -62,7 +64,7 @@ class Gate:
         context: zmq.Context[Socket],
         key: bytes,
         incarnation: int,
-        attach_ring: Callable[[int, int, int], bool],
+        attach_ring: Callable[[int, int, int, int], bool],
     ) -> None:
         self._key = key
         self._incarnation = incarnation
@@ -95,8 +97,8 @@ class Gate:
             return False
         self._spent.add(claim)
         try:
-            link_id, pid, ring_fd = _CLAIM.unpack(bytes.fromhex(claim.decode()))
+            link_id, pid, memory_fd, pipe_fd = _CLAIM.unpack(bytes.fromhex(claim.decode()))
         except (ValueError, struct.error):
             return False
         # Mapping the ring now keeps its data readable even if the sender exits before we get to it.
-        return ring_fd < 0 or self._attach_ring(link_id, pid, ring_fd)
+        return memory_fd < 0 or self._attach_ring(link_id, pid, memory_fd, pipe_fd)

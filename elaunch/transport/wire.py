@@ -9,10 +9,10 @@ MAX_HEADER_BYTES = 1 << 16
 SMALL_BYTES = 1 << 15  # up to here, data shares the prefix's frame
 
 # Each message moves its link's position on by its cost. The sender stays within a window of the last position
-# that the receiver acknowledged, and the same position, modulo the window, places data in the shared ring.
+# that the receiver acknowledged, and the same position, modulo the window, places it in a shared ring.
 WINDOW_BYTES = 16 << 20
 ACK_BYTES = 2 << 20
-MESSAGE_COST_BYTES = 256  # what queueing a message costs, beyond its content
+_MESSAGE_COST_BYTES = 320  # what queueing a message costs, beyond its content
 CHUNKS_AHEAD = 8  # full chunks that fit in the window whatever is unacknowledged or lost to wrapping
 
 # Link id, position after this message, data size, kind. 32 bytes keep the data behind it aligned.
@@ -21,16 +21,15 @@ KIND_OFFSET = 20
 
 INLINE = 0  # prefix, data, header
 FRAMED = 1  # prefix, header; the data is the next frame
-SHARED = 2  # prefix, header; the data is in the ring
-HELLO = 3  # first on every link: the sender's signed card
-END = 4  # last on a link that closes in order
-WAKE = 5  # from this process: makes `receive` look up
+HELLO = 2  # first on every link: the sender's signed card
+END = 3  # last on a link that closes in order
+WAKE = 4  # from this process: makes `receive` look up
 
 # These go on the watch channel, with their argument in the position and size fields.
-ACK = 6  # position, channel
-BYE = 7  # a bit for each channel on which an END follows
-DROPPED = 8  # the sender has given us up
+ACK = 5  # position, channel
+BYE = 6  # a bit for each channel on which an END follows
+DROPPED = 7  # the sender has given us up
 
 
-def padded(size: int) -> int:
-    return (size + 63) & ~63
+def cost_of(data_bytes: int, header_bytes: int) -> int:
+    return (data_bytes + header_bytes + _MESSAGE_COST_BYTES + 63) & ~63
