@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from elaunch.agent.companion import Companion, LocalRound
 from elaunch.agent.processes.context import WorkerProcess
 from elaunch.metrics import events, put_metric
+from elaunch.rendezvous.bridge import REGROUP
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Report
 
@@ -51,6 +52,8 @@ class Telemetry(Companion):
     async def close(self, finished: Finished | None) -> None:
         job, spec = self.session.job, self.session.spec
         verdict = finished.verdict if finished else None
+        if verdict and verdict.why == REGROUP:  # the job goes on in this agent's next session
+            return
         put_duration("SimpleElasticAgent.run", time.time() - self._began_at, succeeded=verdict is not None)
         succeeded = verdict is not None and verdict.outcome == "succeeded"
         restarts = job.ledger.restarts if job else 0
@@ -60,7 +63,8 @@ class Telemetry(Companion):
             put_metric(f"workers.{spec.role}.run_{name}_retries", int(f"run_{name}_retries" == ending))
         flakiness = min(100, 100 * restarts // (spec.max_restarts + 1)) if succeeded else 100
         put_metric(f"workers.{spec.role}.flakiness", flakiness)
-        self._record("SUCCEEDED" if succeeded else "FAILED", error=finished.why or None if finished else None)
+        why = verdict.why if verdict else finished and finished.why
+        self._record("SUCCEEDED" if succeeded else "FAILED", error=why or None)
 
     def _record(
         self,

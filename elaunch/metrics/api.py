@@ -11,6 +11,7 @@ from typing import Any, TypeVar, overload
 from elaunch.metrics.dispatch import deliver, route_metrics, wants_metrics
 from elaunch.metrics.handlers import MetricHandler
 from elaunch.metrics.records import MetricData
+from elaunch.metrics.relay import to_agent
 
 _DEFAULT_GROUP = "torchelastic"
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -44,7 +45,9 @@ def getStream(group: str) -> MetricStream:
 
 
 def put_metric(metric_name: str, metric_value: float, metric_group: str = _DEFAULT_GROUP) -> None:
-    """Publishes one value. Never waits for a handler."""
+    """Publishes one value to this process's handlers and, in a worker, to its agent's. Never waits for either."""
+    if relay := to_agent():
+        relay.send(metric_group, metric_name, metric_value)
     if wants_metrics(metric_group):
         deliver(MetricData(time.time(), metric_group, metric_name, metric_value))
 
@@ -66,14 +69,14 @@ def prof(fn: Callable[..., Any] | None = None, group: str = _DEFAULT_GROUP) -> C
 
     @wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not wants_metrics(group):
+        if not (wants_metrics(group) or to_agent()):
             return fn(*args, **kwargs)
         with _measured(key, group):
             return fn(*args, **kwargs)
 
     @wraps(fn)
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        if not wants_metrics(group):
+        if not (wants_metrics(group) or to_agent()):
             return await fn(*args, **kwargs)
         with _measured(key, group):
             return await fn(*args, **kwargs)

@@ -6,7 +6,7 @@ from elaunch.metrics.handlers import EventHandler, MetricHandler, NullEventHandl
 from elaunch.metrics.outbox import Handler, Outbox, flush, outbox_for
 from elaunch.metrics.records import Event, MetricData
 
-__all__ = ["deliver", "flush", "has_handlers", "subscribe"]
+__all__ = ["deliver", "flush", "has_handlers", "has_metric_handlers", "subscribe"]
 
 # Single operations on a dict are atomic, so these need no lock that a fork could leave held.
 # By group, with the default under None. A null handler is stored as None.
@@ -59,7 +59,11 @@ def deliver_event(event: Event, also_to: Outbox | None) -> None:
 
 def has_handlers() -> bool:
     """Whether any handler but a null one is configured or subscribed."""
-    return bool(_event_route or _metric_subscribers or _event_subscribers or any(_metric_routes.values()))
+    return bool(_event_route or _event_subscribers) or has_metric_handlers()
+
+
+def has_metric_handlers() -> bool:
+    return bool(_metric_subscribers or any(_metric_routes.values()))
 
 
 def wants_metrics(group: str) -> bool:

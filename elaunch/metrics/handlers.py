@@ -14,6 +14,12 @@ class MetricHandler(ABC):
         """Called on the handler's own thread, with one value at a time, in order."""
 
 
+class BatchingMetricHandler(MetricHandler):
+    @abstractmethod
+    def flush(self) -> None:
+        """Sends what it holds. Called on the handler's own thread when the queues are flushed."""
+
+
 class EventHandler(ABC):
     @abstractmethod
     def emit(self, event: Event) -> None:
@@ -25,7 +31,9 @@ class ConsoleMetricHandler(MetricHandler):
 
     def emit(self, metric_data: MetricData) -> None:
         timestamp, group_name, name, value = metric_data
-        print_line(f"[{timestamp}][{group_name}]: {name}={value}", sys.stdout)
+        rank = getattr(metric_data, "rank", None)  # torch's MetricData has none
+        source = "" if rank is None else f" (rank {rank})"
+        print_line(f"[{timestamp}][{group_name}]: {name}={value}{source}", sys.stdout)
 
 
 class ConsoleEventHandler(EventHandler):

@@ -16,14 +16,21 @@ from elaunch.metrics.handlers import (
 
 __all__ = ["load_event_handler", "load_metric_handler"]
 
+
+def _otel(**options: str) -> object:
+    from elaunch.metrics.otel import OtelMetricHandler
+
+    return OtelMetricHandler(**options)
+
+
 _BUILT_IN: dict[str, dict[str, Callable[..., object]]] = {
-    "metric": {"console": ConsoleMetricHandler, "null": NullMetricHandler},
+    "metric": {"console": ConsoleMetricHandler, "null": NullMetricHandler, "otel": _otel},
     "event": {"console": ConsoleEventHandler, "null": NullEventHandler},
 }
 
 
 def load_metric_handler(name: str, options: Mapping[str, str] = {}) -> MetricHandler:
-    """Takes "console", "null", "module:Class" or an entry point. Options become keyword arguments."""
+    """Takes "console", "null", "otel", "module:Class" or an entry point. Options become keyword arguments."""
     handler = _build("metric", name, options)
     # Any other emit() will do, so that handlers written for torch work unchanged.
     only_for_events = isinstance(handler, EventHandler) and not isinstance(handler, MetricHandler)
@@ -47,6 +54,8 @@ def _build(kind: str, name: str, options: Mapping[str, str]) -> object:
     factory = _BUILT_IN[kind].get(name.lower()) or _import(kind, name)
     try:
         return factory(**options)
+    except ConfigError:
+        raise
     except Exception as error:
         # The values may be credentials.
         given = f"options {', '.join(options)}" if options else "no options"

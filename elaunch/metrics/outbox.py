@@ -9,11 +9,12 @@ from collections import deque
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
-from elaunch.metrics.handlers import print_line
+from elaunch.metrics.handlers import BatchingMetricHandler, print_line
 
 MAX_QUEUED = 10_000
 EXIT_TIMEOUT_S = 2.0
 _LINGER_S = 5.0
+_SEND_BATCH = object()
 
 
 class Handler(Protocol):
@@ -23,6 +24,7 @@ class Handler(Protocol):
 class Outbox:
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
+        self._batches = isinstance(handler, BatchingMetricHandler)
         self._warned: set[str] = set()
         self.reset()
 
@@ -30,15 +32,16 @@ class Outbox:
         # The lock is reentrant, so a signal handler may publish too.
         self._changed = threading.Condition()
         self._items: deque[object] = deque()
-        self._running = False
+        self._running = self._holds_batch = False
         self.outlasted_flush = False
 
     def put(self, item: object) -> None:
         with self._changed:
-            if len(self._items) >= MAX_QUEUED:
+            if len(self._items) >= MAX_QUEUED and item is not _SEND_BATCH:
                 self.warn("slow", "cannot keep up, so it misses some items")
                 return
             self._items.append(item)
+            self._holds_batch = self._batches and item is not _SEND_BATCH
             self._changed.notify_all()
             if not self._running:
                 self._running = True
@@ -47,6 +50,10 @@ class Outbox:
                 except RuntimeError:  # No thread is to be had now. The next item tries again.
                     self._running = False
                 _flush_at_exit()
+
+    def send_batch(self) -> None:
+        if self._holds_batch:
+            self.put(_SEND_BATCH)
 
     def flush(self, deadline: float) -> bool:
         with self._changed:
@@ -67,7 +74,10 @@ class Outbox:
                     return
                 item = self._items[0]
             try:
-                self.handler.emit(item)
+                if item is _SEND_BATCH and isinstance(self.handler, BatchingMetricHandler):
+                    self.handler.flush()
+                else:
+                    self.handler.emit(item)
             except BaseException as error:  # Even sys.exit() in a handler ends nothing.
                 self.warn("raised", f"raised {error!r}, and its further errors are not shown")
             with self._changed:
@@ -107,6 +117,8 @@ def _all_outboxes() -> list[Outbox]:
 
 def _flush(outboxes: list[Outbox], timeout_s: float) -> bool:
     deadline = time.monotonic() + timeout_s
+    for outbox in outboxes:
+        outbox.send_batch()
     emptied = [outbox.flush(deadline) for outbox in outboxes]
     return all(emptied)
 

@@ -13,6 +13,23 @@ class MetricData(NamedTuple):
     name: str
     value: float
 
+    @property
+    def rank(self) -> int | None:
+        """The global rank that published it, for a value that has come from a worker to its agent."""
+        return getattr(self, "_rank", None)
+
+
+class WorkerMetricData(MetricData):
+    """Keeps its rank outside the tuple, which handlers written for torch unpack into four."""
+
+    _rank: int
+
+    @classmethod
+    def of(cls, rank: int, timestamp: float, group_name: str, name: str, value: float) -> "WorkerMetricData":
+        data = cls(timestamp, group_name, name, value)
+        data._rank = rank
+        return data
+
 
 class EventSource(StrEnum):
     AGENT = "AGENT"

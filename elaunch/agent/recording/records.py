@@ -1,0 +1,134 @@
+"""The formats of the event log and result.json. New fields need defaults; any other change needs a new version.
+
+They are apart from the rendezvous records, which may change from release to release. Times are seconds since the
+epoch, on the clock of the node that wrote them.
+"""
+
+import os
+from typing import Any
+
+import psutil
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+RESULT_FILE = "result.json"
+EVENTS_FOLDER = "events"
+LOG_SUFFIX = ".jsonl"
+LATEST_SUFFIX = ".latest.json"  # one `Alive` record, replaced in place so that a long job's log stays short
+ALIVE_EVERY_S = 10.0
+
+
+class Failure(Struct):
+    rank: int
+    node_id: str
+    node: str
+    pid: int
+    exitcode: int
+    time: float
+    summary: str
+    detail: str = ""
+
+
+class Activity(Struct, omit_defaults=True):
+    """What a node's workers have shown of their progress in one round."""
+
+    first_beat_at: float | None = None
+    last_beat_at: float | None = None
+    early_step: tuple[int, float] | None = None  # the earliest step that the agent saw, and its time
+    last_step: tuple[int, float] | None = None
+    last_output_at: float | None = None
+
+
+class Record(Struct, tag_field="event"):
+    version: int
+    time: float
+
+
+class AgentStarted(Record, tag="agent_started"):
+    job_id: str
+    run: str
+    node: str
+    node_id: str
+    entrypoint: str
+    max_restarts: int
+    elaunch_version: str
+    pid: int
+    process: str  # see `process_mark`
+
+
+class RoundStarted(Record, tag="round_started"):
+    round: int
+    sealed_at: float
+    nodes: int
+    world_size: int
+    first_rank: int
+    workers: int
+    warm: bool
+
+
+class WorkersStopped(Record, tag="workers_stopped"):
+    round: int
+    outcome: str
+    told_at: float | None
+    exited_at: float
+    activity: Activity
+    failure: Failure | None = None
+
+
+class RoundEnded(Record, tag="round_ended"):
+    round: int
+    reason: str
+    detail: str
+    charged: bool
+    failure: Failure | None = None
+    followed: str = ""
+    stopped: str = ""
+
+
+class Notice(Record, tag="notice"):
+    name: str
+    round: int | None
+    metadata: dict[str, Any]
+
+
+class Alive(Record, tag="alive"):
+    round: int | None
+    activity: Activity
+
+
+class AgentEnded(Record, tag="agent_ended"):
+    verdict: str | None  # None: this node left without one
+    status: int
+    why: str
+
+
+class Result(Struct):
+    version: int
+    job_id: str
+    run: str
+    verdict: str | None
+    status: int
+    why: str
+    rounds: int
+    restarts: int
+    node: str  # the one that wrote it, to which the times apply
+    started_at: float
+    ended_at: float
+    root_cause: Failure | None = None
+
+
+def process_mark(pid: int) -> str:
+    """The boot, the pid namespace and the start time: the same only for the same live process. Empty if unknown."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            place = f"{file.read().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return ""
+    try:
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return f"{place}/{process.create_time() - psutil.boot_time():.2f}"
+    except (psutil.Error, ValueError, OverflowError):
+        pass
+    return f"{place}/gone"

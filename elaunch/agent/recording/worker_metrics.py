@@ -1,0 +1,72 @@
+"""Hands the values that workers publish to the agent's handlers."""
+
+import asyncio
+import fcntl
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from elaunch.agent.companion import Companion
+from elaunch.metrics import dispatch, relay
+from elaunch.rendezvous.protocol.messages import Finished
+
+if TYPE_CHECKING:
+    from elaunch.agent.session import Session
+
+MAX_VALUES_PER_S = 10_000
+PIPE_BYTES = 2**19
+_READ_BYTES = 2**14
+
+
+class WorkerMetrics(Companion):
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._loop = asyncio.get_running_loop()
+        self._fd: int | None = None
+        self._unfinished_line = b""
+        self._pause: asyncio.TimerHandle | None = None
+        self._warned = False
+
+    async def open(self) -> None:
+        path = os.path.join(self.session.host.keeper.folder, relay.PIPE_NAME)
+        try:
+            with suppress(FileExistsError):  # from this agent's previous session
+                os.mkfifo(path, 0o600)
+            self._fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)  # as a writer too, so that it never ends
+        except OSError as error:
+            self.session.say(f"the workers' own metrics cannot be collected ({error}): check TMPDIR")
+            return
+        with suppress(OSError):  # the user's quota of pipe memory may be spent
+            fcntl.fcntl(self._fd, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+        self._loop.add_reader(self._fd, self._take_some, self._fd)
+
+    async def close(self, finished: Finished | None) -> None:
+        if self._fd is None:
+            return
+        self._loop.remove_reader(self._fd)
+        if self._pause:
+            self._pause.cancel()
+        self._deliver(self._fd, PIPE_BYTES)
+        os.close(self._fd)
+
+    def _take_some(self, fd: int) -> None:
+        """Pauses after each read, so that a flood fills the pipe and not the agent's loop."""
+        pause_s = self._deliver(fd, _READ_BYTES) / MAX_VALUES_PER_S
+        self._loop.remove_reader(fd)
+        self._pause = self._loop.call_later(pause_s, self._loop.add_reader, fd, self._take_some, fd)
+
+    def _deliver(self, fd: int, size_bytes: int) -> int:
+        try:
+            *lines, rest = (self._unfinished_line + os.read(fd, size_bytes)).split(b"\n")
+        except BlockingIOError:
+            return 0
+        self._unfinished_line = rest[: relay.MAX_LINE_BYTES]
+        for data, dropped in filter(None, map(relay.decode, lines)):
+            dispatch.deliver(data)
+            if dropped and not self._warned:
+                self._warned = True
+                self.session.say(
+                    f"some metrics of rank {data.rank} were dropped: publish numbers with short names, "
+                    f"and at most {MAX_VALUES_PER_S} a second on each node; the job goes on"
+                )
+        return len(lines)
