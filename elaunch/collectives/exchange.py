@@ -179,7 +179,8 @@ class Exchange:
                 progress.stop(Problem("Unavailable", str(progress.losses[peer]), peer))
             if progress.halt is not None and self._halted():
                 deadline = min(deadline, now + _LAST_DATA_S)
-            item = self._mesh.receive(COLLECTIVES_CHANNEL, None if deadline == math.inf else deadline - now)
+            progress.wake_at(deadline)
+            item = self._mesh.receive(COLLECTIVES_CHANNEL, None if deadline > now else 0)
             if isinstance(item, Message):
                 if item.header < number:
                     continue

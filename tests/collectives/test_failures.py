@@ -255,3 +255,23 @@ except Unavailable as error:
 """
     output = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120)
     assert output == "barrier failed: rank 1 has left the group\n"
+
+
+def test_a_stream_of_signals_does_not_put_off_timeouts():
+    code = """
+import signal
+from elaunch.collectives import Group
+from elaunch.store import TCPStore
+store = TCPStore("localhost", 0, is_master=True)
+group, late = Group(store, 0, 2), Group(store, 1, 2)
+signal.signal(signal.SIGALRM, lambda *_: None)
+signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
+for call in (lambda: store.wait(["never"], 0.2), lambda: group.barrier(timeout=0.2)):
+    try:
+        call()
+    except TimeoutError as error:
+        print(type(error).__name__)
+signal.setitimer(signal.ITIMER_REAL, 0)
+"""
+    output = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120)
+    assert output.split() == ["StoreTimeout", "DeadlineExceeded"]
