@@ -28,6 +28,7 @@ log = logging.getLogger("elaunch.rpc")
 
 Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None
+Reply = tuple[Any, Sequence[Any], Sequence[RRef[Any]]]  # the pickle, its buffers and its RRefs
 
 
 class Call(Future[Any]):
@@ -39,7 +40,7 @@ class Call(Future[Any]):
         Future.__init__(self)
         self._calls = calls
         self._pickler = pickling.active
-        self._reply: tuple[Any, Sequence[Any], Sequence[RRef[Any]]] | None = None
+        self._reply: Reply | None = None
         self.kind = kind
         self.subject = subject  # the function, or the RRef that a fetch keeps alive
         self.limit_s = limit_s
@@ -281,23 +282,24 @@ class Calls:
             self._refuse(message.rank, Failure.local(self._loss_error(message)))
             agent.references.on_silence(message.rank)
             return True
-        peer = message.peer
-        pending = self._pending[peer]
         for kind, number, body, forks, _, buffers in self._sorter.letters(message):
             if kind == mail.ABORT:
-                self._sorter.abort(peer, number)
-                continue
-            rrefs = agent.references.borrow(forks) if forks else ()  # even if nobody waits any more
-            if (call := pending.get(number)) is not None:
-                call.answered = True
-                if kind == mail.RESULT:
-                    call._reply = (body, buffers, rrefs) if body != b"" else None
-                    self._complete(call, None)
-                else:
-                    self._complete(call, pickle.loads(body))
-                pending.pop(number, None)  # last, or shutdown could see neither the call nor its callbacks
+                self._sorter.abort(message.peer, number)
+            elif forks:  # counted even if nobody waits any more
+                self._deliver(message.peer, kind, number, (body, buffers, agent.references.borrow(forks)))
+                agent.meetings.on_replied_rrefs_read(message.peer)
+            else:
+                self._deliver(message.peer, kind, number, (body, buffers, ()))
         self._announce_room()
         return True
+
+    def _deliver(self, peer: int, kind: int, number: int, reply: Reply) -> None:
+        if (call := self._pending[peer].get(number)) is not None:
+            call.answered = True
+            if kind == mail.RESULT and reply[0] != b"":
+                call._reply = reply
+            self._complete(call, None if kind == mail.RESULT else pickle.loads(reply[0]))
+            self._pending[peer].pop(number, None)  # last, or shutdown could miss the call and its callbacks
 
     def _complete(self, call: Call, failure: Failure | None) -> None:
         if (span := call.span) is not None:

@@ -8,7 +8,7 @@ behind their sender's calls. No worker leads, so any may die.
 import math
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,11 @@ class Meetings:
         self._lost: dict[int, PeerLost] = {}
         self._greetings: defaultdict[int, set[int]] = defaultdict(set)
         self._reports: defaultdict[tuple[int, int], dict[int, bool]] = defaultdict(dict)  # by wait and wave
+        # A reply to a call that timed out can be overtaken by a report, which matters if it carries RRefs.
+        # These count such replies by rank: sent by us, read by us, and sent to us according to the reports.
+        self._replies_sent: Counter[int] = Counter()
+        self._replies_read: Counter[int] = Counter()
+        self._replies_due: Counter[int] = Counter()
         # A wait that timed out goes on from here when it is called again.
         self._wait = self._wave = 0
         self._reported: object = None
@@ -42,7 +47,17 @@ class Meetings:
             if kind == mail.GREETING:
                 self._greetings[number].add(peer)
             elif number >= self._wait:
-                self._reports[number, detail[0]][peer] = detail[1]
+                wave, changed, self._replies_due[peer] = detail
+                self._reports[number, wave][peer] = changed
+            self._changed.notify_all()
+
+    def on_rrefs_replied(self, peer: int) -> None:
+        with self._changed:
+            self._replies_sent[peer] += 1
+
+    def on_replied_rrefs_read(self, peer: int) -> None:
+        with self._changed:
+            self._replies_read[peer] += 1
             self._changed.notify_all()
 
     def on_loss(self, loss: PeerLost) -> None:
@@ -58,7 +73,8 @@ class Meetings:
 
     def greet(self, stage: int, deadline: float) -> None:
         """Returns once every worker has reached this stage of start-up."""
-        self._tell_all(mail.GREETING, stage, None)
+        for peer in range(len(self._names)):
+            self._agent.requests.post(peer, mail.GREETING, stage)
 
         def missing() -> list[int]:
             absent = [rank for rank in range(len(self._names)) if rank not in self._greetings[stage]]
@@ -78,7 +94,7 @@ class Meetings:
             # A dead worker's last calls may reach some workers a wave later than its silence reaches others.
             while quiet_waves < (2 if self._lost else 1) and not self._reports[self._wait, _FINISHED]:
                 quiet_waves = quiet_waves + 1 if self._run_wave(deadline, what) else 0
-            self._tell_all(mail.WAVE, self._wait, (_FINISHED, False))
+            self._report(_FINISHED, changed=False)
             with self._changed:
                 self._wait, self._wave, self._reported = self._wait + 1, 0, None
                 for key in [key for key in self._reports if key[0] < self._wait]:
@@ -92,12 +108,13 @@ class Meetings:
         if not self._has_reported:
             self._wait_for(lambda: [] if finished or agent.is_idle() else [agent.rank], deadline, what)
             activity = (agent.activity(), len(self._lost))
-            self._tell_all(mail.WAVE, self._wait, (self._wave, activity != self._reported))
+            self._report(self._wave, changed=activity != self._reported)
             self._reported, self._has_reported = activity, True
 
         def missing() -> list[int]:
-            ranks = range(0 if finished else len(self._names))
-            return [rank for rank in ranks if rank not in reports and rank not in self._lost]
+            ranks = [rank for rank in range(0 if finished else len(self._names)) if rank not in self._lost]
+            unread = self._replies_due - self._replies_read
+            return [rank for rank in ranks if rank not in reports or rank in unread]
 
         self._wait_for(missing, deadline, what)
         with self._changed:
@@ -105,9 +122,9 @@ class Meetings:
             self._wave, self._has_reported = self._wave + 1, False
             return not any(reports.values())
 
-    def _tell_all(self, kind: int, number: int, detail: object) -> None:
+    def _report(self, wave: int, changed: bool) -> None:
         for peer in range(len(self._names)):
-            self._agent.requests.post(peer, kind, number, detail)
+            self._agent.requests.post(peer, mail.WAVE, self._wait, (wave, changed, self._replies_sent[peer]))
 
     def _wait_for(self, missing: Callable[[], list[int]], deadline: float, what: str) -> None:
         with self._changed:

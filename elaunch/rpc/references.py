@@ -21,6 +21,7 @@ Fork = tuple[int, Id, Id]  # owner, RRef, fork
 
 _ACK_DELAY_S = 0.01
 _RETRY_S = 0.1
+_SHUT_DOWN = Failure.saying("RPC was shut down before the RRef had its value.")
 _NEVER_CREATED = Failure.saying("The RRef has no value: its creator was lost, or could not send the call.")
 
 
@@ -166,9 +167,9 @@ class References:
             owned, self._ledger.owned = self._ledger.owned, {}
             confirmations, self._confirmations = self._confirmations, {}
         for confirmation in confirmations.values():
-            confirmation._settle(None, None)
+            confirmation.set_result(None)
         for entry in owned.values():
-            entry.slot._settle(Failure.saying("RPC was shut down before the RRef had its value."), None)
+            run_callbacks(entry.slot, entry.slot._settle(_SHUT_DOWN, None) or ())
 
     def _carry_out(self) -> None:
         if not self._ledger.has_effects:

@@ -81,6 +81,8 @@ class Server:
         rrefs: Sequence[RRef[Any]],
     ) -> None:
         agent = self._agent
+        if agent.closed:
+            return
         if agent.gil is not None:
             agent.gil.sample()
         try:
@@ -141,6 +143,8 @@ class Server:
             letter = (mail.FAILURE, number, pickle.dumps(result), (), None, ())
         with contextlib.suppress(PeerLost, MeshClosed):  # the ledger clears a lost peer's forks
             agent.replies.send(peer, letter, urgent=not agent.pool.queue)
+            if letter[3]:
+                agent.meetings.on_rrefs_replied(peer)
 
 
 def _check_future(func: object, result: object) -> None:
