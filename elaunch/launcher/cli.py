@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import elaunch
 from elaunch.agent import LocalElasticAgent
 from elaunch.launcher.config import make_agent
 from elaunch.launcher.exits import run_command
 from elaunch.launcher.flags import GROUPS
-from elaunch.launcher.translate import command_of, config_of
+from elaunch.launcher.translate import Flags, command_of, config_of
 
 _ABOUT = """Runs SCRIPT as the workers of one node, and restarts the whole job when one of them fails.
 
@@ -24,6 +25,7 @@ Examples:
   elaunch --nproc-per-node 4 --max-restarts 3 train.py --lr 0.1
   elaunch --nnodes 2 --nproc-per-node gpu --rdzv-endpoint node1:29500 train.py
   elaunch --nnodes 2:8 --rdzv-backend etcd --rdzv-endpoint etcd1,etcd2,etcd3 --rdzv-id run7 train.py
+  srun --ntasks-per-node 1 elaunch --nproc-per-node gpu train.py
   elaunch --hosts node1,node2 --nproc-per-node 8 train.py
   elaunch --nproc-per-node 2 --no-python ./serve --shard '${local_rank}'
 
@@ -32,8 +34,13 @@ its coordinator.
 """
 
 
-class _CommandAgent(LocalElasticAgent):
+class CommandAgent(LocalElasticAgent):
     _owns_process = True
+
+    def run_to_status(self) -> int:
+        self.run()
+        assert self._verdict
+        return self._verdict.status
 
 
 class _Launcher(click.Command):
@@ -46,17 +53,26 @@ class _Launcher(click.Command):
                 formatter.write_dl([row for param in params if (row := param.get_help_record(ctx))])
 
 
-def _launch(script: str, args: tuple[str, ...], **flags: Any) -> int:
+def agent_of(kind: type[CommandAgent], flags: Flags, script: str, args: Sequence[str]) -> CommandAgent:
     config = config_of(flags)
     program, *arguments = command_of(flags, script, args)
-    if config.nproc_per_node > 1:
-        os.environ.setdefault(
-            "OMP_NUM_THREADS", "1"
-        )  # as torchrun does, or workers would fight over the cores
-    agent = make_agent(_CommandAgent, config, program, arguments)
-    agent.run()
-    assert agent._verdict
-    return agent._verdict.status
+    if config.nproc_per_node > 1:  # as torchrun does, or workers would fight over the cores
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+    return make_agent(kind, config, program, arguments)
+
+
+def _launch(script: str, args: tuple[str, ...], **flags: Any) -> int:
+    source_of = click.get_current_context().get_parameter_source
+    given = {name for name in flags if source_of(name) is not ParameterSource.DEFAULT}
+    if given & {"hosts", "hostfile"}:
+        from elaunch.launcher.ssh.fleet import launch_on_hosts
+
+        return launch_on_hosts(flags, given, script, args)
+    if "SLURM_STEP_ID" in os.environ:
+        from elaunch.launcher.slurm import step_flags
+
+        flags |= step_flags(flags, given)
+    return agent_of(CommandAgent, flags, script, args).run_to_status()
 
 
 command = click.version_option(elaunch.__version__, message="elaunch %(version)s")(

@@ -15,8 +15,16 @@ def flag(name: str, metavar: str | None, help: str, *short: str, **settings: Any
     kind: dict[str, Any] = {"is_flag": True} if metavar is None else {"metavar": metavar}
     if settings.get("default") is not None:
         help += f"  [default: {settings['default']}]"
+    if metavar in ("FILE", "FOLDER"):  # for the shell's completion; whoever opens the path checks it
+        kind["shell_complete"] = lambda _context, _option, typed: _complete_path(typed, metavar)
     settings.setdefault("envvar", "PET_" + name.upper().replace("-", "_"))
     return click.Option([*short, f"--{name}"], help=help, **kind, **settings)
+
+
+def _complete_path(typed: str, metavar: str | None) -> list[Any]:
+    from click.shell_completion import CompletionItem
+
+    return [CompletionItem(typed, type="file" if metavar == "FILE" else "dir")]
 
 
 def _choice(name: str, choices: tuple[str, ...], help: str, **settings: Any) -> click.Option:
@@ -80,6 +88,12 @@ GROUPS: dict[str, list[click.Option]] = {
         ),
         flag("hosts", "A,B,...", "Start an agent on each of these hosts through ssh."),
         flag("hostfile", "FILE", "The same, from an MPI or DeepSpeed host file."),
+        flag(
+            "export",
+            "NAME,...",
+            "Also hand these variables to those hosts; * matches any text.",
+            multiple=True,
+        ),
     ],
     "Restarts": [
         flag(

@@ -1,0 +1,198 @@
+"""One ssh process, and the remote agent at its far end."""
+
+import asyncio
+import contextlib
+import json
+import math
+import os
+import shlex
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from subprocess import PIPE
+from typing import Any
+
+import elaunch
+from elaunch.agent.output import Console
+from elaunch.agent.output.console import Lane
+from elaunch.auth import TOKEN_VARIABLE
+from elaunch.errors import ConfigError
+from elaunch.launcher.ssh import frames
+from elaunch.launcher.ssh.frames import Kind
+from elaunch.launcher.ssh.hosts import Host
+
+SSH_FAILED = 255
+_MAX_LINE_BYTES = 1 << 16
+_STDERR_PATIENCE_S = 1.0
+_START_UP_S = 60.0  # for the login shell and Python, perhaps from a cold network disk
+
+
+@dataclass(frozen=True)
+class Ssh:
+    command: list[str]
+    python: str
+    timeout_s: float
+
+    @classmethod
+    def from_environment(cls) -> "Ssh":
+        try:
+            command = shlex.split(os.environ.get("ELAUNCH_SSH", "")) or ["ssh"]
+        except ValueError as error:
+            raise ConfigError(f"ELAUNCH_SSH is no command ({error}). Quote it as for a shell.") from None
+        timeout = os.environ.get("ELAUNCH_SSH_TIMEOUT", "").strip() or "60"
+        try:
+            timeout_s = float(timeout)
+        except ValueError:
+            timeout_s = math.nan
+        if not 1 <= timeout_s <= 1e6:
+            raise ConfigError(f"ELAUNCH_SSH_TIMEOUT is {timeout!r}. Give a number of seconds, such as 60.")
+        return cls(command, os.environ.get("ELAUNCH_SSH_PYTHON", "").strip() or sys.executable, timeout_s)
+
+    def command_for(self, host: Host) -> list[str]:
+        """ssh keeps the first value of an option, so those in ELAUNCH_SSH win."""
+        options = [
+            "BatchMode=yes",
+            f"ConnectTimeout={math.ceil(self.timeout_s)}",
+            f"ServerAliveInterval={math.ceil(self.timeout_s / 4)}",
+            "ServerAliveCountMax=3",
+        ]
+        # The remote shell is left to expand a leading ~/.
+        python = (
+            "~/" + shlex.quote(self.python[2:]) if self.python.startswith("~/") else shlex.quote(self.python)
+        )
+        remote = f"exec {python} -P -m elaunch.launcher.ssh.remote {self.timeout_s:g}"
+        return [*self.command, "-T", *(f"-o{option}" for option in options), "--", host.name, remote]
+
+
+class Connection:
+    def __init__(self, host: Host, ssh: Ssh, console: Console, say: Callable[[Host, str], None]) -> None:
+        self.host = host
+        self.offer: dict[str, Any] | None = None  # the address, host name and port that the remote has
+        self.verdict: dict[str, Any] | None = None
+        self.status: int | None = None
+        self.answered = asyncio.Event()  # with an offer, or by ending
+        self._ssh, self._say = ssh, say
+        self._lanes = {Kind.STDOUT: console.stdout, Kind.STDERR: console.stderr}
+        self._process: asyncio.subprocess.Process | None = None
+
+    def send(self, kind: Kind, value: Any = None) -> None:
+        if self._process and self._process.stdin and not self._process.stdin.is_closing():
+            self._process.stdin.write(frames.record(kind, value))
+
+    def abandon(self) -> None:
+        """With its process group, which holds any ProxyCommand."""
+        if self._process and self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    async def run(self, preparation: dict[str, Any]) -> None:
+        try:
+            # In a session of its own, so that Ctrl-C reaches the workers through ssh rather than killing it.
+            process = self._process = await asyncio.create_subprocess_exec(
+                *self._ssh.command_for(self.host),
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=PIPE,
+                start_new_session=True,
+                limit=_MAX_LINE_BYTES,
+                env={name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE},
+            )
+        except OSError as error:
+            remedy = "Install OpenSSH, or set ELAUNCH_SSH." if isinstance(error, FileNotFoundError) else ""
+            raise ConfigError(
+                f"cannot run {self._ssh.command[0]} ({error.strerror}). {remedy}".strip()
+            ) from None
+        assert process.stdin and process.stdout and process.stderr
+        self.send(Kind.PREPARE, preparation)
+        heartbeats = asyncio.create_task(self._send_heartbeats())
+        complaints = asyncio.create_task(self._relay_complaints(process.stderr))
+        try:
+            await self._follow(process.stdout)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), self._ssh.timeout_s)
+            await asyncio.wait([complaints], timeout=_STDERR_PATIENCE_S)
+        finally:
+            self.abandon()
+            for task in (heartbeats, complaints):
+                task.cancel()
+            process.stdin.close()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), _STDERR_PATIENCE_S)
+            status = process.returncode
+            self.status = SSH_FAILED if status is None or status < 0 else status
+            self.answered.set()
+
+    async def _follow(self, stream: asyncio.StreamReader) -> None:
+        mid_line = dict.fromkeys(self._lanes, False)
+        sources = {kind: object() for kind in self._lanes}
+        try:
+            async with asyncio.timeout(self._ssh.timeout_s + _START_UP_S) as deadline:
+                if not await self._greeted(stream):
+                    return
+                while True:
+                    kind, size = frames.parse_header(await stream.readexactly(frames.HEADER.size))
+                    payload = await stream.readexactly(size)
+                    if lane := self._lanes.get(kind):
+                        lane.show(sources[kind], payload, b"", mid_line[kind])
+                        mid_line[kind] = not payload.endswith(b"\n")
+                        await _room_in(lane)
+                    elif kind == Kind.READY:
+                        deadline.reschedule(None)
+                        self.offer = json.loads(payload)
+                        self.answered.set()
+                    elif kind == Kind.VERDICT:
+                        self.verdict = json.loads(payload)
+                    else:
+                        self._say(self.host, json.loads(payload))
+        except asyncio.IncompleteReadError:
+            return
+        except TimeoutError:
+            self._say(
+                self.host, "elaunch did not start in time; raise ELAUNCH_SSH_TIMEOUT if the host is slow"
+            )
+        except ValueError:
+            self._say(self.host, "another program writes to this connection; quiet the login shell's files")
+        self.abandon()
+
+    async def _greeted(self, stream: asyncio.StreamReader) -> bool:
+        async for line in _lines(stream):
+            _, start, version = line.partition(frames.GREETING_START)
+            if start + version == frames.GREETING:
+                return True
+            if start:
+                theirs = version.decode(errors="replace").strip()
+                self._say(self.host, f"has elaunch {theirs}; install {elaunch.__version__} there")
+                self.abandon()
+                break
+        return False
+
+    async def _relay_complaints(self, stream: asyncio.StreamReader) -> None:
+        """From ssh, from the login shell, or from an agent that ends without a verdict."""
+        async for line in _lines(stream):
+            if text := line.decode(errors="replace").rstrip():
+                self._say(self.host, text.removeprefix("elaunch: "))
+
+    async def _send_heartbeats(self) -> None:
+        while True:
+            await asyncio.sleep(self._ssh.timeout_s / 6)
+            self.send(Kind.HEARTBEAT)
+
+
+async def _lines(stream: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    while not stream.at_eof():
+        with contextlib.suppress(ValueError):  # an endless line is dropped
+            yield await stream.readline()
+
+
+async def _room_in(lane: Lane) -> None:
+    """A slow terminal holds the remote back, and a stalled one does not."""
+    loop, room = asyncio.get_running_loop(), asyncio.Event()
+
+    def on_room() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(room.set)
+
+    while not room.is_set() and lane.writer.asks_for_pause(on_room):
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(room.wait(), lane.writer.patience_s())
