@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 from dataclasses import dataclass
 
 from elaunch.agent.environment import inherited_environment
@@ -63,3 +64,9 @@ def open_standard_streams() -> None:
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
+
+
+def lift_descriptor_limit() -> None:
+    """The store and the embedded coordinator hold a connection for each worker and each node of the job."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

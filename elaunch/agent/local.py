@@ -11,7 +11,7 @@ from typing import Any
 from elaunch.agent.companions import COMPANIONS
 from elaunch.agent.diagnosis import Diagnosis
 from elaunch.agent.error_file import write_launcher_error_file
-from elaunch.agent.host import Host, open_standard_streams
+from elaunch.agent.host import Host, lift_descriptor_limit, open_standard_streams
 from elaunch.agent.monitor import Monitor, as_process_failure
 from elaunch.agent.narrator import last_words
 from elaunch.agent.options import DEFAULT_SIGNALS, parse_signals, shutdown_timeout_s
@@ -81,7 +81,7 @@ class LocalElasticAgent:
             raise RuntimeError("an agent runs once; make a new one")
         self._used = True
         open_standard_streams()
-        console, handler = Console(), self._worker_group.spec.rdzv_handler
+        console, handler = self._make_console(), self._worker_group.spec.rdzv_handler
         try:
             with contextlib.closing(asyncio.new_event_loop()) as loop:
                 return loop.run_until_complete(self._run(console))
@@ -109,6 +109,9 @@ class LocalElasticAgent:
             )
         return RunResult(WorkerState.HEALTHY if context.running() else WorkerState.SUCCEEDED, values)
 
+    def _make_console(self) -> Console:
+        return Console()
+
     def _return_value(self, worker: WorkerProcess, diagnosis: Diagnosis) -> Any:
         if not callable(self._worker_group.spec.entrypoint):
             return None
@@ -132,6 +135,8 @@ class LocalElasticAgent:
             stack.enter_context(handling_signals(self._signals, self._end_by_signal, self._forward_signal))
             keeper = Keeper(console.say, self._owns_process)
             stack.push_async_callback(keeper.close)
+            if self._owns_process:
+                lift_descriptor_limit()  # after the keeper has started, so that workers inherit the user's
             output = JobOutput(
                 console,
                 self._logs_specs,

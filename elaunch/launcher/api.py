@@ -22,6 +22,7 @@ from elaunch.launcher.config import LaunchConfig
 from elaunch.metrics import dispatch
 from elaunch.rendezvous import RendezvousClosedError, rendezvous_handler_registry
 
+_HEALTH_PORT_VARIABLE = "TORCHELASTIC_HEALTH_CHECK_PORT"
 _FLUSH_TIMEOUT_S = 3.0
 
 
@@ -59,11 +60,13 @@ class elastic_launch:
         entrypoint = self._entrypoint
         if callable(entrypoint):
             entrypoint, args = PickledCall.of(entrypoint, args), ()
+        environment = dict(os.environ)
         with contextlib.ExitStack() as stack:
             if server := self._health_check_server:
                 server.start()
                 stack.callback(server.stop)
-            result = _run_agent(self._config, entrypoint, [str(word) for word in args])
+                environment.pop(_HEALTH_PORT_VARIABLE, None)  # the caller's server has that port
+            result = _run_agent(self._config, entrypoint, [str(word) for word in args], environment)
         name = entrypoint.name if isinstance(entrypoint, PickledCall) else str(entrypoint)
         if result.is_failed():
             raise ChildFailedError(name, result.failures)
@@ -82,7 +85,9 @@ def _load(name: str, rank: int, values: dict[int, bytes | None]) -> Any:
         raise ChildFailedError(name, {rank: failure}) from error
 
 
-def _run_agent(config: LaunchConfig, entrypoint: PickledCall | str, args: list[str]) -> RunResult:
+def _run_agent(
+    config: LaunchConfig, entrypoint: PickledCall | str, args: list[str], environment: dict[str, str]
+) -> RunResult:
     creator = rendezvous_handler_registry.creator_of(config.rdzv_backend)
     request = cloudpickle.dumps((config, creator, entrypoint, args, dispatch.has_handlers()))
     ours, theirs = Pipe()
@@ -97,6 +102,7 @@ def _run_agent(config: LaunchConfig, entrypoint: PickledCall | str, args: list[s
                 str(os.getpid()),
                 *map(os.path.abspath, sys.path),
             ],
+            env=environment,
             pass_fds=[theirs.fileno()],
             stdout=_destination(sys.stdout, sys.__stdout__),
             stderr=_destination(sys.stderr, sys.__stderr__),

@@ -1,0 +1,103 @@
+"""Forming one round on a real etcd, with default settings.
+
+Simulated agents run the real protocol, driver and etcd client, each with its own connections, and start no
+workers. They share two processes, and those share the cores with etcd. The time runs from the moment that all
+start until the last knows its rank. Requests count everything but keep-alives, which go by time.
+"""
+
+import asyncio
+import gc
+import multiprocessing
+import random
+import time
+import uuid
+from concurrent.futures import ProcessPoolExecutor
+
+from benchmarks.launchers import scratch_lab
+from benchmarks.results import Row
+from elaunch.agent.host import lift_descriptor_limit
+from elaunch.etcd.endpoints import parse_endpoints
+from elaunch.etcd.gateway import Credentials
+from elaunch.rendezvous.coordinators.etcd import EtcdCoordinator
+from elaunch.rendezvous.driver import Driver
+from elaunch.rendezvous.peers import Peers
+from elaunch.rendezvous.protocol.messages import Prepare, Prepared, StartRound
+from elaunch.rendezvous.protocol.participant import Participant
+from elaunch.rendezvous.protocol.records import Size
+from elaunch.rendezvous.protocol.settings import Settings
+from tests.support.etcd import EtcdCluster
+
+PROCESSES = 2
+
+
+class Counting(EtcdCoordinator):
+    requests = 0
+
+    def _post(self, path, *arguments, **options):
+        Counting.requests += path != "lease/keepalive"
+        return super()._post(path, *arguments, **options)
+
+    def watch(self, *arguments):
+        Counting.requests += 1
+        return super().watch(*arguments)
+
+
+def simulated_agent(endpoint, settings, seats):
+    def perform(command):
+        if isinstance(command, Prepare):
+            driver.post(Prepared("127.0.0.1", 1, 2, 3))  # nothing listens on these ports
+        elif isinstance(command, StartRound):
+            seats.put_nowait((command.job.round, command.group_rank))
+
+    coordinator = Counting(parse_endpoints(endpoint), Credentials())
+    driver = Driver(Participant(settings, random.Random()), coordinator, Peers(None, print), perform)
+    return driver
+
+
+async def join(endpoint, job_id, nodes, names, start_at):
+    seats = asyncio.Queue()
+    drivers = [
+        simulated_agent(endpoint, Settings(job_id, Size(nodes, nodes), "etcd", name=n), seats) for n in names
+    ]
+    await asyncio.sleep(start_at - time.time())
+    running = [asyncio.create_task(driver.run()) for driver in drivers]
+    async with asyncio.timeout(60):
+        taken = [await seats.get() for _ in running]
+    return time.time() - start_at, Counting.requests, taken
+
+
+def share(*arguments):
+    lift_descriptor_limit()
+    gc.disable()  # a real agent's heap is a five-hundredth of this one
+    return asyncio.new_event_loop().run_until_complete(join(*arguments))
+
+
+def form_round(nodes):
+    lift_descriptor_limit()
+    context = multiprocessing.get_context("spawn")
+    with (
+        scratch_lab() as lab,
+        EtcdCluster(lab.folder) as etcd,
+        ProcessPoolExecutor(PROCESSES, context) as pool,
+    ):
+        names, job_id, start_at = (
+            [f"gpu-node-{n:04}" for n in range(nodes)],
+            uuid.uuid4().hex,
+            time.time() + 2.5,
+        )
+        shares = [
+            pool.submit(share, etcd.endpoint, job_id, nodes, names[n::PROCESSES], start_at)
+            for n in range(PROCESSES)
+        ]
+        times_s, requests, seats = zip(*(future.result() for future in shares), strict=True)
+    assert sorted(seat for taken in seats for seat in taken) == [(0, rank) for rank in range(nodes)]
+    return max(times_s), sum(requests) / nodes
+
+
+def run():
+    for nodes in (64, 256, 1024):
+        time_s, requests = form_round(nodes)
+        note = f"{requests:.1f} requests a node"
+        yield Row(
+            f"First round of {nodes:,} nodes", "s", time_s, limit=6 if nodes == 1024 else None, note=note
+        )

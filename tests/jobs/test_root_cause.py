@@ -1,0 +1,144 @@
+"""What the last lines of a failed job say."""
+
+import json
+import re
+import signal
+
+import pytest
+
+from elaunch.agent import diagnosis
+from tests.support.agents import UNTIL_DONE
+
+
+def last_words(agent):
+    return agent.stderr[agent.stderr.rindex("elaunch: root cause") :]
+
+
+def test_every_node_ends_with_the_traceback_and_the_same_status(lab, rendezvous):
+    script = lab.script("""
+        def load_batch():
+            raise ValueError("bad batch")
+        tell("up")
+        if RANK == 3:
+            wait_for("go"); load_batch()
+        if RANK == 2:
+            wait_for("never")
+    """)
+    flags = ["--nnodes=2", "--nproc-per-node=2", *rendezvous]
+    agents = [lab.start(*flags, f"--node-rank={n}", f"--node-name=host{n}", script) for n in range(2)]
+    agents[0].wait_said("yet to finish round 0")
+    agents[1].wait_told("up", 2)
+    lab.touch("go")
+    assert [agent.wait() for agent in agents] == [1, 1]
+    assert last_words(agents[0]) == last_words(agents[1])
+    assert re.match(
+        r"elaunch: root cause: rank 3 on host1 \(pid \d+\) exited with code 1: ValueError",
+        last_words(agents[0]),
+    )
+    assert last_words(agents[0]).endswith('raise ValueError("bad batch")\n    ValueError: bad batch\n')
+    assert "bootstrap" not in agents[1].stderr
+    assert "other workers: rank 2 stopped by elaunch" in agents[0].stderr
+
+
+def test_a_segfault_shows_the_python_stack(lab):
+    agent = lab.run(
+        lab.script("import ctypes\ndef poke():\n    ctypes.string_at(0)\npoke()"), status=128 + signal.SIGSEGV
+    )
+    assert "was killed by SIGSEGV" in last_words(agent)
+    assert re.search(r'script.py", line \d+ in poke', last_words(agent))
+
+
+def test_other_programs_show_the_end_of_stderr_even_when_redirected(lab):
+    agent = lab.run(
+        "--log-dir=logs",
+        "-r3",
+        "--no-python",
+        "sh",
+        "-c",
+        "seq 100 >&2; printf 'disk \\033[2Jgone' >&2; exit 7",
+        status=7,
+    )
+    assert last_words(agent).endswith("    100\n    disk gone\n")
+    assert "    50\n" not in agent.stderr
+
+
+def test_the_first_to_fail_is_blamed_although_its_follower_exits_first(lab):
+    script = lab.script("""
+        import atexit
+        if RANK == 1:
+            atexit.register(lambda: (open("failing", "w").close(), wait_for("never")))
+            sys.exit(9)
+        wait_for("failing"); raise RuntimeError("the other rank is gone")
+    """)
+    agent = lab.run("--nproc-per-node=2", script, status=9)
+    assert "rank 1" in last_words(agent) and "exited with code 9" in last_words(agent)
+    assert "other workers: rank 0 failed after it" in agent.stderr
+
+
+def test_sigkill_is_called_out_of_memory_only_on_evidence(lab, monkeypatch):
+    assert "memory" not in last_words(lab.run(lab.script("os.kill(os.getpid(), 9)"), status=137))
+
+    from elaunch import LocalElasticAgent, WorkerSpec
+    from elaunch.rendezvous import RendezvousParameters, get_rendezvous_handler
+
+    monkeypatch.setattr(diagnosis, "oom_kills", lambda: int((lab.folder / "killed").exists()))
+    handler = get_rendezvous_handler(RendezvousParameters("c10d", "", "", 1, 1))
+    spec = WorkerSpec(
+        "r",
+        1,
+        handler,
+        entrypoint="sh",
+        args=("-c", f"touch {lab.folder}/killed; kill -9 $$"),
+        max_restarts=0,
+    )
+    assert "out of memory" in LocalElasticAgent(spec).run().failures[0].message["message"]
+
+
+def test_torchs_record_file_is_read_and_the_launchers_own_is_written(lab):
+    lab.script("""
+        from torch.distributed.elastic.multiprocessing.errors import record
+        @record
+        def main():
+            raise OSError("no dataset")
+        try:
+            main()
+        finally:
+            os._exit(5)
+    """)
+    agent = lab.run("script.py", status=5, env={"TORCHELASTIC_ERROR_FILE": "launcher.json"})
+    assert "exited with code 5: OSError: no dataset" in last_words(agent) and "in main" in last_words(agent)
+    written = json.loads((lab.folder / "launcher.json").read_text())["message"]
+    assert written["errorCode"] == 5 and "no dataset" in written["extraInfo"]["py_callstack"]
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("def f(:", "SyntaxError"),
+        ("raise Exception('\\udcff' + 'x' * 10**6)", "Exception: "),
+        ("sys.exit('no data')", "no data"),
+    ],
+)
+def test_awkward_errors_are_reported_in_bounded_size(lab, source, words):
+    text = last_words(lab.run(lab.script(source), status=1))
+    assert words in text and len(text) < 10_000
+
+
+def test_fatal_exit_codes_skip_the_restarts(lab):
+    agent = lab.run(
+        "--max-restarts=5", "--fatal-exit-codes=3,4", lab.script("tell('up'); sys.exit(2 + ROUND)"), status=3
+    )
+    assert len(agent.told("up")) == 2
+    assert "3 is in --fatal-exit-codes" in agent.stderr
+
+
+def test_a_worker_that_exits_0_when_stopped_does_not_make_the_job_succeed(lab, rendezvous):
+    script = lab.script(f"signal.signal(signal.SIGTERM, lambda *_: os._exit(0)); {UNTIL_DONE}")
+    flags = ["--nnodes=2", "--rdzv-conf=join_timeout=1000", *rendezvous]
+    first = lab.start(*flags, script)
+    first.wait_said("1 of 2 nodes joined job")
+    second = lab.start(*flags, script)
+    first.wait_told("up"), second.wait_told("up")
+    second.signal(signal.SIGTERM)
+    assert second.wait() == 143
+    first.wait_said(r"(?s)left; regrouping.*1 of 2 nodes joined")

@@ -1,0 +1,232 @@
+import json
+import os
+import socket
+import sys
+
+import pytest
+
+from elaunch.launcher.cli import command
+from elaunch.launcher.translate import config_of
+
+SHOW = "tell('up', argv=sys.argv, env=dict(os.environ), name=__name__, exe=sys.executable, path=sys.path[0])"
+
+
+def parse(*arguments):
+    flags = command.make_context("elaunch", [*arguments, "script.py"]).params
+    return config_of(flags)
+
+
+def test_every_torchrun_flag_is_known_in_each_of_its_spellings():
+    from torch.distributed.run import get_args_parser
+
+    ours = {name for param in command.params for name in param.opts} | {"-h", "--help"}
+    theirs = {name for action in get_args_parser()._actions for name in action.option_strings}
+    assert len(theirs) > 40
+    assert {name.replace("_", "-") for name in theirs} <= ours
+
+
+def test_flags_beat_variables_which_beat_defaults(monkeypatch):
+    assert parse().max_restarts == 0
+    monkeypatch.setenv("PET_MAX_RESTARTS", "4")
+    monkeypatch.setenv("PET_VIRTUAL_LOCAL_RANK", "True")
+    assert (parse().max_restarts, parse().virtual_local_rank) == (4, True)
+    assert parse("--max_restarts=7").max_restarts == parse("--max-restarts", "7").max_restarts == 7
+
+
+def test_values_as_people_type_them():
+    config = parse(
+        *(
+            "--nnodes",
+            " 2 : 4",
+            "--rdzv_backend",
+            "ETCD",
+            "--rdzv_conf",
+            " join_timeout = 9 ;lease_ttl=3,\r\n",
+        ),
+        *("--fatal-exit-codes", "3, 4;5", "--duplicate_stdout_filters", "a,,b,c", "--stdin-rank", "None"),
+    )
+    assert (config.min_nodes, config.max_nodes, config.rdzv_backend) == (2, 4, "etcd")
+    assert config.rdzv_configs == {"join_timeout": "9", "lease_ttl": "3"}
+    assert config.fatal_exit_codes == [3, 4, 5]
+    assert (config.duplicate_stdout_filters, config.stdin_rank) == (["a,b", "c"], None)
+
+
+def test_help_is_grouped_and_has_examples(lab):
+    text = lab.run("--help").stdout
+    assert (
+        text.index("Size:")
+        < text.index("--nnodes")
+        < text.index("Restarts:")
+        < text.index("--max-restarts N")
+    )
+    assert "Examples:" in text
+
+
+def test_arguments_after_the_script_arrive_as_typed(lab):
+    arguments = ["--nnodes", "--help", "--my_flag", "$$", "$local_rank", "a b", "", "--", "r${local_rank}"]
+    agent = lab.run("--nproc_per_node=2", lab.script(SHOW), *arguments)
+    assert [told["argv"] for told in agent.told("up")] == [
+        ["script.py", *arguments[:-1], f"r{n}"] for n in (0, 1)
+    ]
+
+
+def test_python_dash_m_elaunch_runs_a_module(lab):
+    lab.script(SHOW, "job.py")
+    agent = lab.spawn(sys.executable, "-m", "elaunch", "-m", "job", "x")
+    assert agent.wait() == 0
+    [told] = agent.told("up")
+    assert (told["name"], told["argv"], told["path"]) == (
+        "__main__",
+        [str(lab.folder / "job.py"), "x"],
+        str(lab.folder),
+    )
+
+
+def test_no_python_runs_any_program(lab):
+    agent = lab.run("--nproc-per-node=2", "--no_python", "sh", "-c", 'echo "$RANK/$WORLD_SIZE"')
+    assert sorted(agent.stdout.split()) == ["0/2", "1/2"]
+    assert agent.stderr == ""
+
+
+def test_python_exec_picks_the_interpreter_unless_run_path_is_given(lab):
+    other = lab.folder / "python3"
+    other.symlink_to(os.path.realpath(sys.executable))  # outside the venv, so it lacks elaunch
+    script, env = lab.script(SHOW), {"PYTHON_EXEC": str(other)}
+    assert lab.run(script, env=env).told("up")[0]["exe"] == str(other)
+    assert lab.run("--run-path", "--no-python", script, env=env).told("up")[0]["exe"] == sys.executable
+
+
+def test_workers_get_what_torchrun_gives_them(lab):
+    flags, script = ["--nproc_per_node=2", "--max_restarts=2", "--role=trainer"], "script.py"
+    lab.script("import json, os; os.write(1, json.dumps(dict(os.environ)).encode() + b'\\n')", prelude="")
+    lab.env.pop("OMP_NUM_THREADS", None)
+    torchrun = lab.spawn(
+        sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *flags, script
+    )
+    agents = [lab.run(*flags, script), torchrun]
+    assert torchrun.wait() == 0
+    ours, theirs = (
+        sorted(map(json.loads, a.stdout.splitlines()), key=lambda env: env["RANK"]) for a in agents
+    )
+    own_values = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"}
+    for got, wanted in zip(ours, theirs, strict=True):
+        wanted["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+        names = wanted.keys() - lab.env.keys()
+        assert {"RANK", "ROLE_RANK", "OMP_NUM_THREADS"} <= names <= got.keys()
+        assert {n: got[n] for n in names - own_values} == {n: wanted[n] for n in names - own_values}
+
+
+def test_the_secret_stays_with_the_agent_and_each_round_gets_its_own_key_and_port(lab):
+    script = lab.script(f"{SHOW}; sys.exit(ROUND < 2)")
+    agent = lab.run("--max-restarts=2", script, env={"ELAUNCH_TOKEN": "very secret"})
+    assert "very secret" not in agent.stdout + agent.stderr
+    envs = [told["env"] for told in agent.told("up")]
+    assert len({env["ELAUNCH_ROUND_KEY"] for env in envs}) == 3
+    assert envs[0]["MASTER_PORT"] != envs[1]["MASTER_PORT"] != envs[2]["MASTER_PORT"]
+
+
+def test_worker_counts_numa_binding_and_virtual_ranks(lab):
+    cpu = min(os.sched_getaffinity(0))
+    script = lab.script(f"{SHOW}; tell('cpus', cpus=sorted(os.sched_getaffinity(0)))")
+    pinned = lab.run("--nproc_per_node=cpu", script, preexec_fn=lambda: os.sched_setaffinity(0, [cpu]))
+    assert [told["world"] for told in pinned.told("up")] == [1]
+    bound = lab.run("--numa-binding=node", script).told("cpus")[0]["cpus"]
+    assert bound and set(bound) <= os.sched_getaffinity(0)
+    virtual = lab.run(
+        "--nproc_per_node=2", "--virtual-local-rank", script, env={"CUDA_VISIBLE_DEVICES": "4,7"}
+    )
+    seen = [(told["env"]["LOCAL_RANK"], told["env"]["CUDA_VISIBLE_DEVICES"]) for told in virtual.told("up")]
+    assert seen == [("0", "4"), ("0", "7")]
+
+
+def test_a_single_node_job_listens_on_loopback_only_and_loads_nothing_heavy(lab):
+    agent = lab.start(lab.script("tell('up'); wait_for('done')"))
+    agent.wait_told("up")
+    process = agent.tree()[0]
+    listening = {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+    libraries = " ".join(region.path for region in process.memory_maps())
+    lab.touch("done")
+    assert listening == {"127.0.0.1"}
+    assert not [name for name in ("torch", "numpy", "zmq") if f"/{name}/" in libraries]
+    assert agent.wait() == 0
+
+
+def test_twenty_jobs_at_once_do_not_collide(lab):
+    script = lab.script("""
+        import socket
+        with socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"]))):
+            tell("up"); wait_for("done")
+    """)
+    flag_sets = [[], ["--standalone"], ["--rdzv-backend=c10d"], ["--master-port=29500"]]
+    agents = [lab.start(*flag_sets[n % 4], script) for n in range(20)]
+    for agent in agents:
+        agent.wait_told("up")
+    lab.touch("done")
+    assert [agent.wait() for agent in agents] == [0] * 20
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["missing.py"], "there is no script missing.py"),
+        (["--no-python", "no-such-program"], "there is no program no-such-program"),
+        (["--no-python", "./script.py"], "chmod +x"),
+        (["--no-python", "-m", "script"], "exclude each other"),
+        ([], "Missing argument"),
+        (["--nnode=2", "script.py"], "--nnodes"),
+        (["--nnodes=two", "script.py"], "Give N or MIN:MAX"),
+        (["--nnodes=3:2", "script.py"], "1 <= MIN <= MAX"),
+        (["--nnodes=2", "--node-rank=2", "script.py"], "Give 0 to 1"),
+        (["--nnodes=3", "--node-unit=2", "script.py"], "multiple of 2"),
+        (["--nproc-per-node=0", "script.py"], "--nproc-per-node"),
+        (["--nproc-per-node=99999999", "script.py"], "from 1 to 4096"),
+        (["--max-restarts=-1", "script.py"], "--max-restarts is -1"),
+        (["--shutdown-timeout=nan", "script.py"], "--shutdown-timeout"),
+        (["--signals-to-handle=SIGKILL", "script.py"], "cannot be handled"),
+        (["--rdzv-conf=join_timout=3", "script.py"], "Did you mean 'join_timeout'?"),
+        (["--rdzv-conf=join_timeout=soon", "script.py"], "number of seconds"),
+        (["--rdzv-backend=zookeeper", "script.py"], "Choose from c10d, etcd"),
+        (["--rdzv-backend=etcd", "script.py"], "Give --rdzv-id"),
+        (["--rdzv-endpoint=a:b:c", "script.py"], "is not an endpoint"),
+        (["--logs-specs=custom", "script.py"], "--redirects"),
+        (["--log-dir=/proc/nowhere", "script.py"], "/proc/nowhere"),
+        (["--token-file=absent", "script.py"], "cannot read the token file"),
+        (["--ports=5-6", "script.py"], "--ports"),
+        (["--tee=9", "script.py"], "not a choice of streams"),
+        (["--event-log-handler=nothing", "script.py"], "nothing"),
+    ],
+)
+def test_bad_input_gets_one_line_and_starts_no_worker(lab, arguments, words):
+    lab.script("tell('up')")
+    agent = lab.run(*arguments, status=2)
+    [line] = agent.stderr.splitlines()
+    assert line.startswith("elaunch: ") and words in line
+    assert agent.stdout == ""
+
+
+def test_a_port_that_another_program_holds(lab):
+    with socket.create_server(("127.0.0.1", 0)) as stranger:
+        agent = lab.start(
+            "--nnodes=2", f"--master-port={stranger.getsockname()[1]}", lab.script("tell('up')")
+        )
+        stranger.settimeout(60)
+        with stranger.accept()[0] as connection:
+            connection.sendall(b"SSH-2.0\r\n")
+            assert agent.wait() == 2
+    assert "is busy, and not with an elaunch coordinator" in agent.stderr
+
+
+def test_a_program_that_cannot_be_executed_spends_no_restart(lab):
+    (lab.folder / "program").write_bytes(b"\0\1\2")
+    (lab.folder / "program").chmod(0o755)
+    agent = lab.run("--max-restarts=5", "--no-python", "./program", status=127)
+    assert "failed in round 0" in agent.stderr
+    assert "could not be started: Exec format error" in agent.stderr
+
+
+@pytest.mark.parametrize("saved", [b"s3cret", b"s3cret\n", b"\xef\xbb\xbf s3cret \r\n\r\n"])
+def test_token_files_as_people_save_them(tmp_path, saved):
+    from elaunch.auth import load_secret
+
+    (tmp_path / "token").write_bytes(saved)
+    assert load_secret(str(tmp_path / "token")) == b"s3cret"

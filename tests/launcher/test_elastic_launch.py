@@ -1,0 +1,153 @@
+import hashlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from elaunch import ChildFailedError, ConfigError, LaunchConfig, elastic_launch
+from elaunch.rendezvous import RendezvousTimeoutError
+from tests.support.waiting import free_port
+
+
+def config(**fields):
+    return LaunchConfig(**{"min_nodes": 1, "max_nodes": 1, "nproc_per_node": 2, "max_restarts": 0} | fields)
+
+
+@pytest.mark.parametrize("start_method", ["spawn", "fork", "forkserver"])
+def test_a_closure_returns_values_by_rank(start_method):
+    offset = 10
+
+    def work(factor, label):
+        return offset + factor * int(os.environ["RANK"]), label
+
+    values = elastic_launch(config(start_method=start_method), work)(3, "shard ${local_rank}")
+    assert values == {0: (10, "shard 0"), 1: (13, "shard 1")}
+
+
+def test_a_command_gives_none_and_its_output_reaches_replaced_streams(capsys):
+    assert elastic_launch(config(), "sh")("-c", "echo é$RANK; echo oops >&2") == {0: None, 1: None}
+    out, err = capsys.readouterr()
+    assert (sorted(out.split()), err) == (["é0", "é1"], "oops\noops\n")
+
+
+def test_two_nodes_from_two_threads_each_get_their_own_ranks():
+    shared = config(min_nodes=2, max_nodes=2, rdzv_backend="c10d", rdzv_endpoint=f"127.0.0.1:{free_port()}")
+    handler = signal.getsignal(signal.SIGTERM)
+    with ThreadPoolExecutor(2) as pool:
+        results = list(
+            pool.map(lambda _: elastic_launch(shared, lambda: int(os.environ["RANK"]))(), range(2))
+        )
+    assert sorted(results, key=min) == [{0: 0, 1: 1}, {2: 2, 3: 3}]
+    assert signal.getsignal(signal.SIGTERM) is handler
+
+
+def test_a_200_mb_result_arrives_whole():
+    def work():
+        data = os.urandom(1000) * 200_000
+        return data, hashlib.sha256(data).digest()
+
+    data, digest = elastic_launch(config(nproc_per_node=1), work)()[0]
+    assert (len(data), hashlib.sha256(data).digest()) == (200_000_000, digest)
+
+
+def test_a_failure_is_retried_and_then_raised_with_its_traceback():
+    def work(bad_rounds):
+        if os.environ["RANK"] == "1" and int(os.environ["ELAUNCH_ROUND"]) < bad_rounds:
+            raise KeyError("no such shard")
+        return os.environ["TORCHELASTIC_RESTART_COUNT"]
+
+    assert elastic_launch(config(max_restarts=1), work)(1) == {0: "1", 1: "1"}
+    with pytest.raises(
+        ChildFailedError, match=r"(?s)rank 1 exited with code 1.*in work.*no such shard"
+    ) as caught:
+        elastic_launch(config(max_restarts=1), work)(2)
+    rank, failure = caught.value.get_first_failure()
+    assert (rank, failure.local_rank, failure.exitcode) == (1, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        ("threading.Lock()", "cannot be sent back: TypeError"),
+        ("os._exit(0)", "exited before its function returned"),
+        ("type('Bad', (), {'__reduce__': lambda self: (int, ('x',))})()", "cannot be unpickled"),
+    ],
+)
+def test_a_result_that_cannot_arrive_names_its_rank_and_spends_no_restart(tmp_path, ending, words):
+    def work():
+        (tmp_path / os.environ["ELAUNCH_ROUND"]).touch()
+        return eval(ending, {"os": os, "threading": threading}) if os.environ["RANK"] == "1" else None
+
+    with pytest.raises(ChildFailedError, match=f"rank 1 .*{words}"):
+        elastic_launch(config(max_restarts=3), work)()
+    assert os.listdir(tmp_path) == ["0"]
+
+
+def test_bad_input_and_time_outs_are_raised_in_the_caller():
+    with pytest.raises(ConfigError, match="cannot be sent to the workers"):
+        elastic_launch(config(), print)(threading.Lock())
+    with pytest.raises(ConfigError, match="there is no program"):
+        elastic_launch(config(), "no-such-program")()
+    lonely = config(min_nodes=2, max_nodes=2, rdzv_endpoint=f"127.0.0.1:{free_port()}", rdzv_backend="c10d")
+    lonely.rdzv_configs["join_timeout"] = 1
+    with pytest.raises(RendezvousTimeoutError, match="gave up after 1 s"):
+        elastic_launch(lonely, "true")()
+
+
+def test_the_callers_other_children_are_left_alone():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
+        elastic_launch(config(), "true")()
+        assert other.poll() is None
+    assert other.returncode == 0
+
+
+CALLER = """
+import os, signal, time
+from dataclasses import dataclass
+from elaunch import LaunchConfig, elastic_launch
+
+@dataclass
+class Score:
+    value: int
+
+def work(forever):
+    signal.signal(signal.SIGINT, lambda *_: (os.write(1, b"interrupted\\n"), time.sleep(0.3), os.write(1, b"saved\\n"), os._exit(0)))
+    os.write(2, b"ready\\n")
+    while forever:
+        time.sleep(0.01)
+    return Score(7)
+
+launch = elastic_launch(LaunchConfig(1, 1, 1), work)
+"""
+
+
+def test_functions_and_classes_of_the_main_script_need_no_guard(lab):
+    caller = lab.spawn(
+        sys.executable, lab.script(CALLER + "print(launch(False) == {0: Score(7)})", prelude="")
+    )
+    assert (caller.wait(), caller.stdout) == (0, "True\n")
+
+
+@pytest.mark.parametrize(
+    "send", [os.kill, os.killpg], ids=["to the caller", "to its group, as a terminal does"]
+)
+def test_ctrl_c_reaches_the_workers_once_and_is_raised(lab, send):
+    caller = lab.spawn(sys.executable, lab.script(CALLER + "launch(True)", prelude=""))
+    caller.wait_said("ready")
+    send(caller.pid, signal.SIGINT)
+    assert caller.wait() == -signal.SIGINT
+    assert caller.stdout == "interrupted\nsaved\n"
+    assert caller.stderr.endswith("KeyboardInterrupt\n")
+
+
+def test_the_callers_death_ends_the_job(lab):
+    caller = lab.spawn(sys.executable, lab.script(CALLER + "launch(True)", prelude=""))
+    caller.wait_said("ready")
+    assert len(lab.survivors()) >= 4
+    caller.signal(signal.SIGKILL)
+    caller.wait()
+    lab.wait_empty()
