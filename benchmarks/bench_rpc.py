@@ -9,12 +9,15 @@ The array is a 64 MiB tensor, sent as an argument to a function that returns its
 On one host torch uses its default channels. "TCP only" gives it the `uv` transport and the `basic` channel,
 and turns off elaunch's shared memory, Unix sockets and encryption. The CURVE rows turn encryption back on, as
 it is by default between hosts; torch's side of them is its unencrypted TCP.
+
+Idle CPU is the callee's over one second without traffic. The kill is one SIGKILL of the callee, on TCP.
 """
 
 import contextlib
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -24,7 +27,7 @@ from elaunch.rendezvous.ports import PortClaim
 
 OURS, TORCH = "elaunch.rpc", "torch.distributed.rpc"
 PIPELINED_CALLS = 2000
-WORKS = ("round_trip", "pipelined", "remote", "array")
+WORKS = ("round_trip", "pipelined", "remote", "array", "idle")
 TCP_WORKS = ("round_trip", "array")
 
 
@@ -46,7 +49,8 @@ def measure(module, works, **options):
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
         outputs = [process.communicate(timeout=120)[0] for process in processes]
-        assert not any(process.returncode for process in processes), f"a worker of {module} failed"
+        statuses = [process.returncode for process in processes]
+        assert statuses == [0, -signal.SIGKILL if "kill" in works else 0], f"{module} ended with {statuses}"
     return json.loads(outputs[0])
 
 
@@ -61,11 +65,20 @@ def run():
     yield Row("RPC, pipelined calls", "calls/s", *rates, "torch RPC", higher_is_better=True, min_ratio=10)
     yield row("RPC, remote + to_here", "remote", ours, peer, 1.5)
     yield row("RPC, 64 MiB array, one host", "array", ours, peer, 2)
+    yield Row(
+        "RPC, CPU of an idle worker",
+        "% of a core",
+        100 * ours["idle"],
+        100 * peer["idle"],
+        "torch RPC",
+        limit=1,
+    )
 
     peer = measure(TORCH, TCP_WORKS, _transports=["uv"], _channels=["basic"])
     ours = measure(OURS, TCP_WORKS, tcp_only=True, encrypt=False)
     yield row("RPC round trip, TCP only", "round_trip", ours, peer)
     yield row("RPC, 64 MiB array, TCP only", "array", ours, peer, 1.25)
-    ours = measure(OURS, TCP_WORKS, tcp_only=True, encrypt=True)
+    ours = measure(OURS, (*TCP_WORKS, "kill"), tcp_only=True, encrypt=True)
     yield row("RPC round trip, TCP with CURVE", "round_trip", ours, peer)
     yield row("RPC, 64 MiB array, TCP with CURVE", "array", ours, peer)
+    yield Row("RPC, killed callee to failed call", "ms", 1e3 * ours["kill"], limit=1000)

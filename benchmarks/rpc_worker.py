@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import os
+import signal
 import statistics
 import sys
 import time
@@ -18,6 +20,29 @@ def add(a, b):
 
 def last_element(tensor):
     return tensor[-1].item()
+
+
+def cpu_share_while_asleep():
+    time.sleep(0.1)
+    started_s = time.process_time()
+    time.sleep(1)
+    return time.process_time() - started_s
+
+
+def idle_cpu_share(rpc):
+    return rpc.rpc_sync("callee", cpu_share_while_asleep)
+
+
+def kill_to_error_s(rpc):
+    pid = rpc.rpc_sync("callee", os.getpid)
+    call = rpc.rpc_async("callee", time.sleep, (30,))
+    started = time.perf_counter()
+    os.kill(pid, signal.SIGKILL)
+    try:
+        call.wait()
+    except rpc.WorkerLost:
+        return time.perf_counter() - started
+    raise AssertionError("the call outlived its callee")
 
 
 def median_s(action, budget_s):
@@ -48,7 +73,8 @@ def measure(rpc, works):
         assert rpc.rpc_sync("callee", last_element, (bulk,)) == len(bulk) - 1
 
     actions = {action.__name__: action for action in (round_trip, pipelined, remote, array)}
-    return {work: median_s(actions[work], budget_s=0.7) for work in works}
+    probes = {"idle": idle_cpu_share, "kill": kill_to_error_s}
+    return {work: probes[work](rpc) if work in probes else median_s(actions[work], 0.7) for work in works}
 
 
 def main(module, rank, port, options, *works):

@@ -6,7 +6,7 @@ import math
 import select
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -128,15 +128,8 @@ class Agent:
             )
         return dumped
 
-    def send_request(
-        self,
-        peer: int,
-        letter: mail.Letter,
-        urgent: bool,
-        deadline: float,
-        on_failure: Callable[[BaseException], None],
-    ) -> None:
-        """Raises if the letter was not sent. A backend that learns this only later calls `on_failure`."""
+    def send_request(self, peer: int, letter: mail.Letter, urgent: bool, deadline: float) -> None:
+        """Raises if the letter was not sent. A backend that learns this only later calls `on_unsent`."""
         self.requests.send(peer, letter, urgent, deadline)
 
     def send_note(self, peer: int, sequence: int, note: Note, urgent: bool) -> None:

@@ -1,7 +1,8 @@
 """The caller's side: sending calls, and matching replies to them.
 
 A thread that waits for a reply reads the reply channel itself if nobody else does, which saves waking it.
-A background thread reads whenever replies are due and nobody waits, and whenever the worker is quiet.
+A background thread reads whenever replies are due and nobody waits, and whenever the channel is neglected:
+it also brings late replies and news of lost peers.
 """
 
 import itertools
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from elaunch.rpc.agent import Agent
 
 log = logging.getLogger("elaunch.rpc")
+
+_NEGLECT_S = 0.05
 
 Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None
@@ -86,6 +89,8 @@ class Calls:
         self._crowded = False
         self._sorter = mail.Sorter()
         self._reading = threading.Lock()
+        self._delivered = False
+        self._read_at = 0.0
         self._sleepers: set[threading.Thread] = set()
         self._summons = threading.Event()
         self._reader = threading.Thread(
@@ -153,7 +158,9 @@ class Calls:
         if num_pending >= agent.options.max_pending_calls and mode != "sync":
             self._wait_for_room(peer, call.deadline)
             if time.monotonic() >= call.deadline:
-                self._fail_unsent(peer, call, creates, TimeoutError())
+                if creates is not None:
+                    agent.references.abandon(peer, (agent.rank, creates))
+                self._complete(call, Failure.local(self._timeout_error(peer, call)))
                 return call
         self._send(peer, call, body, buffers, rrefs, creates, urgent=mode == "sync" or not num_pending)
         return call
@@ -179,32 +186,30 @@ class Calls:
             self._finish(peer, number, self._refusals[peer])
             return
         forks = agent.references.lend(rrefs, peer) if rrefs else ()
-
-        def on_failure(error: BaseException) -> None:
-            agent.references.recall(forks)
-            self._fail_unsent(peer, call, detail if call.kind == mail.CREATE else None, error)
-            self._pending[peer].pop(number, None)
-
         letter = (call.kind, number, body, forks, detail, buffers)
         try:
-            agent.send_request(peer, letter, urgent, call.deadline, on_failure)
+            agent.send_request(peer, letter, urgent, call.deadline)
         except Exception as error:
-            on_failure(error)
+            self.on_unsent(peer, letter, error)
         except BaseException:  # interrupted, so the letter may have gone: its forks must stay counted
             self._finish(peer, number, Failure.saying("The call was interrupted."))
             raise
 
-    def _fail_unsent(self, peer: int, call: Call, creates: int | None, error: BaseException) -> None:
-        if creates is not None:
-            self._agent.references.abandon(peer, (self._agent.rank, creates))
+    def on_unsent(self, peer: int, letter: mail.Letter, error: Exception) -> None:
+        kind, number, _, forks, detail, _ = letter
+        self._agent.references.recall(forks)
+        if kind == mail.CREATE:
+            self._agent.references.abandon(peer, (self._agent.rank, detail))
+        if (call := self._pending[peer].get(number)) is None:
+            return
         if isinstance(error, TimeoutError):
             error = self._timeout_error(peer, call)
         elif isinstance(error, PeerLost):
             error = self._loss_error(error)
         elif isinstance(error, MeshClosed):
             error = current.not_initialized()
-        self._complete(call, Failure.local(error))
-        self._agent.mesh.wake(mail.REPLIES)
+        self._finish(peer, number, Failure.local(error))
+        self._agent.mesh.wake(mail.REPLIES)  # the reader may be waiting for this call
 
     def _wait_for_room(self, peer: int, deadline: float) -> None:
         # Handlers get as much again, or a flood from the program could starve the calls that serve it.
@@ -249,6 +254,7 @@ class Calls:
             self._summons.set()
 
     def _stop_reading(self) -> None:
+        self._read_at = time.monotonic()
         self._reading.release()
         if self._sleepers and any(self._pending):
             self._summons.set()
@@ -260,8 +266,9 @@ class Calls:
             self._summons.clear()
             if self._reading.acquire(False):
                 try:
-                    # Step back once nothing is due, so that the next sync call reads its own reply.
-                    while self._read() and any(self._pending):
+                    # Step back after the last reply, so that the next sync call reads its own.
+                    self._delivered = False
+                    while self._read() and (any(self._pending) or not self._delivered):
                         pass
                 except Exception:
                     log.exception("receiving an RPC reply failed")
@@ -295,7 +302,7 @@ class Calls:
 
     def _deliver(self, peer: int, kind: int, number: int, reply: Reply) -> None:
         if (call := self._pending[peer].get(number)) is not None:
-            call.answered = True
+            call.answered = self._delivered = True
             if kind == mail.RESULT and reply[0] != b"":
                 call._reply = reply
             self._complete(call, None if kind == mail.RESULT else pickle.loads(reply[0]))
@@ -336,7 +343,7 @@ class Calls:
         return timed_out(f"{what} on {self._agent.workers.infos[peer].name}", call.limit_s)
 
     def tick(self, now: float, quiet: bool) -> float:
-        if quiet or any(self._pending):
+        if quiet or any(self._pending) or now - self._read_at > _NEGLECT_S:
             self.summon_reader()
         if now >= self._next_deadline:
             self._expire(now)

@@ -59,5 +59,7 @@ class Failure(NamedTuple):
         with contextlib.suppress(Exception):
             error = pickle.loads(self.pickled_type)(self.text)
             if isinstance(error, Exception):
+                if self.text.partition("\n")[0] not in str(error):  # the type words its own message
+                    error.add_note(self.text)
                 return error
         return RuntimeError(self.text)

@@ -81,21 +81,14 @@ class FaultyAgent(Agent):
         self._order = itertools.count()
         super().__init__(store, name, rank, world_size, rpc_backend_options)
 
-    def send_request(
-        self,
-        peer: int,
-        letter: mail.Letter,
-        urgent: bool,
-        deadline: float,
-        on_failure: Callable[[BaseException], None],
-    ) -> None:
+    def send_request(self, peer: int, letter: mail.Letter, urgent: bool, deadline: float) -> None:
         name = _REQUESTS[letter[0]]
         if self._fails(name, peer):
             raise RuntimeError(
                 f"Send attempt failed intentionally: {name} to {self.workers.infos[peer].name}."
             )
         if name not in self._faults.messages_to_delay:
-            super().send_request(peer, letter, urgent, deadline, on_failure)
+            super().send_request(peer, letter, urgent, deadline)
             return
         copied = (*letter[:5], [np.array(buffer).data for buffer in letter[5]])
 
@@ -103,7 +96,7 @@ class FaultyAgent(Agent):
             try:
                 self.requests.send(peer, copied, urgent=True)
             except Exception as error:
-                on_failure(error)
+                self.calls.on_unsent(peer, letter, error)
 
         self._delay(name, partial(self.pool.submit, send))
 

@@ -1,12 +1,11 @@
 """Turning calls and results into bytes."""
 
-import io
 import pickle
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,10 +16,16 @@ if TYPE_CHECKING:
     from elaunch.rpc.rref import RRef
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
+_REUSE_BYTES = 4096  # after more, a pickler's tables are large and slow to clear
 _BY_NAME = frozenset({FunctionType, BuiltinFunctionType, type})
 
 
 class _ArrayPickler(pickle.Pickler):
+    def __init__(self) -> None:
+        self.pieces: list[bytes] = []
+        self.buffers: list[pickle.PickleBuffer] = []
+        super().__init__(SimpleNamespace(write=self.pieces.append), 5, buffer_callback=self.buffers.append)
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind in _BY_NAME:
@@ -33,6 +38,9 @@ class _ArrayPickler(pickle.Pickler):
         return reduce_torch(torch, value) if ready else NotImplemented
 
 
+_spare_picklers: list[_ArrayPickler] = []  # making one costs as much as pickling a small call
+
+
 class Pickler:
     """The default pickler, and the interface of any other. Both methods are re-entrant."""
 
@@ -40,10 +48,18 @@ class Pickler:
         """The pickle, and the contiguous buffers that travel beside it without a copy."""
         if type(value) in _PLAIN:
             return pickle.dumps(value, 5), ()
-        file = io.BytesIO()
-        buffers: list[pickle.PickleBuffer] = []
-        _ArrayPickler(file, 5, buffer_callback=buffers.append).dump(value)
-        return file.getvalue(), buffers
+        try:
+            pickler = _spare_picklers.pop()
+        except IndexError:
+            pickler = _ArrayPickler()
+        pickler.dump(value)
+        data = b"".join(pickler.pieces)
+        if pickler.buffers or len(data) > _REUSE_BYTES:
+            return data, pickler.buffers
+        pickler.pieces.clear()
+        pickler.clear_memo()
+        _spare_picklers.append(pickler)
+        return data, ()
 
     def deserialize(self, data: bytes, buffers: Sequence[Any]) -> Any:
         try:

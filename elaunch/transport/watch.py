@@ -3,6 +3,7 @@
 import contextlib
 import heapq
 import itertools
+import logging
 import os
 import threading
 import time
@@ -13,6 +14,8 @@ from functools import partial
 import zmq
 
 from elaunch.transport.security import Socket
+
+log = logging.getLogger("elaunch.transport")
 
 
 class Watch:
@@ -64,7 +67,7 @@ class Watch:
     def _run_calls(self) -> None:
         os.read(self._bell, 4096)
         while self._calls:
-            self._calls.popleft()()
+            _run_safely(self._calls.popleft())
 
     def _run(self) -> None:
         while not self._stopped:
@@ -73,6 +76,13 @@ class Watch:
             )
             for source, _ in self._poller.poll(wait_ms):
                 if callback := self._readers.get(source):
-                    callback()
+                    _run_safely(callback)
             while self._timers and self._timers[0][0] <= time.monotonic():
-                heapq.heappop(self._timers)[2]()
+                _run_safely(heapq.heappop(self._timers)[2])
+
+
+def _run_safely(callback: Callable[[], None]) -> None:
+    try:
+        callback()
+    except Exception:  # such as running out of descriptors: the other peers must still be watched
+        log.exception("looking after a link failed")

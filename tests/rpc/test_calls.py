@@ -169,6 +169,11 @@ class NeedsTwo(Exception):
         super().__init__(f"{first} and {second}")
 
 
+class Terse(Exception):
+    def __str__(self):
+        return "always the same"
+
+
 def raise_new(kind, *args):
     raise kind(*args)
 
@@ -185,7 +190,7 @@ def test_exceptions_keep_their_type_traceback_and_worker():
     for call in each_mode(1, fail, "line one\nlíne two"):
         with pytest.raises(ValueError, match=r"(?s)name=worker1.*in fail.*line one\nlíne two"):
             call()
-    for kind in (Unusual, KeyError, StopIteration, FileNotFoundError):
+    for kind in (Unusual, Terse, KeyError, StopIteration, FileNotFoundError):
         with pytest.raises(kind, match="worker2"):
             rpc.rpc_sync(2, raise_new, (kind, "x"))
     for func, args, text in [

@@ -1,16 +1,23 @@
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import time
+import weakref
 from datetime import timedelta
 
+import msgspec
 import numpy as np
 import psutil
 import pytest
+import zmq
 
 from elaunch import rpc
-from elaunch.rpc import backend_registry
+from elaunch.auth import derive_key
+from elaunch.rpc import backend_registry, mail
+from elaunch.transport import MeshClosed, wire
+from elaunch.transport.link import Link
 from tests.rpc.world import (
     TOKEN,
     debug_value,
@@ -170,6 +177,28 @@ def test_a_worker_with_another_secret_is_refused_and_the_others_go_on(world):
     assert world.run(3, rpc.rpc_sync, 0, my_name) == "worker0"
 
 
+def my_card_and_key():
+    return rpc.current.agent.mesh.card, rpc.startup.require_key()
+
+
+@pytest.mark.parametrize("options", [{}, {"tcp_only": True}, {"tcp_only": True, "encrypt": False}], ids=str)
+def test_a_call_with_another_rounds_key_is_never_run(world, options):
+    (sender, key), (receiver, _) = world.init(**options).run_on([0, 1], my_card_and_key)
+    with zmq.Context() as context:
+        # The same letter with the right key does run, so the test would notice.
+        for name, link_key in [("stale", derive_key(key, "an earlier round")), ("current", key)]:
+            letter = (mail.CALL, 0, pickle.dumps((keep, (name, True), None)), (), None, ())
+            link = Link(
+                context, link_key, msgspec.structs.replace(sender, processes=""), receiver, mail.REQUESTS
+            )
+            link.signal(wire.HELLO, body=sender.sign(key))
+            link.send(b"", msgspec.msgpack.encode([letter]), 0)
+            assert link.monitor.poll(60_000)
+            link.close(MeshClosed, flush=link.next_event() == zmq.EVENT_HANDSHAKE_SUCCEEDED)
+    wait_until(lambda: world.run(0, rpc.rpc_sync, 1, get_kept, ("current",)))
+    assert world.run(0, rpc.rpc_sync, 1, get_kept, ("stale",)) is None
+
+
 def restart_often(rank, options):
     for graceful in (True, False, True, True):
         init(rank, 4, options)
@@ -280,6 +309,21 @@ def test_a_killed_worker_fails_its_calls_and_its_references_are_released(world, 
     world.run_on([1, 2, 3], rpc.shutdown)
 
 
+def tick_without_rest():
+    agent = rpc.current.agent
+    tick = agent.ticker._tick
+    agent.ticker._tick = lambda now, quiet: (agent.ticker.arm(), tick(now, False))[1]
+    rpc.rpc_sync(2, my_name)
+    rpc.rpc_sync(2, my_name)
+
+
+def test_a_worker_that_is_never_quiet_still_releases_a_dead_ones_references(world):
+    world.init().run(0, hold_and_pass_on)
+    world.run(1, tick_without_rest)
+    world.kill(0)
+    world.run(1, wait_for_value, "num_owner_rrefs", 1)
+
+
 def test_a_frozen_worker_fails_its_calls_and_learns_it_when_it_thaws(world):
     world.init(heartbeat_timeout=2).run(0, start_call, 1)
     world.processes[1].send_signal(signal.SIGSTOP)
@@ -321,8 +365,6 @@ def hold_in_cycles():
 
 
 def keep_weakly():
-    import weakref
-
     value = set()
     kept["weak"] = weakref.ref(value)
     return value

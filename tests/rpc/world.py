@@ -1,6 +1,7 @@
 """Real worker processes that run what a test sends them, on their main thread."""
 
 import contextlib
+import gc
 import importlib
 import os
 import subprocess
@@ -143,10 +144,15 @@ def init(rank, world_size, options):
     rpc.init_rpc(f"worker{rank}", rank=rank, world_size=world_size, rpc_backend_options=options)
 
 
-def forget_everything():
-    import gc
+def _open_gate():
+    gate = threading.Event()
+    gate.set()
+    return gate
 
+
+def forget_everything():
     kept.clear()
+    gates.default_factory = _open_gate  # for calls that have timed out and not yet started
     for gate in list(gates.values()):
         gate.set()
     gc.collect()
@@ -157,6 +163,7 @@ def leave():
         rpc.shutdown(graceful=False)
     forget_everything()
     gates.clear()
+    gates.default_factory = threading.Event
 
 
 def error_of(function, *args, **kwargs):
