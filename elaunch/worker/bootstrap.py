@@ -1,6 +1,7 @@
 """Runs a script or module as `python` would, and leaves the agent a record of how it ended.
 
 Usage: python bootstrap.py (SCRIPT | -m MODULE) [ARGUMENT...]
+       python bootstrap.py --template, with the agent's socket on descriptor 3
 
 It may run under another interpreter (3.7 or later) that lacks elaunch, and the script's folder may shadow any
 module. So it stands alone, and imports only what is built in or loaded already.
@@ -34,15 +35,29 @@ def watch_for_faults(folder: str) -> None:
     faulthandler.register(STACK_SIGNAL, appender("stacks"))
 
 
+def prepare_main(argv: list[str]) -> None:
+    """Sets up `__main__`, `sys.argv` and `sys.path`. A template does so before it imports, as modules keep them."""
+    main = sys.modules["__main__"] = type(sys)("__main__")
+    main.__dict__.update(__builtins__=builtins, __annotations__={})
+    _set_arguments(argv)
+    path = os.path.join(os.getcwd(), argv[0])
+    if argv[0] == "-m":
+        _put_first_on_path(os.getcwd())
+    elif not path.endswith(".py") and __import__("pkgutil").get_importer(path):  # a folder or a zip file
+        sys.path.insert(0, path)
+    else:
+        _put_first_on_path(os.path.dirname(os.path.realpath(path)))
+        loaders = sys.modules["_frozen_importlib_external"]
+        loader = loaders.SourcelessFileLoader if path.endswith(".pyc") else loaders.SourceFileLoader
+        main.__dict__.update(__file__=path, __cached__=None, __loader__=loader("__main__", path))
+
+
 def run_main(argv: list[str], folder: str) -> None:
     """Returns or raises as the script does, so that the interpreter ends in its usual way."""
     pid = os.getpid()
-    main = sys.modules["__main__"] = type(sys)("__main__")
-    main.__dict__.update(__builtins__=builtins, __annotations__={})
-    if hasattr(sys, "orig_argv"):
-        sys.orig_argv[:] = [sys.executable, *["-u"] * ("-u" in sys.orig_argv[:2]), *argv]
+    _set_arguments(argv)
     try:
-        _execute(argv, main.__dict__)
+        _execute(argv, sys.modules["__main__"].__dict__)
     except BaseException as error:
         trace = _without_our_frames(error.__traceback__)
         if os.getpid() == pid:  # a forked child of the script ends here too
@@ -52,29 +67,36 @@ def run_main(argv: list[str], folder: str) -> None:
         raise
 
 
+def _set_arguments(argv: list[str]) -> None:
+    sys.argv[:] = ["-m", *argv[2:]] if argv[0] == "-m" else argv
+    if hasattr(sys, "orig_argv"):
+        sys.orig_argv[:] = [sys.executable, *["-u"] * ("-u" in sys.orig_argv[:2]), *argv]
+
+
 def _execute(argv: list[str], namespace: dict[str, Any]) -> None:
+    path = namespace.get("__file__")
     if argv[0] == "-m":
-        sys.argv[:] = ["-m", *argv[2:]]
-        _put_first_on_path(os.getcwd())
         _runpy()._run_module_as_main(argv[1])
-        return
-    sys.argv[:] = argv
-    path = os.path.join(os.getcwd(), argv[0])
-    if not argv[0].endswith(".py") and __import__("pkgutil").get_importer(path):  # a folder or a zip file
-        sys.path.insert(0, path)
+    elif path is None:
         _runpy()._run_module_as_main("__main__", alter_argv=False)
-        return
-    _put_first_on_path(os.path.dirname(os.path.realpath(path)))
-    with open(path, "rb") as file:
-        source = file.read()
-    loaders = sys.modules["_frozen_importlib_external"]
-    compiled = path.endswith(".pyc")
-    loader = loaders.SourcelessFileLoader if compiled else loaders.SourceFileLoader
-    namespace.update(__file__=path, __cached__=None, __loader__=loader("__main__", path))
-    exec(
-        marshal.loads(source[16:]) if compiled else compile(source, path, "exec", dont_inherit=True),
-        namespace,
-    )
+    else:
+        with open(path, "rb") as file:
+            source = file.read()
+        compiled = path.endswith(".pyc")
+        code = marshal.loads(source[16:]) if compiled else compile(source, path, "exec", dont_inherit=True)
+        exec(code, namespace)
+
+
+def _borrow(name: str) -> Any:
+    """A module of elaunch.worker.template. What it imports is forgotten, so the script's own modules win."""
+    known = set(sys.modules)
+    package = sys.modules["_elaunch"] = type(sys)("_elaunch")
+    package.__path__ = [os.path.join(os.path.dirname(_FILE), "template")]
+    module = getattr(__import__("_elaunch." + name), name)
+    for added in set(sys.modules) - known:
+        if added.startswith("_elaunch") or not added.startswith("_"):  # C modules may not load twice
+            del sys.modules[added]
+    return module
 
 
 def _runpy() -> Any:
@@ -126,5 +148,14 @@ def _record(error: BaseException, trace: TracebackType | None, folder: str) -> N
 if __name__ == "__main__":
     if sys.path and os.path.realpath(sys.path[0]) == os.path.dirname(os.path.realpath(_FILE)):
         del sys.path[0]
+    arguments = sys.argv[1:]
+    if arguments == ["--template"]:
+        arguments = _borrow("server").serve(prepare_main)
+    else:
+        wanted = os.path.exists(os.path.join(os.environ["ELAUNCH_WORKER_DIR"], "imports"))
+        journal = _borrow("journal") if wanted and sys.version_info >= (3, 9) else None
+        prepare_main(arguments)
+        if journal:
+            journal.begin(os.environ["ELAUNCH_WORKER_DIR"])
     watch_for_faults(os.environ["ELAUNCH_WORKER_DIR"])
-    run_main(sys.argv[1:], os.environ["ELAUNCH_WORKER_DIR"])
+    run_main(arguments, os.environ["ELAUNCH_WORKER_DIR"])

@@ -76,6 +76,10 @@ class Keeper:
             raise SpawnError(pid or "the keeper process died")
         return pid
 
+    async def claim(self, pid: int, *, spared: bool = False) -> bool:
+        """Whether a process that another one forked is now the keeper's child. A spared one may be any descendant."""
+        return bool(await self._ask("claim", pid, spared))
+
     def exit_of(self, pid: int) -> "asyncio.Future[int]":
         """The exit code, negative for a signal, of a process that is or will be the keeper's child."""
         future = self._exits.setdefault(pid, self._loop.create_future())

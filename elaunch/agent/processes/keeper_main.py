@@ -126,6 +126,8 @@ class Keeper:
         verb, number, *arguments = marshal.loads(data)
         if verb == "spawn":
             self._tell("reply", number, self._spawn(marshal.loads(_read(f"/proc/self/fd/{fds[0]}")), fds[1:]))
+        elif verb == "claim":
+            self._tell("reply", number, self._claim(*arguments))
         elif verb == "signal":
             self._signal(*arguments)
         elif verb == "sweep":
@@ -154,6 +156,12 @@ class Keeper:
                 self._tell("exited", ended[0], os.waitstatus_to_exitcode(ended[1]))
         except ChildProcessError:
             pass
+
+    def _claim(self, pid: int, spared: bool) -> "int | None":
+        if spared and pid in descendants(set()):
+            self._spared.add(pid)
+            return pid
+        return pid if _stat(pid)[1:2] == [b"%d" % os.getpid()] else None
 
     def _signal(self, pids: list[int], signum: int, whole_group: bool) -> None:
         """Only our own descendants, since a pid that has been reaped may now be a stranger's."""

@@ -1,0 +1,112 @@
+"""The list of what a job's workers import, as learned from their journals."""
+
+import io
+import marshal
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from elaunch.agent.processes.context import WorkerProcess
+from elaunch.agent.warm.variables import PREFIXES
+from elaunch.worker.template import journal
+from elaunch.worker.template.surroundings import VARIES
+
+Changes = dict[bytes, bytes | None]
+Imports = dict[str, Changes]  # in order, each module with what had been changed by the time it was imported
+
+MAX_MODULES = 50_000
+
+
+class JournalReader:
+    def __init__(self, worker: WorkerProcess) -> None:
+        self.worker = worker
+        self.open_imports = 0
+        self._path, self._offset = os.path.join(worker.folder, journal.FILE), 0
+        os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
+
+    def new_records(self) -> Iterator[Any]:
+        try:
+            with open(self._path, "rb") as file:
+                file.seek(start := self._offset)
+                unread = io.BytesIO(file.read())
+            while True:
+                record = marshal.load(unread)
+                self._offset = start + unread.tell()
+                self.open_imports += {"importing": 1, "imported": -1}.get(record[0], 0)
+                yield record
+        except (OSError, EOFError, ValueError, TypeError):
+            return  # the end, or a record that is not whole yet
+
+
+class Learner:
+    """`on_divergence(worker, module, keys, started_again)`: the script no longer does what the list says."""
+
+    def __init__(
+        self, per_worker: set[str], on_divergence: Callable[[WorkerProcess, str, list[bytes], bool], None]
+    ) -> None:
+        self.imports: Imports = {}
+        self.version = 0  # goes up whenever `imports` changes
+        self.is_own = False  # learned here, not taken from the cache or another node
+        self._per_worker, self._on_divergence = per_worker, on_divergence
+        self._readers: list[JournalReader] = []
+        self._this_round: Imports = {}
+        self._divergences: Counter[bytes] = Counter()
+
+    def adopt(self, imports: Imports) -> None:
+        if not self.is_own and imports != self.imports:
+            self.imports, self.version = imports, self.version + 1
+
+    def follow(self, workers: list[WorkerProcess]) -> None:
+        """Call it before they start."""
+        self._this_round, self._readers = {}, []
+        self._readers = [JournalReader(worker) for worker in workers]
+
+    def is_importing(self) -> bool:
+        return any(reader.open_imports > 0 and reader.worker.exitcode is None for reader in self._readers)
+
+    def read(self) -> bool:
+        """Whether any worker has been importing since the last call."""
+        active = False
+        for reader in self._readers:
+            for kind, *fields in reader.new_records():
+                active = True
+                if kind == "imported":
+                    self._learn(reader.worker, fields[0])
+                elif kind == "diverged":
+                    self._on_divergence(reader.worker, *fields)
+        return active
+
+    def start_over(self, keys: list[bytes]) -> bool:
+        """After a divergence. Once may be an edit; a value that changes twice is never replayed again."""
+        self._divergences.update(keys)
+        self.imports, self._this_round, self.version = {}, {}, self.version + 1
+        return any(self._divergences[key] > 1 for key in keys)
+
+    def _learn(self, worker: WorkerProcess, entries: list[tuple[str, Changes]]) -> None:
+        if not self.is_own and not worker.warm:  # a cold worker shows all that it needs, and no more
+            self.imports, self.version = {}, self.version + 1
+        self.is_own = True
+        raw: Changes | None = None
+        for name, recorded in entries:
+            if recorded != raw:
+                raw, replayable = recorded, self._replayable(recorded)
+            if len(self.imports) >= MAX_MODULES:
+                return
+            changes = self._this_round[name] = _common(self._this_round.get(name, replayable), replayable)
+            if self.imports.get(name) != changes:
+                self.imports[name], self.version = changes, self.version + 1
+
+    def _replayable(self, changes: Changes) -> Changes:
+        """A module that reads a per-worker variable stays cold anyway, whatever the script sets it to."""
+        return {
+            key: VARIES if self._divergences[key] > 1 else value
+            for key, value in changes.items()
+            if (name := os.fsdecode(key)) not in self._per_worker and not name.startswith(PREFIXES)
+        }
+
+
+def _common(one: Changes, other: Changes) -> Changes:
+    if one == other:
+        return one
+    return {key: one[key] if one.get(key, 0) == other.get(key, 1) else VARIES for key in one | other}

@@ -1,0 +1,94 @@
+"""A worker's record of what it imports, written as it goes, since it may be killed at any moment.
+
+The file is a series of marshalled tuples:
+("importing",), ("imported", [(module, changes), ...]) and ("diverged", module, keys, started_again).
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import sys
+from _thread import get_ident
+
+from . import surroundings
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from .surroundings import Changes, Snapshot
+
+FILE = "imports"  # in the worker's folder. The agent makes it when it wants a journal.
+
+
+def intercept_loads(around: Callable[[Any, Callable[[Any], Any]], Any]) -> Callable[[], None]:
+    """Has every first import call `around(spec, load)`, until the returned function is called.
+
+    A finder would not do: it also sees mere probes, and never learns how or when an import ends.
+    """
+    machinery = vars(sys.modules["_frozen_importlib"])
+    load = machinery["_load_unlocked"]
+    machinery["_load_unlocked"] = as_import_machinery(lambda spec: around(spec, load))
+    return lambda: machinery.update(_load_unlocked=load)
+
+
+def as_import_machinery(function: Any) -> Any:
+    """Tracebacks and the `stacklevel` of warnings pass over frames that carry this file name."""
+    function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
+    return function
+
+
+class Journal:
+    def __init__(self, folder: str, origin: Snapshot) -> None:
+        self._path, self._pid = os.path.join(folder, FILE), os.getpid()
+        self._origin = self._last = origin
+        self._changes: Changes = {}
+        self._unwritten: dict[int, dict[str, Changes]] = {}  # by thread, in the order that imports began
+        intercept_loads(self._load)
+
+    def write(self, *record: Any) -> None:
+        """The file is not kept open, since a script may close descriptors that it does not know."""
+        if os.getpid() != self._pid:  # a fork of the worker
+            return
+        try:
+            fd = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(fd, marshal.dumps(record, 4))
+            finally:
+                os.close(fd)
+        except OSError:
+            pass  # the next start is colder, and the script is unharmed
+
+    def _load(self, spec: Any, load: Callable[[Any], Any]) -> Any:
+        place, thread = surroundings.place_of(spec), get_ident()
+        is_package = surroundings.is_package(place)
+        if not is_package and not surroundings.is_standard(place):
+            return load(spec)
+        outermost = thread not in self._unwritten
+        if outermost:
+            self.write("importing")
+        imports = self._unwritten.setdefault(thread, {})
+        imports[spec.name] = self._changes_so_far() if is_package else {}
+        try:
+            return load(spec)
+        except BaseException:
+            imports.pop(spec.name, None)
+            raise
+        finally:
+            if outermost:
+                self.write("imported", list(self._unwritten.pop(thread).items()))
+
+    def _changes_so_far(self) -> Changes:
+        now = surroundings.snapshot()
+        if now != self._last:
+            self._last, self._changes = now, surroundings.difference(self._origin, now)
+        return self._changes
+
+
+as_import_machinery(Journal._load)
+
+
+def begin(folder: str) -> None:
+    Journal(folder, surroundings.snapshot())

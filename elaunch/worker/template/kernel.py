@@ -1,0 +1,61 @@
+"""Two `prctl` calls."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+from .resources import read
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_MM, _PR_SET_MM_MAP = 35, 14
+_SIGKILL = 9
+
+_libc = ctypes.CDLL(None)
+_prctl, _sbrk = _libc.prctl, _libc.sbrk
+_prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+_sbrk.argtypes, _sbrk.restype = [ctypes.c_long], ctypes.c_ulong
+_libc.malloc.argtypes, _libc.malloc.restype = [ctypes.c_size_t], ctypes.c_ulong
+
+
+class _MemoryMap(ctypes.Structure):
+    """struct prctl_mm_map."""
+
+    _fields_ = (
+        ("code_and_data", ctypes.c_uint64 * 4),
+        ("start_brk", ctypes.c_uint64),
+        ("brk", ctypes.c_uint64),
+        ("start_stack", ctypes.c_uint64),
+        ("arguments_and_environment", ctypes.c_uint64 * 4),
+        ("auxv", ctypes.c_void_p),
+        ("auxv_size", ctypes.c_uint32),
+        ("exe_fd", ctypes.c_int32),
+    )
+
+
+def die_with_parent(wanted: bool = True) -> None:
+    parent = os.getppid()
+    _prctl(_PR_SET_PDEATHSIG, _SIGKILL * wanted, 0, 0, 0)
+    if wanted and os.getppid() != parent:
+        os._exit(1)
+
+
+def present_as(command: list[str], environment: dict[bytes, bytes]) -> None:
+    """What `ps` and /proc/PID/environ show. A kernel that refuses goes on showing the template's."""
+    arguments = b"".join(os.fsencode(word) + b"\0" for word in command)
+    text = arguments + b"".join(b"%s=%s\0" % variable for variable in environment.items())
+    start = _libc.malloc(len(text))
+    ctypes.memmove(start, text, len(text))
+    fields = [b""] * 3 + read("/proc/self/stat").rpartition(b")")[2].split()  # numbered as in proc(5)
+    if len(fields) <= 47:
+        return
+    layout = _MemoryMap(
+        code_and_data=tuple(int(fields[number]) for number in (26, 27, 45, 46)),
+        start_brk=int(fields[47]),
+        start_stack=int(fields[28]),
+        arguments_and_environment=(start, start + len(arguments), start + len(arguments), start + len(text)),
+        exe_fd=-1,
+    )
+    address, size = ctypes.addressof(layout), ctypes.sizeof(layout)
+    layout.brk = _sbrk(0)
+    _prctl(_PR_SET_MM, _PR_SET_MM_MAP, address, size, 0)

@@ -1,0 +1,83 @@
+"""What a process holds that a fork would lose, or share with every other fork."""
+
+from __future__ import annotations
+
+import gc
+import os
+import time
+
+_STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+_GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg", "/dev/accel")
+_THREAD_EXIT_S = 0.1  # the kernel lists a thread for a moment after it has been joined
+
+
+class Resources:
+    """Those held at one moment."""
+
+    def __init__(self) -> None:
+        self.threads, self.descriptors, self.children = threads(), descriptors(), children()
+
+    def gained(self) -> str:
+        """Completes "the module …", and is empty if nothing more is held now."""
+        if descriptors() - self.descriptors:
+            gc.collect()  # a file that was merely dropped
+            if opened := [target for _, target in descriptors() - self.descriptors]:
+                return describe_open(opened)
+        if threads() - self.threads and self._threads_outlast_a_fork():
+            return "starts a thread"
+        return "starts a process" if children() - self.children else ""
+
+    def _threads_outlast_a_fork(self) -> bool:
+        """OpenBLAS ends its pool before any fork, and starts it again when it is next needed."""
+        if (pid := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(pid, 0)
+        deadline = time.monotonic() + _THREAD_EXIT_S
+        while threads() - self.threads:
+            if time.monotonic() > deadline:
+                return True
+            time.sleep(0.005)
+        return False
+
+
+def describe_open(targets: list[str]) -> str:
+    if any(target.startswith(_GPU_DEVICES) for target in targets):
+        return "touches a GPU"
+    return "opens a socket" if any(map(is_socket, targets)) else f"keeps {min(targets)} open"
+
+
+def is_socket(target: str) -> bool:
+    return target.startswith("socket:")
+
+
+def threads() -> set[str]:
+    return set(os.listdir("/proc/self/task"))
+
+
+def descriptors() -> set[tuple[int, str]]:
+    found = set()
+    for name in os.listdir("/proc/self/fd"):
+        try:
+            target = os.readlink(f"/proc/self/fd/{name}")
+        except OSError:  # the listing's own
+            continue
+        if target not in _STATELESS_DEVICES:
+            found.add((int(name), target))
+    return found
+
+
+def children() -> set[bytes]:
+    return set(read("/proc/thread-self/children").split())
+
+
+def shared_memory() -> set[bytes]:
+    """Such as the lock that `multiprocessing.Lock()` makes. It is slow to list."""
+    return {line for line in read("/proc/self/maps").splitlines() if b" rw-s " in line}
+
+
+def read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""

@@ -1,0 +1,115 @@
+"""The template's life: it waits for the agent, and forks workers or its own successor.
+
+A template never imports anything itself. A successor does, and takes over only if it stays fit to fork from. So
+the template can serve a restart at any moment, and a bad module costs nothing that was loaded before.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import kernel, resources, wire
+from .preloader import Preloader
+from .rebirth import become_worker
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+def serve(prepare_main: Callable[[list[str]], None]) -> list[str]:
+    """Returns only in a worker, with its arguments. The template ends without running anybody's exit handlers."""
+    try:
+        return _Template(prepare_main).serve()
+    except ConnectionError:  # the agent has no more use for this process
+        os._exit(0)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
+
+
+class _Template:
+    def __init__(self, prepare_main: Callable[[list[str]], None]) -> None:
+        self._channel = wire.open_channel(wire.AGENT_FD)
+        os.set_inheritable(wire.AGENT_FD, False)
+        settings = wire.receive(self._channel)[0]
+        self._script = settings["arguments"][0]
+        self._real_script = os.path.realpath(self._script)
+        prepare_main(settings["arguments"])
+        self._preloader = Preloader(settings["per_worker"], settings["prefixes"], settings["forced"])
+        self._successors: list[int] = []
+        opened = [target for fd, target in resources.descriptors() if fd > wire.AGENT_FD]
+        if opened or len(resources.threads()) > 1:
+            deed = resources.describe_open(opened) if opened else "starts a thread"
+            self._tell("unfit", f"this Python {deed} as it starts")
+        else:
+            self._tell("ready", [])
+
+    def serve(self) -> list[str]:
+        while True:
+            (verb, *arguments), fds = wire.receive(self._channel)
+            self._successors = [pid for pid in self._successors if not _reaped(pid, os.WNOHANG)]
+            if verb == "grow":
+                self._fork_successor(fds[0], arguments)
+            elif problem := self._problem():
+                self._tell("unfit", problem)
+            elif (fd := self._fork_workers(fds)) is not None:
+                return become_worker(fd, self._preloader)
+            else:
+                self._tell("forked")
+            if verb != "grow":
+                for fd in fds:
+                    os.close(fd)
+
+    def _problem(self) -> str:
+        if len(resources.threads()) > 1:
+            return "a thread has started in the template"
+        if os.path.realpath(self._script) != self._real_script:
+            return f"{self._script} now leads to another file"
+        return self._preloader.freshness.outdated()
+
+    def _fork_successor(self, channel_fd: int, arguments: list[Any]) -> None:
+        if pid := os.fork():
+            self._successors.append(pid)
+            os.close(channel_fd)
+            return
+        os.setsid()
+        kernel.die_with_parent()
+        self._channel.close()
+        self._channel, self._successors = wire.open_channel(channel_fd), []
+        self._tell("forked", os.getpid())
+        imports, cold, in_a_hurry = arguments
+        if not self._preloader.preload(imports, cold, in_a_hurry, self._tell):
+            self._tell("spoiled")
+            os._exit(0)
+        for stream in (sys.stdout, sys.stderr):  # or each worker would print what the imports left there
+            stream.flush()
+        kernel.die_with_parent(False)
+        self._tell("ready", self._preloader.loaded)
+
+    def _fork_workers(self, channel_fds: list[int]) -> int | None:
+        """In a worker, its channel. Their parent exits at once, which makes them children of the keeper."""
+        if parent := os.fork():
+            _reaped(parent, 0)
+            return None
+        self._channel.close()
+        while channel_fds:
+            fd = channel_fds.pop(0)
+            if os.fork() == 0:
+                for other in channel_fds:
+                    os.close(other)
+                return fd
+            os.close(fd)
+        os._exit(0)
+
+    def _tell(self, *message: object) -> None:
+        wire.send(self._channel, message)
+
+
+def _reaped(pid: int, options: int) -> bool:
+    try:
+        return os.waitpid(pid, options)[0] != 0
+    except ChildProcessError:  # a module ignores SIGCHLD
+        return True

@@ -1,0 +1,84 @@
+"""Notices the calls by which a module, as it is imported, takes in something that belongs to one worker."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import surroundings
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+# Its folder only holds generated code, under names that depend on nothing else. Older torch always imports it.
+_MAY_SHARE_A_FOLDER = "torch.distributed.nn.jit.instantiator"
+
+
+class Spies:
+    """`accuse(reason, certain)` is called from within the import. `--preload` overrules what is not certain."""
+
+    def __init__(self, is_per_worker: Callable[[str], bool], accuse: Callable[[str, bool], None]) -> None:
+        self.unseeded: dict[int, Any] = {}  # each `random.Random` that took its seed from the system
+        self._is_per_worker, self._accuse = is_per_worker, accuse
+        self._planted: dict[str, tuple[Any, str, Any]] = {}
+        self._active = False
+
+    def plant(self) -> None:
+        """Call it again after each import, for the modules that have come since."""
+        self._active = True
+        self._spy("os", "_Environ.__getitem__", self._read_variable)
+        self._spy("os", "getpid", self._read_pid)
+        self._spy("random", "Random.seed", self._seed)
+        self._spy("tempfile", "mkdtemp", self._make_folder)
+        self._spy("numpy.random.bit_generator", "randbits", self._make_numpy_generator)
+
+    def withdraw(self) -> None:
+        """A spy that a module has copied with `from … import` stays there, and only passes calls on."""
+        self._active = False
+        while self._planted:
+            setattr(*self._planted.popitem()[1])
+
+    def _spy(self, module: str, path: str, notice: Callable[..., None]) -> None:
+        if path in self._planted:
+            return
+        holder, _, name = path.rpartition(".")
+        owner = getattr(sys.modules.get(module), holder, None) if holder else sys.modules.get(module)
+        if (original := getattr(owner, name, None)) is None:
+            return
+
+        def spy(*arguments: Any, **options: Any) -> Any:
+            if self._active:
+                notice(*arguments, *options.values())
+            return original(*arguments, **options)
+
+        spy.__name__ = spy.__qualname__ = name
+        self._planted[path] = (owner, name, original)
+        setattr(owner, name, spy)
+
+    def _read_variable(self, _: object, key: object) -> None:
+        """These variables are unset in a template, so walking the environment does not come here for them."""
+        if isinstance(key, (str, bytes)) and self._is_per_worker(name := os.fsdecode(key)):
+            self._accuse(f"reads {name}", True)
+
+    def _read_pid(self) -> None:
+        if surroundings.is_package(sys._getframe(2).f_code.co_filename):
+            self._accuse("reads the process id", False)
+
+    def _seed(self, generator: object, seed: object = None, *_: object) -> None:
+        self.unseeded.pop(id(generator), None)
+        if seed is None:
+            self.unseeded[id(generator)] = generator
+
+    def _make_folder(self, *_: object) -> None:
+        if not _is_importing(_MAY_SHARE_A_FOLDER):
+            self._accuse("makes a temporary folder", False)
+
+    def _make_numpy_generator(self, *_: object) -> None:
+        if not _is_importing("numpy.random"):
+            self._accuse("makes a random generator", False)
+
+
+def _is_importing(name: str) -> bool:
+    return bool(getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False))
