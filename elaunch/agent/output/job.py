@@ -37,28 +37,28 @@ class JobOutput:
             Std.OUT: [os.fsencode(text) for text in stdout_filters if text],
             Std.ERR: [os.fsencode(text) for text in stderr_filters if text],
         }
-        self._logs: LogFolder | None = None
+        self.logs: LogFolder | None = None
         if specs.log_dir and specs.log_dir != os.devnull:
-            self._logs = LogFolder(os.path.abspath(os.path.expanduser(specs.log_dir)), console.say)
-            self._logs.check()
+            self.logs = LogFolder(os.path.abspath(os.path.expanduser(specs.log_dir)), console.say)
+            self.logs.check()
         elif not specs.log_dir and (specs.redirects or specs.tee or any(self._needles.values())):
-            self._logs = LogFolder(_temporary_folder(), console.say)
-            console.say(f"logs are in {self._logs.path} (choose the place with --log-dir)")
+            self.logs = LogFolder(_temporary_folder(), console.say)
+            console.say(f"logs are in {self.logs.path} (choose the place with --log-dir)")
 
     def folder(self, job_id: str, run: str) -> str | None:
         """Makes the run's folder, which all of its nodes share. None if there are no files to be had."""
-        if self._logs is None:
+        if self.logs is None:
             return None
-        path = os.path.join(self._logs.path, _run_name(job_id, run))
-        self._logs.make([path])
-        return self._logs.if_usable(path)
+        path = os.path.join(self.logs.path, run_folder_name(job_id, run))
+        self.logs.make([path])
+        return self.logs.if_usable(path)
 
     def open_round(self, job_id: str, run: str, round: int, role: str, ranks: Sequence[int]) -> RoundOutput:
         """Call it in the running loop. `ranks` holds the global rank of each local rank."""
         files = None
-        if self._logs is not None:
-            path = os.path.join(self._logs.path, _run_name(job_id, run), f"round_{round}")
-            files = _RoundFiles(self._logs, path, ranks)
+        if self.logs is not None:
+            path = os.path.join(self.logs.path, run_folder_name(job_id, run), f"round_{round}")
+            files = _RoundFiles(self.logs, path, ranks)
         streams = {}
         for local_rank, rank in enumerate(ranks):
             prefix = self._prefix.safe_substitute(role_name=role, rank=rank, local_rank=local_rank)
@@ -68,8 +68,8 @@ class JobOutput:
 
     def close(self, timeout_s: float) -> None:
         """Gives a log folder that had stalled a last chance, until it is silent for `timeout_s`."""
-        if self._logs is not None:
-            self._logs.writer.drain(timeout_s)
+        if self.logs is not None:
+            self.logs.writer.drain(timeout_s)
 
     def _route(self, local_rank: int, which: Std, prefix: bytes, files: _RoundFiles | None) -> Stream:
         specs = self._specs
@@ -157,7 +157,7 @@ class _RoundFiles:
         await self.logs.flush()
 
 
-def _run_name(job_id: str, run: str) -> str:
+def run_folder_name(job_id: str, run: str) -> str:
     """One path component, neither hidden nor too long, whatever the id holds."""
     return re.sub(r"[^A-Za-z0-9_.-]|^[.-]", "_", f"{job_id[:128]}_{run[:100]}")
 

@@ -31,7 +31,7 @@ class Recording(Companion):
             from elaunch.agent.recording.worker_metrics import WorkerMetrics
 
             await self._add(WorkerMetrics(session))
-        if logs := session.host.output._logs:
+        if logs := session.host.output.logs:
             from elaunch.agent.recording.recorder import Recorder
 
             await self._add(Recorder(session, logs))

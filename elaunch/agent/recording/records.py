@@ -5,10 +5,10 @@ epoch, on the clock of the node that wrote them.
 """
 
 import os
-from typing import Any
+from typing import Annotated, Any
 
 import psutil
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 FORMAT_VERSION = 1
 
@@ -18,6 +18,9 @@ LOG_SUFFIX = ".jsonl"
 LATEST_SUFFIX = ".latest.json"  # one `Alive` record, replaced in place so that a long job's log stays short
 ALIVE_EVERY_S = 10.0
 
+Time = Annotated[float, Meta(ge=0, le=1e11)]
+Step = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+
 
 class Failure(Struct):
     rank: int
@@ -25,7 +28,7 @@ class Failure(Struct):
     node: str
     pid: int
     exitcode: int
-    time: float
+    time: Time
     summary: str
     detail: str = ""
 
@@ -33,16 +36,16 @@ class Failure(Struct):
 class Activity(Struct, omit_defaults=True):
     """What a node's workers have shown of their progress in one round."""
 
-    first_beat_at: float | None = None
-    last_beat_at: float | None = None
-    early_step: tuple[int, float] | None = None  # the earliest step that the agent saw, and its time
-    last_step: tuple[int, float] | None = None
-    last_output_at: float | None = None
+    first_beat_at: Time | None = None
+    last_beat_at: Time | None = None
+    early_step: tuple[Step, Time] | None = None  # the earliest step that the agent saw, and its time
+    last_step: tuple[Step, Time] | None = None
+    last_output_at: Time | None = None
 
 
 class Record(Struct, tag_field="event"):
     version: int
-    time: float
+    time: Time
 
 
 class AgentStarted(Record, tag="agent_started"):
@@ -59,7 +62,7 @@ class AgentStarted(Record, tag="agent_started"):
 
 class RoundStarted(Record, tag="round_started"):
     round: int
-    sealed_at: float
+    sealed_at: Time
     nodes: int
     world_size: int
     first_rank: int
@@ -70,8 +73,8 @@ class RoundStarted(Record, tag="round_started"):
 class WorkersStopped(Record, tag="workers_stopped"):
     round: int
     outcome: str
-    told_at: float | None
-    exited_at: float
+    told_at: Time | None
+    exited_at: Time
     activity: Activity
     failure: Failure | None = None
 
@@ -113,8 +116,8 @@ class Result(Struct):
     rounds: int
     restarts: int
     node: str  # the one that wrote it, to which the times apply
-    started_at: float
-    ended_at: float
+    started_at: Time
+    ended_at: Time
     root_cause: Failure | None = None
 
 
