@@ -10,8 +10,6 @@ import gc
 import multiprocessing
 import random
 import time
-import uuid
-from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.launchers import scratch_lab
 from benchmarks.results import Row
@@ -54,42 +52,43 @@ def simulated_agent(endpoint, settings, seats):
     return driver
 
 
-async def join(endpoint, job_id, nodes, names, start_at):
+async def join(endpoint, nodes, names, start_at, results):
     seats = asyncio.Queue()
     drivers = [
-        simulated_agent(endpoint, Settings(job_id, Size(nodes, nodes), "etcd", name=n), seats) for n in names
+        simulated_agent(endpoint, Settings("job", Size(nodes, nodes), "etcd", name=n), seats) for n in names
     ]
     await asyncio.sleep(start_at - time.time())
-    running = [asyncio.create_task(driver.run()) for driver in drivers]
-    async with asyncio.timeout(60):
-        taken = [await seats.get() for _ in running]
-    return time.time() - start_at, Counting.requests, taken
+    running = asyncio.gather(*(driver.run() for driver in drivers))
+    taken = [await seats.get() for _ in drivers]
+    results.put((time.time() - start_at, Counting.requests, taken))
+    await running  # the other process's nodes still need ours
 
 
 def share(*arguments):
-    lift_descriptor_limit()
     gc.disable()  # a real agent's heap is a five-hundredth of this one
-    return asyncio.new_event_loop().run_until_complete(join(*arguments))
+    asyncio.run(join(*arguments))
 
 
 def form_round(nodes):
     lift_descriptor_limit()
     context = multiprocessing.get_context("spawn")
-    with (
-        scratch_lab() as lab,
-        EtcdCluster(lab.folder) as etcd,
-        ProcessPoolExecutor(PROCESSES, context) as pool,
-    ):
-        names, job_id, start_at = (
+    with scratch_lab() as lab, EtcdCluster(lab.folder) as etcd:
+        names, start_at, results = (
             [f"gpu-node-{n:04}" for n in range(nodes)],
-            uuid.uuid4().hex,
             time.time() + 2.5,
+            context.Queue(),
         )
-        shares = [
-            pool.submit(share, etcd.endpoint, job_id, nodes, names[n::PROCESSES], start_at)
+        processes = [
+            context.Process(target=share, args=(etcd.endpoint, nodes, names[n::PROCESSES], start_at, results))
             for n in range(PROCESSES)
         ]
-        times_s, requests, seats = zip(*(future.result() for future in shares), strict=True)
+        try:
+            for process in processes:
+                process.start()
+            times_s, requests, seats = zip(*(results.get(timeout=30) for _ in processes), strict=True)
+        finally:
+            for process in processes:
+                process.kill()
     assert sorted(seat for taken in seats for seat in taken) == [(0, rank) for rank in range(nodes)]
     return max(times_s), sum(requests) / nodes
 

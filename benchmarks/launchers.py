@@ -17,7 +17,8 @@ TORCHRUN_ENV = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # without it, most o
 ANNOUNCE = """\
 import os, time
 facts = [os.environ["RANK"], os.environ["WORLD_SIZE"], os.getpid(), time.time()]
-os.write(1, b'TOLD {"what": "up", "round": 0, "rank": %b, "world": %b, "pid": %b, "at": %b}\\n' % tuple(str(f).encode() for f in facts))
+line = 'TOLD {"what": "up", "round": 0, "rank": %s, "world": %s, "pid": %s, "at": %s}\\n' % tuple(facts)
+os.write(1, line.encode())
 """
 
 

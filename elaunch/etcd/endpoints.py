@@ -1,6 +1,7 @@
-"""`host:port` as people type it."""
+"""`host:port` as people type it, and why one cannot be reached."""
 
 import ipaddress
+import os
 import re
 from typing import NamedTuple
 
@@ -49,3 +50,10 @@ def is_address(host: str) -> bool:
 
 def is_loopback(host: str) -> bool:
     return host.lower() == "localhost" or (is_address(host) and ipaddress.ip_address(host).is_loopback)
+
+
+def describe_network_error(error: OSError) -> str:
+    """asyncio words a failed connection as "Connect call failed", which hides the reason."""
+    if (error.errno or 0) > 1:  # name look-ups have negative numbers, and TLS has 1
+        return os.strerror(error.errno or 0)
+    return error.strerror or str(error) or "no answer"

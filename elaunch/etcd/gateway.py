@@ -1,22 +1,19 @@
-"""Blocking, thread-safe requests and watches, with fail-over between members and token renewal.
+"""Requests and watches, with fail-over between members and token renewal.
 
 Bodies are the gateway's own JSON: keys and values in base64, int64 as strings, zero fields left out.
 """
 
-import contextlib
-import socket
+import asyncio
 import ssl
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-import urllib3
-from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import Endpoint
+from elaunch.etcd.endpoints import Endpoint, describe_network_error
+from elaunch.etcd.http import Connection
 
 Json = dict[str, Any]
 
@@ -27,7 +24,8 @@ _PERMISSION_DENIED = 7
 _UNAUTHENTICATED = 16
 _PASSING = {1, 2, 4, 13, 14}  # cancelled, unknown, deadline exceeded, internal, unavailable
 
-_NETWORK_ERRORS = (OSError, urllib3.exceptions.HTTPError, urllib3.connection.HTTPException)
+_MAX_IDLE_CONNECTIONS = 4
+_LOGIN_TIMEOUT_S = 3.0  # hashing a password is slow on purpose
 _STALE_TOKEN_WORDS = ("invalid auth token", "revision of auth store is old")
 _REFUSED_WORDS = ("authentication failed", "user name is empty", "permission denied", "CommonName")
 _TLS_REFUSED_WORDS = ("CERTIFICATE_VERIFY_FAILED", "ALERT_", "WRONG_VERSION_NUMBER")
@@ -80,71 +78,104 @@ def prefix_end(prefix: bytes) -> bytes:
 class Gateway:
     """One cluster. Bodies may hold `bytes`, which go out as base64."""
 
-    def __init__(self, endpoints: Sequence[Endpoint], credentials: Credentials | None = None) -> None:
-        self._endpoints = list(endpoints)
-        self._credentials = credentials = credentials or Credentials()
+    def __init__(self, endpoints: Sequence[Endpoint], credentials: Credentials) -> None:
+        self.local_address: str | None = None  # the address from which we reached a member
+        self._endpoints, self._credentials = list(endpoints), credentials
         tls = credentials.tls or any(endpoint.scheme == "https" for endpoint in endpoints)
-        self._tls: dict[str, Any] = {"ssl_context": credentials.ssl_context()} if tls else {}
-        pool = urllib3.HTTPSConnectionPool if tls else urllib3.HTTPConnectionPool
-        self._pools = [pool(host, port, maxsize=8, **self._tls) for host, port, _ in endpoints]
+        self._tls = credentials.ssl_context() if tls else None
         self._current = 0
         self._token: str | None = None
-        self._watches: set[Watch] = set()
-        self._lock = threading.Lock()
-        self.local_address: str | None = None  # the address from which we last reached a member
+        self._idle: list[Connection] = []  # these and the watches are to the current member
+        self._watches: set[Connection] = set()
 
-    def post(self, path: str, body: Json, timeout_s: float) -> Json:
+    async def post(self, path: str, body: Json, timeout_s: float) -> Json:
         """One attempt on the current member. After `EtcdUnavailable`, the next call tries the next member."""
         member = self._current
         try:
-            return self._send(member, path, body, self._headers(member, timeout_s), timeout_s)
+            return await self._send(member, path, body, await self._headers(member, timeout_s), timeout_s)
         except EtcdError as error:
             if error.code != _UNAUTHENTICATED:
                 raise
         self._token = None
-        return self._send(member, path, body, self._headers(member, timeout_s), timeout_s)
+        return await self._send(member, path, body, await self._headers(member, timeout_s), timeout_s)
 
-    def watch(self, create_request: Json, timeout_s: float) -> "Watch":
-        """A watch that breaks after `timeout_s` of silence. It connects when iterated."""
-        return Watch(self, create_request, timeout_s)
+    async def watch(self, create_request: Json, silence_s: float) -> AsyncGenerator[list[Json], None]:
+        """Yields lists of events. It ends when it breaks, is compacted or stays silent: read, then watch anew."""
+        member, connection = self._current, None
+        try:
+            async with asyncio.timeout(silence_s):
+                headers = await self._headers(member, silence_s)
+                connection = await self._connection(member)
+            self._watches.add(connection)
+            connection.post("/v3/watch", headers, msgspec.json.encode({"create_request": create_request}))
+            while member == self._current:
+                async with asyncio.timeout(silence_s):
+                    line = await connection.read(line=True)
+                if not line:
+                    return
+                result = self._decode(member, line, connection.status)
+                if result.get("canceled"):
+                    if not result.get("compact_revision"):  # an expired token arrives this way
+                        self._token = None
+                    return
+                if events := result.get("events"):
+                    yield events
+        except (OSError, EtcdError, EtcdRefused):
+            return  # the read that follows meets the same fault, and reports it
+        finally:
+            if connection:
+                self._watches.discard(connection)
+                connection.close()
 
     def close(self) -> None:
-        self._break_watches()
-        for pool in self._pools:
-            pool.close()
+        """Ends the watches, and hangs up."""
+        for connection in (*self._idle, *self._watches):
+            connection.close()
+        self._idle.clear()
 
-    def _headers(self, member: int, timeout_s: float) -> dict[str, str]:
+    async def _headers(self, member: int, timeout_s: float) -> dict[str, str]:
         # Without this header, a member that lost its quorum leaves requests and watches hanging.
         headers = {"Grpc-Metadata-hasleader": "true"}
         token = self._token
         if token is None and self._credentials.user:
             login = {"name": self._credentials.user, "password": self._credentials.password}
             try:
-                token = self._send(member, "auth/authenticate", login, headers, max(timeout_s, 3))["token"]
+                reply = await self._send(
+                    member, "auth/authenticate", login, headers, max(timeout_s, _LOGIN_TIMEOUT_S)
+                )
             except EtcdError as error:
                 if error.code != FAILED_PRECONDITION:  # which says that authentication is off
                     raise
-                token = ""
-            self._token = token
+                reply = {}
+            token = self._token = reply.get("token", "")
         return headers | {"Authorization": token} if token else headers
 
-    def _send(self, member: int, path: str, body: Json, headers: dict[str, str], timeout_s: float) -> Json:
+    async def _connection(self, member: int) -> Connection:
+        while self._idle and member == self._current:
+            if (connection := self._idle.pop()).usable:
+                return connection
+        connection = await Connection.open(self._endpoints[member], self._tls)
+        self.local_address = self.local_address or connection.local_address
+        return connection
+
+    async def _send(
+        self, member: int, path: str, body: Json, headers: dict[str, str], timeout_s: float
+    ) -> Json:
+        connection = None
         try:
-            reply = self._pools[member].urlopen(
-                "POST",
-                f"/v3/{path}",
-                msgspec.json.encode(body),
-                headers,
-                retries=False,
-                timeout=timeout_s,
-                preload_content=False,
-            )
-            if self.local_address is None and (sock := getattr(reply.connection, "sock", None)):
-                self.local_address = sock.getsockname()[0]
-            data = reply.read()
-        except _NETWORK_ERRORS as error:
+            async with asyncio.timeout(timeout_s):
+                connection = await self._connection(member)
+                connection.post(f"/v3/{path}", headers, msgspec.json.encode(body))
+                data, status = await connection.read(), connection.status
+            if member == self._current and len(self._idle) < _MAX_IDLE_CONNECTIONS:
+                self._idle.append(connection)
+                connection = None
+        except OSError as error:
             raise self._network_failure(member, error) from None
-        return self._decode(member, data, reply.status)
+        finally:
+            if connection:
+                connection.close()
+        return self._decode(member, data, status)
 
     def _decode(self, member: int, data: bytes, status: int) -> Json:
         try:
@@ -174,10 +205,8 @@ class Gateway:
             )
         return self._unavailable(member, message) if code in _PASSING else EtcdError(code, message)
 
-    def _network_failure(self, member: int, error: BaseException) -> Exception:
-        while cause := error.__cause__ or next((a for a in error.args if isinstance(a, Exception)), None):
-            error = cause
-        unavailable = self._unavailable(member, getattr(error, "strerror", None) or str(error))
+    def _network_failure(self, member: int, error: OSError) -> Exception:
+        unavailable = self._unavailable(member, describe_network_error(error))
         if any(words in str(error) for words in _TLS_REFUSED_WORDS):
             return EtcdRefused(
                 f"TLS with etcd at {self._endpoints[member]} failed ({error}). "
@@ -186,61 +215,7 @@ class Gateway:
         return unavailable
 
     def _unavailable(self, member: int, why: str) -> EtcdUnavailable:
-        with self._lock:
-            moved = self._current == member and len(self._endpoints) > 1
-            if moved:
-                self._current = (member + 1) % len(self._endpoints)
-        if moved:  # a frozen member would leave its watches silent
-            self._break_watches()
+        if self._current == member and len(self._endpoints) > 1:
+            self._current = (member + 1) % len(self._endpoints)
+            self.close()  # a frozen member would leave its watches silent
         return EtcdUnavailable(f"{self._endpoints[member]}: {why}")
-
-    def _break_watches(self) -> None:
-        for watch in list(self._watches):
-            watch.close()
-
-
-class Watch:
-    """Yields lists of events, and ends when it breaks, times out or is compacted: read again, then watch anew."""
-
-    def __init__(self, gateway: Gateway, create_request: Json, timeout_s: float) -> None:
-        self._gateway = gateway
-        self._request = msgspec.json.encode({"create_request": create_request})
-        self._timeout_s = timeout_s
-        self._socket: socket.socket | None = None
-        self._closed = False
-
-    def __iter__(self) -> Iterator[list[Json]]:
-        gateway, member = self._gateway, self._gateway._current
-        host, port, _ = gateway._endpoints[member]
-        kind = HTTPSConnection if gateway._tls else HTTPConnection
-        connection = kind(host, port, timeout=self._timeout_s, **gateway._tls)
-        gateway._watches.add(self)
-        try:
-            headers = gateway._headers(member, self._timeout_s)
-            connection.request("POST", "/v3/watch", self._request, headers, preload_content=False)
-            self._socket = connection.sock
-            if self._closed:
-                return
-            reply = connection.getresponse()
-            for line in reply:
-                result = gateway._decode(member, line, reply.status)
-                if result.get("canceled"):
-                    if not result.get("compact_revision"):  # an expired token arrives this way
-                        gateway._token = None
-                    return
-                if events := result.get("events"):
-                    yield events
-        except (*_NETWORK_ERRORS, EtcdError, EtcdRefused):
-            return  # the read that follows meets the same fault, and reports it
-        finally:
-            gateway._watches.discard(self)
-            connection.close()
-
-    def close(self) -> None:
-        """Ends the iteration, from any thread."""
-        self._closed = True
-        if self._socket:
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(
-                    self._socket, socket.SHUT_RDWR
-                )  # beneath TLS, which is not thread-safe

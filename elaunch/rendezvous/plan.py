@@ -106,7 +106,7 @@ def _embedded(endpoint: Endpoint, secret: bytes | None, is_host: bool | None) ->
 
 
 def _etcd(endpoints: list[Endpoint], conf: Conf) -> Opener:
-    from elaunch.etcd.gateway import Credentials  # urllib3 is slow to import, and only etcd needs it
+    from elaunch.etcd.gateway import Credentials  # most jobs never need these
     from elaunch.rendezvous.coordinators.etcd import EtcdCoordinator
 
     ca_cert, cert, key = (conf.text(name) for name in ("ca_cert", "ssl_cert", "ssl_cert_key"))

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from elaunch.errors import ConfigError
+from elaunch.etcd.blocking import BlockingGateway
 from elaunch.etcd.endpoints import parse_endpoints
-from elaunch.etcd.gateway import NOT_FOUND, Credentials, EtcdError, EtcdUnavailable, Gateway, Json, prefix_end
+from elaunch.etcd.gateway import NOT_FOUND, Credentials, EtcdError, EtcdUnavailable, Json, prefix_end
 from elaunch.store.base import (
     DEFAULT_TIMEOUT,
     Store,
@@ -68,7 +69,7 @@ class EtcdStore(Store):
         # The NUL keeps the stores /a and /a/b apart; the 1 is the format's version.
         self._values = f"{prefix.rstrip('/')}/\0v1/values/".encode()
         self._receipts = f"{prefix.rstrip('/')}/\0v1/receipts/".encode()
-        self._gateway, self._pid = Gateway(self._endpoints, self._credentials), os.getpid()
+        self._gateway, self._pid = BlockingGateway(self._endpoints, self._credentials), os.getpid()
         self._lease, self._lease_used_until = "", 0.0
         self._closed = threading.Event()
 
@@ -243,9 +244,9 @@ class EtcdStore(Store):
     def _deadline(self) -> float:
         return time.monotonic() + self._timeout_s
 
-    def _own_gateway(self) -> Gateway:
+    def _own_gateway(self) -> BlockingGateway:
         if self._pid != os.getpid():  # a forked child must not read its parent's connections
-            self._gateway, self._pid = Gateway(self._endpoints, self._credentials), os.getpid()
+            self._gateway, self._pid = BlockingGateway(self._endpoints, self._credentials), os.getpid()
         return self._gateway
 
 

@@ -125,7 +125,7 @@ def test_should_stop_is_false_outside_elaunch():
 
 def test_a_node_joins_only_while_its_health_check_passes(lab, etcd):
     script = lab.script(
-        "tell('up'); wait_for('done' if ROUND else 'crash'); sys.exit(ROUND == 0 and RANK == 1 or ROUND == 0 and wait_for('never'))"
+        "tell('up'); wait_for('crash' if (ROUND, RANK) == (0, 1) else 'done'); sys.exit(ROUND == 0)"
     )
     check = "--health-check=echo >> checks; test ! -e broken || { echo GPU 3 fell off the bus; exit 4; }"
     flags = ["--nnodes=1:2", "--max-restarts=1", "--rdzv-conf=quiet_window=60", *etcd_flags(etcd)]

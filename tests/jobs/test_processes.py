@@ -14,7 +14,8 @@ from tests.support.waiting import wait_until
 
 ESCAPE = """
 import subprocess
-daemon = subprocess.Popen(["sh", "-c", "trap '' TERM; (setsid sh -c 'echo $$; exec sleep 500' &)"], stdout=subprocess.PIPE)
+command = "trap '' TERM; (setsid sh -c 'echo $$; exec sleep 500' &)"
+daemon = subprocess.Popen(command, shell=True, stdout=subprocess.PIPE)
 tell("up", daemon=int(daemon.stdout.readline()), folder=os.environ["ELAUNCH_WORKER_DIR"])
 """
 COUNT_SIGNALS = """
@@ -195,7 +196,7 @@ def test_one_chosen_rank_owns_the_terminal_so_breakpoint_works(lab):
 def test_a_stalled_console_stalls_neither_restarts_nor_logs(lab):
     reader, writer = os.pipe()
     script = lab.script(
-        "sys.stdout.write('x' * 99 + '\\n') ; os.write(1, b'y\\n' * 100_000); os.write(2, b'last words'); sys.exit(ROUND == 0)"
+        "print('x' * 99); os.write(1, b'y\\n' * 100_000); os.write(2, b'last words'); sys.exit(ROUND == 0)"
     )
     agent = lab.start("--max-restarts=1", "--log-dir=logs", "--tee=3", script, stdout=writer, stderr=writer)
     assert agent.wait() == 0

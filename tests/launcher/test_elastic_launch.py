@@ -114,8 +114,14 @@ from elaunch import LaunchConfig, elastic_launch
 class Score:
     value: int
 
+def save(*_):
+    os.write(1, b"interrupted\\n")
+    time.sleep(0.3)  # the work that a second, wrongly counted Ctrl-C would cut short
+    os.write(1, b"saved\\n")
+    os._exit(0)
+
 def work(forever):
-    signal.signal(signal.SIGINT, lambda *_: (os.write(1, b"interrupted\\n"), time.sleep(0.3), os.write(1, b"saved\\n"), os._exit(0)))
+    signal.signal(signal.SIGINT, save)
     os.write(2, b"ready\\n")
     while forever:
         time.sleep(0.01)

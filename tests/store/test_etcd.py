@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from elaunch.etcd.gateway import EtcdUnavailable, Gateway
+from elaunch.etcd.blocking import BlockingGateway
+from elaunch.etcd.gateway import EtcdUnavailable
 from elaunch.store import EtcdStore, StoreError, StoreUnavailable
 from tests.support.etcd import EtcdCluster
 from tests.support.waiting import free_port, wait_until
@@ -16,7 +17,7 @@ def store(etcd):
 
 
 def test_a_write_whose_answer_is_lost_is_applied_once(store, monkeypatch):
-    post, seen = Gateway.post, []
+    post, seen = BlockingGateway.post, []
 
     def lose_first_answer(gateway, path, body, timeout_s):
         reply = post(gateway, path, body, timeout_s)
@@ -25,7 +26,7 @@ def test_a_write_whose_answer_is_lost_is_applied_once(store, monkeypatch):
             raise EtcdUnavailable("the answer was lost")
         return reply
 
-    monkeypatch.setattr(Gateway, "post", lose_first_answer)
+    monkeypatch.setattr(BlockingGateway, "post", lose_first_answer)
     assert store.add("n", 5) == 5
     store.append("n", "0")
     assert store.get("n") == b"50"
@@ -41,7 +42,7 @@ def test_a_wait_outlasts_a_restart_of_etcd(tmp_path):
     ):
         store.set("before", "1")
         waiting = pool.submit(store.multi_get, ["before", "after"])
-        wait_until(lambda: store._gateway._watches)
+        wait_until(lambda: store._gateway._gateway._watches)
         cluster.kill()
         cluster.start()
         store.set("after", "2")
@@ -73,7 +74,7 @@ def test_values_up_to_the_limit_fit_in_etcds_requests(store):
 def test_closing_ends_a_wait(store):
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(store.get, "never")
-        wait_until(lambda: store._gateway._watches)
+        wait_until(lambda: store._gateway._gateway._watches)
         store.close()
         with pytest.raises(StoreUnavailable, match="closed"):
             waiting.result()

@@ -72,7 +72,7 @@ def test_importing_the_server_is_light():
     code = "import sys, elaunch.store.server; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "elaunch.store" in modules
-    assert not {"numpy", "zmq", "urllib3", "torch", "elaunch.etcd.gateway"} & set(modules)
+    assert not {"numpy", "zmq", "httptools", "torch", "elaunch.etcd.gateway"} & set(modules)
 
 
 @pytest.mark.parametrize("key", [b"another", None])

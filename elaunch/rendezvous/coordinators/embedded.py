@@ -5,7 +5,6 @@ import contextlib
 import errno
 import itertools
 import math
-import os
 import socket
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -13,7 +12,7 @@ from collections.abc import AsyncGenerator, Callable
 from msgspec import Struct
 
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import Endpoint, is_address, is_loopback
+from elaunch.etcd.endpoints import Endpoint, describe_network_error, is_address, is_loopback
 from elaunch.rendezvous.coordinators.contract import Entry, Txn, TxnResult, Unreachable
 from elaunch.rendezvous.coordinators.keyspace import Keyspace, Watcher
 from elaunch.rendezvous.wire import Channel, Listener, WrongSecret, WrongService, listen
@@ -190,7 +189,7 @@ class EmbeddedCoordinator:
         except OSError as error:
             if self._reading and self._heard_at < asked_at and not self._server:
                 self._reading.cancel()  # after a partition, TCP would back off for minutes
-            raise Unreachable(f"{self.endpoint}: {_explain(error)}") from None
+            raise Unreachable(f"{self.endpoint}: {describe_network_error(error)}") from None
         finally:
             self._inboxes.pop(number, None)
         if reply.error:
@@ -272,9 +271,3 @@ class EmbeddedCoordinator:
         channel.close()
         for number, inbox in self._inboxes.items():
             inbox.put_nowait(_Reply(number, error="the connection was closed"))
-
-
-def _explain(error: OSError) -> str:
-    if error.errno and error.errno > 0:
-        return os.strerror(error.errno)
-    return error.strerror or str(error) or "no answer"

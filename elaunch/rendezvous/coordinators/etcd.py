@@ -1,6 +1,5 @@
-"""etcd as a coordinator. The gateway client blocks, so its calls run on threads."""
+"""etcd as a coordinator."""
 
-import asyncio
 import contextlib
 from binascii import a2b_base64
 from collections.abc import AsyncGenerator, Sequence
@@ -17,7 +16,6 @@ from elaunch.etcd.gateway import (
     prefix_end,
 )
 from elaunch.rendezvous.coordinators.contract import Compare, Entry, Put, Txn, TxnResult, Unreachable
-from elaunch.rendezvous.threads import in_thread
 
 # etcd sends nothing on an idle watch, so a broken path shows only as silence.
 WATCH_SILENCE_S = 60.0
@@ -55,31 +53,17 @@ class EtcdCoordinator:
         return TxnResult(reply.get("succeeded", False), int(reply["header"]["revision"]), entries)
 
     async def watch(self, prefix: str, after_revision: int) -> AsyncGenerator[list[Entry], None]:
-        watch = self._gateway.watch(_under(prefix) | {"start_revision": after_revision + 1}, WATCH_SILENCE_S)
-        loop = asyncio.get_running_loop()
-        inbox: asyncio.Queue[list[Entry] | None] = asyncio.Queue()
-
-        def pump() -> None:
-            for events in watch:
-                changes = [_entry(event["kv"], event.get("type") == "DELETE") for event in events]
-                with contextlib.suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(inbox.put_nowait, changes)
-
-        pumping = in_thread(pump)
-        pumping.add_done_callback(lambda _: inbox.put_nowait(None))
-        try:
-            while changes := await inbox.get():
-                yield changes
-            pumping.result()
-        finally:
-            watch.close()
+        request = _under(prefix) | {"start_revision": after_revision + 1}
+        async with contextlib.aclosing(self._gateway.watch(request, WATCH_SILENCE_S)) as stream:
+            async for events in stream:
+                yield [_entry(event["kv"], event.get("type") == "DELETE") for event in events]
 
     async def close(self, linger_s: float = 0) -> None:
         self._gateway.close()
 
     async def _post(self, path: str, body: Json, timeout_s: float, harmless: int | None = None) -> Json:
         try:
-            return await in_thread(lambda: self._gateway.post(path, body, timeout_s))
+            return await self._gateway.post(path, body, timeout_s)
         except EtcdError as error:
             if error.code == harmless:
                 return {}
