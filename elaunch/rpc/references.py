@@ -113,6 +113,7 @@ class References:
                 self._ledger.lose(peer)
                 self._courier.forget(peer)
         self._carry_out()
+        self._agent.ticker.arm()
 
     def tick(self, now: float) -> float:
         if self.dropped:
@@ -140,7 +141,8 @@ class References:
 
     def is_idle(self) -> bool:
         with self._lock:
-            undone = self.dropped or self._ledger.has_effects or self._busy
+            half_lost = 1 in self._silent_channels.values()
+            undone = self.dropped or self._ledger.has_effects or self._busy or half_lost
             return not (undone or self._ledger.unconfirmed or self._courier.awaited)
 
     @property

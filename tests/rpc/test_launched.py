@@ -1,10 +1,12 @@
 """RPC in jobs that the launcher runs."""
 
+import os
 import re
 
 import pytest
 
-from tests.support.agents import ROOT, embedded_flags
+from tests.support.agents import ELAUNCH, ROOT, embedded_flags
+from tests.support.network import Network
 
 RING = """
 from elaunch import rpc
@@ -57,3 +59,39 @@ def test_the_manuals_programs_print_what_it_says(lab, number):
     promised = re.findall(r"print\(.*\)  # (.*)", PROGRAMS[number])
     agent = lab.run("--nproc-per-node=2", lab.script(PROGRAMS[number], prelude=""))
     assert promised and agent.stdout.splitlines() == promised
+
+
+ACROSS_HOSTS = """
+import numpy as np
+from elaunch import rpc
+rpc.init_rpc(f"worker{RANK}")
+mesh = rpc.current.agent.mesh
+sums = [float(rpc.rpc_sync(peer, np.sum, (np.ones(1 << 19),))) for peer in range(WORLD)]
+nearby = [peer for peer in range(WORLD) if mesh.card.shares_network(mesh.pinned(peer))]
+rpc.wait_all_workers()
+tell("linked", sums=sums, nearby=nearby, encrypted=mesh.card.encrypted)
+wait_for("cut")
+try:
+    rpc.rpc_sync((RANK + 2) % WORLD, time.sleep, (600,), timeout=0)
+except rpc.WorkerLost as error:
+    rpc.shutdown()
+    tell("lost", error=str(error))
+"""
+
+
+@(pytest.mark.optin if os.geteuid() else lambda test: test)  # network namespaces need root
+def test_hosts_talk_through_curve_and_a_cut_cable_fails_their_calls(lab):
+    with Network(["a", "b"]) as network:
+        arguments = ["--nnodes=2", "--nproc-per-node=2", *embedded_flags(network.address["a"])]
+        command = [ELAUNCH, *arguments, lab.script(ACROSS_HOSTS)]
+        env = {"ELAUNCH_TOKEN": "ours", "ELAUNCH_LINK_TIMEOUT": "3"}
+        agents = [lab.spawn(*network.on(host), *command, env=env) for host in "ab"]
+        for line in (line for agent in agents for line in agent.wait_told("linked", 2)):
+            first = line["rank"] // 2 * 2
+            assert (
+                line["sums"] == [1 << 19] * 4 and line["nearby"] == [first, first + 1] and line["encrypted"]
+            )
+        network.cut("a", "b")
+        lab.touch("cut")
+        for line in (line for agent in agents for line in agent.wait_told("lost", 2)):
+            assert f"Worker worker{(line['rank'] + 2) % 4}" in line["error"]

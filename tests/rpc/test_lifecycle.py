@@ -303,7 +303,8 @@ def test_a_killed_worker_fails_its_calls_and_its_references_are_released(world, 
     assert world.run(1, debug_value, "num_owner_rrefs") == 2
     world.kill(0)
     assert all("WorkerLost: Worker worker0" in error for error in world.run(3, errors_of_calls_to, 0))
-    world.run(1, wait_for_value, "num_owner_rrefs", 1)
+    world.run_on([1, 2, 3], rpc.wait_all_workers)
+    assert world.run(1, debug_value, "num_owner_rrefs") == 1
     assert world.run(2, fetch_kept, "passed") == "passed on"
     assert "Worker worker0" in world.run(2, error_of, fetch_kept, "local")
     world.run_on([1, 2, 3], rpc.shutdown)

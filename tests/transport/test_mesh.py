@@ -1,5 +1,4 @@
 import contextlib
-import os
 import random
 import resource
 import signal
@@ -136,7 +135,6 @@ def test_a_peer_that_closes_is_reported_once_after_its_last_message(make, route)
 
 
 def test_close_ends_waits_and_frees_everything(make):
-    pair(make)[0].close()  # whatever is opened only once is open now
     before = psutil.Process().num_fds()
     sender, receiver = pair(make, store=HashStore())
     sender.send(1, 0, b"", b"x")
@@ -153,7 +151,7 @@ def test_close_ends_waits_and_frees_everything(make):
     sender.close()
     with pytest.raises(MeshClosed):
         sender.send(1, 0, b"")
-    assert psutil.Process().num_fds() <= before + 4  # the first pair's survivor may still be telling its peer
+    assert psutil.Process().num_fds() <= before
 
 
 def test_wake_sending_to_oneself_and_the_size_limit(make):
@@ -373,7 +371,7 @@ def with_peer(make):
 @pytest.mark.parametrize("tcp_only", [False, True])
 def test_a_killed_peer_frees_a_blocked_sender_and_leaves_no_shared_memory(with_peer, rings, tcp_only):
     mesh, peer = with_peer(tcp_only, heartbeat_s=3600)
-    assert not [name for name in os.listdir("/dev/shm") if "elaunch-ring" in name]
+    assert {path.partition(":")[0] for path in rings()} == (set() if tcp_only else {"/memfd"})
 
     def flood():
         for _ in range(100):
