@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from string import Template
 
 from elaunch.agent.output.console import Console
@@ -115,6 +115,9 @@ class RoundOutput:
         except OSError:
             os.close(stdout_fd)
             raise
+
+    def tap(self, local_rank: int, which: Std, listener: Callable[[bytes], None]) -> None:
+        self._streams[local_rank, which].tap(listener)
 
     def stderr_tail(self, local_rank: int) -> str:
         """The end of the worker's stderr, with whatever is still in its pipe."""

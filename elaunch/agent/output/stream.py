@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
@@ -27,6 +28,7 @@ class Stream:
     def __init__(self, terminal_fd: int | None) -> None:
         """With a `terminal_fd`, the worker writes to a pseudo-terminal of that terminal's size."""
         self.sinks: list[Sink] = []
+        self._taps: list[Callable[[bytes], None]] = []
         self._loop = asyncio.get_running_loop()
         self._terminal_fd = terminal_fd
         self._resized_at = 0.0
@@ -43,6 +45,11 @@ class Stream:
         if not self.is_paused():
             self._loop.add_reader(ours, self._on_readable, ours)
         return theirs
+
+    def tap(self, listener: Callable[[bytes], None]) -> None:
+        """Gives the listener the last output, and then all that follows."""
+        listener(bytes(self._tail))
+        self._taps.append(listener)
 
     def is_paused(self) -> bool:
         return self._pause is not None
@@ -90,6 +97,8 @@ class Stream:
         del self._tail[:-TAIL_BYTES]
         for sink in self.sinks:
             sink.feed(data)
+        for tap in self._taps:
+            tap(data)
         if self._read_at - self._resized_at > _RESIZE_INTERVAL_S:
             self._copy_window_size(fd)
         return len(data)
