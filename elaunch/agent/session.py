@@ -54,14 +54,14 @@ class Session:
         self.round: LocalRound | None = None  # the current one, or the last
         self.return_values: dict[int, Any] = {}
         self.peers = Peers(plan.secret, self.say)
-        coordinator = plan.open_coordinator(self.say)
+        coordinator = self.coordinator = plan.open_coordinator(self.say)
         self.site = Site(
             replace(plan, local_addr=spec.local_addr or plan.local_addr), coordinator, self.peers
         )
         self.driver = Driver(self.rules, coordinator, self.peers, self._perform)
         self._monitor = monitor
         self._starter = WarmStarter(self)
-        self._companions = [self._starter, *(make(self) for make in companions)]
+        self.companions = [self._starter, *(make(self) for make in companions)]
         self._orders: asyncio.Queue[Message] = asyncio.Queue()  # a handful a round
         self._open_context: ProcessContext | None = None
         self._sweep_started = False
@@ -70,7 +70,7 @@ class Session:
     async def run(self) -> Finished:
         finished = None
         try:
-            for companion in self._companions:
+            for companion in self.companions:
                 await companion.open()
             self.driver.start(self._carry_out_orders())
             if self._monitor.interval_s is not None:
@@ -82,7 +82,7 @@ class Session:
                 await self._open_context.sweep(0)
                 await self._close_context()
             self.site.close()
-            for companion in self._companions:
+            for companion in self.companions:
                 await companion.close(finished)
 
     def observe(self) -> None:
@@ -102,7 +102,7 @@ class Session:
                 self.say(text)
             case JobChanged(job):
                 self.job = job
-                for companion in self._companions:
+                for companion in self.companions:
                     companion.job_changed(job)
             case Prepare():
                 self.driver.start(self._prepare(command))
@@ -142,7 +142,7 @@ class Session:
                 context.release_calls(stop_at_call)
             case SignalWorkers(signum, after_failure):
                 if after_failure:
-                    for companion in self._companions:
+                    for companion in self.companions:
                         await companion.before_stop(round)
                 context.signal(signum)
             case Sweep():
@@ -175,7 +175,7 @@ class Session:
         group.state, round.started_at = WorkerState.HEALTHY, time.time()
         if previous and previous.number == round.number - 1:
             round.restart_times_s = _restart_times_s(previous, round)
-        for companion in self._companions:
+        for companion in self.companions:
             companion.round_started(round)
 
     def _make_context(self, start: StartRound) -> ProcessContext:
@@ -219,7 +219,7 @@ class Session:
         report = round.diagnosis.report(order.outcome)
         group = self.host.group
         group.state = WorkerState[report.outcome.upper()]
-        for companion in self._companions:
+        for companion in self.companions:
             companion.round_over(round, report)
         round.context.remove_folders()
         self.driver.post(Swept(report))
