@@ -18,15 +18,35 @@ install() {
     ) 9>"$venv/setup.lock"
 }
 
-# debian_program PROGRAM PACKAGE: unpacks one program of a Debian package into .venv/bin, without root.
-debian_program() (
-    command -v apt-get >/dev/null || exit 1
+# For a subshell: enters a scratch folder, and sets `apt` to an apt-get that keeps its state there and needs no root.
+private_apt() {
+    command -v apt-get >/dev/null || return 1
     work=$(mktemp -d)
     trap 'rm -rf "$work"' EXIT
-    mkdir -p "$work/lists/partial" "$work/cache"
+    mkdir -p "$work/lists/partial" "$work/cache/archives/partial"
     apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache" -o "APT::Sandbox::User=$(id -un)")
-    cd "$work" && "${apt[@]}" update && "${apt[@]}" download "$2" &&
+    cd "$work" && "${apt[@]}" update
+}
+
+# debian_program PROGRAM PACKAGE: unpacks one program of a Debian package into .venv/bin.
+debian_program() (
+    private_apt && "${apt[@]}" download "$2" &&
         dpkg-deb --extract ./*.deb unpacked && cp "unpacked/usr/bin/$1" "$venv/bin/"
+)
+
+# Unpacks Debian's Chromium into .venv, with a font and whichever of its libraries this machine lacks.
+debian_chromium() (
+    home=$venv/chromium
+    echo "elaunch: fetching Chromium into $home" >&2
+    private_apt && "${apt[@]}" -o Debug::NoLocking=1 install --yes --download-only --no-install-recommends \
+        chromium fonts-dejavu-core || exit 1
+    for package in cache/archives/*.deb; do dpkg-deb --extract "$package" "$home" || exit 1; done
+    echo "<fontconfig><dir>/usr/share/fonts</dir><dir>$home/usr/share/fonts</dir><cachedir>$home/cache</cachedir></fontconfig>" \
+        >"$home/fonts.conf"
+    libraries=$(find "$home" -name 'lib*.so*' -printf '%h\n' | sort -u | paste -sd:)
+    printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q FONTCONFIG_FILE=%q exec %q "$@"\n' \
+        "$libraries" "$home/fonts.conf" "$home/usr/lib/chromium/chromium" >chromium
+    chmod +x chromium && ./chromium --version >&2 && mv chromium "$venv/bin/"
 )
 
 conda_program() {
@@ -41,6 +61,10 @@ install_test_parts() {
     export PATH=$venv/bin:$PATH
     command -v etcd >/dev/null || debian_program etcd etcd-server || conda_program etcd || {
         echo "elaunch: the tests need etcd, and neither apt-get nor conda could fetch it. Put etcd 3.4 or later on PATH." >&2
+        exit 1
+    }
+    [ -n "$(type -P chromium chromium-browser google-chrome)" ] || debian_chromium || {
+        echo "elaunch: the tests need Chromium, and Debian's package could not be fetched. Put chromium or google-chrome on PATH." >&2
         exit 1
     }
     # Start-up time counts in many tests, and PYTHONDONTWRITEBYTECODE would add compiling to each start.

@@ -44,10 +44,10 @@ class OtelMetricHandler(BatchingMetricHandler):
 
     def emit(self, metric_data: MetricData) -> None:
         name = _instrument_name(f"{metric_data.group_name}.{metric_data.name}")
-        if name.lower() not in self._instruments:  # OpenTelemetry's names ignore case
-            self._instruments[name.lower()] = self._instrument(name)
+        if name not in self._instruments:
+            self._instruments[name] = self._instrument(name)
         attributes = {} if metric_data.rank is None else {"rank": metric_data.rank}
-        self._instruments[name.lower()](float(metric_data.value), attributes)
+        self._instruments[name](float(metric_data.value), attributes)
 
     def flush(self) -> None:
         self._provider.force_flush()
@@ -81,7 +81,7 @@ _first_complaint = _FirstComplaint(logging.WARNING)
 
 
 def _instrument_name(name: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9_./-]", "_", name)
+    name = re.sub(r"[^A-Za-z0-9_./-]", "_", name).lower()  # as the SDK would
     return (name if name[0].isalpha() else f"m{name}")[:255]
 
 

@@ -171,16 +171,12 @@ class Recorder(Companion, EventHandler):
         context, to_epoch_s = round.context, time.time() - time.monotonic()
         beating = [file for file in map(ProgressFile, context.workers) if file.beats]
         steps = [(step, at + to_epoch_s) for file in beating for step, at in file.steps()]
-        outputs = filter(
-            None, (context.output.last_output_at(worker.local_rank) for worker in context.workers)
-        )
         self._early_step = self._early_step or min(steps, default=None)
         return Activity(
             min((file.first_beat_at + to_epoch_s for file in beating), default=None),
             max((file.last_beat_at + to_epoch_s for file in beating), default=None),
             self._early_step,
             max(steps, default=None),
-            max((at + to_epoch_s for at in outputs), default=None),
         )
 
     def _result(self, finished: Finished | None) -> records.Result:

@@ -40,7 +40,6 @@ class Activity(Struct, omit_defaults=True):
     last_beat_at: Time | None = None
     early_step: tuple[Step, Time] | None = None  # the earliest step that the agent saw, and its time
     last_step: tuple[Step, Time] | None = None
-    last_output_at: Time | None = None
 
 
 class Record(Struct, tag_field="event"):

@@ -80,9 +80,7 @@ def _account(history: History, rounds: dict[int, Evidence], logs: dict[str, Node
         started, failure = evidence.shares[0].started, evidence.failure
         round = Round(number, started.nodes, started.world_size, started.warm, evidence.sealed_at)
         round.ending, round.failure, round.end = evidence.ending, failure, min(evidence.over_at, next_start)
-        # Without its log, we know nothing of the failed node's clock.
-        failed_at = logs[failure.node_id].at(failure.time) if failure and failure.node_id in logs else None
-        for use, until in divide(evidence, failed_at, history.has_heartbeats, best_step):
+        for use, until in divide(evidence, _failed_at(round, logs), history.has_heartbeats, best_step):
             round.spans += spend(use, min(until, next_start))
             if use is Use.STALLED:
                 round.interrupted_at = min(until, round.end)
@@ -93,6 +91,14 @@ def _account(history: History, rounds: dict[int, Evidence], logs: dict[str, Node
         )
         best_step = max(reached, default=None)
     spend(_last_use(history, list(logs.values()), previous, followed), history.end)
+
+
+def _failed_at(round: Round, logs: dict[str, NodeLog]) -> float | None:
+    """For a hang, when progress ended. A time before the round comes from a clock that we could not correct."""
+    if (failure := round.failure) is None:
+        return None
+    at = logs[failure.node_id].at(failure.time) if failure.node_id in logs else failure.time
+    return at if at >= round.start else None
 
 
 def _last_use(history: History, logs: list[NodeLog], last_round: int, followed: bool) -> Use:

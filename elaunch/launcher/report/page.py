@@ -50,7 +50,7 @@ def _header(history: History) -> Html:
     cause = history.root_cause
     return tag(
         "header",
-        tag("h1", tag("span", history.job_id), tag(f"span.state.is-{state}", history.state)),
+        tag("h1", tag("span", history.job_id), tag(f"span.state.is-{state}", state)),
         tag("p.quiet", " · ".join(facts)),
         tag("p", f"The job {wording.outcome(history)}.") if state != "succeeded" else "",
         tag("p.cause", tag("a", "Root cause", href="#failures"), f": {wording.blame(cause)}")

@@ -8,7 +8,6 @@ from elaunch.agent.recording.records import (
     Activity,
     Alive,
     Failure,
-    Notice,
     RoundEnded,
     RoundStarted,
     WorkersStopped,
@@ -40,7 +39,6 @@ class Evidence:
     shares: list[Share] = field(default_factory=list)
     ending: RoundEnded | None = None
     judged_at: float = float("inf")
-    hung: bool = False
 
     @property
     def sealed_at(self) -> float:
@@ -96,9 +94,6 @@ def gather(logs: Sequence[NodeLog]) -> dict[int, Evidence]:
         for ending in log.of(RoundEnded):
             if evidence := rounds.get(ending.round):
                 evidence.ending, evidence.judged_at = ending, min(evidence.judged_at, log.at(ending.time))
-        for notice in log.of(Notice):
-            if notice.name == "elaunch.hang" and notice.round is not None and notice.round in rounds:
-                rounds[notice.round].hung = True
     return rounds
 
 
@@ -147,11 +142,5 @@ def _end_of_work(evidence: Evidence, failed_at: float | None) -> tuple[float, fl
         patience_s = max(_LIVE_PATIENCE_S, _LIVE_PATIENCE_STEPS * (evidence.step_s or 0))
         return last_beat_at if last_beat_at and over_at - last_beat_at > patience_s else over_at, over_at
     told_at = told_at or over_at
-    if last_beat_at:
-        work_ends_at = last_beat_at
-    elif evidence.hung:
-        work_ends_at = max(evidence.times("last_output_at"), default=evidence.sealed_at)
-    else:
-        work_ends_at = told_at
-    work_ends_at = min(work_ends_at, failed_at or over_at)
+    work_ends_at = min(last_beat_at or told_at, failed_at or over_at)
     return work_ends_at, max(work_ends_at, told_at)

@@ -1,0 +1,166 @@
+"""What a real agent and its workers publish, and what handlers can do to a job."""
+
+import json
+import re
+import signal
+import sys
+
+import pytest
+
+from tests.support.agents import ROOT
+from tests.support.waiting import wait_until
+
+HANDLERS = """
+import json, threading
+from elaunch.metrics import MetricHandler
+from elaunch.metrics.events import EventHandler
+
+class ToFile(MetricHandler):
+    def __init__(self, path):
+        self.file = open(path, "w", buffering=1)
+    def emit(self, data):
+        _, group, name, value = data
+        print(json.dumps([group, name, value, data.rank]), file=self.file)
+
+class Stuck(MetricHandler, EventHandler):
+    def emit(self, item):
+        threading.Event().wait()
+
+class Raising(MetricHandler, EventHandler):
+    def emit(self, item):
+        raise RuntimeError("no route")
+"""
+TO_FILE = ["--metrics-handler=hooks:ToFile", "--metrics-cfg=path=metrics.jsonl"]
+PUBLISH = "from elaunch.metrics import *\n"
+
+
+@pytest.fixture(autouse=True)
+def hooks(lab):
+    lab.script(HANDLERS, "hooks.py", prelude="")
+
+
+def published(lab):
+    return [json.loads(line) for line in (lab.folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_the_agents_names_are_those_of_the_manual(lab):
+    script = lab.script("time.sleep(600) if (ROUND, RANK) == (0, 0) else sys.exit(3 * (ROUND == 0))")
+    flags = ["--nproc-per-node=2", "--max-restarts=1", "--role=trainer", "--event-log-handler=console"]
+    agent = lab.run(*flags, *TO_FILE, script)
+    assert {(group, rank) for group, _, _, rank in published(lab)} == {("torchelastic", None)}
+    values = {name: value for _, name, value, _ in published(lab)}
+    values.pop("workers.trainer.healthy", None)  # workers this brief may be gone at the first look
+    simple = ["run", "_rendezvous", "_assign_worker_ranks", "_initialize_workers", "_restart_workers"]
+    local = ["_start_workers", "_stop_workers", "_monitor_workers"]
+    keys = [f"SimpleElasticAgent.{step}" for step in simple] + [f"LocalElasticAgent.{step}" for step in local]
+    assert all(values.pop(f"{key}.success") == 1 and values.pop(f"{key}.duration.ms") >= 0 for key in keys)
+    outcomes = {"run_success_with_retries": 1, "run_success_no_retries": 0, "run_failed_with_retries": 0}
+    outcomes |= {"run_failed_no_retries": 0, "run_total": 1, "flakiness": 50, "remaining_restarts": 0}
+    assert values == {
+        f"workers.trainer.{k}": v for k, v in (outcomes | {"failed": 1, "succeeded": 1}).items()
+    }
+
+    events = [json.loads(line) for line in agent.stderr.splitlines() if line.startswith('{"name"')]
+    start = [("RENDEZVOUS", None), ("ASSIGN_WORKER_RANKS", None), ("START", 0), ("START", 1)]
+    states = [
+        *start,
+        ("TERMINATED", 0),
+        ("FAILED", 1),
+        *start,
+        ("SUCCEEDED", 0),
+        ("SUCCEEDED", 1),
+        ("SUCCEEDED", None),
+    ]
+    assert [(event["name"], event["metadata"]["global_rank"], event["source"]) for event in events] == [
+        (f"torchelastic.worker.status.{state}", rank, "AGENT" if rank is None else "WORKER")
+        for state, rank in states
+    ]
+    assert "exited with code 3" in events[5]["metadata"]["raw_error"]
+    manual = (ROOT / "docs/metrics.md").read_text()
+    for word in {*simple, *local, *outcomes, *dict(states), *events[0]["metadata"]}:
+        assert re.search(rf"[`.]{word}`", manual), word
+
+
+def test_a_failed_job_on_the_console(lab):
+    script = lab.script(f"{PUBLISH}put_metric('loss', 0.5, 'train'); sys.exit(4)")
+    agent = lab.run("--metrics-handler=console", "--event-log-handler=console", script, status=4)
+    for text in ("[train]: loss=0.5 (rank 0)\n", "flakiness=100\n", "run_failed_no_retries=1\n"):
+        assert text in agent.stdout
+    last = json.loads(re.findall(r'^\{"name".*', agent.stderr, re.MULTILINE)[-1])
+    assert (last["metadata"]["state"], last["metadata"]["raw_error"]) == ("FAILED", "--max-restarts is 0")
+
+
+@pytest.mark.parametrize("handler", ["Stuck", "Raising"])
+def test_a_bad_handler_harms_no_job(lab, handler):
+    script = lab.script(f"{PUBLISH}put_metric('loss', 1); tell('up'); sys.exit(ROUND == 0)")
+    flags = [f"--metrics-handler=hooks:{handler}", f"--event-log-handler=hooks:{handler}", "--max-restarts=1"]
+    agent = lab.run(*flags, script)
+    assert len(agent.told("up")) == 2 and "Traceback" not in agent.stderr
+    assert agent.stderr.count("raised RuntimeError('no route')") == (handler == "Raising")
+
+
+def test_workers_values_arrive_with_their_rank_in_every_round(lab):
+    lab.script(f"{PUBLISH}put_metric('at_import', 1, 'other')", "early.py", prelude="")
+    script = lab.script("""
+        import early, fractions
+        from elaunch.metrics import prof, put_metric
+        @prof(group="train")
+        def step():
+            put_metric("no number", "text", "train")
+            put_metric("loss\\n\\udcff", fractions.Fraction(ROUND + 1, 4), "train")
+        step()
+        open(f"{ROUND}-{RANK}", "w").close()
+        wait_for(f"{ROUND}-{1 - RANK}")
+        sys.exit(ROUND == 0)
+    """)
+    agent = lab.run(
+        "--nproc-per-node=2", "--max-restarts=1", "--warm=always", "--preload=early", *TO_FILE, script
+    )
+    for rank in (0, 1):
+        values = [
+            (name, value) for group, name, value, owner in published(lab) if (group, owner) == ("train", rank)
+        ]
+        assert [value for name, value in values if name == "loss\n\udcff"] == [0.25, 0.5]
+        assert values.count(("__main__.step.success", 1)) == 2
+    assert agent.stderr.count("were dropped") == 1
+
+
+def test_a_frozen_agent_holds_up_no_worker_and_what_it_missed_is_bounded(lab):
+    script = lab.script("""
+        from elaunch.metrics import put_metric
+        tell("up"); wait_for("frozen")
+        for step in range(50_000):
+            put_metric("step", step, "train")
+        open("published", "w").close()
+    """)
+    agent = lab.start(*TO_FILE, script)
+    agent.wait_told("up")
+    agent.signal(signal.SIGSTOP)
+    lab.touch("frozen")
+    wait_until((lab.folder / "published").exists, "the worker to get through")
+    agent.signal(signal.SIGCONT)
+    assert agent.wait() == 0
+    steps = [value for group, _, value, _ in published(lab) if group == "train"]
+    assert steps[:500] == list(range(500)) and len(steps) < 15_000
+
+
+def test_elastic_launch_relays_workers_values_to_the_caller(lab):
+    script = lab.script(
+        """
+        import hooks
+        from elaunch import LaunchConfig, elastic_launch, metrics
+        metrics.configure(hooks.ToFile("metrics.jsonl"), "train")
+        elastic_launch(LaunchConfig(1, 1, 1), lambda: metrics.put_metric("loss", 2, "train"))()
+        """,
+        prelude="",
+    )
+    assert lab.spawn(sys.executable, script).wait() == 0
+    assert published(lab) == [["train", "loss", 2, 0]]
+
+
+def test_a_default_run_loads_none_of_this(lab):
+    agent = lab.run(lab.script(f"{PUBLISH}put_metric('loss', 1)"), env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "elaunch.agent.recording\n" in agent.stderr
+    assert not re.findall(
+        r"elaunch\.agent\.recording\.\w+|prometheus|opentelemetry|http\.server", agent.stderr
+    )
