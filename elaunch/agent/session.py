@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -136,7 +137,7 @@ class Session:
         match order:
             case HoldCalls(signum):
                 calls = await context.hold_calls()
-                context.signal(signum, [worker for worker in context.workers if not calls[worker.local_rank]])
+                _ask_to_exit(context, [w for w in context.workers if not calls[w.local_rank]], signum)
                 self.driver.post(CallsCounted(max(calls)))
             case ReleaseCalls(stop_at_call):
                 context.release_calls(stop_at_call)
@@ -144,7 +145,7 @@ class Session:
                 if after_failure:
                     for companion in self.companions:
                         await companion.before_stop(round)
-                context.signal(signum)
+                _ask_to_exit(context, context.workers, signum)
             case Sweep():
                 await self._end_round(round, order)
 
@@ -228,6 +229,11 @@ class Session:
         context, self._open_context = self._open_context, None
         assert context
         await context.close()
+
+
+def _ask_to_exit(context: ProcessContext, workers: list[WorkerProcess], signum: int) -> None:
+    context.signal(signum, workers)
+    context.signal(signal.SIGCONT, workers)  # a stopped worker would sit out the whole grace period
 
 
 def run_name(job: Job) -> str:

@@ -127,6 +127,13 @@ def test_the_grace_period_bounds_restarts_too(lab):
     )
 
 
+def test_a_stopped_worker_does_not_sit_out_the_grace_period(lab):
+    agent = lab.start("--shutdown-timeout=500", lab.script(UNTIL_DONE))
+    os.kill(agent.wait_told("up")[0]["pid"], signal.SIGSTOP)
+    agent.signal(signal.SIGTERM)
+    assert agent.wait() == 143
+
+
 def test_a_second_ctrl_c_kills_at_once(lab):
     agent = lab.start("--shutdown-timeout=500", lab.script(COUNT_SIGNALS), preexec_fn=default_signals)
     agent.wait_told("up")
