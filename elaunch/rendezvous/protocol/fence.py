@@ -32,7 +32,8 @@ class Fence:
 
     def take(self, event: Answered) -> None:
         ask, question = event.ask, event.ask.question
-        if (question.run, question.round) == self.round and event.answer in ("running", "finished"):
+        promised = question.promise_s and event.answer in ("running", "finished")
+        if promised and (question.run, question.round) == self.round:
             # Counted from the asking, so it ends here before it ends there.
             until = ask.sent_at + question.promise_s
             self._confirmed_until[ask.member.id] = max(until, self._confirmed_until.get(ask.member.id, until))
@@ -44,21 +45,27 @@ class Fence:
         settings = self._settings
         if settings.size.max_nodes > 1 and turn.reached(self.safe_until - settings.fence_margin_s):
             return False
-        if not turn.reached(self.leased_until - settings.ask_ahead_s):
+        if not self.ask_when_due(turn):
             if self._announced:
                 turn.do(Say(f"reached {settings.coordinator} again; the round goes on"))
             self._announced = False
-            return True
+        elif turn.now >= self.leased_until and not self._announced:
+            self._announced = True
+            why = (
+                "while every other node confirms the round" if self._others else "since the job has one node"
+            )
+            turn.do(Say(f"cannot reach {settings.coordinator}; workers keep running {why}"))
+        return True
+
+    def ask_when_due(self, turn: Turn) -> bool:
+        """Whether the lease is running low."""
+        settings = self._settings
+        if not turn.reached(self.leased_until - settings.ask_ahead_s):
+            return False
         if turn.now >= self._asked_at + settings.ask_every_s:
             self._asked_at = turn.now
             for member in self._others:
                 question = Question(member.id, *self.round, settings.promise_s)
                 turn.do(Ask(member, question, turn.now, settings.promise_s))
         turn.reached(self._asked_at + settings.ask_every_s)
-        if turn.now >= self.leased_until and not self._announced:
-            self._announced = True
-            why = (
-                "while every other node confirms the round" if self._others else "since the job has one node"
-            )
-            turn.do(Say(f"cannot reach {settings.coordinator}; workers keep running {why}"))
         return True

@@ -6,81 +6,54 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from elaunch.rendezvous.protocol.judging import judge, name_nodes
-from elaunch.rendezvous.protocol.messages import Answered, Ask, Question, Turn
+from elaunch.rendezvous.protocol.messages import Turn
 from elaunch.rendezvous.protocol.records import Ending, Job, Member, Node, Reason, Verdict
 from elaunch.rendezvous.protocol.seating import seat, sits_out_until_s
 from elaunch.rendezvous.protocol.settings import Settings
-
-_PROBE_EVERY_S = 1.0
+from elaunch.rendezvous.protocol.takeover import Takeover
 
 
 class Roll:
     """One round's members, sorted by what their records say."""
 
-    def __init__(self, job: Job, live: dict[str, Node], kept: dict[str, Node]) -> None:
-        self.live = [live[member.id] for member in job.members if member.id in live]
+    def __init__(self, job: Job, live: dict[str, Node], kept: Sequence[Node]) -> None:
+        self.live: list[Node] = []
         self.speaking: list[Node] = []  # their records are about this round
         self.missing: list[Member] = []  # no key, and no report left behind
+        left_behind = {node.id: node for node in kept if (node.run, node.round) == (job.run, job.round)}
         for member in job.members:
-            node = live.get(member.id) or kept.get(member.id)
-            if node and node.round == job.round and node.run == job.run:
-                self.speaking.append(node)
-            elif member.id not in live:
+            node = live.get(member.id)
+            if node and node.run == job.run and node.round > job.round and node.free:
+                node = None  # it has been through a round that the coordinator forgot
+            if node:
+                self.live.append(node)
+            node = node or left_behind.get(member.id)
+            if node is None:
                 self.missing.append(member)
+            elif node.round == job.round and node.run == job.run:
+                self.speaking.append(node)
         self.succeeded = [n for n in self.speaking if n.report and n.report.outcome == "succeeded"]
         self.settled = {node.id for node in self.speaking if node.report and node.free}
         self.bridged = any(node.bridging for node in self.live)
 
 
-class Takeover:
-    """Members that only lost the coordinator may still be running, so a second copy must wait."""
-
-    def __init__(self, settings: Settings, job: Job, now: float) -> None:
-        self.round = (job.run, job.round)
-        self._settings = settings
-        self._since = now
-        self._asked_at = -math.inf
-        self._gone: set[str] = set()
-
-    def take(self, event: Answered, now: float) -> None:
-        if (event.ask.question.run, event.ask.question.round) != self.round:
-            return
-        if event.answer == "gone":
-            self._gone.add(event.ask.member.id)
-        elif event.answer:
-            self._since = now
-
-    def all_gone(self, job: Job) -> bool:
-        return all(member.id in self._gone for member in job.members)
-
-    def allowed(self, turn: Turn, job: Job) -> bool:
-        if self.all_gone(job) or turn.reached(self._since + self._settings.takeover_delay_s):
-            return True
-        if turn.now >= self._asked_at + _PROBE_EVERY_S:
-            self._asked_at = turn.now
-            for member in job.members:
-                if member.id not in self._gone:
-                    turn.do(Ask(member, Question(member.id, *self.round, 0), turn.now, _PROBE_EVERY_S))
-        turn.reached(self._asked_at + _PROBE_EVERY_S)
-        return False
-
-
 class Steward:
     """What it remembers only delays decisions, so another node can take over with an empty one."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, node: str, now: float) -> None:
         self.takeover: Takeover | None = None
         self.ready_count = 0
         self.last_arrival_at = -math.inf
-        self._settings = settings
+        self._settings, self._node, self._began_at = settings, node, now
+        self._missed_since: float | None = None
         self._waiting: set[str] = set()
         self._viable_since: float | None = None
         self._serial = -1
 
-    def decide(self, turn: Turn, job: Job, live: dict[str, Node], kept: dict[str, Node]) -> Job | None:
+    def decide(self, turn: Turn, job: Job, live: dict[str, Node], kept: Sequence[Node]) -> Job | None:
         """`job.clock_s` is now, and `live` is in order of arrival."""
         if job.serial != self._serial:
-            self._serial, self._viable_since = job.serial, None
+            self._serial, self._viable_since, self._missed_since = job.serial, None, None
         ready = [node for node in live.values() if _is_ready(node, job)]
         members = {member.id for member in job.members}
         newcomers = [node for node in ready if node.id not in members]
@@ -98,6 +71,8 @@ class Steward:
         elif not self.may_take_over(turn, job):
             return None
         if job.phase == "running":
+            if self._has_lost_members(turn, roll, is_member=self._node in members):
+                return _end(job, "lost", f"{name_nodes(roll.missing)} stopped answering", polite=False)
             return _trouble(job, roll) or self._grow(turn, job, roll, newcomers)
         if any(node.id not in roll.settled for node in roll.live):
             return _guide_polite_stop(job, roll)
@@ -110,6 +85,24 @@ class Steward:
         if self.takeover is None or self.takeover.round != (job.run, job.round):
             self.takeover = Takeover(self._settings, job, turn.now)
         return self.takeover.allowed(turn, job)
+
+    def should_resign(self, turn: Turn, job: Job, live: dict[str, Node]) -> bool:
+        """A member can tell sooner than a spare that another is lost."""
+        if job.phase != "running" or job.group_rank(self._node) is not None:
+            return False
+        all_here = all(member.id in live for member in job.members)
+        return all_here and turn.reached(self._began_at + self._settings.lease_ttl_s)
+
+    def _has_lost_members(self, turn: Turn, roll: Roll, *, is_member: bool) -> bool:
+        if not roll.missing or roll.bridged:
+            self._missed_since = None
+            return False
+        if is_member or not roll.live:  # a member that still ran would have asked us to confirm
+            return True
+        # The other members may be cut off too, and unable to say that they are bridging.
+        if self._missed_since is None:
+            self._missed_since = turn.now
+        return turn.reached(self._missed_since + self._settings.lease_lapse_s)
 
     def _form(self, turn: Turn, job: Job, ready: Sequence[Node]) -> Job | None:
         if not self._last_call_is_over(turn, job, job.size.fit(len(ready))):
@@ -131,7 +124,7 @@ class Steward:
         ]
         size = job.size.fit(len(staying) + len(welcome))
         # A job that has begun to finish, or has members cut off, would only lose by a resize.
-        worthwhile = size > len(job.members) and not roll.succeeded and not roll.bridged
+        worthwhile = size > len(job.members) and not (roll.succeeded or roll.bridged or roll.missing)
         if not self._last_call_is_over(turn, job, size if worthwhile else 0):
             return None
         return _end(job, "grow", f"{name_nodes(welcome)} joined", polite=True)
@@ -155,8 +148,6 @@ def _is_ready(node: Node, job: Job) -> bool:
 
 
 def _trouble(job: Job, roll: Roll) -> Job | None:
-    if roll.missing and not roll.bridged:
-        return _end(job, "lost", f"{name_nodes(roll.missing)} stopped answering", polite=False)
     alarms = [node.alarm for node in roll.speaking if node.alarm]
     if alarm := min(alarms, key=lambda alarm: alarm.reason in ("failure", "lost"), default=None):
         return _end(job, alarm.reason, alarm.detail, polite=alarm.reason not in ("failure", "lost"))

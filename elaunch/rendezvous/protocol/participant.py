@@ -3,8 +3,7 @@
 import math
 import random
 
-from elaunch.rendezvous.protocol.fence import Fence
-from elaunch.rendezvous.protocol.judging import growing_cool_down_s
+from elaunch.rendezvous.protocol.membership import Membership
 from elaunch.rendezvous.protocol.messages import (
     Answer,
     Answered,
@@ -12,24 +11,23 @@ from elaunch.rendezvous.protocol.messages import (
     Finished,
     JobChanged,
     Message,
-    Prepare,
     Prepared,
     Question,
     Replied,
     Revoke,
     Say,
     StartRound,
-    StopRound,
     Turn,
 )
+from elaunch.rendezvous.protocol.office import Office
 from elaunch.rendezvous.protocol.presence import Presence
+from elaunch.rendezvous.protocol.readiness import Readiness
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Alarm, Job, Node, Reason, Report
 from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.protocol.waiting import Waiting
 
 GOODBYE_TIMEOUT_S = 1.0
-RECHECK_HEALTH_S = 5.0
 
 
 class Participant:
@@ -37,31 +35,17 @@ class Participant:
 
     def __init__(self, settings: Settings, rng: random.Random) -> None:
         self.settings = s = settings
-        record = Node(
-            FORMAT_VERSION,
-            f"{rng.getrandbits(48):012x}",
-            s.name,
-            s.size,
-            s.workers,
-            s.role,
-            s.token_mark,
-            s.node_rank,
-        )
+        id = f"{rng.getrandbits(48):012x}"
+        record = Node(FORMAT_VERSION, id, s.name, s.size, s.workers, s.role, s.token_mark, s.node_rank)
         self._presence = Presence(settings, record, rng)
-        self.run = Run(settings, self._presence, rng)
+        self.run = Run(settings, self._presence)
         self.waiting = Waiting(settings, self._presence, self.run)
-        self.has_workers = False
-        self._fence: Fence | None = None  # from a round's start until we are free of it
-        self._group_rank = 0
-        self._stop: StopRound | None = None
-        self._fenced = False
+        self._office = Office(settings, self._presence, self.run, rng)
+        self._readiness = Readiness(settings, self._presence)
+        self._membership: Membership | None = None
+        self._last_membership: Membership | None = None
         self._announced: Job | None = None
         self._ever_registered = False
-        self._preparation: Prepare | None = Prepare(check_health=True)  # still to be asked for
-        self._prepare_at = -math.inf
-        self._prepared = False
-        self._failed_checks = 0
-        self._resting_until = -math.inf
         self._goodbye_by = math.inf
         self._result: Finished | None = None
         self._revoke: Revoke | None = None
@@ -71,48 +55,46 @@ class Participant:
     def record(self) -> Node:
         return self._presence.record
 
+    @property
+    def has_workers(self) -> bool:
+        return self._membership is not None and self._membership.has_workers
+
     def take(self, event: Message, now: float) -> None:
-        if isinstance(event, Prepared):
-            self._take_preparation(event, now)
-        elif isinstance(event, Replied | Changed | Answered):
-            self.run.take(event, now)
-        if isinstance(event, Answered) and self._fence:
-            self._fence.take(event)
-        elif isinstance(event, Replied):
+        if isinstance(event, Replied):
             self._presence.take(event, now)
+            self._ever_registered |= bool(self._presence.created)
             self._revoked |= event.request is self._revoke
             if event.misconfigured and not self._ever_registered:
-                self._result = self._result or Finished(problem="config", why=event.error)
+                self.fail(event.error)
+        elif isinstance(event, Prepared):
+            self._readiness.take(event, now, in_round=self._membership is not None)
+        elif isinstance(event, Answered):
+            self._office.take(event, now)
+            if self._membership:
+                self._membership.fence.take(event)
+        if self.run.board and isinstance(event, (Replied, Changed)):
+            self.run.board.take(event)
 
     def answer(self, question: Question, now: float) -> Answer:
-        fence = self._fence
-        if question.node != self.record.id or not fence or fence.round != (question.run, question.round):
+        if question.node != self.record.id or not self._membership:
             return "gone"
-        if self._stop or self.record.alarm or self._result:
+        if self._result:
             return "stopping" if self.has_workers else "gone"
-        fence.promise(now, question.promise_s)
-        return "running" if self.has_workers else "finished"
+        return self._membership.answer(question, now)
 
     def raise_alarm(self, reason: Reason, detail: str) -> None:
-        """Asks to end the round. Bad news replaces a polite request, since that decides how others stop."""
-        alarm = self.record.alarm
-        if self._fence and (alarm is None or (alarm.reason != "stop" and reason in ("lost", "stop"))):
-            self._presence.update(alarm=Alarm(reason, detail))
+        """Asks to end the round that this node is in."""
+        if self._membership:
+            self._membership.raise_alarm(reason, detail)
 
     def count_stop_calls(self, calls: int) -> None:
         self._presence.update(stop_calls=calls)
 
     def report(self, report: Report) -> None:
         """The round's workers are all gone."""
-        self.has_workers = False
-        self._presence.note(report=Report("fenced") if self._fenced else report)
-        if report.outcome == "succeeded" and not self._fenced:
-            self._keep_report()
-        elif not self._stop:
-            self.raise_alarm(
-                "failure" if report.failure else "restart", f"node {self.record.name} stopped its workers"
-            )
-        self._preparation = Prepare(check_health=bool(report.failure))
+        assert self._membership
+        self._membership.report(report)
+        self._readiness.prepare_again(check_health=report.failure is not None)
 
     def leave(self) -> None:
         self._presence.update(leaving=True)
@@ -126,154 +108,87 @@ class Participant:
     def advance(self, turn: Turn) -> None:
         if self._finished:
             return
-        if self._result is None or self.has_workers:
-            self.run.observe(turn)
-            self._result = self._result or self.run.problem
-            self._follow_job(turn)
-            self._guard_round(turn)
-            self._get_free(turn)
-            self._enter_round(turn)
-            self._wait(turn)
-        if self._result is not None and not self.has_workers:
+        if self._result is None:
+            self._take_part(turn)
+        if self._result and not self.has_workers:
             self._say_goodbye(turn, self._result)
-        else:
-            self.run.steer(turn)
-            self._presence.advance(turn)
-
-    def _follow_job(self, turn: Turn) -> None:
-        run, presence = self.run, self._presence
-        self._ever_registered |= bool(presence.created)
-        job = run.job
-        if job is None or not run.current:
             return
-        if run.id is None:
-            if not self._fence:
-                presence.update(run=None, round=-1, alarm=None, report=None)
+        if self._result and self._membership:
+            self._membership.order_stop(turn)
+        elif not self._result:
+            self._office.advance(turn)
+        self._presence.advance(turn)
+
+    def _take_part(self, turn: Turn) -> None:
+        run = self.run
+        run.observe(turn)
+        job = run.job if run.current and run.id is not None else None
+        if job and job is not self._announced:
+            self._announce(turn, job)
+        if run.problem or (job and job.verdict):
+            self._result = run.problem or Finished(job and job.verdict)
             return
-        run.in_touch_at = max(run.in_touch_at, min(turn.now, presence.valid_until))
-        if self._announced is None or (job.run, job.serial) != (self._announced.run, self._announced.serial):
-            if job.replaces_run and job.round < 1 and (not self._announced or self._announced.run != job.run):
-                turn.do(Say(f"starting a new run of job {self.settings.job_id}: an earlier run used that id"))
-            self._announced = job
-            turn.do(JobChanged(job))
-        if self.record.run != job.run and not self._fence:
-            write = presence.update if job.group_rank(self.record.id) is None else presence.note
-            write(run=job.run, round=-1, alarm=None, report=None)
-        if job.verdict:
-            self._result = self._result or Finished(job.verdict)
-
-    def _guard_round(self, turn: Turn) -> None:
-        fence, run, job = self._fence, self.run, self.run.job
-        if fence is None:
-            return
-        if self._result:
-            self._order_stop(turn, StopRound(None))
-        elif job and run.current and (job.run, job.round) == fence.round and job.phase != "forming":
-            fence.leased_until = self._presence.valid_until
-            if job.ending:
-                self._order_stop(turn, StopRound(job.ending))
-        elif run.current or run.stale_verdict:
-            self._kill_workers(turn, "the job has gone on without this node")
-        elif not self._presence.created:
-            # Others may need as long as we did to notice that the coordinator has lost their keys.
-            fence.leased_until = min(fence.leased_until, turn.now + self.settings.ask_ahead_s)
-            if not self._stop and not self.record.alarm:
-                fence.promise(turn.now, self.settings.promise_s)
-        if self.has_workers and not self._fenced:
-            if fence.holds(turn):
-                run.in_touch_at = max(run.in_touch_at, turn.now)
-            else:
-                self._kill_workers(
-                    turn, f"this node lost touch with {self.settings.coordinator} and the other nodes"
-                )
-        elif not self._stop and not self.record.alarm:
-            fence.holds(turn)  # our workers are done, and the others must know that we are still here
-        self._presence.update(bridging=not turn.reached(fence.promised_until))
-
-    def _kill_workers(self, turn: Turn, why: str) -> None:
-        if self.has_workers and not self._fenced:
-            self._fenced = True
-            self.raise_alarm("lost", f"node {self.record.name} lost touch with the job")
-            turn.do(Say(f"killing the workers of round {self.record.round}: {why}"))
-        self._order_stop(turn, StopRound(None))
-
-    def _order_stop(self, turn: Turn, order: StopRound) -> None:
-        if self._stop != order and self._stop != StopRound(None):
-            self._stop = order
-            if self.has_workers:
-                turn.do(order)
-
-    def _take_preparation(self, prepared: Prepared, now: float) -> None:
-        self._prepared = True
-        if not prepared.healthy:
-            self._failed_checks += self.record.healthy
-            self._preparation, self._prepare_at = Prepare(check_health=True), now + RECHECK_HEALTH_S
-        elif not self.record.healthy:
-            self._resting_until = now + growing_cool_down_s(
-                self.settings.cool_down_s, self._failed_checks - 1
-            )
-        write = self._presence.note if self._fence else self._presence.update
-        write(
-            address=prepared.address,
-            peer_port=prepared.peer_port,
-            master_port=prepared.master_port,
-            store_port=prepared.store_port,
-            hosts_coordinator=prepared.hosts_coordinator,
-            healthy=prepared.healthy,
-            free=not self._fence,
-        )
-
-    def _get_free(self, turn: Turn) -> None:
-        presence, record = self._presence, self.record
+        if self._membership:
+            self._membership.guard(turn, run)
+        self._readiness.advance(turn)
+        if not self.has_workers:
+            self._get_free()
+            self._keep_report(job)
+        if not self._membership and run.current:
+            self._follow(turn, job)
         if self.has_workers:
-            return
-        if self._preparation and presence.lease and not record.leaving and turn.reached(self._prepare_at):
-            turn.do(self._preparation)
-            self._preparation = None
-        over = self._stop or record.alarm or record.leaving
-        if self._fence and over and (self._prepared or record.leaving) and not record.bridging:
-            self._fence = None
-            presence.update(free=True)
-            if record.leaving:
-                self._keep_report()
-        presence.update(resting=not turn.reached(self._resting_until))
+            self.waiting.reset()
+        else:
+            self._result = self._wait(turn)
 
-    def _keep_report(self) -> None:
-        assert self.record.run
-        self._presence.keep(f"{self.settings.keys.kept}{self._group_rank}", self.record.run)
+    def _announce(self, turn: Turn, job: Job) -> None:
+        last, self._announced = self._announced, job
+        if last and (last.run, last.serial) == (job.run, job.serial):
+            return
+        if job.replaces_run and job.round < 1 and not (last and last.run == job.run):
+            turn.do(Say(f"starting a new run of job {self.settings.job_id}: an earlier run used that id"))
+        turn.do(JobChanged(job))
 
-    def _enter_round(self, turn: Turn) -> None:
-        job, presence, record = self.run.job, self._presence, self.record
-        if not job or not self.run.current or self.run.id is None or self._fence or self._result:
+    def _get_free(self) -> None:
+        if self._membership and self._membership.over and (self._readiness.prepared or self.record.leaving):
+            self._membership = None
+            self._presence.update(free=True)
+
+    def _keep_report(self, job: Job | None) -> None:
+        """A node that has finished or left does not void the round when its key goes."""
+        last, record = self._last_membership, self.record
+        if not (last and job and last.is_round_of(job) and record.report):
+            self._presence.keep(None)
+        elif record.report.outcome == "succeeded" or (record.leaving and record.free):
+            self._presence.keep((f"{self.settings.keys.kept}{last.group_rank}", job.run))
+
+    def _follow(self, turn: Turn, job: Job | None) -> None:
+        """For a node that is free: it says which run it belongs to, and enters a round that names it."""
+        presence, record = self._presence, self.record
+        run_id = job.run if job else None
+        has_new_round = job and job.phase != "forming" and (job.round > record.round or run_id != record.run)
+        rank = job.group_rank(record.id) if job and has_new_round else None
+        # Before the first round a run has nothing worth keeping, and each node is spared a write.
+        if run_id != record.run and (record.run or (job and job.members)):
+            write = presence.update if rank is None else presence.note
+            write(run=run_id, round=-1, alarm=None, report=None)
+        if job is None or rank is None:
             return
-        if job.phase not in ("running", "ending") or job.round <= record.round:
-            return
-        rank = job.group_rank(record.id)
-        if rank is None:
-            return
-        self._group_rank, self._stop, self._fenced = rank, None, False
-        presence.stop_keeping()
         if job.phase == "ending" or record.leaving or not record.healthy:
             alarm = Alarm("leave", f"node {record.name} left") if job.phase == "running" else None
             presence.update(round=job.round, alarm=alarm, stop_calls=None, report=Report("stopped"))
         elif turn.now < presence.valid_until - self.settings.fence_margin_s:
-            presence.note(round=job.round, alarm=None, stop_calls=None, report=None, free=False)
-            self._fence = Fence(self.settings, job, record.id, presence.valid_until)
-            self._fence.holds(turn)
-            self.has_workers, self._prepared = True, False
+            self._membership = self._last_membership = Membership(self.settings, presence, job, rank)
+            self._membership.guard(turn, self.run)
             turn.do(StartRound(job, rank, job.restarts_left(job.clock_s)))
 
-    def _wait(self, turn: Turn) -> None:
-        if self.has_workers:
-            self.waiting.reset()
-        elif self.record.leaving:
-            self._goodbye_by = min(self._goodbye_by, turn.now + GOODBYE_TIMEOUT_S)
-            told = self._presence.published and not self._fence
-            if told or not self._presence.created or turn.reached(self._goodbye_by):
-                self._result = self._result or Finished()
-        else:
-            job_ran_at = self._fence.peer_running_at if self._fence else -math.inf
-            self._result = self._result or self.waiting.advance(turn, job_ran_at)
+    def _wait(self, turn: Turn) -> Finished | None:
+        presence, membership = self._presence, self._membership
+        if not self.record.leaving:
+            return self.waiting.advance(turn, membership.fence.peer_running_at if membership else -math.inf)
+        self._goodbye_by = min(self._goodbye_by, turn.now + GOODBYE_TIMEOUT_S)
+        told = presence.published and not membership
+        return Finished() if told or not presence.created or turn.reached(self._goodbye_by) else None
 
     def _say_goodbye(self, turn: Turn, result: Finished) -> None:
         if self._presence.lease and self._revoke is None:

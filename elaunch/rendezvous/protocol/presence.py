@@ -2,11 +2,12 @@
 
 import math
 import random
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
-from elaunch.rendezvous.coordinators.contract import Compare, Put, Txn, TxnResult
+from elaunch.rendezvous.coordinators.contract import Compare, Entry, Put, Txn, TxnResult
 from elaunch.rendezvous.protocol.messages import Commit, Grant, KeepAlive, Replied, Slot, Turn
 from elaunch.rendezvous.protocol.records import Node
 from elaunch.rendezvous.protocol.settings import Settings
@@ -47,13 +48,15 @@ class Presence:
         """A change that the lead can infer. It goes out with the next write, which saves one for each node."""
         self.record = msgspec.structs.replace(self.record, **fields)
 
-    def keep(self, key: str, lease: int) -> None:
-        """Writes the record now, with a copy that outlasts this node."""
-        self._copy = (key, lease)
-        self._changes += 1
+    def keep(self, copy: tuple[str, int] | None) -> None:
+        """Has each write also go to this key and lease, where it outlasts this node."""
+        self._changes += copy not in (None, self._copy)
+        self._copy = copy
 
-    def stop_keeping(self) -> None:
-        self._copy = None
+    def look_for_key(self, entries: Iterable[Entry]) -> None:
+        """Takes the result of a read that covered our key."""
+        if self.created and not any(entry.key == self.key for entry in entries):
+            self._lose_lease()
 
     def take(self, reply: Replied, now: float) -> None:
         if self._lease_slot.succeeded(reply):
@@ -88,9 +91,7 @@ class Presence:
             compares.append(Compare(self._rank_key, "modified_at", self._rank_modified))
             puts.append(Put(self._rank_key, self.record.id.encode(), self.lease))
             reads.append(self._rank_key)
-        if (
-            self._copy and self.created and not self._write_slot.error
-        ):  # the error may be that lease's absence
+        if self._copy:
             puts.append(Put(self._copy[0], value, self._copy[1]))
         return Txn(tuple(compares), tuple(puts), tuple(reads))
 
@@ -111,5 +112,5 @@ class Presence:
 
     def _lose_lease(self) -> None:
         self.lease = self.created = self._modified = self._rank_modified = 0
-        self.valid_until = -math.inf
+        self.valid_until, self._copy = -math.inf, None
         self._lease_slot, self._write_slot = Slot(), Slot()

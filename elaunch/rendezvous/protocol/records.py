@@ -172,6 +172,7 @@ class Job(Record, frozen=True):
     replaces_run: int | None = None
     serial: int = 0
     clock_s: float = 0.0
+    hold_until_s: float = 0.0  # a restored record waits for nodes that may know a later one
     phase: Phase = "forming"
     round: int = -1
     started_at_s: float = 0.0

@@ -49,13 +49,18 @@ class Settings:
         return Keys(self.prefix, self.job_id)
 
     @property
+    def restorable_for_s(self) -> int:
+        """For this long after a node was last in touch, a missing job record cannot be an expired verdict."""
+        return math.ceil(min(max(self.takeover_delay_s, self.join_timeout_s), 86_400)) + self.lease_ttl_s
+
+    @property
     def run_ttl_s(self) -> int:
         """The job record outlasts every node that may still be waiting to get back to it."""
-        return math.ceil(min(max(self.takeover_delay_s, self.join_timeout_s), 86_400)) + 2 * self.lease_ttl_s
+        return self.restorable_for_s + 2 * self.lease_ttl_s
 
     @property
     def keep_alive_every_s(self) -> float:
-        return self.lease_ttl_s * 0.3
+        return self.lease_ttl_s / 3
 
     @property
     def keep_alive_timeout_s(self) -> float:
@@ -74,7 +79,7 @@ class Settings:
     @property
     def ask_ahead_s(self) -> float:
         """Confirmations are sought once the lease has less than this to run."""
-        return self.lease_ttl_s * 0.5
+        return self.lease_ttl_s * 0.4
 
     @property
     def ask_every_s(self) -> float:

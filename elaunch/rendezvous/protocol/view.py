@@ -10,6 +10,8 @@ from elaunch.rendezvous.coordinators.contract import Entry
 from elaunch.rendezvous.protocol.messages import Changed, Turn, Unwatch, Watch
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION
 
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
 
 class _Versioned(msgspec.Struct):
     version: int
@@ -21,7 +23,7 @@ class View:
     def __init__(self, turn: Turn, prefix: str, kind_of: Callable[[str], type | None]) -> None:
         self.watch = Watch(prefix)
         self.revision = 0  # no change up to here is missing; 0 before the first snapshot
-        self.records: dict[str, Any] = {}
+        self.records: dict[str, Any] = {}  # in order of creation
         self.problem = ""
         self._entries: dict[str, Entry] = {}
         self._kind_of = kind_of
@@ -48,7 +50,7 @@ class View:
     def take_snapshot(self, entries: Iterable[Entry], revision: int) -> None:
         present = {entry.key: entry for entry in entries if entry.key.startswith(self.watch.prefix)}
         self._apply([Entry(key, None, 0, revision) for key in self._entries if key not in present])
-        self._apply(present.values())
+        self._apply(sorted(present.values(), key=lambda entry: entry.created))
         self._advance(revision)
 
     def _advance(self, revision: int) -> None:
@@ -59,9 +61,10 @@ class View:
             kind = self._kind_of(entry.key)
             if entry.modified <= self.revision or kind is None:
                 continue
-            if entry.value is None:
+            if entry.value is None or entry.created != self.created(entry.key):
                 self._entries.pop(entry.key, None)
                 self.records.pop(entry.key, None)
+            if entry.value is None:
                 continue
             self._entries[entry.key] = entry
             try:
@@ -74,10 +77,10 @@ class View:
 def decode(key: str, value: bytes, kind: type) -> Any:
     try:
         record: Any = msgspec.json.decode(value, type=kind)
-    except msgspec.DecodeError:
+    except _UNREADABLE:
         try:
             record = msgspec.json.decode(value, type=_Versioned)
-        except msgspec.DecodeError:
+        except _UNREADABLE:
             record = _Versioned(0)
     if record.version > FORMAT_VERSION:
         raise ConfigError(

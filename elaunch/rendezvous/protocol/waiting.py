@@ -9,6 +9,7 @@ from elaunch.rendezvous.protocol.seating import sits_out_until_s
 from elaunch.rendezvous.protocol.settings import Settings
 
 _SILENT_FOR_S = 1.0
+_SETTLED_S = 0.1  # a state that passes sooner is not worth a line
 _REPEAT_EVERY_S = 60.0
 
 
@@ -17,7 +18,7 @@ class Waiting:
         self.what = ""
         self._settings, self._presence, self._run = settings, presence, run
         self._idle_since: float | None = None
-        self._stuck_since = -math.inf
+        self._stuck_since = self._changed_at = -math.inf
         self._said, self._said_at = "", -math.inf
 
     def reset(self) -> None:
@@ -37,23 +38,23 @@ class Waiting:
                 why=f"another node of job {settings.job_id} has --node-rank {settings.node_rank}. "
                 "Give each node its own, or leave the flag out.",
             )
-        error = presence.error or run.error
-        self.what, job_goes_on = (
+        error = presence.error or (run.board.error if run.board else "")
+        what, job_goes_on = (
             (f"cannot reach {settings.coordinator} ({error})", False) if error else self._describe(turn)
         )
+        if what != self.what:
+            self.what, self._changed_at = what, turn.now
         if job_goes_on or self._stuck_since == math.inf:
             self._stuck_since = math.inf if job_goes_on else turn.now
         if turn.reached(max(self._stuck_since, job_ran_at) + settings.join_timeout_s):
             return self._give_up(bool(error))
-        due_at = self._said_at + (_REPEAT_EVERY_S if self.what == self._said else _SILENT_FOR_S)
-        repeats_good_news = job_goes_on and self.what == self._said
-        if (
-            self.what
-            and not repeats_good_news
-            and turn.reached(max(due_at, self._idle_since + _SILENT_FOR_S))
-        ):
-            self._said, self._said_at = self.what, turn.now
-            turn.do(Say(f"waiting: {self.what}"))
+        if what != self._said:
+            due_at = max(max(self._said_at, self._idle_since) + _SILENT_FOR_S, self._changed_at + _SETTLED_S)
+        else:
+            due_at = math.inf if job_goes_on else self._said_at + _REPEAT_EVERY_S
+        if turn.reached(due_at):
+            self._said, self._said_at = what, turn.now
+            turn.do(Say(f"waiting: {what}"))
         return None
 
     def _describe(self, turn: Turn) -> tuple[str, bool]:
@@ -78,17 +79,21 @@ class Waiting:
                     f"so the next starts after {pause_s:.0f} s",
                     True,
                 )
-            joined = max(1, run.lead.joined if run.lead else 0)
-            wanted = job.size.smallest if joined < job.size.smallest else f"up to {job.size.max_nodes}"
-            return f"{joined} of {wanted} nodes joined {name} at {settings.coordinator}", False
+            joined = run.lead.joined if run.lead and run.lead.run == job.run else 0
+            count = max(1, joined)
+            wanted = job.size.smallest if count < job.size.smallest else f"up to {job.size.max_nodes}"
+            text = f"{count} of {wanted} nodes joined {name} at {settings.coordinator}"
+            return text, joined >= job.size.smallest  # the last call has a deadline of its own
         if record.round == job.round and record.run == job.run:
             finished = (
                 job.phase == "running" and record.report is not None and record.report.outcome == "succeeded"
             )
             return f"the other nodes have yet to {'finish' if finished else 'stop'} round {job.round}", True
-        if run.nodes is not None and not {node.id for node in run.nodes} & {
-            member.id for member in job.members
-        }:
+        if (
+            run.board
+            and run.board.sees_nodes
+            and run.board.live().keys().isdisjoint(m.id for m in job.members)
+        ):
             return (
                 f"the nodes of round {job.round} of {name} may be cut off and still running; "
                 f"taking over when they are known to be gone, or after {settings.takeover_delay_s:g} s",

@@ -1,0 +1,102 @@
+"""One node in one round, from the start of its workers until it is free for another."""
+
+from elaunch.rendezvous.protocol.fence import Fence
+from elaunch.rendezvous.protocol.messages import Answer, Question, Say, StopRound, Turn
+from elaunch.rendezvous.protocol.presence import Presence
+from elaunch.rendezvous.protocol.records import Alarm, Job, Reason, Report
+from elaunch.rendezvous.protocol.run import Run
+from elaunch.rendezvous.protocol.settings import Settings
+
+_KILL = StopRound(None)
+
+
+class Membership:
+    def __init__(self, settings: Settings, presence: Presence, job: Job, group_rank: int) -> None:
+        self.group_rank = group_rank
+        self.has_workers = True
+        self.fence = Fence(settings, job, presence.record.id, presence.valid_until)
+        self._settings, self._presence = settings, presence
+        self._seal = _seal_of(job)
+        self._stop: StopRound | None = None
+        self._fenced = False
+        # The lead knows that a member it has just sealed in is busy, so this needs no write.
+        presence.note(round=job.round, alarm=None, stop_calls=None, report=None, free=False)
+
+    @property
+    def stopping(self) -> bool:
+        return self._stop is not None or self._presence.record.alarm is not None
+
+    @property
+    def over(self) -> bool:
+        """Whether the node has no workers, no wish to stay and no promise to keep."""
+        record = self._presence.record
+        return not self.has_workers and (self.stopping or record.leaving) and not record.bridging
+
+    def is_round_of(self, job: Job) -> bool:
+        return _seal_of(job) == self._seal and job.phase != "forming"
+
+    def answer(self, question: Question, now: float) -> Answer:
+        if (question.run, question.round) != self.fence.round:
+            return "gone"
+        if self.stopping:
+            return "stopping" if self.has_workers else "gone"
+        self.fence.promise(now, question.promise_s)
+        return "running" if self.has_workers else "finished"
+
+    def raise_alarm(self, reason: Reason, detail: str) -> None:
+        """Bad news replaces a polite request, since that decides how others stop."""
+        alarm = self._presence.record.alarm
+        if alarm is None or (alarm.reason != "stop" and reason in ("lost", "stop")):
+            self._presence.update(alarm=Alarm(reason, detail))
+
+    def report(self, report: Report) -> None:
+        presence = self._presence
+        self.has_workers = False
+        if report.outcome == "succeeded" and not self._fenced:
+            presence.update(report=report)
+            return
+        presence.note(report=Report("fenced") if self._fenced else report)  # it goes out with `free`
+        if not self._stop:
+            reason: Reason = "failure" if report.failure else "restart"
+            self.raise_alarm(reason, f"node {presence.record.name} stopped its workers")
+
+    def order_stop(self, turn: Turn, order: StopRound = _KILL) -> None:
+        if self._stop not in (order, _KILL):
+            self._stop = order
+            if self.has_workers:
+                turn.do(order)
+
+    def guard(self, turn: Turn, run: Run) -> None:
+        """Stops the workers when the round ends, and kills them when it may have ended unknown to us."""
+        fence, job, presence = self.fence, run.job, self._presence
+        if job and run.current and self.is_round_of(job):
+            fence.leased_until = presence.valid_until
+            if job.ending:
+                self.order_stop(turn, StopRound(job.ending))
+        elif run.current or run.stale_verdict:
+            self._kill_workers(turn, "the job has gone on without this node")
+        elif not presence.created:  # the lease ended early, which leaves just the time to ask the others
+            fence.leased_until = min(fence.leased_until, turn.now + self._settings.ask_ahead_s)
+        if self.has_workers and not self._fenced:
+            if fence.holds(turn):
+                run.in_touch_at = max(run.in_touch_at, turn.now)
+            else:
+                why = f"this node lost touch with {self._settings.coordinator} and the other nodes"
+                self._kill_workers(turn, why)
+        elif not self.stopping:
+            fence.ask_when_due(turn)  # our workers are done, and the others must know that we are still here
+        if presence.record.bridging == turn.reached(fence.promised_until):
+            presence.update(bridging=not presence.record.bridging)
+
+    def _kill_workers(self, turn: Turn, why: str) -> None:
+        record = self._presence.record
+        if self.has_workers and not self._fenced:
+            self._fenced = True
+            self.raise_alarm("lost", f"node {record.name} lost touch with the job")
+            turn.do(Say(f"killing the workers of round {record.round}: {why}"))
+        self.order_stop(turn)
+
+
+def _seal_of(job: Job) -> tuple[int, int, float]:
+    """The time tells apart rounds that got one number from a coordinator that lost its memory."""
+    return job.run, job.round, job.started_at_s

@@ -1,0 +1,50 @@
+"""Whether a node is fit for a round: it has ports to offer, and passes its health check."""
+
+import math
+
+from elaunch.rendezvous.protocol.judging import growing_cool_down_s
+from elaunch.rendezvous.protocol.messages import Prepare, Prepared, Turn
+from elaunch.rendezvous.protocol.presence import Presence
+from elaunch.rendezvous.protocol.settings import Settings
+
+RECHECK_HEALTH_S = 5.0
+
+
+class Readiness:
+    def __init__(self, settings: Settings, presence: Presence) -> None:
+        self.prepared = False
+        self._settings, self._presence = settings, presence
+        self._order: Prepare | None = Prepare(check_health=True)  # still to be given
+        self._order_at = -math.inf
+        self._illnesses = 0
+        self._resting_until = -math.inf
+
+    def prepare_again(self, *, check_health: bool) -> None:
+        self.prepared, self._order = False, Prepare(check_health)
+
+    def take(self, prepared: Prepared, now: float, *, in_round: bool) -> None:
+        presence, was_healthy = self._presence, self._presence.record.healthy
+        self.prepared = True
+        if not prepared.healthy:
+            self._illnesses += was_healthy
+            self._order, self._order_at = Prepare(check_health=True), now + RECHECK_HEALTH_S
+        elif not was_healthy:
+            self._resting_until = now + growing_cool_down_s(self._settings.cool_down_s, self._illnesses - 1)
+        write = presence.note if in_round else presence.update
+        write(
+            address=prepared.address,
+            peer_port=prepared.peer_port,
+            master_port=prepared.master_port,
+            store_port=prepared.store_port,
+            hosts_coordinator=prepared.hosts_coordinator,
+            healthy=prepared.healthy,
+            free=not in_round,
+        )
+
+    def advance(self, turn: Turn) -> None:
+        presence = self._presence
+        if self._order and presence.lease and not presence.record.leaving and turn.reached(self._order_at):
+            turn.do(self._order)
+            self._order = None
+        if presence.record.resting == turn.reached(self._resting_until):
+            presence.update(resting=not presence.record.resting)

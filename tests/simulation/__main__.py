@@ -1,0 +1,57 @@
+"""Runs seeds through the simulator, or replays one."""
+
+import multiprocessing
+import sys
+import time
+import traceback
+
+import click
+
+from tests.simulation.seeds import run_seed
+
+_SHOWN_FAILURES = 20
+
+
+def failure_of(seed):
+    try:
+        run_seed(seed)
+    except Exception as error:
+        return f"seed {seed}: {type(error).__name__}: {error}"
+    return None
+
+
+def replay(seed):
+    transcript = []
+    try:
+        run_seed(seed, transcript)
+    except Exception:
+        click.echo("\n".join([*transcript, traceback.format_exc()]))
+        sys.exit(1)
+    click.echo("\n".join([*transcript, f"seed {seed} passed every check"]))
+
+
+@click.command(help=__doc__)
+@click.option(
+    "--seeds", type=click.IntRange(1), default=1000, show_default=True, help="How many seeds to run."
+)
+@click.option("--first", type=click.IntRange(0), default=0, show_default=True, help="The first of them.")
+@click.option(
+    "--jobs", type=click.IntRange(1), default=1, show_default=True, help="Processes to run them in."
+)
+@click.option("--seed", type=click.IntRange(0), help="Replay this one seed, and print its transcript.")
+def main(seeds, first, jobs, seed):
+    if seed is not None:
+        replay(seed)
+        return
+    began_at, failures = time.monotonic(), 0
+    with multiprocessing.get_context("fork").Pool(jobs) as pool:
+        for failure in filter(None, pool.imap(failure_of, range(first, first + seeds), chunksize=50)):
+            failures += 1
+            if failures <= _SHOWN_FAILURES:
+                click.echo(failure)
+    click.echo(f"{seeds} seeds from {first}: {failures} failed, in {time.monotonic() - began_at:.0f} s")
+    sys.exit(failures > 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,239 @@
+"""One node: the real `NodeRules` and `Participant`, with the driver's and the session's work done in virtual time."""
+
+import math
+import random
+import signal
+
+from elaunch.agent.rules import NodeRules, Signalled
+from elaunch.rendezvous.protocol.messages import (
+    Answered,
+    Ask,
+    Commit,
+    Finished,
+    Grant,
+    JobChanged,
+    KeepAlive,
+    Prepare,
+    Prepared,
+    Revoke,
+    Say,
+    StartRound,
+    Turn,
+    Unwatch,
+    Watch,
+)
+from elaunch.rendezvous.protocol.participant import Participant
+from tests.simulation.coordinator import Stream
+from tests.simulation.workers import Crew
+
+_REQUESTS = frozenset((Grant, KeepAlive, Revoke, Commit))
+
+
+class Agent:
+    def __init__(self, world, settings, hosts_coordinator):
+        self.world, self.settings, self.name = world, settings, settings.name
+        self.hosts_coordinator = hosts_coordinator
+        self.participant = Participant(settings, random.Random(world.rng.getrandbits(32)))
+        self.rules = NodeRules(self.participant, world.script.grace_s)
+        self.id = self.participant.record.id
+        self.alive = True
+        self.finished = None
+        self.finished_at = math.inf
+        self.said = []
+        self.crews = []
+        self.followed_run = None
+        self.healthy = True
+        self.health_checks = 0
+        self.requests = 0
+        self.frozen = self.cuts = self.peer_cuts = self.flaky = 0  # counts, since faults overlap
+        self.refused = False  # whether a cut shows as a refusal or as silence
+        self.powered = True  # a dead agent's host refuses connections; a dead host is silent
+        self.thawed_at = self.watches_stall_until = -math.inf
+        self.fuse = None  # [commands left, what happens then]
+        self.pace = [0.0, 0]  # when the count of turns began, and the count
+        self._held_back = []
+        self._streams = {}
+        self._wake_at = math.inf
+        self._ports = 0
+
+    def __repr__(self):
+        return self.name
+
+    @property
+    def crew(self):
+        return self.crews[-1] if self.crews else None
+
+    def has_said(self, phrase):
+        return any(phrase in text for text in self.said)
+
+    def signal(self, signum=signal.SIGTERM):
+        self.post(Signalled(signum))
+
+    def crash(self, powered=True):
+        if self.alive:
+            self.world.note(self.name, "is killed" if powered else "loses power", "!")
+            self.powered = powered
+            self._end()
+
+    def freeze(self, duration_s):
+        self._impair("frozen", "freezes", duration_s)
+
+    def cut_from_coordinator(self, duration_s):
+        self._impair("cuts", "is cut off from the coordinator", duration_s)
+
+    def cut_from_peers(self, duration_s):
+        self._impair("peer_cuts", "is cut off from its peers", duration_s)
+
+    def isolate(self, duration_s):
+        self.cut_from_coordinator(duration_s)
+        self.cut_from_peers(duration_s)
+
+    def lose_messages(self, duration_s):
+        self._impair("flaky", "loses requests and replies", duration_s)
+
+    def stall_watches(self, duration_s):
+        """They stay open and silent, and then break."""
+        self.world.note(self.name, f"its watches stall for {duration_s:.1f} s", "!")
+        self.watches_stall_until = max(self.watches_stall_until, self.world.now + duration_s)
+        self.world.after(duration_s, self._break_watches)
+
+    def post(self, event):
+        if self.frozen:
+            self._held_back.append((self._take, event))
+        elif self.alive:
+            self._take(event)
+            self.turn()
+
+    def when_awake(self, action, *args):
+        if self.frozen:
+            self._held_back.append((action, *args))
+        elif self.alive:
+            action(*args)
+
+    def turn(self):
+        world = self.world
+        turn = Turn(world.now)
+        self.rules.advance(turn)
+        world.checks.turned(self, turn)
+        for command in turn.commands:
+            if self.fuse:
+                self._burn_fuse()
+            if self.frozen:
+                self._held_back.append((self._perform, command))
+            elif self.alive:
+                self._perform(command)
+        if turn.wake_at != self._wake_at:
+            self._wake_at = turn.wake_at
+            world.at(turn.wake_at, self._wake, turn.wake_at)
+
+    def _take(self, event):
+        if self.world.transcript is not None:
+            self.world.note(self.name, event, "<")
+        self.rules.take(event, self.world.now)
+
+    def _wake(self, planned_at):
+        if planned_at == self._wake_at and self.alive and not self.frozen:
+            self.turn()
+
+    def _burn_fuse(self):
+        self.fuse[0] -= 1
+        if self.fuse[0] < 0:
+            action, self.fuse = self.fuse[1], None
+            action()
+
+    def _perform(self, command):
+        world, kind = self.world, type(command)
+        if world.transcript is not None:
+            world.note(self.name, command, ">")
+        if kind in _REQUESTS:
+            self.requests += 1
+            world.send(world.coordinator.receive, self, command, world.now + command.timeout_s, self.requests)
+        elif kind is Ask:
+            self._ask(command)
+        elif kind is JobChanged:
+            self.followed_run = command.job.run
+        elif kind is Say:
+            self.said.append(command.text)
+        elif kind is Watch:
+            self._streams[command.prefix] = Stream(self, command)
+        elif kind is Unwatch:
+            self._streams.pop(command.watch.prefix).close()
+        elif kind is Prepare:
+            checked = command.check_health and world.script.health_check_s is not None
+            world.after(world.script.health_check_s if checked else 0.001, self._prepared, checked)
+        elif kind is StartRound:
+            crew = Crew(self, command)
+            world.checks.round_started(self, crew)
+            self.crews.append(crew)
+        elif kind is Finished:
+            self.finished, self.finished_at = command, world.now
+            world.checks.finished(self, command)
+            self._end()
+        else:
+            self.crew.obey(command)
+
+    def _prepared(self, checked):
+        self.health_checks += checked
+        self._ports += 2
+        healthy = self.healthy or not checked
+        self.post(Prepared(self.name, 1, self._ports, self._ports + 1, self.hosts_coordinator, healthy))
+
+    def _ask(self, ask):
+        world = self.world
+        peer = world.checks.by_id[ask.member.id]
+        if self.peer_cuts or peer.peer_cuts or not peer.powered:
+            world.after(ask.timeout_s, self.post, Answered(ask, None))
+        elif peer.frozen:
+            peer.when_awake(peer._answer, ask)
+            world.after(ask.timeout_s, self.post, Answered(ask, None))
+        else:
+            world.send(peer._receive_question, self, ask)
+
+    def _receive_question(self, asker, ask):
+        answer = "gone" if not self.alive else None if self.frozen else self._answer(ask)
+        self.world.send(asker.post, Answered(ask, answer))
+
+    def _answer(self, ask):
+        answer = self.rules.answer(ask.question, self.world.now)
+        self.turn()
+        return answer
+
+    def _impair(self, fault, what, duration_s):
+        self.world.note(self.name, f"{what} for {duration_s:.1f} s", "!")
+        setattr(self, fault, getattr(self, fault) + 1)
+        self.world.after(duration_s, self._mend, fault)
+
+    def _mend(self, fault):
+        setattr(self, fault, getattr(self, fault) - 1)
+        if fault == "frozen" and not self.frozen and self.alive:
+            self._thaw()
+
+    def _thaw(self):
+        """What piled up is taken in one batch, unless a timer comes first."""
+        world = self.world
+        world.note(self.name, "wakes", "!")
+        self.thawed_at = world.now
+        held_back, self._held_back = self._held_back, []
+        for action, *args in held_back:
+            if action == self._perform:
+                self.when_awake(action, *args)
+        if world.rng.random() < 0.5:
+            self.when_awake(self.turn)
+        for action, *args in held_back:
+            if action != self._perform:
+                self.when_awake(action, *args)
+        self.when_awake(self.turn)
+        world.checks.thawed(self)
+
+    def _break_watches(self):
+        for stream in self._streams.values():
+            stream.snap()
+
+    def _end(self):
+        self.alive = False
+        while self._streams:
+            self._streams.popitem()[1].close()
+        if self.crew:
+            self.crew.die()
+        if self.hosts_coordinator:
+            self.world.after(0.1 if self.finished else 0, self.world.coordinator.lose_host)

@@ -1,0 +1,252 @@
+"""What must hold at every step. The checks look at the stored keys and the workers, never inside the rules."""
+
+import math
+
+import msgspec
+
+from elaunch.rendezvous.protocol.records import Job, Lead
+from tests.simulation.workers import KILL_S
+
+MAX_TURNS_A_SECOND = 150  # for one agent, and more for each node that it hears of
+WAKING_S = KILL_S + 0.01  # for a node that wakes from a freeze to kill its stale workers
+
+_decode_job, _decode_lead = msgspec.json.Decoder(Job).decode, msgspec.json.Decoder(Lead).decode
+
+
+class Violation(AssertionError):
+    def __init__(self, check, detail):
+        super().__init__(f"{check}: {detail}")
+        self.check = check
+
+
+class _ById(dict):
+    def __init__(self, world):
+        self._world = world
+
+    def __missing__(self, id):
+        self.update({agent.id: agent for agent in self._world.agents})
+        return self.get(id)
+
+
+class Checks:
+    def __init__(self, world):
+        self.world = world
+        self.by_id = _ById(world)
+        self.writer = (None, 0)  # whose transaction is being carried out, and its number
+        self.job = None
+        self.history = []  # (time, job record) for each write
+        self.lead = None
+        self.crews = {}  # by (run, round), as are the next two
+        self.verdicts = {}  # by run
+        self._members = {}
+        self._abandoned = set()  # rounds that the job may leave behind while they run
+        self._keys = world.settings.keys
+        self._stored = False
+        self._latest = {}  # by run
+        self._last_write = {}  # by node key
+        self._keyless_since = {}  # by node id; infinity while it has its key
+        self._disturbed = set()  # rounds in which a member lost its key
+        self._forgotten_runs = set()  # those that a coordinator which came back empty knew
+
+    def turned(self, agent, turn):
+        if turn.wake_at <= turn.now:
+            raise Violation("no spin", f"{agent} wants to wake at {turn.wake_at}, which has passed")
+        pace = agent.pace
+        pace[1] += 1
+        if turn.now - pace[0] > 1:
+            pace[:] = turn.now, 0
+        elif pace[1] > MAX_TURNS_A_SECOND + 20 * len(self.world.agents):
+            raise Violation("no spin", f"{agent} took {pace[1]} turns within a second")
+
+    def coordinator_emptied(self):
+        self._forgotten_runs.update(self._latest)
+        self._stored, self.lead = False, None
+        for id in self._keyless_since:
+            self._lose_key(id)
+
+    def keys_changed(self, entries):
+        keys = self._keys
+        for entry in entries:
+            key, value = entry.key, entry.value
+            if key == keys.job:
+                self._job_changed(value and _decode_job(value))
+            elif key == keys.lead:
+                self._lead_changed(value and _decode_lead(value).node)
+            elif key.startswith(keys.live):
+                self._node_changed(key[len(keys.live) :], value)
+
+    def round_started(self, agent, crew):
+        members, last = crew.job.members, agent.crew
+        if self._members.get(crew.round) != members and crew.job.run not in self._forgotten_runs:
+            raise Violation(
+                "one membership", f"{agent} starts round {crew.job.round} with members never sealed"
+            )
+        if members[crew.rank].id != agent.id:
+            raise Violation(
+                "dense ranks", f"{agent} starts as rank {crew.rank}, which is {members[crew.rank].name}"
+            )
+        if last and (last.alive or (last.job.run == crew.job.run and last.job.round >= crew.job.round)):
+            raise Violation(
+                "one round a node", f"{agent} starts round {crew.job.round} after {last.job.round}"
+            )
+        self.crews.setdefault(crew.round, []).append(crew)
+        self._check_overlap(crew)
+
+    def thawed(self, agent):
+        if agent.crew:
+            self.world.after(WAKING_S + 0.001, self._check_overlap, agent.crew)
+
+    def calls_released(self, crew):
+        peers = [peer for peer in self.crews[crew.round] if peer.job.members == crew.job.members]
+        calls = {peer.stopped_at_call for peer in peers} - {None}
+        if crew.stopped_at_call <= crew.calls or (
+            len(calls) > 1 and crew.job.run not in self._forgotten_runs
+        ):
+            raise Violation(
+                "one stop call", f"{crew.agent} has begun call {crew.calls}, and ranks stop at {calls}"
+            )
+
+    def finished(self, agent, finished):
+        if agent.crew and agent.crew.alive:
+            raise Violation("one round a node", f"{agent} exits while its workers run")
+        stored = self.verdicts.get(agent.followed_run)
+        if finished.verdict and finished.verdict != stored and agent.followed_run not in self._forgotten_runs:
+            raise Violation(
+                "one verdict", f"{agent} exits with {finished.verdict}, but the job's is {stored}"
+            )
+        if not (finished.verdict or finished.problem or agent.rules.exit_signal):
+            raise Violation("one verdict", f"{agent} exits for no reason")
+
+    def _node_changed(self, id, value):
+        if value is None:
+            self._lose_key(id)
+            return
+        agent, number = self.writer
+        if agent.id != id or number < self._last_write.get(id, 0):
+            raise Violation("no stale write", f"request {number} of {agent} overwrote a later one")
+        self._last_write[id], self._keyless_since[id] = number, math.inf
+
+    def _lose_key(self, id):
+        self._keyless_since[id] = min(self._keyless_since[id], self.world.now)
+        if self.job and self.job.group_rank(id) is not None:
+            self._disturbed.add((self.job.run, self.job.round))
+
+    def _lead_changed(self, node):
+        if node and self.lead not in (None, node):
+            raise Violation(
+                "no stale write", f"{self.by_id[node]} took the lead from {self.by_id[self.lead]}"
+            )
+        self.lead = node
+
+    def _job_changed(self, job):
+        old, was_stored, self._stored = self.job, self._stored, job is not None
+        if old and (not job or (job.run, job.round, job.members) != (old.run, old.round, old.members)):
+            self._leave_round(old)
+        if job is None:
+            self.world.note("coordinator", "the job record expires")
+            return
+        self.world.note("coordinator", job, "=")
+        latest, writer = self._latest.get(job.run), self.writer[0]
+        self.job = self._latest[job.run] = job
+        self.history.append((self.world.now, job))
+        follows = was_stored and old.run == job.run
+        if latest and (not follows or (job.run in self._forgotten_runs and job.clock_s < job.hold_until_s)):
+            self._check_restored(latest, job)
+            return
+        if writer.id != self.lead or (latest and job.serial != latest.serial + 1):
+            raise Violation(
+                "no stale write", f"{writer} wrote serial {job.serial} under lead {self.by_id[self.lead]}"
+            )
+        if latest:
+            self._check_verdict(latest, job)
+            self._check_charge(latest, job)
+            self._check_members(latest, job)
+
+    def _leave_round(self, job):
+        cut_off_by = self.world.now - self.world.settings.takeover_delay_s
+        if all(self._keyless_since[member.id] <= cut_off_by for member in job.members):
+            self._abandoned.add((job.run, job.round))
+
+    def _check_restored(self, latest, job):
+        if job.run not in self._forgotten_runs:
+            if latest.verdict and not job.verdict:
+                raise Violation("one verdict", "a run that had ended was brought back")
+            if job.round < latest.round:
+                raise Violation("no stale write", f"round {job.round} was restored over round {latest.round}")
+        # What only nodes out of reach remember is lost with the coordinator's memory.
+        self._abandoned.update(key for key in self._members if key[0] == job.run and key[1] > job.round)
+        self.verdicts[job.run] = job.verdict
+
+    def _check_verdict(self, old, job):
+        if old.verdict:
+            raise Violation("one verdict", f"the job record changed after the verdict {old.verdict}")
+        self.verdicts[job.run] = job.verdict
+        if job.verdict and job.verdict.outcome == "succeeded":
+            done = {crew.agent.id for crew in self.crews.get((job.run, job.round), ()) if crew.succeeded}
+            if not done >= {member.id for member in job.members}:
+                raise Violation(
+                    "one verdict", f"success, but only {len(done)} nodes finished round {job.round}"
+                )
+
+    def _check_charge(self, old, job):
+        key, spent = (old.run, old.round), job.ledger.restarts - old.ledger.restarts
+        judged = old.phase == "ending" and job.phase != "ending"
+        paid = spent + bool(job.verdict and job.verdict.outcome == "failed")
+        if not (judged or paid):
+            return
+        crews = self.crews.get(key, ())
+        failed = any(crew.own_fault for crew in crews)
+        if paid not in (0, judged and failed):
+            raise Violation("charged once", f"round {old.round} cost {paid}, and {failed=}")
+        excused = (
+            key in self._disturbed
+            or (old.ending and old.ending.reason != "failure")
+            or (job.verdict and job.verdict.outcome == "stopped")
+            or any(self.by_id[member.id].rules.exit_signal for member in old.members)
+            or any(crew.agent.has_said(f"killing the workers of round {old.round}:") for crew in crews)
+        )
+        if failed and not paid and not excused:
+            raise Violation("charged once", f"round {old.round} failed on its own, and cost nothing")
+
+    def _check_members(self, old, job):
+        if job.round == old.round and job.members == old.members:
+            if job.phase == "running" and old.phase != "running":
+                raise Violation("one membership", f"round {job.round} was sealed twice")
+            return
+        if job.round <= old.round:
+            raise Violation("one membership", f"round {job.round} got new members after round {old.round}")
+        ids, size = [member.id for member in job.members], job.size
+        if (
+            len(set(ids)) < len(ids)
+            or not size.min_nodes <= len(ids) <= size.max_nodes
+            or len(ids) % size.unit
+        ):
+            raise Violation("dense ranks", f"{[member.name for member in job.members]} under {size}")
+        key = (job.run, job.round)
+        self._members[key] = job.members
+        for agent in map(self.by_id.__getitem__, ids):
+            if agent.crew and agent.crew.alive and job.run not in self._forgotten_runs:
+                raise Violation("one round a node", f"{agent} is sealed into round {job.round} with workers")
+            if self._keyless_since[agent.id] < math.inf:
+                self._disturbed.add(key)
+
+    def _check_overlap(self, crew):
+        if not crew.alive or self.world.settings.size.max_nodes == 1:
+            return
+        for agent in self.world.agents:
+            other = agent.crew
+            if other and other.alive and other.round != crew.round and not self._may_overlap(crew, other):
+                raise Violation(
+                    "one round at a time",
+                    f"{crew.agent} runs round {crew.job.round} while {agent} runs round {other.job.round}",
+                )
+
+    def _may_overlap(self, *crews):
+        other_run = crews[0].job.run != crews[1].job.run
+        return any(
+            crew.agent.frozen
+            or self.world.now <= crew.agent.thawed_at + WAKING_S
+            or crew.round in self._abandoned
+            or (other_run and crew.job.run in self._forgotten_runs)
+            for crew in crews
+        )
