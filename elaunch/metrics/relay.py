@@ -59,8 +59,8 @@ def to_agent() -> Relay | None:
 
 def _after_fork() -> None:
     """The child of a warm template becomes a worker, so it looks again."""
-    global _looked
-    _looked = _relay is not None
+    global _relay, _looked
+    _relay, _looked = None, False
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -22,13 +22,19 @@ class ToFile(MetricHandler):
         _, group, name, value = data
         print(json.dumps([group, name, value, data.rank]), file=self.file)
 
-class Stuck(MetricHandler, EventHandler):
+class Stuck(MetricHandler):
     def emit(self, item):
         threading.Event().wait()
 
-class Raising(MetricHandler, EventHandler):
+class Raising(MetricHandler):
     def emit(self, item):
         raise RuntimeError("no route")
+
+class StuckEvents(EventHandler):
+    emit = Stuck.emit
+
+class RaisingEvents(EventHandler):
+    emit = Raising.emit
 """
 TO_FILE = ["--metrics-handler=hooks:ToFile", "--metrics-cfg=path=metrics.jsonl"]
 PUBLISH = "from elaunch.metrics import *\n"
@@ -93,16 +99,19 @@ def test_a_failed_job_on_the_console(lab):
 @pytest.mark.parametrize("handler", ["Stuck", "Raising"])
 def test_a_bad_handler_harms_no_job(lab, handler):
     script = lab.script(f"{PUBLISH}put_metric('loss', 1); tell('up'); sys.exit(ROUND == 0)")
-    flags = [f"--metrics-handler=hooks:{handler}", f"--event-log-handler=hooks:{handler}", "--max-restarts=1"]
+    flags = [
+        f"--metrics-handler=hooks:{handler}",
+        f"--event-log-handler=hooks:{handler}Events",
+        "--max-restarts=1",
+    ]
     agent = lab.run(*flags, script)
     assert len(agent.told("up")) == 2 and "Traceback" not in agent.stderr
-    assert agent.stderr.count("raised RuntimeError('no route')") == (handler == "Raising")
+    assert agent.stderr.count("raised RuntimeError('no route')") == 2 * (handler == "Raising")
 
 
 def test_workers_values_arrive_with_their_rank_in_every_round(lab):
-    lab.script(f"{PUBLISH}put_metric('at_import', 1, 'other')", "early.py", prelude="")
     script = lab.script("""
-        import early, fractions
+        import fractions
         from elaunch.metrics import prof, put_metric
         @prof(group="train")
         def step():
@@ -113,9 +122,7 @@ def test_workers_values_arrive_with_their_rank_in_every_round(lab):
         wait_for(f"{ROUND}-{1 - RANK}")
         sys.exit(ROUND == 0)
     """)
-    agent = lab.run(
-        "--nproc-per-node=2", "--max-restarts=1", "--warm=always", "--preload=early", *TO_FILE, script
-    )
+    agent = lab.run("--nproc-per-node=2", "--max-restarts=1", "--warm=always", *TO_FILE, script)
     for rank in (0, 1):
         values = [
             (name, value) for group, name, value, owner in published(lab) if (group, owner) == ("train", rank)
@@ -123,6 +130,25 @@ def test_workers_values_arrive_with_their_rank_in_every_round(lab):
         assert [value for name, value in values if name == "loss\n\udcff"] == [0.25, 0.5]
         assert values.count(("__main__.step.success", 1)) == 2
     assert agent.stderr.count("were dropped") == 1
+
+
+def test_a_fork_finds_its_agent_although_its_template_had_none(lab):
+    program = """
+        import os
+        from elaunch.metrics import put_metric, relay
+        os.mkfifo("metrics")
+        pipe = os.open("metrics", os.O_RDWR | os.O_NONBLOCK)
+        put_metric("at_import", 1)
+        if os.fork() == 0:
+            os.environ.update(ELAUNCH_WORKER_DIR=os.path.abspath("round/0"), RANK="5")
+            put_metric("loss", 2)
+            os._exit(0)
+        os.wait()
+        data, _ = relay.decode(os.read(pipe, 4096))
+        print(data.name, data.value, data.rank)
+    """
+    template = lab.spawn(sys.executable, lab.script(program, prelude=""))
+    assert (template.wait(), template.stdout) == (0, "loss 2 5\n")
 
 
 def test_a_frozen_agent_holds_up_no_worker_and_what_it_missed_is_bounded(lab):

@@ -56,8 +56,10 @@ class Log:
         fields = {"reason": reason, "detail": detail, "charged": bool(failure), "failure": failure}
         return self.add("round_ended", at, round=round, **fields)
 
-    def notice(self, kind, round, at, summary):
-        return self.add("notice", at, name=f"elaunch.{kind}", round=round, metadata={"summary": summary})
+    def notice(self, kind, round, at, summary, host=None):
+        return self.add(
+            "notice", at, name=f"elaunch.{kind}", round=round, metadata={"summary": summary, "host": host}
+        )
 
     def end(self, at, verdict="succeeded", status=0, why=""):
         return self.add("agent_ended", at, verdict=verdict, status=status, why=why)
@@ -91,4 +93,4 @@ def big_job(folder, nodes=200):
         )
         log.start(3, 21_910, nodes, 8).stop(3, 28_800, None, [(18_000, 22_150), (24_640, 28_790)]).end(28_801)
         if number == 0:
-            log.notice("straggler", 1, 11_000, "rank 1140 on gpu-142 is steadily slower")
+            log.notice("straggler", 1, 11_000, "rank 770 on gpu-96 is steadily slower", "gpu-96")

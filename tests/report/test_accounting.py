@@ -87,6 +87,14 @@ def test_a_job_on_other_hosts_runs_while_its_signs_of_life_are_fresh(tmp_path):
     assert (new["state"], spent(new)) == ("running", {"starting": 10, "productive": 490})
 
 
+def test_a_cancelled_job_has_no_restart(tmp_path):
+    log = Log(tmp_path, "a").start(0, 0).stop(0, 21, 20).judge(0, 21, reason="leave", detail="node a left")
+    log.end(22, None, 143, "ended by SIGTERM")
+    text = run_report(tmp_path)
+    assert "is unfinished: its last node left with status 143 (ended by SIGTERM)" in text
+    assert "Restarts: 0" in text
+
+
 def test_agents_share_a_lane_only_one_after_another(tmp_path):
     Log(tmp_path, "a", 0, id="1").end(10, None, 143, "ended by SIGTERM")
     Log(tmp_path, "a", 20, id="2").end(50)

@@ -45,7 +45,7 @@ def test_two_hundred_nodes_fit_and_the_troubled_ones_stand_out(browser, show, tm
     big_job(tmp_path)
     show(tmp_path)
     assert browser.each(".row.node", "e.title") == [f"gpu-{number}" for number in range(200)]
-    assert browser.each(".eventful .name") == ["gpu-0", "gpu-17", "gpu-63", "gpu-142"]
+    assert browser.each(".eventful .name") == ["gpu-17", "gpu-63", "gpu-96", "gpu-142"]
     assert browser.each(".timeline", BOX)[0]["height"] < 1100
     names = [box for box in browser.each(".node .name span", BOX) if box["height"]]
     assert len(names) > 15

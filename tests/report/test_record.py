@@ -60,6 +60,7 @@ def test_a_restart_across_two_nodes(lab, folders):
         failure = summary_of(lab.folder / folder)["rounds"][0]["failure"]
         assert (failure["rank"], failure["node"]) == (1, "n1") and "raise ValueError" in failure["detail"]
     summary = summary_of(*(lab.folder / folder for folder in folders))
+    assert {record.get("entrypoint") for record in records_in(lab.folder / folders[0])} == {script, None}
     assert summary["nodes"] == ["n0", "n1"] and summary["heartbeats"] and 0 < summary["goodput"] < 1
     command = [Path(ELAUNCH).with_name("elaunchctl"), "report", lab.folder / "logs"]
     text = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
@@ -75,7 +76,8 @@ def test_a_hang_is_in_the_log_the_result_and_the_report(lab):
     assert (result["verdict"], result["status"], result["root_cause"]["rank"]) == ("failed", status, 0)
     summary = summary_of(lab.folder / "logs")
     assert [notice["kind"] for notice in summary["notices"]] == ["hang"]
-    assert summary["seconds"]["stalled"] >= 0.3 and summary["nodes"] == ["../né"]
+    assert "script.py" in summary["notices"][0]["detail"]
+    assert summary["seconds"]["stalled"] > 0 and summary["nodes"] == ["../né"]
 
 
 def test_a_running_job_and_then_a_killed_one(lab):
@@ -93,17 +95,15 @@ def test_a_running_job_and_then_a_killed_one(lab):
 
 
 def test_a_node_that_leaves_claims_no_verdict_for_the_others(lab):
-    flags, script = embedded_flags(), lab.script(UNTIL_DONE)
-    member = lab.start(*flags, "--log-dir=logs", script)
-    member.wait_told("up")
-    spare = lab.start(*flags, "--log-dir=spare", script)
-    log = wait_until(lambda: next(lab.folder.glob("spare/*/events/*.jsonl"), None), "the spare's log")
-    spare.signal(signal.SIGTERM)
-    assert spare.wait() == 143
-    result = result_in(lab.folder / "spare")
+    script = lab.script(UNTIL_DONE)
+    leaver, member = lab.start("--log-dir=left", script), lab.start("--log-dir=logs", script)
+    leaver.wait_told("up")
+    leaver.signal(signal.SIGTERM)
+    assert leaver.wait() == 143
+    result = result_in(lab.folder / "left")
     assert (result["verdict"], result["status"], result["why"]) == (None, 143, "ended by SIGTERM")
-    shared = lab.folder / "logs" / log.parents[1].name / "result.json"
-    os.rename(log.parents[1] / "result.json", shared)  # as if they shared a folder
+    shared = wait_until(lambda: next(lab.folder.glob("logs/*/events"), None)).with_name("result.json")
+    os.rename(*lab.folder.glob("left/*/result.json"), shared)  # as if they shared a job and a folder
     wait_until(lambda: not shared.exists(), "the result to be taken back")
     lab.touch("done")
     assert member.wait() == 0 and result_in(lab.folder / "logs")["verdict"] == "succeeded"

@@ -15,7 +15,7 @@ from elaunch.agent.recording import records
 from elaunch.agent.recording.files import RecordFiles
 from elaunch.agent.recording.records import FORMAT_VERSION, Activity, Record
 from elaunch.agent.session import run_name
-from elaunch.agent.types import signal_name
+from elaunch.agent.types import WorkerSpec, signal_name
 from elaunch.agent.watch.progress import ProgressFile
 from elaunch.metrics import dispatch
 from elaunch.metrics.events import Event, EventHandler
@@ -139,7 +139,7 @@ class Recorder(Companion, EventHandler):
                 run=run,
                 node=node.name,
                 node_id=node.id,
-                entrypoint=session.spec.get_entrypoint_name(),
+                entrypoint=_program_name(session.spec),
                 max_restarts=session.job.budget.max_restarts if session.job else session.spec.max_restarts,
                 elaunch_version=elaunch.__version__,
                 pid=os.getpid(),
@@ -214,6 +214,15 @@ class Recorder(Companion, EventHandler):
 
 def _now() -> tuple[int, float]:
     return FORMAT_VERSION, time.time()
+
+
+def _program_name(spec: WorkerSpec) -> str:
+    """The script or module in place of its interpreter. Its arguments may hold secrets, and are left out."""
+    name = spec.get_entrypoint_name()
+    if name.startswith("python"):
+        word = next((word for word in map(str, spec.args) if word not in ("-u", "-m")), "-")
+        return name if word.startswith("-") else os.path.basename(word)
+    return name
 
 
 def _stored(failure: Failure | None) -> records.Failure | None:

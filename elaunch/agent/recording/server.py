@@ -54,7 +54,7 @@ class Server:
 
     def _serve(self, client: socket.socket) -> None:
         try:
-            with suppress(OSError):
+            with suppress(OSError, RuntimeError):  # the client has gone, or the agent's loop has closed
                 _Handler(client, ("", 0), self)  # type: ignore[arg-type]
         finally:
             self._forget(client)

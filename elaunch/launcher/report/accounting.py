@@ -108,18 +108,21 @@ def _last_use(history: History, logs: list[NodeLog], last_round: int, followed: 
     finished_elsewhere = history.state == "succeeded" and (ending or not history.rounds)
     if not logs or later or finished_elsewhere or not followed:
         return Use.UNSEEN
-    return Use.WAITING if not history.rounds or (ending and _goes_on(history)) else Use.STOPPING
+    return Use.WAITING if not history.rounds or _goes_on(history) else Use.STOPPING
 
 
 def _goes_on(history: History) -> bool:
-    """Whether the last round's ending left the job without a verdict."""
-    return history.state not in ("failed", "stopped")
+    """Whether a restart was due after the last round. None is when all nodes are signalled, as by scancel."""
+    ending = history.rounds[-1].ending
+    if ending is None or history.state in ("failed", "stopped"):
+        return False
+    return not (history.state == "unfinished" and ending.reason == "leave")
 
 
 def _price_restarts(history: History) -> None:
     """A restart costs all from the end of one round's progress to the next round's first new progress."""
     for round, after in itertools.zip_longest(history.rounds, history.rounds[1:]):
-        if after is None and not (round.ending and _goes_on(history)):
+        if after is None and not _goes_on(history):
             continue
         spans = [span for span in round.spans if span.use in (Use.STALLED, Use.STOPPING)]
         until = after.start if after else history.end
@@ -133,12 +136,14 @@ def _notices(log: NodeLog) -> list[Notice]:
     notices = []
     for record in log.of(records.Notice):
         facts = {key: str(value) for key, value in record.metadata.items() if value not in (None, "")}
-        detail = f"The stacks are in {facts['stacks']}" if "stacks" in facts else ""
+        saved = "stacks_file" in facts and f"The stacks of all threads are in {facts['stacks_file']}"
+        detail = "\n\n".join(filter(None, (facts.get("stacks"), saved or "")))
         summary = facts.get("summary") or ", ".join(
             f"{k} {text}" for k, text in facts.items() if "\n" not in text
         )
         kind = record.name.removeprefix("elaunch.")
-        notices.append(Notice(kind, log.at(record.time), record.round, log.agent.node, summary, detail))
+        at, about = log.at(record.time), facts.get("host", "")
+        notices.append(Notice(kind, at, record.round, log.agent.node, about, summary, detail))
     return notices
 
 
@@ -154,13 +159,14 @@ def _lanes(history: History, logs: Sequence[NodeLog], rounds: dict[int, Evidence
             namesakes.append(lane := Lane(f"{name} ({len(namesakes) + 1})" if namesakes else name, end))
         lane.end, by_id[log.agent.node_id] = end, lane
         lane.spans.append(Span(Use.WAITING, start, end))  # the rounds are drawn over it
-        lane.marks += [
-            Mark("notice", n.time, f"{n.kind}: {n.summary}") for n in _notices(log) if n.kind != "hang"
-        ]
         if log.ended and not log.ended.verdict:
             lane.marks.append(Mark("left", end, f"left: {log.ended.why}"))
         elif not log.ended and not _is_alive(log):
             lane.marks.append(Mark("lost", end, "its log ends here, without a last word"))
+    for notice in history.notices:
+        if notice.kind != "hang":  # that is marked as a failure
+            lane = by_name[notice.about if notice.about in by_name else notice.node][0]
+            lane.marks.append(Mark("notice", notice.time, f"{notice.kind}: {notice.summary}"))
     for round in history.rounds:
         for share in rounds[round.number].shares:
             # A node that is still running has only not written its next sign of life yet.

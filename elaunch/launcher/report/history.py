@@ -69,7 +69,8 @@ class Notice(NamedTuple):
     kind: str
     time: float
     round: int | None
-    node: str
+    node: str  # the one that found it
+    about: str  # the one that stands out, if any
     summary: str
     detail: str
 

@@ -73,7 +73,7 @@ def _figures(history: History) -> Html:
             f"{duration(seconds_by_use(history.spans)[Use.PRODUCTIVE])} productive",
         ),
         ("Wall time", duration(wall_s), count(len(history.rounds), "round")),
-        ("Restarts", f"{len(restarts):,}", f"{spent:,} counted against the budget"),
+        ("Restarts", f"{len(restarts):,}", f"{spent:,} from the budget"),
         (
             "Lost to restarts",
             duration(sum(costs_s)) if costs_s else "none",

@@ -65,7 +65,12 @@ class Timeline:
     def _round(self, round: Round) -> Html:
         left, width = self._share(round.start), self._share(round.end) - self._share(round.start)
         size = f"{wording.count(round.world_size, 'worker')} on {wording.count(round.nodes, 'node')}"
-        label = f"{round.number} · {size}" if width > 0.2 else str(round.number) if width > 0.02 else ""
+        labels = (
+            (0.3, f"round {round.number}: {size}"),
+            (0.07, f"round {round.number}"),
+            (0.02, str(round.number)),
+        )
+        label = next((text for least_width, text in labels if width > least_width), "")
         return tag(
             "a",
             label,

@@ -37,9 +37,11 @@ def duration(time_s: float) -> str:
     if time_s < 59.95:
         return f"{time_s:.1f} s"
     if round(time_s) < 3600:
-        return "{} min {} s".format(*divmod(round(time_s), 60))
-    hours, minutes = divmod(round(time_s / 60), 60)
-    return f"{hours} h {minutes} min" if hours < 24 else "{} d {} h".format(*divmod(hours, 24))
+        text = "{} min {} s".format(*divmod(round(time_s), 60))
+    else:
+        hours, minutes = divmod(round(time_s / 60), 60)
+        text = f"{hours} h {minutes} min" if hours < 24 else "{} d {} h".format(*divmod(hours, 24))
+    return re.sub(r" 0 \w+$", "", text)
 
 
 def percent(share: float | None) -> str:
