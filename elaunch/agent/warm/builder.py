@@ -41,7 +41,7 @@ class Builder:
     async def build(self, imports: Imports, in_a_hurry: bool) -> None:
         """The template in use stays so until its successor is ready. Raises `TemplateError`."""
         began_at, discards = time.monotonic(), self._discards
-        wanted = imports | {name: {} for name in self._spec.preload if name not in imports}
+        wanted: Imports = imports | {name: {} for name in self._spec.preload if name not in imports}
         if self.ready and all(name in self.ready.loaded or self._is_cold(name) for name in wanted):
             return
         base = self.ready or await Template.start(self._host, self._spec.preload)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from elaunch.agent.processes.context import WorkerProcess
-from elaunch.agent.warm.variables import PREFIXES
 from elaunch.worker.template import journal
 from elaunch.worker.template.surroundings import VARIES
 
@@ -21,7 +20,7 @@ MAX_MODULES = 50_000
 class JournalReader:
     def __init__(self, worker: WorkerProcess) -> None:
         self.worker = worker
-        self.open_imports = 0
+        self.open_imports = 1  # the interpreter's own start
         self._path, self._offset = os.path.join(worker.folder, journal.FILE), 0
         os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
 
@@ -33,7 +32,7 @@ class JournalReader:
             while True:
                 record = marshal.load(unread)
                 self._offset = start + unread.tell()
-                self.open_imports += {"importing": 1, "imported": -1}.get(record[0], 0)
+                self.open_imports += {"importing": 1, "imported": -1, "started": -1}.get(record[0], 0)
                 yield record
         except (OSError, EOFError, ValueError, TypeError):
             return  # the end, or a record that is not whole yet
@@ -74,6 +73,7 @@ class Learner:
                 if kind == "imported":
                     self._learn(reader.worker, fields[0])
                 elif kind == "diverged":
+                    reader.open_imports += fields[-1]  # if it starts again
                     self._on_divergence(reader.worker, *fields)
         return active
 
@@ -102,7 +102,7 @@ class Learner:
         return {
             key: VARIES if self._divergences[key] > 1 else value
             for key, value in changes.items()
-            if (name := os.fsdecode(key)) not in self._per_worker and not name.startswith(PREFIXES)
+            if os.fsdecode(key) not in self._per_worker
         }
 
 

@@ -7,12 +7,11 @@ import os
 import random
 import re
 import shutil
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
-from elaunch.agent.warm.imports import MAX_MODULES, Changes, Imports
+from elaunch.agent.warm.imports import MAX_MODULES, Changes, Imports, Learner
 from elaunch.auth import derive_key
 from elaunch.etcd.endpoints import Endpoint
 from elaunch.rendezvous.peers import PeerError
@@ -97,8 +96,9 @@ class Cache:
 class Exchange:
     """Gives the list to nodes that run the same script, signed with the job's secret."""
 
-    def __init__(self, session: "Session", secret: bytes, own_imports: Callable[[], Imports]) -> None:
-        self._session, self._own_imports = session, own_imports
+    def __init__(self, session: "Session", secret: bytes, learner: Learner) -> None:
+        self._session, self._learner = session, learner
+        self._encoded = (-1, b"")  # with the learner's version, since spares keep asking
         self._script = os.fsencode(os.path.basename(script_of(session)))
         self._key = derive_key(secret, "imports", session.settings.job_id)
         session.peers.offer(_VERB, bytes, self._answer)
@@ -122,7 +122,9 @@ class Exchange:
         return {}
 
     async def _answer(self, script: bytes) -> tuple[bytes, bytes]:
-        data = encode(self._own_imports() if script == self._script else {})
+        if self._encoded[0] != self._learner.version:
+            self._encoded = (self._learner.version, encode(self._learner.imports))
+        data = self._encoded[1] if script == self._script else b""
         return self._sign(data), data
 
     def _sign(self, data: bytes) -> bytes:

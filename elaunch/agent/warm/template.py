@@ -13,7 +13,7 @@ from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.processes.keeper import SpawnError
 from elaunch.agent.program import BOOTSTRAP
 from elaunch.agent.warm.imports import Imports
-from elaunch.agent.warm.variables import PREFIXES, per_worker_names
+from elaunch.agent.warm.variables import per_worker_names
 from elaunch.worker.template import wire
 
 IMPORT_TIMEOUT_S = 300.0  # for one module with all that it imports, perhaps from a slow file system
@@ -70,6 +70,7 @@ class Template:
         """One that has imported nothing yet."""
         template, per_worker = cls(host), per_worker_names(host)
         environment = {name: value for name, value in host.environment.items() if name not in per_worker}
+        cpus = min(host.cpu_sets, key=len)  # libraries size their thread pools as they load
         log_path = os.path.join(host.keeper.folder, "template.log")
         try:
             with open(os.devnull) as nothing, open(log_path, "w") as log:
@@ -77,14 +78,13 @@ class Template:
                     [*host.program.interpreter, BOOTSTRAP, "--template"],
                     environment,
                     [nothing.fileno(), log.fileno(), log.fileno(), template._channel.theirs.fileno()],
-                    cpus=min(host.cpu_sets, key=len),  # libraries size their thread pools as they load
+                    cpus=cpus,
                     spared=True,
                 )
             template._channel.send(
                 {
                     "arguments": host.program.arguments_of(0),
                     "per_worker": list(per_worker),
-                    "prefixes": list(PREFIXES),
                     "forced": list(forced),
                 }
             )
@@ -118,6 +118,7 @@ class Template:
                     case "ready", loaded:
                         if not await self._host.keeper.claim(successor._pid, spared=True):
                             raise TemplateError("the template has died")
+                        successor._forget_pid_at_exit()
                         successor.loaded = {n: self.loaded.get(n, imports.get(n, {})) for n in loaded}
                         return successor
                     case _:
@@ -157,6 +158,10 @@ class Template:
         if self._pid:
             self._host.keeper.signal([self._pid], signal.SIGKILL)
         self._pid = 0
+
+    def _forget_pid_at_exit(self) -> None:
+        """A template may lie dead for days, and by then its pid may be a worker's."""
+        self._host.keeper.exit_of(self._pid).add_done_callback(lambda _: setattr(self, "_pid", 0))
 
     async def _fork(self, channels: list[_Channel]) -> list[int]:
         self._channel.send(("fork",), [channel.theirs.fileno() for channel in channels])

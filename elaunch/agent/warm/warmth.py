@@ -38,7 +38,7 @@ class Warmth:
         self._builder = Builder(host, session.say)
         self._cache = Cache(host.program.interpreter[0], script_of(session))
         secret = session.plan.secret
-        self._exchange = Exchange(session, secret, lambda: self._learner.imports) if secret else None
+        self._exchange = Exchange(session, secret, self._learner) if secret else None
         self._impossible = _why_impossible(host)
         self._why_no_template = ""
         self._built_version = self._saved_version = -1
@@ -54,24 +54,17 @@ class Warmth:
         """Leaves the workers that it does not start without a pid."""
         self._in_round, self._has_diverged = True, False
         always, first = self._session.spec.warm == "always", self._last_round is None
+        assert self._session.round
+        number = self._session.round.number
         if always and first and not self._impossible:
             await self._build_unless_stopped()
-        why_cold = self._impossible or self._why_last_round_forbids()
         if not self._impossible:
             with contextlib.suppress(OSError):  # without journals the list merely stays as it is
                 self._learner.follow(context.workers)
-        if not why_cold and (template := self._builder.ready):
-            try:
-                async with self._builder.handing_over:
-                    await (self._builder.ready or template).start_workers(context)
-            except TemplateError as error:
-                why_cold = str(error)
-                self._discard("")
-        elif always or not first:
-            why_cold = why_cold or self._why_no_template or "the template is not ready yet"
-        if why_cold and (always or not first):
-            assert self._session.round
-            self._say(f"round {self._session.round.number} starts cold: {why_cold}")
+        if always or number > 0:
+            why_cold = self._impossible or self._why_last_round_forbids() or await self._start_warm(context)
+            if why_cold:
+                self._say(f"round {number} starts cold: {why_cold}")
         self._active_at = time.monotonic()
         self._woken.set()
 
@@ -90,6 +83,18 @@ class Warmth:
         self._task.cancel()
         self._builder.discard()
         await self._save()
+
+    async def _start_warm(self, context: ProcessContext) -> str:
+        """Or says why not."""
+        async with self._builder.handing_over:
+            if not self._builder.ready:
+                return self._why_no_template or "the template is not ready yet"
+            try:
+                await self._builder.ready.start_workers(context)
+            except TemplateError as error:
+                self._discard("")
+                return str(error)
+        return ""
 
     def _why_last_round_forbids(self) -> str:
         """Goes by the root cause, so every node decides alike, and ranks that only followed do not count."""
@@ -114,7 +119,7 @@ class Warmth:
         self._say(f"rank {worker.rank} {outcome}: {what}")
         if self._learner.start_over(keys):
             self._builder.exclude(module, "is imported after a change that varies")
-        self._discard(what)
+        self._discard("the imports are being learned again")
 
     def _discard(self, why: str) -> None:
         self._builder.discard()
@@ -134,7 +139,9 @@ class Warmth:
                 await self._read_cache()
                 if self._exchange and job and (shared := await self._exchange.fetch(job)):
                     self._learner.adopt(shared)
-            if now - self._active_at < _QUIET_S and now - self._quiet_at < _MAX_UNQUIET_S:
+            # A job that restarts again and again would otherwise never be quiet for long enough.
+            overdue = self._last_round and not self._builder.ready and not self._has_diverged
+            if not overdue and now - self._active_at < _QUIET_S and now - self._quiet_at < _MAX_UNQUIET_S:
                 continue
             self._quiet_at = now
             if self._in_round or self._last_round or self._learner.imports or self._session.spec.preload:
@@ -149,7 +156,7 @@ class Warmth:
             self._builder.drop_if_contradicted(imports)
             try:
                 await self._builder.build(imports, in_a_hurry)
-            except TemplateError as error:
+            except (TemplateError, OSError) as error:
                 self._discard(str(error))
                 self._failed_builds += 1
                 if self._failed_builds >= _MAX_FAILED_BUILDS:

@@ -1,7 +1,7 @@
 """A worker's record of what it imports, written as it goes, since it may be killed at any moment.
 
 The file is a series of marshalled tuples:
-("importing",), ("imported", [(module, changes), ...]) and ("diverged", module, keys, started_again).
+("started",), ("importing",), ("imported", [(module, changes), ...]) and ("diverged", module, keys, started_again).
 """
 
 from __future__ import annotations
@@ -45,8 +45,10 @@ class Journal:
         self._path, self._pid = os.path.join(folder, FILE), os.getpid()
         self._origin = self._last = origin
         self._changes: Changes = {}
+        self._tried: set[str] = set()  # an import that fails at every step must not fill the disk
         self._unwritten: dict[int, dict[str, Changes]] = {}  # by thread, in the order that imports began
         intercept_loads(self._load)
+        self.write("started")
 
     def write(self, *record: Any) -> None:
         """The file is not kept open, since a script may close descriptors that it does not know."""
@@ -64,8 +66,9 @@ class Journal:
     def _load(self, spec: Any, load: Callable[[Any], Any]) -> Any:
         place, thread = surroundings.place_of(spec), get_ident()
         is_package = surroundings.is_package(place)
-        if not is_package and not surroundings.is_standard(place):
+        if spec.name in self._tried or not (is_package or surroundings.is_standard(place)):
             return load(spec)
+        self._tried.add(spec.name)
         outermost = thread not in self._unwritten
         if outermost:
             self.write("importing")

@@ -1,4 +1,4 @@
-"""Two `prctl` calls."""
+"""The Linux calls that `os` lacks."""
 
 from __future__ import annotations
 
@@ -10,11 +10,15 @@ from .resources import read
 _PR_SET_PDEATHSIG = 1
 _PR_SET_MM, _PR_SET_MM_MAP = 35, 14
 _SIGKILL = 9
+_MADV_COLLAPSE = 25
+_HUGE_PAGE_KIB = 2048
+_MIN_FILL = 0.8  # of a mapping, since a huge page fills its gaps with memory
 
 _libc = ctypes.CDLL(None)
 _prctl, _sbrk = _libc.prctl, _libc.sbrk
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 _sbrk.argtypes, _sbrk.restype = [ctypes.c_long], ctypes.c_ulong
+_libc.madvise.argtypes = [ctypes.c_ulong, ctypes.c_size_t, ctypes.c_int]
 _libc.malloc.argtypes, _libc.malloc.restype = [ctypes.c_size_t], ctypes.c_ulong
 
 
@@ -38,6 +42,21 @@ def die_with_parent(wanted: bool = True) -> None:
     _prctl(_PR_SET_PDEATHSIG, _SIGKILL * wanted, 0, 0, 0)
     if wanted and os.getppid() != parent:
         os._exit(1)
+
+
+def use_huge_pages() -> None:
+    """A fork copies page tables and an exit frees them, and this makes them 512 times smaller.
+
+    A write still copies only a small page. Kernels before 6.1 refuse, and then forks are merely slower.
+    """
+    start = size = 0
+    for line in read("/proc/self/smaps").splitlines():
+        label, value, *_ = *line.split(), b""
+        if not label.endswith(b":"):
+            start, end = (int(address, 16) for address in label.split(b"-"))
+            size = end - start
+        elif label == b"Anonymous:" and int(value) >= max(_HUGE_PAGE_KIB, _MIN_FILL * size / 1024):
+            _libc.madvise(start, size, _MADV_COLLAPSE)
 
 
 def present_as(command: list[str], environment: dict[bytes, bytes]) -> None:

@@ -32,18 +32,18 @@ class _StaysCold(BaseException):
 
 
 class Preloader:
-    def __init__(self, per_worker: list[str], per_worker_prefixes: list[str], forced: list[str]) -> None:
+    def __init__(self, per_worker: list[str], forced: list[str]) -> None:
         self.origin = surroundings.snapshot()
         self.own_changes: Changes = {}  # made by preloaded modules, so a worker starts with them
         self.own_folders: list[str] = []  # which they added to sys.path
         self.loaded: list[str] = []
         self.freshness, self.tripwires = Freshness(), Tripwires()
         self.spies = Spies(self.is_per_worker, self._accuse)
-        self._per_worker, self._prefixes, self._forced = set(per_worker), tuple(per_worker_prefixes), forced
+        self._per_worker, self._forced = set(per_worker), forced
         self.freshness.note_search_path()
 
     def is_per_worker(self, variable: str) -> bool:
-        return variable in self._per_worker or variable.startswith(self._prefixes)
+        return variable in self._per_worker
 
     def preload(
         self, imports: dict[str, Changes], cold: list[str], in_a_hurry: bool, tell: Callable[..., None]

@@ -38,7 +38,7 @@ class _Template:
         self._script = settings["arguments"][0]
         self._real_script = os.path.realpath(self._script)
         prepare_main(settings["arguments"])
-        self._preloader = Preloader(settings["per_worker"], settings["prefixes"], settings["forced"])
+        self._preloader = Preloader(settings["per_worker"], settings["forced"])
         self._successors: list[int] = []
         opened = [target for fd, target in resources.descriptors() if fd > wire.AGENT_FD]
         if opened or len(resources.threads()) > 1:
@@ -53,15 +53,15 @@ class _Template:
             self._successors = [pid for pid in self._successors if not _reaped(pid, os.WNOHANG)]
             if verb == "grow":
                 self._fork_successor(fds[0], arguments)
-            elif problem := self._problem():
-                self._tell("unfit", problem)
-            elif (fd := self._fork_workers(fds)) is not None:
-                return become_worker(fd, self._preloader)
-            else:
-                self._tell("forked")
-            if verb != "grow":
+            elif parent := os.fork():
                 for fd in fds:
                     os.close(fd)
+                problem = self._problem()  # meanwhile, as the forks do nothing until the agent has our answer
+                _reaped(parent, 0)
+                self._tell(*(("unfit", problem) if problem else ("forked",)))
+            else:
+                self._channel.close()
+                return become_worker(_fork_workers(fds), self._preloader)
 
     def _problem(self) -> str:
         if len(resources.threads()) > 1:
@@ -86,26 +86,24 @@ class _Template:
             os._exit(0)
         for stream in (sys.stdout, sys.stderr):  # or each worker would print what the imports left there
             stream.flush()
+        kernel.use_huge_pages()
         kernel.die_with_parent(False)
         self._tell("ready", self._preloader.loaded)
 
-    def _fork_workers(self, channel_fds: list[int]) -> int | None:
-        """In a worker, its channel. Their parent exits at once, which makes them children of the keeper."""
-        if parent := os.fork():
-            _reaped(parent, 0)
-            return None
-        self._channel.close()
-        while channel_fds:
-            fd = channel_fds.pop(0)
-            if os.fork() == 0:
-                for other in channel_fds:
-                    os.close(other)
-                return fd
-            os.close(fd)
-        os._exit(0)
-
     def _tell(self, *message: object) -> None:
         wire.send(self._channel, message)
+
+
+def _fork_workers(channel_fds: list[int]) -> int:
+    """Returns in each worker, with its channel. Their parent exits, which makes them children of the keeper."""
+    while channel_fds:
+        fd = channel_fds.pop(0)
+        if os.fork() == 0:
+            for other in channel_fds:
+                os.close(other)
+            return fd
+        os.close(fd)
+    os._exit(0)
 
 
 def _reaped(pid: int, options: int) -> bool:

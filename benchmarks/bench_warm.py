@@ -1,0 +1,116 @@
+"""An unmodified DDP script with two workers loses one to SIGKILL, under elaunch and under torchrun.
+
+The script trains a small model over gloo, saves a checkpoint every 50 steps and resumes from it. A restart is
+timed from the kill until every rank has finished its next optimizer step. The ranks are killed in turn: 50 times
+under elaunch, once its template is ready, and 15 times under torchrun. A restart is clean when it took one round
+and was blamed on the kill. Two nodes are two agents on this host, with one worker each: elaunch's meet in etcd,
+and torchrun's in its own c10d store. torchrun polls every 10 ms and has `TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1`,
+without which most of its restarts fail.
+
+For goodput, one job alternates between 10 s that begin with a kill and 10 s without one, so that changes in the
+machine's speed fall on both alike. The figure is the ratio of their progress; steps that are repeated after a
+restart count once.
+
+The first round is timed from launch to the first step, in turns with `--warm off`. Memory is RSS, of all of a
+node's templates together, beside that of one worker that was started cold.
+"""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from benchmarks.results import Row
+from benchmarks.warm_job import running
+from tests.support.etcd import EtcdCluster
+
+QUICK = bool(os.environ.get("ELAUNCH_BENCH_QUICK"))
+KILLS, PEER_KILLS = (10, 1) if QUICK else (50, 15)
+FAULTS, PEER_FAULTS = (1, 1) if QUICK else (4, 2)
+LAUNCHES = 1 if QUICK else 5
+FAULT_PERIOD_S = 10.0
+BETWEEN_KILLS_S = 0.3
+
+
+def restart_times_ms(job, kills):
+    times_ms = []
+    for _ in range(kills):
+        time.sleep(BETWEEN_KILLS_S)
+        times_ms.append(job.kill() * 1e3)
+    return times_ms
+
+
+def restarts(where, nodes, min_ratio, etcd=None):
+    with running("elaunch", nodes, etcd) as job:
+        job.wait_for_templates()
+        ours, clean = restart_times_ms(job, KILLS), job.clean_restarts()
+    with running("torchrun", nodes) as job:
+        peer = restart_times_ms(job, PEER_KILLS)
+    work = f"Killed worker to next DDP step, {where}"
+    yield Row(f"{work}, median", "ms", median(ours), median(peer), "torchrun", min_ratio=min_ratio)
+    yield Row(
+        f"{work}, slowest of {KILLS}",
+        "ms",
+        max(ours),
+        max(peer),
+        "torchrun",
+        note=f"torchrun: of {PEER_KILLS}",
+    )
+    yield Row(f"Clean DDP restarts, {where}", f"of {KILLS}", clean, higher_is_better=True, limit=KILLS)
+
+
+def goodput_percent(job, faults):
+    def steps_per_s(with_kill):
+        first_step, began_at = job.step(), time.monotonic()
+        if with_kill:
+            job.kill()
+        time.sleep(max(0, began_at + FAULT_PERIOD_S - time.monotonic()))
+        return (job.step() - first_step) / (time.monotonic() - began_at)
+
+    pairs = [(steps_per_s(True), steps_per_s(False)) for _ in range(faults)]
+    return 100 * sum(faulty for faulty, _ in pairs) / sum(calm for _, calm in pairs)
+
+
+def goodput_and_memory():
+    with running("elaunch") as job:
+        job.wait_for_templates()
+        templates = job.templates()
+        template_mib = sum(process.memory_info().rss for process in templates) / 2**20
+        worker_mib = min(psutil.Process(pid).memory_info().rss for pid in job.pids()) / 2**20
+        ours = goodput_percent(job, FAULTS)
+    with running("torchrun") as job:
+        peer = goodput_percent(job, PEER_FAULTS)
+    yield Row(
+        "Goodput, a worker lost every 10 s", "%", ours, peer, "torchrun", higher_is_better=True, limit=95
+    )
+    note = f"{len(templates)} on the node"
+    yield Row("Memory of the template", "MiB", template_mib, worker_mib, "one worker", min_ratio=1, note=note)
+
+
+def first_round():
+    def launch_s(mode):
+        with running("elaunch", flags=[f"--warm={mode}"]) as job:
+            return job.launch_s
+
+    learning, plain = zip(*((launch_s("auto"), launch_s("off")) for _ in range(LAUNCHES)), strict=True)
+    note = f"runs with --warm off took {min(plain):.2f} to {max(plain):.2f} s"
+    yield Row(
+        "Launch to first DDP step",
+        "s",
+        median(learning),
+        median(plain),
+        "--warm off",
+        min_ratio=0.95,
+        note=note,
+    )
+
+
+def run():
+    yield from restarts("one node", 1, 20)
+    with tempfile.TemporaryDirectory() as folder, EtcdCluster(Path(folder)) as etcd:
+        yield from restarts("two nodes", 2, 10, etcd)
+    yield from goodput_and_memory()
+    yield from first_round()
