@@ -109,6 +109,11 @@ class Session:
                 self.driver.start(self._prepare(command))
             case Sweep(patience_s=0) | SignalWorkers() if self._sweep_started:
                 self._interrupt_sweep(command)
+            case Sweep(patience_s=0) if self._open_context:
+                # A lease may be about to end, so the killing cannot wait for its turn.
+                self._open_context.mark_told()
+                self._open_context.signal(signal.SIGKILL)
+                self._orders.put_nowait(command)
             case _:
                 self._orders.put_nowait(command)
 
