@@ -71,7 +71,7 @@ class Steward:
         elif not self.may_take_over(turn, job):
             return None
         if job.phase == "running":
-            if self._has_lost_members(turn, roll, is_member=self._node in members):
+            if self._has_lost_members(turn, job, roll):
                 return _end(job, "lost", f"{name_nodes(roll.missing)} stopped answering", polite=False)
             return _trouble(job, roll) or self._grow(turn, job, roll, newcomers)
         if any(node.id not in roll.settled for node in roll.live):
@@ -93,11 +93,13 @@ class Steward:
         all_here = all(member.id in live for member in job.members)
         return all_here and turn.reached(self._began_at + self._settings.lease_ttl_s)
 
-    def _has_lost_members(self, turn: Turn, roll: Roll, *, is_member: bool) -> bool:
+    def _has_lost_members(self, turn: Turn, job: Job, roll: Roll) -> bool:
         if not roll.missing or roll.bridged:
             self._missed_since = None
             return False
-        if is_member or not roll.live:  # a member that still ran would have asked us to confirm
+        if job.group_rank(self._node) is not None:  # a member that still ran would have asked us to confirm
+            return True
+        if not roll.live or job.hold_until_s:  # a takeover or a restored record has had its wait
             return True
         # The other members may be cut off too, and unable to say that they are bridging.
         if self._missed_since is None:

@@ -79,12 +79,13 @@ class Office:
         job = replace(job, clock_s=self._run.clock_s(turn.now))
         if not turn.reached(turn.now + job.hold_until_s - job.clock_s):
             return
-        job, live, own = replace(job, hold_until_s=0.0), board.live(), self._presence.record
+        live, own = board.live(), self._presence.record
         if own.bridging and own.id in live:  # the write that says so may still be on its way
             live[own.id] = replace(live[own.id], bridging=True)
         if decided := steward.decide(turn, job, live, board.kept()):
             absent = job.phase != "forming" and any(member.id not in live for member in job.members)
-            board.write_job_as_lead(turn, replace(decided, serial=job.serial + 1), counts_nodes_absent=absent)
+            decided = replace(decided, serial=job.serial + 1, hold_until_s=0.0)
+            board.write_job_as_lead(turn, decided, counts_nodes_absent=absent)
         elif steward.should_resign(turn, job, live):
             board.write_lead(turn, None)
         else:

@@ -126,7 +126,7 @@ class Participant:
         if job and job is not self._announced:
             self._announce(turn, job)
         if run.problem or (job and job.verdict):
-            self._result = run.problem or Finished(job and job.verdict)
+            self._result = run.problem or Finished(job.verdict if job else None)
             return
         if self._membership:
             self._membership.guard(turn, run)

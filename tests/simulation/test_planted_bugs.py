@@ -1,0 +1,120 @@
+"""Each check must fire when the rule that it guards is broken."""
+
+import inspect
+import textwrap
+
+import pytest
+
+from elaunch.agent.rules import NodeRules
+from elaunch.rendezvous.protocol import judging, lead
+from elaunch.rendezvous.protocol.board import Board
+from elaunch.rendezvous.protocol.fence import Fence
+from elaunch.rendezvous.protocol.membership import Membership
+from elaunch.rendezvous.protocol.office import Office
+from elaunch.rendezvous.protocol.participant import Participant
+from elaunch.rendezvous.protocol.presence import Presence
+from elaunch.rendezvous.protocol.records import Size
+from elaunch.rendezvous.protocol.takeover import Takeover
+from tests.simulation.checks import Violation
+from tests.simulation.seeds import run_seed
+
+SEEDS = 1500
+
+# The bug: the check that catches it, the function, its right text, and the wrong text.
+BUGS = {
+    "a round number is used again": (
+        "one membership",
+        lead._seal,
+        "for node in nodes)) + 1",
+        "for node in nodes), 0)",
+    ),
+    "a round may be too small": ("dense ranks", Size.fit, "size >= self.min_nodes", "size >= 1"),
+    "every node takes rank 0": (
+        "dense ranks",
+        Participant._follow,
+        "StartRound(job, rank,",
+        "StartRound(job, 0,",
+    ),
+    "a node's writes are unconditional": (
+        "no stale write",
+        Presence._write,
+        '[Compare(self.key, "modified_at", self._modified)]',
+        "[]",
+    ),
+    "shared writes are unconditional": (
+        "no stale write",
+        Board._write,
+        "(unchanged, registered, *compares)",
+        "()",
+    ),
+    "a round is judged before all have stopped": (
+        "one round a node",
+        lead.Steward.decide,
+        "if any(node.id not in roll.settled for node in roll.live):",
+        "if not roll.settled:",
+    ),
+    "a failure costs two restarts": (
+        "charged once",
+        judging._charge,
+        "ledger.restarts + 1",
+        "ledger.restarts + 2",
+    ),
+    "a failure costs nothing": ("charged once", judging._round_end, "charged=True", "charged=False"),
+    "a lost peer is charged to its followers": ("charged once", judging._round_end, "if lost:", "if False:"),
+    "one node's success is the job's": (
+        "one verdict",
+        lead.Steward.decide,
+        "len(roll.succeeded) == len(job.members)",
+        "roll.succeeded",
+    ),
+    "an exit on request counts as success": (
+        "one verdict",
+        NodeRules._sweep,
+        "Sweep(self._outcome,",
+        'Sweep("succeeded" if self._outcome == "stopped" else self._outcome,',
+    ),
+    "the stop call has already begun": (
+        "one stop call",
+        lead._guide_polite_stop,
+        "max(counts) + 1",
+        "max(counts)",
+    ),
+    "workers outlive their lease": ("one round at a time", Fence.holds, "return False", "pass"),
+    "spares take over at once": (
+        "one round at a time",
+        Takeover.allowed,
+        "if self.all_gone(job) or",
+        "if True or",
+    ),
+    "a promise is not kept": ("no needless restart", Membership.answer, "question.promise_s", "0"),
+    "a lost lead is never replaced": (
+        "converges",
+        Office._claim_delay_s,
+        "rank * _CLAIM_STAGGER_S",
+        "math.inf",
+    ),
+    "a write never counts as stored": ("no spin", Presence._written, "self._changes_sent, None", "-1, None"),
+}
+
+
+def plant(monkeypatch, function, right, wrong):
+    source = textwrap.dedent(inspect.getsource(function))
+    assert source.count(right) == 1, f"{function.__qualname__} no longer has {right!r}"
+    scope = {}
+    exec(source.replace(right, wrong), function.__globals__, scope)
+    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_check_catches(bug, monkeypatch):
+    check, *edit = BUGS[bug]
+    plant(monkeypatch, *edit)
+    fired = set()
+    for seed in range(SEEDS):
+        try:
+            run_seed(seed)
+        except Violation as violation:
+            if violation.check == check:
+                return
+            fired.add(violation.check)
+    pytest.fail(f"{check!r} never fired, only {fired}")

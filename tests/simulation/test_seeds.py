@@ -1,0 +1,54 @@
+import pytest
+from click.testing import CliRunner
+
+from tests.simulation.__main__ import main
+from tests.simulation.seeds import run_seed
+
+BATCH = 100
+
+
+@pytest.mark.parametrize("first", range(0, 800, BATCH))
+def test_every_check_holds(first):
+    for seed in range(first, first + BATCH):
+        try:
+            run_seed(seed)
+        except Exception as error:
+            error.add_note(f"replay it with: bin/simulate --seed {seed}")
+            raise
+
+
+def test_a_seed_replays_exactly():
+    for seed in range(20):
+        first, second = [], []
+        watched = run_seed(seed, first)
+        run_seed(seed, second)
+        assert first == second
+        assert run_seed(seed).checks.history == watched.checks.history
+
+
+def test_the_seeds_reach_every_fault_and_every_ending():
+    transcript = []
+    for seed in range(200):
+        run_seed(seed, transcript)
+    text = "\n".join(transcript)
+    expected = [
+        *(
+            "is killed",
+            "loses power",
+            "freezes",
+            "is cut off from the coordinator",
+            "is cut off from its peers",
+        ),
+        *("watches stall", "watch was compacted", "a Commit loses its reply", "a Commit lands late"),
+        *("is down", "is gone with its host", "killing the workers", "workers keep running", "taking over"),
+        *(f"last: {reason}" for reason in ("failure", "lost", "leave", "grow", "restart", "stop")),
+        *(f"Verdict(outcome='{outcome}'" for outcome in ("succeeded", "failed", "stopped")),
+    ]
+    assert [phrase for phrase in expected if phrase not in text] == []
+
+
+def test_the_command_prints_a_transcript():
+    result = CliRunner().invoke(main, ["--seed", "1"])
+    assert result.exit_code == 0
+    assert "StartRound 0 as rank 0" in result.output
+    assert result.output.endswith("seed 1 passed every check\n")
