@@ -39,7 +39,7 @@ class Verbs:
         session, self._server = server.session, server
         self.feeds = Feeds()
         self._session = session
-        self._watcher = next(each for each in session._companions if isinstance(each, Watcher))
+        self._watcher = next(each for each in session.companions if isinstance(each, Watcher))
 
     async def answer(self, body: msgspec.Raw, local: bool) -> object:
         request = msgspec.msgpack.decode(
@@ -96,7 +96,7 @@ class Verbs:
     async def _records(self) -> m.Records:
         session = self._session
         try:
-            return await read_records(session.site._coordinator, session.settings.keys, _RECORDS_TIMEOUT_S)
+            return await read_records(session.coordinator, session.settings.keys, _RECORDS_TIMEOUT_S)
         except (Unreachable, ConfigError) as error:
             problem = f"cannot read {session.settings.coordinator} ({error})"
             return m.Records(session.job, [session.participant.record], problem)

@@ -16,13 +16,19 @@ def odd_ranks(views: Sequence[RankView], section: str | None = None) -> list[Ran
         return stopped
     # A rank that waits for others is a victim, however few do so.
     suspects = [view for view in running if not stacks.is_waiting(view)]
-    if not suspects and len(running) < len(views):
-        return [view for view in views if view.exitcode is not None]
-    suspects = [view for view in suspects if view.section == section] or suspects or running
+    exited = [view for view in views if view.exitcode is not None]
+    if not suspects and 0 < len(exited) <= len(running):
+        return exited
+    suspects = [view for view in suspects if _is_late_in(view, section)] or suspects or running
     groups = stacks.group(suspects)
     if len(groups) > 1 and len(groups[0]) < len(groups[1]):
         return groups[0]
     return _odd_by_step(suspects) or (suspects if len(suspects) < len(views) else [])
+
+
+def _is_late_in(view: RankView, section: str | None) -> bool:
+    """Ranks enter a section moments apart, so the first to pass its limit is no more to blame than the next."""
+    return view.section == section and (view.section_left_s or 0) < view.section_timeout_s / 2
 
 
 def _odd_by_step(views: Sequence[RankView]) -> list[RankView]:

@@ -1,5 +1,6 @@
 """Once this node's workers look hung: asks the other nodes, and fails the round or warns."""
 
+import asyncio
 import math
 import time
 from typing import TYPE_CHECKING
@@ -53,7 +54,7 @@ class HangCheck:
             if time.monotonic() - quiet_s < self._warned_at:
                 return self._limit_s  # it is still the silence that we warned of
         failing = overdue or self._timeout_s is not None
-        if not (views := await self._gather("hang" if failing else "stacks", complete=not overdue)):
+        if not (views := await self._gather("samples" if failing else "stacks", complete=not overdue)):
             return retry_s
         if overdue and (late := _most_overdue(views)):
             symptom = f"section {late.section!r} passed its limit of {late.section_timeout_s:g} s"
@@ -97,6 +98,8 @@ class HangCheck:
         if all(view.exitcode is not None for view in views):
             return
         began_at, odd = time.time() - quiet_s, blame.odd_ranks(views, section)
+        if odd and odd[0].stopped:
+            await self._take_stacks_of_stopped(odd)
         named, summary = blame.explain(views, odd, symptom)
         sentence = f"rank {named.rank} on {named.host} {summary}"
         path = await self._save("hang", views, odd, sentence)
@@ -120,6 +123,18 @@ class HangCheck:
             )
         )
         self._session.observe()
+
+    async def _take_stacks_of_stopped(self, stopped: list[RankView]) -> None:
+        """Only once the hang is certain and all other stacks are in, since the job may move when these ranks do."""
+        nodes = {view.node for view in stopped}
+        members = self._round.start.job.members
+        asked = (
+            self._survey.ask(self._round, n, "wake") for n, member in enumerate(members) if member.id in nodes
+        )
+        answers = [answer for answer in await asyncio.gather(*asked) if answer]
+        threads = {view.rank: view.threads for answer in answers for view in answer.view.ranks}
+        for view in stopped:
+            view.threads = threads.get(view.rank, [])
 
     async def _warn(self, views: list[RankView], symptom: str) -> None:
         self._warned_at = time.monotonic()

@@ -19,8 +19,7 @@ STEADY = 0.8  # the share of steps that must show it
 
 _FIRST_INTERVAL_S = 1.0
 _MAX_INTERVAL_S = 60.0
-_DRIFT_STEPS = 16
-_MAX_DRIFT_RATIO = 3.0
+_MAX_DRIFT_RATIO = 1.2  # independent delays give about 0.7, and a random walk of 60 steps about 3
 
 Times = Mapping[int, float]  # by step
 
@@ -79,11 +78,9 @@ def _later(ranks: Mapping[int, Times], clock_error_s: float) -> Straggler | None
 
 def _drifts(delays_s: Sequence[float]) -> bool:
     """A rank that merely started later keeps each chance delay, whereas a collective evens it out every step."""
-
-    def change_s(over_steps: int) -> float:
-        return median(abs(b - a) for a, b in zip(delays_s, delays_s[over_steps:], strict=False))
-
-    return change_s(_DRIFT_STEPS) > _MAX_DRIFT_RATIO * change_s(1)
+    middle_s = median(delays_s)
+    spread_s = median(abs(delay_s - middle_s) for delay_s in delays_s)
+    return spread_s > _MAX_DRIFT_RATIO * median(abs(b - a) for a, b in pairwise(delays_s))
 
 
 def _durations_s(times: Times) -> list[float]:

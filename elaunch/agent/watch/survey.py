@@ -25,12 +25,14 @@ if TYPE_CHECKING:
 CAPTURE_TIMEOUT_S = 2.0
 CALL_TIMEOUT_S = 15.0
 MAX_CALLS_AT_ONCE = 64
-BUSY_SAMPLES = 8  # of a rank that is on a CPU, to tell a loop from one long call
+BUSY_SAMPLES = 8  # of a rank that is on a CPU
 
 _SOURCE_TIMEOUT_S = 1.0
 
-# "hang" also takes the stacks of stopped workers, which disturbs them.
-Depth = Literal["progress", "steps", "stacks", "hang"]
+# "samples" is stacks that tell a loop from one long call. "wake" is stacks even of stopped workers, which
+# lets them run for a moment.
+Depth = Literal["progress", "steps", "stacks", "samples", "wake"]
+_WITH_STACKS = ("stacks", "samples", "wake")
 
 
 class Look(Struct, tag=True):
@@ -92,7 +94,7 @@ class Survey:
         round = self._session.round
         if not round or (round.start.job.run, round.number) != (request.run, request.round):
             return NodeView("between")
-        if request.depth in ("stacks", "hang") and not await self._is_from_member(round, request):
+        if request.depth in _WITH_STACKS and not await self._is_from_member(round, request):
             raise PeerError("only a node of this round may ask for stacks")
         return await self.look(round, request.depth)
 
@@ -100,9 +102,9 @@ class Survey:
         if self._state(round) == "between" and depth != "stacks":
             return NodeView("between")
         ranks = [self._rank_view(round, worker, depth) for worker in round.context.workers]
-        if depth in ("stacks", "hang"):
+        if depth in _WITH_STACKS:
             async with self._capturing:
-                await self._add_stacks(round, ranks, depth == "hang")
+                await self._add_stacks(round, ranks, depth)
         return NodeView(self._state(round), self._session.spec.hang_timeout, time.monotonic(), ranks)
 
     async def _is_from_member(self, round: LocalRound, look: Look) -> bool:
@@ -145,24 +147,19 @@ class Survey:
             pace.file.steps() if depth == "steps" else [],
         )
 
-    async def _add_stacks(self, round: LocalRound, ranks: list[RankView], hung: bool) -> None:
+    async def _add_stacks(self, round: LocalRound, ranks: list[RankView], depth: Depth) -> None:
         context = round.context
-        busy = [worker for worker in context.running() if hung and condition_of(worker).state == "R"]
-        dumps = await capture(context, context.running(), CAPTURE_TIMEOUT_S)
+        busy = [worker for worker in context.running() if condition_of(worker).state == "R"]
+        dumps = await capture(context, context.running(), CAPTURE_TIMEOUT_S, wake=depth == "wake")
         for view in ranks:
             view.threads = stacks.parse(dumps.get(view.rank, ""))
-        for _ in range(BUSY_SAMPLES - 1):
+        for _ in range(BUSY_SAMPLES - 1 if depth == "samples" else 0):
             busy = [worker for worker in busy if worker.rank in dumps]
             dumps = await capture(context, busy, CAPTURE_TIMEOUT_S)
             for worker in busy:
                 view, sample = ranks[worker.local_rank], stacks.parse(dumps.get(worker.rank, ""))
                 if view.threads and sample:
                     view.moving_frames = max(view.moving_frames, stacks.changed(view.threads[0], sample[0]))
-        if hung:  # last, since the others may move once these do
-            stopped = [worker for worker in context.running() if ranks[worker.local_rank].stopped]
-            dumps = await capture(context, stopped, CAPTURE_TIMEOUT_S, wake=True)
-            for worker in stopped:
-                ranks[worker.local_rank].threads = stacks.parse(dumps.get(worker.rank, ""))
         for worker, view in zip(context.workers, ranks, strict=True):
             if not view.threads:
                 view.no_stack = _why_no_stack(worker, view, bool(context.program.interpreter))

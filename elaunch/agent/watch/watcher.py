@@ -89,8 +89,8 @@ class Watcher(Companion):
         survivors = context.running()
         stopped = [worker for worker in survivors if condition_of(worker).state == "T"]
         dumps = await capture(context, survivors, SURVIVORS_TIMEOUT_S, wake=True)
-        if stopped:
-            context.signal(signal.SIGCONT, stopped)  # or they would sleep through SIGTERM and the whole grace
+        if stopped:  # they would sleep through the whole grace; by "soon", SIGTERM is waiting for them
+            asyncio.get_running_loop().call_soon(context.signal, signal.SIGCONT, stopped)
         if dumps:
             self._survivors = round.number, archive.save(round, "survivors", partial(_grouped, dumps))
 

@@ -80,7 +80,9 @@ def _headline(status: Document) -> str:
     wanted = str(low) if low == high else f"{low} to {high}"
     if status["nodes"]:
         size = f"{_count(status['world_size'], 'worker')} on {_count(len(status['nodes']), 'node')}"
-        text = f"{job}: round {status['round']} {status['phase']}, {size}" + f" (of {wanted})" * (low != high)
+        text: str = f"{job}: round {status['round']} {status['phase']}, {size}" + f" (of {wanted})" * (
+            low != high
+        )
         text += f", {_count(len(status['spares']), 'spare')}" * bool(status["spares"])
     else:
         text = f"{job}: forming a round, with {len(status['spares'])} of {wanted} nodes"

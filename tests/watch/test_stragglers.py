@@ -1,0 +1,60 @@
+import random
+import re
+
+import pytest
+
+from elaunch.agent.watch.stragglers import find_straggler
+
+SEEDS = range(100)
+
+
+def simulate(seed, work_s, lockstep, beat_first=True, starts_s=(0, 0, 0, 0)):
+    """Heartbeat times by rank and step. In lockstep, each step ends with a collective."""
+    rng, now, ranks = random.Random(seed), list(starts_s), {rank: {} for rank in range(len(work_s))}
+    for step in range(63):
+        arrived = [now[rank] + work * rng.uniform(0.95, 1.05) for rank, work in enumerate(work_s)]
+        now = [max(arrived) + rng.uniform(0, 0.001) for _ in work_s] if lockstep else arrived
+        for rank in ranks:
+            ranks[rank][step] = (arrived if beat_first else now)[rank]
+    return ranks
+
+
+@pytest.mark.parametrize("lockstep", [False, True])
+@pytest.mark.parametrize("work_s", [(0.1, 0.1, 0.15, 0.1), (0.15, 0.1)])
+def test_a_slow_rank_is_found(lockstep, work_s):
+    for seed in SEEDS:
+        found = find_straggler(simulate(seed, work_s, lockstep))
+        assert (found.rank, found.in_lockstep) == (work_s.index(0.15), lockstep)
+        assert found.delay_s == pytest.approx(0.05, abs=0.01)
+
+
+def test_nobody_is_named_when_the_timings_show_nothing():
+    for seed in SEEDS:
+        assert not find_straggler(simulate(seed, [0.1] * 4, lockstep=True))
+        assert not find_straggler(simulate(seed, [0.1] * 4, lockstep=False))
+        assert not find_straggler(simulate(seed, [0.1, 0.2], lockstep=True, beat_first=False))
+        assert not find_straggler(simulate(seed, [0.1, 0.15], lockstep=True), clock_error_s=0.03)
+
+
+def test_a_rank_that_only_started_later_is_hardly_ever_named():
+    runs = (simulate(seed, [0.1, 0.1], lockstep=False, starts_s=(0, 0.05)) for seed in SEEDS)
+    assert sum(bool(find_straggler(ranks)) for ranks in runs) <= 5
+
+
+def test_a_job_names_its_straggler_once_and_goes_on(lab, two_nodes):
+    script = """
+        from elaunch.collectives import StoreCollectives
+        from elaunch.worker import heartbeat
+        ranks = StoreCollectives.from_env()
+        for step in range(100_000):
+            time.sleep(0.04 if RANK == 2 else 0.005)
+            heartbeat(step)
+            if ranks.all_sum(f"step{step}", int(os.path.exists("done"))):
+                break
+    """
+    first, second = two_nodes(lab.script(script), "--log-dir=logs")
+    first.wait_said(r"rank 2 on second is steadily slower: it reaches each step \d+ ms after the other ranks")
+    lab.touch("done")
+    assert [first.wait(), second.wait()] == [0, 0]
+    assert len(re.findall("steadily slower", first.stderr + second.stderr)) == 1
+    assert any('"elaunch.straggler"' in log.read_text() for log in lab.folder.glob("logs/**/*.jsonl"))
