@@ -1,11 +1,12 @@
 """What it costs a job to be watched. torchrun has no such calls, so there is no peer.
 
-The calls are timed inside a worker, as the best of five runs of 100,000.
+The calls are timed inside a worker, as the best of 300 runs of 1,000.
 
 The training figure comes from two DDP workers on gloo, with `--hang-timeout`, `--log-dir` and `--metrics-port` on.
-They take pairs of steps in random order: one plain, and one with `heartbeat(step)` and a `section()` around it.
-The slow-down is the median difference within a pair, plus all the CPU time that the agent and its keeper used
-meanwhile, as if each of their cycles had held up the step. Longer steps make the first part smaller.
+Each step has a `heartbeat(step)` and a `section()` around it. Two runs of one job differ by more than the target,
+so the cost is added up instead: the median time of those calls within real steps, where caches are cold, plus all
+the CPU time that the agent and its keeper used meanwhile, as if each of their cycles had held up the step. Longer
+steps make the first part smaller.
 """
 
 import json

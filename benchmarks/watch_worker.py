@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import statistics
 import sys
 import time
@@ -10,12 +9,12 @@ import timeit
 
 from elaunch.worker import heartbeat, section
 
-TRAINING_S = 12
+TRAINING_S = 10
 
 
 def calls():
     def best_us(statement):
-        return min(timeit.repeat(statement, globals=globals(), number=100_000, repeat=5)) * 10
+        return min(timeit.repeat(statement, globals=globals(), number=1000, repeat=300)) * 1000
 
     return {"heartbeat_us": best_us("heartbeat(7)"), "section_us": best_us("with section('step', 60): pass")}
 
@@ -30,23 +29,20 @@ def training():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
     optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(128, 256)
 
-    def plain(_):
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-
-    def watched(step):
+    def run_step(step):
+        """The seconds spent on the work, and on the calls around it."""
+        began_at = time.perf_counter()
         heartbeat(step)
         with section("step", timeout=60):
-            plain(step)
+            work_began_at = time.perf_counter()
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+            work_s = time.perf_counter() - work_began_at
+        return work_s, time.perf_counter() - began_at - work_s
 
-    def time_s(kind, step):
-        began_at = time.perf_counter()
-        kind(step)
-        return time.perf_counter() - began_at
-
-    pairs = [round(TRAINING_S / 2 / statistics.median(time_s(watched, step) for step in range(300)))]
-    dist.broadcast_object_list(pairs)
+    steps = [round(TRAINING_S / statistics.fmean(run_step(step)[0] for step in range(100)))]
+    dist.broadcast_object_list(steps)
     supervisors = psutil.Process().parents()[:2]  # the keeper and the agent
 
     def supervisors_cpu_s():
@@ -54,18 +50,11 @@ def training():
             time.clock_gettime((~process.pid << 3) | 2) for process in supervisors
         )  # clock_getcpuclockid
 
-    times_s, order = {plain: [], watched: []}, random.Random(0)
     cpu_s, began_at = supervisors_cpu_s(), time.monotonic()
-    for step in range(300, 300 + pairs[0]):
-        for kind in order.sample([plain, watched], 2):
-            times_s[kind].append(time_s(kind, step))
+    work_s, calls_s = zip(*map(run_step, range(100, 100 + steps[0])), strict=True)
     share = (supervisors_cpu_s() - cpu_s) / (time.monotonic() - began_at)
     dist.destroy_process_group()
-    return {
-        "step_s": statistics.median(times_s[plain]),
-        "extra_s": statistics.median(w - p for w, p in zip(times_s[watched], times_s[plain], strict=True)),
-        "agent_share": share,
-    }
+    return {"step_s": statistics.median(work_s), "extra_s": statistics.median(calls_s), "agent_share": share}
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import os
+import struct
 import threading
 from collections.abc import Iterator
 from functools import cache
@@ -23,8 +24,9 @@ NAME_OFFSET = 8 * (RING + 2 * RING_BEATS)
 NAME_BYTES = 64
 FILE_BYTES = NAME_OFFSET + NAME_BYTES
 
-_open_sections: list[tuple[float, float, str]] = []  # due time, time-out and name
+_open_sections: list[tuple[float, float, bytes]] = []  # due time, time-out and name
 _sections_lock = threading.RLock()
+_pack_name = struct.Struct(f"{NAME_BYTES}s").pack_into
 
 
 def _renew_lock() -> None:
@@ -74,7 +76,7 @@ def section(name: str, timeout: float | None = None) -> Iterator[None]:
     if cells is None:
         yield
         return
-    limits = [] if timeout is None else [(monotonic() + timeout, float(timeout), str(name))]
+    limits = [] if timeout is None else [(monotonic() + timeout, timeout, str(name).encode(errors="replace"))]
     with _sections_lock:
         _open_sections.extend(limits)
         _publish_sections(cells)
@@ -89,8 +91,8 @@ def section(name: str, timeout: float | None = None) -> Iterator[None]:
 
 def _publish_sections(cells: "memoryview[float]") -> None:
     """The agent needs only the one that is due first."""
-    due_at, timeout_s, name = min(_open_sections, default=(0.0, 0.0, ""))
+    due_at, timeout_s, name = min(_open_sections) if _open_sections else (0.0, 0.0, b"")
     cells[SECTION_CHANGED_AT] = monotonic()
-    cells.cast("B")[NAME_OFFSET:] = name.encode(errors="replace")[:NAME_BYTES].ljust(NAME_BYTES, b"\0")
+    _pack_name(cells, NAME_OFFSET, name)
     cells[SECTION_TIMEOUT_S] = timeout_s
     cells[SECTION_DUE_AT] = due_at

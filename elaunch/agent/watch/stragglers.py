@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from statistics import median
+from statistics import fmean, median
 from typing import TYPE_CHECKING, NamedTuple
 
 from elaunch.agent.companion import LocalRound
@@ -79,8 +79,8 @@ def _later(ranks: Mapping[int, Times], clock_error_s: float) -> Straggler | None
 def _drifts(delays_s: Sequence[float]) -> bool:
     """A rank that merely started later keeps each chance delay, whereas a collective evens it out every step."""
     middle_s = median(delays_s)
-    spread_s = median(abs(delay_s - middle_s) for delay_s in delays_s)
-    return spread_s > _MAX_DRIFT_RATIO * median(abs(b - a) for a, b in pairwise(delays_s))
+    spread_s = fmean(abs(delay_s - middle_s) for delay_s in delays_s)
+    return spread_s > _MAX_DRIFT_RATIO * fmean(abs(b - a) for a, b in pairwise(delays_s))
 
 
 def _durations_s(times: Times) -> list[float]:
