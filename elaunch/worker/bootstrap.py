@@ -153,7 +153,7 @@ if __name__ == "__main__":
         arguments = _borrow("server").serve(prepare_main)
     else:
         wanted = os.path.exists(os.path.join(os.environ["ELAUNCH_WORKER_DIR"], "imports"))
-        journal = _borrow("journal") if wanted and sys.version_info >= (3, 9) else None
+        journal = _borrow("journal") if wanted and sys.version_info >= (3, 8) else None
         prepare_main(arguments)
         if journal:
             journal.begin(os.environ["ELAUNCH_WORKER_DIR"])

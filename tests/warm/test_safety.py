@@ -30,7 +30,6 @@ UNSAFE = {
     "keeps_pid": "import os; PID = os.getpid()",
     "seeds_random": "import random; random.seed(1); random.random()",
     "seeds_numpy": "import numpy; numpy.random.seed(1)",
-    "makes_generator": "import numpy; generator = numpy.random.default_rng()",
     "imports_users_code": "import mine",
     "crashes_template": "import os; 'RANK' in dict(os.environ) or os.abort()",
     "fails_in_template": "import os; dict(os.environ)['RANK']",
@@ -46,6 +45,8 @@ SAFE = {
     "joins_thread": "import threading; thread = threading.Thread(); thread.start(); thread.join()",
     "only_draws": "import random, numpy; random.random(); numpy.random.rand(999)",
     "generators": "import random; free, fixed = random.Random(), random.Random(5)",
+    "numpy_generators": "from numpy.random import default_rng; free, fixed = default_rng(), default_rng(5)",
+    "notices_forks": "import os; PID = os.getpid(); os.register_at_fork(after_in_child=list)",
     "sets_variable": "import os, sys; os.environ['BY_LIBRARY'] = 'yes'; sys.path.append('/vendored')",
     "tries_missing": "try:\n    import not_there\nexcept ImportError:\n    pass",
     "imported_lazily": "",
@@ -68,10 +69,12 @@ def rounds(tmp_path_factory):
             draws = [random.random(), numpy.random.rand(), tempfile.mktemp()]
             import {imports}, linked
             imports_lazily.work()
-            draws += [generators.free.random(), multiprocessing.current_process().authkey.hex()]
+            draws += [generators.free.random(), numpy_generators.free.random()]
+            draws += [multiprocessing.current_process().authkey.hex()]
         """
         facts = (
-            "draws=draws, seeded=[generators.fixed.random(), random.random(), numpy.random.rand()], "
+            "draws=draws, seeded=[generators.fixed.random(), numpy_generators.fixed.random(), random.random(), "
+            "numpy.random.rand()], "
             "read_rank=reads_rank.RANK, environment=dict(os.environ), path=sys.path"
         )
         job = Job(lab, "--no-preload=excluded", script(lab, body, facts)).ready()

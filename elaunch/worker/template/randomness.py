@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -59,10 +60,19 @@ def _follows(earlier: tuple[int, ...], later: tuple[int, ...]) -> bool:
     return False
 
 
-def reseed(unseeded: list[Any]) -> None:
+def bit_generators_seeded_with(seeds: set[int]) -> list[Any]:
+    """numpy makes them in C, where no spy sees more than the seed."""
+    kind = _global_of("numpy.random.bit_generator", "BitGenerator")
+    found = [thing for thing in gc.get_objects() if kind in type(thing).__mro__]
+    return [one for one in found if any(getattr(one._seed_seq, "entropy", None) is seed for seed in seeds)]
+
+
+def reseed(unseeded: list[Any], unseeded_numpy: list[Any]) -> None:
     """`random` reseeds its global generator after a fork by itself."""
     for generator in unseeded:
         generator.seed()
+    for generator in unseeded_numpy:
+        generator.__init__()
     if generator := _global_of("numpy.random.mtrand", "_rand"):
         generator.seed(memoryview(os.urandom(32)).cast("I").tolist())
     if generator := _global_of("torch._C", "default_generator"):

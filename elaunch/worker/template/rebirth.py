@@ -25,7 +25,7 @@ def become_worker(channel_fd: int, preloader: Preloader) -> list[str]:
     channel = wire.open_channel(channel_fd)
     os.setsid()
     wire.send(channel, ("forked", os.getpid()))
-    randomness.reseed(list(preloader.spies.unseeded.values()))
+    randomness.reseed(list(preloader.spies.unseeded.values()), preloader.spies.unseeded_numpy)
     _forget_the_template()
     hold_early_dials()
     assignment, fds = wire.receive(channel)

@@ -6,6 +6,8 @@ import os
 import sys
 
 from . import surroundings
+from .randomness import bit_generators_seeded_with
+from .resources import read
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,6 +23,8 @@ class Spies:
 
     def __init__(self, is_per_worker: Callable[[str], bool], accuse: Callable[[str, bool], None]) -> None:
         self.unseeded: dict[int, Any] = {}  # each `random.Random` that took its seed from the system
+        self.unseeded_numpy: list[Any] = []  # and each of numpy's bit generators
+        self._numpy_seeds: set[int] = set()
         self._is_per_worker, self._accuse = is_per_worker, accuse
         self._planted: dict[str, tuple[Any, str, Any]] = {}
         self._active = False
@@ -32,15 +36,19 @@ class Spies:
         self._spy("os", "getpid", self._read_pid)
         self._spy("random", "Random.seed", self._seed)
         self._spy("tempfile", "mkdtemp", self._make_folder)
-        self._spy("numpy.random.bit_generator", "randbits", self._make_numpy_generator)
+        if not _is_importing("numpy.random"):  # whose global generator is reseeded anyway
+            self._spy("numpy.random.bit_generator", "randbits", keep=self._numpy_seeds.add)
 
     def withdraw(self) -> None:
         """A spy that a module has copied with `from … import` stays there, and only passes calls on."""
         self._active = False
         while self._planted:
             setattr(*self._planted.popitem()[1])
+        if self._numpy_seeds:
+            self.unseeded_numpy += bit_generators_seeded_with(self._numpy_seeds)
+            self._numpy_seeds.clear()
 
-    def _spy(self, module: str, path: str, notice: Callable[..., None]) -> None:
+    def _spy(self, module: str, path: str, notice: Any = None, keep: Any = None) -> None:
         if path in self._planted:
             return
         holder, _, name = path.rpartition(".")
@@ -49,9 +57,12 @@ class Spies:
             return
 
         def spy(*arguments: Any, **options: Any) -> Any:
-            if self._active:
+            if self._active and notice:
                 notice(*arguments, *options.values())
-            return original(*arguments, **options)
+            result = original(*arguments, **options)
+            if self._active and keep:
+                keep(result)
+            return result
 
         spy.__name__ = spy.__qualname__ = name
         self._planted[path] = (owner, name, original)
@@ -63,7 +74,9 @@ class Spies:
             self._accuse(f"reads {name}", True)
 
     def _read_pid(self) -> None:
-        if surroundings.is_package(sys._getframe(2).f_code.co_filename):
+        """Code that speaks of forks keeps the id in order to notice one."""
+        caller = sys._getframe(2).f_code.co_filename
+        if surroundings.is_package(caller) and b"fork" not in read(caller):
             self._accuse("reads the process id", False)
 
     def _seed(self, generator: object, seed: object = None, *_: object) -> None:
@@ -74,10 +87,6 @@ class Spies:
     def _make_folder(self, *_: object) -> None:
         if not _is_importing(_MAY_SHARE_A_FOLDER):
             self._accuse("makes a temporary folder", False)
-
-    def _make_numpy_generator(self, *_: object) -> None:
-        if not _is_importing("numpy.random"):
-            self._accuse("makes a random generator", False)
 
 
 def _is_importing(name: str) -> bool:
