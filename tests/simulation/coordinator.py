@@ -12,6 +12,8 @@ LATE_COMMIT_S = 4.0
 
 class CompactableKeyspace(Keyspace):
     def compact(self):
+        """Up to a write by another user of the cluster."""
+        self.revision += 1
         self._history.clear()
 
 
@@ -169,7 +171,7 @@ class Stream:
         if attempt != self._attempt:
             return
         keys = self._keys = self._coordinator.keys
-        if self._coordinator.compacting:
+        if self._coordinator.compacting and self.world.rng.random() < 0.5:
             keys.compact()
         if not keys.watch(self.watch.prefix, revision, self._changed):
             self.world.note(self.agent.name, "its watch was compacted", "!")
