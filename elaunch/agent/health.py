@@ -1,11 +1,11 @@
 """Runs --health-check."""
 
-import asyncio
 import os
 
 from elaunch.agent.host import Host
 from elaunch.agent.processes.keeper import SpawnError
 from elaunch.agent.types import describe_exit
+from elaunch.rendezvous.threads import within
 
 _TAIL_BYTES = 1000
 
@@ -16,7 +16,7 @@ async def check_health(host: Host, command: str, timeout_s: float) -> str:
         try:
             fds = [nothing.fileno(), output.fileno(), output.fileno()]
             pid = await host.keeper.spawn(["/bin/sh", "-c", command], host.environment, fds)
-            exitcode = await asyncio.wait_for(host.keeper.exit_of(pid), timeout_s)
+            exitcode = await within(host.keeper.exit_of(pid), timeout_s)
             problem = describe_exit(exitcode) if exitcode else ""
         except SpawnError as error:
             problem = f"could not be started ({error})"

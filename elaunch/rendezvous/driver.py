@@ -84,9 +84,10 @@ class Driver:
             finished = await self._turn_until_finished()
             return finished
         finally:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            while self._tasks:  # one may start another as it ends
+                for task in self._tasks:
+                    task.cancel()
+                await asyncio.wait(self._tasks, timeout=RETRY_S)
             await self._peers.close()
             await self._coordinator.close(_HOST_LINGER_S if finished and finished.verdict else 0)
 

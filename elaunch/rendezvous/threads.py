@@ -1,8 +1,8 @@
-"""Blocking calls from asyncio."""
+"""Waiting from asyncio: for blocking calls, and with a deadline."""
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -22,3 +22,9 @@ def in_thread(call: Callable[[], T]) -> "asyncio.Future[T]":
 
     threading.Thread(target=run, daemon=True).start()
     return asyncio.wrap_future(future)
+
+
+async def within(work: Awaitable[T], timeout_s: float | None) -> T:
+    """In place of `asyncio.wait_for`, which on Python 3.11 loses a cancellation that comes as the work ends."""
+    async with asyncio.timeout(timeout_s):
+        return await work
