@@ -1,16 +1,19 @@
 """elaunchctl on a job's own host, without flags."""
 
+import asyncio
 import json
 import os
 import pty
 import re
 import signal
 import socket
+from types import SimpleNamespace
 
 import pytest
 
-from elaunch.agent.control import server
+from elaunch.agent.control import address, messages, server
 from elaunch.launcher.ctl import link
+from elaunch.rendezvous.peers import Peers
 from tests.support.agents import UNTIL_DONE, embedded_flags
 from tests.support.waiting import wait_until
 
@@ -149,12 +152,14 @@ def test_a_job_that_waits_for_nodes_can_be_seen_and_stopped(lab, ctl):
     assert agent.wait() == 143
 
 
+def test_status_says_when_the_coordinator_cannot_be_reached(lab, ctl):
+    lab.start("--nnodes=2", *embedded_flags(), "--rdzv-conf=is_host=false", lab.script(UNTIL_DONE))
+    ctl.status()
+    assert "cannot read the coordinator at 127.0.0.1" in ctl("status", status=1).stdout
+
+
 def test_both_ends_of_the_local_socket_check_the_user(lab, monkeypatch):
     """Tests cannot count on a second user, so each end in turn is told of another uid than the kernel's."""
-    import asyncio
-    from types import SimpleNamespace
-
-    from elaunch.agent.control import address, messages
 
     monkeypatch.setenv("ELAUNCH_SCOPE", lab.mark)
     ours, theirs = socket.socketpair()
@@ -162,7 +167,6 @@ def test_both_ends_of_the_local_socket_check_the_user(lab, monkeypatch):
         assert address.peer_uid(ours) == os.geteuid()
 
     async def identify_as_stranger_to(module):
-        from elaunch.rendezvous.peers import Peers
 
         control = server.ControlServer(SimpleNamespace(say=print, peers=Peers(None, print)))
         await control.open()

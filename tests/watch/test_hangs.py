@@ -12,12 +12,15 @@ from pathlib import Path
 import psutil
 import pytest
 
+from elaunch.agent.control.records import read_records
 from elaunch.agent.watch.survey import Look
 from elaunch.agent.watch.views import NodeView
 from elaunch.etcd.endpoints import Endpoint
+from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator
 from elaunch.rendezvous.peers import PeerError, Peers
+from elaunch.rendezvous.protocol.settings import Keys
 from tests.support.agents import PRELUDE, UNTIL_DONE
-from tests.support.waiting import wait_until
+from tests.support.waiting import free_port, wait_until
 
 STARTED = (
     PRELUDE
@@ -83,6 +86,14 @@ def test_it_says_so_when_no_rank_stands_out(lab, two_nodes, hang):
         assert agent.wait() == 124
         assert re.search(r"root cause: .*no rank stands out.*; all are at script.py:\d+", agent.stderr)
         assert "ranks 0-3 on first, second" in agent.stderr
+
+
+def test_a_warm_worker_gives_its_stack(lab):
+    script = lab.script("time.sleep(1000) if RANK else meet('end')", prelude=STARTED)
+    agent = lab.run("--nproc-per-node=2", "--warm=always", "--hang-timeout=1.5", script, status=124)
+    assert "started warm" in agent.stderr
+    assert re.search(r"root cause: rank 1 .* hangs at script.py:\d+", agent.stderr)
+    assert "template" not in agent.stderr.partition("root cause")[2]
 
 
 def test_a_hang_is_found_after_the_first_node_has_finished(lab, two_nodes):
@@ -178,10 +189,6 @@ def test_the_survivors_stacks_are_saved(lab, two_nodes, flags):
 
 
 def test_without_a_secret_only_members_get_stacks(lab, two_nodes):
-    from elaunch.agent.control.records import read_records
-    from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator
-    from elaunch.rendezvous.protocol.settings import Keys
-    from tests.support.waiting import free_port
 
     port = free_port()
     agents = two_nodes(lab.script(UNTIL_DONE), where=[f"--master-port={port}", "--rdzv-id=job"])

@@ -10,6 +10,7 @@ from elaunch.agent.companion import LocalRound
 from elaunch.agent.control.messages import Output, ReadOutput
 from elaunch.agent.output import Std
 from elaunch.rendezvous.peers import PeerError
+from elaunch.rendezvous.threads import within
 
 KEPT_BYTES = 1024 * 1024
 KEPT_CHUNKS = 8192
@@ -31,7 +32,7 @@ class _Feed:
         if wait and after_bytes >= self._end_bytes and not self.ended:
             self.changed.clear()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.changed.wait(), WAIT_S)
+                await within(self.changed.wait(), WAIT_S)
         chunks, position = [], self._end_bytes
         for chunk in reversed(self._chunks):
             if position <= after_bytes:

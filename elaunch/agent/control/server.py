@@ -25,6 +25,7 @@ class ControlServer(Companion):
     def __init__(self, session: "Session") -> None:
         super().__init__(session)
         self.last_failed_end: RoundEnd | None = None  # the job record forgets it at the next resize
+        self.closing = False
         self._verbs: Verbs | None = None
         self._local = Peers(None, session.say)
         self._listener = Listener(SERVICE, None, self._serve_own_user, session.say)
@@ -52,6 +53,7 @@ class ControlServer(Companion):
             self._verbs.feeds.round_over()
 
     async def close(self, finished: Finished | None) -> None:
+        self.closing = True
         await self._listener.close(_LINGER_S if self._verbs else 0)
         self.session.peers.hang_up()  # a relay may have dialled since the driver closed them
 

@@ -95,11 +95,16 @@ class Verbs:
 
     async def _records(self) -> m.Records:
         session = self._session
+        remembered = m.Records(session.job, [session.participant.record])
+        if self._server.closing or (session.job and session.job.verdict):
+            return remembered  # a request now would open the coordinator again
         try:
-            return await read_records(session.coordinator, session.settings.keys, _RECORDS_TIMEOUT_S)
+            records = await read_records(session.coordinator, session.settings.keys, _RECORDS_TIMEOUT_S)
         except (Unreachable, ConfigError) as error:
-            problem = f"cannot read {session.settings.coordinator} ({error})"
-            return m.Records(session.job, [session.participant.record], problem)
+            remembered.problem = f"cannot read {session.settings.coordinator} ({error})"
+            return remembered
+        records.nodes = records.nodes or remembered.nodes  # this node has yet to register
+        return records
 
     async def _relay(self, relay: m.Relay) -> object:
         endpoint = Endpoint(relay.address, relay.port)
