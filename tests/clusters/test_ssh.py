@@ -142,6 +142,15 @@ def test_an_elastic_job_on_etcd_goes_on_without_dead_and_lost_hosts(lab, etcd):
     assert "a lost its connection; the job goes on" in launcher.stderr
 
 
+def test_a_shared_connection_through_a_jump_host_does_not_hold_up_the_end(lab):
+    ssh = lab.env["ELAUNCH_SSH"]
+    shared = f"{ssh} -J jump -o ControlMaster=auto -o ControlPersist=600 -o ControlPath=master"
+    env = {"ELAUNCH_SSH": shared, "ELAUNCH_SSH_TIMEOUT": "600"}
+    for _ in ("opens it", "uses it"):
+        assert lab.run("--hosts", "a", lab.script("tell('up')"), env=env).told("up")
+    assert lab.spawn("sh", "-c", f"{shared} -O exit a").wait() == 0
+
+
 def test_an_unreachable_host_starts_nothing(lab):
     launcher = lab.run("--hosts", "a,dead", lab.script("tell('up')"), status=75)
     assert "[dead] ssh: connect to host" in launcher.stderr

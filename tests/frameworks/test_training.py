@@ -25,10 +25,17 @@ def wait_for_output(agent, pattern, count):
     return re.findall(pattern, agent.stdout)
 
 
-def survive_a_killed_worker(lab, *command):
-    agent = lab.start("--nproc-per-node", 2, "--max-restarts", 1, *command, env=OFFLINE)
+def kill_when_restartable(agent, pid, warm):
+    if warm == "auto":
+        agent.wait_said("warm starts are ready")
+    os.kill(int(pid), signal.SIGKILL)
+    assert (", warm" in agent.wait_said("round 1 started.*")[0]) == (warm == "auto")
+
+
+def survive_a_killed_worker(lab, warm, *command):
+    agent = lab.start("--nproc-per-node", 2, "--max-restarts", 1, "--warm", warm, *command, env=OFFLINE)
     paused = r"rank (\d) \(pid (\d+)\) has done 6 steps"
-    os.kill(int(dict(wait_for_output(agent, paused, 2))["1"]), signal.SIGKILL)
+    kill_when_restartable(agent, dict(wait_for_output(agent, paused, 2))["1"], warm)
     wait_for_output(agent, paused, 4)
     lab.touch("go")
     assert agent.wait() == 0
@@ -38,7 +45,6 @@ def survive_a_killed_worker(lab, *command):
         assert [*map(int, steps)] == [*range(7), *range(4, 10)]
     first, second = re.findall(r"ends with (\S+)", agent.stdout)
     assert first == second
-    return agent
 
 
 @pytest.mark.parametrize("warm", ["auto", "off"])
@@ -47,21 +53,22 @@ def survive_a_killed_worker(lab, *command):
 )
 def test_a_framework_resumes(lab, name, warm):
     # Lightning and others put off SIGTERM until the step is over, and here it never is.
-    agent = survive_a_killed_worker(lab, "--warm", warm, "--shutdown-timeout", 2, SCRIPTS / f"{name}.py")
-    assert bool(re.search("round 1 started.*, warm", agent.stderr)) == (warm == "auto")
+    survive_a_killed_worker(lab, warm, "--shutdown-timeout", 2, SCRIPTS / f"{name}.py")
 
 
 def test_a_shell_program_resumes(lab):
-    survive_a_killed_worker(lab, "--no-python", SCRIPTS / "shell_program.sh")
+    survive_a_killed_worker(lab, "off", "--no-python", SCRIPTS / "shell_program.sh")
 
 
 @pytest.mark.parametrize("warm", ["auto", "off"])
 def test_the_jax_example_resumes(lab, warm):
     flags = ["--nproc-per-node", 2, "--max-restarts", 1, "--warm", warm]
-    agent = lab.start(*flags, ROOT / "examples/jax_distributed.py", "--steps", 3000)
+    agent = lab.start(*flags, ROOT / "examples/jax_distributed.py", "--steps", 1000)
     wait_for_output(agent, "step 50:", 1)
-    os.kill(int(re.search(r"rank 1 \(pid (\d+)", agent.stdout)[1]), signal.SIGKILL)
+    pid = re.search(r"rank 1 \(pid (\d+)", agent.stdout)[1]
+    os.kill(int(pid), signal.SIGSTOP)  # so that the job cannot finish first
+    kill_when_restartable(agent, pid, warm)
     assert agent.wait(300) == 0
     starts = re.findall(r"starts at step (\d+), with 2 devices", agent.stdout)
     assert [int(step) >= 50 for step in starts] == [False, False, True, True]
-    assert "step 3000: loss 0.0000" in agent.stdout
+    assert "step 1000: loss 0.0000" in agent.stdout

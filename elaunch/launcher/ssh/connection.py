@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import json
 import math
 import os
@@ -11,7 +12,7 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from subprocess import PIPE
-from typing import Any
+from typing import Any, BinaryIO
 
 import elaunch
 from elaunch.agent.output import Console
@@ -21,6 +22,7 @@ from elaunch.errors import ConfigError
 from elaunch.launcher.ssh import frames
 from elaunch.launcher.ssh.frames import Kind
 from elaunch.launcher.ssh.hosts import Host
+from elaunch.rendezvous.threads import within
 
 SSH_FAILED = 255
 _MAX_LINE_BYTES = 1 << 16
@@ -87,38 +89,51 @@ class Connection:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     async def run(self, preparation: dict[str, Any]) -> None:
-        try:
-            # In a session of its own, so that Ctrl-C reaches the workers through ssh rather than killing it.
-            process = self._process = await asyncio.create_subprocess_exec(
-                *self._ssh.command_for(self.host),
-                stdin=PIPE,
-                stdout=PIPE,
-                stderr=PIPE,
-                start_new_session=True,
-                limit=_MAX_LINE_BYTES,
-                env={name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE},
-            )
-        except OSError as error:
-            remedy = "Install OpenSSH, or set ELAUNCH_SSH." if isinstance(error, FileNotFoundError) else ""
-            raise ConfigError(
-                f"cannot run {self._ssh.command[0]} ({error.strerror}). {remedy}".strip()
-            ) from None
-        assert process.stdin and process.stdout and process.stderr
+        # A pipe of our own, since asyncio waits for the end of its own, and a shared connection's
+        # ProxyCommand (ControlPersist) keeps this one open long after ssh has gone.
+        with contextlib.ExitStack() as stack:
+            try:
+                ours, theirs = os.pipe()
+                pipe = stack.enter_context(open(ours, "rb", buffering=0))
+                with open(theirs, "wb"):
+                    self._process = await self._start_ssh(theirs)
+            except OSError as error:
+                remedy = "Raise ulimit -n." if error.errno == errno.EMFILE else "Check PATH and ELAUNCH_SSH."
+                raise ConfigError(f"cannot run {self._ssh.command[0]} ({error.strerror}). {remedy}") from None
+            await self._converse(self._process, preparation, pipe)
+
+    async def _start_ssh(self, stderr_fd: int) -> asyncio.subprocess.Process:
+        """In a session of its own, so that Ctrl-C reaches the workers through ssh rather than killing it."""
+        return await asyncio.create_subprocess_exec(
+            *self._ssh.command_for(self.host),
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=stderr_fd,
+            start_new_session=True,
+            limit=_MAX_LINE_BYTES,
+            env={name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE},
+        )
+
+    async def _converse(
+        self, process: asyncio.subprocess.Process, preparation: dict[str, Any], stderr: BinaryIO
+    ) -> None:
+        assert process.stdin and process.stdout
         self.send(Kind.PREPARE, preparation)
         heartbeats = asyncio.create_task(self._send_heartbeats())
-        complaints = asyncio.create_task(self._relay_complaints(process.stderr))
+        complaints = asyncio.create_task(self._relay_complaints(stderr))
         try:
             await self._follow(process.stdout)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), self._ssh.timeout_s)
+                await within(process.wait(), self._ssh.timeout_s)
             await asyncio.wait([complaints], timeout=_STDERR_PATIENCE_S)
         finally:
             self.abandon()
             for task in (heartbeats, complaints):
                 task.cancel()
+            await asyncio.wait([heartbeats, complaints])
             process.stdin.close()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), _STDERR_PATIENCE_S)
+                await within(process.wait(), _STDERR_PATIENCE_S)
             status = process.returncode
             self.status = SSH_FAILED if status is None or status < 0 else status
             self.answered.set()
@@ -167,11 +182,14 @@ class Connection:
                 break
         return False
 
-    async def _relay_complaints(self, stream: asyncio.StreamReader) -> None:
+    async def _relay_complaints(self, pipe: BinaryIO) -> None:
         """From ssh, from the login shell, or from an agent that ends without a verdict."""
-        async for line in _lines(stream):
-            if text := line.decode(errors="replace").rstrip():
-                self._say(self.host, text.removeprefix("elaunch: "))
+        stream, loop = asyncio.StreamReader(_MAX_LINE_BYTES), asyncio.get_running_loop()
+        transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(stream), pipe)
+        with contextlib.closing(transport):
+            async for line in _lines(stream):
+                if text := line.decode(errors="replace").rstrip():
+                    self._say(self.host, text.removeprefix("elaunch: "))
 
     async def _send_heartbeats(self) -> None:
         while True:
@@ -195,4 +213,4 @@ async def _room_in(lane: Lane) -> None:
 
     while not room.is_set() and lane.writer.asks_for_pause(on_room):
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(room.wait(), lane.writer.patience_s())
+            await within(room.wait(), lane.writer.patience_s())
