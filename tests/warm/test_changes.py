@@ -67,6 +67,14 @@ def test_an_edit_that_sets_a_variable_first_takes_effect_and_is_learned(lab):
     job.finish()
 
 
+def test_a_library_that_looks_ahead_in_sys_modules_is_no_divergence(lab):
+    install(lab, early="import sys\ndef peek():\n    if 'late' in sys.modules: import late", late=READER)
+    body = "import early; early.peek(); os.environ['SETTING'] = 'same'; import late"
+    job = Job(lab, script(lab, body, "seen=late.SEEN")).ready()
+    assert seen(job.restart()) == [("same", ["early", "late"])] * 2
+    job.finish()
+
+
 def test_a_worker_that_has_met_its_peers_is_not_started_again(lab):
     install(lab, late=READER)
     body = "import socket; peer = socket.socket(); os.environ['SETTING'] = str(ROUND); import late"

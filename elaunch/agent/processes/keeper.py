@@ -16,7 +16,7 @@ from typing import Any
 
 from elaunch.agent.processes import keeper_main
 from elaunch.errors import ConfigError
-from elaunch.rendezvous.threads import in_thread
+from elaunch.rendezvous.threads import in_thread, within
 
 _REMEMBERED_EXITS = 4096
 
@@ -104,9 +104,7 @@ class Keeper:
         if self._socket:
             self._disconnect()
             with contextlib.suppress(ChildProcessError, TimeoutError):
-                await asyncio.wait_for(
-                    in_thread(lambda: os.waitpid(self._pid, 0)), keeper_main.KILL_TIMEOUT_S + 2
-                )
+                await within(in_thread(lambda: os.waitpid(self._pid, 0)), keeper_main.KILL_TIMEOUT_S + 2)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _start(self) -> socket.socket:

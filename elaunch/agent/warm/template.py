@@ -14,6 +14,7 @@ from elaunch.agent.processes.keeper import SpawnError
 from elaunch.agent.program import BOOTSTRAP
 from elaunch.agent.warm.imports import Imports
 from elaunch.agent.warm.variables import per_worker_names
+from elaunch.rendezvous.threads import within
 from elaunch.worker.template import wire
 
 IMPORT_TIMEOUT_S = 300.0  # for one module with all that it imports, perhaps from a slow file system
@@ -88,7 +89,7 @@ class Template:
                     "forced": list(forced),
                 }
             )
-            kind, detail = await asyncio.wait_for(template._channel.receive(), _START_TIMEOUT_S)
+            kind, detail = await within(template._channel.receive(), _START_TIMEOUT_S)
             if kind != "ready":
                 raise TemplateError(detail)
         except BaseException as error:
@@ -108,7 +109,7 @@ class Template:
             )
             channel = successor._channel
             while True:
-                match await asyncio.wait_for(channel.receive(), IMPORT_TIMEOUT_S):
+                match await within(channel.receive(), IMPORT_TIMEOUT_S):
                     case "forked", pid:
                         successor._pid = pid
                     case "importing", name:

@@ -15,7 +15,7 @@ from elaunch.agent.warm.library import Cache, Exchange, script_of
 from elaunch.agent.warm.template import TemplateError
 from elaunch.agent.warm.variables import per_worker_names
 from elaunch.rendezvous.protocol.records import Job
-from elaunch.rendezvous.threads import in_thread
+from elaunch.rendezvous.threads import in_thread, within
 from elaunch.worker.template.surroundings import describe
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ class Warmth:
             self._woken.clear()
             pause_s = min(max((time.monotonic() - self._active_at) / 3, _MIN_PAUSE_S), _MAX_PAUSE_S)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), pause_s)
+                await within(self._woken.wait(), pause_s)
             if self._learner.read() or self._learner.is_importing():
                 self._active_at = time.monotonic()
             now, job = time.monotonic(), self._session.job
@@ -139,9 +139,8 @@ class Warmth:
                 await self._read_cache()
                 if self._exchange and job and (shared := await self._exchange.fetch(job)):
                     self._learner.adopt(shared)
-            # A job that restarts again and again would otherwise never be quiet for long enough.
-            overdue = self._last_round and not self._builder.ready and not self._has_diverged
-            if not overdue and now - self._active_at < _QUIET_S and now - self._quiet_at < _MAX_UNQUIET_S:
+            busy = now - self._active_at < _QUIET_S and now - self._quiet_at < _MAX_UNQUIET_S
+            if busy and not self._last_round:  # a job that keeps restarting might never be quiet
                 continue
             self._quiet_at = now
             if self._in_round or self._last_round or self._learner.imports or self._session.spec.preload:
@@ -164,6 +163,7 @@ class Warmth:
                 return
             if self._builder.ready:
                 self._built_version, self._failed_builds, self._why_no_template = version, 0, ""
+            self._woken.set()  # the workers may have imported more meanwhile
 
     async def _build_unless_stopped(self) -> None:
         """Orders to stop queue up behind the start of a round, so a long build has to watch for them."""
@@ -175,7 +175,7 @@ class Warmth:
     async def _read_cache(self) -> None:
         if not self._cache_read:
             with contextlib.suppress(TimeoutError):
-                self._learner.adopt(await asyncio.wait_for(in_thread(self._cache.load), _CACHE_TIMEOUT_S))
+                self._learner.adopt(await within(in_thread(self._cache.load), _CACHE_TIMEOUT_S))
             self._cache_read = True
 
     async def _save(self) -> None:
@@ -183,7 +183,7 @@ class Warmth:
         if learner.is_own and learner.version != self._saved_version:
             self._saved_version, imports = learner.version, dict(learner.imports)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(in_thread(lambda: self._cache.save(imports)), _CACHE_TIMEOUT_S)
+                await within(in_thread(lambda: self._cache.save(imports)), _CACHE_TIMEOUT_S)
 
 
 def _why_impossible(host: Host) -> str:

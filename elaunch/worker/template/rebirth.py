@@ -80,8 +80,17 @@ class _Guard:
         self._preloader, self._origin, self._journal, self._command = preloader, origin, journal, command
         self._pid = os.getpid()
 
-    def check(self, module: str, preloaded_with: Changes) -> None:
-        if os.getpid() != self._pid or not (keys := self._differences(preloaded_with)):
+    def check(self, module: str, preloaded_with: Changes, by_library: bool) -> None:
+        keys = self._differences(preloaded_with)
+        if (
+            by_library
+        ):  # one that finds a module in sys.modules may import it before the script has got so far
+            usual, now = (
+                surroundings.changed(self._origin, self._preloader.own_changes),
+                surroundings.snapshot(),
+            )
+            keys = [key for key in keys if now.get(key) != usual.get(key)]
+        if not keys or os.getpid() != self._pid:
             return
         self._preloader.tripwires.on_import = None
         # Once it has met its peers or started processes, starting again would break the round.

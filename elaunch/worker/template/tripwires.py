@@ -9,6 +9,8 @@ from __future__ import annotations
 import sys
 from opcode import opmap
 
+from .surroundings import is_package
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -17,11 +19,12 @@ if TYPE_CHECKING:
     from .surroundings import Changes
 
 _IMPORT_NAME = opmap["IMPORT_NAME"]
+_MACHINERY = ("importlib", "importlib._bootstrap", "_frozen_importlib")
 
 
 class Tripwires:
     def __init__(self) -> None:
-        self.on_import: Callable[[str, Changes], None] | None = None  # set in a worker
+        self.on_import: Callable[[str, Changes, bool], None] | None = None  # set in a worker
         self._wires: list[_Wire] = []
         self._passed = 0
 
@@ -41,8 +44,14 @@ class Tripwires:
             frame = sys._getframe(2)  # a failed attribute look-up on the module comes here too
             code = frame.f_code
             if code.co_name == "_find_and_load" or code.co_code[frame.f_lasti] == _IMPORT_NAME:
-                self._passed = wire.number + 1
-                self.on_import(wire.name, wire.changes)
+                while frame.f_back and frame.f_globals.get("__name__") in _MACHINERY:
+                    frame = frame.f_back
+                by_library = is_package(frame.f_code.co_filename)
+                if by_library:  # perhaps out of turn, so the wires before it stay
+                    wire.number = -1
+                else:
+                    self._passed = wire.number + 1
+                self.on_import(wire.name, wire.changes, by_library)
 
 
 class _Wire:
