@@ -128,10 +128,10 @@ class Warmth:
     async def _prepare_forever(self) -> None:
         """Looks at the journals ever less often while nothing happens in them."""
         while not self._impossible:
-            self._woken.clear()
             pause_s = min(max((time.monotonic() - self._active_at) / 3, _MIN_PAUSE_S), _MAX_PAUSE_S)
             with contextlib.suppress(TimeoutError):
                 await within(self._woken.wait(), pause_s)
+            self._woken.clear()
             if self._learner.read() or self._learner.is_importing():
                 self._active_at = time.monotonic()
             now, job = time.monotonic(), self._session.job
