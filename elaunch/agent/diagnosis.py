@@ -59,6 +59,17 @@ class Diagnosis:
         found = {worker.rank: self._examine(worker) for worker in self._context.workers}
         return {rank: failure for rank, failure in found.items() if failure} | self._declared
 
+    def cause_is_unknown(self, announced: str) -> bool:
+        """Whether every failure so far, here and in the announced reason, only reports a lost peer."""
+        failures = self.failures().values()
+        followers = [failure.follower for failure in failures] + [reports_lost_peer(announced)] * bool(
+            announced
+        )
+        return bool(followers) and all(followers)
+
+    def fault_stack(self, worker: WorkerProcess) -> str:
+        return _read(worker, folder.FAULT)
+
     def report(self, outcome: Outcome) -> Report:
         if outcome == "succeeded":
             return Report(outcome)
@@ -82,9 +93,11 @@ class Diagnosis:
             return self.failure_of(worker, 127, f"could not be started: {worker.start_error}", fatal=True)
         if exitcode is None:
             return None
+        if unwinding := self._caught_unwinding(worker):
+            return unwinding
         if exitcode == 0:
             return self._missing_result(worker) if worker.exited_at < told_at else None
-        failed_at, intended, raised, detail = _read_crash(worker)
+        failed_at, intended, raised, detail = _read_crash(worker, folder.CRASH)
         if recorded := read_error_file(worker.error_file):
             failed_at = min(failed_at or recorded.timestamp, recorded.timestamp)
             if not raised:
@@ -96,11 +109,13 @@ class Diagnosis:
             -exitcode not in _OWN_FAULTS or -exitcode in worker.signals_sent
         ):
             return None
+        if raised.startswith(folder.NOT_RUNNABLE):
+            return self.failure_of(worker, exitcode, raised, fatal=True, warm=False)
         summary = describe_exit(exitcode) + (f": {raised}" if raised else "")
         if exitcode == -signal.SIGKILL and self._ran_out_of_memory():
             summary += ": out of memory, by the OOM-kill count of its cgroup"
         stderr = _last_lines(self._context.output.stderr_tail(worker.local_rank).splitlines())
-        fault = _read(worker, folder.FAULT)
+        fault = self.fault_stack(worker)
         detail = detail or "\n\n".join(
             filter(None, (stderr and f"The end of its stderr:\n{stderr}", fault.strip()))
         )
@@ -113,8 +128,18 @@ class Diagnosis:
             detail=shorten(detail),
             error_file=_clean(worker.error_file) if recorded else "",
             follower=exitcode == -signal.SIGPIPE
-            or (-exitcode not in _OWN_FAULTS and bool(_PEER_WENT_AWAY.search(evidence))),
+            or (-exitcode not in _OWN_FAULTS and reports_lost_peer(evidence)),
         )
+
+    def _caught_unwinding(self, worker: WorkerProcess) -> Failure | None:
+        """It was asked after the round had failed, so any failure that is no follower ranks before it."""
+        if folder.UNWINDING_SIGNAL not in worker.signals_sent or _read_crash(worker, folder.CRASH)[0]:
+            return None
+        asked_at, status, raised, detail = _read_crash(worker, folder.UNWINDING)
+        if not status or reports_lost_peer(detail):
+            return None
+        summary = f"was handling an exception when its peers failed: {raised or 'SystemExit'}"
+        return self.failure_of(worker, status, summary, timestamp=asked_at, detail=shorten(detail))
 
     def _missing_result(self, worker: WorkerProcess) -> Failure | None:
         if not self._context.program.returns_value or os.path.exists(
@@ -131,6 +156,10 @@ class Diagnosis:
 
     def _ran_out_of_memory(self) -> bool:
         return oom_kills() > self._oom_kills
+
+
+def reports_lost_peer(text: str) -> bool:
+    return bool(_PEER_WENT_AWAY.search(text))
 
 
 def shorten(detail: str) -> str:
@@ -155,10 +184,10 @@ def _read(worker: WorkerProcess, name: str) -> str:
         return ""
 
 
-def _read_crash(worker: WorkerProcess) -> tuple[float, int, str, str]:
+def _read_crash(worker: WorkerProcess, name: str) -> tuple[float, int, str, str]:
     """When it began to fail, with which exit code, and with which exception and traceback."""
     try:
-        time, code, summary, detail = _read(worker, folder.CRASH).split("\n", 3)
+        time, code, summary, detail = _read(worker, name).split("\n", 3)
         return (float(time), int(code), summary, detail) if int(code) else (0, 0, "", "")
     except ValueError:
         return 0, 0, "", ""

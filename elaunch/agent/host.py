@@ -11,6 +11,7 @@ from elaunch.agent.processes.keeper import Keeper
 from elaunch.agent.program import Program
 from elaunch.agent.types import WorkerGroup, WorkerSpec
 from elaunch.errors import ConfigError
+from elaunch.worker.folder import EXIT_TIMEOUT_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,10 @@ class Host:
         spec = group.spec
         assert spec.entrypoint
         program = Program.of(spec.entrypoint, spec.args, keeper.folder)
-        environment = inherited_environment() | {"TORCHELASTIC_SIGNALS_TO_HANDLE": signals}
+        environment = inherited_environment() | {
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": signals,
+            EXIT_TIMEOUT_VARIABLE: str(max(grace_s, 1)),
+        }
         return cls(group, console, output, keeper, program, environment, _devices(spec), _cpus(spec), grace_s)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import pickle
 import signal
 from functools import partial
@@ -16,8 +15,10 @@ from elaunch.agent.monitor import Monitor, as_process_failure
 from elaunch.agent.narrator import last_words
 from elaunch.agent.options import DEFAULT_SIGNALS, parse_signals, shutdown_timeout_s
 from elaunch.agent.output import Console, DefaultLogsSpecs, JobOutput
-from elaunch.agent.processes.context import ProcessContext, WorkerProcess
+from elaunch.agent.output.specs import own_logs_specs
+from elaunch.agent.processes.context import ProcessContext
 from elaunch.agent.processes.keeper import Keeper
+from elaunch.agent.results import Results
 from elaunch.agent.rules import Requested, Signalled
 from elaunch.agent.session import Session
 from elaunch.agent.signals import handling_signals
@@ -31,7 +32,6 @@ from elaunch.rendezvous.plan import Plan
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Verdict
 from elaunch.rendezvous.threads import in_thread
-from elaunch.worker import folder
 
 START_METHODS = ("spawn", "fork", "forkserver")
 FLUSH_TIMEOUT_S = 3.0
@@ -42,8 +42,8 @@ _BACK_END_POLL_S = 0.5
 class LocalElasticAgent:
     """Runs one node's workers until the job has a verdict.
 
-    `start_method` and `exit_barrier_timeout` are accepted for torch's sake and change nothing: a function always
-    runs in a process of its own, and the wait for other nodes follows their leases.
+    `start_method`, `exit_barrier_timeout` and `uninterruptible_state_timeout` are accepted for torch's sake and
+    change nothing. `health_check_server` is started before the job and stopped after it.
     """
 
     _owns_process = False
@@ -56,20 +56,25 @@ class LocalElasticAgent:
         exit_barrier_timeout: float = 300,
         log_line_prefix_template: str | None = None,
         shutdown_timeout: float | None = None,
+        health_check_server: Any = None,
+        uninterruptible_state_timeout: float | None = None,
+        *,
         signals_to_handle: str = DEFAULT_SIGNALS,
     ) -> None:
         if start_method not in START_METHODS:
             raise ConfigError(f"--start-method is {start_method!r}. Choose from {', '.join(START_METHODS)}.")
         self._worker_group = WorkerGroup(spec)
-        self._logs_specs, self._prefix_template = logs_specs or DefaultLogsSpecs(), log_line_prefix_template
+        self._logs_specs, self._prefix_template = own_logs_specs(logs_specs), log_line_prefix_template
         self._grace_s, self._signals = shutdown_timeout_s(shutdown_timeout), parse_signals(signals_to_handle)
         self._pcontext: ProcessContext | None = None
         self._diagnosis: Diagnosis | None = None
+        self._results: Results | None = None
         self._session: Session | None = None
         self._verdict: Verdict | None = None
         self._last_words = ""
         self._exit_signal: int | None = None
         self._signalled = asyncio.Event()
+        self._health_check_server = health_check_server
         self._used = False
 
     def get_worker_group(self, role: str = "default") -> WorkerGroup:
@@ -96,32 +101,20 @@ class LocalElasticAgent:
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         """Called when workers start or exit. An override is also called every `monitor_interval`."""
-        context, diagnosis = self._pcontext, self._diagnosis
-        assert context and diagnosis
+        context, diagnosis, results = self._pcontext, self._diagnosis, self._results
+        assert context and diagnosis and results
         if {worker.id for worker in worker_group.workers} != set(context.pids().values()):
             return RunResult(WorkerState.UNKNOWN)
-        values = {}
-        if not context.running() and not diagnosis.failures():
-            values = {worker.rank: self._return_value(worker, diagnosis) for worker in context.workers}
+        succeeded = not context.running() and not diagnosis.failures()
+        values = results.by_rank() if succeeded else None
         if failures := diagnosis.failures():
             return RunResult(
                 WorkerState.FAILED, failures={rank: as_process_failure(f) for rank, f in failures.items()}
             )
-        return RunResult(WorkerState.HEALTHY if context.running() else WorkerState.SUCCEEDED, values)
+        return RunResult(WorkerState.HEALTHY) if values is None else RunResult(WorkerState.SUCCEEDED, values)
 
     def _make_console(self) -> Console:
         return Console()
-
-    def _return_value(self, worker: WorkerProcess, diagnosis: Diagnosis) -> Any:
-        if not callable(self._worker_group.spec.entrypoint):
-            return None
-        try:
-            with open(os.path.join(worker.folder, folder.RESULT), "rb") as file:
-                return self._load_value(file.read())
-        except Exception as error:
-            summary = f"returned a value that cannot be unpickled: {error!r}"
-            diagnosis.declare(diagnosis.failure_of(worker, 1, summary, fatal=True))
-            return None
 
     def _load_value(self, data: bytes) -> Any:
         return pickle.loads(data)
@@ -133,6 +126,9 @@ class LocalElasticAgent:
             load_event_handler(spec.event_log_handler)  # a bad name is found before any worker starts
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(handling_signals(self._signals, self._end_by_signal, self._forward_signal))
+            if server := self._health_check_server:
+                server.start()
+                stack.callback(server.stop)
             keeper = Keeper(console.say, self._owns_process)
             stack.push_async_callback(keeper.close)
             if self._owns_process:

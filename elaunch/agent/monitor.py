@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from elaunch.agent.companion import LocalRound
 from elaunch.agent.diagnosis import shorten
 from elaunch.agent.error_file import as_error_data
+from elaunch.agent.results import Results
 from elaunch.agent.rules import Observed
 from elaunch.agent.telemetry import put_duration
 from elaunch.agent.types import ProcessFailure, RunResult, WorkerState, describe_exit
@@ -27,6 +28,7 @@ class Monitor:
 
     def attach(self, round: LocalRound) -> None:
         self._agent._pcontext, self._agent._diagnosis = round.context, round.diagnosis
+        self._agent._results = Results(round.context, round.diagnosis, self._agent._load_value)
 
     def observe(self, round: LocalRound) -> Observed | None:
         """None while the workers are well."""

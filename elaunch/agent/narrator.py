@@ -89,7 +89,7 @@ def last_words(job_id: str, job: Job) -> str:
         lines.append(f"other workers: {'; '.join(others)}")
     if failure.warm:
         lines.append("this round was started warm; to rule that out, run with --warm off")
-    if failure.follower:
+    if failure.follower and sum(member.workers for member in job.members) > 1:
         lines.append(
             "every failed rank only reports a lost peer, so look for a rank that exited early, or at the network"
         )

@@ -1,5 +1,6 @@
 """What the workers run: any command, a Python script or module through the bootstrap, or a function."""
 
+import io
 import os
 import pickle
 import re
@@ -7,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import elaunch.worker
@@ -26,20 +28,38 @@ class PickledCall:
 
     @classmethod
     def of(cls, function: Callable[..., Any], arguments: Sequence[Any]) -> "PickledCall":
-        import cloudpickle
-
         name = getattr(function, "__qualname__", repr(function))
         try:
-            call = cloudpickle.dumps((function, tuple(arguments)))
+            call = _pickle_call(function, tuple(arguments))
         except Exception as error:
             raise ConfigError(
                 f"{name} and its arguments cannot be sent to the workers ({type(error).__name__}: {error}). "
-                "Make locks, sockets and open files inside the function."
+                "Make locks, sockets and open files inside the function, and share queues through a Manager."
             ) from None
         return cls(name, pickle.dumps(([os.path.abspath(folder) for folder in sys.path], sys.argv)) + call)
 
     def __call__(self) -> None:
         raise TypeError("only a worker can run a pickled call")
+
+
+def _pickle_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
+    """Two pickles: the call, then what it uses of the main script, which plain pickle will look up by name."""
+    import cloudpickle
+
+    main = sys.modules["__main__"]
+    defined: dict[str, object] = {}
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            name = value.__name__ if isinstance(value, type | FunctionType) else ""
+            if name in vars(main) and vars(main)[name] is value:
+                defined[name] = value
+            return super().reducer_override(value)
+
+    pickler = Pickler(buffer := io.BytesIO())
+    pickler.dump((function, arguments))
+    pickler.dump(dict(defined))
+    return buffer.getvalue()
 
 
 @dataclass(frozen=True)
@@ -95,4 +115,4 @@ def _check_script(path: str) -> None:
             if shutil.which(path)
             else "Check its path; for a module, use -m."
         )
-        raise ConfigError(f"there is no script {path} in {os.getcwd()}. {remedy}")
+        raise ConfigError(f"there is no script {path}. {remedy}")

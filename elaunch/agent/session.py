@@ -29,6 +29,7 @@ from elaunch.agent.rules import (
     WorkersExited,
 )
 from elaunch.agent.types import WorkerState
+from elaunch.agent.unwinding import ask_for_exceptions
 from elaunch.agent.warm import WarmStarter
 from elaunch.errors import ConfigError
 from elaunch.rendezvous.driver import Driver
@@ -148,6 +149,10 @@ class Session:
                 context.release_calls(stop_at_call)
             case SignalWorkers(signum, after_failure):
                 if after_failure:
+                    if round.diagnosis.cause_is_unknown(
+                        self.job.ending.detail if self.job and self.job.ending else ""
+                    ):
+                        await ask_for_exceptions(context)
                     for companion in self.companions:
                         await companion.before_stop(round)
                 _ask_to_exit(context, context.workers, signum)
@@ -191,7 +196,7 @@ class Session:
         workers = []
         for local_rank, variables in enumerate(worker_variables(host.group, start, self.site, job_id)):
             path = os.path.join(host.keeper.folder, f"{run_name(job)}-{job.round}", str(local_rank))
-            os.makedirs(path, exist_ok=True)
+            _make_folder(path)
             errors = os.path.join(output.rank_folder(local_rank) or path, "error.json")
             variables |= host.device_variables[local_rank] | {
                 folder.VARIABLE: path,
@@ -202,10 +207,10 @@ class Session:
                 WorkerProcess(local_rank, ranks[local_rank], path, errors, variables, cpus, owns_stdin)
             )
         return ProcessContext(
-            host.keeper, host.program, host.environment, workers, output, self._worker_exited
+            host.keeper, host.program, host.environment, workers, output, self._workers_changed
         )
 
-    def _worker_exited(self) -> None:
+    def _workers_changed(self) -> None:
         self.driver.start(self._observe_soon())  # as a task, so that an error in the monitor ends the agent
 
     async def _observe_soon(self) -> None:
@@ -220,6 +225,8 @@ class Session:
     async def _end_round(self, round: LocalRound, order: Sweep) -> None:
         self._sweep_started = True
         await round.context.sweep(order.patience_s)
+        for worker in round.context.workers:
+            round.context.output.append_to_stderr_log(worker.local_rank, round.diagnosis.fault_stack(worker))
         await self._close_context()
         self._sweep_started, round.swept_at = False, time.time()
         report = round.diagnosis.report(order.outcome)
@@ -234,6 +241,13 @@ class Session:
         context, self._open_context = self._open_context, None
         assert context
         await context.close()
+
+
+def _make_folder(path: str) -> None:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot make {path} ({error.strerror}). Make room there, or set TMPDIR.") from None
 
 
 def _ask_to_exit(context: ProcessContext, workers: list[WorkerProcess], signum: int) -> None:

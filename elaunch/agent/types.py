@@ -12,6 +12,7 @@ from elaunch.agent.error_file import read_error_file
 from elaunch.agent.options import Supervision, check_number
 from elaunch.errors import ConfigError
 from elaunch.rendezvous import RendezvousHandler
+from elaunch.rendezvous.plan import check_name
 
 if TYPE_CHECKING:
     from elaunch.agent.numa import NumaOptions
@@ -60,6 +61,7 @@ class WorkerSpec(Supervision):
         self.entrypoint = self.entrypoint or self.fn
         if not self.entrypoint:
             raise ConfigError("there is nothing to run. Give a command or a function as the entrypoint.")
+        check_name("--role", self.role)
         check_number("--nproc-per-node", self.local_world_size, 1, MAX_WORKERS, whole=True)
         check_number("--max-restarts", self.max_restarts, 0, whole=True)
         check_number("--monitor-interval", self.monitor_interval, 0)

@@ -7,6 +7,7 @@ import pickle
 import signal
 import sys
 import threading
+import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -71,6 +72,14 @@ class _ChildAgent(LocalElasticAgent):
         super()._end_by_signal(signal.SIGKILL)
 
 
+def _portable(error: BaseException) -> BaseException:
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError("the agent failed:\n" + "".join(traceback.format_exception(error)))
+    return error
+
+
 def main() -> None:
     caller = _Caller(int(sys.argv[1]), int(sys.argv[2]))
     outcome: RunResult | BaseException
@@ -84,6 +93,6 @@ def main() -> None:
         agent.caller = caller
         outcome = agent.run()
     except (Exception, KeyboardInterrupt) as error:
-        outcome = error
+        outcome = _portable(error)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     caller.send("outcome", outcome)

@@ -11,7 +11,7 @@ import elaunch
 from elaunch.agent import LocalElasticAgent
 from elaunch.launcher.config import make_agent
 from elaunch.launcher.exits import run_command
-from elaunch.launcher.flags import GROUPS
+from elaunch.launcher.flags import GROUPS, TORCHRUN_FLAGS
 from elaunch.launcher.translate import Flags, command_of, config_of
 
 _ABOUT = """Runs SCRIPT as the workers of one node, and restarts the whole job when one of them fails.
@@ -44,9 +44,27 @@ class CommandAgent(LocalElasticAgent):
 
 
 class _Launcher(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        while True:
+            try:
+                return super().parse_args(ctx, list(args))
+            except click.NoSuchOption as error:
+                typed = error.option_name.replace("_", "-")
+                meant = [name for name in TORCHRUN_FLAGS if name.startswith(typed)]
+                places = [
+                    n for n, word in enumerate(args) if word.partition("=")[0].replace("_", "-") == typed
+                ]
+                if len(meant) != 1 or not places:
+                    raise
+                args[places[0]] = meant[0] + args[places[0]][len(typed) :]
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         grouped = {option for options in GROUPS.values() for option in options}
-        rest = [param for param in self.get_params(ctx) if param not in grouped]
+        rest = [
+            param
+            for param in self.get_params(ctx)
+            if isinstance(param, click.Option) and param not in grouped
+        ]
         sections: dict[str, Sequence[click.Parameter]] = {**GROUPS, "Other": rest}
         for title, params in sections.items():
             with formatter.section(title):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from elaunch.agent import DefaultLogsSpecs, LocalElasticAgent, WorkerSpec
 from elaunch.agent.options import DEFAULT_SIGNALS, Supervision, check_number
+from elaunch.agent.output.specs import own_logs_specs
 from elaunch.metrics import NullMetricHandler, dispatch
 from elaunch.metrics.loading import load_metric_handler
 from elaunch.rendezvous import RendezvousParameters, get_rendezvous_handler
@@ -46,6 +47,12 @@ class LaunchConfig(Supervision):
     virtual_local_rank: bool = False
     shutdown_timeout: float | None = None
     metrics_handler: str = field(default="null", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.logs_specs = own_logs_specs(
+            self.logs_specs
+        )  # here, or the agent would import torch to unpickle it
 
 
 def make_agent(

@@ -9,6 +9,15 @@ from elaunch.agent.options import DEFAULT_SIGNALS, WARM_MODES
 
 NUMA_MODES = ("node", "socket", "exclusive", "core-complex")
 
+# torchrun takes any unique prefix of these, such as --nnode. Our own are left out, so a new flag breaks none.
+TORCHRUN_FLAGS = """
+    --duplicate-stderr-filters --duplicate-stdout-filters --event-log-handler --local-addr --local-ranks-filter
+    --log-dir --logs-specs --master-addr --master-port --max-restarts --module --monitor-interval --nnodes
+    --no-python --node-rank --nproc-per-node --numa-binding --rdzv-backend --rdzv-conf --rdzv-endpoint --rdzv-id
+    --redirects --role --run-path --shutdown-timeout --signals-to-handle --standalone --start-method --tee
+    --virtual-local-rank
+""".split()  # noqa: SIM905
+
 
 def flag(name: str, metavar: str | None, help: str, *short: str, **settings: Any) -> click.Option:
     """Without a metavar, a switch. Each has a PET_ variable, as in torchrun."""
@@ -72,7 +81,11 @@ GROUPS: dict[str, list[click.Option]] = {
     ],
     "Finding the other nodes": [
         *RENDEZVOUS,
-        flag("standalone", None, "One node with a private coordinator. The flags above are ignored."),
+        flag(
+            "standalone",
+            None,
+            "One node with a private coordinator. Overrides the --rdzv and --master flags.",
+        ),
         flag(
             "node-rank",
             "N",

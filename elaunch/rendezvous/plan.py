@@ -42,10 +42,8 @@ def make_plan(params: RendezvousParameters) -> Plan:
     _check_size(size, node_rank)
     job_id, secret = params.run_id.strip(), load_secret(conf.text("token_file"))
     name = conf.text("node_name") or socket.gethostname()
-    if max(len(job_id), len(name)) > MAX_NAME_LENGTH:
-        raise ConfigError(
-            f"--rdzv-id and --node-name take up to {MAX_NAME_LENGTH} characters. Choose a shorter one."
-        )
+    check_name("--rdzv-id", job_id)
+    check_name("--node-name", name)
     on_etcd = backend.startswith("etcd") and bool(params.endpoint.strip())
     if on_etcd:
         if not job_id:
@@ -89,6 +87,12 @@ def make_plan(params: RendezvousParameters) -> Plan:
         cool_down_s=conf.seconds("cool_down", defaults.cool_down_s),
     )
     return Plan(settings, opener, conf.ports(), params.local_addr, secret)
+
+
+def check_name(flag: str, name: str) -> None:
+    """For text that goes into records."""
+    if len(name) > MAX_NAME_LENGTH or not name.isprintable():  # which also finds bytes that were not UTF-8
+        raise ConfigError(f"{flag} is {name[:40]!r}. Give up to {MAX_NAME_LENGTH} printable characters.")
 
 
 def _check_size(size: Size, node_rank: int | None) -> None:

@@ -9,6 +9,7 @@ module. So it stands alone, and imports only what is built in or loaded already.
 
 from __future__ import annotations
 
+import _thread
 import builtins
 import faulthandler
 import marshal
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from types import TracebackType
     from typing import Any
 
-STACK_SIGNAL = 41
+STACK_SIGNAL, UNWINDING_SIGNAL = 41, 42
 _FILE = __file__
 _MODULE = sys.modules[__name__]  # keeps our globals alive once the script is __main__
 
@@ -34,13 +35,19 @@ def watch_for_faults(folder: str) -> None:
         faulthandler.enable(appender("fault"))
     faulthandler.register(STACK_SIGNAL, appender("stacks"))
 
+    def record_unwinding(*_: object) -> None:
+        error, trace = sys.exc_info()[1:]
+        _record(error or SystemExit(0), trace, os.path.join(folder, "unwinding"))
+
+    __import__("_signal").signal(UNWINDING_SIGNAL, record_unwinding)
+
 
 def prepare_main(argv: list[str]) -> None:
     """Sets up `__main__`, `sys.argv` and `sys.path`. A template does so before it imports, as modules keep them."""
     main = sys.modules["__main__"] = type(sys)("__main__")
     main.__dict__.update(__builtins__=builtins, __annotations__={})
     _set_arguments(argv)
-    path = os.path.join(os.getcwd(), argv[0])
+    path = argv[0] if os.path.isabs(argv[0]) else os.path.join(os.getcwd(), argv[0])
     if argv[0] == "-m":
         _put_first_on_path(os.getcwd())
     elif not path.endswith(".py") and __import__("pkgutil").get_importer(path):  # a folder or a zip file
@@ -61,7 +68,9 @@ def run_main(argv: list[str], folder: str) -> None:
     except BaseException as error:
         trace = _without_our_frames(error.__traceback__)
         if os.getpid() == pid:  # a forked child of the script ends here too
-            _record(error, trace, folder)
+            status = _record(error, trace, os.path.join(folder, "crash"))
+            if status:
+                _thread.start_new_thread(_exit_anyway, (status,))
         if not isinstance(error, SystemExit):
             _show_later(trace)
         raise
@@ -125,14 +134,22 @@ def _show_later(trace: TracebackType | None) -> None:
     sys.excepthook = show
 
 
-def _record(error: BaseException, trace: TracebackType | None, folder: str) -> None:
+def _exit_anyway(status: int) -> None:
+    """A thread or an exit handler that never ends would keep a crashed worker, and so the whole job, waiting."""
+    time.sleep(float(os.environ.get("ELAUNCH_EXIT_TIMEOUT", 30)))
+    os._exit(status)
+
+
+def _record(error: BaseException, trace: TracebackType | None, path: str) -> int:
     """Shutting down can take seconds, and peers may crash and exit first. The time here says who was first."""
     failed_at, status, summary, detail = time.time(), 1, "", ""
     try:
-        with open(os.path.join(folder, "crash"), "w", encoding="utf-8", errors="backslashreplace") as file:
+        with open(path + ".partial", "w", encoding="utf-8", errors="backslashreplace") as file:
             if isinstance(error, SystemExit):
                 code = error.code
                 status = 0 if code is None else code & 0xFF if isinstance(code, int) else 1
+                if type(error.__context__).__module__ == "runpy":
+                    summary = f"cannot be run: {error.__context__}"
             else:
                 import traceback
 
@@ -141,8 +158,10 @@ def _record(error: BaseException, trace: TracebackType | None, folder: str) -> N
                 ]
                 detail = "".join(traceback.format_exception(type(error), error, trace))
             file.write("\n".join([repr(failed_at), str(status), summary.strip().partition("\n")[0], detail]))
+        os.rename(file.name, path)
     except Exception:
         pass  # the script's own error matters more, and the agent falls back on stderr
+    return status
 
 
 if __name__ == "__main__":

@@ -5,10 +5,19 @@ import pickle
 import sys
 
 
+def _lend_names(names: dict[str, object]) -> None:
+    """So that `pickle` and `torch.save` find the caller's classes in `__main__`. Our own globals stay as they are."""
+    stand_in = type(sys)("__main__")
+    stand_in.__dict__.update({"__file__": __file__} | names)
+    sys.modules["__elaunch_call__"], sys.modules["__main__"] = sys.modules["__main__"], stand_in
+
+
 def main() -> None:
     with open(sys.argv[1], "rb") as file:
         sys.path[:], sys.argv[:] = pickle.load(file)
-        function, arguments = pickle.load(file)
+        unpickler = pickle.Unpickler(file)
+        function, arguments = unpickler.load()
+        from_main_script = unpickler.load()
     import cloudpickle
 
     from elaunch.worker import folder
@@ -16,11 +25,12 @@ def main() -> None:
     path = os.environ[folder.VARIABLE]
     local_rank = int(os.path.basename(path))  # LOCAL_RANK is 0 for all under --virtual-local-rank
     macro = "${local_rank}"
+    _lend_names(from_main_script)
     value = function(*(a.replace(macro, str(local_rank)) if type(a) is str else a for a in arguments))
     try:
-        with open(os.path.join(path, "partial"), "wb") as file:
-            cloudpickle.dump(value, file)
-        os.rename(file.name, os.path.join(path, folder.RESULT))
+        with open(os.path.join(path, "partial"), "wb") as result:
+            cloudpickle.dump(value, result)
+        os.rename(result.name, os.path.join(path, folder.RESULT))
     except Exception as error:
         os.unlink(os.path.join(path, "partial"))
         with open(os.path.join(path, folder.RESULT_ERROR), "w", errors="backslashreplace") as note:

@@ -3,6 +3,7 @@
 VARIABLE = "ELAUNCH_WORKER_DIR"
 
 CRASH = "crash"  # three lines (time, exit code, summary), then a traceback
+UNWINDING = "unwinding"  # the same, for the exception being handled at UNWINDING_SIGNAL
 FAULT = "fault"  # the Python stack at a fatal signal
 STACKS = "stacks"  # the Python stacks, appended at each STACK_SIGNAL
 STOP = "stop"  # two int64: calls of should_stop() begun, and the call from which it is true
@@ -11,3 +12,6 @@ RESULT = "result"  # a function's pickled value
 RESULT_ERROR = "result-error"  # why there is none
 
 STACK_SIGNAL = 41  # SIGRTMIN + 7 with glibc
+UNWINDING_SIGNAL = 42
+EXIT_TIMEOUT_VARIABLE = "ELAUNCH_EXIT_TIMEOUT"  # the seconds that a crashed worker has to exit
+NOT_RUNNABLE = "cannot be run: "  # begins the summary of a crash when the module is not found

@@ -48,7 +48,10 @@ class StopCells:
 @cache
 def _cells() -> StopCells | None:
     path = os.environ.get(folder.VARIABLE)
-    return StopCells(path) if path and os.path.isdir(path) else None
+    try:
+        return StopCells(path) if path else None
+    except OSError:  # a full disk must not crash the training loop; the worker then gets the signal
+        return None
 
 
 def should_stop() -> bool:

@@ -58,6 +58,14 @@ def test_healthy_then_succeeded_with_values_by_rank(make):
     assert [(w.local_rank, w.global_rank, w.world_size) for w in group.workers] == [(0, 0, 2), (1, 1, 2)]
 
 
+def test_the_agent_keeps_working_while_a_result_is_unpickled(make):
+    class Slow:
+        def __reduce__(self):
+            return eval, ("__import__('threading').current_thread().name",)
+
+    assert "MainThread" not in make(Slow).run().return_values.values()
+
+
 def test_failed_with_failures_by_rank(make):
     agent = make("sh", "-c", "[ $RANK = 0 ] && exec sleep 100; kill -9 $$", kind=recording(), max_restarts=2)
     result = agent.run("trainer")

@@ -46,11 +46,3 @@ print(second.all_gather(np.array(ranks.rank)))
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("[0 1]") == 2
     assert re.search(r"rank 1 .* code 7", result.stderr)
-
-
-def test_the_manuals_programs_run(tmp_path):
-    programs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/collectives.md").read_text(), re.DOTALL)
-    assert len(programs) == 4
-    (tmp_path / "worker.py").write_text("\n".join(programs))
-    result = launch(tmp_path, "--nproc_per_node", 2, "worker.py")
-    assert result.returncode == 0, result.stderr

@@ -220,3 +220,12 @@ def test_a_log_folder_that_fills_up_is_reported_once_and_harms_nothing(lab):
     assert agent.wait() == 0
     assert [told["round"] for told in agent.told("end")] == [0, 1]
     assert agent.stderr.count("No space left") == 1
+
+
+def test_a_temporary_folder_that_becomes_unusable_is_one_message(lab):
+    (lab.folder / "tmp").mkdir()
+    command = "rm -r tmp; touch tmp; exit 1"
+    agent = lab.run(
+        "--max-restarts=1", "--no-python", "sh", "-c", command, env={"TMPDIR": f"{lab.folder}/tmp"}, status=2
+    )
+    assert "set TMPDIR" in agent.stderr.splitlines()[-1] and "Traceback" not in agent.stderr

@@ -75,6 +75,33 @@ def test_the_first_to_fail_is_blamed_although_its_follower_exits_first(lab):
     assert "other workers: rank 0 failed after it" in agent.stderr
 
 
+def test_a_rank_that_is_still_in_its_finally_is_blamed_before_its_followers(lab, rendezvous):
+    script = lab.script("""
+        if RANK == 0:
+            wait_for("cleaning"); raise RuntimeError("Connection closed by peer")
+        try:
+            raise ValueError("bad batch")
+        finally:
+            open("cleaning", "w").close(); wait_for("never")
+    """)
+    for agent in [lab.start("--nnodes=2", *rendezvous, script) for _ in range(2)]:
+        assert agent.wait() == 1
+        assert "rank 1" in last_words(agent) and last_words(agent).endswith("ValueError: bad batch\n")
+
+
+def test_a_crashed_worker_that_cannot_exit_does_not_hang_the_job(lab):
+    script = lab.script(
+        "import threading; threading.Thread(target=wait_for, args=['never']).start(); sys.exit(4)"
+    )
+    assert "exited with code 4" in last_words(lab.run("--shutdown-timeout=1", script, status=4))
+
+
+def test_a_segfaults_stack_is_in_the_ranks_log(lab):
+    lab.run("--log-dir=logs", lab.script("import ctypes; ctypes.string_at(0)"), status=139)
+    [log] = lab.folder.rglob("stderr.log")
+    assert "Fatal Python error: Segmentation fault" in log.read_text()
+
+
 def test_sigkill_is_called_out_of_memory_only_on_evidence(lab, monkeypatch):
     assert "memory" not in last_words(lab.run(lab.script("os.kill(os.getpid(), 9)"), status=137))
 

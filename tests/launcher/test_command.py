@@ -33,6 +33,20 @@ def test_flags_beat_variables_which_beat_defaults(monkeypatch):
     assert parse("--max_restarts=7").max_restarts == parse("--max-restarts", "7").max_restarts == 7
 
 
+def test_torchruns_flags_may_be_abbreviated_but_the_scripts_stay():
+    context = command.make_context("elaunch", ["--nnode=2", "--max_r", "5", "script.py", "--nnode"])
+    assert (context.params["nnodes"], context.params["max_restarts"], context.params["args"]) == (
+        "2",
+        5,
+        ("--nnode",),
+    )
+
+
+def test_a_missing_module_spends_no_restart(lab):
+    agent = lab.run("--max-restarts=2", "-m", "absent", status=1)
+    assert "failed in round 0" in agent.stderr and "cannot be run: No module named absent" in agent.stderr
+
+
 def test_values_as_people_type_them():
     config = parse(
         *(
@@ -173,7 +187,8 @@ def test_twenty_jobs_at_once_do_not_collide(lab):
         (["--no-python", "./script.py"], "chmod +x"),
         (["--no-python", "-m", "script"], "exclude each other"),
         ([], "Missing argument"),
-        (["--nnode=2", "script.py"], "--nnodes"),
+        (["--nodes=2", "script.py"], "--nnodes"),
+        (["--role=\udcff", "script.py"], "printable"),
         (["--nnodes=two", "script.py"], "Give N or MIN:MAX"),
         (["--nnodes=3:2", "script.py"], "1 <= MIN <= MAX"),
         (["--nnodes=2", "--node-rank=2", "script.py"], "Give 0 to 1"),

@@ -4,12 +4,13 @@ import signal
 import subprocess
 import sys
 import threading
+import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from elaunch import ChildFailedError, ConfigError, LaunchConfig, elastic_launch
-from elaunch.rendezvous import RendezvousTimeoutError
+from elaunch.rendezvous import RendezvousTimeoutError, rendezvous_handler_registry
 from tests.support.waiting import free_port
 
 
@@ -98,6 +99,26 @@ def test_bad_input_and_time_outs_are_raised_in_the_caller():
         elastic_launch(lonely, "true")()
 
 
+def test_an_error_that_cannot_be_unpickled_still_arrives():
+    def broken_back_end(params):
+        raise urllib.error.HTTPError("url", 503, "busy", None, None)
+
+    rendezvous_handler_registry.register("broken", broken_back_end)
+    with pytest.raises(RuntimeError, match="HTTP Error 503"):
+        elastic_launch(config(rdzv_backend="broken"), "true")()
+
+
+def test_torchs_own_logs_specs_are_understood(tmp_path):
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
+
+    elastic_launch(config(logs_specs=DefaultLogsSpecs(str(tmp_path), redirects={1: Std.OUT})), "echo")(
+        "hello"
+    )
+    assert [(log.parent.name, log.read_text()) for log in tmp_path.rglob("std*.log")] == [
+        ("rank_1", "hello\n")
+    ]
+
+
 def test_the_callers_other_children_are_left_alone():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
         elastic_launch(config(), "true")()
@@ -106,7 +127,7 @@ def test_the_callers_other_children_are_left_alone():
 
 
 CALLER = """
-import os, signal, time
+import os, pickle, signal, time
 from dataclasses import dataclass
 from elaunch import LaunchConfig, elastic_launch
 
@@ -125,7 +146,7 @@ def work(forever):
     os.write(2, b"ready\\n")
     while forever:
         time.sleep(0.01)
-    return Score(7)
+    return pickle.loads(pickle.dumps(Score(7)))  # as torch.save does
 
 launch = elastic_launch(LaunchConfig(1, 1, 1), work)
 """

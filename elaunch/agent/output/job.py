@@ -119,6 +119,15 @@ class RoundOutput:
     def tap(self, local_rank: int, which: Std, listener: Callable[[bytes], None]) -> None:
         self._streams[local_rank, which].tap(listener)
 
+    def append_to_stderr_log(self, local_rank: int, text: str) -> None:
+        """For what a dead worker wrote elsewhere, and would have written there without elaunch."""
+        if text:
+            stream = self._streams[local_rank, Std.ERR]
+            stream.tail()  # which takes in what is still in the pipe
+            for sink in stream.sinks:
+                if isinstance(sink, LogFile):
+                    sink.feed(text.encode())
+
     def stderr_tail(self, local_rank: int) -> str:
         """The end of the worker's stderr, with whatever is still in its pipe."""
         return self._streams[local_rank, Std.ERR].tail()

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntFlag
+from typing import Any
 
 from elaunch.errors import ConfigError
 
@@ -56,6 +57,18 @@ class DefaultLogsSpecs:
     @property
     def root_log_dir(self) -> str | None:
         return self.log_dir
+
+
+def own_logs_specs(given: Any) -> DefaultLogsSpecs:
+    """Also takes torch's class of that name, which a program that is moving over may still import."""
+    if given is None or isinstance(given, DefaultLogsSpecs):
+        return given or DefaultLogsSpecs()
+    try:
+        return DefaultLogsSpecs(given._root_log_dir, given._redirects, given._tee, given._local_ranks_filter)
+    except AttributeError:
+        raise ConfigError(
+            f"logs_specs is a {type(given).__name__}. Give an elaunch.DefaultLogsSpecs."
+        ) from None
 
 
 def streams_of(choice: Std | dict[int, Std], local_rank: int) -> Std:

@@ -43,12 +43,12 @@ class ProcessContext:
         environment: dict[str, str],
         workers: list[WorkerProcess],
         output: RoundOutput,
-        on_exit: Callable[[], None],
+        on_change: Callable[[], None],
     ) -> None:
         self.keeper, self.program, self.environment = keeper, program, environment
         self.workers, self.output = workers, output
         self.told_at: float | None = None  # when we began to stop them
-        self._on_exit = on_exit
+        self.on_change = on_change
         self._cells: list[StopCells] = []
 
     def pids(self) -> dict[int, int | None]:
@@ -130,4 +130,4 @@ class ProcessContext:
 
     def _exited(self, worker: WorkerProcess, exitcode: int) -> None:
         worker.exitcode, worker.exited_at = exitcode, time.time()
-        self._on_exit()
+        self.on_change()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fcntl
 import itertools
 import marshal
 import os
@@ -47,6 +48,9 @@ class Keeper:
             raise ConfigError(
                 f"cannot make a temporary folder ({error}). Set TMPDIR to a writable one."
             ) from None
+        self._folder_lock = os.open(self.folder, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # systemd's cleaner passes over a locked folder, however old
+            fcntl.flock(self._folder_lock, fcntl.LOCK_SH)
         self._start()
 
     async def spawn(
@@ -105,6 +109,7 @@ class Keeper:
             self._disconnect()
             with contextlib.suppress(ChildProcessError, TimeoutError):
                 await within(in_thread(lambda: os.waitpid(self._pid, 0)), keeper_main.KILL_TIMEOUT_S + 2)
+        os.close(self._folder_lock)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _start(self) -> socket.socket:

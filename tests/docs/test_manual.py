@@ -1,0 +1,83 @@
+"""The manual's examples run, its links lead somewhere, and its references are whole."""
+
+import dataclasses
+import importlib
+import re
+import shlex
+import sys
+
+import click
+import pytest
+
+from elaunch import LaunchConfig
+from elaunch.launcher.cli import command
+from elaunch.rendezvous import conf
+from tests.support.agents import ROOT
+
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+EXAMPLES = {
+    f"{path.stem}-{number}": code
+    for path, text in PAGES.items()
+    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE), 1)
+}
+PUBLIC = ["", ".rendezvous", ".worker", ".store", ".collectives", ".rpc", ".metrics", ".metrics.events"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.optin] * ("import jax" in code)) for n, code in EXAMPLES.items()],
+)
+def test_python_examples_run(lab, name):
+    script = lab.script(EXAMPLES[name], prelude="")
+    launches = re.search("elastic_launch|LocalElasticAgent", EXAMPLES[name])
+    agent = lab.spawn(sys.executable, script) if launches else lab.start("--nproc-per-node=2", script)
+    assert agent.wait() == 0
+
+
+def test_the_readmes_job_crashes_and_recovers_as_shown(lab):
+    readme = PAGES[ROOT / "README.md"]
+    *flags, script = shlex.split(re.search(r"^bin/elaunch (.*)", readme, re.MULTILINE)[1])
+    agent = lab.run(*flags, ROOT / script)
+    shown = re.search(r"```text\n(.*?)```", readme, re.DOTALL)[1].splitlines()
+    assert [line for line in shown if not line.startswith("elaunch:")] == agent.stdout.splitlines()
+    assert "round 1 started" in agent.stderr
+
+
+def test_commands_in_the_manual_use_flags_that_exist():
+    known = {name for param in command.params for name in param.opts}
+    text = "\n".join(PAGES.values()).replace("\\\n", " ")
+    lines = re.findall(r"(?:^|[\s`/])elaunch ((?:--\S+ +(?:[^-\s]\S* +)??)+)\S+\.py", text, re.MULTILINE)
+    used = {flag.replace("_", "-") for line in lines for flag in re.findall(r"(?<!\S)--[\w-]+", line)}
+    assert len(used) > 5 and used <= known
+
+
+def test_links_lead_somewhere():
+    def anchors(path):
+        titles = re.findall(r"^#+ (.*)", PAGES[path], re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    for path, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", text):
+            page = (path.parent / target).resolve() if target else path
+            assert page.exists(), f"{path.name} links to {target}"
+            assert not anchor or anchor in anchors(page), f"{path.name} links to {target}#{anchor}"
+    assert all(
+        f"docs/{path.name}" in PAGES[ROOT / "README.md"] for path in PAGES if path.parent.name == "docs"
+    )
+
+
+def test_the_command_reference_is_the_commands_own_help():
+    context = click.Context(command, info_name="elaunch", terminal_width=110, **command.context_settings)
+    page = PAGES[ROOT / "docs/command.md"]
+    assert " ".join(command.get_help(context).split()) in " ".join(page.split())
+    assert not [key for key in (*conf._KEYS, *conf._ALIASES) if f"`{key}`" not in page]
+
+
+def test_every_public_name_is_in_the_manual():
+    words = set(re.findall(r"\w+", "\n".join(PAGES.values())))
+    names = {field.name for field in dataclasses.fields(LaunchConfig)}
+    for package in PUBLIC:
+        module = importlib.import_module(f"elaunch{package}")
+        assert all(hasattr(module, name) for name in module.__all__)
+        names.update(module.__all__)
+    assert names - words == set()
