@@ -1,4 +1,4 @@
-"""Injected faults across two nodes. Both nodes and the job's record must name the rank that had the fault."""
+"""Injected faults across two nodes. Both nodes, result.json and the report must name the rank that had the fault."""
 
 import json
 import re
@@ -6,7 +6,9 @@ import textwrap
 from typing import NamedTuple
 
 import pytest
+from click.testing import CliRunner
 
+from elaunch.launcher.report_command import report
 from tests.support.agents import PRELUDE, etcd_flags
 
 HANG_TIMEOUT_S = 1.5
@@ -135,3 +137,4 @@ def test_the_faulty_rank_is_named(lab, two_nodes, etcd, name):
             assert f"script.py:{line} in fault" in cause
     (result,) = lab.folder.glob("logs/*/result.json")
     assert json.loads(result.read_text())["root_cause"]["rank"] == fault.rank
+    assert f"rank {fault.rank} on {host} " in CliRunner().invoke(report, [str(lab.folder / "logs")]).output

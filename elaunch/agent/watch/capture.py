@@ -48,7 +48,7 @@ async def capture(
     context: ProcessContext, workers: Sequence[WorkerProcess], timeout_s: float, *, wake: bool = False
 ) -> dict[int, str]:
     """faulthandler's text by rank, for those that gave any. With `wake`, stopped workers run just long enough."""
-    asked, woken = [], []
+    asked, signalled, woken = [], [], []
     for worker in workers:
         condition = condition_of(worker)
         # The signal would kill a process without a handler, and may mean something else to another program.
@@ -58,10 +58,12 @@ async def capture(
             except OSError:
                 continue
             if not condition.signal_pending:
-                context.signal(folder.STACK_SIGNAL, [worker], whole_group=False)
+                signalled.append(worker)
             asked.append(worker)
             if condition.stopped:
                 woken.append(worker)
+    if signalled:
+        context.signal(folder.STACK_SIGNAL, signalled, whole_group=False)
     if woken:
         context.signal(signal.SIGCONT, woken, whole_group=False)
     try:
