@@ -12,7 +12,8 @@ install() {
         cmp -s "$root/pyproject.toml" "$stamp" && exit
         echo "elaunch: setting up $venv" >&2
         [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
-        "$venv/bin/pip" install --quiet --editable "$root${2:-}" >&2
+        # In compat mode, no import hook is loaded each time that Python starts.
+        "$venv/bin/pip" install --quiet --config-settings editable_mode=compat --editable "$root${2:-}" >&2
         "$venv/bin/python" -m compileall -q "$root/elaunch"
         cp "$root/pyproject.toml" "$stamp"
     ) 9>"$venv/setup.lock"
