@@ -17,6 +17,7 @@ from tests.support.waiting import free_port, wait_until
 WORKERS = 2
 
 _SETTLED_S = 1.5
+_DIES_WITH_US = ("setpriv", "--pdeathsig=TERM")  # the script trains for ever
 _SCRIPT = Path(__file__).with_name("warm_worker.py")
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
@@ -39,7 +40,9 @@ class Job:
             flags += etcd_flags(etcd)
         lab.touch("first-steps")
         began_at, program = time.monotonic(), Path(sys.executable).with_name(launcher)
-        self.agents = [lab.spawn(program, *flags, _SCRIPT, env=_ENVIRONMENT) for _ in range(nodes)]
+        self.agents = [
+            lab.spawn(*_DIES_WITH_US, program, *flags, _SCRIPT, env=_ENVIRONMENT) for _ in range(nodes)
+        ]
         self.launch_s = self._wait_for_steps(0) - began_at
 
     def wait_for_templates(self):
