@@ -19,29 +19,34 @@ install() {
     ) 9>"$venv/setup.lock"
 }
 
-# For a subshell: enters a scratch folder, and sets `apt` to an apt-get that keeps its state there and needs no root.
-private_apt() {
-    command -v apt-get >/dev/null || return 1
-    work=$(mktemp -d)
+# debian_tree FOLDER PACKAGE...: unpacks the packages, and those they need that this machine lacks, without root.
+# Nothing is installed, so no service starts.
+debian_tree() (
+    folder=$1
+    shift
+    [ ! -d "$folder" ] || exit 0
+    command -v apt-get >/dev/null || exit 1
+    work=$(mktemp -d "$folder.XXXXXX")
     trap 'rm -rf "$work"' EXIT
     mkdir -p "$work/lists/partial" "$work/cache/archives/partial"
-    apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache" -o "APT::Sandbox::User=$(id -un)")
-    cd "$work" && "${apt[@]}" update
-}
-
-# debian_program PROGRAM PACKAGE: unpacks one program of a Debian package into .venv/bin.
-debian_program() (
-    private_apt && "${apt[@]}" download "$2" &&
-        dpkg-deb --extract ./*.deb unpacked && cp "unpacked/usr/bin/$1" "$venv/bin/"
+    apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache" -o "APT::Sandbox::User=$(id -un)"
+        -o Debug::NoLocking=1)
+    "${apt[@]}" update >&2 &&
+        "${apt[@]}" install --download-only --reinstall --no-install-recommends "$@" >&2 || exit 1
+    for package in "$work"/cache/archives/*.deb; do
+        dpkg-deb --extract "$package" "$work/tree" || exit 1
+    done
+    mv "$work/tree" "$folder"
 )
 
-# Unpacks Debian's Chromium into .venv, with a font and whichever of its libraries this machine lacks.
+debian_etcd() {
+    debian_tree "$venv/etcd" etcd-server && ln -sf "$venv/etcd/usr/bin/etcd" "$venv/bin/"
+}
+
 debian_chromium() (
     home=$venv/chromium
     echo "elaunch: fetching Chromium into $home" >&2
-    private_apt && "${apt[@]}" -o Debug::NoLocking=1 install --yes --download-only --no-install-recommends \
-        chromium fonts-dejavu-core || exit 1
-    for package in cache/archives/*.deb; do dpkg-deb --extract "$package" "$home" || exit 1; done
+    debian_tree "$home" chromium chromium-common fonts-dejavu-core && cd "$home" || exit 1
     echo "<fontconfig><dir>/usr/share/fonts</dir><dir>$home/usr/share/fonts</dir><cachedir>$home/cache</cachedir></fontconfig>" \
         >"$home/fonts.conf"
     libraries=$(find "$home" -name 'lib*.so*' -printf '%h\n' | sort -u | paste -sd:)
@@ -60,7 +65,7 @@ conda_program() {
 install_test_parts() {
     install test '[test]'
     export PATH=$venv/bin:$PATH
-    command -v etcd >/dev/null || debian_program etcd etcd-server || conda_program etcd || {
+    command -v etcd >/dev/null || debian_etcd || conda_program etcd || {
         echo "elaunch: the tests need etcd, and neither apt-get nor conda could fetch it. Put etcd 3.4 or later on PATH." >&2
         exit 1
     }

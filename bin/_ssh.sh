@@ -1,23 +1,4 @@
-# Sourced after _setup.sh: servers from Debian's packages, unpacked rather than installed, so that no service starts.
-
-# debian_tree FOLDER PACKAGE...: unpacks the packages, and those they need that this machine lacks, without root.
-debian_tree() (
-    folder=$1
-    shift
-    [ ! -d "$folder" ] || exit 0
-    command -v apt-get >/dev/null || exit 1
-    work=$(mktemp -d "$folder.XXXXXX")
-    trap 'rm -rf "$work"' EXIT
-    mkdir -p "$work/lists/partial" "$work/cache/archives/partial"
-    apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache" -o "APT::Sandbox::User=$(id -un)"
-        -o Debug::NoLocking=1)
-    "${apt[@]}" update >&2 &&
-        "${apt[@]}" install --download-only --reinstall --no-install-recommends "$@" >&2 || exit 1
-    for package in "$work"/cache/archives/*.deb; do
-        dpkg-deb --extract "$package" "$work/tree" || exit 1
-    done
-    mv "$work/tree" "$folder"
-)
+# Sourced after _setup.sh: OpenSSH for the tests of --hosts.
 
 install_ssh() {
     local tree=$venv/openssh program part options=

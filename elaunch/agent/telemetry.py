@@ -1,8 +1,9 @@
 """The metrics and events that torch elastic's agent publishes, under the same names."""
 
-import json
 import time
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from elaunch.agent.companion import Companion, LocalRound
 from elaunch.agent.processes.context import WorkerProcess
@@ -77,7 +78,7 @@ class Telemetry(Companion):
         spec, group = session.spec, session.host.group
         details: dict[str, object] = {
             "group_world_size": group.group_world_size,
-            "entry_point": spec.get_entrypoint_name(),
+            "entry_point": spec.get_entrypoint_name().encode(errors="replace").decode(),
         }
         if worker:
             ranks = group.workers[worker.local_rank]
@@ -97,7 +98,7 @@ class Telemetry(Companion):
             "total_run_time": int(time.time() - self._began_at),
             "rdzv_backend": spec.rdzv_handler.get_backend(),
             "raw_error": error,
-            "metadata": json.dumps(details),
+            "metadata": msgspec.json.encode(details).decode(),
             "agent_restarts": session.job.ledger.restarts if session.job else 0,
             "duration_ms": None if duration_s is None else duration_s * 1000,
         }

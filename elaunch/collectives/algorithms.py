@@ -45,6 +45,8 @@ def all_reduce(exchange: Exchange, flat: Flat, reduction: Reduction) -> None:
         for other in range(2, size):
             reduction.combine(flat, rows[rank - other], out=flat)
         reduction.finish(flat)
+        if flat.dtype.kind in "fc":  # which of two NaNs survives depends on the processor and on alignment
+            flat[np.isnan(flat)] = np.nan
         return
     exchange.agree()
     if size == 1:

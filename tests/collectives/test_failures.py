@@ -1,7 +1,6 @@
 """Peers that die, freeze, restart, leave or come late."""
 
 import os
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ from elaunch.collectives import Cancelled, DeadlineExceeded, FailedPrecondition,
 from elaunch.store import TCPStore
 from tests.collectives.groups import on_each, open_groups, start_peer
 from tests.store.stores import KEY
-from tests.support.waiting import wait_until
+from tests.support.waiting import freeze, wait_until
 
 
 @pytest.fixture
@@ -76,7 +75,7 @@ def test_a_frozen_peer_is_unavailable(store):
     ):
         group.barrier()
         peer.stdout.readline()
-        peer.send_signal(signal.SIGSTOP)
+        freeze(peer.pid)
         os.waitpid(peer.pid, os.WUNTRACED)
         with pytest.raises(Unavailable, match="rank 1"):
             group.check_peer_health(1, 0.1)
@@ -124,7 +123,7 @@ def test_a_consumer_that_dies_while_receiving_fails_the_producer(store):
     code = "group.receive(0, 'key', np.zeros(2**22))"
     with open_groups(2, store, [0]) as (group,), start_peer(store, 1, 2, code) as peer:
         wait_until(lambda: group._producer._wants)
-        peer.send_signal(signal.SIGSTOP)
+        freeze(peer.pid)
         os.waitpid(peer.pid, os.WUNTRACED)
         provided = group.provide("key", np.ones(2**22))
         peer.kill()

@@ -15,7 +15,7 @@ from elaunch.agent.control import address, messages, server
 from elaunch.launcher.ctl import link
 from elaunch.rendezvous.peers import Peers
 from tests.support.agents import UNTIL_DONE, embedded_flags
-from tests.support.waiting import wait_until
+from tests.support.waiting import freeze, wait_until
 
 
 def test_status_shows_workers_and_keeps_the_last_failure(lab, ctl):
@@ -72,7 +72,7 @@ def test_stacks_are_grouped_and_disturb_nobody(lab, ctl):
     """
     agent = lab.start("--nproc-per-node=4", lab.script(script))
     pids = [line["pid"] for line in agent.wait_told("up", 4)]
-    os.kill(pids[3], signal.SIGSTOP)
+    freeze(pids[3])
     ctl.status(until=lambda status: status["workers"][3]["state"] == "stopped")
 
     text = ctl("stacks").stdout

@@ -6,7 +6,7 @@ import psutil
 
 from tests.support.agents import UNTIL_DONE, etcd_flags
 from tests.support.etcd import EtcdCluster
-from tests.support.waiting import wait_until
+from tests.support.waiting import freeze, wait_until
 
 FAIL_ON_CUE = "tell('up'); wait_for(f'fail-{ROUND}'); sys.exit(not os.path.exists('done'))"
 
@@ -38,7 +38,7 @@ def test_a_job_goes_on_while_etcds_leader_is_killed_frozen_and_compacted(lab):
         wait_until(leader.status, "the member's return")
 
         leader = cluster.leader()
-        leader.process.send_signal(signal.SIGSTOP)
+        freeze(leader.process.pid)
         restart_works(1)
         leader.process.send_signal(signal.SIGCONT)
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.agents import ROOT
-from tests.support.waiting import wait_until
+from tests.support.waiting import freeze, wait_until
 
 HANDLERS = """
 import json, threading
@@ -161,7 +161,7 @@ def test_a_frozen_agent_holds_up_no_worker_and_what_it_missed_is_bounded(lab):
     """)
     agent = lab.start(*TO_FILE, script)
     agent.wait_told("up")
-    agent.signal(signal.SIGSTOP)
+    freeze(agent.pid)
     lab.touch("frozen")
     wait_until((lab.folder / "published").exists, "the worker to get through")
     agent.signal(signal.SIGCONT)

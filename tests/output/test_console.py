@@ -217,7 +217,7 @@ async def main():
     await output.close()
     console.close(1)
 asyncio.run(main())
-heavy = {"json", "tempfile", "psutil", "importlib.metadata"}
+heavy = {"json", "rich", "prometheus_client", "psutil", "importlib.metadata"}
 print(threading.active_count(), heavy & set(sys.modules) - before)
 """
     assert subprocess.check_output([sys.executable, "-c", code], timeout=60) == b"1 set()\n"

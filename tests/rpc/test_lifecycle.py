@@ -34,7 +34,7 @@ from tests.rpc.world import (
     wait_for_arrival,
     wait_for_value,
 )
-from tests.support.waiting import free_port, wait_until
+from tests.support.waiting import free_port, freeze, wait_until
 
 
 def tcp():
@@ -327,7 +327,7 @@ def test_a_worker_that_is_never_quiet_still_releases_a_dead_ones_references(worl
 
 def test_a_frozen_worker_fails_its_calls_and_learns_it_when_it_thaws(world):
     world.init(heartbeat_timeout=2).run(0, start_call, 1)
-    world.processes[1].send_signal(signal.SIGSTOP)
+    freeze(world.processes[1].pid)
     try:
         errors = world.run(0, errors_of_calls_to, 1)
         assert all("Worker worker1" in error and "silent for 2 s" in error for error in errors)
@@ -343,7 +343,7 @@ def time_out_on_a_full_window():
 
 
 def test_a_time_out_ends_a_send_that_is_stuck_halfway(world):
-    world.init(heartbeat_timeout=3600).processes[1].send_signal(signal.SIGSTOP)
+    freeze(world.init(heartbeat_timeout=3600).processes[1].pid)
     try:
         error, num_owned = world.run(0, time_out_on_a_full_window)
     finally:

@@ -17,7 +17,7 @@ from elaunch.store import StoreError, StoreTimeout, StoreUnavailable, TCPStore, 
 from elaunch.store.requests import Get
 from elaunch.store.server import MAX_STRANGERS, StoreServer
 from tests.store.stores import KEY, serve
-from tests.support.waiting import free_port, wait_until
+from tests.support.waiting import free_port, freeze, wait_until
 
 SERVER = """
 import resource, socket, sys
@@ -192,7 +192,7 @@ def test_closing_ends_waits(closed):
 
 def test_a_frozen_server_is_reported(server_process, monkeypatch):
     with TCPStore("127.0.0.1", server_process.port, key=None) as store:
-        server_process.send_signal(signal.SIGSTOP)
+        freeze(server_process.pid)
         os.waitpid(server_process.pid, os.WUNTRACED)
         with monkeypatch.context() as patch, pytest.raises(StoreUnavailable, match="no answer"):
             patch.setattr(connection, "GRACE_S", 0.05)

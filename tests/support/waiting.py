@@ -1,6 +1,9 @@
 """Waiting on conditions, and finding ports."""
 
+import os
+import signal
 import time
+from pathlib import Path
 
 from elaunch.rendezvous.ports import PortClaim
 
@@ -14,6 +17,15 @@ def wait_until(condition, what="the condition", timeout_s=60.0):
         assert time.monotonic() < deadline, f"waited {timeout_s} s for {what() if callable(what) else what}"
         time.sleep(0.01)
     return value
+
+
+def freeze(pid):
+    """SIGSTOP takes effect later, thread by thread, and until then the process still answers."""
+    os.kill(pid, signal.SIGSTOP)
+    threads = Path(f"/proc/{pid}/task")
+    wait_until(
+        lambda: all("\nState:\tT" in (t / "status").read_text() for t in threads.iterdir()), "the stop"
+    )
 
 
 def free_port():

@@ -29,7 +29,7 @@ from elaunch.transport import (
     wire,
 )
 from elaunch.transport.link import Link
-from tests.support.waiting import wait_until
+from tests.support.waiting import freeze, wait_until
 
 KEY = b"the key of this round"
 ROUTES = {
@@ -405,7 +405,7 @@ def test_a_busy_peer_stays_and_a_frozen_one_is_lost_and_learns_it(with_peer):
     )
     peer.stdin.write("hold the GIL\n")
     assert take(mesh)[1] == b"back"
-    peer.send_signal(signal.SIGSTOP)
+    freeze(peer.pid)
     started = time.monotonic()
     assert not mesh.probe(mesh.pinned(1), 0.1)
     assert "silent for 2 s" in take(mesh).reason
