@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import os
-import re
 
-from elaunch.agent.processes.context import ProcessContext, WorkerProcess
+from elaunch.agent.processes.context import ProcessContext
+from elaunch.agent.watch.capture import condition_of
 from elaunch.worker import folder
 
 _PATIENCE_S = 0.25  # a rank that sits in C code never answers
@@ -14,18 +14,10 @@ _LOOK_EVERY_S = 0.005
 
 async def ask_for_exceptions(context: ProcessContext) -> None:
     """Has each running worker write down the exception that it is handling, if any."""
-    asked = [worker for worker in context.running() if _can_answer(worker)]
+    asked = [worker for worker in context.running() if condition_of(worker).has_handler]
     context.signal(folder.UNWINDING_SIGNAL, asked, whole_group=False)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_PATIENCE_S):
             for worker in asked:
                 while worker.exitcode is None and not os.path.exists(f"{worker.folder}/{folder.UNWINDING}"):
                     await asyncio.sleep(_LOOK_EVERY_S)
-
-
-def _can_answer(worker: WorkerProcess) -> bool:
-    """Without a handler, the signal would kill it."""
-    with contextlib.suppress(OSError), open(f"/proc/{worker.pid}/status", "rb") as status:
-        if caught := re.search(rb"SigCgt:\s*(\w+)", status.read()):
-            return bool(int(caught[1], 16) >> (folder.UNWINDING_SIGNAL - 1) & 1)
-    return False

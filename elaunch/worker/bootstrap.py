@@ -33,13 +33,13 @@ def watch_for_faults(folder: str) -> None:
 
     if not faulthandler.is_enabled():
         faulthandler.enable(appender("fault"))
-    faulthandler.register(STACK_SIGNAL, appender("stacks"))
 
     def record_unwinding(*_: object) -> None:
         error, trace = sys.exc_info()[1:]
         _record(error or SystemExit(0), trace, os.path.join(folder, "unwinding"))
 
     __import__("_signal").signal(UNWINDING_SIGNAL, record_unwinding)
+    faulthandler.register(STACK_SIGNAL, appender("stacks"))  # last: the agent takes it as a sign of both
 
 
 def prepare_main(argv: list[str]) -> None:

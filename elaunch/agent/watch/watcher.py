@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 import time
 from collections.abc import Coroutine
 from functools import cached_property, partial
@@ -13,7 +12,7 @@ import msgspec
 from elaunch.agent.companion import Companion, LocalRound
 from elaunch.agent.processes.context import WorkerProcess
 from elaunch.agent.watch import archive
-from elaunch.agent.watch.capture import capture, condition_of
+from elaunch.agent.watch.capture import capture
 from elaunch.agent.watch.progress import ProgressFile
 from elaunch.errors import ConfigError
 from elaunch.rendezvous.protocol.judging import rank_ranges
@@ -87,10 +86,7 @@ class Watcher(Companion):
     async def before_stop(self, round: LocalRound) -> None:
         context = round.context
         survivors = context.running()
-        stopped = [worker for worker in survivors if condition_of(worker).state == "T"]
         dumps = await capture(context, survivors, SURVIVORS_TIMEOUT_S, wake=True)
-        if stopped:  # they would sleep through the whole grace; by "soon", SIGTERM is waiting for them
-            asyncio.get_running_loop().call_soon(context.signal, signal.SIGCONT, stopped)
         if dumps:
             self._survivors = round.number, archive.save(round, "survivors", partial(_grouped, dumps))
 
