@@ -65,7 +65,8 @@ class Board:
             if self._lease_slot.succeeded(event):
                 alive = isinstance(event.request, Grant) or event.result
                 self._run_lease = event.request.lease if alive else 0
-                self._renewed_at = self._lease_slot.sent_at
+                # Granting a lease that exists does not renew it, and the last lead may have let it run low.
+                self._renewed_at = -math.inf if isinstance(event.request, Grant) else self._lease_slot.sent_at
         elif self._job_slot.succeeded(event) or self._lead_slot.succeeded(event):
             self._presence.look_for_key(event.result.entries)
             for view in views:

@@ -111,7 +111,8 @@ class Run:
         if job.budget != self._settings.budget:
             rules = f"--max-restarts {job.budget.max_restarts}"
             turn.do(Say(f"the job's first node set other restart rules ({rules}), and those apply"))
-        self.id, self.in_touch_at, self.proposed = job.run, turn.now, 0
+        self.id, self.proposed = job.run, 0
+        self.in_touch_at = -math.inf  # news may be old after a freeze, so only the lease says when
 
 
 def _is_behind(stored: Job | None, known: Job) -> bool:
