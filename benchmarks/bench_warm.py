@@ -7,15 +7,10 @@ and was blamed on the kill. Two nodes are two agents on this host, with one work
 and torchrun's in its own c10d store. torchrun polls every 10 ms and has `TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1`,
 without which most of its restarts fail.
 
-For goodput, one job alternates between 10 s that begin with a kill and 10 s without one, so that changes in the
-machine's speed fall on both alike. The figure is the ratio of their progress; steps that are repeated after a
-restart count once.
-
 The first round is timed from launch to the first step, in turns with `--warm off`. Memory is RSS, of all of a
 node's templates together, beside that of one worker that was started cold.
 """
 
-import os
 import tempfile
 import time
 from pathlib import Path
@@ -23,15 +18,13 @@ from statistics import median
 
 import psutil
 
+from benchmarks.launchers import QUICK
 from benchmarks.results import Row
 from benchmarks.warm_job import running
 from tests.support.etcd import EtcdCluster
 
-QUICK = bool(os.environ.get("ELAUNCH_BENCH_QUICK"))
 KILLS, PEER_KILLS = (10, 1) if QUICK else (50, 15)
-FAULTS, PEER_FAULTS = (1, 1) if QUICK else (4, 2)
 LAUNCHES = 1 if QUICK else 5
-FAULT_PERIOD_S = 10.0
 BETWEEN_KILLS_S = 0.3
 
 
@@ -62,30 +55,12 @@ def restarts(where, nodes, min_ratio, etcd=None):
     yield Row(f"Clean DDP restarts, {where}", f"of {KILLS}", clean, higher_is_better=True, limit=KILLS)
 
 
-def goodput_percent(job, faults):
-    def steps_per_s(with_kill):
-        first_step, began_at = job.step(), time.monotonic()
-        if with_kill:
-            job.kill()
-        time.sleep(max(0, began_at + FAULT_PERIOD_S - time.monotonic()))
-        return (job.step() - first_step) / (time.monotonic() - began_at)
-
-    pairs = [(steps_per_s(True), steps_per_s(False)) for _ in range(faults)]
-    return 100 * sum(faulty for faulty, _ in pairs) / sum(calm for _, calm in pairs)
-
-
-def goodput_and_memory():
+def memory():
     with running("elaunch") as job:
         job.wait_for_templates()
         templates = job.templates()
         template_mib = sum(process.memory_info().rss for process in templates) / 2**20
         worker_mib = min(psutil.Process(pid).memory_info().rss for pid in job.pids()) / 2**20
-        ours = goodput_percent(job, FAULTS)
-    with running("torchrun") as job:
-        peer = goodput_percent(job, PEER_FAULTS)
-    yield Row(
-        "Goodput, a worker lost every 10 s", "%", ours, peer, "torchrun", higher_is_better=True, limit=95
-    )
     note = f"{len(templates)} on the node"
     yield Row("Memory of the template", "MiB", template_mib, worker_mib, "one worker", min_ratio=1, note=note)
 
@@ -112,5 +87,5 @@ def run():
     yield from restarts("one node", 1, 20)
     with tempfile.TemporaryDirectory() as folder, EtcdCluster(Path(folder)) as etcd:
         yield from restarts("two nodes", 2, 10, etcd)
-    yield from goodput_and_memory()
+    yield from memory()
     yield from first_round()

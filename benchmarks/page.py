@@ -22,6 +22,7 @@ RESULTS, PAGE, CHART = (
 TITLES = {
     "launch": "Launch",
     "warm": "Warm restarts",
+    "goodput": "Goodput",
     "elastic": "Elastic membership",
     "scale": "Scale",
     "watch": "Watching a job",
