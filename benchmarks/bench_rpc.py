@@ -1,7 +1,7 @@
 """One process calls another on the same host, through `elaunch.rpc` and then through `torch.distributed.rpc`.
 
 Both run the same code with 16 handler threads, and every result is checked. elaunch authenticates its links;
-torch does not. Each figure is a median, taken after a warm-up.
+torch does not. Each figure is a median over 2 s, taken after a warm-up.
 
 The small call adds two integers. "Pipelined" makes 2,000 such calls with `rpc_async` and then waits for all.
 The array is a 64 MiB tensor, sent as an argument to a function that returns its last element.

@@ -63,7 +63,9 @@ def run_rank(rank, ports, killed_at, results):
     calls = {name: group.all_reduce for name, group in groups.items()} | {"gloo": dist.all_reduce}
     times = time_all_reduces(rank, calls, groups["shared"].barrier)
     groups["tcp"].barrier()
+    ours.set(f"past the barrier {rank}", "")
     if rank == 1:
+        ours.wait(["past the barrier 0"])  # or the kill could take our last message with it
         killed_at.value = time.monotonic()
         os.kill(os.getpid(), signal.SIGKILL)
     try:

@@ -42,7 +42,7 @@ def target(row):
     if row.min_ratio is not None:
         wanted = f"{row.min_ratio:.2g}× or more" if row.min_ratio < 1 else f"{row.min_ratio:g}× or more"
     else:
-        wanted = f"{row.limit:g} {row.unit} or {'more' if row.higher_is_better else 'less'}"
+        wanted = f"at {'least' if row.higher_is_better else 'most'} {row.limit:g} {row.unit}"
     return f"{wanted}: {'met' if row.met else '**missed**'}"
 
 

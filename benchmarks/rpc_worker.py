@@ -12,6 +12,7 @@ import torch
 
 BULK_BYTES = 64 << 20
 PIPELINED_CALLS = 2000
+SAMPLE_S = 2.0
 
 
 def add(a, b):
@@ -74,7 +75,9 @@ def measure(rpc, works):
 
     actions = {action.__name__: action for action in (round_trip, pipelined, remote, array)}
     probes = {"idle": idle_cpu_share, "kill": kill_to_error_s}
-    return {work: probes[work](rpc) if work in probes else median_s(actions[work], 0.7) for work in works}
+    return {
+        work: probes[work](rpc) if work in probes else median_s(actions[work], SAMPLE_S) for work in works
+    }
 
 
 def main(module, rank, port, options, *works):
