@@ -1,4 +1,4 @@
-"""One HTTP connection on asyncio. A request costs a fifth of what it does with a blocking client on a thread."""
+"""One HTTP connection on asyncio. A blocking client on a thread costs far more CPU for each request."""
 
 import asyncio
 import ssl
