@@ -83,6 +83,7 @@ except rpc.WorkerLost as error:
 def test_hosts_talk_through_curve_and_a_cut_cable_fails_their_calls(lab):
     with Network(["a", "b"]) as network:
         arguments = ["--nnodes=2", "--nproc-per-node=2", *embedded_flags(network.address["a"])]
+        arguments.append("--rdzv-conf=lease_ttl=120")  # or the agents may kill the workers first
         command = [ELAUNCH, *arguments, lab.script(ACROSS_HOSTS)]
         env = {"ELAUNCH_TOKEN": "ours", "ELAUNCH_LINK_TIMEOUT": "3"}
         agents = [lab.spawn(*network.on(host), *command, env=env) for host in "ab"]
