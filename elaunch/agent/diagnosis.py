@@ -110,7 +110,8 @@ class Diagnosis:
         ):
             return None
         if raised.startswith(folder.NOT_RUNNABLE):
-            return self.failure_of(worker, exitcode, raised, fatal=True, warm=False)
+            # Python exits with 1 for a missing module, and with 2, as we do, for a missing script.
+            return self.failure_of(worker, 2, raised, fatal=True, warm=False)
         summary = describe_exit(exitcode) + (f": {raised}" if raised else "")
         if exitcode == -signal.SIGKILL and self._ran_out_of_memory():
             summary += ": out of memory, by the OOM-kill count of its cgroup"
