@@ -18,6 +18,7 @@ from elaunch.agent.output import Console, DefaultLogsSpecs, JobOutput
 from elaunch.agent.output.specs import own_logs_specs
 from elaunch.agent.processes.context import ProcessContext
 from elaunch.agent.processes.keeper import Keeper
+from elaunch.agent.processes.scratch import Scratch
 from elaunch.agent.results import Results
 from elaunch.agent.rules import Requested, Signalled
 from elaunch.agent.session import Session
@@ -43,7 +44,7 @@ class LocalElasticAgent:
     """Runs one node's workers until the job has a verdict.
 
     `start_method`, `exit_barrier_timeout` and `uninterruptible_state_timeout` are accepted for torch's sake and
-    change nothing. `health_check_server` is started before the job and stopped after it.
+    change nothing. As in torch, `health_check_server` is already running, and is stopped after the job.
     """
 
     _owns_process = False
@@ -126,10 +127,10 @@ class LocalElasticAgent:
             load_event_handler(spec.event_log_handler)  # a bad name is found before any worker starts
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(handling_signals(self._signals, self._end_by_signal, self._forward_signal))
-            if server := self._health_check_server:
-                server.start()
-                stack.callback(server.stop)
-            keeper = Keeper(console.say, self._owns_process)
+            if self._health_check_server:
+                stack.callback(self._health_check_server.stop)
+            scratch = stack.enter_context(contextlib.closing(Scratch()))
+            keeper = Keeper(console.say, scratch.path, self._owns_process)
             stack.push_async_callback(keeper.close)
             if self._owns_process:
                 lift_descriptor_limit()  # after the keeper has started, so that workers inherit the user's
@@ -141,8 +142,13 @@ class LocalElasticAgent:
                 stderr_filters=spec.duplicate_stderr_filters or (),
             )
             stack.callback(output.close, FLUSH_TIMEOUT_S)
+            if min(self._logs_specs.local_ranks_filter or [0]) >= spec.local_world_size:
+                console.say(
+                    f"--local-ranks-filter names none of this node's local ranks (0 to {spec.local_world_size - 1}), "
+                    "so no worker's output is shown"
+                )
             signals = ",".join(signum.name for signum in self._signals)
-            host = Host.of(group, console, output, keeper, self._grace_s, signals)
+            host = Host.of(group, console, output, scratch, keeper, self._grace_s, signals)
             if isinstance(spec.rdzv_handler, BuiltinRendezvous):
                 finished = await self._run_session(host, spec.rdzv_handler.plan)
             else:

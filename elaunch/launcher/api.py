@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -15,15 +16,15 @@ from typing import Any, TextIO
 
 import cloudpickle
 
-from elaunch.agent import ProcessFailure, RunResult, SignalException, WorkerState
+from elaunch.agent import ProcessFailure, RunResult, SignalException, WorkerState, recording
+from elaunch.agent.local import FLUSH_TIMEOUT_S
 from elaunch.agent.program import PickledCall
 from elaunch.agent.types import describe_exit
 from elaunch.launcher.config import LaunchConfig
 from elaunch.metrics import dispatch
 from elaunch.rendezvous import RendezvousClosedError, rendezvous_handler_registry
 
-_HEALTH_PORT_VARIABLE = "TORCHELASTIC_HEALTH_CHECK_PORT"
-_FLUSH_TIMEOUT_S = 3.0
+_CHILD = "import sys; sys.path[:] = sys.argv[3:]; from elaunch.launcher.child import main; main()"
 
 
 class ChildFailedError(Exception):
@@ -48,7 +49,7 @@ class ChildFailedError(Exception):
 class elastic_launch:
     """`elastic_launch(config, entrypoint)(*args)` runs a function or a command, and gives this node's values by rank.
 
-    `health_check_server` is torch's: it is started before the job and stopped after it.
+    As in torch, `health_check_server` is already running. It stays in this process, and is stopped after the job.
     """
 
     def __init__(
@@ -62,10 +63,9 @@ class elastic_launch:
             entrypoint, args = PickledCall.of(entrypoint, args), ()
         environment = dict(os.environ)
         with contextlib.ExitStack() as stack:
-            if server := self._health_check_server:
-                server.start()
-                stack.callback(server.stop)
-                environment.pop(_HEALTH_PORT_VARIABLE, None)  # the caller's server has that port
+            if self._health_check_server:
+                stack.callback(self._health_check_server.stop)
+                environment.pop(recording.PORT_VARIABLE, None)  # the caller's server has that port
             result = _run_agent(self._config, entrypoint, [str(word) for word in args], environment)
         name = entrypoint.name if isinstance(entrypoint, PickledCall) else str(entrypoint)
         if result.is_failed():
@@ -92,28 +92,14 @@ def _run_agent(
     request = cloudpickle.dumps((config, creator, entrypoint, args, dispatch.has_handlers()))
     ours, theirs = Pipe()
     with ours, theirs:
-        child = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-c",
-                _CHILD,
-                str(theirs.fileno()),
-                str(os.getpid()),
-                *map(os.path.abspath, sys.path),
-            ],
-            env=environment,
-            pass_fds=[theirs.fileno()],
-            stdout=_destination(sys.stdout, sys.__stdout__),
-            stderr=_destination(sys.stderr, sys.__stderr__),
-        )
+        child = _start_child(theirs.fileno(), environment)
         theirs.close()
         try:
             outcome = _follow(child, ours, request)
         finally:
-            ours.close()  # which tells an agent that is still there to kill its workers
+            _hang_up(ours)  # which tells an agent that is still there to kill its workers
             child.wait()
-            dispatch.flush(_FLUSH_TIMEOUT_S)
+            dispatch.flush(FLUSH_TIMEOUT_S)
     if isinstance(outcome, BaseException):
         raise outcome
     if outcome is None:
@@ -126,7 +112,27 @@ def _run_agent(
     return outcome
 
 
-_CHILD = "import sys; sys.path[:] = sys.argv[3:]; from elaunch.launcher.child import main; main()"
+def _start_child(channel_fd: int, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
+    """It inherits a blocked SIGINT, and lets that through once it is past its imports."""
+    arguments = [str(channel_fd), str(os.getpid()), *map(os.path.abspath, sys.path)]
+    stdout, stderr = _destination(sys.stdout, sys.__stdout__), _destination(sys.stderr, sys.__stderr__)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-c", _CHILD, *arguments],
+            env=environment,
+            pass_fds=[channel_fd],
+            stdout=stdout,
+            stderr=stderr,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _hang_up(channel: Connection) -> None:
+    """Closing would not be seen at the other end while one of our threads is reading."""
+    with socket.socket(fileno=os.dup(channel.fileno())) as end:
+        end.shutdown(socket.SHUT_RDWR)
 
 
 def _destination(stream: TextIO | None, original: TextIO | None) -> int | None:

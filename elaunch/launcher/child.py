@@ -81,9 +81,13 @@ def _portable(error: BaseException) -> BaseException:
 
 
 def main() -> None:
-    caller = _Caller(int(sys.argv[1]), int(sys.argv[2]))
+    try:
+        caller = _Caller(int(sys.argv[1]), int(sys.argv[2]))
+    except ProcessLookupError:  # it died while we were starting
+        return
     outcome: RunResult | BaseException
     try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         config, creator, entrypoint, args, relay = pickle.loads(caller.channel.recv_bytes())
         with contextlib.suppress(ValueError):  # it is built in
             rendezvous_handler_registry.register(config.rdzv_backend, creator)

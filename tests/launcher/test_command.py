@@ -42,9 +42,20 @@ def test_torchruns_flags_may_be_abbreviated_but_the_scripts_stay():
     )
 
 
-def test_a_missing_module_spends_no_restart(lab):
-    agent = lab.run("--max-restarts=2", "-m", "absent", status=1)
-    assert "failed in round 0" in agent.stderr and "cannot be run: No module named absent" in agent.stderr
+@pytest.mark.parametrize(
+    ("arguments", "words"), [(["-m", "absent"], "No module named absent"), (["."], "can't find '__main__'")]
+)
+def test_a_missing_module_is_bad_usage_and_spends_no_restart(lab, arguments, words):
+    agent = lab.run("--max-restarts=2", *arguments, status=2)
+    assert "failed in round 0" in agent.stderr and f"cannot be run: {words}" in agent.stderr
+
+
+def test_a_filter_that_hides_every_rank_is_pointed_out(lab):
+    flags = ["--nproc-per-node=2", "--no-python", "echo", "hello"]
+    agent = lab.run("--local-ranks-filter=2,3", *flags)
+    assert agent.stdout == "" and "--local-ranks-filter names none of this node's" in agent.stderr
+    agent = lab.run("--local-ranks-filter=1,2", *flags)
+    assert (agent.stdout, agent.stderr) == ("hello\n", "")
 
 
 def test_values_as_people_type_them():

@@ -1,11 +1,13 @@
 import hashlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -99,11 +101,11 @@ def test_bad_input_and_time_outs_are_raised_in_the_caller():
         elastic_launch(lonely, "true")()
 
 
-def test_an_error_that_cannot_be_unpickled_still_arrives():
+def test_an_error_that_cannot_be_unpickled_still_arrives(monkeypatch):
     def broken_back_end(params):
         raise urllib.error.HTTPError("url", 503, "busy", None, None)
 
-    rendezvous_handler_registry.register("broken", broken_back_end)
+    monkeypatch.setitem(rendezvous_handler_registry._creators, "broken", broken_back_end)
     with pytest.raises(RuntimeError, match="HTTP Error 503"):
         elastic_launch(config(rdzv_backend="broken"), "true")()
 
@@ -117,6 +119,13 @@ def test_torchs_own_logs_specs_are_understood(tmp_path):
     assert [(log.parent.name, log.read_text()) for log in tmp_path.rglob("std*.log")] == [
         ("rank_1", "hello\n")
     ]
+
+
+def test_a_running_health_check_server_keeps_its_port_and_is_stopped_afterwards(monkeypatch):
+    with socket.create_server(("127.0.0.1", free_port())) as listener:
+        monkeypatch.setenv("TORCHELASTIC_HEALTH_CHECK_PORT", str(listener.getsockname()[1]))
+        elastic_launch(config(), "true", SimpleNamespace(stop=listener.close))()
+        assert listener.fileno() == -1
 
 
 def test_the_callers_other_children_are_left_alone():
@@ -159,9 +168,12 @@ def test_functions_and_classes_of_the_main_script_need_no_guard(lab):
     assert (caller.wait(), caller.stdout) == (0, "True\n")
 
 
-@pytest.mark.parametrize(
+to_the_caller_or_its_group = pytest.mark.parametrize(
     "send", [os.kill, os.killpg], ids=["to the caller", "to its group, as a terminal does"]
 )
+
+
+@to_the_caller_or_its_group
 def test_ctrl_c_reaches_the_workers_once_and_is_raised(lab, send):
     caller = lab.spawn(sys.executable, lab.script(CALLER + "launch(True)", prelude=""))
     caller.wait_said("ready")
@@ -169,6 +181,40 @@ def test_ctrl_c_reaches_the_workers_once_and_is_raised(lab, send):
     assert caller.wait() == -signal.SIGINT
     assert caller.stdout == "interrupted\nsaved\n"
     assert caller.stderr.endswith("KeyboardInterrupt\n")
+
+
+def caller_with_a_slow_child(lab):
+    """The agent's interpreter pauses in its start-up, and the caller has more to send it than a socket holds."""
+    pause = """
+        import os, time
+        os.write(2, b"importing\\n")
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+    """
+    lab.script(pause, "sitecustomize.py", prelude="")
+    script = lab.script(CALLER + "os.environ['PYTHONPATH'] = '.'; launch(bytes(2**24))", prelude="")
+    caller = lab.spawn(sys.executable, script)
+    caller.wait_said("importing")
+    return caller
+
+
+@to_the_caller_or_its_group
+def test_ctrl_c_while_the_agent_starts_is_raised_in_the_caller_alone(lab, send):
+    caller = caller_with_a_slow_child(lab)
+    send(caller.pid, signal.SIGINT)
+    lab.touch("go")
+    assert caller.wait() == -signal.SIGINT
+    lab.wait_empty()
+    assert caller.stderr.count("KeyboardInterrupt") == 1 and "Error" not in caller.stderr
+
+
+def test_an_agent_whose_caller_died_while_it_started_ends_quietly(lab):
+    caller = caller_with_a_slow_child(lab)
+    caller.signal(signal.SIGKILL)
+    caller.wait()
+    lab.touch("go")
+    lab.wait_empty()
+    assert caller.stderr == "importing\n"
 
 
 def test_the_callers_death_ends_the_job(lab):
