@@ -45,7 +45,7 @@ class Peers:
         self._lock = threading.RLock()
         self._closed = False
         self._watchers: dict[int, Peer] = {}  # by the id of their link to our watch channel
-        self._notices: dict[int, Link] = {}  # by rank
+        self._notices: dict[tuple[int, bool], Link] = {}  # by rank, and whether for the pinned incarnation
         self.inboxes: list[Inbox] = []
         self.pinned: dict[int, Peer] = {}
 
@@ -82,11 +82,15 @@ class Peers:
         card = Card.verify(self._key, signed_card)
         if card is None or len(card.ports) != len(self._own.ports) or self._closed:
             return None
-        with contextlib.suppress(MeshClosed):
-            if self.pin(card).card.incarnation == card.incarnation:
-                return card.rank
-        self._watch.call(partial(self._tell_dropped, card))
-        return None
+        try:
+            peer = self.pin(card)
+        except MeshClosed:
+            return None
+        is_pinned = peer.card.incarnation == card.incarnation
+        # A lost peer ignored its first notice if it did not know us yet.
+        if not is_pinned or (peer.loss is not None and not peer.loss.orderly):
+            self._watch.call(partial(self._tell_dropped, card))
+        return card.rank if is_pinned else None
 
     def acknowledge(self, channel: int, rank: int, position: int) -> None:
         self.pinned[rank].links[self._watch_channel].signal(wire.ACK, position, channel)
@@ -100,7 +104,8 @@ class Peers:
             if (rank := self.greet(frame[wire.PREFIX.size :])) is not None:
                 self._watchers[link_id] = self.pinned[rank]
         elif kind == wire.DROPPED:
-            dropper = self.pinned.get(number)
+            with self._lock:  # the notice can come before the `pin` that provoked it has returned
+                dropper = self.pinned.get(number)
             if dropper is not None and dropper.card.incarnation == position:
                 self._lose(dropper, "it has given this worker up as frozen, cut off or restarted")
         elif (peer := self._watchers.get(link_id)) is None:
@@ -164,9 +169,10 @@ class Peers:
 
     def _tell_dropped(self, card: Card) -> None:
         """A peer that thaws must not wait for us. The notice waits in a new link until it does."""
-        if old := self._notices.pop(card.rank, None):
+        addressee = (card.rank, card.incarnation == self.pinned[card.rank].card.incarnation)
+        if old := self._notices.pop(addressee, None):
             old.close(_closed)
-        self._notices[card.rank] = link = Link(
+        self._notices[addressee] = link = Link(
             self._context, self._key, self._own, card, self._watch_channel, heartbeat_s=0
         )
         link.signal(wire.DROPPED, self._own.incarnation, self._own.rank)

@@ -293,6 +293,52 @@ def test_a_restarted_rank_is_told_apart_from_the_pinned_one(make):
     assert "given this worker up" in take(second).reason
 
 
+def test_a_restarted_rank_hears_it_even_if_the_notice_overtakes_its_own_connect(make, monkeypatch):
+    watcher, first = pair(make)
+    first.close()
+    assert take(watcher).rank == 1
+    second = make(1)
+    call = second._watch.call
+
+    def dawdle(callback):  # as a thread does that loses its core
+        call(callback)
+        time.sleep(0.1)
+
+    monkeypatch.setattr(second._watch, "call", dawdle)
+    second.connect(0, 5)
+    assert "given this worker up" in take(second).reason
+
+
+def test_a_peer_that_was_given_up_before_it_knew_us_learns_it_when_it_connects(make):
+    watcher, late = make(0, "tcp"), make(1, "tcp")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        unreachable = msgspec.structs.replace(late.card, ports=(deaf.getsockname()[1],) * 3)
+        make.store.set("card/1", unreachable.sign(KEY))
+        watcher.connect(1, 5)
+        assert "cannot be reached" in take(watcher).reason
+    late.connect(0, 5)
+    assert "given this worker up" in take(late).reason
+
+
+@pytest.mark.parametrize("route", ["shared", "tcp"])
+def test_signals_do_not_prolong_a_wait(make, route):
+    mesh, over, alarms = make(0, route), threading.Event(), []
+    previous = signal.signal(signal.SIGUSR1, lambda *_: alarms.append(None))
+
+    def pester():
+        while len(alarms) < 1000 and not over.wait(0.01):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    with ThreadPoolExecutor() as threads:
+        threads.submit(pester)
+        while not alarms:
+            assert mesh.receive(0, 0.2) is None
+        over.set()
+    signal.signal(signal.SIGUSR1, previous)
+    assert len(alarms) < 1000
+
+
 def test_bad_settings_name_their_remedy(make, monkeypatch):
     with pytest.raises(TimeoutError, match="rank 2 did not join"):
         make(0, "tcp").connect(2, 0.01)
