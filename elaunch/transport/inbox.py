@@ -1,6 +1,6 @@
 """The receiving end of one channel, for all peers."""
 
-import select
+import math
 import threading
 import time
 from collections import deque
@@ -14,14 +14,13 @@ from elaunch.errors import ConfigError
 from elaunch.transport import security, wire
 from elaunch.transport.cards import tcp_endpoint, unix_endpoint
 from elaunch.transport.errors import MeshClosed, PeerLost
+from elaunch.transport.poller import Poller
 from elaunch.transport.ring import RingReader
 from elaunch.transport.security import Socket
 from elaunch.transport.wire import ACK_BYTES, PREFIX
 
 _BODY = PREFIX.size
-_RCVTIMEO = int(zmq.RCVTIMEO)
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
-_MAX_WAIT_MS = 2**31 - 1
 _MAX_DRAIN_S = 0.25
 
 
@@ -85,14 +84,14 @@ class Inbox:
         self._take_ring = take_ring
         self._acknowledge = acknowledge
         self._lock = threading.Lock()
-        self._wait_ms = -1
         self._sources: dict[int, _Source] = {}
         self._reported: set[int] = set()
         self._losses: deque[PeerLost] = deque()
         self._backlog: deque[_Arrival | PeerLost] = deque()
         self._due: tuple[int, int] | None = None  # to acknowledge once the caller is done with the data
         self._closed = False
-        self._epoll: select.epoll | None = None  # once there is a ring to wait on beside the socket
+        self._poller = Poller()
+        self._poller.add(socket.fileno())
         self._pipes: dict[int, _Source] = {}
         self._turns: deque[_Source] = deque()
         self._socket_stirred = True  # its descriptor signals changes only, so it must be read until empty
@@ -115,14 +114,14 @@ class Inbox:
         self.wake()
 
     def receive(self, timeout_s: float | None) -> Message | PeerLost | None:
-        wait_ms = -1 if timeout_s is None else int(min(max(timeout_s * 1000 + 0.999, 0), _MAX_WAIT_MS))
+        deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
         with self._lock:
             if self._closed:
                 raise MeshClosed("the links are closed")
             if self._due is not None:
                 self._acknowledge(*self._due)
                 self._due = None
-            while (item := self._backlog.popleft() if self._backlog else self._next(wait_ms)) is not None:
+            while (item := self._backlog.popleft() if self._backlog else self._next(deadline)) is not None:
                 if isinstance(item, _Source):
                     found = self._open_record(item)
                 elif isinstance(item, PeerLost):
@@ -164,55 +163,33 @@ class Inbox:
             source.acknowledged = position
             self._due = (source.rank, position)
 
-    def _next(self, wait_ms: int) -> _Arrival | None:
-        if self._turns:
-            return self._turns.popleft()
-        started = time.monotonic()
-        left_ms = wait_ms
-        while True:
-            if self._epoll is None:
-                if (item := self._read_socket(left_ms)) is None:
-                    return None
-            else:
-                item = self._poll(self._epoll, left_ms)
-            if item is not None:
+    def _next(self, deadline: float) -> _Arrival | None:
+        """The rings and the socket take turns, so that neither can starve the other."""
+        while not self._turns:
+            events = self._poller.wait(0 if self._socket_stirred else deadline)
+            if not events and not self._socket_stirred:
+                return None
+            for fd, _ in events:
+                if (source := self._pipes.get(fd)) is not None and source.ring is not None:
+                    self._turns += [source] * source.ring.take_count()
+                else:
+                    self._socket_stirred = True
+            if self._socket_stirred and (item := self._read_socket()) is not None:
                 if item[0][wire.KIND_OFFSET] != wire.HELLO:
                     return item
                 self._admit(item[0])
-            elif self._turns:
-                return self._turns.popleft()
-            elif left_ms == 0:
-                return None
-            if wait_ms > 0:
-                left_ms = max(wait_ms - int((time.monotonic() - started) * 1000), 0)
+        return self._turns.popleft()
 
-    def _poll(self, epoll: "select.epoll", wait_ms: int) -> tuple[bytes, memoryview | None] | None:
-        """Counts what has come to the rings, and reads the socket if it has something."""
-        wait_s = 0 if self._socket_stirred or self._turns else None if wait_ms < 0 else wait_ms / 1000
-        for fd, _ in epoll.poll(wait_s, len(self._pipes) + 1):
-            if (source := self._pipes.get(fd)) is not None and source.ring is not None:
-                self._turns += [source] * source.ring.take_count()
-            else:
-                self._socket_stirred = True
-        if self._socket_stirred:
-            if cast(int, self._socket.get(_EVENTS)) & _POLLIN:
-                return self._read_socket(0)
-            self._socket_stirred = False
-        return None
-
-    def _read_socket(self, wait_ms: int) -> tuple[bytes, memoryview | None] | None:
+    def _read_socket(self) -> tuple[bytes, memoryview | None] | None:
         socket = self._socket
-        if wait_ms != self._wait_ms:
-            socket.set(_RCVTIMEO, wait_ms)
-            self._wait_ms = wait_ms
-        try:
-            while len(frame := socket.recv()) < _BODY:
-                pass
-        except zmq.Again:
-            return None
-        if frame[wire.KIND_OFFSET] == wire.FRAMED and socket.rcvmore:
-            return frame, socket.recv(copy=False).buffer.toreadonly()
-        return frame, None
+        while cast(int, socket.get(_EVENTS)) & _POLLIN:
+            if len(frame := socket.recv()) < _BODY:
+                continue
+            if frame[wire.KIND_OFFSET] == wire.FRAMED and socket.rcvmore:
+                return frame, socket.recv(copy=False).buffer.toreadonly()
+            return frame, None
+        self._socket_stirred = False
+        return None
 
     def _admit(self, hello: bytes) -> None:
         link_id = PREFIX.unpack_from(hello)[0]
@@ -223,11 +200,8 @@ class Inbox:
             return
         self._sources[link_id] = source = _Source(rank, ring)
         if ring is not None:
-            if self._epoll is None:
-                self._epoll = select.epoll()
-                self._epoll.register(self._socket.fileno(), select.EPOLLIN)
             self._pipes[ring.pipe_fd] = source
-            self._epoll.register(ring.pipe_fd, select.EPOLLIN)
+            self._poller.add(ring.pipe_fd)
 
     def _queue_losses(self) -> None:
         """Puts losses behind what has already arrived, which may be the peer's last words."""
@@ -248,8 +222,8 @@ class Inbox:
     def _forget(self, link_id: int) -> None:
         source = self._sources.pop(link_id)
         ring, source.ring = source.ring, None
-        if ring is not None and self._epoll is not None:
-            self._epoll.unregister(ring.pipe_fd)
+        if ring is not None:
+            self._poller.remove(ring.pipe_fd)
             del self._pipes[ring.pipe_fd]
             ring.close()
 
@@ -259,8 +233,7 @@ class Inbox:
         with self._lock, self._bell_lock:
             for link_id in list(self._sources):
                 self._forget(link_id)
-            if self._epoll is not None:
-                self._epoll.close()
+            self._poller.close()
             self._bell.close(0)
             self._socket.close(0)
             self._backlog.clear()
