@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from elaunch.agent.environment import inherited_environment
 from elaunch.agent.output import Console, JobOutput
 from elaunch.agent.processes.keeper import Keeper
+from elaunch.agent.processes.scratch import Scratch
 from elaunch.agent.program import Program
 from elaunch.agent.types import WorkerGroup, WorkerSpec
 from elaunch.errors import ConfigError
@@ -19,6 +20,7 @@ class Host:
     group: WorkerGroup
     console: Console
     output: JobOutput
+    scratch: Scratch
     keeper: Keeper
     program: Program
     environment: dict[str, str]  # what every worker inherits
@@ -32,18 +34,20 @@ class Host:
         group: WorkerGroup,
         console: Console,
         output: JobOutput,
+        scratch: Scratch,
         keeper: Keeper,
         grace_s: float,
         signals: str,
     ) -> "Host":
         spec = group.spec
         assert spec.entrypoint
-        program = Program.of(spec.entrypoint, spec.args, keeper.folder)
+        program = Program.of(spec.entrypoint, spec.args, scratch)
         environment = inherited_environment() | {
             "TORCHELASTIC_SIGNALS_TO_HANDLE": signals,
             EXIT_TIMEOUT_VARIABLE: str(max(grace_s, 1)),
         }
-        return cls(group, console, output, keeper, program, environment, _devices(spec), _cpus(spec), grace_s)
+        devices, cpus = _devices(spec), _cpus(spec)
+        return cls(group, console, output, scratch, keeper, program, environment, devices, cpus, grace_s)
 
 
 def _devices(spec: WorkerSpec) -> list[dict[str, str]]:

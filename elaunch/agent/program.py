@@ -12,6 +12,7 @@ from types import FunctionType
 from typing import Any
 
 import elaunch.worker
+from elaunch.agent.processes.scratch import Scratch
 from elaunch.errors import ConfigError
 
 BOOTSTRAP = os.path.join(os.path.dirname(elaunch.worker.__file__), "bootstrap.py")
@@ -37,6 +38,10 @@ class PickledCall:
                 "Make locks, sockets and open files inside the function, and share queues through a Manager."
             ) from None
         return cls(name, pickle.dumps(([os.path.abspath(folder) for folder in sys.path], sys.argv)) + call)
+
+    def save(self, path: str) -> None:
+        with open(path, "wb") as file:
+            file.write(self.data)
 
     def __call__(self) -> None:
         raise TypeError("only a worker can run a pickled call")
@@ -71,12 +76,11 @@ class Program:
     returns_value: bool = False
 
     @classmethod
-    def of(cls, entrypoint: Callable[..., Any] | str, args: Sequence[Any], folder: str) -> "Program":
+    def of(cls, entrypoint: Callable[..., Any] | str, args: Sequence[Any], scratch: Scratch) -> "Program":
         if callable(entrypoint):
             call = entrypoint if isinstance(entrypoint, PickledCall) else PickledCall.of(entrypoint, args)
-            with open(os.path.join(folder, "call"), "wb") as file:
-                file.write(call.data)
-            return cls((sys.executable, "-u"), (_CALL_SCRIPT, file.name), returns_value=True)
+            path = scratch.keep("call", call.save)
+            return cls((sys.executable, "-u"), (_CALL_SCRIPT, path), returns_value=True)
         command = (os.fspath(entrypoint), *map(str, args))
         _check_executable(command[0])
         split = 2 if command[1:2] == ("-u",) else 1

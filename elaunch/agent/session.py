@@ -192,11 +192,11 @@ class Session:
     def _make_context(self, start: StartRound) -> ProcessContext:
         host, job, job_id = self.host, start.job, self.settings.job_id
         ranks = [worker.global_rank for worker in host.group.workers]
+        paths = host.scratch.open_round(f"{run_name(job)}-{job.round}", len(ranks))
         output = host.output.open_round(job_id, run_name(job), job.round, self.spec.role, ranks)
         workers = []
         for local_rank, variables in enumerate(worker_variables(host.group, start, self.site, job_id)):
-            path = os.path.join(host.keeper.folder, f"{run_name(job)}-{job.round}", str(local_rank))
-            _make_folder(path)
+            path = paths[local_rank]
             errors = os.path.join(output.rank_folder(local_rank) or path, "error.json")
             variables |= host.device_variables[local_rank] | {
                 folder.VARIABLE: path,
@@ -241,13 +241,6 @@ class Session:
         context, self._open_context = self._open_context, None
         assert context
         await context.close()
-
-
-def _make_folder(path: str) -> None:
-    try:
-        os.makedirs(path, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"cannot make {path} ({error.strerror}). Make room there, or set TMPDIR.") from None
 
 
 def _ask_to_exit(context: ProcessContext, workers: list[WorkerProcess], signum: int) -> None:

@@ -222,6 +222,28 @@ def test_a_log_folder_that_fills_up_is_reported_once_and_harms_nothing(lab):
     assert agent.stderr.count("No space left") == 1
 
 
+def test_a_function_and_its_metrics_survive_a_restart_after_tmpdir_was_wiped(lab):
+    program = """
+        import os, shutil, sys
+        from elaunch import LaunchConfig, elastic_launch, metrics
+
+        def work():
+            if os.environ["ELAUNCH_ROUND"] == "0":
+                shutil.rmtree("tmp")
+                os._exit(1)
+            metrics.put_metric("loss", 2, "train")
+            return oct(os.stat(os.environ["ELAUNCH_WORKER_DIR"] + "/../..").st_mode)
+
+        metrics.configure(metrics.ConsoleMetricHandler(), "train")
+        print(elastic_launch(LaunchConfig(1, 1, 1, max_restarts=1), work)(), file=sys.stderr)
+    """
+    (lab.folder / "tmp").mkdir()
+    caller = lab.spawn(sys.executable, lab.script(program, prelude=""), env={"TMPDIR": f"{lab.folder}/tmp"})
+    assert caller.wait() == 0
+    assert "{0: '0o40700'}" in caller.stderr and "loss=2 (rank 0)" in caller.stdout
+    assert not list((lab.folder / "tmp").iterdir())
+
+
 def test_a_temporary_folder_that_becomes_unusable_is_one_message(lab):
     (lab.folder / "tmp").mkdir()
     command = "rm -r tmp; touch tmp; exit 1"

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import itertools
 import marshal
 import os
@@ -10,13 +9,11 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from elaunch.agent.processes import keeper_main
-from elaunch.errors import ConfigError
 from elaunch.rendezvous.threads import in_thread, within
 
 _REMEMBERED_EXITS = 4096
@@ -27,10 +24,13 @@ class SpawnError(Exception):
 
 
 class Keeper:
-    """`owns_process`: the agent is all that this process does, so its orphans are ours to end and to reap."""
+    """It removes `folder` at its end, whatever becomes of the agent.
 
-    def __init__(self, say: Callable[[str], None], owns_process: bool) -> None:
-        self._say = say
+    `owns_process`: the agent is all that this process does, so its orphans are ours to end and to reap.
+    """
+
+    def __init__(self, say: Callable[[str], None], folder: str, owns_process: bool) -> None:
+        self._say, self.folder = say, folder
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count()
         self._replies: dict[int, asyncio.Future[Any]] = {}
@@ -42,15 +42,6 @@ class Keeper:
             self._bystanders = set(keeper_main.children(os.getpid()))  # from before a shell's `exec elaunch`
             keeper_main.become_subreaper()
             self._loop.add_signal_handler(signal.SIGCHLD, self._reap_orphans)
-        try:
-            self.folder = tempfile.mkdtemp(prefix="elaunch-")  # the keeper removes it, whatever becomes of us
-        except OSError as error:
-            raise ConfigError(
-                f"cannot make a temporary folder ({error}). Set TMPDIR to a writable one."
-            ) from None
-        self._folder_lock = os.open(self.folder, os.O_RDONLY)
-        with contextlib.suppress(OSError):  # systemd's cleaner passes over a locked folder, however old
-            fcntl.flock(self._folder_lock, fcntl.LOCK_SH)
         self._start()
 
     async def spawn(
@@ -109,8 +100,6 @@ class Keeper:
             self._disconnect()
             with contextlib.suppress(ChildProcessError, TimeoutError):
                 await within(in_thread(lambda: os.waitpid(self._pid, 0)), keeper_main.KILL_TIMEOUT_S + 2)
-        os.close(self._folder_lock)
-        shutil.rmtree(self.folder, ignore_errors=True)
 
     def _start(self) -> socket.socket:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

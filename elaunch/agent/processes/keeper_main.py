@@ -229,6 +229,8 @@ def _become(request: "dict[str, Any]", fds: list[int], keeper: int) -> None:
 
 
 def _remove_tree(path: str) -> None:
+    if os.path.islink(path):  # a cleaner removed ours, and this is someone else's
+        return
     for parent, _, files in os.walk(path, topdown=False):
         try:
             for name in files:

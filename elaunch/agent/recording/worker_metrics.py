@@ -28,7 +28,13 @@ class WorkerMetrics(Companion):
         self._warned = False
 
     async def open(self) -> None:
-        path = os.path.join(self.session.host.keeper.folder, relay.PIPE_NAME)
+        self.session.host.scratch.keep(relay.PIPE_NAME, self._open_pipe)
+
+    async def close(self, finished: Finished | None) -> None:
+        self._close_pipe()
+
+    def _open_pipe(self, path: str) -> None:
+        self._close_pipe()
         try:
             with suppress(FileExistsError):  # from this agent's previous session
                 os.mkfifo(path, 0o600)
@@ -40,7 +46,7 @@ class WorkerMetrics(Companion):
             fcntl.fcntl(self._fd, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         self._loop.add_reader(self._fd, self._take_some, self._fd)
 
-    async def close(self, finished: Finished | None) -> None:
+    def _close_pipe(self) -> None:
         if self._fd is None:
             return
         self._loop.remove_reader(self._fd)
@@ -48,6 +54,7 @@ class WorkerMetrics(Companion):
             self._pause.cancel()
         self._deliver(self._fd, PIPE_BYTES)
         os.close(self._fd)
+        self._fd = None
 
     def _take_some(self, fd: int) -> None:
         """Pauses after each read, so that a flood fills the pipe and not the agent's loop."""
