@@ -4,6 +4,7 @@ import hmac
 import os
 
 from elaunch.errors import ConfigError
+from elaunch.files import read_text
 
 __all__: list[str] = []
 
@@ -20,18 +21,10 @@ def load_secret(token_file: str | None = None) -> bytes | None:
 
 
 def read_secret_file(path: str, what: str) -> str:
-    try:
-        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
-            text = file.read(MAX_SECRET_LENGTH + 1)
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(
-            f"cannot read the {what} file {path} ({error}). Give a readable UTF-8 text file."
-        ) from None
-    if not text.strip() or len(text) > MAX_SECRET_LENGTH:
-        raise ConfigError(
-            f"the {what} file {path} is empty or too long. Put up to {MAX_SECRET_LENGTH} characters in it."
-        )
-    return text.strip()
+    secret = read_text(path, f"{what} file", MAX_SECRET_LENGTH).strip()
+    if not secret:
+        raise ConfigError(f"the {what} file {path} is empty. Put the {what} in it.")
+    return secret
 
 
 def derive_key(secret: bytes, *purpose: object) -> bytes:

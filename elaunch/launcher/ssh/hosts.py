@@ -1,12 +1,12 @@
 """The hosts of --hosts and of a host file, in the forms of Open MPI, MPICH and DeepSpeed."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from elaunch.errors import ConfigError
 from elaunch.etcd.endpoints import is_address
+from elaunch.files import read_text
 from elaunch.launcher.config import MAX_NODES
 from elaunch.launcher.hostlist import expand_hosts, split_hosts
 
@@ -32,18 +32,7 @@ def parse_hosts(text: str) -> list[Host]:
 
 
 def read_hostfile(path: str) -> list[Host]:
-    try:
-        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_CHARACTERS + 1)
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(
-            f"cannot read the host file {path} ({error}). Give a readable UTF-8 text file."
-        ) from None
-    if len(text) > MAX_FILE_CHARACTERS:
-        raise ConfigError(
-            f"the host file {path} is too long. Keep it under {MAX_FILE_CHARACTERS} characters."
-        )
-    lines = enumerate(text.splitlines(), 1)
+    lines = enumerate(read_text(path, "host file", MAX_FILE_CHARACTERS).splitlines(), 1)
     return _merged((host for n, line in lines for host in _hosts_of_line(line, f"line {n} of {path}")), path)
 
 
