@@ -50,9 +50,8 @@ class LaunchConfig(Supervision):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.logs_specs = own_logs_specs(
-            self.logs_specs
-        )  # here, or the agent would import torch to unpickle it
+        # Here, or the agent would import torch to unpickle it.
+        self.logs_specs = own_logs_specs(self.logs_specs)
 
 
 def make_agent(

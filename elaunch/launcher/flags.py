@@ -6,6 +6,7 @@ import click
 
 from elaunch.agent.local import START_METHODS
 from elaunch.agent.options import DEFAULT_SIGNALS, WARM_MODES
+from elaunch.launcher.translate import DEFAULT_MASTER_ADDR, DEFAULT_MASTER_PORT
 
 NUMA_MODES = ("node", "socket", "exclusive", "core-complex")
 
@@ -50,11 +51,16 @@ RENDEZVOUS = [
     flag("rdzv-endpoint", "HOST:PORT", "The coordinator. For etcd, one or more members with commas between."),
     flag("rdzv-id", "ID", "The job's name, the same on every node."),
     flag("rdzv-conf", "K=V,...", "Time-outs, the lease and TLS, such as join_timeout=900,lease_ttl=10."),
-    flag("master-addr", "HOST", "The coordinator's host when there is no endpoint.", default="127.0.0.1"),
+    flag(
+        "master-addr",
+        "HOST",
+        "The coordinator's host when there is no endpoint.",
+        default=DEFAULT_MASTER_ADDR,
+    ),
     flag(
         "master-port",
         "PORT",
-        "The coordinator's port when there is no endpoint.  [default: 29500]",
+        f"The coordinator's port when there is no endpoint.  [default: {DEFAULT_MASTER_PORT}]",
         type=click.IntRange(0, 65535),
     ),
     flag("token-file", "FILE", "Holds the job's secret. ELAUNCH_TOKEN does the same."),

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from elaunch.errors import ConfigError
 from elaunch.launcher.hostlist import expand_hosts, split_hosts
-from elaunch.launcher.translate import Flags, parse_nodes
+from elaunch.launcher.translate import Flags, embedded_without_endpoint, parse_nodes
 from elaunch.rendezvous.conf import parse_pairs
 
 # Below the ports that agents claim, and below the kernel's ephemeral ones.
@@ -18,7 +18,7 @@ _SCONTROL_TIMEOUT_S = 30
 
 
 def step_flags(flags: Flags, given: Collection[str], env: Mapping[str, str] = os.environ) -> Flags:
-    """Values for the flags that are not among those `given`. None for a launch that srun did not spread."""
+    """Values for the flags that are not among those `given`. Empty for a launch that srun did not spread."""
     if flags["standalone"] or not _is_task(env):
         return {}
     job, step, task, tasks, nodes = (
@@ -36,8 +36,7 @@ def step_flags(flags: Flags, given: Collection[str], env: Mapping[str, str] = os
     implied: Flags = {"nnodes": str(tasks), "rdzv_id": f"slurm-{job}.{step}"}
     if max_nodes == tasks:
         implied["node_rank"] = task
-    embedded = flags["rdzv_backend"].strip().lower() in ("static", "c10d")
-    if embedded and max_nodes > 1 and not flags["rdzv_endpoint"]:
+    if max_nodes > 1 and embedded_without_endpoint(flags):
         # Steps of one job, and jobs with neighbouring ids, may share a node.
         implied |= {"rdzv_backend": "static", "master_port": PORTS[(job * 101 + step) % len(PORTS)]}
         if "master_addr" not in given:

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from elaunch.agent import DefaultLogsSpecs, Std
 from elaunch.agent.options import split_list
@@ -14,9 +14,12 @@ from elaunch.launcher.config import LaunchConfig
 from elaunch.rendezvous.conf import parse_pairs
 from elaunch.rendezvous.plan import BACKENDS
 
+if TYPE_CHECKING:
+    from elaunch.agent.numa import NumaOptions
+
 Flags = dict[str, Any]
 
-DEFAULT_MASTER_PORT = 29500
+DEFAULT_MASTER_ADDR, DEFAULT_MASTER_PORT = "127.0.0.1", 29500
 
 _SAME_NAME = (
     *("role", "max_restarts", "monitor_interval", "start_method", "local_addr", "event_log_handler"),
@@ -91,6 +94,10 @@ def rendezvous_of(flags: Flags) -> tuple[str, str, str, dict[str, Any]]:
     return backend, endpoint, flags["rdzv_id"] or "", conf
 
 
+def embedded_without_endpoint(flags: Flags) -> bool:
+    return flags["rdzv_backend"].strip().lower() in ("static", "c10d") and not flags["rdzv_endpoint"]
+
+
 def parse_nodes(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[:-]\s*(\d{1,9})\s*)?", text)
     if not match:
@@ -112,7 +119,7 @@ def _workers(text: str) -> int:
     return count_workers(text)
 
 
-def _numa(mode: str | None) -> Any:
+def _numa(mode: str | None) -> "NumaOptions | None":
     if mode is None:
         return None
     from elaunch.agent.numa import AffinityMode, NumaOptions

@@ -10,7 +10,9 @@ from rich.text import Text
 
 from elaunch.agent.types import describe_exit
 from elaunch.agent.watch.notices import printable
+from elaunch.launcher.ctl.printing import abridged
 from elaunch.launcher.ctl.status import Document
+from elaunch.launcher.report.wording import count, duration
 
 DETAIL_LINES = 8
 
@@ -54,8 +56,7 @@ def status_view(status: Document) -> RenderableType:
     if failure:
         parts += ["", _text(_failure_text(failure))]
     if problems := status["problems"]:
-        more = [f"and {len(problems) - 3} more nodes"] * (len(problems) > 3)
-        parts += ["", _text("\n".join(problems[:3] + more), "yellow")]
+        parts += ["", _text("\n".join(abridged(problems)), "yellow")]
     return Group(*parts)
 
 
@@ -79,11 +80,10 @@ def _headline(status: Document) -> str:
         return f"{job} {verdict['outcome']} in round {status['round']} with status {verdict['status']}{why}"
     wanted = str(low) if low == high else f"{low} to {high}"
     if status["nodes"]:
-        size = f"{_count(status['world_size'], 'worker')} on {_count(len(status['nodes']), 'node')}"
-        text: str = f"{job}: round {status['round']} {status['phase']}, {size}" + f" (of {wanted})" * (
-            low != high
-        )
-        text += f", {_count(len(status['spares']), 'spare')}" * bool(status["spares"])
+        size = f"{count(status['world_size'], 'worker')} on {count(len(status['nodes']), 'node')}"
+        text = f"{job}: round {status['round']} {status['phase']}, {size}"
+        text += f" (of {wanted})" * bool(low != high)
+        text += f", {count(len(status['spares']), 'spare')}" * bool(status["spares"])
     else:
         text = f"{job}: forming a round, with {len(status['spares'])} of {wanted} nodes"
     if status["restarts_left"] is not None:
@@ -109,31 +109,21 @@ def _node_row(node: Document, ranks: str) -> list[str]:
 
 def _worker_row(worker: Document) -> list[str]:
     cpu, memory, age_s = worker["cpu_percent"], worker["memory_bytes"], worker["progress_age_s"]
-    progress = "none yet" if age_s is None else f"{_duration(age_s)} ago"
+    progress = "none yet" if age_s is None else f"{duration(age_s)} ago"
     return [
         str(worker["rank"]),
         worker["node"],
         str(worker["pid"] or "-"),
         worker["state"] if worker["exitcode"] is None else describe_exit(worker["exitcode"]),
         "-" if cpu is None else f"{cpu:.0f}%",
-        "-"
-        if memory is None
-        else f"{memory / 2**30:.1f} GiB"
-        if memory >= 2**30
-        else f"{memory / 2**20:.0f} MiB",
+        "-" if memory is None else _memory(memory),
         "-" if worker["step"] is None else str(worker["step"]),
         progress + (f", in {worker['section']}" if worker["section"] else ""),
     ]
 
 
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+def _memory(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.0f} MiB"
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:

@@ -14,7 +14,7 @@ from elaunch.agent.control.address import VERB, local_addresses, peer_uid
 from elaunch.agent.control.records import read_records
 from elaunch.errors import ConfigError
 from elaunch.etcd.endpoints import Endpoint
-from elaunch.launcher.translate import Flags, rendezvous_of
+from elaunch.launcher.translate import DEFAULT_MASTER_ADDR, Flags, embedded_without_endpoint, rendezvous_of
 from elaunch.rendezvous import RendezvousParameters
 from elaunch.rendezvous.coordinators.contract import Unreachable
 from elaunch.rendezvous.peers import SERVICE, PeerError, Peers
@@ -232,19 +232,16 @@ def _no_single_job(
 def _plan(flags: Flags) -> Plan | None:
     """None unless the flags say where a coordinator is."""
     backend, endpoint, job_id, conf = rendezvous_of(flags)
-    located = (
-        flags["rdzv_endpoint"] or flags["master_port"] is not None or flags["master_addr"] != "127.0.0.1"
-    )
-    if not located and backend in ("static", "c10d"):
+    no_master = (flags["master_addr"], flags["master_port"]) == (DEFAULT_MASTER_ADDR, None)
+    if no_master and embedded_without_endpoint(flags):
         return None
     if backend not in BACKENDS:
         raise ConfigError(
             f"elaunchctl cannot find a job through the back end {backend}. "
             "Run it on one of the job's nodes, without --rdzv-backend and --rdzv-endpoint."
         )
-    params = RendezvousParameters(
-        backend, endpoint, job_id, 1, 2
-    )  # a size of 1 would mean a private coordinator
+    # A size of 1 would mean a private coordinator.
+    params = RendezvousParameters(backend, endpoint, job_id, 1, 2)
     params.config = conf | {"is_host": "false"}
     params.config.pop("rank", None)
     return make_plan(params)

@@ -10,7 +10,7 @@ from elaunch.auth import TOKEN_VARIABLE, load_secret
 from elaunch.errors import ConfigError
 from elaunch.etcd.endpoints import is_loopback
 from elaunch.launcher.ssh.hosts import Host, parse_hosts, read_hostfile
-from elaunch.launcher.translate import Flags, parse_nodes
+from elaunch.launcher.translate import Flags, embedded_without_endpoint, parse_nodes
 from elaunch.rendezvous import RendezvousParameters
 from elaunch.rendezvous.conf import Conf
 from elaunch.rendezvous.plan import PASSWORD_VARIABLE
@@ -35,9 +35,7 @@ class Orders:
             )
         self.hosts = hosts[:max_nodes]
         self.grace_s = shutdown_timeout_s(flags["shutdown_timeout"])
-        self.coordinator_on_first_host = (
-            flags["rdzv_backend"].strip().lower() in ("static", "c10d") and not flags["rdzv_endpoint"]
-        )
+        self.coordinator_on_first_host = embedded_without_endpoint(flags)
         ports = Conf(RendezvousParameters("", "", "", 1, 1, ports=flags["ports"])).ports()
         self.preparation = {"folder": os.getcwd(), "ports": [ports.start, ports.stop]}
         secret = load_secret(flags["token_file"])
