@@ -6,6 +6,7 @@ import sys
 from typing import NoReturn
 
 import click
+from click.core import ParameterSource
 
 from elaunch.agent import SignalException
 from elaunch.agent.local import FLUSH_TIMEOUT_S
@@ -21,10 +22,7 @@ def run_command(command: click.Command, name: str) -> NoReturn:
     try:
         sys.exit(command.main(prog_name=name, standalone_mode=False))
     except click.UsageError as error:
-        message, status = (
-            f"{error.format_message().removesuffix('.')}. See {name} --help.".replace("?.", "?"),
-            BAD_USAGE,
-        )
+        message, status = _explain(error, name), BAD_USAGE
     except ConfigError as error:
         message, status = str(error), BAD_USAGE
     except RendezvousError as error:
@@ -34,6 +32,18 @@ def run_command(command: click.Command, name: str) -> NoReturn:
     except (click.Abort, KeyboardInterrupt):
         sys.exit(128 + signal.SIGINT)
     console = Console()  # which gives up on a stalled terminal
-    console.say(message)
+    console.stderr.announce(f"{name}: {message}\n".encode(errors="backslashreplace"))
     console.close(FLUSH_TIMEOUT_S)
     sys.exit(status)
+
+
+def _explain(error: click.UsageError, name: str) -> str:
+    text, context = error.format_message(), error.ctx
+    if not text.endswith((".", "?", "?)")):
+        text += "."
+    param = error.param if isinstance(error, click.BadParameter) else None
+    if context and param and context.get_parameter_source(param.name or "") is ParameterSource.ENVIRONMENT:
+        text += f" It comes from {param.envvar}."
+    if context and isinstance(context.command, click.Group) and isinstance(error, click.NoSuchOption):
+        text += " A command's flags go after its name."
+    return f"{text} See {context.command_path if context else name} --help."

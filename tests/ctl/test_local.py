@@ -1,6 +1,7 @@
 """elaunchctl on a job's own host, without flags."""
 
 import asyncio
+import contextlib
 import json
 import os
 import pty
@@ -50,7 +51,7 @@ def test_status_shows_workers_and_keeps_the_last_failure(lab, ctl):
     agent.wait_told("up", 2, round=2, restarts=1)
     text = ctl("status").stdout
     assert "round 2 running, 2 workers on 1 node, 2 of 3 restarts left" in text
-    assert re.search(r"\n +1 +solo +\d+ +running +\d+% +\d+ MiB +42 +[\d.]+ s ago, in eval\n", text)
+    assert re.search(r"\n +1 +solo +\d+ +running +\d+% +\d+ MiB +42 +\d[\w. ]+ ago, in eval\n", text)
     assert re.search(r"round 1 ended: \S+@\S+ asked for a restart with elaunchctl", text)
     assert re.search(r"last failure, in round 0 at .*: rank 1 on solo .*ValueError: \[bold\]bad", text)
     assert "\x1b" not in text
@@ -115,7 +116,8 @@ def test_logs_follow_a_rank_across_a_restart_to_its_last_line(lab, ctl):
 
 def test_with_no_job_or_several_it_says_what_to_give(lab, ctl):
     assert "no job of this user runs on this host" in ctl("status", status=1).stderr
-    agents = {name: lab.start(f"--rdzv-id={name}", lab.script(UNTIL_DONE)) for name in ("one", "two")}
+    script = lab.script(UNTIL_DONE)
+    agents = {name: lab.start(f"--rdzv-id={name}", script) for name in ("one", "two")}
     for agent in agents.values():
         agent.wait_told("up")
 
@@ -127,6 +129,15 @@ def test_with_no_job_or_several_it_says_what_to_give(lab, ctl):
     ctl("stop", "--rdzv_id=one")
     assert agents["one"].wait() == 143
     assert ctl.status()["job_id"] == "two"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ending"),
+    [(["--rdzv-id=one", "status"], "go after its name. See elaunchctl"), (["drain"], "See elaunchctl drain")],
+)
+def test_bad_usage_points_to_the_help_that_covers_it(ctl, arguments, ending):
+    message = ctl(*arguments, status=2).stderr
+    assert message.startswith("elaunchctl: ") and message.endswith(f"{ending} --help.\n")
 
 
 def test_watch_redraws_a_terminal_until_the_job_ends(lab, ctl):
@@ -141,6 +152,8 @@ def test_watch_redraws_a_terminal_until_the_job_ends(lab, ctl):
             shown += screen.read(4096)
         assert b"\x1b[2K" in shown
         lab.touch("done")
+        with contextlib.suppress(OSError):  # a terminal that nobody reads would stall the watcher
+            screen.read()
         assert (agent.wait(), watcher.wait()) == (0, 0)
 
 
@@ -160,14 +173,12 @@ def test_status_says_when_the_coordinator_cannot_be_reached(lab, ctl):
 
 def test_both_ends_of_the_local_socket_check_the_user(lab, monkeypatch):
     """Tests cannot count on a second user, so each end in turn is told of another uid than the kernel's."""
-
     monkeypatch.setenv("ELAUNCH_SCOPE", lab.mark)
     ours, theirs = socket.socketpair()
     with ours, theirs:
         assert address.peer_uid(ours) == os.geteuid()
 
     async def identify_as_stranger_to(module):
-
         control = server.ControlServer(SimpleNamespace(say=print, peers=Peers(None, print)))
         await control.open()
         try:

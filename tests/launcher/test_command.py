@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from elaunch.auth import load_secret
+from elaunch.errors import ConfigError
 from elaunch.launcher.cli import command
 from elaunch.launcher.translate import config_of
 
@@ -230,6 +232,11 @@ def test_bad_input_gets_one_line_and_starts_no_worker(lab, arguments, words):
     assert agent.stdout == ""
 
 
+def test_a_bad_value_from_the_environment_names_its_variable(lab):
+    agent = lab.run("script.py", env={"PET_MAX_RESTARTS": "many"}, status=2)
+    assert agent.stderr.endswith(" It comes from PET_MAX_RESTARTS. See elaunch --help.\n")
+
+
 def test_a_port_that_another_program_holds(lab):
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         agent = lab.start(
@@ -252,7 +259,11 @@ def test_a_program_that_cannot_be_executed_spends_no_restart(lab):
 
 @pytest.mark.parametrize("saved", [b"s3cret", b"s3cret\n", b"\xef\xbb\xbf s3cret \r\n\r\n"])
 def test_token_files_as_people_save_them(tmp_path, saved):
-    from elaunch.auth import load_secret
-
     (tmp_path / "token").write_bytes(saved)
     assert load_secret(str(tmp_path / "token")) == b"s3cret"
+
+
+@pytest.mark.parametrize(("path", "words"), [("/dev/null", "is empty"), ("/dev/zero", "is too long")])
+def test_a_token_file_that_holds_no_token_is_refused(path, words):
+    with pytest.raises(ConfigError, match=words):
+        load_secret(path)
