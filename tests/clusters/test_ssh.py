@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import socket
@@ -51,7 +52,8 @@ def test_a_hostfile_runs_one_job_with_exact_arguments_and_a_hidden_secret(lab):
     assert [line["env"] for line in told] == [["INFO", "a b", None, None, node] for node in "001"]
     assert all((line["args"], line["total"], line["cwd"]) == (arguments, 6, str(lab.folder)) for line in told)
     for process in lab.survivors():
-        assert "hidden-secret" not in " ".join(process.cmdline())
+        with contextlib.suppress(psutil.NoSuchProcess):  # helpers come and go
+            assert "hidden-secret" not in " ".join(process.cmdline())
     assert "hidden-secret" not in ssh_to(launcher, "a").environ().values()
     lab.touch("done")
     assert launcher.wait() == 0
