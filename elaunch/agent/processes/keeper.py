@@ -83,7 +83,8 @@ class Keeper:
         return future
 
     def signal(self, pids: Iterable[int], signum: int, *, whole_group: bool = True) -> None:
-        self._send("signal", 0, list(pids), int(signum), whole_group)
+        if self._socket:  # without a keeper there is nobody to signal, and no reason to start one
+            self._send("signal", 0, list(pids), int(signum), whole_group)
 
     async def sweep(self, groups: Iterable[int] = (), patience_s: float = 0) -> None:
         """Kills every process that is not spared, after giving these process groups time to end by themselves."""

@@ -89,7 +89,8 @@ class Keeper:
         self._woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._spared: set[int] = set()
         self._stuck: set[int] = set()
-        self._sweep: tuple[int, set[int], float] | None = None  # request, groups to wait for, until when
+        self._sweep: tuple[set[int], float] | None = None  # the groups to wait for, and until when
+        self._sweep_requests: list[int] = []
         os.set_inheritable(AGENT_FD, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -102,9 +103,11 @@ class Keeper:
             self._reap()
             if AGENT_FD in ready and not self._take_request():
                 return
-            if self._sweep and (left := self._sweep_once(*self._sweep[1:])) is not None:
-                self._tell("reply", self._sweep[0], left)
+            if self._sweep and (left := self._sweep_once(*self._sweep)) is not None:
                 self._sweep = None
+                while self._sweep_requests:
+                    self._tell("reply", self._sweep_requests.pop(), left)
+                    left = []  # so that each is named once
 
     def kill_all(self) -> None:
         self._spared.clear()
@@ -131,9 +134,8 @@ class Keeper:
         elif verb == "signal":
             self._signal(*arguments)
         elif verb == "sweep":
-            if self._sweep:
-                self._tell("reply", self._sweep[0], [])
-            self._sweep = (number, set(arguments[0]), time.monotonic() + arguments[1])
+            self._sweep = (set(arguments[0]), time.monotonic() + arguments[1])
+            self._sweep_requests.append(number)
         for fd in fds:
             os.close(fd)
         return True
@@ -188,8 +190,13 @@ class Keeper:
         keeper = os.getpid()
         try:
             errors, report = os.pipe()
+        except OSError as error:
+            return str(error)
+        try:
             pid = os.fork()
         except OSError as error:
+            os.close(errors)
+            os.close(report)
             return str(error)
         if pid == 0:
             try:
@@ -197,7 +204,8 @@ class Keeper:
                 _become(request, fds, keeper)
             except BaseException as error:
                 os.write(report, str(getattr(error, "strerror", None) or error).encode())
-            os._exit(127)
+            finally:
+                os._exit(127)
         os.close(report)
         problem = os.read(errors, 4096).decode()
         os.close(errors)

@@ -1,0 +1,37 @@
+import asyncio
+import os
+import signal
+
+import psutil
+
+from elaunch.agent.processes.keeper import Keeper
+
+
+def test_a_sweep_that_is_cut_short_still_waits_until_the_processes_are_gone(tmp_path):
+    async def scenario():
+        keeper, order = Keeper(print, str(tmp_path), owns_process=False), []
+        try:
+            pid = await keeper.spawn(["sleep", "100"], os.environ, [])
+            keeper.exit_of(pid).add_done_callback(lambda _: order.append("exited"))
+
+            async def sweep(patience_s):
+                await keeper.sweep([pid], patience_s)
+                order.append("swept")
+
+            await asyncio.wait_for(asyncio.gather(sweep(100), sweep(0)), 60)
+        finally:
+            await keeper.close()
+        return order
+
+    assert asyncio.run(scenario()) == ["exited", "swept", "swept"]
+
+
+def test_a_signal_after_the_end_starts_no_new_keeper(tmp_path):
+    async def scenario():
+        before = set(psutil.Process().children())
+        keeper = Keeper(print, str(tmp_path), owns_process=False)
+        await keeper.close()
+        keeper.signal([], signal.SIGUSR1)
+        assert set(psutil.Process().children()) <= before
+
+    asyncio.run(scenario())
