@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterable
 from typing import Any
 
-from elaunch.agent.error_file import read_error_file
+from elaunch.agent.error_file import Recorded, read_error_file
 from elaunch.agent.oom import oom_kills
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.types import describe_exit
@@ -30,8 +30,8 @@ _OWN_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, sign
 class Diagnosis:
     """Made when a round starts."""
 
-    def __init__(self, context: ProcessContext, node: Node) -> None:
-        self._context, self._node = context, node
+    def __init__(self, context: ProcessContext, node: Node, *, first_round: bool) -> None:
+        self._context, self._node, self._first_round = context, node, first_round
         self._oom_kills = oom_kills()
         self._declared: dict[int, Failure] = {}
         self.final_failures: dict[int, Failure] = {}  # as reported, since the evidence is removed afterwards
@@ -62,9 +62,9 @@ class Diagnosis:
     def cause_is_unknown(self, announced: str) -> bool:
         """Whether every failure so far, here and in the announced reason, only reports a lost peer."""
         failures = self.failures().values()
-        followers = [failure.follower for failure in failures] + [reports_lost_peer(announced)] * bool(
-            announced
-        )
+        followers = [failure.follower for failure in failures]
+        if announced:
+            followers.append(reports_lost_peer(announced))
         return bool(followers) and all(followers)
 
     def fault_stack(self, worker: WorkerProcess) -> str:
@@ -90,7 +90,9 @@ class Diagnosis:
     def _examine(self, worker: WorkerProcess) -> Failure | None:
         exitcode, told_at = worker.exitcode, self._context.told_at or float("inf")
         if worker.start_error:
-            return self.failure_of(worker, 127, f"could not be started: {worker.start_error}", fatal=True)
+            # In a job that has run, the command is sound, and the node may only be short of memory or pids.
+            summary = f"could not be started: {worker.start_error}"
+            return self.failure_of(worker, 127, summary, fatal=self._first_round)
         if exitcode is None:
             return None
         if unwinding := self._caught_unwinding(worker):
@@ -98,7 +100,7 @@ class Diagnosis:
         if exitcode == 0:
             return self._missing_result(worker) if worker.exited_at < told_at else None
         failed_at, intended, raised, detail = _read_crash(worker, folder.CRASH)
-        if recorded := read_error_file(worker.error_file):
+        if recorded := self._recorded(worker):
             failed_at = min(failed_at or recorded.timestamp, recorded.timestamp)
             if not raised:
                 raised, detail = recorded.summary.partition("\n")[0], recorded.callstack or recorded.summary
@@ -113,7 +115,7 @@ class Diagnosis:
             # Python exits with 1 for a missing module, and with 2, as we do, for a missing script.
             return self.failure_of(worker, 2, raised, fatal=True, warm=False)
         summary = describe_exit(exitcode) + (f": {raised}" if raised else "")
-        if exitcode == -signal.SIGKILL and self._ran_out_of_memory():
+        if exitcode == -signal.SIGKILL and oom_kills() > self._oom_kills:
             summary += ": out of memory, by the OOM-kill count of its cgroup"
         stderr = _last_lines(self._context.output.stderr_tail(worker.local_rank).splitlines())
         fault = self.fault_stack(worker)
@@ -131,6 +133,13 @@ class Diagnosis:
             follower=exitcode == -signal.SIGPIPE
             or (-exitcode not in _OWN_FAULTS and reports_lost_peer(evidence)),
         )
+
+    def _recorded(self, worker: WorkerProcess) -> Recorded | None:
+        """Looking into a log folder that has stalled would stall the agent."""
+        in_log_folder = os.path.dirname(worker.error_file) != worker.folder
+        if in_log_folder and not self._context.output.rank_folder(worker.local_rank):
+            return None
+        return read_error_file(worker.error_file)
 
     def _caught_unwinding(self, worker: WorkerProcess) -> Failure | None:
         """It was asked after the round had failed, so any failure that is no follower ranks before it."""
@@ -154,9 +163,6 @@ class Diagnosis:
             else "exited before its function returned"
         )
         return self.failure_of(worker, 1, summary, fatal=True)
-
-    def _ran_out_of_memory(self) -> bool:
-        return oom_kills() > self._oom_kills
 
 
 def reports_lost_peer(text: str) -> bool:

@@ -177,7 +177,7 @@ class Session:
         assign_ranks(group, start, self.site)
         assigned_at = time.time()
         context = self._open_context = self._make_context(start)
-        diagnosis = Diagnosis(context, self.participant.record)
+        diagnosis = Diagnosis(context, self.participant.record, first_round=start.job.round == 0)
         round = self.round = LocalRound(start, context, diagnosis, sealed_at, assigned_at)
         self._monitor.attach(round)
         await self._starter.start(context)

@@ -13,8 +13,11 @@ def test_two_nodes_on_etcd_resume_ddp_after_a_killed_worker(lab, etcd):
     def output():
         return "".join(agent.stdout for agent in agents)
 
+    victim = wait_until(
+        lambda: re.search(r"rank 3 \(pid (\d+)\)", output()), lambda: f"rank 3 in {agents}", 150
+    )
     wait_until((lab.folder / "checkpoint.pt").exists, lambda: f"a checkpoint from {agents}", 150)
-    os.kill(int(re.search(r"rank 3 \(pid (\d+)\)", output())[1]), signal.SIGKILL)
+    os.kill(int(victim[1]), signal.SIGKILL)
 
     assert [agent.wait(150) for agent in agents] == [0, 0]
     starts = [

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.agents import ELAUNCH, UNTIL_DONE
-from tests.support.waiting import wait_until
+from tests.support.waiting import freeze, wait_until
 
 ESCAPE = """
 import subprocess
@@ -58,6 +59,14 @@ def test_a_killed_keeper_costs_one_restart_and_leaves_nothing(lab):
     assert agent.wait() == 0
 
 
+def test_a_start_that_fails_in_a_later_round_costs_a_restart_and_not_the_job(lab):
+    program = lab.folder / "program"
+    program.write_text("#!/bin/sh\nrm program; exit 1")
+    program.chmod(0o755)
+    agent = lab.run("--max-restarts=2", "--no-python", "./program", status=127)
+    assert re.search(r"round 1 ended: .* could not be started: No such file.*; restarting", agent.stderr)
+
+
 def test_as_pid_1_it_reaps_orphans_that_are_not_its_workers(lab):
     namespaces = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
     outer = lab.spawn(*namespaces, ELAUNCH, lab.script(UNTIL_DONE))
@@ -93,18 +102,13 @@ print("named")
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT])
 def test_a_signal_is_forwarded_once_and_ends_the_agent_even_if_workers_exit_0(lab, signum):
-    agent = lab.start("--nproc-per-node=2", lab.script(COUNT_SIGNALS), preexec_fn=default_signals)
+    agent = lab.start("--nproc-per-node=2", lab.script(COUNT_SIGNALS))
     agent.wait_told("up", 2)
     os.killpg(agent.pid, signum)
     agent.wait_told("signal", 2)
     lab.touch("done")
     assert agent.wait() == 128 + signum
     assert [(told["rank"], told["signum"]) for told in agent.told("signal")] == [(0, signum), (1, signum)]
-
-
-def default_signals():
-    for signum in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):  # a shell's background jobs ignore these
-        signal.signal(signum, signal.SIG_DFL)
 
 
 def test_the_grace_period_ends_in_sigkill(lab):
@@ -129,13 +133,13 @@ def test_the_grace_period_bounds_restarts_too(lab):
 
 def test_a_stopped_worker_does_not_sit_out_the_grace_period(lab):
     agent = lab.start("--shutdown-timeout=500", lab.script(UNTIL_DONE))
-    os.kill(agent.wait_told("up")[0]["pid"], signal.SIGSTOP)
+    freeze(agent.wait_told("up")[0]["pid"])
     agent.signal(signal.SIGTERM)
     assert agent.wait() == 143
 
 
 def test_a_second_ctrl_c_kills_at_once(lab):
-    agent = lab.start("--shutdown-timeout=500", lab.script(COUNT_SIGNALS), preexec_fn=default_signals)
+    agent = lab.start("--shutdown-timeout=500", lab.script(COUNT_SIGNALS))
     agent.wait_told("up")
     agent.signal(signal.SIGINT)
     agent.wait_told("signal")

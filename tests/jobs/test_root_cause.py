@@ -6,12 +6,22 @@ import signal
 
 import pytest
 
+from elaunch import DefaultLogsSpecs, LocalElasticAgent, WorkerSpec
 from elaunch.agent import diagnosis
+from elaunch.agent.output import files
+from elaunch.rendezvous import RendezvousParameters, get_rendezvous_handler
 from tests.support.agents import UNTIL_DONE
 
 
 def last_words(agent):
     return agent.stderr[agent.stderr.rindex("elaunch: root cause") :]
+
+
+def message_of(command, logs=None):
+    """From an agent in this process, which a test can patch."""
+    handler = get_rendezvous_handler(RendezvousParameters("c10d", "", "", 1, 1))
+    spec = WorkerSpec("r", 1, handler, entrypoint="sh", args=("-c", command), max_restarts=0)
+    return LocalElasticAgent(spec, logs).run().failures[0].message
 
 
 def test_every_node_ends_with_the_traceback_and_the_same_status(lab, rendezvous):
@@ -40,10 +50,11 @@ def test_every_node_ends_with_the_traceback_and_the_same_status(lab, rendezvous)
     assert "other workers: rank 2 stopped by elaunch" in agents[0].stderr
 
 
-def test_a_segfault_shows_the_python_stack(lab):
-    agent = lab.run(
-        lab.script("import ctypes\ndef poke():\n    ctypes.string_at(0)\npoke()"), status=128 + signal.SIGSEGV
-    )
+def test_a_segfault_shows_the_python_stack_and_logs_it(lab):
+    script = lab.script("import ctypes\ndef poke():\n    ctypes.string_at(0)\npoke()")
+    agent = lab.run("--log-dir=logs", script, status=128 + signal.SIGSEGV)
+    [log] = lab.folder.rglob("stderr.log")
+    assert "Fatal Python error: Segmentation fault" in log.read_text()
     assert "was killed by SIGSEGV" in last_words(agent)
     assert re.search(r'script.py", line \d+ in poke', last_words(agent))
 
@@ -79,8 +90,12 @@ def test_a_rank_that_is_still_in_its_finally_is_blamed_before_its_followers(lab,
     script = lab.script("""
         if RANK == 0:
             wait_for("cleaning"); raise RuntimeError("Connection closed by peer")
+        class SlowValueError(Exception):
+            def __str__(self):
+                time.sleep(0.15)  # as on a busy node, the traceback takes longer than a silent rank is given
+                return "bad batch"
         try:
-            raise ValueError("bad batch")
+            raise SlowValueError
         finally:
             open("cleaning", "w").close(); wait_for("never")
     """)
@@ -96,29 +111,19 @@ def test_a_crashed_worker_that_cannot_exit_does_not_hang_the_job(lab):
     assert "exited with code 4" in last_words(lab.run("--shutdown-timeout=1", script, status=4))
 
 
-def test_a_segfaults_stack_is_in_the_ranks_log(lab):
-    lab.run("--log-dir=logs", lab.script("import ctypes; ctypes.string_at(0)"), status=139)
-    [log] = lab.folder.rglob("stderr.log")
-    assert "Fatal Python error: Segmentation fault" in log.read_text()
-
-
 def test_sigkill_is_called_out_of_memory_only_on_evidence(lab, monkeypatch):
     assert "memory" not in last_words(lab.run(lab.script("os.kill(os.getpid(), 9)"), status=137))
-
-    from elaunch import LocalElasticAgent, WorkerSpec
-    from elaunch.rendezvous import RendezvousParameters, get_rendezvous_handler
-
     monkeypatch.setattr(diagnosis, "oom_kills", lambda: int((lab.folder / "killed").exists()))
-    handler = get_rendezvous_handler(RendezvousParameters("c10d", "", "", 1, 1))
-    spec = WorkerSpec(
-        "r",
-        1,
-        handler,
-        entrypoint="sh",
-        args=("-c", f"touch {lab.folder}/killed; kill -9 $$"),
-        max_restarts=0,
-    )
-    assert "out of memory" in LocalElasticAgent(spec).run().failures[0].message["message"]
+    assert "out of memory" in message_of(f"touch {lab.folder}/killed; kill -9 $$")["message"]
+
+
+def test_the_error_file_is_left_alone_once_the_log_folder_has_stalled(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_MKDIR_WAIT_S", 60)
+    monkeypatch.setattr(files.LogFolder, "notice_stall", lambda _: (tmp_path / "stalled").exists())
+    fail = """echo '{"message": "recorded"}' > $TORCHELASTIC_ERROR_FILE; exit 3"""
+    logs = DefaultLogsSpecs(tmp_path)
+    assert message_of(fail, logs) == "recorded"
+    assert message_of(f"touch {tmp_path}/stalled; {fail}", logs)["message"].endswith("exited with code 3")
 
 
 def test_torchs_record_file_is_read_and_the_launchers_own_is_written(lab):
