@@ -25,8 +25,7 @@ from elaunch.agent.session import Session
 from elaunch.agent.signals import handling_signals
 from elaunch.agent.types import RunResult, SignalException, WorkerGroup, WorkerSpec, WorkerState, signal_name
 from elaunch.errors import ConfigError
-from elaunch.metrics import dispatch
-from elaunch.metrics.loading import load_event_handler
+from elaunch.metrics import dispatch, events
 from elaunch.rendezvous import RendezvousGracefulExitError, bridge
 from elaunch.rendezvous.builtin import BuiltinRendezvous, error_of
 from elaunch.rendezvous.plan import Plan
@@ -123,8 +122,7 @@ class LocalElasticAgent:
     async def _run(self, console: Console) -> RunResult:
         group = self._worker_group
         spec = group.spec
-        if spec.event_log_handler != "null":
-            load_event_handler(spec.event_log_handler)  # a bad name is found before any worker starts
+        events.prepare(spec.event_log_handler)  # a bad name is found before any worker starts
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(handling_signals(self._signals, self._end_by_signal, self._forward_signal))
             if self._health_check_server:

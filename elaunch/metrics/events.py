@@ -24,6 +24,12 @@ def configure(handler: EventHandler) -> None:
     route_events(handler)
 
 
+def prepare(destination: str) -> None:
+    """Builds the handler that `record` will use for this name. Raises `ConfigError`."""
+    if destination != "null":
+        _named_outbox(destination)
+
+
 def record(event: Event, destination: str = "null") -> None:
     """Publishes an event to the configured handler, and to the one that `destination` names."""
     deliver_event(event, None if destination == "null" else _named_outbox(destination))

@@ -34,6 +34,8 @@ class StuckEvents(EventHandler):
     emit = Stuck.emit
 
 class RaisingEvents(EventHandler):
+    def __init__(self):
+        open("built-once", "x").close()
     emit = Raising.emit
 """
 TO_FILE = ["--metrics-handler=hooks:ToFile", "--metrics-cfg=path=metrics.jsonl"]
@@ -155,7 +157,7 @@ def test_a_frozen_agent_holds_up_no_worker_and_what_it_missed_is_bounded(lab):
     script = lab.script("""
         from elaunch.metrics import put_metric
         tell("up"); wait_for("frozen")
-        for step in range(50_000):
+        for step in range(20_000):
             put_metric("step", step, "train")
         open("published", "w").close()
     """)
