@@ -83,7 +83,7 @@ def test_no_files_unless_needed(monkeypatch, tmp_path, specs):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     rig = Rig(**specs)
     output = asyncio.run(rig.run(HELLO))
-    assert rig.job.folder("job", "run") is output.folder is output.rank_folder(0) is None
+    assert output.folder is output.rank_folder(0) is None
     assert rig.finish() == (b"out 0\n", b"err 0\n")
     assert not list(tmp_path.iterdir())
 
@@ -100,7 +100,8 @@ def test_temporary_folder_is_announced(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("job_id", ["../../up", "/abs", "..", "a b\n\0", "é" * 999])
 def test_any_job_id_makes_one_visible_folder(tmp_path, job_id):
-    folder = Path(JobOutput(Console(), DefaultLogsSpecs(tmp_path)).folder(job_id, "r1"))
+    job = JobOutput(Console(), DefaultLogsSpecs(tmp_path))
+    folder = Path(job.open_round(job_id, "r1", 0, "role", []).folder).parent
     assert list(tmp_path.iterdir()) == [folder]
     assert folder.name.endswith("_r1") and not folder.name.startswith(".")
 
@@ -166,7 +167,6 @@ for limit, data in [(4, b"kept, lost"), (4, b"lost"), (999, b"kept again")]:
 def test_folder_that_becomes_unwritable_gives_one_message(tmp_path):
     rig = Rig(log_dir=tmp_path, tee=1)
     (tmp_path / "job_run").touch()
-    assert rig.job.folder("job", "run") is None
     for round in (0, 1):
         output = asyncio.run(rig.run("print('fine')", round=round))
         assert output.folder is output.rank_folder(0) is None

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -19,6 +18,7 @@ from elaunch.agent.watch.watcher import Watcher
 from elaunch.errors import ConfigError
 from elaunch.etcd.endpoints import Endpoint
 from elaunch.rendezvous.coordinators.contract import Unreachable
+from elaunch.rendezvous.driver import clock
 from elaunch.rendezvous.peers import PeerError
 from elaunch.rendezvous.threads import in_thread
 
@@ -142,8 +142,8 @@ class Verbs:
                 )
             )
         # Under --restart-window, restarts come back as time passes.
-        now_s = round.start.job.clock_s + time.time() - round.sealed_at
-        restarts_left, failed = job.restarts_left(max(job.clock_s, now_s)), self._server.last_failed_end
+        now_s = self._session.participant.run.clock_s(clock())
+        restarts_left, failed = job.restarts_left(now_s), self._server.last_failed_end
         return m.Workers(round.number, restarts_left, workers, failed.round if failed else -1)
 
 

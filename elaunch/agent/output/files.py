@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +18,11 @@ _MKDIR_WAIT_S = 0.5
 _FLUSH_TIMEOUT_S = 30.0
 
 
+def file_name(text: str) -> str:
+    """One path component that is not hidden, whatever the text holds."""
+    return re.sub(r"[^A-Za-z0-9_.-]|^[.-]", "_", text)
+
+
 class LogFolder:
     def __init__(self, path: str, say: Callable[[str], None]) -> None:
         self.path = path
@@ -24,6 +30,10 @@ class LogFolder:
         self._say = say
         self._reported: set[str] = set()
         self._unmade: set[str] = set()
+
+    def run_folder(self, job_id: str, run: str) -> str:
+        """The one that all of the run's nodes share."""
+        return os.path.join(self.path, file_name(f"{job_id[:128]}_{run}"))
 
     def check(self) -> None:
         """Makes the folder, and raises ConfigError unless it can be written to."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import re
+import tempfile
 from collections.abc import Callable, Sequence
 from string import Template
 
@@ -45,19 +45,11 @@ class JobOutput:
             self.logs = LogFolder(_temporary_folder(), console.say)
             console.say(f"logs are in {self.logs.path} (choose the place with --log-dir)")
 
-    def folder(self, job_id: str, run: str) -> str | None:
-        """Makes the run's folder, which all of its nodes share. None if there are no files to be had."""
-        if self.logs is None:
-            return None
-        path = os.path.join(self.logs.path, run_folder_name(job_id, run))
-        self.logs.make([path])
-        return self.logs.if_usable(path)
-
     def open_round(self, job_id: str, run: str, round: int, role: str, ranks: Sequence[int]) -> RoundOutput:
         """Call it in the running loop. `ranks` holds the global rank of each local rank."""
         files = None
         if self.logs is not None:
-            path = os.path.join(self.logs.path, run_folder_name(job_id, run), f"round_{round}")
+            path = os.path.join(self.logs.run_folder(job_id, run), f"round_{round}")
             files = _RoundFiles(self.logs, path, ranks)
         streams = {}
         for local_rank, rank in enumerate(ranks):
@@ -123,7 +115,7 @@ class RoundOutput:
         """For what a dead worker wrote elsewhere, and would have written there without elaunch."""
         if text:
             stream = self._streams[local_rank, Std.ERR]
-            stream.tail()  # which takes in what is still in the pipe
+            stream.catch_up()
             for sink in stream.sinks:
                 if isinstance(sink, LogFile):
                     sink.feed(text.encode())
@@ -169,14 +161,7 @@ class _RoundFiles:
         await self.logs.flush()
 
 
-def run_folder_name(job_id: str, run: str) -> str:
-    """One path component, neither hidden nor too long, whatever the id holds."""
-    return re.sub(r"[^A-Za-z0-9_.-]|^[.-]", "_", f"{job_id[:128]}_{run[:100]}")
-
-
 def _temporary_folder() -> str:
-    import tempfile
-
     try:
         return tempfile.mkdtemp(prefix="elaunch_")
     except OSError as error:

@@ -60,19 +60,20 @@ class Stream:
 
     def tail(self) -> str:
         """The last output, with each progress bar reduced to its final state."""
-        self._catch_up()
+        self.catch_up()
         lines = self._tail.decode(errors="replace").split("\n")
         return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
     def close(self) -> None:
-        self._catch_up()
+        self.catch_up()
         for fd in list(self._fds):
             self._disconnect(fd)
         self._resume()
         while self.sinks:
             self.sinks.pop().close()
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
+        """Takes in what is still in the pipe."""
         for fd in list(self._fds):
             left_bytes = _PIPE_MAX_BYTES
             while left_bytes > 0 and (size := self._read(fd)):

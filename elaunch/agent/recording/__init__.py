@@ -11,7 +11,7 @@ from elaunch.rendezvous.protocol.records import Job, Report
 if TYPE_CHECKING:
     from elaunch.agent.session import Session
 
-__all__ = ["COMPANIONS"]
+__all__ = ["Recording"]
 
 PORT_VARIABLE = "TORCHELASTIC_HEALTH_CHECK_PORT"
 
@@ -55,6 +55,3 @@ class Recording(Companion):
     async def close(self, finished: Finished | None) -> None:
         for part in reversed(self._parts):
             await part.close(finished)
-
-
-COMPANIONS = (Recording,)

@@ -1,7 +1,6 @@
 """One node's files in a run's folder. The disk is touched only on the log folder's thread."""
 
 import os
-import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,7 +8,7 @@ from functools import partial
 
 import msgspec
 
-from elaunch.agent.output.files import LogFolder
+from elaunch.agent.output.files import LogFolder, file_name
 from elaunch.agent.recording import records
 from elaunch.agent.recording.records import Record, Result
 
@@ -21,8 +20,7 @@ class RecordFiles:
 
     def __init__(self, logs: LogFolder, run_folder: str, node: str, node_id: str) -> None:
         self._logs, self._node_id = logs, node_id
-        name = re.sub(r"[^A-Za-z0-9_.-]|^[.-]", "_", node[:100])
-        self._stem = os.path.join(run_folder, records.EVENTS_FOLDER, f"{name}_{node_id}")
+        self._stem = os.path.join(run_folder, records.EVENTS_FOLDER, f"{file_name(node[:100])}_{node_id}")
         self._result_path = os.path.join(run_folder, records.RESULT_FILE)
         self._unwritten = bytearray()  # kept through a full disk, so that the log resumes without a gap
         self._lock = threading.Lock()

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 import elaunch
 from elaunch.agent.companion import Companion, LocalRound
 from elaunch.agent.output.files import LogFolder
-from elaunch.agent.output.job import run_folder_name
 from elaunch.agent.recording import records
 from elaunch.agent.recording.files import RecordFiles
 from elaunch.agent.recording.records import FORMAT_VERSION, Activity, Record
@@ -129,8 +128,7 @@ class Recorder(Companion, EventHandler):
         if self._run:  # the run that this node had joined was replaced
             self._began_at, self._ended_round = time.time(), None
         self._run = run
-        folder = os.path.join(self._logs.path, run_folder_name(job_id, run))
-        self._files = RecordFiles(self._logs, folder, node.name, node.id)
+        self._files = RecordFiles(self._logs, self._logs.run_folder(job_id, run), node.name, node.id)
         self._append(
             records.AgentStarted(
                 FORMAT_VERSION,

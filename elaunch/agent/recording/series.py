@@ -16,6 +16,7 @@ from elaunch.agent.session import run_name
 from elaunch.agent.watch.progress import read_progress
 from elaunch.metrics import MetricData, MetricHandler
 from elaunch.metrics.events import Event, EventHandler
+from elaunch.rendezvous.driver import clock
 from elaunch.rendezvous.protocol.records import Job, Phase, Reason
 
 if TYPE_CHECKING:
@@ -101,9 +102,7 @@ class Series(Collector, MetricHandler, EventHandler):
 
     def _of_job(self, job: Job) -> Iterator[Metric]:
         members = () if job.phase == "forming" else job.members
-        left = job.restarts_left(
-            self._session.participant.run.clock_s(time.clock_gettime(time.CLOCK_BOOTTIME))
-        )
+        left = job.restarts_left(self._session.participant.run.clock_s(clock()))
         yield _by("phase", "phase", "1 for the job's phase.", {p: p == job.phase for p in get_args(Phase)})
         yield _gauge("round", "The latest round's number, or -1 before the first.", job.round)
         yield _gauge("nodes", "Nodes in the round.", len(members))
