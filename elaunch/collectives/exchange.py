@@ -17,6 +17,7 @@ from elaunch.collectives.errors import Cancelled, GroupError, Mismatch, Unavaila
 from elaunch.collectives.health import restart_error
 from elaunch.collectives.progress import Progress, distances
 from elaunch.collectives.records import Hello, Problem, Trace
+from elaunch.store.base import listed
 from elaunch.transport import Mesh, MeshClosed, Message, PeerLost
 
 # A header is the collective's number; while ranks agree, also their call or, after "!", a conflict.
@@ -141,7 +142,7 @@ class Exchange:
                     self._send_owed(peer)
                     missing.remove(peer)
             if missing and time.monotonic() >= self._deadline:
-                who = f"rank{'s' * (len(missing) > 1)} {', '.join(map(str, missing))}"
+                who = f"rank{'s' * (len(missing) > 1)} {listed(missing)}"
                 text = f"{who} did not join within {self._timeout_s:g} s"
                 self.progress.stop(Problem("DeadlineExceeded", text, missing[0]))
             if missing and self._halted():
@@ -179,8 +180,7 @@ class Exchange:
                 progress.stop(Problem("Unavailable", str(progress.losses[peer]), peer))
             if progress.halt is not None and self._halted():
                 deadline = min(deadline, now + _LAST_DATA_S)
-            progress.wake_at(deadline)
-            item = self._mesh.receive(COLLECTIVES_CHANNEL, None if deadline > now else 0)
+            item = self._mesh.receive(COLLECTIVES_CHANNEL, max(deadline - now, 0))
             if isinstance(item, Message):
                 if item.header < number:
                     continue

@@ -7,7 +7,6 @@ So every rank fails for the first cause, not for a neighbour that gave up becaus
 
 import math
 import threading
-import time
 from collections.abc import Callable
 
 from elaunch.collectives.courier import COLLECTIVES_CHANNEL, Courier
@@ -26,7 +25,6 @@ class Progress:
         self._on_hello = on_hello
         self._lock = threading.Lock()
         self._leaving: set[int] = set()
-        self._deadline = self._alarm_at = math.inf
         rank, size = mesh.rank, mesh.world_size
         self.neighbours = {
             (rank + sign * distance) % size for distance in distances(size) for sign in (1, -1)
@@ -41,13 +39,6 @@ class Progress:
     def stop(self, problem: Problem, cause: BaseException | None = None) -> None:
         """Fails the running or next collective and all later ones, on every rank."""
         self._spread(Halt(self.sequence, problem), cause)
-
-    def wake_at(self, deadline: float) -> None:
-        """Ends the caller's wait on time. Its own time-out would start over with each signal."""
-        self._deadline = deadline
-        if deadline < self._alarm_at:
-            self._alarm_at = deadline
-            self._courier.wake()
 
     def leave(self) -> None:
         self.left = True
@@ -76,13 +67,7 @@ class Progress:
         self._mesh.wake(COLLECTIVES_CHANNEL)
 
     def work(self) -> float:
-        self._alarm_at = math.inf  # first, so that a deadline set from here on wakes this thread again
-        if (deadline := self._deadline) > time.monotonic():
-            self._alarm_at = deadline
-            return deadline
-        if self.running:
-            self._mesh.wake(COLLECTIVES_CHANNEL)
-        return math.inf
+        return math.inf  # the thread that runs a collective keeps its deadline
 
     def _follow(self, trace: Trace) -> None:
         rank, awaited = self._mesh.rank, self.awaited
