@@ -2,6 +2,7 @@
 
 import operator
 import threading
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -104,26 +105,32 @@ class _UsedKeys:
     """A set in which `step1`, `step2`, ... take the room of one key, however long the job runs."""
 
     def __init__(self) -> None:
-        self._runs: dict[str, range] = {}
+        self._edges: dict[
+            str, list[int]
+        ] = {}  # by stem: the start and stop of each run of numbers, ascending
         self._others: set[str] = set()
         self._lock = threading.Lock()
 
     def __contains__(self, key: str) -> bool:
-        stem, number = _split(key)
-        return key in self._others or number in self._runs.get(stem, ())
+        return self._holds(key, *_split(key))
 
     def add(self, key: str) -> bool:
         """False if the key was there already."""
         stem, number = _split(key)
         with self._lock:
-            run = self._runs.get(stem) or range(number, number)
-            if key in self._others or number in run:
+            if self._holds(key, stem, number):
                 return False
-            if number == run.stop >= 0:
-                self._runs[stem] = range(run.start, number + 1)
-            else:
+            edges = self._edges.get(stem)
+            if number < (edges[-1] if edges else 0):
                 self._others.add(key)
+            elif edges and number == edges[-1]:
+                edges[-1] += 1
+            else:
+                self._edges.setdefault(stem, []).extend((number, number + 1))
             return True
+
+    def _holds(self, key: str, stem: str, number: int) -> bool:
+        return key in self._others or bisect(self._edges.get(stem, ()), number) % 2 == 1
 
 
 def _split(key: str) -> tuple[str, int]:

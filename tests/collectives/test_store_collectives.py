@@ -167,6 +167,6 @@ def test_finished_collectives_hold_no_memory(store):
     tracemalloc.start()
     try:
         before = traced_bytes_after(range(50))
-        assert traced_bytes_after(range(50, 1050)) - before < 10_000
+        assert traced_bytes_after(range(60, 1060)) - before < 10_000  # after a gap in the keys' numbers
     finally:
         tracemalloc.stop()
