@@ -1,6 +1,5 @@
 """Peers that die, freeze, restart, leave or come late."""
 
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -76,7 +75,6 @@ def test_a_frozen_peer_is_unavailable(store):
         group.barrier()
         peer.stdout.readline()
         freeze(peer.pid)
-        os.waitpid(peer.pid, os.WUNTRACED)
         with pytest.raises(Unavailable, match="rank 1"):
             group.check_peer_health(1, 0.1)
         with pytest.raises(DeadlineExceeded, match=r"rank 0 waited 0\.1 s for rank 1"):
@@ -124,7 +122,6 @@ def test_a_consumer_that_dies_while_receiving_fails_the_producer(store):
     with open_groups(2, store, [0]) as (group,), start_peer(store, 1, 2, code) as peer:
         wait_until(lambda: group._producer._wants)
         freeze(peer.pid)
-        os.waitpid(peer.pid, os.WUNTRACED)
         provided = group.provide("key", np.ones(2**22))
         peer.kill()
         with pytest.raises(Unavailable, match="providing 'key' failed: rank 1 is gone"):
@@ -204,9 +201,13 @@ def test_an_interrupt_on_one_rank_cancels_the_others(store):
     code = """
 import signal
 group.barrier()
-signal.signal(signal.SIGALRM, signal.default_int_handler)
+def interrupt_if_waiting(*_):
+    if group._exchange.progress.awaited is not None:
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        raise KeyboardInterrupt
+signal.signal(signal.SIGALRM, interrupt_if_waiting)
 try:
-    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
     group.barrier()
 except KeyboardInterrupt:
     print(flush=True)
