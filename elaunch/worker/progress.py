@@ -29,22 +29,25 @@ _sections_lock = threading.RLock()
 _pack_name = struct.Struct(f"{NAME_BYTES}s").pack_into
 
 
-def _renew_lock() -> None:
-    global _sections_lock
-    _sections_lock = threading.RLock()
+def _forget_the_parents_sections() -> None:
+    """They may have ended long before the child enters one of its own. And another thread may hold the lock."""
+    global _open_sections, _sections_lock
+    _open_sections, _sections_lock = [], threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)  # another thread may hold it at the fork
+os.register_at_fork(after_in_child=_forget_the_parents_sections)
 
 
 @cache
 def _cells() -> "memoryview[float] | None":
-    path = os.environ.get(folder.VARIABLE)
-    if not path or not os.path.isdir(path):
+    if not (path := os.environ.get(folder.VARIABLE)):
         return None
-    with open(os.path.join(path, folder.PROGRESS), "a+b") as file:
-        os.posix_fallocate(file.fileno(), 0, FILE_BYTES)  # on a full disk, a hole would mean SIGBUS
-        return memoryview(mmap.mmap(file.fileno(), FILE_BYTES)).cast("d")
+    try:
+        with open(os.path.join(path, folder.PROGRESS), "a+b") as file:
+            os.posix_fallocate(file.fileno(), 0, FILE_BYTES)  # on a full disk, a hole would mean SIGBUS
+            return memoryview(mmap.mmap(file.fileno(), FILE_BYTES)).cast("d")
+    except OSError:  # a full disk must not crash the training loop; output then goes on counting as progress
+        return None
 
 
 def heartbeat(step: int | None = None) -> None:
@@ -77,15 +80,16 @@ def section(name: str, timeout: float | None = None) -> Iterator[None]:
         yield
         return
     limits = [] if timeout is None else [(monotonic() + timeout, timeout, str(name).encode(errors="replace"))]
+    entered = _open_sections  # a fork gets a new list, and may still leave this section
     with _sections_lock:
-        _open_sections.extend(limits)
+        entered.extend(limits)
         _publish_sections(cells)
     try:
         yield
     finally:
         with _sections_lock:
             for limit in limits:
-                _open_sections.remove(limit)
+                entered.remove(limit)
             _publish_sections(cells)
 
 

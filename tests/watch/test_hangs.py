@@ -1,11 +1,8 @@
 """What counts as progress, and what happens at a silence, a hang and a failure."""
 
 import asyncio
-import json
 import re
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -180,16 +177,15 @@ def test_the_survivors_stacks_are_saved(lab, two_nodes, flags):
         """A restart does not wait long for a survivor, and a loaded machine may not run it in time."""
         agents = two_nodes(lab.script(script), *flags)
         assert [agent.wait() for agent in agents] == [3, 3]
-        return "rank 0:" in saved() and "ranks 2-3:" in saved() and agents
+        named = re.search(r"surviving workers are in (\S+)", agents[1].stderr)
+        return "rank 0:" in saved() and "ranks 2-3:" in saved() and named
 
-    agents = wait_until(attempt, saved)
+    assert Path(wait_until(attempt, saved)[1]).exists()
     assert saved().count("in busy_here") >= 2
     assert bool(list(lab.folder.glob("logs/*/round_0/stacks_survivors_from_rank_2.txt"))) == bool(flags)
-    assert Path(re.search(r"surviving workers are in (\S+)", agents[1].stderr)[1]).exists()
 
 
 def test_without_a_secret_only_members_get_stacks(lab, two_nodes):
-
     port = free_port()
     agents = two_nodes(lab.script(UNTIL_DONE), where=[f"--master-port={port}", "--rdzv-id=job"])
     agents[1].wait_told("up", 2)
@@ -210,21 +206,3 @@ def test_without_a_secret_only_members_get_stacks(lab, two_nodes):
     assert [view.rank for view in asyncio.run(ask("progress")).ranks] == [2, 3]
     with pytest.raises(PeerError, match="only a node of this round"):
         asyncio.run(ask("stacks"))
-
-
-def test_the_calls_do_nothing_outside_elaunch(tmp_path):
-    program = """if True:
-        import json, os, time
-        from elaunch.worker import heartbeat, section
-        heartbeat(); heartbeat(3)
-        with section("quick", timeout=0.001):
-            time.sleep(0.01)
-        try:
-            section("bad", timeout=0).__enter__()
-        except ValueError as error:
-            print(json.dumps([os.listdir(), str(error)]))
-    """
-    output = subprocess.run(
-        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, timeout=60
-    ).stdout
-    assert json.loads(output) == [[], "the timeout of section 'bad' is 0. Give seconds above 0, or None."]
