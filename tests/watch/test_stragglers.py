@@ -28,6 +28,12 @@ def test_a_slow_rank_is_found(lockstep, work_s):
         assert found.delay_s == pytest.approx(0.05, abs=0.01)
 
 
+def test_a_slow_rank_is_found_when_the_others_have_begun_a_step_number_anew():
+    ranks = simulate(0, (0.1, 0.15), lockstep=True)
+    ranks[0][30] += 63 * 0.15
+    assert find_straggler(ranks).rank == 1
+
+
 def test_nobody_is_named_when_the_timings_show_nothing():
     for seed in SEEDS:
         assert not find_straggler(simulate(seed, [0.1] * 4, lockstep=True))
@@ -48,7 +54,7 @@ def test_a_job_names_its_straggler_once_and_goes_on(lab, two_nodes):
         ranks = StoreCollectives.from_env()
         for step in range(100_000):
             time.sleep(0.04 if RANK == 2 else 0.005)
-            heartbeat(step)
+            heartbeat(step % 50)  # as when each epoch counts from 0
             if ranks.all_sum(f"step{step}", int(os.path.exists("done"))):
                 break
     """

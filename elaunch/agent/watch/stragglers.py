@@ -1,7 +1,7 @@
 """Names a rank that is steadily slower, from the times of the ranks' heartbeats."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean, median
 from typing import TYPE_CHECKING, NamedTuple
@@ -59,7 +59,7 @@ def _slower(ranks: Mapping[int, Times]) -> Straggler | None:
 
 def _later(ranks: Mapping[int, Times], clock_error_s: float) -> Straggler | None:
     """In lockstep all steps take equally long, and the slow rank is the one that comes last to each."""
-    steps = sorted(set.intersection(*map(set, ranks.values())))
+    steps = _shared_steps(ranks)
     if len(steps) < MIN_STEPS:
         return None
     last = max(ranks, key=lambda rank: sum(ranks[rank][step] for step in steps))
@@ -74,6 +74,17 @@ def _later(ranks: Mapping[int, Times], clock_error_s: float) -> Straggler | None
     ):
         return None
     return Straggler(last, median(delays_s), step_s, in_lockstep=True)
+
+
+def _shared_steps(ranks: Mapping[int, Times]) -> list[int]:
+    """Where each epoch counts from 0, one rank's time of a step may be a whole epoch older than another's."""
+    span_s = min(_span_s(times.values()) for times in ranks.values())
+    steps = sorted(set.intersection(*map(set, ranks.values())))
+    return [step for step in steps if _span_s([times[step] for times in ranks.values()]) < span_s / 2]
+
+
+def _span_s(times: Collection[float]) -> float:
+    return max(times) - min(times)
 
 
 def _drifts(delays_s: Sequence[float]) -> bool:
@@ -97,7 +108,7 @@ class StragglerCheck:
     def __init__(self, watcher: "Watcher", round: LocalRound) -> None:
         self._session, self._survey, self._round = watcher.session, watcher.survey, round
         self._began_at = self._due_at = time.monotonic()
-        self._suspect: tuple[int, float] | None = None  # the rank, and its latest step when we suspected it
+        self._suspect: tuple[int, float] | None = None  # the rank, and the time of its latest step then
         self._named: set[int] = set()
 
     def is_due(self) -> bool:
@@ -120,8 +131,8 @@ class StragglerCheck:
         if not found or found.rank in self._named:
             self._suspect = None
         elif not self._suspect or self._suspect[0] != found.rank:
-            self._suspect = found.rank, max(ranks[found.rank])
-        elif sum(step > self._suspect[1] for step in ranks[found.rank]) >= MIN_STEPS:
+            self._suspect = found.rank, max(ranks[found.rank].values())
+        elif sum(at > self._suspect[1] for at in ranks[found.rank].values()) >= MIN_STEPS:
             self._name(found, hosts[found.rank])
 
     def _name(self, found: Straggler, host: str) -> None:
