@@ -1,4 +1,4 @@
-"""The private folder through which one worker and its agent talk. The bootstrap spells these names itself."""
+"""The private folder through which one worker and its agent talk. What the bootstrap runs spells these itself."""
 
 VARIABLE = "ELAUNCH_WORKER_DIR"
 
@@ -8,6 +8,7 @@ FAULT = "fault"  # the Python stack at a fatal signal
 STACKS = "stacks"  # the Python stacks, appended at each STACK_SIGNAL
 STOP = "stop"  # two int64: calls of should_stop() begun, and the call from which it is true
 PROGRESS = "progress"  # heartbeats and sections: see elaunch.worker.progress
+IMPORTS = "imports"  # the journal of imports, which a worker keeps only if the agent has made the file
 RESULT = "result"  # a function's pickled value
 RESULT_ERROR = "result-error"  # why there is none
 

@@ -2,10 +2,14 @@
 
 import os
 import signal
+import sys
+from types import SimpleNamespace
 
 import pytest
 
-from elaunch.agent.warm.library import decode, encode
+from elaunch.agent.warm.imports import JournalReader
+from elaunch.agent.warm.library import Cache, decode, encode
+from elaunch.agent.watch.user_cache import KEPT_FILES
 from elaunch.worker.template.surroundings import PATH, VARIES
 from tests.support.agents import etcd_flags
 from tests.warm.rig import READY, complete_template, install, script
@@ -47,6 +51,36 @@ def test_a_cache_that_cannot_be_written_harms_nothing(lab):
     lab.touch("done")
     agent = lab.run("--warm=always", script(lab, ""), env={"XDG_CACHE_HOME": str(lab.folder / "done")})
     assert "Error" not in agent.stderr
+
+
+def test_the_cache_does_not_grow_with_every_script_ever_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for number in range(KEPT_FILES + 5):
+        Cache("python", f"run{number}/train.py").save({"library": {}})
+    paths = list((tmp_path / "elaunch/warm").iterdir())
+    assert len(paths) == KEPT_FILES + 5  # since all are of the last hour
+    for path in paths:
+        os.utime(path, (0, 0))
+    Cache("python", "train.py").save({"library": {}})
+    assert len(list((tmp_path / "elaunch/warm").iterdir())) == KEPT_FILES
+    assert Cache("python", "train.py").load() == {"library": {}}
+
+
+def test_a_journal_ends_at_a_record_that_a_full_disk_cut_short(lab):
+    body = """
+        import marshal, os, resource
+        from elaunch.worker.template.journal import Journal
+        journal, record = Journal(".", {}), ("imported", [("library", {})])
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        room = os.path.getsize("imports") + marshal.dumps(record, 4).index(b"library") - 4
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        journal.write(*record)
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        journal.write("importing")
+    """
+    reader = JournalReader(SimpleNamespace(folder=lab.folder))
+    assert lab.spawn(sys.executable, lab.script(body, prelude="")).wait() == 0
+    assert list(reader.new_records()) == [("started",)]
 
 
 def test_only_settings_and_paths_leave_the_agent():

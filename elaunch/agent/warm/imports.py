@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from elaunch.agent.processes.context import WorkerProcess
-from elaunch.worker.template import journal
+from elaunch.worker import folder
 from elaunch.worker.template.surroundings import VARIES
 
 Changes = dict[bytes, bytes | None]
@@ -21,7 +21,7 @@ class JournalReader:
     def __init__(self, worker: WorkerProcess) -> None:
         self.worker = worker
         self.open_imports = 1  # the interpreter's own start
-        self._path, self._offset = os.path.join(worker.folder, journal.FILE), 0
+        self._path, self._offset = os.path.join(worker.folder, folder.IMPORTS), 0
         os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
 
     def new_records(self) -> Iterator[Any]:

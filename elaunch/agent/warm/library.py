@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 
 from elaunch.agent.warm.imports import MAX_MODULES, Changes, Imports, Learner
+from elaunch.agent.watch import user_cache
 from elaunch.auth import derive_key
 from elaunch.etcd.endpoints import Endpoint
 from elaunch.rendezvous.peers import PeerError
@@ -68,9 +69,9 @@ class Cache:
     """One file for each interpreter and script. Its methods block."""
 
     def __init__(self, interpreter: str, script: str) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         key = "\0".join(map(os.path.abspath, (shutil.which(interpreter) or interpreter, script)))
-        self._path = os.path.join(home, "elaunch", "warm", hashlib.sha256(os.fsencode(key)).hexdigest()[:32])
+        self._folder = user_cache.folder("warm")
+        self._path = os.path.join(self._folder, hashlib.sha256(os.fsencode(key)).hexdigest()[:32])
 
     def load(self) -> Imports:
         """The list decides what code runs, so it counts only if nobody else can have written it."""
@@ -84,13 +85,14 @@ class Cache:
         """A home that is read-only or full only costs the next job its head start."""
         partial = f"{self._path}.{os.urandom(4).hex()}"
         try:
-            os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+            os.makedirs(self._folder, 0o700, exist_ok=True)
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.write(encode(imports))
             os.replace(partial, self._path)
         except OSError:
             with contextlib.suppress(OSError):
                 os.unlink(partial)
+        user_cache.remove_oldest(self._folder)
 
 
 class Exchange:

@@ -102,14 +102,13 @@ class Template:
 
     async def successor(self, imports: Imports, cold: dict[str, str], in_a_hurry: bool) -> "Template | None":
         """A fork that also holds these modules. None if some proved unsafe, which are then added to `cold`."""
-        successor, importing, channel = Template(self._host), "", None
+        successor, importing = Template(self._host), ""
         try:
             self._channel.send(
                 ("grow", imports, list(cold), in_a_hurry), [successor._channel.theirs.fileno()]
             )
-            channel = successor._channel
             while True:
-                match await within(channel.receive(), IMPORT_TIMEOUT_S):
+                match await within(successor._channel.receive(), IMPORT_TIMEOUT_S):
                     case "forked", pid:
                         successor._pid = pid
                     case "importing", name:

@@ -42,8 +42,10 @@ class Freshness:
 
 
 def _shadows_a_module(path: str) -> bool:
-    is_module = path.endswith((".py", ".pyc", ".so")) or os.path.exists(os.path.join(path, "__init__.py"))
-    return is_module and os.path.basename(path).partition(".")[0] in sys.modules
+    """The name is checked first, since a job may have put thousands of checkpoints beside its script."""
+    if os.path.basename(path).partition(".")[0] not in sys.modules:
+        return False
+    return path.endswith((".py", ".pyc", ".so")) or os.path.exists(os.path.join(path, "__init__.py"))
 
 
 def _stamp(path: str) -> object:

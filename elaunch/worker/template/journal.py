@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
     from .surroundings import Changes, Snapshot
 
-FILE = "imports"  # in the worker's folder. The agent makes it when it wants a journal.
-
 
 def intercept_loads(around: Callable[[Any, Callable[[Any], Any]], Any]) -> Callable[[], None]:
     """Has every first import call `around(spec, load)`, until the returned function is called.
@@ -42,7 +40,8 @@ def as_import_machinery(function: Any) -> Any:
 
 class Journal:
     def __init__(self, folder: str, origin: Snapshot) -> None:
-        self._path, self._pid = os.path.join(folder, FILE), os.getpid()
+        self._path, self._pid = os.path.join(folder, "imports"), os.getpid()
+        self._cut_short = False  # by a full disk: a later record would be read as the rest of that one
         self._origin = self._last = origin
         self._changes: Changes = {}
         self._tried: set[str] = set()  # an import that fails at every step must not fill the disk
@@ -52,12 +51,13 @@ class Journal:
 
     def write(self, *record: Any) -> None:
         """The file is not kept open, since a script may close descriptors that it does not know."""
-        if os.getpid() != self._pid:  # a fork of the worker
+        if self._cut_short or os.getpid() != self._pid:  # or this is a fork of the worker
             return
         try:
             fd = os.open(self._path, os.O_WRONLY | os.O_APPEND)
             try:
-                os.write(fd, marshal.dumps(record, 4))
+                data = marshal.dumps(record, 4)
+                self._cut_short |= os.write(fd, data) < len(data)
             finally:
                 os.close(fd)
         except OSError:

@@ -82,13 +82,10 @@ class _Guard:
 
     def check(self, module: str, preloaded_with: Changes, by_library: bool) -> None:
         keys = self._differences(preloaded_with)
-        if (
-            by_library
-        ):  # one that finds a module in sys.modules may import it before the script has got so far
-            usual, now = (
-                surroundings.changed(self._origin, self._preloader.own_changes),
-                surroundings.snapshot(),
-            )
+        # A library that finds a module in sys.modules may import it before the script has got so far.
+        if by_library:
+            usual = surroundings.changed(self._origin, self._preloader.own_changes)
+            now = surroundings.snapshot()
             keys = [key for key in keys if now.get(key) != usual.get(key)]
         if not keys or os.getpid() != self._pid:
             return
