@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from elaunch.agent import DefaultLogsSpecs, LocalElasticAgent, WorkerSpec
 from elaunch.agent.options import DEFAULT_SIGNALS, Supervision, check_number
 from elaunch.agent.output.specs import own_logs_specs
+from elaunch.errors import ConfigError
 from elaunch.metrics import NullMetricHandler, dispatch
 from elaunch.metrics.loading import load_metric_handler
 from elaunch.rendezvous import RendezvousParameters, get_rendezvous_handler
@@ -50,6 +51,11 @@ class LaunchConfig(Supervision):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        # torch takes None for no id, and callers pass their scheduler's job number.
+        self.run_id = "" if self.run_id is None else str(self.run_id)
+        for name in ("duplicate_stdout_filters", "duplicate_stderr_filters"):
+            if isinstance(texts := getattr(self, name), str):  # each letter would be a filter
+                raise ConfigError(f"{name} is one string. Give a list, such as [{texts!r}].")
         # Here, or the agent would import torch to unpickle it.
         self.logs_specs = own_logs_specs(self.logs_specs)
 

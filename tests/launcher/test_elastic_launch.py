@@ -101,6 +101,14 @@ def test_bad_input_and_time_outs_are_raised_in_the_caller():
         elastic_launch(lonely, "true")()
 
 
+def test_a_job_id_may_be_a_number_or_none_but_filters_come_in_a_list():
+    launch = elastic_launch(config(nproc_per_node=1, run_id=4711), os.getenv)
+    assert launch("TORCHELASTIC_RUN_ID") == {0: "4711"}
+    assert config(run_id=None) == config()
+    with pytest.raises(ConfigError, match=r"Give a list, such as \['loss'\]"):
+        config(duplicate_stdout_filters="loss")
+
+
 def test_an_error_that_cannot_be_unpickled_still_arrives(monkeypatch):
     def broken_back_end(params):
         raise urllib.error.HTTPError("url", 503, "busy", None, None)
