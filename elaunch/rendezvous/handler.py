@@ -5,10 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from elaunch.errors import ConfigError
-
-_TRUTH = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True) | dict.fromkeys(
-    ("0", "false", "f", "no", "n", "off"), False
-)
+from elaunch.parsing import parse_truth
 
 
 class RendezvousError(Exception):
@@ -89,13 +86,6 @@ class RendezvousParameters:
             return None if value is None else int(value)
         except (TypeError, ValueError):
             raise ConfigError(f"{key} in --rdzv-conf is {value!r}. Give a whole number.") from None
-
-
-def parse_truth(value: object, source: str) -> bool:
-    try:
-        return _TRUTH[str(value).strip().lower()]
-    except KeyError:
-        raise ConfigError(f"{source} is {value!r}. Give true or false.") from None
 
 
 class RendezvousHandler(ABC):

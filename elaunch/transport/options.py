@@ -5,16 +5,14 @@ import os
 from dataclasses import dataclass, field
 
 from elaunch.errors import ConfigError
+from elaunch.parsing import parse_truth
 
-_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 MIN_HEARTBEAT_S, MAX_HEARTBEAT_S = 0.1, 86_400.0
 
 
 def _flag(variable: str, default: bool) -> bool:
-    text = os.environ.get(variable, "").strip().lower()
-    if text and text not in _TRUTH:
-        raise ConfigError(f"{variable} is {text!r}. Set it to 1 or 0.")
-    return _TRUTH.get(text, default)
+    text = os.environ.get(variable, "").strip()
+    return parse_truth(text, variable) if text else default
 
 
 def _seconds(variable: str, default: float) -> float:
