@@ -1,11 +1,15 @@
-"""`host:port` as people type it, and why one cannot be reached."""
+"""`host:port` as people type it, and the socket calls that every layer makes with one."""
 
 import ipaddress
 import os
 import re
+import socket
 from typing import NamedTuple
 
 from elaunch.errors import ConfigError
+
+LOOPBACK = "127.0.0.1"
+BACKLOG = 4096
 
 _ENDPOINT = re.compile(
     r"(?:(?P<scheme>https?|tcp)://)?(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w.-]*))(?::(?P<port>\d{1,5}))?/?",
@@ -50,6 +54,22 @@ def is_address(host: str) -> bool:
 
 def is_loopback(host: str) -> bool:
     return host.lower() == "localhost" or (is_address(host) and ipaddress.ip_address(host).is_loopback)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """A listening socket on an address or localhost. The empty host means every address of both families."""
+    dual = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dual or ":" in host else socket.AF_INET
+    address = LOOPBACK if host.lower() == "localhost" else host
+    return socket.create_server((address, port), family=family, backlog=BACKLOG, dualstack_ipv6=dual)
+
+
+def probe_when_idle(sock: socket.socket, after_s: int, every_s: int, probes: int) -> None:
+    """Has the kernel end the connection once the other host has vanished. A busy peer's kernel still answers."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, after_s)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, every_s)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, probes)
 
 
 def describe_network_error(error: OSError) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from elaunch.auth import derive_key, load_secret, read_secret_file
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import Endpoint, parse_endpoint, parse_endpoints
+from elaunch.etcd.endpoints import LOOPBACK, Endpoint, parse_endpoint, parse_endpoints
 from elaunch.rendezvous.conf import Conf
 from elaunch.rendezvous.coordinators.contract import Coordinator
 from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator
@@ -59,7 +59,7 @@ def make_plan(params: RendezvousParameters) -> Plan:
         if size.max_nodes == 1 and (
             backend == "static" or not (job_id and params.endpoint and endpoint.port)
         ):
-            endpoint, is_host = Endpoint("127.0.0.1", 0), True
+            endpoint, is_host = Endpoint(LOOPBACK, 0), True
             job_id, secret = job_id or os.urandom(4).hex(), secret or os.urandom(32)
         elif not endpoint.port:
             raise ConfigError(

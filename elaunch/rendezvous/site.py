@@ -7,19 +7,16 @@ from typing import TYPE_CHECKING
 
 from elaunch.auth import derive_key
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import is_address, is_loopback
+from elaunch.etcd.endpoints import LOOPBACK, is_address, is_loopback, listen
 from elaunch.rendezvous.coordinators.contract import Coordinator
 from elaunch.rendezvous.peers import Peers
 from elaunch.rendezvous.plan import Plan
 from elaunch.rendezvous.ports import PortClaim
 from elaunch.rendezvous.protocol.messages import Prepared
 from elaunch.rendezvous.protocol.records import Job
-from elaunch.rendezvous.wire import listen
 
 if TYPE_CHECKING:
     from elaunch.store.server import StoreServer
-
-_LOOPBACK = "127.0.0.1"
 
 
 class _RoundPorts:
@@ -63,7 +60,7 @@ class Site:
         """Call it once the coordinator has been reached."""
         plan = self._plan
         if self._peer_claim is None:
-            self.address = plan.local_addr or self._coordinator.local_address or _LOOPBACK
+            self.address = plan.local_addr or self._coordinator.local_address or LOOPBACK
             self._peer_claim = PortClaim.take(plan.ports)
             await self._peers.listener.start(_listen(self._bind_host(self.address), self._peer_claim.port))
         ports = self._next = self._next or _RoundPorts(
@@ -76,9 +73,7 @@ class Site:
 
     def for_workers(self, address: str) -> str:
         """The workers of a single-node job stay on loopback, unless told otherwise."""
-        return (
-            _LOOPBACK if self._alone and not self._plan.local_addr and not is_loopback(address) else address
-        )
+        return LOOPBACK if self._alone and not self._plan.local_addr and not is_loopback(address) else address
 
     def round_key(self, job: Job) -> bytes | None:
         return derive_key(self._worker_secret, "round", job.run, job.round) if self._worker_secret else None
@@ -99,7 +94,7 @@ class Site:
 
     def _bind_host(self, address: str) -> str:
         if is_loopback(address):
-            return address if is_address(address) else _LOOPBACK
+            return address
         # A name or a given address may stand for another interface, or for a NAT in front of us.
         return address if is_address(address) and not self._plan.local_addr else ""
 

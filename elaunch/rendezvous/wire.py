@@ -1,7 +1,6 @@
 """Messages between agents: typed, bounded, and authenticated one by one. Nothing here is unpickled."""
 
 import asyncio
-import contextlib
 import hmac
 import os
 import socket
@@ -154,12 +153,3 @@ class Listener:
                     f"dropped a connection from {peer[0] if peer else 'this host'} to the {self._service} "
                     f"port: {error}. The job is not affected; further ones are dropped silently."
                 )
-
-
-def listen(host: str, port: int) -> socket.socket:
-    """A listening socket. The empty host means every address of both families."""
-    if not host:
-        with contextlib.suppress(ValueError):  # raised where the kernel has no IPv6
-            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family, backlog=4096)

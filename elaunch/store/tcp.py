@@ -1,6 +1,5 @@
 """A store over TCP, and the round's store under the launcher."""
 
-import ipaddress
 import os
 import socket
 import time
@@ -10,7 +9,7 @@ from types import EllipsisType
 
 from elaunch.auth import worker_key
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import Endpoint, parse_endpoint
+from elaunch.etcd.endpoints import BACKLOG, Endpoint, is_loopback, listen, parse_endpoint
 from elaunch.store import wire
 from elaunch.store.base import (
     DEFAULT_TIMEOUT,
@@ -213,14 +212,8 @@ def connect(timeout: Timeout = DEFAULT_TIMEOUT) -> TCPStore:
 
 def _listen(host_name: str, port: int) -> socket.socket:
     """On loopback if that is what the name says. Otherwise everywhere, since names resolve differently."""
-    address, family = "", socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
-    with suppress(ValueError):
-        literal = ipaddress.ip_address("127.0.0.1" if host_name.lower() == "localhost" else host_name)
-        if literal.is_loopback:
-            address, family = str(literal), socket.AF_INET6 if literal.version == 6 else socket.AF_INET
-    dual = family == socket.AF_INET6 and not address
     try:
-        return socket.create_server((address, port), family=family, backlog=4096, dualstack_ipv6=dual)
+        return listen(host_name if is_loopback(host_name) else "", port)
     except OSError as error:
         raise ConfigError(
             f"cannot host a store on port {port}: {os.strerror(error.errno or 0)}. "
@@ -230,7 +223,7 @@ def _listen(host_name: str, port: int) -> socket.socket:
 
 def _adopt(listen_fd: int) -> socket.socket:
     listener = socket.socket(fileno=listen_fd)
-    listener.listen(4096)
+    listener.listen(BACKLOG)
     return listener
 
 

@@ -11,6 +11,7 @@ import struct
 
 from msgspec import Struct, msgpack
 
+from elaunch.etcd.endpoints import probe_when_idle
 from elaunch.store.base import MAX_MESSAGE_BYTES
 
 MAGIC = b"elaunch-store-1\n"
@@ -47,7 +48,4 @@ def tune(sock: socket.socket) -> None:
     if sock.family == socket.AF_UNIX:
         return
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 8)
+    probe_when_idle(sock, after_s=30, every_s=5, probes=8)

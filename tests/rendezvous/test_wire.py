@@ -3,9 +3,9 @@ import contextlib
 
 import pytest
 
-from elaunch.etcd.endpoints import Endpoint, parse_endpoints
+from elaunch.etcd.endpoints import Endpoint, listen, parse_endpoints
 from elaunch.rendezvous.peers import SERVICE, PeerError, Peers
-from elaunch.rendezvous.wire import MAX_MESSAGE_BYTES, Channel, WrongSecret, listen
+from elaunch.rendezvous.wire import MAX_MESSAGE_BYTES, Channel, WrongSecret
 
 
 @contextlib.asynccontextmanager

@@ -12,15 +12,16 @@ from collections.abc import AsyncGenerator, Callable
 from msgspec import Struct
 
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import Endpoint, describe_network_error, is_address, is_loopback
+from elaunch.etcd.endpoints import Endpoint, describe_network_error, is_address, is_loopback, listen
 from elaunch.rendezvous.coordinators.contract import Entry, Txn, TxnResult, Unreachable
 from elaunch.rendezvous.coordinators.keyspace import Keyspace, Watcher
-from elaunch.rendezvous.wire import Channel, Listener, WrongSecret, WrongService, listen
+from elaunch.rendezvous.wire import Channel, Listener, WrongSecret, WrongService
 
 SERVICE = "coordinator"
 MAX_WATCHES = 16  # for one connection
 _STALL_S = 0.5  # a timer this late means that the host itself was frozen
 _SWEEP_S = 1.0
+_CONNECT_TIMEOUT_S = 3.0
 _SILENT_STRANGER_S = 20.0
 
 
@@ -211,7 +212,7 @@ class EmbeddedCoordinator:
     async def _connect(self) -> Channel:
         if self._server is None and self._is_host is not False:
             await self._try_hosting()
-        async with asyncio.timeout(3):
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             channel = Channel(*await asyncio.open_connection(self.endpoint.host, self.endpoint.port))
         remedy = "Choose a free port in --rdzv-endpoint or --master-port."
         try:
@@ -245,8 +246,6 @@ class EmbeddedCoordinator:
 
     async def _address_to_bind(self, host: str) -> str:
         """Raises `OSError` for the name of another machine."""
-        if host.lower() == "localhost":
-            return "127.0.0.1"
         if is_loopback(host) or (is_address(host) and not self._is_host):
             return host
         if not self._is_host:
