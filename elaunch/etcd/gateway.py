@@ -4,6 +4,8 @@ Bodies are the gateway's own JSON: keys and values in base64, int64 as strings, 
 """
 
 import asyncio
+import contextlib
+import os
 import ssl
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
@@ -57,12 +59,15 @@ class Credentials:
     password: str = field(default="", repr=False)
 
     def ssl_context(self) -> ssl.SSLContext:
+        ca_cert, cert, key = paths = [
+            os.path.expanduser(path) if path else None for path in (self.ca_cert, self.cert, self.key)
+        ]
         try:
-            context = ssl.create_default_context(cafile=self.ca_cert)
-            if self.cert:
-                context.load_cert_chain(self.cert, self.key, password="")
+            context = ssl.create_default_context(cafile=ca_cert)
+            if cert:
+                context.load_cert_chain(cert, key, password="")
         except OSError as error:
-            files = ", ".join(filter(None, (self.ca_cert, self.cert, self.key)))
+            files = ", ".join(filter(None, paths))
             raise ConfigError(
                 f"cannot load the TLS files {files}: {error}. Give readable PEM files, the key without a passphrase."
             ) from None
@@ -129,9 +134,13 @@ class Gateway:
 
     def close(self) -> None:
         """Ends the watches, and hangs up."""
-        for connection in (*self._idle, *self._watches):
+        for connection in self._watches:
             connection.close()
-        self._idle.clear()
+        self._close_idle()
+
+    def _close_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
 
     async def _headers(self, member: int, timeout_s: float) -> dict[str, str]:
         # Without this header, a member that lost its quorum leaves requests and watches hanging.
@@ -208,6 +217,10 @@ class Gateway:
     def _network_failure(self, member: int, error: OSError) -> Exception:
         unavailable = self._unavailable(member, describe_network_error(error))
         if any(words in str(error) for words in _TLS_REFUSED_WORDS):
+            with contextlib.suppress(
+                ConfigError
+            ):  # a long job outlasts certificates, so look for renewed ones
+                self._tls = self._credentials.ssl_context()
             return EtcdRefused(
                 f"TLS with etcd at {self._endpoints[member]} failed ({error}). "
                 "Check the protocol, the CA certificate, and the client certificate and key."
@@ -215,7 +228,9 @@ class Gateway:
         return unavailable
 
     def _unavailable(self, member: int, why: str) -> EtcdUnavailable:
-        if self._current == member and len(self._endpoints) > 1:
-            self._current = (member + 1) % len(self._endpoints)
-            self.close()  # a frozen member would leave its watches silent
+        if self._current == member:
+            self._close_idle()  # they may be as dead, and each would cost a time-out to find that out
+            if len(self._endpoints) > 1:
+                self._current = (member + 1) % len(self._endpoints)
+                self.close()  # a frozen member would leave its watches silent
         return EtcdUnavailable(f"{self._endpoints[member]}: {why}")

@@ -5,7 +5,7 @@ import ssl
 
 import httptools
 
-from elaunch.etcd.endpoints import Endpoint
+from elaunch.etcd.endpoints import Endpoint, probe_when_idle
 
 MAX_UNREAD_BYTES = 256 * 2**20
 
@@ -59,6 +59,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
+        # A watch only listens, so nothing else tells it that the member behind a load balancer lost power.
+        probe_when_idle(transport.get_extra_info("socket"), after_s=3, every_s=1, probes=3)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._error = self._error or (error if isinstance(error, OSError) else None)

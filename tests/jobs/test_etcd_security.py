@@ -1,10 +1,18 @@
+import shutil
 import ssl
+from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trustme
 
+from elaunch.errors import ConfigError
+from elaunch.store import EtcdStore
 from tests.support.agents import UNTIL_DONE, etcd_flags
 from tests.support.etcd import EtcdCluster
+from tests.support.waiting import wait_until
+
+PASSWORD = "pa ss,word"
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +37,21 @@ def secured(tmp_path_factory):
         yield cluster, folder
 
 
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    """A server that demands a password. The user `worker` has the keys under /mine/, and no others."""
+    with EtcdCluster(tmp_path_factory.mktemp("auth"), flags=["--bcrypt-cost=4"]) as cluster:
+        member = cluster.members[0]
+        for name in ("root", "worker"):
+            member.post("auth/user/add", name=name, password=PASSWORD)
+            member.post("auth/role/add", name=name)
+            member.post("auth/user/grant", user=name, role=name)
+        keys = {"key": b64encode(b"/mine/").decode(), "range_end": b64encode(b"/mine0").decode()}
+        member.post("auth/role/grant", name="worker", perm=keys | {"permType": "READWRITE"})
+        member.post("auth/enable")
+        yield cluster
+
+
 @pytest.mark.parametrize(
     ("conf", "status", "words"),
     [
@@ -51,24 +74,58 @@ def test_mutual_tls(lab, secured, conf, status, words):
     assert words in agent.stderr and len(agent.told("up")) == (status == 0)
 
 
-def test_a_password_is_checked_and_its_token_is_renewed(lab):
-    with EtcdCluster(lab.folder, flags=["--bcrypt-cost=4"]) as cluster:
-        member = cluster.members[0]
-        member.post("auth/user/add", name="root", password="pa ss,word")
-        member.post("auth/role/add", name="root")
-        member.post("auth/user/grant", user="root", role="root")
-        member.post("auth/enable")
-        flags = [*etcd_flags(cluster), "--max-restarts=1"]
-        script = lab.script(f"{UNTIL_DONE}; sys.exit(ROUND == 0)")
-        for conf, env in (("user=root", {"ELAUNCH_ETCD_PASSWORD": "wrong"}), ("lease_ttl=5", {})):
-            [line] = lab.run(*flags, f"--rdzv-conf={conf}", script, env=env, status=2).stderr.splitlines()
-            assert "Check the endpoint, the protocol, the user and password" in line
+def test_a_store_over_mutual_tls_takes_up_renewed_files(secured, tmp_path):
+    cluster, folder = secured
+    ca_cert, client = tmp_path / "ca.pem", {"cert": folder / "cert.pem", "cert_key": folder / "key.pem"}
+    with pytest.raises(ConfigError, match=r"cannot load the TLS files .*ca\.pem"):
+        EtcdStore(cluster.endpoint, ca_cert=ca_cert, **client)
+    shutil.copy(folder / "other-ca.pem", ca_cert)
+    with EtcdStore(cluster.endpoint, timeout=60, ca_cert=ca_cert, **client) as store:
+        shutil.copy(folder / "ca.pem", ca_cert)
+        with pytest.raises(ConfigError, match="the CA certificate"):
+            store.num_keys()
+        with ThreadPoolExecutor(1) as pool:
+            waiting = pool.submit(store.get, "key")
+            wait_until(lambda: store._gateway._gateway._watches)
+            store.set("key", bytes(2**20))
+            assert waiting.result() == bytes(2**20)
 
-        (lab.folder / "password").write_bytes(b"pa ss,word\r\n")
-        agent = lab.start(*flags, "--rdzv-conf=user=root,password_file=password", script)
+
+@pytest.mark.parametrize(
+    ("prefix", "login"),
+    [
+        ("/mine", {}),
+        ("/mine", {"user": "worker", "password": "wrong"}),
+        ("/theirs", {"user": "worker", "password": PASSWORD}),
+    ],
+)
+def test_a_store_without_the_right_is_refused(guarded, prefix, login):
+    with EtcdStore(guarded.endpoint, prefix, 60, **login) as store:
+        for call in (lambda: store.set("key", "value"), lambda: store.get("key")):
+            with pytest.raises(ConfigError, match="the user and password, and the user's right"):
+                call()
+
+
+def test_a_password_is_checked_and_agents_and_stores_renew_their_tokens(lab, guarded):
+    flags = [*etcd_flags(guarded), "--max-restarts=1"]
+    script = lab.script(f"{UNTIL_DONE}; sys.exit(ROUND == 0)")
+    for conf, env in (("user=root", {"ELAUNCH_ETCD_PASSWORD": "wrong"}), ("lease_ttl=5", {})):
+        [line] = lab.run(*flags, f"--rdzv-conf={conf}", script, env=env, status=2).stderr.splitlines()
+        assert "Check the endpoint, the protocol, the user and password" in line
+
+    (lab.folder / "password").write_bytes(f"{PASSWORD}\r\n".encode())
+    agent = lab.start(*flags, "--rdzv-conf=user=worker,password_file=password,etcd_prefix=/mine", script)
+    with (
+        EtcdStore(guarded.endpoint, "/mine", 60, user="worker", password=PASSWORD) as store,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        assert store.add("before", 1) == 1
+        waiting = pool.submit(store.get, "after")
         agent.wait_told("up")
-        member.kill()  # tokens do not survive a restart
-        member.start()
+        guarded.kill()  # tokens do not survive a restart
+        guarded.start()
         lab.touch("done")
-        assert agent.wait() == 0
-        assert len(agent.told("up")) == 2
+        store.set("after", "2")
+        assert (waiting.result(), sorted(store.list_keys())) == (b"2", ["after", "before"])
+    assert agent.wait() == 0
+    assert len(agent.told("up")) == 2

@@ -17,7 +17,7 @@ from elaunch.etcd.gateway import (
 )
 from elaunch.rendezvous.coordinators.contract import Compare, Entry, Put, Txn, TxnResult, Unreachable
 
-# etcd sends nothing on an idle watch, so a broken path shows only as silence.
+# etcd sends nothing on an idle watch, so a fault beyond a proxy shows only as silence.
 WATCH_SILENCE_S = 60.0
 
 
