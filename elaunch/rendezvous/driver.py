@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any, Protocol
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 from elaunch.errors import ConfigError
 from elaunch.etcd.endpoints import Endpoint, is_loopback
+from elaunch.rendezvous.backoff import Backoff
 from elaunch.rendezvous.coordinators.contract import Coordinator, Txn, Unreachable
 from elaunch.rendezvous.peers import PeerError, Peers
 from elaunch.rendezvous.protocol.messages import (
@@ -31,6 +34,8 @@ from elaunch.rendezvous.protocol.messages import (
     Watch,
 )
 from elaunch.rendezvous.wire import WrongService
+
+T = TypeVar("T")
 
 _SNAPSHOT_TIMEOUT_S = 5.0
 _HOST_LINGER_S = 3.0
@@ -60,6 +65,7 @@ class Driver:
         self._woken = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._watches: dict[str, asyncio.Task[None]] = {}
+        self._backoffs: dict[tuple[type, float], Backoff] = defaultdict(Backoff)
         self._crash: BaseException | None = None
         peers.offer("confirm", Question, self._confirm)
 
@@ -126,28 +132,41 @@ class Driver:
                 self._perform(command)
 
     async def _request(self, request: Request) -> None:
-        coordinator = self._coordinator
-        result: object = None
         try:
-            match request:
-                case Grant(lease, ttl_s, timeout_s):
-                    await coordinator.grant(lease, ttl_s, timeout_s)
-                case KeepAlive(lease, timeout_s):
-                    result = await coordinator.keep_alive(lease, timeout_s)
-                case Revoke(lease, timeout_s):
-                    await coordinator.revoke(lease, timeout_s)
-                case Commit(txn, timeout_s):
-                    result = await coordinator.commit(txn, timeout_s)
+            result = await self._attempt(request, partial(self._send, request), request.timeout_s)
         except (Unreachable, ConfigError) as error:
             self.post(Replied(request, error=str(error), misconfigured=isinstance(error, ConfigError)))
         else:
             self.post(Replied(request, result))
 
+    def _send(self, request: Request, timeout_s: float) -> Awaitable[object]:
+        match request:
+            case Grant(lease, ttl_s):
+                return self._coordinator.grant(lease, ttl_s, timeout_s)
+            case KeepAlive(lease):
+                return self._coordinator.keep_alive(lease, timeout_s)
+            case Revoke(lease):
+                return self._coordinator.revoke(lease, timeout_s)
+            case Commit(txn):
+                return self._coordinator.commit(txn, timeout_s)
+
+    async def _attempt(self, command: Message, send: Callable[[float], Awaitable[T]], timeout_s: float) -> T:
+        """The rules try again as soon as they hear of a failure, so the pause comes before they do."""
+        backoff, sent_at = self._backoffs[type(command), timeout_s], clock()
+        try:
+            result = await send(backoff.timeout_s(timeout_s, sent_at))
+        except (Unreachable, ConfigError):
+            await asyncio.sleep(backoff.failed(timeout_s, sent_at, clock()))
+            raise
+        backoff.answered(sent_at, clock())
+        return result
+
     async def _watch(self, watch: Watch) -> None:
+        read = partial(self._coordinator.commit, Txn(reads=(watch.prefix,)))
         while True:
             began_at = clock()
             with contextlib.suppress(Unreachable, ConfigError):
-                snapshot = await self._coordinator.commit(Txn(reads=(watch.prefix,)), _SNAPSHOT_TIMEOUT_S)
+                snapshot = await self._attempt(watch, read, _SNAPSHOT_TIMEOUT_S)
                 self.post(Changed(watch, snapshot.entries, snapshot.revision))
                 async with contextlib.aclosing(
                     self._coordinator.watch(watch.prefix, snapshot.revision)
