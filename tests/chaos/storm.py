@@ -125,8 +125,7 @@ class Storm:
         self.etcd.start()
 
     def compact_etcd(self):
-        leader = self.etcd.leader()
-        leader.post("kv/compaction", revision=leader.post("kv/put", key="eA==")["header"]["revision"])
+        self.etcd.leader().compact()
 
     def _freeze(self, send, duration_s):
         send(signal.SIGSTOP)

@@ -60,7 +60,7 @@ def test_workers_that_crash_because_a_node_died_spend_no_restart(lab, rendezvous
     second.signal(signal.SIGKILL)
     lab.touch("peer-died")
     assert latest(first, 1)["restarts"] == 0
-    assert "node n1 stopped answering; regrouping (no restart spent)" in first.stderr
+    first.wait_said(r"node n1 stopped answering; regrouping \(no restart spent\)")
     finish(lab, [first])
 
 

@@ -43,8 +43,7 @@ def test_a_job_goes_on_while_etcds_leader_is_killed_frozen_and_compacted(lab):
         leader.process.send_signal(signal.SIGCONT)
 
         leader = cluster.leader()
-        revision = leader.post("kv/put", key="eA==")["header"]["revision"]
-        leader.post("kv/compaction", revision=revision, physical=True)
+        leader.compact()
         leader.kill()  # which makes the agents watch anew
         restart_works(2)
 

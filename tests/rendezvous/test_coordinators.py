@@ -56,7 +56,7 @@ def check(request):
             coordinator = EtcdCoordinator(parse_endpoints(cluster.endpoint), Credentials())
 
             async def compact(subject):
-                cluster.members[0].post("kv/compaction", revision=subject.revision, physical=True)
+                cluster.members[0].compact()
         else:
             coordinator = EmbeddedCoordinator(Endpoint("127.0.0.1", 0), b"secret", True, print)
 

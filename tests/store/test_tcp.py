@@ -1,4 +1,3 @@
-import os
 import random
 import signal
 import socket
@@ -193,7 +192,6 @@ def test_closing_ends_waits(closed):
 def test_a_frozen_server_is_reported(server_process, monkeypatch):
     with TCPStore("127.0.0.1", server_process.port, key=None) as store:
         freeze(server_process.pid)
-        os.waitpid(server_process.pid, os.WUNTRACED)
         with monkeypatch.context() as patch, pytest.raises(StoreUnavailable, match="no answer"):
             patch.setattr(connection, "GRACE_S", 0.05)
             store.wait(["key"], 0.05)

@@ -48,6 +48,11 @@ class EtcdMember:
         status = self.status()
         return "leader" in status and status["leader"] == status["header"]["member_id"]
 
+    def compact(self):
+        """Up to a write of its own, so that no watch can resume."""
+        revision = self.post("kv/put", key="eA==")["header"]["revision"]
+        self.post("kv/compaction", revision=revision, physical=True)
+
     def kill(self):
         self.process.kill()
         self.process.wait()

@@ -2,10 +2,11 @@
 
 import subprocess
 import uuid
+from contextlib import ExitStack
 
 
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, timeout=30)
+def ip(arguments):
+    subprocess.run(["ip", *arguments.split()], check=True, timeout=30)
 
 
 class Network:
@@ -17,35 +18,23 @@ class Network:
 
     def __enter__(self):
         switch = self._namespace("switch")
-        ip("netns", "add", switch)
-        ip("-n", switch, "link", "add", "name", "bridge0", "up", "type", "bridge")
-        for host, address in self.address.items():
-            namespace = self._namespace(host)
-            ip("netns", "add", namespace)
-            ip(
-                "-n",
-                switch,
-                "link",
-                "add",
-                "name",
-                f"to-{host}",
-                "type",
-                "veth",
-                "peer",
-                "name",
-                "eth0",
-                "netns",
-                namespace,
-            )
-            ip("-n", switch, "link", "set", "dev", f"to-{host}", "master", "bridge0", "up")
-            ip("-n", namespace, "address", "add", f"{address}/24", "dev", "eth0")
-            for device in ("eth0", "lo"):
-                ip("-n", namespace, "link", "set", device, "up")
+        with ExitStack() as undo:
+            for namespace in (switch, *map(self._namespace, self.address)):
+                ip(f"netns add {namespace}")
+                undo.callback(ip, f"netns delete {namespace}")
+            ip(f"-n {switch} link add name bridge0 up type bridge")
+            for host, address in self.address.items():
+                namespace = self._namespace(host)
+                ip(f"-n {switch} link add name to-{host} type veth peer name eth0 netns {namespace}")
+                ip(f"-n {switch} link set dev to-{host} master bridge0 up")
+                ip(f"-n {namespace} address add {address}/24 dev eth0")
+                for device in ("eth0", "lo"):
+                    ip(f"-n {namespace} link set {device} up")
+            self._undo = undo.pop_all()
         return self
 
     def __exit__(self, *_):
-        for host in ("switch", *self.address):
-            ip("netns", "delete", self._namespace(host))
+        self._undo.close()
 
     def on(self, host):
         """Put this before a command."""
@@ -53,25 +42,16 @@ class Network:
 
     def cut(self, host, *others):
         """Packets vanish without an answer, both ways: each side sends them to a card that does not exist."""
-        for a, b in self._pairs(host, others):
-            ip(
-                "-n",
-                self._namespace(a),
-                "neighbour",
-                "replace",
-                self.address[b],
-                "lladdr",
-                "02:00:00:00:00:01",
-                "dev",
-                "eth0",
-            )
+        for namespace, address in self._both_ways(host, others):
+            ip(f"-n {namespace} neighbour replace {address} lladdr 02:00:00:00:00:01 dev eth0")
 
     def heal(self, host, *others):
-        for a, b in self._pairs(host, others):
-            ip("-n", self._namespace(a), "neighbour", "delete", self.address[b], "dev", "eth0")
+        for namespace, address in self._both_ways(host, others):
+            ip(f"-n {namespace} neighbour delete {address} dev eth0")
 
-    def _pairs(self, host, others):
-        return [pair for other in others for pair in ((host, other), (other, host))]
+    def _both_ways(self, host, others):
+        pairs = [pair for other in others for pair in ((host, other), (other, host))]
+        return [(self._namespace(sender), self.address[receiver]) for sender, receiver in pairs]
 
     def _namespace(self, host):
         return f"{self._tag}-{host}"

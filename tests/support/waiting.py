@@ -1,5 +1,6 @@
 """Waiting on conditions, and finding ports."""
 
+import contextlib
 import os
 import signal
 import time
@@ -22,10 +23,14 @@ def wait_until(condition, what="the condition", timeout_s=60.0):
 def freeze(pid):
     """SIGSTOP takes effect later, thread by thread, and until then the process still answers."""
     os.kill(pid, signal.SIGSTOP)
-    threads = Path(f"/proc/{pid}/task")
-    wait_until(
-        lambda: all("\nState:\tT" in (t / "status").read_text() for t in threads.iterdir()), "the stop"
-    )
+
+    def stopped():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a thread was just ending
+            return all(
+                "\nState:\tT" in (t / "status").read_text() for t in Path(f"/proc/{pid}/task").iterdir()
+            )
+
+    wait_until(stopped, "the stop")
 
 
 def free_port():
