@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import textwrap
 import uuid
 from pathlib import Path
@@ -102,10 +103,13 @@ class Lab:
 
     def __init__(self, folder):
         self.folder, self.agents, self.mark = Path(folder), [], uuid.uuid4().hex
+        # A node that is killed whole leaves its files. This path is short enough for sockets, unlike the lab's.
+        self._tmpdir = tempfile.TemporaryDirectory(prefix="lab-", ignore_cleanup_errors=True)
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PET_", "ELAUNCH_", "SLURM_"))}
         self.env = inherited | {
             MARK: self.mark,
             "GLOO_SOCKET_IFNAME": "lo",
+            "TMPDIR": self._tmpdir.name,
             "XDG_CACHE_HOME": str(self.folder / "cache"),
         }
 
@@ -146,6 +150,7 @@ class Lab:
                 process.kill()
         for agent in self.agents:
             agent.process.wait()
+        self._tmpdir.cleanup()
 
 
 def etcd_flags(cluster, job_id=None):
