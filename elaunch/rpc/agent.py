@@ -6,12 +6,11 @@ import math
 import select
 import threading
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from elaunch.rpc import mail, pickling
+from elaunch.rpc import mail
 from elaunch.rpc.calls import Calls
 from elaunch.rpc.errors import RpcConfigError, RpcTimeout
 from elaunch.rpc.ledger import Note
@@ -19,7 +18,7 @@ from elaunch.rpc.meetings import Meetings
 from elaunch.rpc.options import UNSET_TIMEOUT, RpcBackendOptions, to_limit
 from elaunch.rpc.pool import Pool, blocking, this_thread
 from elaunch.rpc.references import References
-from elaunch.rpc.rref import RRef, format_id
+from elaunch.rpc.rref import format_id
 from elaunch.rpc.server import Server
 from elaunch.rpc.startup import require_key, store_host
 from elaunch.rpc.ticker import TICK_S, Ticker
@@ -117,16 +116,6 @@ class Agent:
 
     def limit_s(self, timeout: float) -> float:
         return self.timeout_s if timeout == UNSET_TIMEOUT else to_limit(timeout)
-
-    def dump(self, pickler: pickling.Pickler, value: Any) -> tuple[bytes, Sequence[Any], list[RRef[Any]]]:
-        body, buffers, _ = dumped = pickling.dump(pickler, value)
-        size_bytes = len(body) + sum(map(len, buffers)) if buffers else len(body)
-        if size_bytes > self.options.max_message_bytes:
-            raise RuntimeError(
-                f"The RPC message has {size_bytes:,} bytes, and the limit is "
-                f"{self.options.max_message_bytes:,}. Send it in parts, or raise max_message_bytes."
-            )
-        return dumped
 
     def send_request(self, peer: int, letter: mail.Letter, urgent: bool, deadline: float) -> None:
         """Raises if the letter was not sent. A backend that learns this only later calls `on_unsent`."""

@@ -31,7 +31,6 @@ _NEGLECT_S = 0.05
 
 Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None
-Reply = tuple[Any, Sequence[Any], Sequence[RRef[Any]]]  # the pickle, its buffers and its RRefs
 
 
 class Call(Future[Any]):
@@ -43,7 +42,7 @@ class Call(Future[Any]):
         Future.__init__(self)
         self._calls = calls
         self._pickler = pickling.active
-        self._reply: Reply | None = None
+        self._reply: pickling.Dumped | None = None
         self.kind = kind
         self.subject = subject  # the function, or the RRef that a fetch keeps alive
         self.limit_s = limit_s
@@ -144,18 +143,21 @@ class Calls:
         creates: int | None = None,
     ) -> Call:
         agent = self._agent
+        options = agent.options
         if not callable(func):
             raise TypeError(f"func must be callable, and {func!r} is not")
         if args is not None and not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write (x,).")
         kind = mail.CALL if creates is None else mail.CREATE
         call = Call(self, kind, func, agent.limit_s(timeout), time.monotonic())
-        body, buffers, rrefs = agent.dump(call._pickler, (func, args, kwargs))
+        body, buffers, rrefs = pickling.dump_call(
+            call._pickler, func, args, kwargs, options.max_message_bytes
+        )
         if profiler.recording:
             call.span = profiler.begin_call(mode, func, args, agent.info.name, agent.workers.infos[peer].name)
         num_pending = len(self._pending[peer])
         # Sync calls need no limit: each takes a thread.
-        if num_pending >= agent.options.max_pending_calls and mode != "sync":
+        if num_pending >= options.max_pending_calls and mode != "sync":
             self._wait_for_room(peer, call.deadline)
             if time.monotonic() >= call.deadline:
                 if creates is not None:
@@ -177,10 +179,9 @@ class Calls:
     ) -> None:
         agent = self._agent
         self.last_id = number = next(self._ids)
-        with self._lock:
-            self._pending[peer][number] = call
-            if call.deadline < self._next_deadline:
-                self._next_deadline = call.deadline
+        self._pending[peer][number] = call
+        if call.deadline < self._next_deadline:
+            self._expire_by(call.deadline)
         agent.ticker.arm()
         if peer in self._refusals:
             self._finish(peer, number, self._refusals[peer])
@@ -289,30 +290,33 @@ class Calls:
             self._refuse(message.rank, Failure.local(self._loss_error(message)))
             agent.references.on_silence(message.rank)
             return True
-        for kind, number, body, forks, _, buffers in self._sorter.letters(message):
-            if kind == mail.ABORT:
-                self._sorter.abort(message.peer, number)
-            elif forks:  # counted even if nobody waits any more
-                self._deliver(message.peer, kind, number, (body, buffers, agent.references.borrow(forks)))
-                agent.meetings.on_replied_rrefs_read(message.peer)
-            else:
-                self._deliver(message.peer, kind, number, (body, buffers, ()))
+        self._deliver(message.peer, self._sorter.letters(message))
         self._announce_room()
         return True
 
-    def _deliver(self, peer: int, kind: int, number: int, reply: Reply) -> None:
-        if (call := self._pending[peer].get(number)) is not None:
-            call.answered = self._delivered = True
-            if kind == mail.RESULT and reply[0] != b"":
-                call._reply = reply
-            self._complete(call, None if kind == mail.RESULT else pickle.loads(reply[0]))
-            self._pending[peer].pop(number, None)  # last, or shutdown could miss the call and its callbacks
+    def _deliver(self, peer: int, letters: Sequence[mail.Letter]) -> None:
+        agent, pending = self._agent, self._pending[peer]
+        for kind, number, body, forks, result, buffers in letters:
+            if kind == mail.ABORT:
+                self._sorter.abort(peer, number)
+                continue
+            rrefs = agent.references.borrow(forks) if forks else ()  # counted even if nobody waits any more
+            if (call := pending.get(number)) is not None:
+                call.answered = self._delivered = True
+                if kind == mail.FAILURE:
+                    result = pickle.loads(body)
+                elif body != b"":
+                    call._reply = (body, buffers, rrefs)
+                self._complete(call, result)
+                pending.pop(number, None)  # last, or shutdown could miss the call and its callbacks
+            if forks:
+                agent.meetings.on_replied_rrefs_read(peer)
 
-    def _complete(self, call: Call, failure: Failure | None) -> None:
+    def _complete(self, call: Call, outcome: object) -> None:
         if (span := call.span) is not None:
             call.span = None
             span.end()
-        callbacks = call._settle(failure, None)
+        callbacks = call._settle(outcome, None)
         call.subject = None
         if callbacks:
             self._agent.pool.submit(run_callbacks, call, callbacks)
@@ -349,14 +353,19 @@ class Calls:
             self._expire(now)
         return self._next_deadline
 
+    def _expire_by(self, deadline: float) -> None:
+        with self._lock:
+            self._next_deadline = min(self._next_deadline, deadline)
+
     def _expire(self, now: float) -> None:
         # One scan when the earliest deadline passes is cheaper than keeping every call in a heap.
         with self._lock:
-            calls = [
-                (peer, *item) for peer, pending in enumerate(self._pending) for item in pending.copy().items()
-            ]
-            earliest = min((call.deadline for _, _, call in calls if call.deadline > now), default=math.inf)
-            self._next_deadline = max(earliest, now + len(calls) * 2e-6)
+            self._next_deadline = math.inf  # first, so that a call which the scan misses sets it
+        calls = [
+            (peer, *item) for peer, pending in enumerate(self._pending) for item in pending.copy().items()
+        ]
+        earliest = min((call.deadline for _, _, call in calls if call.deadline > now), default=math.inf)
+        self._expire_by(max(earliest, now + len(calls) * 2e-6))
         expired = [entry for entry in calls if entry[2].deadline <= now]
         for peer, number, call in expired:
             self._finish(peer, number, Failure.local(self._timeout_error(peer, call)))

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from elaunch.transport import CHUNK_BYTES, Mesh, MeshClosed, Message, PeerLost
+from elaunch.transport import CHUNK_BYTES, CHUNKS_AHEAD, Mesh, MeshClosed, Message, PeerLost
 
 REQUESTS, REPLIES = 0, 1  # channels
 
@@ -20,7 +20,7 @@ REQUESTS, REPLIES = 0, 1  # channels
 CALL = 0  # call id
 CREATE = 1  # call id; the RRef's number
 FETCH = 2  # call id; the RRef's id, and whether its value is wanted
-RESULT = 3  # call id
+RESULT = 3  # call id; the result itself, if there is no body
 FAILURE = 4  # call id
 NOTE = 5  # sequence number; a note of the ledger
 NOTE_ACK = 6  # the last sequence number received in order
@@ -31,10 +31,14 @@ Letter = tuple[int, int, Any, Sequence[Any], Any, Sequence[Any]]
 
 BATCH_BYTES = 64 << 10
 _BATCH_AGE_S = 0.0005
+# A part this large waits for its reader anyway, so it may as well wait a little longer and save a copy.
+_LEND_BYTES = 2 * CHUNKS_AHEAD * CHUNK_BYTES
 _CHUNK = struct.Struct("<QQQ?")  # stream id, the part's size, offset, whether the stream ends here
 _ARRAY = struct.Struct(">BI")  # MessagePack's "array 32", to join letters that are encoded already
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder().decode
+# With tuples for lists, the garbage collector has nothing to look after in a plain letter.
+_decode_batch = msgspec.msgpack.Decoder(list[tuple[int, int, bytes, tuple[Any, ...], Any, tuple[()]]]).decode
 
 
 class _Batch:
@@ -87,13 +91,15 @@ class Outbox:
     def _add(self, peer: int, encoded: bytes, urgent: bool) -> None:
         batch = self._batches[peer]
         with batch.lock:
-            if urgent and not batch.letters and self._try_send(peer, b"\x91" + encoded):
-                return
+            if not batch.letters:
+                if urgent and self._try_send(peer, b"\x91" + encoded):
+                    return
+                self.unsent.add(peer)
+                self._arm()
             batch.letters.append(encoded)
             batch.size_bytes += len(encoded)
-            self.unsent.add(peer)
-        if not (urgent or time.monotonic() - batch.sent_at > _BATCH_AGE_S) or not self._flush_to(peer):
-            self._arm()
+        if urgent or time.monotonic() - batch.sent_at > _BATCH_AGE_S:
+            self._flush_to(peer)
 
     def _flush_to(self, peer: int) -> bool:
         batch = self._batches[peer]
@@ -122,12 +128,12 @@ class Outbox:
 
     def _drain(self, peer: int, deadline: float) -> None:
         while not self._flush_to(peer):
-            self._wait_for_room(peer, deadline)
+            self._wait(self._mesh.wait_for_room, peer, deadline)
 
-    def _wait_for_room(self, peer: int, deadline: float) -> None:
+    def _wait(self, until: Callable[[int, int, float | None], bool], peer: int, deadline: float) -> None:
         left_s = None if deadline == math.inf else max(deadline - time.monotonic(), 0)
         with self._waiting():
-            if not self._mesh.wait_for_room(peer, self._channel, left_s):
+            if not until(peer, self._channel, left_s):
                 raise TimeoutError
 
     def _stream(self, peer: int, letter: Letter, deadline: float) -> None:
@@ -137,21 +143,28 @@ class Outbox:
         self._drain(peer, deadline)
         try:
             for index, part in enumerate(parts, 1):
-                size = len(part)
-                for start in range(0, size or 1, CHUNK_BYTES):
-                    header = _CHUNK.pack(
-                        stream, size, start, index == len(parts) and start + CHUNK_BYTES >= size
-                    )
-                    self._send_chunk(peer, header, part[start : start + CHUNK_BYTES], deadline)
+                self._send_part(peer, stream, part, index == len(parts), deadline)
         except BaseException:
             self.post(peer, ABORT, stream)
             raise
 
-    def _send_chunk(self, peer: int, header: bytes, chunk: memoryview, deadline: float) -> None:
+    def _send_part(
+        self, peer: int, stream: int, part: memoryview, ends_stream: bool, deadline: float
+    ) -> None:
+        size = len(part)
+        lend = size > _LEND_BYTES
+        for start in range(0, size or 1, CHUNK_BYTES):
+            last = start + CHUNK_BYTES >= size
+            if last and lend:  # before the last chunk: after a time-out the peer must not take the letter
+                self._wait(self._mesh.wait_for_loans, peer, deadline)
+            header = _CHUNK.pack(stream, size, start, last and ends_stream)
+            self._send_chunk(peer, header, part[start : start + CHUNK_BYTES], lend and not last, deadline)
+
+    def _send_chunk(self, peer: int, header: bytes, chunk: memoryview, lend: bool, deadline: float) -> None:
         while True:
             with suppress(TimeoutError):
-                return self._mesh.send(peer, self._channel, header, chunk, 0)
-            self._wait_for_room(peer, deadline)
+                return self._mesh.send(peer, self._channel, header, chunk, 0, lend)
+            self._wait(self._mesh.wait_for_room, peer, deadline)
 
 
 class Sorter:
@@ -163,8 +176,7 @@ class Sorter:
     def letters(self, message: Message) -> Sequence[Letter]:
         peer, header, data = message
         if not header:
-            letters: list[Letter] = _decode(data)
-            return letters
+            return _decode_batch(data)
         stream, size, start, last = _CHUNK.unpack(header)
         parts = self._streams.setdefault((peer, stream), [])
         if start == 0:

@@ -1,5 +1,6 @@
 """Turning calls and results into bytes."""
 
+import functools
 import pickle
 import sys
 import threading
@@ -15,7 +16,11 @@ from elaunch.rpc.arrays import reduce_array, reduce_torch
 if TYPE_CHECKING:
     from elaunch.rpc.rref import RRef
 
-_PLAIN = frozenset({type(None), bool, int, float, str})
+Dumped = tuple[bytes, Sequence[Any], Sequence["RRef[Any]"]]  # the pickle, its buffers and its RRefs
+
+_NATIVE = frozenset({type(None), bool, float})
+_PLAIN = _NATIVE | {int, str}
+_CALL_END = pickle.NONE + pickle.TUPLE3 + pickle.STOP
 _REUSE_BYTES = 4096  # after more, a pickler's tables are large and slow to clear
 _BY_NAME = frozenset({FunctionType, BuiltinFunctionType, type})
 
@@ -46,8 +51,6 @@ class Pickler:
 
     def serialize(self, value: Any) -> tuple[bytes, Sequence[Any]]:
         """The pickle, and the contiguous buffers that travel beside it without a copy."""
-        if type(value) in _PLAIN:
-            return pickle.dumps(value, 5), ()
         try:
             pickler = _spare_picklers.pop()
         except IndexError:
@@ -95,7 +98,7 @@ class _Message(threading.local):
 message = _Message()
 
 
-def dump(pickler: Pickler, value: Any) -> "tuple[bytes, Sequence[Any], list[RRef[Any]]]":
+def dump(pickler: Pickler, value: Any, max_bytes: int) -> Dumped:
     outer = message.outgoing
     rrefs: list[RRef[Any]] = []
     message.outgoing = rrefs
@@ -103,7 +106,40 @@ def dump(pickler: Pickler, value: Any) -> "tuple[bytes, Sequence[Any], list[RRef
         body, buffers = pickler.serialize(value)
     finally:
         message.outgoing = outer
-    return body, buffers and [pickle.PickleBuffer(buffer).raw() for buffer in buffers], rrefs
+    size_bytes = len(body)
+    if buffers:
+        buffers = [pickle.PickleBuffer(buffer).raw() for buffer in buffers]
+        size_bytes += sum(map(len, buffers))
+    if size_bytes > max_bytes:
+        raise RuntimeError(
+            f"The RPC message has {size_bytes:,} bytes, and the limit is {max_bytes:,}. "
+            "Send it in parts, or raise max_message_bytes."
+        )
+    return body, buffers, rrefs
+
+
+def dump_call(pickler: Pickler, func: Any, args: Any, kwargs: Any, max_bytes: int) -> Dumped:
+    """Like `dump`. Finding the function's name is most of a plain call's cost, so that is done only once."""
+    if type(func) is FunctionType and type(pickler) is Pickler and not kwargs:
+        args = tuple(args or ())
+        if _PLAIN.issuperset(map(type, args)):
+            body = _opcodes_of_function(func) + pickle.dumps(args, 3)[:-1] + _CALL_END
+            if len(body) <= max_bytes:
+                return body, (), ()
+    return dump(pickler, (func, args, kwargs), max_bytes)
+
+
+@functools.lru_cache(maxsize=256)
+def _opcodes_of_function(func: FunctionType) -> bytes:
+    # Protocol 3 has no frames and numbers its memo itself, so pickles without their STOP can be joined.
+    return pickle.dumps(func, 3)[:-1]
+
+
+def needs_no_pickle(value: Any) -> bool:
+    """Whether a letter can carry this result as it is."""
+    if type(active) is not Pickler:
+        return value is None
+    return type(value) in _NATIVE or (type(value) is int and value.bit_length() < 64)
 
 
 def load(pickler: Pickler, body: bytes | None, buffers: Sequence[Any], rrefs: "Sequence[RRef[Any]]") -> Any:

@@ -1,6 +1,5 @@
 """The callee's side: receiving calls, running them and replying."""
 
-import contextlib
 import pickle
 import sys
 from collections.abc import Sequence
@@ -131,20 +130,25 @@ class Server:
 
     def _reply(self, peer: int, number: int, result: Any) -> None:
         agent = self._agent
-        letter: mail.Letter = (mail.RESULT, number, b"", (), None, ())  # an empty body stands for None
-        if result is not None and type(result) is not Failure:
+        plain = pickling.needs_no_pickle(result)
+        letter = (mail.RESULT, number, b"", (), result, ()) if plain else self._pickle(peer, number, result)
+        try:
+            agent.replies.send(peer, letter, not agent.pool.queue)
+        except (PeerLost, MeshClosed):  # the ledger clears a lost peer's forks
+            return
+        if letter[3]:
+            agent.meetings.on_rrefs_replied(peer)
+
+    def _pickle(self, peer: int, number: int, result: Any) -> mail.Letter:
+        agent = self._agent
+        if type(result) is not Failure:
             try:
-                body, buffers, rrefs = agent.dump(pickling.active, result)
+                body, buffers, rrefs = pickling.dump(pickling.active, result, agent.options.max_message_bytes)
                 forks = agent.references.lend(rrefs, peer) if rrefs else ()
-                letter = (mail.RESULT, number, body, forks, None, buffers)
+                return (mail.RESULT, number, body, forks, None, buffers)
             except BaseException as error:
                 result = Failure.of(error, agent.info)
-        if type(result) is Failure:
-            letter = (mail.FAILURE, number, pickle.dumps(result), (), None, ())
-        with contextlib.suppress(PeerLost, MeshClosed):  # the ledger clears a lost peer's forks
-            agent.replies.send(peer, letter, urgent=not agent.pool.queue)
-            if letter[3]:
-                agent.meetings.on_rrefs_replied(peer)
+        return (mail.FAILURE, number, pickle.dumps(result), (), None, ())
 
 
 def _check_future(func: object, result: object) -> None:

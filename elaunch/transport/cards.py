@@ -12,7 +12,7 @@ import msgspec
 from elaunch.auth import derive_key
 from elaunch.errors import ConfigError
 
-FORMAT = 1
+FORMAT = 2
 _SIGNATURE_BYTES = 32
 
 

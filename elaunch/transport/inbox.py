@@ -153,13 +153,13 @@ class Inbox:
             return None
         if kind == wire.END:
             return self._retire(PeerLost(source.rank, "it has shut down", orderly=True))
-        self._advance(source, end)
+        self._advance(source, end, at_once=kind == wire.LENT)
         if kind == wire.INLINE:
             return Message(source.rank, frame[_BODY + size :], memoryview(frame)[_BODY : _BODY + size])
         return Message(source.rank, frame[_BODY:], framed) if framed and len(framed) == size else None
 
-    def _advance(self, source: _Source, position: int) -> None:
-        if position - source.acknowledged >= ACK_BYTES:
+    def _advance(self, source: _Source, position: int, at_once: bool = False) -> None:
+        if at_once or position - source.acknowledged >= ACK_BYTES:
             source.acknowledged = position
             self._due = (source.rank, position)
 
@@ -185,7 +185,7 @@ class Inbox:
         while cast(int, socket.get(_EVENTS)) & _POLLIN:
             if len(frame := socket.recv()) < _BODY:
                 continue
-            if frame[wire.KIND_OFFSET] == wire.FRAMED and socket.rcvmore:
+            if frame[wire.KIND_OFFSET] in (wire.FRAMED, wire.LENT) and socket.rcvmore:
                 return frame, socket.recv(copy=False).buffer.toreadonly()
             return frame, None
         self._socket_stirred = False

@@ -22,7 +22,7 @@ _LARGEST_COST = cost_of(wire.CHUNK_BYTES, wire.MAX_HEADER_BYTES)
 _SLOWEST_BYTES_PER_S = 4 << 20
 _HANDSHAKE_LINGER_S = 5.0
 # The base class's method: pyzmq's wrapper around it only serves draft socket types.
-_send = zmq.backend.Socket.send
+_send: Callable[..., object] = zmq.backend.Socket.send
 
 
 class Link:
@@ -42,7 +42,7 @@ class Link:
         self._id = secrets.randbits(64)
         self._lock = threading.Lock()
         self._room = threading.Condition(self._lock)
-        self._position = self._acknowledged = 0
+        self._position = self._acknowledged = self._lent_until = 0
         self._failure: Callable[[], Exception] | None = None
         self._ring: RingWriter | None = None
         if heartbeat_s is None and own.shares_processes(peer):
@@ -76,8 +76,8 @@ class Link:
             if self._failure is None:
                 self._put(PREFIX.pack(self._id, position, number, kind) + body)
 
-    def send(self, header: bytes, data: Buffer, timeout_s: float | None) -> bool:
-        """False if the window stayed full for `timeout_s`."""
+    def send(self, header: bytes, data: Buffer, timeout_s: float | None, lend: bool = False) -> bool:
+        """False if the window stayed full for `timeout_s`. With `lend`, `data` may be read later."""
         size = len(data)
         cost = cost_of(size, len(header))
         with self._lock:
@@ -95,27 +95,37 @@ class Link:
             if size <= SMALL_BYTES:
                 self._put(b"".join((PREFIX.pack(self._id, end, size, wire.INLINE), data, header)))
             else:
-                self._put_pair(PREFIX.pack(self._id, end, size, wire.FRAMED) + header, data)
+                kind = wire.LENT if lend else wire.FRAMED
+                self._put_pair(PREFIX.pack(self._id, end, size, kind) + header, data, lend)
+                if lend:
+                    self._lent_until = end
         return True
 
     def wait_for_room(self, timeout_s: float | None) -> bool:
         with self._lock:
             return self._room.wait_for(lambda: self._has_room(2 * _LARGEST_COST), timeout_s)
 
+    def wait_for_loans(self, timeout_s: float | None) -> bool:
+        with self._lock:
+            due = self._lent_until
+            return self._room.wait_for(
+                lambda: self._failure is not None or self._acknowledged >= due, timeout_s
+            )
+
     def _has_room(self, cost: int) -> bool:
         return self._failure is not None or self._position + cost - self._acknowledged <= WINDOW_BYTES
 
-    def _put(self, frame: Buffer, flags: int = _NOBLOCK) -> bool:
+    def _put(self, frame: Buffer, flags: int = _NOBLOCK, copy: bool = True) -> bool:
         try:
-            _send(self._socket, frame, flags)
+            _send(self._socket, frame, flags, copy)
         except zmq.Again:
             return False  # the connection has broken, and the monitor is about to say so
         return True
 
-    def _put_pair(self, first: bytes, second: Buffer) -> None:
+    def _put_pair(self, first: bytes, second: Buffer, lend: bool) -> None:
         if self._put(first, _MORE):
             try:
-                self._put(second)
+                self._put(second, copy=not lend)
             except KeyboardInterrupt:
                 self._put(b"")  # else the next message would become this one's second half
                 raise

@@ -23,7 +23,7 @@ from elaunch.transport.peers import Peers
 from elaunch.transport.ring import RingReader
 from elaunch.transport.security import Gate, Socket
 from elaunch.transport.watch import Watch
-from elaunch.transport.wire import CHUNK_BYTES, MAX_HEADER_BYTES, Buffer
+from elaunch.transport.wire import CHUNK_BYTES, MAX_HEADER_BYTES, WINDOW_BYTES, Buffer
 
 if TYPE_CHECKING:
     from elaunch.store import Store
@@ -82,6 +82,7 @@ class Mesh:
         network, processes = ("", "") if options.tcp_only else host_identity()
 
         _allow_descriptors(world_size * (channels + 1) * _DESCRIPTORS_PER_LINK)
+        _keep_freed_chunks()
         self._context: zmq.Context[Socket] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, min(self._context.get(zmq.SOCKET_LIMIT), 1024 + 16 * world_size))
         self._context.linger = 0
@@ -170,12 +171,19 @@ class Mesh:
             link.close(MeshClosed)
 
     def send(
-        self, peer: int, channel: int, header: bytes, data: Buffer = b"", timeout_s: float | None = None
+        self,
+        peer: int,
+        channel: int,
+        header: bytes,
+        data: Buffer = b"",
+        timeout_s: float | None = None,
+        lend: bool = False,
     ) -> None:
         """Copies one message to a connected peer, from any thread. `data` is flat bytes, one chunk at most.
 
         Waits only while the peer has more than CHUNKS_AHEAD chunks' worth of this channel left to read.
-        Raises TimeoutError, having sent nothing, or PeerLost.
+        Raises TimeoutError, having sent nothing, or PeerLost. With `lend` the copy may be made later, so
+        `data` must not change until `wait_for_loans` has succeeded.
         """
         if self._refusal is not None:
             raise self._refusal()
@@ -183,7 +191,7 @@ class Mesh:
             raise ValueError(f"a message holds {CHUNK_BYTES} bytes of data and {MAX_HEADER_BYTES} of header")
         if (link := self._links.get((peer, channel))) is None:
             link = self._links[peer, channel] = self._peers.link(self._peers.pinned[peer], channel)
-        if not link.send(header, data, timeout_s):
+        if not link.send(header, data, timeout_s, lend):
             raise TimeoutError(f"rank {peer} took no data for {timeout_s:.3g} s")
 
     def wait_for_room(self, peer: int, channel: int, timeout_s: float | None) -> bool:
@@ -191,6 +199,11 @@ class Mesh:
         self.check_usable()
         link = self._links.get((peer, channel))
         return link is None or link.wait_for_room(timeout_s)
+
+    def wait_for_loans(self, peer: int, channel: int, timeout_s: float | None) -> bool:
+        """Waits until the peer has read what was lent, or is lost. False if the time ran out."""
+        self.check_usable()
+        return self._links[peer, channel].wait_for_loans(timeout_s)
 
     def receive(self, channel: int, timeout_s: float | None = None) -> Message | PeerLost | None:
         """The channel's next message, for one thread at a time.
@@ -250,6 +263,15 @@ def _allow_descriptors(count: int) -> None:
     if soft != resource.RLIM_INFINITY and count > soft // 4:
         wanted = soft + count
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
+def _keep_freed_chunks() -> None:
+    """Keeps glibc from handing each freed chunk back to the kernel, only to fault it in again for the next.
+
+    After freeing one large block it keeps up to twice that much (mallopt(3), M_MMAP_THRESHOLD). The block is
+    never touched, and a threshold that the user has set stays as it is.
+    """
+    bytes(WINDOW_BYTES)
 
 
 def _close_all() -> None:

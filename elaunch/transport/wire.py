@@ -21,14 +21,15 @@ KIND_OFFSET = 20
 
 INLINE = 0  # prefix, data, header
 FRAMED = 1  # prefix, header; the data is the next frame
-HELLO = 2  # first on every link: the sender's signed card
-END = 3  # last on a link that closes in order
-WAKE = 4  # from this process: makes `receive` look up
+LENT = 2  # the same, and the sender waits for this one's acknowledgement
+HELLO = 3  # first on every link: the sender's signed card
+END = 4  # last on a link that closes in order
+WAKE = 5  # from this process: makes `receive` look up
 
 # These go on the watch channel, with their argument in the position and size fields.
-ACK = 5  # position, channel
-BYE = 6  # a bit for each channel on which an END follows
-DROPPED = 7  # the sender has given us up
+ACK = 6  # position, channel
+BYE = 7  # a bit for each channel on which an END follows
+DROPPED = 8  # the sender has given us up
 
 
 def cost_of(data_bytes: int, header_bytes: int) -> int:

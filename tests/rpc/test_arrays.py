@@ -80,15 +80,19 @@ def sum_later(array):
     return wait_at_gate("later", array).sum()
 
 
-@in_world()
-def test_changing_an_argument_after_the_call_returns_changes_nothing():
-    futures = []
-    for size in (10, 10, 1 << 20):
+def change_arguments_after_sending():
+    futures, sizes = [], [10, 10, 1 << 20, 5 << 20]  # the last is sent without a copy of its own
+    for size in sizes:
         array = np.ones(size)
         futures.append(rpc.rpc_async(1, sum_later, (array,)))
-        array[:] = 0
+        array[::-1][: 1 << 19] = array[:] = 0  # first what was sent last
     rpc.rpc_sync(1, open_gate, ("later",))
-    assert rpc.wait_all(futures) == [10, 10, 1 << 20]
+    return rpc.wait_all(futures) == sizes
+
+
+@pytest.mark.parametrize("tcp_only", [False, True])
+def test_changing_an_argument_after_the_call_returns_changes_nothing(world, tcp_only):
+    assert world.init(tcp_only=tcp_only).run(0, change_arguments_after_sending)
 
 
 def marks(array):

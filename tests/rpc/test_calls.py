@@ -76,6 +76,21 @@ def test_any_picklable_callable_in_every_mode():
     assert rpc.rpc_sync(3, sorted, [[1, 2]], {"reverse": True}) == [2, 1]
 
 
+def gather(*args):
+    return args
+
+
+@in_world()
+def test_plain_values_keep_their_value_and_type():
+    word = "twice"
+    edges = [sign * (1 << bits) + step for sign in (1, -1) for bits in (63, 64) for step in (-1, 0, 1)]
+    values = [None, True, 0, -0.0, math.inf, math.nan, "", "\udc80", word, word, b"", *edges]
+    for value in values:
+        assert [repr(call()) for call in each_mode(1, echo, value)] == [repr(value)] * 3
+    assert repr(rpc.rpc_sync(1, gather, values)) == repr(tuple(values))
+    assert rpc.rpc_sync(1, gather, (word, 1, word)) == (word, 1, word) and rpc.rpc_sync(1, gather) == ()
+
+
 @in_world()
 def test_destinations():
     infos = rpc.get_worker_infos()
@@ -312,7 +327,7 @@ def test_a_call_that_finds_no_room_times_out_unsent():
 
 @in_world(max_message_bytes=10_000)
 def test_the_size_limit_holds_in_both_directions():
-    for func, argument in [(len, bytes(10_001)), (bytes, 10_001)]:
+    for func, argument in [(len, bytes(10_001)), (echo, "x" * 10_001), (bytes, 10_001)]:
         with pytest.raises(RuntimeError, match=r"the limit is 10,000.*max_message_bytes"):
             rpc.rpc_sync(1, func, (argument,))
     assert rpc.rpc_sync(1, len, (bytes(9000),)) == 9000

@@ -119,6 +119,20 @@ def test_an_unread_channel_holds_up_its_sender_and_loses_nothing(make, route, si
     assert take(receiver)[1] == b"last"
 
 
+@pytest.mark.parametrize("route", ["tcp", "curve"])
+def test_a_loan_ends_when_the_peer_has_read_it_or_is_lost(make, route):
+    sender, receiver = pair(make, route)
+    data = bytes(CHUNK_BYTES)
+    sender.send(1, 0, b"lent", data, lend=True)
+    assert not sender.wait_for_loans(1, 0, 0.05)
+    assert take(receiver) == (0, b"lent", data)
+    assert receiver.receive(0, 0) is None
+    assert sender.wait_for_loans(1, 0, 30)
+    sender.send(1, 0, b"never read", data, lend=True)
+    receiver.close()
+    assert sender.wait_for_loans(1, 0, 30)
+
+
 @every_route
 def test_a_peer_that_closes_is_reported_once_after_its_last_message(make, route):
     sender, receiver = pair(make, route)
