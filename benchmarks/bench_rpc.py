@@ -1,7 +1,8 @@
 """One process calls another on the same host, through `elaunch.rpc` and then through `torch.distributed.rpc`.
 
 Both run the same code with 16 handler threads, and every result is checked. elaunch authenticates its links;
-torch does not. Each figure is a median over 2 s, taken after a warm-up.
+torch does not. The two take three turns each, in fresh processes. A turn gives the median over 2 s after a
+warm-up, and a figure is the median of its turns.
 
 The small call adds two integers. "Pipelined" makes 2,000 such calls with `rpc_async` and then waits for all.
 The array is a 64 MiB tensor, sent as an argument to a function that returns its last element.
@@ -10,7 +11,7 @@ On one host torch uses its default channels. "TCP only" gives it the `uv` transp
 and turns off elaunch's shared memory, Unix sockets and encryption. The CURVE rows turn encryption back on, as
 it is by default between hosts; torch's side of them is its unencrypted TCP.
 
-Idle CPU is the callee's over one second without traffic. The kill is one SIGKILL of the callee, on TCP.
+Idle CPU is the callee's over one second without traffic. The kill is a SIGKILL of the callee, on TCP.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ import json
 import os
 import secrets
 import signal
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +29,7 @@ from elaunch.rendezvous.ports import PortClaim
 
 OURS, TORCH = "elaunch.rpc", "torch.distributed.rpc"
 PIPELINED_CALLS = 2000
+TURNS = 3
 WORKS = ("round_trip", "pipelined", "remote", "array", "idle")
 TCP_WORKS = ("round_trip", "array")
 
@@ -54,12 +57,21 @@ def measure(module, works, **options):
     return json.loads(outputs[0])
 
 
+def in_turns(*sides):
+    """The figures of each side. They alternate, so that a slow spell of the machine falls on all of them."""
+    turns = [[side() for side in sides] for _ in range(TURNS)]
+    return [
+        {work: statistics.median(turn[work] for turn in side) for work in side[0]}
+        for side in zip(*turns, strict=True)
+    ]
+
+
 def run():
     def row(title, work, ours, peer, min_ratio=None):
         unit, scale = ("ms", 1e3) if work == "array" else ("µs", 1e6)
         return Row(title, unit, ours[work] * scale, peer[work] * scale, "torch RPC", min_ratio=min_ratio)
 
-    ours, peer = measure(OURS, WORKS), measure(TORCH, WORKS)
+    ours, peer = in_turns(lambda: measure(OURS, WORKS), lambda: measure(TORCH, WORKS))
     yield row("RPC round trip, small call", "round_trip", ours, peer, 2)
     rates = (PIPELINED_CALLS / side["pipelined"] for side in (ours, peer))
     yield Row("RPC, pipelined calls", "calls/s", *rates, "torch RPC", higher_is_better=True, min_ratio=10)
@@ -74,11 +86,13 @@ def run():
         limit=1,
     )
 
-    peer = measure(TORCH, TCP_WORKS, _transports=["uv"], _channels=["basic"])
-    ours = measure(OURS, TCP_WORKS, tcp_only=True, encrypt=False)
+    ours, peer, curve = in_turns(
+        lambda: measure(OURS, TCP_WORKS, tcp_only=True, encrypt=False),
+        lambda: measure(TORCH, TCP_WORKS, _transports=["uv"], _channels=["basic"]),
+        lambda: measure(OURS, (*TCP_WORKS, "kill"), tcp_only=True, encrypt=True),
+    )
     yield row("RPC round trip, TCP only", "round_trip", ours, peer)
     yield row("RPC, 64 MiB array, TCP only", "array", ours, peer, 1.25)
-    ours = measure(OURS, (*TCP_WORKS, "kill"), tcp_only=True, encrypt=True)
-    yield row("RPC round trip, TCP with CURVE", "round_trip", ours, peer)
-    yield row("RPC, 64 MiB array, TCP with CURVE", "array", ours, peer)
-    yield Row("RPC, killed callee to failed call", "ms", 1e3 * ours["kill"], limit=1000)
+    yield row("RPC round trip, TCP with CURVE", "round_trip", curve, peer)
+    yield row("RPC, 64 MiB array, TCP with CURVE", "array", curve, peer)
+    yield Row("RPC, killed callee to failed call", "ms", 1e3 * curve["kill"], limit=1000)
