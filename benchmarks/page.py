@@ -116,8 +116,9 @@ def chart(rows):
     for place, (title, row) in enumerate(rows):
         y, ends = 34 + step * place, sorted((x(1), x(row.ratio)))
         colour = "#2a7ab0" if row.met else "#c8553d"
+        label = row.work if row.work.startswith(title) else f"{title}: {row.work}"
         parts += [
-            f'<text x="{x(0.5) - 6}" y="{y + 12}" text-anchor="end">{escape(f"{title}: {row.work}")}</text>',
+            f'<text x="{x(0.5) - 6}" y="{y + 12}" text-anchor="end">{escape(label)}</text>',
             f'<rect x="{ends[0]}" y="{y}" width="{ends[1] - ends[0]}" height="15" fill="{colour}"/>',
             f'<path d="M{x(row.min_ratio)} {y - 2}v19" stroke="#000" stroke-width="2"/>',
             f'<text x="{max(ends[1], x(row.min_ratio)) + 6}" y="{y + 12}">{figure(row.ratio)}×</text>',
