@@ -14,7 +14,7 @@ import time
 from benchmarks.launchers import scratch_lab
 from benchmarks.results import Row
 from elaunch.agent.host import lift_descriptor_limit
-from elaunch.etcd.endpoints import parse_endpoints
+from elaunch.endpoints import parse_endpoints
 from elaunch.etcd.gateway import Credentials
 from elaunch.rendezvous.coordinators.etcd import EtcdCoordinator
 from elaunch.rendezvous.driver import Driver

@@ -4,7 +4,7 @@ import os
 
 from elaunch.agent.types import WorkerGroup
 from elaunch.auth import ROUND_KEY_VARIABLE, TOKEN_VARIABLE
-from elaunch.etcd.endpoints import Endpoint
+from elaunch.endpoints import Endpoint
 from elaunch.rendezvous.plan import PASSWORD_VARIABLE
 from elaunch.rendezvous.protocol.messages import StartRound
 from elaunch.rendezvous.site import Site
@@ -24,7 +24,7 @@ def assign_ranks(group: WorkerGroup, start: StartRound, site: Site) -> None:
     group.group_rank, group.group_world_size = start.group_rank, len(members)
     group.master_addr = spec.master_addr or site.for_workers(members[0].address)
     group.master_port = spec.master_port or start.job.master_port
-    first_rank, world_size = (sum(member.workers for member in nodes) for nodes in (before, members))
+    first_rank, world_size = sum(member.workers for member in before), start.job.world_size
     first_in_role, role_size = (
         sum(m.workers for m in nodes if m.role == spec.role) for nodes in (before, members)
     )

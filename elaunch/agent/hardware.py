@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from elaunch.agent import gpus
+from elaunch.agent.cgroups import cgroup_folders, read
 from elaunch.errors import ConfigError
 
 __all__ = ["count_workers", "virtual_rank_environment"]
@@ -64,47 +64,16 @@ def _describe(variable: str) -> str:
 
 def _usable_cpus(root: Path) -> int:
     # Quotas round down: a worker more than the quota feeds would get all of them throttled.
-    quotas = [quota for folder in _cpu_cgroups(root) if (quota := _quota_in_cpus(folder)) is not None]
+    folders = cgroup_folders("cpu", str(root))
+    quotas = [quota for folder in folders if (quota := _quota_in_cpus(folder)) is not None]
     return max(1, min([len(os.sched_getaffinity(0)), *quotas]))
 
 
-def _cpu_cgroups(root: Path) -> Iterator[Path]:
-    """The folder of each cgroup that may limit this process's CPU time: its own, and those above."""
-    own = {}
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            own["cgroup2"] = Path(path)
-        elif "cpu" in controllers.split(","):
-            own["cgroup"] = Path(path)
-    for line in _read(root / "proc/self/mountinfo").splitlines():
-        mount, _, source = line.partition(" - ")
-        kind = source.partition(" ")[0]
-        if kind not in own or (kind == "cgroup" and "cpu" not in source.split()[-1].split(",")):
-            continue
-        top, mount_point = map(_unescape, mount.split(" ")[3:5])
-        # A container mounts only its own part of the hierarchy.
-        inside = own[kind].relative_to(top) if own[kind].is_relative_to(top) else Path()
-        for level in (inside, *inside.parents):
-            yield root / mount_point.lstrip("/") / level
-
-
-def _quota_in_cpus(cgroup: Path) -> int | None:
-    fields = _read(cgroup / "cpu.max").split() or [
-        _read(cgroup / "cpu.cfs_quota_us").strip(),
-        _read(cgroup / "cpu.cfs_period_us").strip(),
+def _quota_in_cpus(cgroup: str) -> int | None:
+    fields = read(cgroup, "cpu.max").split() or [
+        read(cgroup, "cpu.cfs_quota_us").strip(),
+        read(cgroup, "cpu.cfs_period_us").strip(),
     ]
     quota_us, period_us = fields
     # No limit reads "max" under cgroup v2, and -1 under v1.
     return int(quota_us) // int(period_us) if quota_us.isdigit() else None
-
-
-def _unescape(mountinfo_field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), mountinfo_field)
-
-
-def _read(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes())
-    except OSError:
-        return ""

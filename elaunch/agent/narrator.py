@@ -1,17 +1,15 @@
 """What the agent tells the user about rounds, and its last words about a failed job."""
 
-import re
 import textwrap
 from typing import TYPE_CHECKING
 
 from elaunch.agent.companion import Companion, LocalRound
-from elaunch.etcd.endpoints import is_loopback
+from elaunch.endpoints import is_loopback
 from elaunch.rendezvous.protocol.records import Job, RoundEnd
+from elaunch.text import count, printable
 
 if TYPE_CHECKING:
     from elaunch.agent.session import Session
-
-_TERMINAL_CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Narrator(Companion):
@@ -41,7 +39,7 @@ class Narrator(Companion):
                 if end.failure and "Fatal Python error" in end.failure.detail
                 else ""
             )
-            self.session.say(_plain(f"round {end.round} ended: {end.detail}; {cost}{stack}"))
+            self.session.say(printable(f"round {end.round} ended: {end.detail}; {cost}{stack}"))
         self._told_end = end
 
     def round_started(self, round: LocalRound) -> None:
@@ -49,10 +47,7 @@ class Narrator(Companion):
         if job.round == 0 and job.size.max_nodes == 1:
             return
         workers = round.context.workers
-        world_size = sum(member.workers for member in job.members)
-        text = (
-            f"round {job.round} started: {_count(world_size, 'worker')} on {_count(len(job.members), 'node')}"
-        )
+        text = f"round {job.round} started: {count(job.world_size, 'worker')} on {count(len(job.members), 'node')}"
         if len(job.members) > 1:
             text += (
                 f", rank {workers[0].rank} here"
@@ -77,7 +72,7 @@ def last_words(job_id: str, job: Job) -> str:
     verdict, end = job.verdict, job.last_end
     assert verdict
     if not end or not end.failure:
-        return _plain(f"job {job_id} was stopped: {verdict.why}")
+        return printable(f"job {job_id} was stopped: {verdict.why}")
     failure = end.failure
     lines = [f"job {job_id} failed in round {end.round} with status {verdict.status}: {verdict.why}"]
     others = [
@@ -89,26 +84,17 @@ def last_words(job_id: str, job: Job) -> str:
         lines.append(f"other workers: {'; '.join(others)}")
     if failure.warm:
         lines.append("this round was started warm; to rule that out, run with --warm off")
-    if failure.follower and sum(member.workers for member in job.members) > 1:
+    if failure.follower and job.world_size > 1:
         lines.append(
             "every failed rank only reports a lost peer, so look for a rank that exited early, or at the network"
         )
     lines.append(f"root cause: rank {failure.rank} on {failure.host} (pid {failure.pid}) {failure.summary}")
-    return _plain("\nelaunch: ".join(lines) + (f"\n{_indented(failure.detail)}" if failure.detail else ""))
+    return printable("\nelaunch: ".join(lines) + (f"\n{_indented(failure.detail)}" if failure.detail else ""))
 
 
 def _ranks(ranks: str) -> str:
     return f"rank {ranks}" if ranks.isdigit() else f"ranks {ranks}"
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
 def _indented(text: str) -> str:
     return textwrap.indent(text, "    ")
-
-
-def _plain(text: str) -> str:
-    """Another node's text must not steer this terminal."""
-    return _TERMINAL_CONTROLS.sub("", text)

@@ -1,23 +1,14 @@
 """Evidence that the kernel killed a process for lack of memory."""
 
-import contextlib
 import re
 
-_MOUNT = "/sys/fs/cgroup"
+from elaunch.agent.cgroups import cgroup_folders, read
 
 
-def oom_kills() -> int:
-    """How many processes of our cgroup the OOM killer has ended; 0 where the kernel does not say."""
-    with contextlib.suppress(OSError), open("/proc/self/cgroup") as file:
-        for line in file:
-            _, controllers, path = line.rstrip("\n").split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            mount, name = (
-                (f"{_MOUNT}/memory", "memory.oom_control") if controllers else (_MOUNT, "memory.events")
-            )
-            for folder in (mount + path, mount):  # a container may see its own cgroup as the root
-                with contextlib.suppress(OSError), open(f"{folder}/{name}") as events:
-                    if match := re.search(r"^oom_kill (\d+)", events.read(), re.MULTILINE):
-                        return int(match[1])
+def oom_kills(root: str = "/") -> int:
+    """How many processes of our memory cgroup the OOM killer has ended; 0 where the kernel does not say."""
+    for folder in cgroup_folders("memory", root):
+        events = read(folder, "memory.events") or read(folder, "memory.oom_control")  # v2, v1
+        if match := re.search(r"^oom_kill (\d+)", events, re.MULTILINE):
+            return int(match[1])
     return 0

@@ -1,6 +1,5 @@
 """The settings that elaunch adds to torch elastic's. `WorkerSpec` and `LaunchConfig` both take them by keyword."""
 
-import math
 import os
 import re
 import signal
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from elaunch.errors import ConfigError
+from elaunch.parsing import parse_seconds
 
 DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 DEFAULT_SHUTDOWN_TIMEOUT_S = 30.0
@@ -84,14 +84,7 @@ def parse_signals(text: str) -> list[signal.Signals]:
 
 
 def shutdown_timeout_s(given: float | None) -> float:
-    value: object = given
-    if given is None:
-        value = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "").strip() or DEFAULT_SHUTDOWN_TIMEOUT_S
-    try:
-        seconds = float(str(value))
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds <= 1e9:
-        source = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" if given is None else "--shutdown-timeout"
-        raise ConfigError(f"{source} is {value!r}. Give a number of seconds, such as 30.")
-    return seconds
+    if given is not None:
+        return parse_seconds(given, "--shutdown-timeout", 30)
+    variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+    return parse_seconds(os.environ.get(variable, "").strip() or DEFAULT_SHUTDOWN_TIMEOUT_S, variable, 30)

@@ -7,7 +7,7 @@ from collections.abc import Coroutine, Iterator, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
-from elaunch.etcd.endpoints import Endpoint
+from elaunch.endpoints import Endpoint
 from elaunch.etcd.gateway import Credentials, Gateway, Json
 
 T = TypeVar("T")

@@ -13,8 +13,8 @@ from typing import Any
 
 import msgspec
 
+from elaunch.endpoints import Endpoint, describe_network_error
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import Endpoint, describe_network_error
 from elaunch.etcd.http import Connection
 
 Json = dict[str, Any]

@@ -5,7 +5,7 @@ import ssl
 
 import httptools
 
-from elaunch.etcd.endpoints import Endpoint, probe_when_idle
+from elaunch.endpoints import Endpoint, probe_when_idle
 
 MAX_UNREAD_BYTES = 256 * 2**20
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from elaunch.agent import DefaultLogsSpecs, Std
 from elaunch.agent.options import split_list
+from elaunch.endpoints import Endpoint
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import Endpoint
 from elaunch.launcher.config import LaunchConfig
 from elaunch.rendezvous.conf import parse_pairs
 from elaunch.rendezvous.plan import BACKENDS

@@ -1,7 +1,6 @@
 """Sends metrics to an OpenTelemetry collector. Needs the `otel` extra."""
 
 import logging
-import math
 import re
 import socket
 import sys
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 from elaunch.errors import ConfigError
 from elaunch.metrics.handlers import BatchingMetricHandler, print_line
 from elaunch.metrics.records import MetricData
+from elaunch.parsing import parse_seconds
 
 __all__ = ["OtelMetricHandler"]
 
@@ -93,10 +93,4 @@ def _metrics_url(endpoint: str) -> str:
 
 
 def _interval_ms(interval_s: str | float) -> float:
-    try:
-        seconds = float(interval_s)
-    except ValueError:
-        seconds = math.nan
-    if not 0.01 <= seconds <= 86_400:
-        raise ConfigError(f"--metrics-cfg interval_s is {interval_s!r}: give a number of seconds, such as 15")
-    return seconds * 1000
+    return 1000 * parse_seconds(interval_s, "--metrics-cfg interval_s", 15, least=0.01, most=86_400)

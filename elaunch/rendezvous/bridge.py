@@ -6,7 +6,7 @@ coordinator that its rank 0 hosts, and go back to it when one of them is lost or
 
 from dataclasses import replace
 
-from elaunch.etcd.endpoints import Endpoint
+from elaunch.endpoints import Endpoint
 from elaunch.rendezvous.handler import RendezvousHandler, RendezvousParameters
 from elaunch.rendezvous.plan import Plan, make_plan
 from elaunch.rendezvous.ports import PortClaim

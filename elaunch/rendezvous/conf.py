@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from elaunch.errors import ConfigError
+from elaunch.parsing import parse_seconds
 from elaunch.rendezvous.handler import RendezvousParameters
 from elaunch.rendezvous.ports import DEFAULT_PORTS
 
@@ -55,14 +56,7 @@ class Conf:
         return number
 
     def seconds(self, key: str, default: float) -> float:
-        value = self._values.get(key, default)
-        try:
-            seconds = float(value.total_seconds() if hasattr(value, "total_seconds") else value)
-        except (TypeError, ValueError):
-            seconds = math.nan
-        if not 0 <= seconds < 1e9:
-            raise ConfigError(f"{key} in --rdzv-conf is {value!r}. Give a number of seconds, such as 30.")
-        return seconds
+        return parse_seconds(self._values.get(key, default), f"{key} in --rdzv-conf", 30)
 
     def lease_ttl_s(self, default: int) -> int:
         """torchrun's two keep-alive settings give the time after which a node counts as lost, as the lease does."""

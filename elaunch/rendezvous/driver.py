@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from elaunch.endpoints import is_loopback
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import Endpoint, is_loopback
 from elaunch.rendezvous.backoff import Backoff
 from elaunch.rendezvous.coordinators.contract import Coordinator, Txn, Unreachable
 from elaunch.rendezvous.peers import PeerError, Peers
@@ -33,6 +33,7 @@ from elaunch.rendezvous.protocol.messages import (
     Unwatch,
     Watch,
 )
+from elaunch.rendezvous.protocol.records import peer_endpoint
 from elaunch.rendezvous.wire import WrongService
 
 T = TypeVar("T")
@@ -176,7 +177,7 @@ class Driver:
             await asyncio.sleep(began_at + RETRY_S - clock())
 
     async def _ask(self, ask: Ask) -> None:
-        endpoint = Endpoint(ask.member.address, ask.member.peer_port)
+        endpoint = peer_endpoint(ask.member)
         answer: Answer | None = None
         try:
             answer = await self._peers.call(endpoint, "confirm", ask.question, Answer, ask.timeout_s)

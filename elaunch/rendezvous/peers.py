@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from elaunch.etcd.endpoints import Endpoint
+from elaunch.endpoints import Endpoint
 from elaunch.rendezvous.wire import Channel, Listener
 
 SERVICE = "agent"

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from elaunch.auth import derive_key, load_secret, read_secret_file
+from elaunch.endpoints import LOOPBACK, Endpoint, parse_endpoint, parse_endpoints
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import LOOPBACK, Endpoint, parse_endpoint, parse_endpoints
 from elaunch.rendezvous.conf import Conf
 from elaunch.rendezvous.coordinators.contract import Coordinator
 from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator

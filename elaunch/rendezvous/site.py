@@ -6,8 +6,8 @@ import socket
 from typing import TYPE_CHECKING
 
 from elaunch.auth import derive_key
+from elaunch.endpoints import LOOPBACK, is_address, is_loopback, listen
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import LOOPBACK, is_address, is_loopback, listen
 from elaunch.rendezvous.coordinators.contract import Coordinator
 from elaunch.rendezvous.peers import Peers
 from elaunch.rendezvous.plan import Plan

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from elaunch.auth import derive_key
-from elaunch.etcd.endpoints import Endpoint
+from elaunch.endpoints import Endpoint
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_UNSENT_BYTES = 64 * 2**20

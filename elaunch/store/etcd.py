@@ -7,9 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from elaunch.endpoints import parse_endpoints
 from elaunch.errors import ConfigError
 from elaunch.etcd.blocking import BlockingGateway
-from elaunch.etcd.endpoints import parse_endpoints
 from elaunch.etcd.gateway import NOT_FOUND, Credentials, EtcdError, EtcdUnavailable, Json, prefix_end
 from elaunch.store.base import (
     DEFAULT_TIMEOUT,

@@ -8,8 +8,8 @@ from contextlib import suppress
 from types import EllipsisType
 
 from elaunch.auth import worker_key
+from elaunch.endpoints import BACKLOG, Endpoint, is_loopback, listen, parse_endpoint
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import BACKLOG, Endpoint, is_loopback, listen, parse_endpoint
 from elaunch.store import wire
 from elaunch.store.base import (
     DEFAULT_TIMEOUT,

@@ -11,7 +11,7 @@ import struct
 
 from msgspec import Struct, msgpack
 
-from elaunch.etcd.endpoints import probe_when_idle
+from elaunch.endpoints import probe_when_idle
 from elaunch.store.base import MAX_MESSAGE_BYTES
 
 MAGIC = b"elaunch-store-1\n"

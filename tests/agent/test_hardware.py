@@ -7,6 +7,7 @@ import pytest
 
 from elaunch.agent import gpu_probe, gpus
 from elaunch.agent.hardware import count_workers, virtual_rank_environment
+from elaunch.agent.oom import oom_kills
 from elaunch.errors import ConfigError
 
 V2 = {"proc/self/mountinfo": "1 0 0:1 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n"}
@@ -199,3 +200,29 @@ def test_virtual_ranks_are_limited_by_the_driver_except_under_mig(driver, monkey
 def test_virtual_ranks_narrow_hips_variable_too(machine, monkeypatch):
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "4,5")
     assert virtual_rank_environment(2, root=machine({}))[1]["HIP_VISIBLE_DEVICES"] == "5"
+
+
+@pytest.mark.parametrize(
+    ("files", "kills"),
+    [
+        ({}, 0),
+        ({"sys/fs/cgroup/pod/job/memory.events": "oom 9\noom_kill 2\n"}, 2),
+        (
+            {
+                "sys/fs/cgroup/pod/memory.events": "oom_kill 3\n",
+                "sys/fs/cgroup/memory.events": "oom_kill 8\n",
+            },
+            3,
+        ),
+        (
+            {
+                "proc/self/cgroup": "4:memory:/docker/a\n0::/\n",
+                "proc/self/mountinfo": "1 0 0:1 /docker/a /cg/memory rw - cgroup cgroup rw,memory\n",
+                "cg/memory/memory.oom_control": "oom_kill_disable 0\noom_kill 4\n",
+            },
+            4,
+        ),
+    ],
+)
+def test_oom_kills_come_from_the_nearest_memory_cgroup(machine, files, kills):
+    assert oom_kills(str(machine(V2 | {"proc/self/cgroup": "0::/pod/job\n"} | files))) == kills

@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from elaunch.etcd.endpoints import Endpoint, parse_endpoints
+from elaunch.endpoints import Endpoint, parse_endpoints
 from elaunch.etcd.gateway import Credentials
 from elaunch.rendezvous.coordinators.contract import Compare, Put, Txn, Unreachable
 from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from elaunch.etcd.endpoints import Endpoint, parse_endpoint
+from elaunch.endpoints import Endpoint, parse_endpoint
 from elaunch.etcd.gateway import Credentials
 from elaunch.rendezvous.backoff import MAX_PAUSE_S, Backoff
 from elaunch.rendezvous.coordinators.contract import Txn, Unreachable

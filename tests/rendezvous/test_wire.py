@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 
-from elaunch.etcd.endpoints import Endpoint, listen, parse_endpoints
+from elaunch.endpoints import Endpoint, listen, parse_endpoints
 from elaunch.rendezvous.peers import SERVICE, PeerError, Peers
 from elaunch.rendezvous.wire import MAX_MESSAGE_BYTES, Channel, WrongSecret
 

@@ -12,7 +12,7 @@ import pytest
 from elaunch.agent.control.records import read_records
 from elaunch.agent.watch.survey import Look
 from elaunch.agent.watch.views import NodeView
-from elaunch.etcd.endpoints import Endpoint
+from elaunch.endpoints import Endpoint
 from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator
 from elaunch.rendezvous.peers import PeerError, Peers
 from elaunch.rendezvous.protocol.settings import Keys

@@ -1,6 +1,7 @@
 """Cuts a worker's stream at line ends, for the console and for the filtered logs."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from elaunch.agent.output.console import Lane
@@ -13,17 +14,11 @@ BRIEF_HOLD_S = 0.05
 LONG_HOLD_S = 0.5
 
 
-class ConsoleLines:
-    """Shows whole lines at once, and an unfinished one after a moment."""
+class _Lines(ABC):
+    """Holds a line until it has ended, or is too long to hold."""
 
-    def __init__(self, lane: Lane, prefix: bytes, is_paused: Callable[[], bool]) -> None:
-        self.writer = lane.writer
-        self._lane = lane
-        self._prefix = prefix
-        self._is_paused = is_paused
+    def __init__(self) -> None:
         self._held = bytearray()
-        self._mid_line = False
-        self._timer: asyncio.TimerHandle | None = None
 
     def feed(self, data: bytes) -> None:
         lines, newline, rest = data.rpartition(b"\n")
@@ -31,14 +26,36 @@ class ConsoleLines:
             self._held += lines + newline
             self._release()
         self._held += rest
-        # A line that is on show already gains nothing by waiting: this is how typing at a prompt echoes.
-        if len(self._held) >= MAX_LINE_BYTES or self._lane.is_mid_line(self):
+        if len(self._held) >= MAX_LINE_BYTES:
             self._release()
-        elif self._held and self._timer is None:
-            self._hold(BRIEF_HOLD_S if b"\r" in rest or self._lane.is_alone(self) else LONG_HOLD_S)
 
     def close(self) -> None:
         self._release()
+
+    @abstractmethod
+    def _release(self) -> None:
+        """Passes on what is held, and clears it."""
+
+
+class ConsoleLines(_Lines):
+    """Shows whole lines at once, and an unfinished one after a moment."""
+
+    def __init__(self, lane: Lane, prefix: bytes, is_paused: Callable[[], bool]) -> None:
+        super().__init__()
+        self.writer = lane.writer
+        self._lane = lane
+        self._prefix = prefix
+        self._is_paused = is_paused
+        self._mid_line = False
+        self._timer: asyncio.TimerHandle | None = None
+
+    def feed(self, data: bytes) -> None:
+        super().feed(data)
+        # A line that is on show already gains nothing by waiting: this is how typing at a prompt echoes.
+        if self._lane.is_mid_line(self):
+            self._release()
+        elif self._held and self._timer is None:
+            self._hold(BRIEF_HOLD_S if b"\r" in self._held or self._lane.is_alone(self) else LONG_HOLD_S)
 
     def _hold(self, delay_s: float) -> None:
         self._timer = asyncio.get_running_loop().call_later(delay_s, self._on_timer)
@@ -59,27 +76,15 @@ class ConsoleLines:
             self._held.clear()
 
 
-class MatchingLines:
+class MatchingLines(_Lines):
     """Copies the lines that contain any of the given texts to a file that the node's ranks share."""
 
     def __init__(self, file: LogFile, needles: Sequence[bytes], prefix: bytes) -> None:
+        super().__init__()
         self.writer = file.writer
         self._file = file
         self._needles = needles
         self._prefix = prefix
-        self._held = bytearray()
-
-    def feed(self, data: bytes) -> None:
-        lines, newline, rest = data.rpartition(b"\n")
-        if newline:
-            self._held += lines + newline
-            self._release()
-        self._held += rest
-        if len(self._held) >= MAX_LINE_BYTES:
-            self._release()
-
-    def close(self) -> None:
-        self._release()
 
     def _release(self) -> None:
         text = bytes(self._held)

@@ -12,8 +12,8 @@ from elaunch.agent.companion import Companion, LocalRound
 from elaunch.agent.recording import PORT_VARIABLE
 from elaunch.agent.recording.series import Series
 from elaunch.agent.recording.server import Reply, Server
+from elaunch.endpoints import Endpoint as Address
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import Endpoint as Address
 from elaunch.metrics import dispatch
 from elaunch.rendezvous.driver import clock
 from elaunch.rendezvous.protocol.messages import Finished

@@ -61,7 +61,7 @@ class Recorder(Companion, EventHandler):
             )
 
     def round_started(self, round: LocalRound) -> None:
-        members, workers = round.start.job.members, round.context.workers
+        job, workers = round.start.job, round.context.workers
         self._running, self._early_step = round, None
         self._append(
             records.RoundStarted(
@@ -69,8 +69,8 @@ class Recorder(Companion, EventHandler):
                 round.started_at,
                 round=round.number,
                 sealed_at=round.sealed_at,
-                nodes=len(members),
-                world_size=sum(member.workers for member in members),
+                nodes=len(job.members),
+                world_size=job.world_size,
                 first_rank=workers[0].rank,
                 workers=len(workers),
                 warm=any(worker.warm for worker in workers),

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
+from elaunch.agent import user_cache
 from elaunch.agent.warm.imports import MAX_MODULES, Changes, Imports, Learner
-from elaunch.agent.watch import user_cache
 from elaunch.auth import derive_key
-from elaunch.etcd.endpoints import Endpoint
 from elaunch.rendezvous.peers import PeerError
-from elaunch.rendezvous.protocol.records import Job
+from elaunch.rendezvous.protocol.records import Job, peer_endpoint
 from elaunch.worker.template.surroundings import VARIES
 
 if TYPE_CHECKING:
@@ -113,7 +112,7 @@ class Exchange:
             member = random.choice(members)
             with contextlib.suppress(OSError, PeerError):
                 signature, data = await session.peers.call(
-                    Endpoint(member.address, member.peer_port),
+                    peer_endpoint(member),
                     _VERB,
                     self._script,
                     tuple[bytes, bytes],

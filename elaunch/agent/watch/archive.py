@@ -4,8 +4,8 @@ import asyncio
 import os
 from collections.abc import Callable
 
+from elaunch.agent import user_cache
 from elaunch.agent.companion import LocalRound
-from elaunch.agent.watch import user_cache
 from elaunch.rendezvous.threads import in_thread
 
 WRITE_TIMEOUT_S = 2.0

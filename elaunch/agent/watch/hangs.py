@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 from elaunch.agent.companion import LocalRound
 from elaunch.agent.diagnosis import MAX_SUMMARY_LENGTH, shorten
 from elaunch.agent.watch import archive, blame, stacks
-from elaunch.agent.watch.notices import printable, publish
+from elaunch.agent.watch.notices import publish
 from elaunch.agent.watch.survey import Depth
 from elaunch.agent.watch.views import RankView
 from elaunch.rendezvous.protocol.judging import name_nodes, rank_ranges
 from elaunch.rendezvous.protocol.records import Failure
+from elaunch.text import printable
 
 if TYPE_CHECKING:
     from elaunch.agent.watch.watcher import Watcher

@@ -1,4 +1,4 @@
-"""How findings reach the event log and a terminal."""
+"""How findings reach the event log."""
 
 import time
 from collections.abc import Mapping
@@ -15,8 +15,3 @@ def publish(session: "Session", round: LocalRound, name: str, facts: Mapping[str
     metadata = {"run_id": session.settings.job_id, "round": round.number, **facts}
     event = events.Event(name, events.EventSource.AGENT, int(time.time() * 1000), metadata)
     events.record(event, session.spec.event_log_handler)
-
-
-def printable(text: str) -> str:
-    """Another node's text must not steer this terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)

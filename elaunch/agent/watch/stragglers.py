@@ -7,7 +7,8 @@ from statistics import fmean, median
 from typing import TYPE_CHECKING, NamedTuple
 
 from elaunch.agent.companion import LocalRound
-from elaunch.agent.watch.notices import printable, publish
+from elaunch.agent.watch.notices import publish
+from elaunch.text import printable
 
 if TYPE_CHECKING:
     from elaunch.agent.watch.watcher import Watcher

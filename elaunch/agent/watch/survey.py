@@ -15,8 +15,8 @@ from elaunch.agent.watch import stacks
 from elaunch.agent.watch.capture import capture, condition_of
 from elaunch.agent.watch.views import NodeView, RankView
 from elaunch.agent.watch.watcher import VERB
-from elaunch.etcd.endpoints import Endpoint
 from elaunch.rendezvous.peers import PeerError
+from elaunch.rendezvous.protocol.records import peer_endpoint
 from elaunch.rendezvous.threads import in_thread
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class Survey:
             async with self._calls:
                 sent_at = time.monotonic()
                 view = await self._session.peers.call(
-                    _endpoint(round, group_rank), VERB, look, NodeView, CALL_TIMEOUT_S
+                    peer_endpoint(round.start.job.members[group_rank]), VERB, look, NodeView, CALL_TIMEOUT_S
                 )
         except (OSError, PeerError):
             return None
@@ -114,7 +114,7 @@ class Survey:
         if not 0 <= look.asker < len(round.start.job.members):
             return False
         try:
-            endpoint = _endpoint(round, look.asker)
+            endpoint = peer_endpoint(round.start.job.members[look.asker])
             return bool(
                 await self._session.peers.call(endpoint, VERB, Vouch(look.ticket), bool, CALL_TIMEOUT_S)
             )
@@ -190,8 +190,3 @@ def _why_no_stack(worker: WorkerProcess, view: RankView, is_python: bool) -> str
     if condition.has_handler:
         return "it did not answer the signal"
     return "it is starting, exiting or has replaced itself with another program"
-
-
-def _endpoint(round: LocalRound, group_rank: int) -> Endpoint:
-    member = round.start.job.members[group_rank]
-    return Endpoint(member.address, member.peer_port)

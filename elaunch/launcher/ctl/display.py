@@ -9,10 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from elaunch.agent.types import describe_exit
-from elaunch.agent.watch.notices import printable
 from elaunch.launcher.ctl.printing import abridged
 from elaunch.launcher.ctl.status import Document
-from elaunch.launcher.report.wording import count, duration
+from elaunch.launcher.report.wording import duration
+from elaunch.text import count, printable
 
 DETAIL_LINES = 8
 

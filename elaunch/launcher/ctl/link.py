@@ -13,13 +13,12 @@ from elaunch.agent.control import messages as m
 from elaunch.agent.control.address import VERB, local_addresses, peer_uid
 from elaunch.agent.control.records import read_records
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import Endpoint
 from elaunch.launcher.translate import DEFAULT_MASTER_ADDR, Flags, embedded_without_endpoint, rendezvous_of
 from elaunch.rendezvous import RendezvousParameters
 from elaunch.rendezvous.coordinators.contract import Unreachable
 from elaunch.rendezvous.peers import SERVICE, PeerError, Peers
 from elaunch.rendezvous.plan import BACKENDS, Plan, make_plan
-from elaunch.rendezvous.protocol.records import Member, Node
+from elaunch.rendezvous.protocol.records import Member, Node, peer_endpoint
 from elaunch.rendezvous.wire import Channel, WrongSecret
 
 MAX_CALLS_AT_ONCE = 64
@@ -123,7 +122,7 @@ class _RemoteLink(Link):
         return records
 
     async def _call(self, node: Member | Node, request: m.ForNode, reply_type: Any) -> Any:
-        endpoint = Endpoint(node.address, node.peer_port)
+        endpoint = peer_endpoint(node)
         try:
             return await self._peers.call(endpoint, VERB, request, reply_type, m.CALL_TIMEOUT_S)
         except WrongSecret:

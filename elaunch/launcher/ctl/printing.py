@@ -2,7 +2,7 @@
 
 import click
 
-from elaunch.agent.watch.notices import printable
+from elaunch.text import printable
 
 INCOMPLETE = 1  # the exit status when the job or one of its nodes gave no answer
 

@@ -26,10 +26,6 @@ async def job_in_round(link: Link) -> Job:
         await asyncio.sleep(POLL_S)
 
 
-def world_size(job: Job) -> int:
-    return sum(member.workers for member in job.members)
-
-
 def member_of(job: Job, rank: int) -> Member:
     end = 0
     for member in job.members:

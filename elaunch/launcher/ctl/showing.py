@@ -10,7 +10,7 @@ from elaunch.agent.watch import stacks
 from elaunch.agent.watch.views import NodeView
 from elaunch.launcher.ctl.link import Link, NoAnswer, local_jobs
 from elaunch.launcher.ctl.printing import INCOMPLETE, abridged, note, say
-from elaunch.launcher.ctl.rounds import job_in_round, member_of, world_size
+from elaunch.launcher.ctl.rounds import job_in_round, member_of
 from elaunch.launcher.ctl.status import FORMAT_VERSION, read_status
 
 
@@ -25,7 +25,7 @@ async def jobs(as_json: bool) -> int:
                 "job_id": identity.job_id,
                 "phase": job.phase if job else "forming",
                 "round": job.round if job and job.round >= 0 else None,
-                "world_size": world_size(job) if job and job.phase != "forming" else 0,
+                "world_size": job.world_size if job and job.phase != "forming" else 0,
                 "pids": sorted(agent.identity.pid for agent in agents),
                 "command": identity.command,
                 "coordinator": identity.coordinator,

@@ -40,7 +40,7 @@ async def read_status(link: Link) -> Document:
         "job_id": link.job_id,
         "phase": job.phase if job else "forming",
         "round": job.round if job and job.round >= 0 else None,
-        "world_size": sum(member.workers for member in members),
+        "world_size": job.world_size if job and members else 0,
         "min_nodes": size.min_nodes,
         "max_nodes": size.max_nodes,
         "restarts": job.ledger.restarts if job else 0,

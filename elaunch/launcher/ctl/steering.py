@@ -8,12 +8,12 @@ import time
 from typing import Literal
 
 from elaunch.agent.control import messages as m
-from elaunch.agent.watch.notices import printable
 from elaunch.errors import ConfigError
 from elaunch.launcher.ctl.link import Link, NoAnswer
 from elaunch.launcher.ctl.printing import INCOMPLETE, abridged, note, say
 from elaunch.launcher.ctl.rounds import BETWEEN_ROUNDS_S, POLL_S, job_in_round
 from elaunch.rendezvous.protocol.records import Job, Node
+from elaunch.text import printable
 
 _NODES_TO_TRY = 8
 

@@ -6,7 +6,7 @@ import sys
 from elaunch.agent.control import messages as m
 from elaunch.launcher.ctl.link import Link, NoAnswer
 from elaunch.launcher.ctl.printing import note
-from elaunch.launcher.ctl.rounds import POLL_S, job_in_round, member_of, world_size
+from elaunch.launcher.ctl.rounds import POLL_S, job_in_round, member_of
 from elaunch.rendezvous.protocol.records import Job, Member
 
 
@@ -63,7 +63,7 @@ async def _next_round_with(link: Link, rank: int, after: int) -> Job | None:
         except NoAnswer as error:
             note(str(error))
             return None
-        if job and job.round > after and job.phase in ("running", "ending") and rank < world_size(job):
+        if job and job.round > after and job.phase in ("running", "ending") and rank < job.world_size:
             return job
         if job and job.verdict:
             return None

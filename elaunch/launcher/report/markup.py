@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from html import escape
 
-from elaunch.launcher.report.wording import plain
+from elaunch.text import printable
 
 
 class Html(str):
@@ -15,10 +15,10 @@ def tag(name: str, *children: str | Iterable[str], **attributes: str | None) -> 
     name, *classes = name.split(".")
     attributes["class"] = " ".join(classes) or None
     pairs = "".join(
-        f' {key.replace("_", "-")}="{escape(plain(value))}"'
+        f' {key.replace("_", "-")}="{escape(printable(value))}"'
         for key, value in attributes.items()
         if value is not None
     )
     parts = (part for child in children for part in ([child] if isinstance(child, str) else child))
-    content = "".join(part if isinstance(part, Html) else escape(plain(part)) for part in parts)
+    content = "".join(part if isinstance(part, Html) else escape(printable(part)) for part in parts)
     return Html(f"<{name}{pairs}>{content}</{name}>")

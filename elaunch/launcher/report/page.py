@@ -8,7 +8,8 @@ from elaunch.launcher.report import wording
 from elaunch.launcher.report.history import History, Notice, Round, Use, seconds_by_use
 from elaunch.launcher.report.markup import Html, tag
 from elaunch.launcher.report.timeline import MARKS, MAX_ROOMY_LANES, Timeline
-from elaunch.launcher.report.wording import count, duration, percent
+from elaunch.launcher.report.wording import duration, percent
+from elaunch.text import count
 
 _MAX_OPEN_FAILURES = 5
 _HEAD = Html(

@@ -13,6 +13,7 @@ import msgspec
 from elaunch.agent.recording import records
 from elaunch.agent.recording.records import AgentEnded, AgentStarted, Record, Result
 from elaunch.errors import ConfigError
+from elaunch.text import count
 
 MAX_LINE_LENGTH = 2**22
 _MAX_LISTED_RUNS = 5
@@ -153,7 +154,7 @@ def _read_log(path: Path, notes: list[str]) -> NodeLog:
     lines = list(_read_records(path))
     whole = list(filter(None, lines))
     if damaged := len(lines) - len(whole):
-        notes.append(f"{path.name} has {damaged} cut or damaged line{'s' * (damaged > 1)}, left out here.")
+        notes.append(f"{path.name} has {count(damaged, 'cut or damaged line')}, left out here.")
     with suppress(FileNotFoundError):
         whole += filter(None, _read_records(path.with_suffix(records.LATEST_SUFFIX)))
     assert isinstance(whole[0], AgentStarted)

@@ -6,7 +6,8 @@ import msgspec
 
 from elaunch.launcher.report import wording
 from elaunch.launcher.report.history import History, Round, seconds_by_use
-from elaunch.launcher.report.wording import count, duration, percent
+from elaunch.launcher.report.wording import duration, percent
+from elaunch.text import count, printable
 
 JSON_VERSION = 1
 
@@ -37,7 +38,7 @@ def text_of(history: History) -> str:
         lines += ["", *(f"Note: {note}" for note in history.notes)]
     if cause := history.root_cause:
         lines += ["", f"Root cause: {wording.blame(cause)}", textwrap.indent(cause.detail, "    ")]
-    return wording.plain("\n".join(lines)).rstrip()
+    return printable("\n".join(lines)).rstrip()
 
 
 def _restart(history: History, round: Round) -> list[str]:
@@ -81,6 +82,6 @@ def json_of(history: History) -> str:
         ],
         "root_cause": history.root_cause,
         "notices": [notice._asdict() for notice in history.notices],
-        "notes": list(map(wording.plain, history.notes)),
+        "notes": list(map(printable, history.notes)),
     }
     return msgspec.json.format(msgspec.json.encode(summary)).decode()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from elaunch.launcher.report import wording
 from elaunch.launcher.report.history import History, Lane, Mark, Round, Span, Use
 from elaunch.launcher.report.markup import Html, tag
+from elaunch.text import count
 
 MAX_ROOMY_LANES = 16
 MARKS = {
@@ -64,7 +65,7 @@ class Timeline:
 
     def _round(self, round: Round) -> Html:
         left, width = self._share(round.start), self._share(round.end) - self._share(round.start)
-        size = f"{wording.count(round.world_size, 'worker')} on {wording.count(round.nodes, 'node')}"
+        size = f"{count(round.world_size, 'worker')} on {count(round.nodes, 'node')}"
         labels = (
             (0.3, f"round {round.number}: {size}"),
             (0.07, f"round {round.number}"),

@@ -21,14 +21,6 @@ _STATES = {
     "stopped": "was stopped",
     "unfinished": "is unfinished",
 }
-_CONTROLS = re.compile(
-    r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-)
-
-
-def plain(text: str) -> str:
-    """Workers' text must neither steer a terminal nor reorder what stands beside it."""
-    return _CONTROLS.sub("", text)
 
 
 def duration(time_s: float) -> str:
@@ -50,10 +42,6 @@ def percent(share: float | None) -> str:
 
 def moment(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at))
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def outcome(history: History) -> str:

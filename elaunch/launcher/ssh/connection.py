@@ -22,6 +22,7 @@ from elaunch.errors import ConfigError
 from elaunch.launcher.ssh import frames
 from elaunch.launcher.ssh.frames import Kind
 from elaunch.launcher.ssh.hosts import Host
+from elaunch.parsing import parse_seconds
 from elaunch.rendezvous.threads import within
 
 SSH_FAILED = 255
@@ -43,12 +44,7 @@ class Ssh:
         except ValueError as error:
             raise ConfigError(f"ELAUNCH_SSH is no command ({error}). Quote it as for a shell.") from None
         timeout = os.environ.get("ELAUNCH_SSH_TIMEOUT", "").strip() or "60"
-        try:
-            timeout_s = float(timeout)
-        except ValueError:
-            timeout_s = math.nan
-        if not 1 <= timeout_s <= 1e6:
-            raise ConfigError(f"ELAUNCH_SSH_TIMEOUT is {timeout!r}. Give a number of seconds, such as 60.")
+        timeout_s = parse_seconds(timeout, "ELAUNCH_SSH_TIMEOUT", 60, least=1, most=1e6)
         return cls(command, os.environ.get("ELAUNCH_SSH_PYTHON", "").strip() or sys.executable, timeout_s)
 
     def command_for(self, host: Host) -> list[str]:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from elaunch.endpoints import is_address
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import is_address
 from elaunch.files import read_text
 from elaunch.launcher.config import MAX_NODES
 from elaunch.launcher.hostlist import expand_hosts, split_hosts

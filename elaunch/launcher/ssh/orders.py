@@ -7,8 +7,8 @@ from typing import Any
 
 from elaunch.agent.options import shutdown_timeout_s, split_list
 from elaunch.auth import TOKEN_VARIABLE, load_secret
+from elaunch.endpoints import is_loopback
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import is_loopback
 from elaunch.launcher.ssh.hosts import Host, parse_hosts, read_hostfile
 from elaunch.launcher.translate import Flags, embedded_without_endpoint, parse_nodes
 from elaunch.rendezvous import RendezvousParameters

@@ -11,8 +11,8 @@ from collections.abc import AsyncGenerator, Callable
 
 from msgspec import Struct
 
+from elaunch.endpoints import Endpoint, describe_network_error, is_address, is_loopback, listen
 from elaunch.errors import ConfigError
-from elaunch.etcd.endpoints import Endpoint, describe_network_error, is_address, is_loopback, listen
 from elaunch.rendezvous.coordinators.contract import Entry, Txn, TxnResult, Unreachable
 from elaunch.rendezvous.coordinators.keyspace import Keyspace, Watcher
 from elaunch.rendezvous.wire import Channel, Listener, WrongSecret, WrongService

@@ -4,7 +4,7 @@ import contextlib
 from binascii import a2b_base64
 from collections.abc import AsyncGenerator, Sequence
 
-from elaunch.etcd.endpoints import Endpoint
+from elaunch.endpoints import Endpoint
 from elaunch.etcd.gateway import (
     FAILED_PRECONDITION,
     NOT_FOUND,

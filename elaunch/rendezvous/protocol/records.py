@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from elaunch.endpoints import Endpoint
+
 FORMAT_VERSION = 1
 
 Phase = Literal["forming", "running", "ending", "done"]
@@ -120,6 +122,11 @@ class Member(Struct, frozen=True, array_like=True, gc=False):
     role: str
 
 
+def peer_endpoint(node: Member | Node) -> Endpoint:
+    """Where its agent answers other agents."""
+    return Endpoint(node.address, node.peer_port)
+
+
 class Ending(Record, frozen=True):
     reason: Reason
     detail: str
@@ -183,6 +190,10 @@ class Job(Record, frozen=True):
     last_end: RoundEnd | None = None
     ledger: Ledger = Ledger()
     verdict: Verdict | None = None
+
+    @property
+    def world_size(self) -> int:
+        return sum(member.workers for member in self.members)
 
     def restarts_left(self, at_s: float) -> int:
         window_s = self.budget.window_s

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from elaunch.errors import ConfigError
 
+__all__: list[str] = []
+
 LOOPBACK = "127.0.0.1"
 BACKLOG = 4096
 

@@ -1,0 +1,21 @@
+"""Text on its way to people, for every layer."""
+
+import re
+
+__all__: list[str] = []
+
+# Not compiled here, since a job that goes well may never need them.
+_DROPPED = r"\x1b\[[0-9;?]*[A-Za-z]|\r+(?=\n)"
+_ESCAPED = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+
+
+def printable(text: str) -> str:
+    """A job's text must neither steer a terminal nor reorder what stands beside it.
+
+    Colour and cursor codes go. Other controls, and bytes that were not UTF-8, are shown as escapes.
+    """
+    return re.sub(_ESCAPED, lambda control: ascii(control[0])[1:-1], re.sub(_DROPPED, "", text))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
