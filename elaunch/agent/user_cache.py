@@ -1,0 +1,21 @@
+"""The folders in the user's cache, which hold saved stacks and learned imports."""
+
+import contextlib
+import os
+
+KEPT_FILES = 50
+
+_ALWAYS_KEPT_S = 3600
+
+
+def folder(name: str) -> str:
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "elaunch", name)
+
+
+def remove_oldest(path: str) -> None:
+    """Files of the last hour stay, however many: the nodes of one job may share the folder."""
+    with contextlib.suppress(OSError), os.scandir(path) as entries:
+        files = sorted((entry.stat().st_mtime, entry.path) for entry in entries)
+        for written_at, file in files[:-KEPT_FILES]:
+            if written_at < files[-1][0] - _ALWAYS_KEPT_S:
+                os.unlink(file)
