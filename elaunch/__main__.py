@@ -1,13 +1,22 @@
-"""The `elaunch` command's entry point."""
+"""The commands' entry points. They import next to nothing, so that an early Ctrl-C prints no traceback."""
 
 import gc
+import importlib
 import sys
 
 
 def main() -> None:
+    _run("elaunch.launcher.cli")
+
+
+def ctl_main() -> None:
+    _run("elaunch.launcher.ctl.cli")
+
+
+def _run(module_name: str) -> None:
     gc.disable()  # loading makes no garbage, and looking for it slows every launch
     try:
-        from elaunch.launcher import cli
+        cli = importlib.import_module(module_name)
     except KeyboardInterrupt:
         sys.exit(130)
     gc.freeze()

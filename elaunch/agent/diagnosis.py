@@ -113,7 +113,8 @@ class Diagnosis:
             return None
         if raised.startswith(folder.NOT_RUNNABLE):
             # Python exits with 1 for a missing module, and with 2, as we do, for a missing script.
-            return self.failure_of(worker, 2, raised, fatal=True, warm=False)
+            # In a job that has run, the module exists, and its file system may only be away for a moment.
+            return self.failure_of(worker, 2, raised, fatal=self._first_round, warm=False)
         summary = describe_exit(exitcode) + (f": {raised}" if raised else "")
         if exitcode == -signal.SIGKILL and oom_kills() > self._oom_kills:
             summary += ": out of memory, by the OOM-kill count of its cgroup"

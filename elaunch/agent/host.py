@@ -27,6 +27,7 @@ class Host:
     device_variables: list[dict[str, str]]  # by local rank, as is the next
     cpu_sets: list[set[int]]
     grace_s: float
+    caller_serves_health: bool = False  # on the port that torch's variable names
 
     @classmethod
     def of(

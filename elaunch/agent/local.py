@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import pickle
 import signal
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from elaunch.agent.monitor import Monitor, as_process_failure
 from elaunch.agent.narrator import last_words
 from elaunch.agent.options import DEFAULT_SIGNALS, parse_signals, shutdown_timeout_s
 from elaunch.agent.output import Console, DefaultLogsSpecs, JobOutput
-from elaunch.agent.output.specs import own_logs_specs
+from elaunch.agent.output.specs import choices_of_no_rank, own_logs_specs
 from elaunch.agent.processes.context import ProcessContext
 from elaunch.agent.processes.keeper import Keeper
 from elaunch.agent.processes.scratch import Scratch
@@ -140,13 +141,12 @@ class LocalElasticAgent:
                 stderr_filters=spec.duplicate_stderr_filters or (),
             )
             stack.callback(output.close, FLUSH_TIMEOUT_S)
-            if min(self._logs_specs.local_ranks_filter or [0]) >= spec.local_world_size:
-                console.say(
-                    f"--local-ranks-filter names none of this node's local ranks (0 to {spec.local_world_size - 1}), "
-                    "so no worker's output is shown"
-                )
+            for message in choices_of_no_rank(self._logs_specs, spec.local_world_size):
+                console.say(message)
             signals = ",".join(signum.name for signum in self._signals)
             host = Host.of(group, console, output, scratch, keeper, self._grace_s, signals)
+            if self._health_check_server:
+                host = replace(host, caller_serves_health=True)
             if isinstance(spec.rdzv_handler, BuiltinRendezvous):
                 finished = await self._run_session(host, spec.rdzv_handler.plan)
             else:

@@ -17,6 +17,7 @@ class Narrator(Companion):
         super().__init__(session)
         self._told_end: RoundEnd | None = None
         self._first_look = True
+        self._told_of_stdin = False
 
     async def open(self) -> None:
         if self.session.plan.secret is None and self.session.settings.size.max_nodes > 1:
@@ -44,6 +45,12 @@ class Narrator(Companion):
 
     def round_started(self, round: LocalRound) -> None:
         job, say = round.start.job, self.session.say
+        if (self.session.spec.stdin_rank or 0) >= job.world_size and not self._told_of_stdin:
+            self._told_of_stdin = True
+            say(
+                f"--stdin-rank names none of this round's ranks (0 to {job.world_size - 1}), "
+                "so no worker reads standard input"
+            )
         if job.round == 0 and job.size.max_nodes == 1:
             return
         workers = round.context.workers

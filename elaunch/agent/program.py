@@ -104,6 +104,11 @@ def _check_executable(program: str) -> None:
         return
     if os.path.isfile(program):
         remedy = f"Run: chmod +x {program}" if "/" in program else f"Write it as ./{program}"
+        if program.endswith(".py"):
+            remedy = (
+                "Have Python run it: leave --no-python out, "
+                f"or write elastic_launch(config, sys.executable)({program!r}, ...)."
+            )
         raise ConfigError(f"{program} cannot be run as a program. {remedy}")
     raise ConfigError(f"there is no program {program}. Check its name, and PATH.")
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TextIO
 
@@ -58,7 +59,10 @@ class elastic_launch:
         self._config, self._entrypoint, self._health_check_server = config, entrypoint, health_check_server
 
     def __call__(self, *args: Any) -> dict[int, Any]:
-        entrypoint = self._entrypoint
+        config, entrypoint = (
+            replace(self._config),
+            self._entrypoint,
+        )  # which checks fields that were set later
         if callable(entrypoint):
             entrypoint, args = PickledCall.of(entrypoint, args), ()
         environment = dict(os.environ)
@@ -66,7 +70,7 @@ class elastic_launch:
             if self._health_check_server:
                 stack.callback(self._health_check_server.stop)
                 environment.pop(recording.PORT_VARIABLE, None)  # the caller's server has that port
-            result = _run_agent(self._config, entrypoint, [str(word) for word in args], environment)
+            result = _run_agent(config, entrypoint, [str(word) for word in args], environment)
         name = entrypoint.name if isinstance(entrypoint, PickledCall) else str(entrypoint)
         if result.is_failed():
             raise ChildFailedError(name, result.failures)

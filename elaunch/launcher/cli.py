@@ -9,10 +9,13 @@ from click.core import ParameterSource
 
 import elaunch
 from elaunch.agent import LocalElasticAgent
+from elaunch.agent.local import FLUSH_TIMEOUT_S
+from elaunch.agent.output import Console
 from elaunch.launcher.config import make_agent
 from elaunch.launcher.exits import run_command
 from elaunch.launcher.flags import GROUPS, TORCHRUN_FLAGS
 from elaunch.launcher.translate import Flags, command_of, config_of
+from elaunch.launcher.unused import unused_flags
 
 _ABOUT = """Runs SCRIPT as the workers of one node, and restarts the whole job when one of them fails.
 
@@ -82,14 +85,21 @@ def agent_of(kind: type[CommandAgent], flags: Flags, script: str, args: Sequence
 def _launch(script: str, args: tuple[str, ...], **flags: Any) -> int:
     source_of = click.get_current_context().get_parameter_source
     given = {name for name in flags if source_of(name) is not ParameterSource.DEFAULT}
-    if given & {"hosts", "hostfile"}:
-        from elaunch.launcher.ssh.fleet import launch_on_hosts
-
-        return launch_on_hosts(flags, given, script, args)
-    if "SLURM_STEP_ID" in os.environ:
+    over_ssh = bool(given & {"hosts", "hostfile"})
+    if "SLURM_STEP_ID" in os.environ and not over_ssh:
         from elaunch.launcher.slurm import step_flags
 
         flags |= step_flags(flags, given)
+    typed = {name for name in given if source_of(name) is ParameterSource.COMMANDLINE}
+    if messages := unused_flags(flags, typed):
+        console = Console()
+        for message in messages:
+            console.say(message)
+        console.close(FLUSH_TIMEOUT_S)
+    if over_ssh:
+        from elaunch.launcher.ssh.fleet import launch_on_hosts
+
+        return launch_on_hosts(flags, given, script, args)
     return agent_of(CommandAgent, flags, script, args).run_to_status()
 
 

@@ -8,6 +8,7 @@ from elaunch.agent import DefaultLogsSpecs, LocalElasticAgent, WorkerSpec
 from elaunch.agent.options import DEFAULT_SIGNALS, Supervision, check_number
 from elaunch.agent.output.specs import own_logs_specs
 from elaunch.errors import ConfigError
+from elaunch.launcher.field_types import check_field_types
 from elaunch.metrics import NullMetricHandler, dispatch
 from elaunch.metrics.loading import load_metric_handler
 from elaunch.rendezvous import RendezvousParameters, get_rendezvous_handler
@@ -33,12 +34,12 @@ class LaunchConfig(Supervision):
     rdzv_endpoint: str = ""
     rdzv_backend: str = "etcd"
     rdzv_configs: dict[str, Any] = field(default_factory=dict)
-    rdzv_timeout: int = -1
+    rdzv_timeout: float = -1
     max_restarts: int = 3
     monitor_interval: float = 0.1
     start_method: str = "spawn"
     log_line_prefix_template: str | None = None
-    metrics_cfg: dict[str, str] = field(default_factory=dict)
+    metrics_cfg: dict[str, Any] = field(default_factory=dict)
     local_addr: str | None = None
     event_log_handler: str = "null"
     numa_options: "NumaOptions | None" = None
@@ -50,12 +51,14 @@ class LaunchConfig(Supervision):
     metrics_handler: str = field(default="null", kw_only=True)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         # torch takes None for no id, and callers pass their scheduler's job number.
         self.run_id = "" if self.run_id is None else str(self.run_id)
-        for name in ("duplicate_stdout_filters", "duplicate_stderr_filters"):
-            if isinstance(texts := getattr(self, name), str):  # each letter would be a filter
-                raise ConfigError(f"{name} is one string. Give a list, such as [{texts!r}].")
+        check_field_types(self)
+        super().__post_init__()
+        if self.numa_options is not None and not hasattr(
+            self.numa_options, "affinity_mode"
+        ):  # torch's will do
+            raise ConfigError(f"numa_options is {self.numa_options!r}. Give an elaunch.NumaOptions or None.")
         # Here, or the agent would import torch to unpickle it.
         self.logs_specs = own_logs_specs(self.logs_specs)
 

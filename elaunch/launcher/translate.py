@@ -81,9 +81,15 @@ def rendezvous_of(flags: Flags) -> tuple[str, str, str, dict[str, Any]]:
     """The back end, the endpoint, the job's id and the settings."""
     backend, endpoint = flags["rdzv_backend"].strip(), (flags["rdzv_endpoint"] or "").strip()
     conf: dict[str, Any] = parse_pairs(flags["rdzv_conf"] or "", "--rdzv-conf")
+    conf |= _own_conf(flags)
     if backend.lower() in BACKENDS:
         backend = backend.lower()
-        conf |= _own_conf(flags) | ({} if flags.get("node_rank") is None else {"rank": flags["node_rank"]})
+        conf |= {} if flags.get("node_rank") is None else {"rank": flags["node_rank"]}
+    elif (flags.get("node_unit") or 1) > 1:
+        raise ConfigError(
+            f"--node-unit cannot work with the back end {backend}, which picks the nodes itself. "
+            "Leave it out; if that back end has such a setting, give it in --rdzv-conf."
+        )
     if not endpoint and backend == "static":
         port = flags["master_port"]
         endpoint = str(

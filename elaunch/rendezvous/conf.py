@@ -12,10 +12,12 @@ from elaunch.rendezvous.ports import DEFAULT_PORTS
 
 MIN_PORTS = 5  # one for agents, and two each for this round and the next
 
+ETCD_ACCESS_KEYS = ("protocol", "ca_cert", "ssl_cert", "ssl_cert_key", "user", "password_file")
+
 _KEYS = (
     *("join_timeout", "last_call_timeout", "quiet_window", "lease_ttl", "takeover_delay", "cool_down"),
     *("keep_alive_interval", "keep_alive_max_attempt", "is_host", "etcd_prefix"),
-    *("protocol", "ca_cert", "ssl_cert", "ssl_cert_key", "user", "password_file"),
+    *ETCD_ACCESS_KEYS,
     *("rank", "node_unit", "node_name", "ports", "token_file"),  # these have flags too
     *(
         "close_timeout",
@@ -36,6 +38,16 @@ def parse_pairs(text: str, flag: str) -> dict[str, str]:
             raise ConfigError(f"{flag} has {pair.strip()!r}. Write KEY=VALUE pairs with commas between them.")
         pairs[key] = value
     return pairs
+
+
+def parse_ports(text: str | None, least: int = MIN_PORTS) -> range:
+    if text is None:
+        return DEFAULT_PORTS
+    match = re.fullmatch(r"\s*(\d{1,5})\s*[-:–]\s*(\d{1,5})\s*", text)
+    ports = range(int(match[1]), int(match[2]) + 1) if match else range(0)
+    if len(ports) < least or ports[0] < 1 or ports[-1] > 65535:
+        raise ConfigError(f"--ports is {text!r}. Give a range of {least} or more, such as 29510-29519.")
+    return ports
 
 
 class Conf:
@@ -64,18 +76,6 @@ class Conf:
             attempts = self.whole("keep_alive_max_attempt", 1) or 3
             default = max(2, math.ceil(self.seconds("keep_alive_interval", 5) * attempts))
         return self.whole("lease_ttl", 2) or default  # etcd grants no shorter lease
-
-    def ports(self) -> range:
-        text = self.text("ports")
-        if text is None:
-            return DEFAULT_PORTS
-        match = re.fullmatch(r"\s*(\d{1,5})\s*[-:–]\s*(\d{1,5})\s*", text)
-        ports = range(int(match[1]), int(match[2]) + 1) if match else range(0)
-        if len(ports) < MIN_PORTS or ports[0] < 1 or ports[-1] > 65535:
-            raise ConfigError(
-                f"--ports is {text!r}. Give a range of {MIN_PORTS} or more, such as 29510-29519."
-            )
-        return ports
 
 
 def _known(config: Mapping[str, Any]) -> dict[str, Any]:

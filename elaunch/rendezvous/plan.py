@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from elaunch.auth import derive_key, load_secret, read_secret_file
 from elaunch.endpoints import LOOPBACK, Endpoint, parse_endpoint, parse_endpoints
 from elaunch.errors import ConfigError
-from elaunch.rendezvous.conf import Conf
+from elaunch.rendezvous.conf import Conf, parse_ports
 from elaunch.rendezvous.coordinators.contract import Coordinator
 from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator
 from elaunch.rendezvous.handler import RendezvousParameters
@@ -35,12 +35,13 @@ class Plan:
     secret: bytes | None = field(repr=False)
 
 
-def make_plan(params: RendezvousParameters) -> Plan:
+def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan:
+    """`secret` is for a caller that has read it already."""
     conf, backend = Conf(params), params.backend.strip().lower()
     size = Size(params.min_nodes, params.max_nodes, conf.whole("node_unit", 1) or 1)
     node_rank = conf.whole("rank", 0)
     _check_size(size, node_rank)
-    job_id, secret = params.run_id.strip(), load_secret(conf.text("token_file"))
+    job_id, secret = params.run_id.strip(), secret or load_secret(conf.text("token_file"))
     name = conf.text("node_name") or socket.gethostname()
     check_name("--rdzv-id", job_id)
     check_name("--node-name", name)
@@ -86,7 +87,7 @@ def make_plan(params: RendezvousParameters) -> Plan:
         takeover_delay_s=conf.seconds("takeover_delay", defaults.takeover_delay_s),
         cool_down_s=conf.seconds("cool_down", defaults.cool_down_s),
     )
-    return Plan(settings, opener, conf.ports(), params.local_addr, secret)
+    return Plan(settings, opener, parse_ports(conf.text("ports")), params.local_addr, secret)
 
 
 def check_name(flag: str, name: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from elaunch.errors import ConfigError
+from elaunch.rendezvous.bridge import NodeOptions
 from elaunch.rendezvous.builtin import BuiltinRendezvous
 from elaunch.rendezvous.handler import RendezvousHandler, RendezvousParameters
 from elaunch.rendezvous.plan import BACKENDS
@@ -38,7 +39,13 @@ class RendezvousHandlerRegistry:
         return plugin
 
     def create_handler(self, params: RendezvousParameters) -> RendezvousHandler:
-        return self.creator_of(params.backend)(params)
+        creator = self.creator_of(params.backend)
+        if creator is BuiltinRendezvous:
+            return creator(params)
+        options = NodeOptions.of(params)
+        handler = creator(params)
+        options.attach_to(handler)
+        return handler
 
 
 rendezvous_handler_registry = RendezvousHandlerRegistry()

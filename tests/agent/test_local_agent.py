@@ -1,7 +1,10 @@
 import os
 import signal
+import socket
 import sys
 import time
+from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -139,3 +142,11 @@ def test_process_failure_reads_torchs_error_file(tmp_path):
     failure = ProcessFailure(0, 1, 3, str(path))
     assert (failure.error_file, failure.message) == ("<N/A>", "exited with code 3")
     assert failure.timestamp == pytest.approx(time.time(), abs=60)
+
+
+def test_a_running_health_check_server_keeps_its_port(make, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        monkeypatch.setenv("TORCHELASTIC_HEALTH_CHECK_PORT", str(listener.getsockname()[1]))
+        kind = partial(LocalElasticAgent, health_check_server=SimpleNamespace(stop=listener.close))
+        assert make("true", kind=kind).run().state == WorkerState.SUCCEEDED
+        assert listener.fileno() == -1

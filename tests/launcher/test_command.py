@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import socket
 import sys
 
@@ -9,6 +10,7 @@ from elaunch.auth import load_secret
 from elaunch.errors import ConfigError
 from elaunch.launcher.cli import command
 from elaunch.launcher.translate import config_of
+from elaunch.launcher.unused import unused_flags
 
 SHOW = "tell('up', argv=sys.argv, env=dict(os.environ), name=__name__, exe=sys.executable, path=sys.path[0])"
 
@@ -58,6 +60,64 @@ def test_a_filter_that_hides_every_rank_is_pointed_out(lab):
     assert agent.stdout == "" and "--local-ranks-filter names none of this node's" in agent.stderr
     agent = lab.run("--local-ranks-filter=1,2", *flags)
     assert (agent.stdout, agent.stderr) == ("hello\n", "")
+
+
+def test_streams_and_input_for_ranks_that_do_not_exist_are_pointed_out(lab):
+    flags = ["--nproc-per-node=2", "--log-dir=logs", "--no-python", "true"]
+    said = lab.run("--tee=5:3", "--redirects=2:1", "--stdin-rank=2", "--export=HOME", *flags).stderr
+    assert [line.split()[1] for line in said.splitlines()] == [
+        "--export",
+        "--redirects",
+        "--tee",
+        "--stdin-rank",
+    ]
+    assert lab.run("--tee=1:3,5:3", "--redirects=0:1", "--stdin-rank=1", *flags).stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("flag", "idle_with", "working_with"),
+    [
+        ("--export=A", "", "--hostfile=hosts"),
+        ("--stdin-rank=1", "--hosts=a", ""),
+        ("--master-port=1", "--rdzv-endpoint=a:2", ""),
+        ("--master-addr=a", "--rdzv-backend=c10d", "--rdzv-backend=c10d --hosts=a"),
+        ("--node-rank=1", "--rdzv-backend=other", "--rdzv-backend=ETCD"),
+        ("--node-rank=1", "--standalone", ""),
+        ("--rdzv-conf=ssl_cert=a.pem", "--rdzv-backend=c10d", "--rdzv-backend=etcd"),
+        ("--restart-window=9", "", "--max-restarts=1"),
+        ("--health-check-timeout=9", "", "--health-check=true"),
+        ("--preload=json", "--warm=off", ""),
+        ("--metrics-addr=::", "", "--metrics-port=0"),
+        ("--metrics-cfg=a=b", "", "--metrics-handler=otel"),
+    ],
+)
+def test_a_flag_that_the_others_leave_idle_is_pointed_out(flag, idle_with, working_with):
+    name = flag.partition("=")[0]
+
+    def messages(others, typed=True):
+        flags = command.make_context("elaunch", [flag, *others.split(), "script.py"]).params
+        return unused_flags(flags, [name[2:].replace("-", "_")] * typed)
+
+    [message] = messages(idle_with)
+    assert message.startswith(name) and "has no effect" in message
+    assert messages(working_with) == messages(idle_with, typed=False) == []
+
+
+def test_a_module_that_goes_missing_in_a_running_job_is_tried_again(lab):
+    lab.script("ROUND or (os.remove(__file__), sys.exit(1))", "fickle.py")
+    agent = lab.run("--max-restarts=2", "-m", "fickle", status=2)
+    assert "failed in round 2" in agent.stderr and "No module named fickle" in agent.stderr
+
+
+@pytest.mark.parametrize("name", ["elaunch", "elaunchctl"])
+def test_ctrl_c_during_the_imports_prints_nothing(lab, name):
+    lab.script("import signal; signal.raise_signal(signal.SIGINT)", "click.py", prelude="")
+    process = lab.spawn(
+        os.path.join(os.path.dirname(sys.executable), name),
+        env={"PYTHONPATH": str(lab.folder)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert (process.wait(), process.stderr) == (130, "")
 
 
 def test_values_as_people_type_them():
@@ -197,7 +257,9 @@ def test_twenty_jobs_at_once_do_not_collide(lab):
     [
         (["missing.py"], "there is no script missing.py"),
         (["--no-python", "no-such-program"], "there is no program no-such-program"),
-        (["--no-python", "./script.py"], "chmod +x"),
+        (["--no-python", "./script.py"], "leave --no-python out"),
+        (["--no-python", "./agent0.out"], "chmod +x"),
+        (["--rdzv-backend=other", "--node-unit=2", "script.py"], "picks the nodes itself"),
         (["--no-python", "-m", "script"], "exclude each other"),
         ([], "Missing argument"),
         (["--nodes=2", "script.py"], "--nnodes"),

@@ -1,5 +1,6 @@
 import hashlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import threading
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 from types import SimpleNamespace
 
 import pytest
@@ -16,8 +18,8 @@ from elaunch.rendezvous import RendezvousTimeoutError, rendezvous_handler_regist
 from tests.support.waiting import free_port
 
 
-def config(**fields):
-    return LaunchConfig(**{"min_nodes": 1, "max_nodes": 1, "nproc_per_node": 2, "max_restarts": 0} | fields)
+def config(**values):
+    return LaunchConfig(**{"min_nodes": 1, "max_nodes": 1, "nproc_per_node": 2, "max_restarts": 0} | values)
 
 
 @pytest.mark.parametrize("start_method", ["spawn", "fork", "forkserver"])
@@ -107,6 +109,37 @@ def test_a_job_id_may_be_a_number_or_none_but_filters_come_in_a_list():
     assert config(run_id=None) == config()
     with pytest.raises(ConfigError, match=r"Give a list, such as \['loss'\]"):
         config(duplicate_stdout_filters="loss")
+
+
+@pytest.mark.parametrize("name", [field.name for field in fields(LaunchConfig) if field.name != "run_id"])
+def test_every_field_refuses_a_wrong_type_by_name(name):
+    with pytest.raises(ConfigError, match=f"^{name} is "):
+        config(**{name: object()})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "advice"),
+    [
+        ("rdzv_endpoint", None, "Give a string."),
+        ("hang_timeout", "60", "Give a number or None."),
+        ("fatal_exit_codes", 3, "Give a list, such as [3]."),
+        ("preload", [os], "Give a list (each item a string)."),
+        ("rdzv_configs", {1: 2}, "Give a dict (each key a string)."),
+    ],
+)
+def test_a_wrong_type_that_is_set_later_is_named_too(name, value, advice):
+    changed = config(fatal_exit_codes={3}, hang_timeout=60)
+    setattr(changed, name, value)
+    with pytest.raises(ConfigError, match=f"^{name} is .*{re.escape(advice)}$"):
+        elastic_launch(changed, "true")()
+
+
+def test_a_script_given_as_the_command_is_shown_how_to_run(tmp_path):
+    (script := tmp_path / "train.py").touch()
+    with pytest.raises(
+        ConfigError, match=re.escape(f"elastic_launch(config, sys.executable)('{script}', ...)")
+    ):
+        elastic_launch(config(), str(script))()
 
 
 def test_an_error_that_cannot_be_unpickled_still_arrives(monkeypatch):

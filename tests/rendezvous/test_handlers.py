@@ -36,6 +36,14 @@ class Wrapped(RendezvousHandler):
 """
 
 
+def install_plugin(lab):
+    (lab.folder / "plugin.py").write_text(PLUGIN)
+    (info := lab.folder / "plugin-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: plugin\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[elaunch.rendezvous_handlers]\nwrapped = plugin:Wrapped\n")
+    lab.env["PYTHONPATH"] = str(lab.folder)
+
+
 def test_built_in_handlers_meet_regroup_and_close(etcd):
     job_id = uuid.uuid4().hex
     a, b = (
@@ -64,11 +72,7 @@ def test_built_in_handlers_meet_regroup_and_close(etcd):
 
 
 def test_a_back_end_from_an_entry_point_restarts_and_grows_under_one_count(lab, etcd):
-    (lab.folder / "plugin.py").write_text(PLUGIN)
-    (info := lab.folder / "plugin-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: plugin\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[elaunch.rendezvous_handlers]\nwrapped = plugin:Wrapped\n")
-    lab.env["PYTHONPATH"] = str(lab.folder)
+    install_plugin(lab)
     script = lab.script("tell('up'); ROUND or sys.exit(1); wait_for('done')")
     flags = [
         "--nnodes=1:2",
@@ -87,6 +91,23 @@ def test_a_back_end_from_an_entry_point_restarts_and_grows_under_one_count(lab, 
     assert [(agent.wait(), agent.stdout.count("plug-in shut down")) for agent in (first, second)] == [
         (0, 1)
     ] * 2
+
+
+def test_the_token_name_and_ports_hold_under_a_plug_in(lab, etcd):
+    install_plugin(lab)
+    (lab.folder / "token").write_text("s3cret\n")
+    script = lab.script("""
+        tell("up", key=os.environ.get("ELAUNCH_ROUND_KEY"), port=int(os.environ["MASTER_PORT"]))
+        wait_for("done") if RANK else sys.exit(7)
+    """)
+    flags = ["--nnodes=2", *etcd_flags(etcd), "--rdzv-backend=wrapped", "--token-file=token"]
+    agents = [lab.start(*flags, "--ports=19000-19099", f"--node-name=tree-{n}", script) for n in range(2)]
+    assert [agent.wait() for agent in agents] == [7, 7]
+    [up] = [line for agent in agents for line in agent.told("up", rank=0)]
+    assert up["key"] and 19000 <= up["port"] <= 19099
+    for agent in agents:
+        assert "rank 0 on tree-" in agent.stderr and "unauthenticated" not in agent.stderr
+    assert "a range of 6 or more" in lab.run(*flags, "--ports=19000-19004", script, status=2).stderr
 
 
 def test_a_back_end_registered_in_code_reaches_elastic_launch(etcd):

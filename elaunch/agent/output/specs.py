@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntFlag
 from typing import Any
@@ -69,6 +69,17 @@ def own_logs_specs(given: Any) -> DefaultLogsSpecs:
         raise ConfigError(
             f"logs_specs is a {type(given).__name__}. Give an elaunch.DefaultLogsSpecs."
         ) from None
+
+
+def choices_of_no_rank(specs: DefaultLogsSpecs, local_world_size: int) -> Iterator[str]:
+    """A message for each. One rank of ours is enough, since nodes of several sizes may share their flags."""
+    for flag, ranks, outcome in (
+        ("--local-ranks-filter", specs.local_ranks_filter, "no worker's output is shown"),
+        ("--redirects", specs.redirects, "it sends nothing to files"),
+        ("--tee", specs.tee, "it sends nothing to files"),
+    ):
+        if isinstance(ranks, set | dict) and min(ranks, default=0) >= local_world_size:
+            yield f"{flag} names none of this node's local ranks (0 to {local_world_size - 1}), so {outcome}"
 
 
 def streams_of(choice: Std | dict[int, Std], local_rank: int) -> Std:

@@ -23,7 +23,8 @@ class Recording(Companion):
 
     async def open(self) -> None:
         session = self.session
-        if session.spec.metrics_port is not None or os.environ.get(PORT_VARIABLE, "").strip():
+        by_variable = os.environ.get(PORT_VARIABLE, "").strip() and not session.host.caller_serves_health
+        if session.spec.metrics_port is not None or by_variable:
             from elaunch.agent.recording.endpoint import Endpoint
 
             await self._add(Endpoint(session))

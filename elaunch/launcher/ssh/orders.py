@@ -11,8 +11,7 @@ from elaunch.endpoints import is_loopback
 from elaunch.errors import ConfigError
 from elaunch.launcher.ssh.hosts import Host, parse_hosts, read_hostfile
 from elaunch.launcher.translate import Flags, embedded_without_endpoint, parse_nodes
-from elaunch.rendezvous import RendezvousParameters
-from elaunch.rendezvous.conf import Conf
+from elaunch.rendezvous.conf import parse_ports
 from elaunch.rendezvous.plan import PASSWORD_VARIABLE
 
 EXPORTED = ("NCCL_*", "GLOO_*", "TORCH*", "OMP_NUM_THREADS", "PYTHONPATH", "PYTHON_EXEC", PASSWORD_VARIABLE)
@@ -36,7 +35,7 @@ class Orders:
         self.hosts = hosts[:max_nodes]
         self.grace_s = shutdown_timeout_s(flags["shutdown_timeout"])
         self.coordinator_on_first_host = embedded_without_endpoint(flags)
-        ports = Conf(RendezvousParameters("", "", "", 1, 1, ports=flags["ports"])).ports()
+        ports = parse_ports(flags["ports"])
         self.preparation = {"folder": os.getcwd(), "ports": [ports.start, ports.stop]}
         secret = load_secret(flags["token_file"])
         variables = _exported(split_list(",".join(flags["export"])))

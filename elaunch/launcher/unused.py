@@ -1,0 +1,57 @@
+"""Flags that the other flags leave without effect. Launch scripts carry such flags, so they are no error."""
+
+import os
+from collections.abc import Collection, Iterator
+
+from elaunch.agent.recording import PORT_VARIABLE
+from elaunch.launcher.translate import Flags, embedded_without_endpoint
+from elaunch.rendezvous.conf import ETCD_ACCESS_KEYS, parse_pairs
+from elaunch.rendezvous.plan import BACKENDS
+
+
+def unused_flags(flags: Flags, typed: Collection[str]) -> list[str]:
+    """A message for each. Only `typed` flags count: a site or an operator sets PET_ variables for all its jobs."""
+    messages = [
+        f"--{name.replace('_', '-')} has no effect {when}"
+        for names, when in _idle(flags)
+        for name in names.split()
+        if name in typed
+    ]
+    if "rdzv_conf" in typed and not flags["standalone"] and _backend(flags) in ("static", "c10d"):
+        keys = [key for key in parse_pairs(flags["rdzv_conf"], "--rdzv-conf") if key in ETCD_ACCESS_KEYS]
+        if keys:
+            messages.append(f"--rdzv-conf {', '.join(keys)} has no effect without --rdzv-backend etcd")
+    return messages
+
+
+def _idle(flags: Flags) -> Iterator[tuple[str, str]]:
+    """Names of flags, and why they do nothing in this launch."""
+    backend, over_ssh = _backend(flags), bool(flags["hosts"] or flags["hostfile"])
+    if over_ssh:
+        if flags["stdin_rank"].strip().lower() != "none":
+            yield "stdin_rank", "with --hosts: the workers have no standard input"
+    else:
+        yield "export", "without --hosts or --hostfile: the workers inherit this environment"
+    if flags["standalone"]:  # whose help says that it overrides the rest
+        if flags["node_rank"]:
+            yield "node_rank", "with --standalone"
+    elif flags["rdzv_endpoint"]:
+        yield "master_addr master_port", "with --rdzv-endpoint"
+    elif backend != "static" and not (over_ssh and embedded_without_endpoint(flags)):
+        yield "master_addr master_port", f"with the back end {backend}: give --rdzv-endpoint"
+    if backend not in BACKENDS and not flags["standalone"]:
+        yield "node_rank", f"with the back end {backend}, which ranks the nodes itself"
+    if not flags["max_restarts"]:
+        yield "restart_window", "without --max-restarts"
+    if not flags["health_check"]:
+        yield "health_check_timeout", "without --health-check"
+    if flags["warm"] == "off":
+        yield "preload no_preload", "with --warm off"
+    if flags["metrics_port"] is None and not os.environ.get(PORT_VARIABLE):
+        yield "metrics_addr", "without --metrics-port"
+    if flags["metrics_handler"] == "null":
+        yield "metrics_cfg", "without --metrics-handler"
+
+
+def _backend(flags: Flags) -> str:
+    return str(flags["rdzv_backend"]).strip().lower()
