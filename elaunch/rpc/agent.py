@@ -89,7 +89,7 @@ class Agent:
             self.meetings.greet(0, self._init_deadline)
             self.workers = Directory(names)  # only now, so that every worker sees a clash of names
             self.info = self.workers.infos[rank]
-            self.calls.start()
+            self.calls.reader.start()
         except BaseException:
             self.close()
             raise

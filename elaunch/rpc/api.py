@@ -76,6 +76,7 @@ def _start(backend: Backend, name: str, plan: Plan, options: RpcBackendOptions) 
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     """Leaves, by default after `wait_all_workers(timeout)`. It leaves even if that wait fails."""
     agent, limit_s = current.get(), to_limit(timeout)
+    agent.calls.reader.check_not_reading()
     if graceful:
         agent.check_not_in_handler()
     try:
@@ -88,6 +89,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
 def wait_all_workers(timeout: float = 0) -> None:
     """Serves until every live worker has called this, and no call is in flight anywhere."""
     agent = current.get()
+    agent.calls.reader.check_not_reading()
     agent.check_not_in_handler()
     agent.meetings.wait_until_all_idle(to_limit(timeout))
 

@@ -1,78 +1,30 @@
-"""The caller's side: sending calls, and matching replies to them.
-
-A thread that waits for a reply reads the reply channel itself if nobody else does, which saves waking it.
-A background thread reads whenever replies are due and nobody waits, and whenever the channel is neglected:
-it also brings late replies and news of lost peers.
-"""
+"""The caller's side: sending calls, and ending each with its reply, its time-out or its peer's loss."""
 
 import itertools
-import logging
 import math
 import pickle
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from elaunch.rpc import current, mail, pickling, profiler
+from elaunch.rpc.call import Call
 from elaunch.rpc.errors import Failure, WorkerLost, timed_out
-from elaunch.rpc.futures import Future, run_callbacks
+from elaunch.rpc.futures import run_callbacks
 from elaunch.rpc.pool import blocking, this_thread
+from elaunch.rpc.reader import ReplyReader
 from elaunch.rpc.rref import RRef
 from elaunch.rpc.workers import Destination
-from elaunch.transport import MeshClosed, PeerLost
+from elaunch.transport import MeshClosed, Message, PeerLost
 
 if TYPE_CHECKING:
     from elaunch.rpc.agent import Agent
 
-log = logging.getLogger("elaunch.rpc")
-
-_NEGLECT_S = 0.05
-
 Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None
 
-
-class Call(Future[Any]):
-    """The future of one call. The first thread that wants its value unpickles it, never the reader."""
-
-    __slots__ = ("_calls", "_pickler", "_reply", "answered", "deadline", "kind", "limit_s", "span", "subject")
-
-    def __init__(self, calls: "Calls", kind: int, subject: Any, limit_s: float, started: float) -> None:
-        Future.__init__(self)
-        self._calls = calls
-        self._pickler = pickling.active
-        self._reply: pickling.Dumped | None = None
-        self.kind = kind
-        self.subject = subject  # the function, or the RRef that a fetch keeps alive
-        self.limit_s = limit_s
-        self.deadline = started + limit_s if limit_s else math.inf
-        self.answered = False
-        self.span: profiler.Span | None = None
-
-    def value(self) -> Any:
-        if self._reply is not None:
-            self._unpickle()
-        if type(self._value) is Failure:
-            raise self._value.rebuild()  # anew each time: a stored exception would keep its raiser's frames
-        return Future.value(self)
-
-    def _unpickle(self) -> None:
-        with self._lock:
-            if self._reply is not None and self._done and self._value is None:
-                try:
-                    self._value = pickling.load(self._pickler, *self._reply)
-                except Exception as error:
-                    self._error, self._traceback = error, error.__traceback__
-                self._reply = None
-
-    def _wait(self, limit_s: float) -> bool:
-        return self._calls.wait(self, limit_s)
-
-    def _add_callback(self, callback: Callable[[Any], Any], child: Future[Any] | None) -> None:
-        Future._add_callback(self, callback, child)
-        if not self._done:
-            self._calls.summon_reader()
+_INTERRUPTED = Failure.saying("The call was interrupted, by Ctrl-C or a signal handler. It may have run.")
 
 
 class Calls:
@@ -87,24 +39,14 @@ class Calls:
         self._room = threading.Condition()
         self._crowded = False
         self._sorter = mail.Sorter()
-        self._reading = threading.Lock()
-        self._delivered = False
-        self._read_at = 0.0
-        self._sleepers: set[threading.Thread] = set()
-        self._summons = threading.Event()
-        self._reader = threading.Thread(
-            target=self._read_in_background, name="elaunch-rpc-replies", daemon=True
-        )
-
-    def start(self) -> None:
-        self._reader.start()
+        self.reader = ReplyReader(agent, self._pending, self._on_message, self._on_interruption)
 
     def rpc_sync(self, to: Destination, func: Any, args: Args, kwargs: Kwargs, timeout: float) -> Any:
         if (pool := this_thread.pool) is not None:
             pool.check_room_to_block()  # before the call goes out
         call = self._call("sync", self._agent.workers.rank_of(to), func, args, kwargs, timeout)
         if not call._done:
-            self.wait(call, 0)
+            self.reader.wait(call, 0)
         return call.value()
 
     def rpc_async(self, to: Destination, func: Any, args: Args, kwargs: Kwargs, timeout: float) -> Call:
@@ -121,7 +63,7 @@ class Calls:
         return rref
 
     def fetch(self, rref: RRef[Any], limit_s: float, started: float, wants_value: bool) -> Call:
-        call = Call(self, mail.FETCH, rref, limit_s, started)
+        call = Call(self.reader, mail.FETCH, rref, limit_s, started)
 
         def send() -> None:
             self._send(rref._owner, call, b"", (), (), (rref._id, wants_value), urgent=True)
@@ -149,7 +91,7 @@ class Calls:
         if args is not None and not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write (x,).")
         kind = mail.CALL if creates is None else mail.CREATE
-        call = Call(self, kind, func, agent.limit_s(timeout), time.monotonic())
+        call = Call(self.reader, kind, func, agent.limit_s(timeout), time.monotonic())
         body, buffers, rrefs = pickling.dump_call(
             call._pickler, func, args, kwargs, options.max_message_bytes
         )
@@ -179,21 +121,21 @@ class Calls:
     ) -> None:
         agent = self._agent
         self.last_id = number = next(self._ids)
-        self._pending[peer][number] = call
-        if call.deadline < self._next_deadline:
-            self._expire_by(call.deadline)
-        agent.ticker.arm()
-        if peer in self._refusals:
-            self._finish(peer, number, self._refusals[peer])
-            return
-        forks = agent.references.lend(rrefs, peer) if rrefs else ()
+        forks = agent.references.lend(rrefs, peer) if rrefs and peer not in self._refusals else ()
         letter = (call.kind, number, body, forks, detail, buffers)
         try:
-            agent.send_request(peer, letter, urgent, call.deadline)
+            self._pending[peer][number] = call
+            if call.deadline < self._next_deadline:
+                self._expire_by(call.deadline)
+            agent.ticker.arm()
+            if peer in self._refusals:
+                self._finish(peer, number, self._refusals[peer])
+            else:
+                agent.send_request(peer, letter, urgent, call.deadline)
         except Exception as error:
             self.on_unsent(peer, letter, error)
         except BaseException:  # interrupted, so the letter may have gone: its forks must stay counted
-            self._finish(peer, number, Failure.saying("The call was interrupted."))
+            self._finish(peer, number, _INTERRUPTED)
             raise
 
     def on_unsent(self, peer: int, letter: mail.Letter, error: Exception) -> None:
@@ -210,7 +152,6 @@ class Calls:
         elif isinstance(error, MeshClosed):
             error = current.not_initialized()
         self._finish(peer, number, Failure.local(error))
-        self._agent.mesh.wake(mail.REPLIES)  # the reader may be waiting for this call
 
     def _wait_for_room(self, peer: int, deadline: float) -> None:
         # Handlers get as much again, or a flood from the program could starve the calls that serve it.
@@ -218,7 +159,7 @@ class Calls:
         if len(self._pending[peer]) < limit:
             return
         self._agent.requests.flush()
-        self.summon_reader()
+        self.reader.summon()
         with blocking(), self._room:
             while (left_s := deadline - time.monotonic()) > 0:
                 self._crowded = True
@@ -226,73 +167,21 @@ class Calls:
                     return
                 self._room.wait(min(left_s, threading.TIMEOUT_MAX))
 
-    def wait(self, call: Call, limit_s: float) -> bool:
-        agent = self._agent
-        if agent.closed:
-            return call._sleep(limit_s)  # `close` is about to fail it
-        agent.mesh.check_usable()
-        if agent.requests.unsent:
-            agent.requests.flush()
-        with blocking():
-            if not limit_s and self._reading.acquire(False):
-                try:
-                    while not call._done and self._read():
-                        pass
-                finally:
-                    self._stop_reading()
-                if call._done:
-                    return True
-            me = threading.current_thread()
-            self._sleepers.add(me)
-            try:
-                self.summon_reader()
-                return call._sleep(limit_s)
-            finally:
-                self._sleepers.discard(me)
-
-    def summon_reader(self) -> None:
-        if not self._reading.locked():
-            self._summons.set()
-
-    def _stop_reading(self) -> None:
-        self._read_at = time.monotonic()
-        self._reading.release()
-        if self._sleepers and any(self._pending):
-            self._summons.set()
-        self._agent.ticker.arm()
-
-    def _read_in_background(self) -> None:
-        while not self._agent.closed:
-            self._summons.wait()
-            self._summons.clear()
-            if self._reading.acquire(False):
-                try:
-                    # Step back after the last reply, so that the next sync call reads its own.
-                    self._delivered = False
-                    while self._read() and (any(self._pending) or not self._delivered):
-                        pass
-                except Exception:
-                    log.exception("receiving an RPC reply failed")
-                finally:
-                    self._stop_reading()
-
-    def _read(self) -> bool:
-        """Handles one message of the reply channel. False once that has closed."""
-        agent = self._agent
-        try:
-            message = agent.mesh.receive(mail.REPLIES)
-        except MeshClosed:
-            return False
-        if message is None:
-            return True
+    def _on_message(self, message: Message | PeerLost) -> None:
         if isinstance(message, PeerLost):
             self._sorter.forget(message.rank)
             self._refuse(message.rank, Failure.local(self._loss_error(message)))
-            agent.references.on_silence(message.rank)
-            return True
-        self._deliver(message.peer, self._sorter.letters(message))
-        self._announce_room()
-        return True
+            self._agent.references.on_silence(message.rank)
+        else:
+            self._deliver(message.peer, self._sorter.letters(message))
+            self._announce_room()
+
+    def _on_interruption(self) -> None:
+        """Nobody knows which replies the reader had in hand, and no call may wait for one that is lost."""
+        self._agent.meetings.on_replies_lost()
+        for peer in range(len(self._pending)):
+            self._sorter.forget(peer)
+            self._fail_pending(peer, _INTERRUPTED)
 
     def _deliver(self, peer: int, letters: Sequence[mail.Letter]) -> None:
         agent, pending = self._agent, self._pending[peer]
@@ -302,7 +191,7 @@ class Calls:
                 continue
             rrefs = agent.references.borrow(forks) if forks else ()  # counted even if nobody waits any more
             if (call := pending.get(number)) is not None:
-                call.answered = self._delivered = True
+                call.answered = self.reader.delivered = True
                 if kind == mail.FAILURE:
                     result = pickle.loads(body)
                 elif body != b"":
@@ -334,6 +223,9 @@ class Calls:
 
     def _refuse(self, peer: int, failure: Failure) -> None:
         self._refusals.setdefault(peer, failure)
+        self._fail_pending(peer, failure)
+
+    def _fail_pending(self, peer: int, failure: Failure) -> None:
         for number in list(self._pending[peer]):
             self._finish(peer, number, failure)
         self._announce_room()
@@ -347,8 +239,7 @@ class Calls:
         return timed_out(f"{what} on {self._agent.workers.infos[peer].name}", call.limit_s)
 
     def tick(self, now: float, quiet: bool) -> float:
-        if quiet or any(self._pending) or now - self._read_at > _NEGLECT_S:
-            self.summon_reader()
+        self.reader.tick(now, quiet)
         if now >= self._next_deadline:
             self._expire(now)
         return self._next_deadline
@@ -370,7 +261,6 @@ class Calls:
         for peer, number, call in expired:
             self._finish(peer, number, Failure.local(self._timeout_error(peer, call)))
         if expired:
-            self._agent.mesh.wake(mail.REPLIES)  # the reader may be waiting for one of them
             self._announce_room()
 
     def is_idle(self) -> bool:
@@ -383,4 +273,4 @@ class Calls:
     def close(self) -> None:
         for peer in range(len(self._pending)):
             self._refuse(peer, Failure.saying("RPC was shut down before the call was answered."))
-        self._summons.set()
+        self.reader.close()

@@ -48,7 +48,7 @@ class Future(Generic[T]):
     def value(self) -> T:
         """Like `wait`, for a future that is done."""
         if not self._done:
-            raise RuntimeError("The future is not done yet. Call wait(), or use value() in a callback.")
+            raise not_done()
         if self._error is not None:
             raise self._error.with_traceback(self._traceback)
         value: T = self._value
@@ -139,6 +139,10 @@ class Future(Generic[T]):
             raise RuntimeError("Future can only be marked completed once.")
         if callbacks:
             run_callbacks(self, callbacks)
+
+
+def not_done() -> RuntimeError:
+    return RuntimeError("The future is not done yet. Call wait(), or use value() in a callback.")
 
 
 def run_callbacks(future: Future[Any], callbacks: Iterable[Callback]) -> None:

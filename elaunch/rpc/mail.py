@@ -33,7 +33,9 @@ BATCH_BYTES = 64 << 10
 _BATCH_AGE_S = 0.0005
 # A part this large waits for its reader anyway, so it may as well wait a little longer and save a copy.
 _LEND_BYTES = 2 * CHUNKS_AHEAD * CHUNK_BYTES
-_CHUNK = struct.Struct("<QQQ?")  # stream id, the part's size, offset, whether the stream ends here
+_CHUNK = struct.Struct("<QQQ??")  # stream id, the part's size, offset, whether the stream begins, and ends
+# A batch's header: how many batched letters came before. Ctrl-C can make a sender repeat a batch.
+_BATCH = struct.Struct("<Q")
 _ARRAY = struct.Struct(">BI")  # MessagePack's "array 32", to join letters that are encoded already
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder().decode
@@ -42,12 +44,12 @@ _decode_batch = msgspec.msgpack.Decoder(list[tuple[int, int, bytes, tuple[Any, .
 
 
 class _Batch:
-    __slots__ = ("letters", "lock", "sent_at", "size_bytes")
+    __slots__ = ("letters", "lock", "num_sent", "sent_at", "size_bytes")
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.letters: list[bytes] = []
-        self.size_bytes = 0
+        self.size_bytes = self.num_sent = 0
         self.sent_at = 0.0
 
 
@@ -92,7 +94,7 @@ class Outbox:
         batch = self._batches[peer]
         with batch.lock:
             if not batch.letters:
-                if urgent and self._try_send(peer, b"\x91" + encoded):
+                if urgent and self._try_send(peer, b"", b"\x91" + encoded):
                     return
                 self.unsent.add(peer)
                 self._arm()
@@ -110,16 +112,18 @@ class Outbox:
                 while size > CHUNK_BYTES - _ARRAY.size:
                     count //= 2
                     size = sum(map(len, letters[:count]))
-                if not self._try_send(peer, b"".join([_ARRAY.pack(0xDD, count), *letters[:count]])):
+                data = b"".join([_ARRAY.pack(0xDD, count), *letters[:count]])
+                if not self._try_send(peer, _BATCH.pack(batch.num_sent), data):
                     return False
                 del letters[:count]
                 batch.size_bytes -= size
+                batch.num_sent += count
             self.unsent.discard(peer)
         return True
 
-    def _try_send(self, peer: int, data: bytes) -> bool:
+    def _try_send(self, peer: int, header: bytes, data: bytes) -> bool:
         try:
-            self._mesh.send(peer, self._channel, b"", data, 0)
+            self._mesh.send(peer, self._channel, header, data, 0)
         except TimeoutError:
             return False
         except (PeerLost, MeshClosed):
@@ -143,13 +147,13 @@ class Outbox:
         self._drain(peer, deadline)
         try:
             for index, part in enumerate(parts, 1):
-                self._send_part(peer, stream, part, index == len(parts), deadline)
+                self._send_part(peer, stream, part, index == 1, index == len(parts), deadline)
         except BaseException:
             self.post(peer, ABORT, stream)
             raise
 
     def _send_part(
-        self, peer: int, stream: int, part: memoryview, ends_stream: bool, deadline: float
+        self, peer: int, stream: int, part: memoryview, begins: bool, ends: bool, deadline: float
     ) -> None:
         size = len(part)
         lend = size > _LEND_BYTES
@@ -157,7 +161,7 @@ class Outbox:
             last = start + CHUNK_BYTES >= size
             if last and lend:  # before the last chunk: after a time-out the peer must not take the letter
                 self._wait(self._mesh.wait_for_loans, peer, deadline)
-            header = _CHUNK.pack(stream, size, start, last and ends_stream)
+            header = _CHUNK.pack(stream, size, start, begins and not start, last and ends)
             self._send_chunk(peer, header, part[start : start + CHUNK_BYTES], lend and not last, deadline)
 
     def _send_chunk(self, peer: int, header: bytes, chunk: memoryview, lend: bool, deadline: float) -> None:
@@ -172,13 +176,25 @@ class Sorter:
 
     def __init__(self) -> None:
         self._streams: dict[tuple[int, int], list[Any]] = {}
+        self._num_batched: dict[int, int] = {}  # by rank
 
     def letters(self, message: Message) -> Sequence[Letter]:
         peer, header, data = message
         if not header:
             return _decode_batch(data)
-        stream, size, start, last = _CHUNK.unpack(header)
-        parts = self._streams.setdefault((peer, stream), [])
+        if len(header) == _BATCH.size:
+            (first,), seen, letters = (
+                _BATCH.unpack(header),
+                self._num_batched.get(peer, 0),
+                _decode_batch(data),
+            )
+            self._num_batched[peer] = max(seen, first + len(letters))
+            return letters[seen - first :] if seen > first else letters
+        stream, size, start, begins, last = _CHUNK.unpack(header)
+        if begins:
+            self._streams[peer, stream] = []
+        if (parts := self._streams.get((peer, stream))) is None:  # forgotten halfway
+            return ()
         if start == 0:
             try:
                 # numpy's allocator aligns, leaves the memory untouched, and asks for huge pages.

@@ -37,6 +37,7 @@ class Meetings:
         self._replies_sent: Counter[int] = Counter()
         self._replies_read: Counter[int] = Counter()
         self._replies_due: Counter[int] = Counter()
+        self._replies_lost = False  # then the counts may never meet
         # A wait that timed out goes on from here when it is called again.
         self._wait = self._wave = 0
         self._reported: object = None
@@ -59,6 +60,9 @@ class Meetings:
         with self._changed:
             self._replies_read[peer] += 1
             self._changed.notify_all()
+
+    def on_replies_lost(self) -> None:
+        self._replies_lost = True
 
     def on_loss(self, loss: PeerLost) -> None:
         with self._changed:
@@ -113,7 +117,7 @@ class Meetings:
 
         def missing() -> list[int]:
             ranks = [rank for rank in range(0 if finished else len(self._names)) if rank not in self._lost]
-            unread = self._replies_due - self._replies_read
+            unread = () if self._replies_lost else self._replies_due - self._replies_read
             return [rank for rank in ranks if rank not in reports or rank in unread]
 
         self._wait_for(missing, deadline, what)

@@ -14,7 +14,7 @@ from elaunch.rpc.workers import WorkerInfo
 
 if TYPE_CHECKING:
     from elaunch.rpc.agent import Agent
-    from elaunch.rpc.calls import Call
+    from elaunch.rpc.call import Call
 
 T = TypeVar("T")
 

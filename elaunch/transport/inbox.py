@@ -30,7 +30,7 @@ class Message(NamedTuple):
     data: memoryview  # read-only, and valid only until the channel's next `receive`
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Source:
     rank: int
     ring: RingReader | None
@@ -121,23 +121,42 @@ class Inbox:
             if self._due is not None:
                 self._acknowledge(*self._due)
                 self._due = None
-            while (item := self._backlog.popleft() if self._backlog else self._next(deadline)) is not None:
-                if isinstance(item, _Source):
-                    found = self._open_record(item)
-                elif isinstance(item, PeerLost):
-                    found = self._retire(item)
-                elif item[0][wire.KIND_OFFSET] != wire.WAKE:
-                    found = self._open_frame(*item)
-                else:
-                    self._rung = False
-                    if self._closed:
-                        raise MeshClosed("the links are closed")
-                    if self._losses:
-                        self._queue_losses()
-                    return None  # the bell may have been for a loss and a `wake` at once
-                if found is not None:
-                    return found
+            try:
+                while (
+                    item := self._backlog.popleft() if self._backlog else self._next(deadline)
+                ) is not None:
+                    if isinstance(item, _Source):
+                        found = self._open_record(item)
+                    elif isinstance(item, PeerLost):
+                        found = self._retire(item)
+                    elif item[0][wire.KIND_OFFSET] != wire.WAKE:
+                        found = self._open_frame(*item)
+                    else:
+                        self._rung = False
+                        if self._closed:
+                            raise MeshClosed("the links are closed")
+                        if self._losses:
+                            self._queue_losses()
+                        return None  # the bell may have been for a loss and a `wake` at once
+                    if found is not None:
+                        return found
+            except BaseException:
+                self._recover()
+                raise
             return None
+
+    def _recover(self) -> None:
+        """After Ctrl-C at any point. It may have cost a message, but must not hold up those that follow."""
+        for source in self._pipes.values():
+            if (ring := source.ring) is not None:
+                ring.count_bytes()
+                queued = self._turns.count(source) + self._backlog.count(source)
+                self._backlog.extendleft([source] * (ring.num_unread - queued))
+        while self._socket.rcvmore:
+            self._socket.recv()
+        self._socket_stirred, self._rung = True, False
+        if self._losses:
+            self.wake()
 
     def _open_record(self, source: _Source) -> Message | PeerLost | None:
         if (ring := source.ring) is None:  # retired

@@ -1,12 +1,16 @@
 """The sending end of one channel to one peer."""
 
 import contextlib
+import os
 import secrets
 import sys
 import threading
 from collections.abc import Callable
 
 import zmq
+
+# Its exit hook frees lent data, so it must be registered before those that close the links, to run after them.
+import zmq.utils.garbage
 
 from elaunch.transport import security, wire
 from elaunch.transport.cards import Card, unix_endpoint
@@ -89,7 +93,8 @@ class Link:
                 raise self._failure()
             if self._ring is not None:
                 self._position = self._ring.write(self._position, header, data, cost)
-                self._ring.ring()
+                # Also the memory barrier. Ctrl-C could strike on the way into a function.
+                os.write(self._ring.pipe_fd, b"\0")
                 return True
             self._position = end = self._position + cost
             if size <= SMALL_BYTES:
@@ -123,12 +128,12 @@ class Link:
         return True
 
     def _put_pair(self, first: bytes, second: Buffer, lend: bool) -> None:
-        if self._put(first, _MORE):
-            try:
+        try:
+            if self._put(first, _MORE):
                 self._put(second, copy=not lend)
-            except KeyboardInterrupt:
-                self._put(b"")  # else the next message would become this one's second half
-                raise
+        except BaseException:  # such as Ctrl-C
+            self._put(b"")  # else the next message could become this one's second half
+            raise
 
     def acknowledge(self, position: int) -> None:
         with self._lock:
@@ -147,7 +152,7 @@ class Link:
             self._room.notify_all()
             if end and self._ring is not None:
                 self._ring.write_end(self._position)
-                self._ring.ring()
+                os.write(self._ring.pipe_fd, b"\0")
             elif end:
                 self._put(PREFIX.pack(self._id, 0, 0, wire.END))
             linger_s = 0.5 if self.established else _HANDSHAKE_LINGER_S

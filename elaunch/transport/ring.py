@@ -51,7 +51,7 @@ class RingWriter:
             self.close = opened.pop_all().close
 
     def write(self, position: int, header: bytes, data: Buffer, cost: int) -> int:
-        """Returns the position after the message. The peer reads it after `ring`."""
+        """Returns the position after the message. The peer reads it once `pipe_fd` has got a byte."""
         memory, start = self._memory, position % WINDOW_BYTES
         if start + cost > WINDOW_BYTES:
             _RECORD.pack_into(memory, start, _WRAP, 0)
@@ -66,9 +66,6 @@ class RingWriter:
     def write_end(self, position: int) -> None:
         _RECORD.pack_into(self._memory, position % WINDOW_BYTES, _END, 0)
 
-    def ring(self) -> None:
-        os.write(self.pipe_fd, b"\0")  # also the memory barrier
-
 
 class RingReader:
     def __init__(self, link_id: int, pid: int, memory_fd: int, pipe_fd: int) -> None:
@@ -81,10 +78,22 @@ class RingReader:
             self._memory = memoryview(mmap.mmap(file.fileno(), WINDOW_BYTES, prot=mmap.PROT_READ))
         self.pipe_fd = _open_pipe(pipe_path)
         self.position = 0
+        self.num_unread = 0  # of those that have been counted
+        self._bytes: list[bytes] = []
+        self._read_args = ([self.pipe_fd], [_TURN_MESSAGES])
 
     def take_count(self) -> int:
         """How many more messages may be read. Call it when the pipe is readable."""
-        return len(os.read(self.pipe_fd, _TURN_MESSAGES))
+        # In one step: Ctrl-C between reading and storing would leave this side behind for good.
+        self._bytes += map(os.read, *self._read_args)
+        return self.count_bytes()
+
+    def count_bytes(self) -> int:
+        """The second half of `take_count`, for when that was interrupted."""
+        count = len(self._bytes[0]) if self._bytes else 0
+        self.num_unread += count
+        del self._bytes[:]
+        return count
 
     def read(self) -> tuple[bytes, memoryview] | None:
         """The next header and data; None at the link's end."""
@@ -96,6 +105,7 @@ class RingReader:
         if size == _END:
             return None
         self.position += cost_of(size, header_size)
+        self.num_unread -= 1
         start += _DATA_OFFSET
         stop = start + size
         return bytes(memory[stop : stop + header_size]), memory[start:stop]

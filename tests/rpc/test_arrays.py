@@ -1,5 +1,6 @@
 import pickle
 import resource
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -93,6 +94,23 @@ def change_arguments_after_sending():
 @pytest.mark.parametrize("tcp_only", [False, True])
 def test_changing_an_argument_after_the_call_returns_changes_nothing(world, tcp_only):
     assert world.init(tcp_only=tcp_only).run(0, change_arguments_after_sending)
+
+
+@in_world(tcp_only=True, encrypt=False)
+def test_large_arrays_of_several_threads_and_of_a_late_reply_do_not_mix():
+    def exchange(number):
+        array = np.arange(2_200_000) + number  # sent without a copy of its own
+        return np.array_equal(rpc.rpc_sync(1, echo, (array,)), array)
+
+    with pytest.raises(rpc.RpcTimeout):
+        rpc.rpc_sync(1, make_array_later, timeout=0.02)
+    rpc.rpc_sync(1, open_gate, ("later",))
+    with ThreadPoolExecutor(3) as threads:
+        assert all(threads.map(exchange, range(3)))
+
+
+def make_array_later():
+    return wait_at_gate("later", np.ones(2_200_000))
 
 
 def marks(array):

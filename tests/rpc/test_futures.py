@@ -1,10 +1,13 @@
 import asyncio
 import operator
+import pickle
 import threading
 
 import pytest
 
 from elaunch import rpc
+from elaunch.rpc import mail
+from elaunch.rpc.call import Call
 from tests.rpc.world import (
     debug_value,
     echo,
@@ -193,3 +196,12 @@ def test_async_execution_holds_no_thread():
     assert rpc.rpc_sync(1, debug_value, ("agent.num_blocked_handlers",)) == 0
     batcher.rpc_sync().finish()
     assert rpc.wait_all(futures) == list(range(1000, 1200)) and later.to_here() == 999
+
+
+def test_asking_for_a_value_too_early_does_not_lose_the_reply():
+    call = Call(None, mail.CALL, None, 0, 0)
+    call._reply = (pickle.dumps("the reply"), (), ())  # the reader has got this far
+    with pytest.raises(RuntimeError, match="not done yet"):
+        call.value()
+    call._settle(None, None)
+    assert call.value() == "the reply"

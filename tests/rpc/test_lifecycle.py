@@ -342,8 +342,9 @@ def time_out_on_a_full_window():
     return error, debug_value("num_owner_rrefs")
 
 
-def test_a_time_out_ends_a_send_that_is_stuck_halfway(world):
-    freeze(world.init(heartbeat_timeout=3600).processes[1].pid)
+@pytest.mark.parametrize("tcp_only", [False, True])
+def test_a_time_out_ends_a_send_that_is_stuck_halfway(world, tcp_only):
+    freeze(world.init(tcp_only=tcp_only, heartbeat_timeout=3600).processes[1].pid)
     try:
         error, num_owned = world.run(0, time_out_on_a_full_window)
     finally:
@@ -453,3 +454,28 @@ def test_a_script_that_forgets_shutdown_exits_quietly_and_never_imports_torch():
         for command in commands
     ]
     assert [(script.communicate()[0], script.returncode) for script in scripts] == [("False\n", 0)] * 2
+
+
+LENDER = """
+import os, signal, sys, numpy as np
+from elaunch import rpc
+from tests.support.waiting import freeze
+options = rpc.RpcBackendOptions(init_method=sys.argv[1], tcp_only=True, encrypt=False)
+rpc.init_rpc("lender", None, 0, 2, options)
+freeze(peer := rpc.rpc_sync(1, os.getpid))
+close = rpc.current.agent.close
+rpc.current.agent.close = lambda: (os.kill(peer, signal.SIGCONT), close())
+try:
+    rpc.rpc_sync(1, len, (np.ones(8 << 20),), timeout=0.2)
+except rpc.RpcTimeout:
+    print("timed out")
+"""
+
+
+def test_a_script_may_exit_while_its_array_is_still_being_sent(world):
+    address = tcp()
+    world.start(1, init, 1, 2, {"init_method": address, "tcp_only": True, "encrypt": False})
+    command = [sys.executable, "-c", LENDER, address]
+    script = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=60)
+    world.result(1)
+    assert (script.stdout, script.stderr, script.returncode) == ("timed out\n", "", 0)

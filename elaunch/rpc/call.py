@@ -1,0 +1,68 @@
+"""The future of one call."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from elaunch.rpc import pickling, profiler
+from elaunch.rpc.errors import Failure
+from elaunch.rpc.futures import Future, not_done
+
+if TYPE_CHECKING:
+    from elaunch.rpc.reader import ReplyReader
+
+
+class Call(Future[Any]):
+    """The first thread that wants its value unpickles it, never the reader."""
+
+    __slots__ = (
+        "_pickler",
+        "_reader",
+        "_reply",
+        "answered",
+        "deadline",
+        "kind",
+        "limit_s",
+        "span",
+        "subject",
+    )
+
+    def __init__(
+        self, reader: "ReplyReader", kind: int, subject: Any, limit_s: float, started: float
+    ) -> None:
+        Future.__init__(self)
+        self._reader = reader
+        self._pickler = pickling.active
+        self._reply: pickling.Dumped | None = None
+        self.kind = kind
+        self.subject = subject  # the function, or the RRef that a fetch keeps alive
+        self.limit_s = limit_s
+        self.deadline = started + limit_s if limit_s else math.inf
+        self.answered = False
+        self.span: profiler.Span | None = None
+
+    def value(self) -> Any:
+        if not self._done:  # first: the reply may be on its way in
+            raise not_done()
+        if self._reply is not None:
+            self._unpickle()
+        if type(self._value) is Failure:
+            raise self._value.rebuild()  # anew each time: a stored exception would keep its raiser's frames
+        return Future.value(self)
+
+    def _unpickle(self) -> None:
+        with self._lock:
+            if self._reply is not None and self._value is None:
+                try:
+                    self._value = pickling.load(self._pickler, *self._reply)
+                except Exception as error:
+                    self._error, self._traceback = error, error.__traceback__
+                self._reply = None
+
+    def _wait(self, limit_s: float) -> bool:
+        return self._reader.wait(self, limit_s)
+
+    def _add_callback(self, callback: Callable[[Any], Any], child: Future[Any] | None) -> None:
+        Future._add_callback(self, callback, child)
+        if not self._done:
+            self._reader.summon()
