@@ -1,80 +1,25 @@
-import contextlib
 import random
 import resource
 import signal
-import socket
-import subprocess
-import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import psutil
 import pytest
-import zmq
 
 from elaunch.errors import ConfigError
-from elaunch.store import HashStore, TCPStore
+from elaunch.store import HashStore
 from elaunch.transport import (
     CHUNK_BYTES,
     CHUNKS_AHEAD,
     LinkOptions,
-    Mesh,
     MeshClosed,
-    Message,
     PeerLost,
     local_address,
-    security,
     wire,
 )
-from elaunch.transport.link import Link
-from tests.support.waiting import freeze, wait_until
-
-KEY = b"the key of this round"
-ROUTES = {
-    "shared": LinkOptions(tcp_only=False),
-    "tcp": LinkOptions(tcp_only=True, encrypt=False),
-    "curve": LinkOptions(tcp_only=True, encrypt=True),
-}
-every_route = pytest.mark.parametrize("route", ROUTES)
-
-
-@pytest.fixture
-def make():
-    store, meshes = HashStore(), []
-
-    def make(rank, route="shared", key=KEY, store=store, **kwargs):
-        kwargs.setdefault("options", ROUTES[route])
-        meshes.append(Mesh(store, rank, 3, key=key, channels=2, **kwargs))
-        return meshes[-1]
-
-    make.store = store
-    yield make
-    for mesh in meshes:
-        mesh.close()
-
-
-def pair(make, route="shared", **kwargs):
-    first, second = make(0, route, **kwargs), make(1, route, **kwargs)
-    first.connect(1, 30)
-    return first, second
-
-
-def take(mesh, channel=0):
-    item = wait_until(lambda: mesh.receive(channel, 1), "a message")
-    return (item.peer, item.header, bytes(item.data)) if isinstance(item, Message) else item
-
-
-@pytest.fixture
-def rings():
-    """Lists the rings that this process has mapped since the test began."""
-
-    def mapped():
-        return {mapping.path for mapping in psutil.Process().memory_maps() if "elaunch-ring" in mapping.path}
-
-    before = mapped()
-    return lambda: mapped() - before
+from tests.transport.meshes import KEY, every_route, pair, take
 
 
 @every_route
@@ -191,148 +136,10 @@ def test_the_socket_serves_where_shared_memory_is_refused(make, rings):
     assert not rings()
 
 
-def test_a_mesh_without_a_key_works_but_not_with_one_that_has_a_key(make):
-    sender, receiver = pair(make, "curve", key=None)
-    sender.send(1, 0, b"open")
-    assert take(receiver)[1] == b"open"
-    with pytest.raises(ConfigError, match="same ELAUNCH_TOKEN"):
-        make(2, "curve").connect(0, 5)
-
-
 def test_ipv6(make):
     sender, receiver = pair(make, "curve", address="::1")
     sender.send(1, 0, b"six")
     assert take(receiver)[1] == b"six"
-
-
-@every_route
-@pytest.mark.parametrize("fault", ["another key", "an earlier incarnation"])
-def test_a_link_with_wrong_credentials_is_refused_and_service_goes_on(make, route, fault):
-    sender, receiver = pair(make, route)
-    key, card = KEY, receiver.card
-    if fault == "another key":
-        key = b"the key of the last round"
-    else:  # as if the port had been reused
-        card = msgspec.structs.replace(card, incarnation=card.incarnation + 1, network="")
-    with zmq.Context() as context:
-        link = Link(context, key, sender.card, card, 0)
-        link.signal(wire.HELLO, body=sender.card.sign(KEY))
-        link.send(b"stranger", b"", 0)
-        assert link.monitor.poll(30_000) and link.next_event() != zmq.EVENT_HANDSHAKE_SUCCEEDED
-        link.close(MeshClosed)
-        link.release_ring()
-    sender.send(1, 0, b"member")
-    assert take(receiver)[1] == b"member"
-    assert receiver.receive(0, 0.05) is None
-
-
-@pytest.mark.parametrize("route", ["tcp", "curve"])
-def test_clients_that_do_not_authenticate_get_nothing_through(make, route):
-    sender, receiver = pair(make, route)
-    with socket.create_connection(("127.0.0.1", receiver.card.ports[0]), 30) as browser:
-        browser.sendall(b"GET / HTTP/1.1\r\n\r\n")
-        with contextlib.suppress(ConnectionError):
-            assert any(not browser.recv(4096) for _ in range(10))
-    with zmq.Context() as context, context.socket(zmq.PUSH) as plain:
-        plain.linger = 0
-        with plain.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
-            plain.connect(receiver.card.tcp_endpoint(0))
-            plain.send(wire.PREFIX.pack(7, 0, 0, wire.HELLO) + sender.card.sign(KEY))
-            plain.send(wire.PREFIX.pack(7, 0, 0, wire.INLINE) + b"stranger")
-            assert monitor.poll(30_000)
-            plain.disable_monitor()
-    sender.send(1, 0, b"member")
-    assert take(receiver)[1] == b"member"
-
-
-def test_a_ticket_works_once(make):
-    card = make(0, "tcp").card
-    outcomes = []
-    with zmq.Context() as context:
-        for _ in range(2):
-            with context.socket(zmq.PUSH) as client:
-                security.present_ticket(client, KEY, card.incarnation, 7, 1, (-1, -1))
-                events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-                with client.get_monitor_socket(events, f"inproc://try{len(outcomes)}") as monitor:
-                    client.connect(card.tcp_endpoint(0))
-                    outcomes.append(int.from_bytes(monitor.recv_multipart()[0][:2], sys.byteorder))
-                    client.disable_monitor()
-    assert outcomes == [zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_DISCONNECTED]
-
-
-@contextlib.contextmanager
-def relay(port, seen):
-    """Passes one connection on to `port`, and records what the client sends."""
-
-    def pump(source, target, record):
-        with contextlib.suppress(OSError):
-            while data := source.recv(65536):
-                record += data
-                target.sendall(data)
-
-    def serve():
-        with listener.accept()[0] as client, socket.create_connection(("127.0.0.1", port)) as server:
-            threading.Thread(target=pump, args=(server, client, bytearray()), daemon=True).start()
-            pump(client, server, seen)
-            server.shutdown(socket.SHUT_RDWR)
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=serve, daemon=True).start()
-        yield listener.getsockname()[1]
-
-
-@pytest.mark.parametrize("route", ["tcp", "curve"])
-def test_the_key_never_travels_and_curve_hides_the_data(make, route):
-    sender, receiver, seen = make(0, route), make(1, route), bytearray()
-    with relay(receiver.card.ports[0], seen) as port:
-        detour = msgspec.structs.replace(receiver.card, ports=(port, *receiver.card.ports[1:]))
-        make.store.set("card/1", detour.sign(KEY))
-        sender.connect(1, 5)
-        sender.send(1, 0, b"", b"private words")
-        assert take(receiver)[2] == b"private words"
-    assert (b"private words" in seen) == (route == "tcp")
-    assert KEY not in seen and KEY.hex().encode() not in seen
-
-
-def test_a_restarted_rank_is_told_apart_from_the_pinned_one(make):
-    watcher, first = pair(make)
-    assert watcher.probe(first.card, 30)
-    first.close()
-    assert take(watcher).rank == 1
-    assert not watcher.probe(first.card, None)
-    second = make(1)
-    assert watcher.pinned(1) == first.card and watcher.lookup(1, 5) == second.card
-    assert watcher.probe(second.card, 30)
-    second.connect(0, 5)
-    assert "given this worker up" in take(second).reason
-
-
-def test_a_restarted_rank_hears_it_even_if_the_notice_overtakes_its_own_connect(make, monkeypatch):
-    watcher, first = pair(make)
-    first.close()
-    assert take(watcher).rank == 1
-    second = make(1)
-    call = second._watch.call
-
-    def dawdle(callback):  # as a thread does that loses its core
-        call(callback)
-        time.sleep(0.1)
-
-    monkeypatch.setattr(second._watch, "call", dawdle)
-    second.connect(0, 5)
-    assert "given this worker up" in take(second).reason
-
-
-def test_a_peer_that_was_given_up_before_it_knew_us_learns_it_when_it_connects(make):
-    watcher, late = make(0, "tcp"), make(1, "tcp")
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        unreachable = msgspec.structs.replace(late.card, ports=(deaf.getsockname()[1],) * 3)
-        make.store.set("card/1", unreachable.sign(KEY))
-        watcher.connect(1, 5)
-        assert "cannot be reached" in take(watcher).reason
-    late.connect(0, 5)
-    assert "given this worker up" in take(late).reason
 
 
 @pytest.mark.parametrize("route", ["shared", "tcp"])
@@ -380,96 +187,3 @@ def test_switches_come_from_the_environment(monkeypatch):
     assert local_address("localhost") == "127.0.0.1"
     monkeypatch.setenv("ELAUNCH_LOCAL_ADDR", "[::1]")
     assert local_address("localhost") == "::1"
-
-
-PEER = """
-import ctypes, os, sys
-from elaunch.store import TCPStore
-from elaunch.transport import ForkedError, Mesh, Message
-mesh = Mesh(TCPStore("127.0.0.1", int(sys.argv[1]), key=None), 1, 3, key=%r, channels=2)
-mesh.connect(0, 60)
-mesh.send(0, 0, b"hello", bytes(1 << 20))
-for line in sys.stdin:
-    if line == "fork\\n" and os.fork() == 0:
-        try:
-            mesh.send(0, 0, b"from the child")
-        except ForkedError as error:
-            print(error, flush=True)
-        sys.stdin.read()
-        sys.exit()
-    if line == "hold the GIL\\n":
-        ctypes.PyDLL(None).sleep(3)
-        mesh.send(0, 0, b"back")
-    if line == "listen\\n":
-        while (item := mesh.receive(0)) is None:
-            pass
-        print(item, flush=True)
-"""
-
-
-@pytest.fixture
-def with_peer(make):
-    with contextlib.ExitStack() as stack:
-
-        def start(tcp_only=False, heartbeat_s=30):
-            store = stack.enter_context(TCPStore("127.0.0.1", 0, is_master=True, key=None))
-            mesh = make(
-                0, store=store, options=LinkOptions(tcp_only=tcp_only, heartbeat_timeout_s=heartbeat_s)
-            )
-            command = [sys.executable, "-c", PEER % KEY, str(store.port)]
-            peer = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
-            )
-            stack.enter_context(peer)
-            stack.callback(peer.kill)
-            assert take(mesh)[1] == b"hello"
-            return mesh, peer
-
-        yield start
-
-
-@pytest.mark.parametrize("tcp_only", [False, True])
-def test_a_killed_peer_frees_a_blocked_sender_and_leaves_no_shared_memory(with_peer, rings, tcp_only):
-    mesh, peer = with_peer(tcp_only, heartbeat_s=3600)
-    assert {path.partition(":")[0] for path in rings()} == (set() if tcp_only else {"/memfd"})
-
-    def flood():
-        for _ in range(100):
-            mesh.send(1, 0, b"", bytes(CHUNK_BYTES))
-
-    with ThreadPoolExecutor() as threads:
-        flooding = threads.submit(flood)
-        wait_until(lambda: not mesh.wait_for_room(1, 0, 0), "a full window")
-        peer.kill()
-        assert isinstance(flooding.exception(30), PeerLost)
-    assert not take(mesh).orderly
-    wait_until(lambda: not rings(), "the rings to be unmapped")
-
-
-def test_a_forked_child_gets_an_error_and_does_not_hide_its_parents_death(with_peer):
-    mesh, peer = with_peer(heartbeat_s=3600)
-    peer.stdin.write("fork\n")
-    assert "cannot be used after fork" in peer.stdout.readline()
-    assert mesh.probe(mesh.pinned(1), 30)
-    peer.kill()
-    assert take(mesh).reason == "its process has ended"
-    peer.stdin.close()
-    assert peer.stdout.read() == ""  # the child has gone too
-
-
-def test_a_busy_peer_stays_and_a_frozen_one_is_lost_and_learns_it(with_peer):
-    mesh, peer = with_peer(heartbeat_s=2)
-    assert mesh.probe(mesh.pinned(1), 30)
-    wait_until(
-        lambda: all(link.established for link in mesh._peers.pinned[1].links.values()), "the handshake"
-    )
-    peer.stdin.write("hold the GIL\n")
-    assert take(mesh)[1] == b"back"
-    freeze(peer.pid)
-    started = time.monotonic()
-    assert not mesh.probe(mesh.pinned(1), 0.1)
-    assert "silent for 2 s" in take(mesh).reason
-    assert time.monotonic() - started > 1
-    peer.send_signal(signal.SIGCONT)
-    peer.stdin.write("listen\n")
-    assert "given this worker up" in peer.stdout.readline()
