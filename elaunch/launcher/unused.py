@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from elaunch.agent.recording import PORT_VARIABLE
 from elaunch.launcher.translate import Flags, embedded_without_endpoint
-from elaunch.rendezvous.conf import ETCD_ACCESS_KEYS, parse_pairs
+from elaunch.rendezvous.conf import ETCD_ACCESS_KEYS, known_settings, parse_pairs
 from elaunch.rendezvous.plan import BACKENDS
 
 
@@ -18,8 +18,8 @@ def unused_flags(flags: Flags, typed: Collection[str]) -> list[str]:
         if name in typed
     ]
     if "rdzv_conf" in typed and not flags["standalone"] and _backend(flags) in ("static", "c10d"):
-        keys = [key for key in parse_pairs(flags["rdzv_conf"], "--rdzv-conf") if key in ETCD_ACCESS_KEYS]
-        if keys:
+        settings = known_settings(parse_pairs(flags["rdzv_conf"], "--rdzv-conf"))
+        if keys := [key for key in settings if key in ETCD_ACCESS_KEYS]:
             messages.append(f"--rdzv-conf {', '.join(keys)} has no effect without --rdzv-backend etcd")
     return messages
 

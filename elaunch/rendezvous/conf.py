@@ -19,12 +19,7 @@ _KEYS = (
     *("keep_alive_interval", "keep_alive_max_attempt", "is_host", "etcd_prefix"),
     *ETCD_ACCESS_KEYS,
     *("rank", "node_unit", "node_name", "ports", "token_file"),  # these have flags too
-    *(
-        "close_timeout",
-        "heartbeat_timeout",
-        "read_timeout",
-        "store_type",
-    ),  # torchrun's, with nothing to set here
+    *("close_timeout", "heartbeat_timeout", "read_timeout", "store_type"),  # torchrun's, of no use here
 )
 _ALIASES = {"timeout": "join_timeout", "cacert": "ca_cert", "cert": "ssl_cert", "key": "ssl_cert_key"}
 
@@ -52,7 +47,7 @@ def parse_ports(text: str | None, least: int = MIN_PORTS) -> range:
 
 class Conf:
     def __init__(self, params: RendezvousParameters) -> None:
-        self._values = _known(params.config)
+        self._values = known_settings(params.config)
         self._params = RendezvousParameters("", "", "", 1, 1, **self._values)
 
     def text(self, key: str) -> str | None:
@@ -78,7 +73,8 @@ class Conf:
         return self.whole("lease_ttl", 2) or default  # etcd grants no shorter lease
 
 
-def _known(config: Mapping[str, Any]) -> dict[str, Any]:
+def known_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """With each key in its one spelling."""
     values: dict[str, Any] = {}
     for given, value in config.items():
         key = given.strip().lower().replace("-", "_")

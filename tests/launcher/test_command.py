@@ -84,6 +84,7 @@ def test_streams_and_input_for_ranks_that_do_not_exist_are_pointed_out(lab):
         ("--node-rank=1", "--rdzv-backend=other", "--rdzv-backend=ETCD"),
         ("--node-rank=1", "--standalone", ""),
         ("--rdzv-conf=ssl_cert=a.pem", "--rdzv-backend=c10d", "--rdzv-backend=etcd"),
+        ("--rdzv-conf=CACert=a.pem", "--rdzv-backend=c10d", "--rdzv-backend=etcd"),
         ("--restart-window=9", "", "--max-restarts=1"),
         ("--health-check-timeout=9", "", "--health-check=true"),
         ("--preload=json", "--warm=off", ""),
