@@ -46,13 +46,13 @@ def training():
     supervisors = psutil.Process().parents()[:2]  # the keeper and the agent
 
     def supervisors_cpu_s():
-        return sum(
-            time.clock_gettime((~process.pid << 3) | 2) for process in supervisors
-        )  # clock_getcpuclockid
+        # The clock ids are those of clock_getcpuclockid.
+        return sum(time.clock_gettime((~process.pid << 3) | 2) for process in supervisors)
 
     cpu_s, began_at = supervisors_cpu_s(), time.monotonic()
     work_s, calls_s = zip(*map(run_step, range(100, 100 + steps[0])), strict=True)
     share = (supervisors_cpu_s() - cpu_s) / (time.monotonic() - began_at)
+    dist.barrier()  # lets gloo's threads finish, or they can crash or hang the exit
     dist.destroy_process_group()
     return {"step_s": statistics.median(work_s), "extra_s": statistics.median(calls_s), "agent_share": share}
 

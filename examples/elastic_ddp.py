@@ -78,4 +78,5 @@ for step in range(done + 1, options.steps + 1):
         print(f"saved step {step}: loss {(model(inputs) - targets).square().mean():.6f}")
     if stopping:
         break
+dist.barrier()  # lets gloo's threads finish, or they can crash or hang the exit
 dist.destroy_process_group()

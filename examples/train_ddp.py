@@ -40,4 +40,5 @@ for step in range(first_step + 1, options.steps + 1):
         torch.save(state, options.checkpoint + ".partial")
         os.replace(options.checkpoint + ".partial", options.checkpoint)
         print(f"step {step}: loss {loss.item():.4f}, saved")
+dist.barrier()  # lets gloo's threads finish, or they can crash or hang the exit
 dist.destroy_process_group()

@@ -62,6 +62,7 @@ def test_a_cells_function_survives_a_killed_worker_and_prints_into_its_cell(note
             total = torch.tensor(rank + offset)
             dist.all_reduce(total)
             print(f"rank {rank} after {restarts} restart")
+            dist.barrier()  # lets gloo's threads finish, or they can crash or hang the exit
             dist.destroy_process_group()
             return total.item() * scale
         """)

@@ -21,4 +21,5 @@ for step, batch in zip(range(done, progress.STEPS), loader, strict=False):
     if step + 1 == progress.SAVE_AT and dist.get_rank() == 0:
         torch.save((step + 1, model.state_dict(), optimizer.state_dict()), "saved.pt")
 progress.finish(model.parameters())
+dist.barrier()  # lets gloo's threads finish, or they can crash or hang the exit
 dist.destroy_process_group()

@@ -31,4 +31,5 @@ for step in range(saved["done"], progress.STEPS):
     if step + 1 == progress.SAVE_AT:
         dcp.save(state(step + 1), checkpoint_id="saved")
 progress.finish(parameter.full_tensor() for parameter in model.parameters())
+dist.barrier()  # lets gloo's threads finish, or they can crash or hang the exit
 dist.destroy_process_group()
