@@ -105,9 +105,7 @@ class _UsedKeys:
     """A set in which `step1`, `step2`, ... take the room of one key, however long the job runs."""
 
     def __init__(self) -> None:
-        self._edges: dict[
-            str, list[int]
-        ] = {}  # by stem: the start and stop of each run of numbers, ascending
+        self._edges: dict[str, list[int]] = {}  # by stem: each run of numbers' start and stop, ascending
         self._others: set[str] = set()
         self._lock = threading.Lock()
 

@@ -217,9 +217,7 @@ class Gateway:
     def _network_failure(self, member: int, error: OSError) -> Exception:
         unavailable = self._unavailable(member, describe_network_error(error))
         if any(words in str(error) for words in _TLS_REFUSED_WORDS):
-            with contextlib.suppress(
-                ConfigError
-            ):  # a long job outlasts certificates, so look for renewed ones
+            with contextlib.suppress(ConfigError):  # a long job outlasts certificates: look for renewed ones
                 self._tls = self._credentials.ssl_context()
             return EtcdRefused(
                 f"TLS with etcd at {self._endpoints[member]} failed ({error}). "

@@ -59,10 +59,8 @@ class elastic_launch:
         self._config, self._entrypoint, self._health_check_server = config, entrypoint, health_check_server
 
     def __call__(self, *args: Any) -> dict[int, Any]:
-        config, entrypoint = (
-            replace(self._config),
-            self._entrypoint,
-        )  # which checks fields that were set later
+        config = replace(self._config)  # which checks fields that were set later
+        entrypoint = self._entrypoint
         if callable(entrypoint):
             entrypoint, args = PickledCall.of(entrypoint, args), ()
         environment = dict(os.environ)

@@ -55,9 +55,8 @@ class LaunchConfig(Supervision):
         self.run_id = "" if self.run_id is None else str(self.run_id)
         check_field_types(self)
         super().__post_init__()
-        if self.numa_options is not None and not hasattr(
-            self.numa_options, "affinity_mode"
-        ):  # torch's will do
+        # torch's NumaOptions will do too.
+        if self.numa_options is not None and not hasattr(self.numa_options, "affinity_mode"):
             raise ConfigError(f"numa_options is {self.numa_options!r}. Give an elaunch.NumaOptions or None.")
         # Here, or the agent would import torch to unpickle it.
         self.logs_specs = own_logs_specs(self.logs_specs)

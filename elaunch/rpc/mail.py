@@ -183,11 +183,8 @@ class Sorter:
         if not header:
             return _decode_batch(data)
         if len(header) == _BATCH.size:
-            (first,), seen, letters = (
-                _BATCH.unpack(header),
-                self._num_batched.get(peer, 0),
-                _decode_batch(data),
-            )
+            (first,), letters = _BATCH.unpack(header), _decode_batch(data)
+            seen = self._num_batched.get(peer, 0)
             self._num_batched[peer] = max(seen, first + len(letters))
             return letters[seen - first :] if seen > first else letters
         stream, size, start, begins, last = _CHUNK.unpack(header)

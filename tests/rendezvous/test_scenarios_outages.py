@@ -16,9 +16,8 @@ def cut(agents, duration_s):
     "outage", ["etcd is down", "all are cut off", "the lead is cut off", "another is cut off"]
 )
 def test_while_all_confirm_no_outage_restarts_the_round(outage, duration_s):
-    world, *agents = running_job(
-        2, 3, join_timeout_s=20, takeover_delay_s=20
-    )  # the longest outlasts every key
+    # The longest outage outlasts every key.
+    world, *agents = running_job(2, 3, join_timeout_s=20, takeover_delay_s=20)
     run = world.job.run
     if outage == "etcd is down":
         world.coordinator.go_down(duration_s)
