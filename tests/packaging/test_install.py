@@ -107,9 +107,8 @@ def test_a_fresh_install_survives_a_killed_worker(lab, etcd, wheel, version, sou
     lab.touch("done")
     assert [agent.wait() for agent in agents] == [0, 0]
 
-    if version == "3.11":  # once is enough, since torch can be gigabytes
-        run(programs / "pip", "install", "--quiet", TORCH)
-        resume_ddp(lab, etcd, programs)
+    run(programs / "pip", "install", "--quiet", TORCH)
+    resume_ddp(lab, etcd, programs)
     shutil.rmtree(programs.parent)
 
 
