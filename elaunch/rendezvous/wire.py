@@ -1,6 +1,7 @@
 """Messages between agents: typed, bounded, and authenticated one by one. Nothing here is unpickled."""
 
 import asyncio
+import contextlib
 import hmac
 import os
 import socket
@@ -105,6 +106,14 @@ def _tag(key: bytes, number: int, body: bytes) -> bytes:
     return hmac.digest(key, number.to_bytes(8) + body, "sha256")
 
 
+async def _stop_accepting(server: asyncio.Server) -> None:
+    """asyncio takes a few passes to hand over a connection, and forgets it if the server closes meanwhile."""
+    for sock in server.sockets:
+        server.get_loop().remove_reader(sock.fileno())
+    for _ in range(3):
+        await asyncio.sleep(0)
+
+
 class Listener:
     """Serves each authenticated connection with `serve`. A bad one is dropped, and the first is reported."""
 
@@ -126,7 +135,8 @@ class Listener:
     async def close(self, linger_s: float = 0) -> None:
         """Gives clients `linger_s` to hang up first."""
         if self._server:
-            self._server.close()
+            with contextlib.closing(self._server):
+                await _stop_accepting(self._server)
         if self._connections and linger_s:
             await asyncio.wait(self._connections, timeout=linger_s)
         for task in self._connections:

@@ -1,11 +1,13 @@
 import asyncio
 import contextlib
+import gc
+import socket
 
 import pytest
 
 from elaunch.endpoints import Endpoint, listen, parse_endpoints
 from elaunch.rendezvous.peers import SERVICE, PeerError, Peers
-from elaunch.rendezvous.wire import MAX_MESSAGE_BYTES, Channel, WrongSecret
+from elaunch.rendezvous.wire import MAX_MESSAGE_BYTES, Channel, Listener, WrongSecret
 
 
 @contextlib.asynccontextmanager
@@ -69,3 +71,22 @@ def test_endpoints_as_people_type_them():
     for text in ("a:99999", "::1:5", "a..b", "a:b"):
         with pytest.raises(ValueError, match="is not an endpoint"):
             parse_endpoints(text, 2379)
+
+
+@pytest.mark.parametrize("passes", range(5))
+def test_a_client_that_arrives_as_the_listener_closes_is_hung_up_on(passes):
+    async def scenario():
+        listener, sock = Listener("test", None, Channel.receive, print), listen("127.0.0.1", 0)
+        await listener.start(sock)
+        client = socket.create_connection(sock.getsockname(), 10)
+        for _ in range(passes):
+            await asyncio.sleep(0)
+        await listener.close()
+        return client
+
+    gc.disable()  # which would close a forgotten connection, with a traceback on Python 3.13
+    try:
+        with asyncio.run(scenario()) as client, contextlib.suppress(ConnectionResetError):
+            assert any(not client.recv(4096) for _ in range(3))
+    finally:
+        gc.enable()
