@@ -3,12 +3,18 @@
 Simulated agents run the real protocol, driver and etcd client, each with its own connections, and start no
 workers. They share two processes, and those share the cores with etcd. The time runs from the moment that all
 start until the last knows its rank. Requests count everything but keep-alives, which go by time.
+
+Each figure is the median of 7 runs, and a round that has not formed after 30 s counts as 30 s. That happens when
+the cores fall so far behind that renewals are late: every member then asks every other to confirm the round, and
+two processes cannot ask a million questions.
 """
 
 import asyncio
 import gc
 import multiprocessing
+import queue
 import random
+import statistics
 import time
 
 from benchmarks.launchers import scratch_lab
@@ -26,6 +32,8 @@ from elaunch.rendezvous.protocol.settings import Settings
 from tests.support.etcd import EtcdCluster
 
 PROCESSES = 2
+RUNS = 7
+PATIENCE_S = 30
 
 
 class Counting(EtcdCoordinator):
@@ -70,6 +78,7 @@ def share(*arguments):
 
 
 def form_round(nodes):
+    """The seconds, and the requests a node. The latter is None if the round did not form."""
     lift_descriptor_limit()
     context = multiprocessing.get_context("spawn")
     with scratch_lab() as lab, EtcdCluster(lab.folder) as etcd:
@@ -85,7 +94,9 @@ def form_round(nodes):
         try:
             for process in processes:
                 process.start()
-            times_s, requests, seats = zip(*(results.get(timeout=30) for _ in processes), strict=True)
+            times_s, requests, seats = zip(*(results.get(timeout=PATIENCE_S) for _ in processes), strict=True)
+        except queue.Empty:
+            return PATIENCE_S, None
         finally:
             for process in processes:
                 process.kill()
@@ -95,8 +106,11 @@ def form_round(nodes):
 
 def run():
     for nodes in (64, 256, 1024):
-        time_s, requests = form_round(nodes)
-        note = f"{requests:.1f} requests a node"
+        times_s, requests = zip(*(form_round(nodes) for _ in range(RUNS)), strict=True)
+        time_s, counts = statistics.median(times_s), list(filter(None, requests))
+        note = f"{len(counts)} of {RUNS} formed; slowest {max(times_s):.3g} s"
+        if counts:
+            note += f"; {statistics.median(counts):.1f} requests a node"
         yield Row(
             f"First round of {nodes:,} nodes", "s", time_s, limit=6 if nodes == 1024 else None, note=note
         )

@@ -7,7 +7,7 @@ and was blamed on the kill. Two nodes are two agents on this host, with one work
 and torchrun's in its own c10d store. torchrun polls every 10 ms and has `TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1`,
 without which most of its restarts fail.
 
-The first round is timed from launch to the first step, in turns with `--warm off`. Memory is RSS, of all of a
+The first round is timed from launch to the first step, 15 times in turns with `--warm off`. Memory is RSS, of all of a
 node's templates together, beside that of one worker that was started cold.
 """
 
@@ -24,7 +24,7 @@ from benchmarks.warm_job import running
 from tests.support.etcd import EtcdCluster
 
 KILLS, PEER_KILLS = (10, 1) if QUICK else (50, 15)
-LAUNCHES = 1 if QUICK else 5
+LAUNCHES = 1 if QUICK else 15
 BETWEEN_KILLS_S = 0.3
 
 
