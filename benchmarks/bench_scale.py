@@ -22,9 +22,9 @@ from benchmarks.results import Row
 from elaunch.agent.host import lift_descriptor_limit
 from elaunch.endpoints import parse_endpoints
 from elaunch.etcd.gateway import Credentials
+from elaunch.net.calls import Peers
 from elaunch.rendezvous.coordinators.etcd import EtcdCoordinator
 from elaunch.rendezvous.driver import Driver
-from elaunch.rendezvous.peers import Peers
 from elaunch.rendezvous.protocol.messages import Prepare, Prepared, StartRound
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.records import Size

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         WorkerSpec,
         WorkerState,
     )
-    from elaunch.agent.numa import AffinityMode, NumaOptions
+    from elaunch.agent.hardware.numa import AffinityMode, NumaOptions
     from elaunch.errors import ConfigError
     from elaunch.launcher.api import ChildFailedError, elastic_launch
     from elaunch.launcher.config import LaunchConfig
@@ -42,7 +42,7 @@ __all__ = [
     "elastic_launch",
 ]
 
-_HOMES = ("errors", "agent", "launcher.config", "launcher.api", "agent.numa")
+_HOMES = ("errors", "agent", "launcher.config", "launcher.api", "agent.hardware.numa")
 
 
 def __getattr__(name: str) -> Any:

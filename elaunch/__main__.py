@@ -10,7 +10,7 @@ def main() -> None:
 
 
 def ctl_main() -> None:
-    _run("elaunch.launcher.ctl.cli")
+    _run("elaunch.ctl.cli")
 
 
 def _run(module_name: str) -> None:

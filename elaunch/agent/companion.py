@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from elaunch.agent.diagnosis import Diagnosis
+from elaunch.agent.failures.diagnosis import Diagnosis
 from elaunch.agent.processes.context import ProcessContext
 from elaunch.rendezvous.protocol.messages import Finished, StartRound
 from elaunch.rendezvous.protocol.records import Job, Report

@@ -1,10 +1,10 @@
 """Every companion of a session, in the order that their hooks run."""
 
 from elaunch.agent.control.server import ControlServer
-from elaunch.agent.narrator import Narrator
-from elaunch.agent.recording import Recording
-from elaunch.agent.telemetry import Telemetry
-from elaunch.agent.watch.watcher import Watcher
+from elaunch.agent.hangs.watcher import Watcher
+from elaunch.agent.reporting import Recording
+from elaunch.agent.reporting.console_messages import Narrator
+from elaunch.agent.reporting.torch_metrics import Telemetry
 
 # The record closes last, so that it holds all that the others publish.
 COMPANIONS = (Narrator, Telemetry, Watcher, ControlServer, Recording)

@@ -5,11 +5,11 @@ import os
 import resource
 from dataclasses import dataclass
 
-from elaunch.agent.environment import inherited_environment
 from elaunch.agent.output import Console, JobOutput
+from elaunch.agent.processes.environment import inherited_environment
 from elaunch.agent.processes.keeper import Keeper
+from elaunch.agent.processes.program import Program
 from elaunch.agent.processes.scratch import Scratch
-from elaunch.agent.program import Program
 from elaunch.agent.types import WorkerGroup, WorkerSpec
 from elaunch.errors import ConfigError
 from elaunch.worker.folder import EXIT_TIMEOUT_VARIABLE
@@ -54,14 +54,14 @@ class Host:
 def _devices(spec: WorkerSpec) -> list[dict[str, str]]:
     if not spec.virtual_local_rank:
         return [{}] * spec.local_world_size
-    from elaunch.agent.hardware import virtual_rank_environment
+    from elaunch.agent.hardware.counting import virtual_rank_environment
 
     return virtual_rank_environment(spec.local_world_size)
 
 
 def _cpus(spec: WorkerSpec) -> list[set[int]]:
     if options := spec.numa_options:
-        from elaunch.agent.numa import cpu_sets
+        from elaunch.agent.hardware.numa import cpu_sets
 
         with contextlib.suppress(*[ConfigError] * options.should_fall_back_if_binding_fails):
             return cpu_sets(options.affinity_mode, spec.local_world_size)

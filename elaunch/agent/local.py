@@ -9,30 +9,30 @@ from functools import partial
 from typing import Any
 
 from elaunch.agent.companions import COMPANIONS
-from elaunch.agent.diagnosis import Diagnosis
-from elaunch.agent.error_file import write_launcher_error_file
+from elaunch.agent.failures.diagnosis import Diagnosis
+from elaunch.agent.failures.error_file import write_launcher_error_file
 from elaunch.agent.host import Host, lift_descriptor_limit, open_standard_streams
 from elaunch.agent.monitor import Monitor, as_process_failure
-from elaunch.agent.narrator import last_words
 from elaunch.agent.options import DEFAULT_SIGNALS, parse_signals, shutdown_timeout_s
 from elaunch.agent.output import Console, DefaultLogsSpecs, JobOutput
 from elaunch.agent.output.specs import choices_of_no_rank, own_logs_specs
 from elaunch.agent.processes.context import ProcessContext
 from elaunch.agent.processes.keeper import Keeper
+from elaunch.agent.processes.results import Results
 from elaunch.agent.processes.scratch import Scratch
-from elaunch.agent.results import Results
+from elaunch.agent.reporting.console_messages import last_words
 from elaunch.agent.rules import Requested, Signalled
 from elaunch.agent.session import Session
 from elaunch.agent.signals import handling_signals
 from elaunch.agent.types import RunResult, SignalException, WorkerGroup, WorkerSpec, WorkerState, signal_name
 from elaunch.errors import ConfigError
 from elaunch.metrics import dispatch, events
-from elaunch.rendezvous import RendezvousGracefulExitError, bridge
+from elaunch.rendezvous import RendezvousGracefulExitError, external_backend
 from elaunch.rendezvous.builtin import BuiltinRendezvous, error_of
-from elaunch.rendezvous.plan import Plan
+from elaunch.rendezvous.config import Plan
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Verdict
-from elaunch.rendezvous.threads import in_thread
+from elaunch.threads import in_thread
 
 START_METHODS = ("spawn", "fork", "forkserver")
 FLUSH_TIMEOUT_S = 3.0
@@ -166,7 +166,7 @@ class LocalElasticAgent:
         spec = host.group.spec
         while True:
             last = self._session.job if self._session else None
-            meeting = in_thread(partial(bridge.next_plan, spec.rdzv_handler, spec.local_addr, last))
+            meeting = in_thread(partial(external_backend.next_plan, spec.rdzv_handler, spec.local_addr, last))
             signalled: asyncio.Future[Any] = asyncio.ensure_future(self._signalled.wait())
             await asyncio.wait([meeting, signalled], return_when=asyncio.FIRST_COMPLETED)
             signalled.cancel()
@@ -184,7 +184,9 @@ class LocalElasticAgent:
                 polling.cancel()
                 claim.release()
             regroup = (
-                finished.verdict.why == bridge.REGROUP if finished.verdict else finished.problem != "config"
+                finished.verdict.why == external_backend.REGROUP
+                if finished.verdict
+                else finished.problem != "config"
             )
             if not regroup or self._exit_signal:
                 return finished
@@ -197,7 +199,7 @@ class LocalElasticAgent:
                     await in_thread(self._worker_group.spec.rdzv_handler.num_nodes_waiting) > 0
                     and self._session
                 ):
-                    self._session.driver.post(Requested("stop", bridge.REGROUP))
+                    self._session.driver.post(Requested("stop", external_backend.REGROUP))
 
     def _end_by_signal(self, signum: int) -> None:
         self._exit_signal = self._exit_signal or signum

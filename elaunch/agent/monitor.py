@@ -4,15 +4,15 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from elaunch.agent.companion import LocalRound
-from elaunch.agent.diagnosis import shorten
-from elaunch.agent.error_file import as_error_data
-from elaunch.agent.results import Results
+from elaunch.agent.failures.diagnosis import shorten
+from elaunch.agent.failures.error_file import as_error_data
+from elaunch.agent.processes.results import Results
+from elaunch.agent.reporting.torch_metrics import put_duration
 from elaunch.agent.rules import Observed
-from elaunch.agent.telemetry import put_duration
 from elaunch.agent.types import ProcessFailure, RunResult, WorkerState, describe_exit
 from elaunch.metrics import put_metric
-from elaunch.rendezvous.protocol.judging import likeliest_cause
 from elaunch.rendezvous.protocol.records import Failure
+from elaunch.rendezvous.protocol.restart_policy import likeliest_cause
 
 if TYPE_CHECKING:
     from elaunch.agent.local import LocalElasticAgent

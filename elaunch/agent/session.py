@@ -9,14 +9,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from elaunch.agent import error_file
 from elaunch.agent.companion import Companion, LocalRound
-from elaunch.agent.diagnosis import Diagnosis
-from elaunch.agent.environment import assign_ranks, worker_variables
-from elaunch.agent.health import check_health
+from elaunch.agent.failures import error_file
+from elaunch.agent.failures.diagnosis import Diagnosis
+from elaunch.agent.failures.unwinding import ask_for_exceptions
+from elaunch.agent.hardware.health import check_health
 from elaunch.agent.host import Host
 from elaunch.agent.monitor import Monitor
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
+from elaunch.agent.processes.environment import assign_ranks, worker_variables
 from elaunch.agent.rules import (
     CallsCounted,
     HoldCalls,
@@ -29,16 +30,15 @@ from elaunch.agent.rules import (
     WorkersExited,
 )
 from elaunch.agent.types import WorkerState
-from elaunch.agent.unwinding import ask_for_exceptions
 from elaunch.agent.warm import WarmStarter
 from elaunch.errors import ConfigError
+from elaunch.net.calls import Peers
+from elaunch.rendezvous.config import Plan
 from elaunch.rendezvous.driver import Driver
-from elaunch.rendezvous.peers import Peers
-from elaunch.rendezvous.plan import Plan
 from elaunch.rendezvous.protocol.messages import Finished, JobChanged, Message, Prepare, Say, StartRound
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.records import Budget, Job
-from elaunch.rendezvous.site import Site
+from elaunch.rendezvous.round_ports import Site
 from elaunch.worker import folder
 
 

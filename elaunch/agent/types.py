@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
-from elaunch.agent.error_file import read_error_file
+from elaunch.agent.failures.error_file import read_error_file
 from elaunch.agent.options import Supervision, check_number
 from elaunch.errors import ConfigError
 from elaunch.rendezvous import RendezvousHandler
-from elaunch.rendezvous.plan import check_name
+from elaunch.rendezvous.config import check_name
 
 if TYPE_CHECKING:
-    from elaunch.agent.numa import NumaOptions
+    from elaunch.agent.hardware.numa import NumaOptions
 
 NO_FILE = "<N/A>"
 MAX_WORKERS = 4096

@@ -17,9 +17,9 @@ from typing import Any, TextIO
 
 import cloudpickle
 
-from elaunch.agent import ProcessFailure, RunResult, SignalException, WorkerState, recording
+from elaunch.agent import ProcessFailure, RunResult, SignalException, WorkerState, reporting
 from elaunch.agent.local import FLUSH_TIMEOUT_S
-from elaunch.agent.program import PickledCall
+from elaunch.agent.processes.program import PickledCall
 from elaunch.agent.types import describe_exit
 from elaunch.launcher.config import LaunchConfig
 from elaunch.metrics import dispatch
@@ -67,7 +67,7 @@ class elastic_launch:
         with contextlib.ExitStack() as stack:
             if self._health_check_server:
                 stack.callback(self._health_check_server.stop)
-                environment.pop(recording.PORT_VARIABLE, None)  # the caller's server has that port
+                environment.pop(reporting.PORT_VARIABLE, None)  # the caller's server has that port
             result = _run_agent(config, entrypoint, [str(word) for word in args], environment)
         name = entrypoint.name if isinstance(entrypoint, PickledCall) else str(entrypoint)
         if result.is_failed():

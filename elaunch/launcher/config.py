@@ -14,7 +14,7 @@ from elaunch.metrics.loading import load_metric_handler
 from elaunch.rendezvous import RendezvousParameters, get_rendezvous_handler
 
 if TYPE_CHECKING:
-    from elaunch.agent.numa import NumaOptions
+    from elaunch.agent.hardware.numa import NumaOptions
 
 MAX_NODES = 16384
 

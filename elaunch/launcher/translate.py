@@ -12,10 +12,10 @@ from elaunch.endpoints import Endpoint
 from elaunch.errors import ConfigError
 from elaunch.launcher.config import LaunchConfig
 from elaunch.rendezvous.conf import parse_pairs
-from elaunch.rendezvous.plan import BACKENDS
+from elaunch.rendezvous.config import BACKENDS
 
 if TYPE_CHECKING:
-    from elaunch.agent.numa import NumaOptions
+    from elaunch.agent.hardware.numa import NumaOptions
 
 Flags = dict[str, Any]
 
@@ -120,7 +120,7 @@ def _own_conf(flags: Flags) -> dict[str, Any]:
 def _workers(text: str) -> int:
     if text.isdecimal():
         return int(text)
-    from elaunch.agent.hardware import count_workers
+    from elaunch.agent.hardware.counting import count_workers
 
     return count_workers(text)
 
@@ -128,7 +128,7 @@ def _workers(text: str) -> int:
 def _numa(mode: str | None) -> "NumaOptions | None":
     if mode is None:
         return None
-    from elaunch.agent.numa import AffinityMode, NumaOptions
+    from elaunch.agent.hardware.numa import AffinityMode, NumaOptions
 
     return NumaOptions(AffinityMode(mode))
 

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Collection, Iterator
 
-from elaunch.agent.recording import PORT_VARIABLE
+from elaunch.agent.reporting import PORT_VARIABLE
 from elaunch.launcher.translate import Flags, embedded_without_endpoint
 from elaunch.rendezvous.conf import ETCD_ACCESS_KEYS, known_settings, parse_pairs
-from elaunch.rendezvous.plan import BACKENDS
+from elaunch.rendezvous.config import BACKENDS
 
 
 def unused_flags(flags: Flags, typed: Collection[str]) -> list[str]:

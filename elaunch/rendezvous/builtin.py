@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable
 
 from elaunch.errors import ConfigError
+from elaunch.net.calls import Peers
+from elaunch.rendezvous.config import Plan, make_plan
 from elaunch.rendezvous.driver import Driver
 from elaunch.rendezvous.handler import (
     RendezvousClosedError,
@@ -21,12 +23,10 @@ from elaunch.rendezvous.handler import (
     RendezvousStoreInfo,
     RendezvousTimeoutError,
 )
-from elaunch.rendezvous.peers import Peers
-from elaunch.rendezvous.plan import Plan, make_plan
 from elaunch.rendezvous.protocol.messages import Finished, Message, Prepare, StartRound, StopRound
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.records import Reason, Report
-from elaunch.rendezvous.site import Site
+from elaunch.rendezvous.round_ports import Site
 
 _PROBLEMS: dict[str | None, type[Exception]] = {
     "config": ConfigError,

@@ -11,9 +11,10 @@ from typing import Any, Protocol, TypeVar
 
 from elaunch.endpoints import is_loopback
 from elaunch.errors import ConfigError
+from elaunch.net.calls import PeerError, Peers
+from elaunch.net.channel import WrongService
 from elaunch.rendezvous.backoff import Backoff
 from elaunch.rendezvous.coordinators.contract import Coordinator, Txn, Unreachable
-from elaunch.rendezvous.peers import PeerError, Peers
 from elaunch.rendezvous.protocol.messages import (
     RETRY_S,
     Answer,
@@ -34,7 +35,6 @@ from elaunch.rendezvous.protocol.messages import (
     Watch,
 )
 from elaunch.rendezvous.protocol.records import peer_endpoint
-from elaunch.rendezvous.wire import WrongService
 
 T = TypeVar("T")
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from elaunch.errors import ConfigError
-from elaunch.rendezvous.bridge import NodeOptions
 from elaunch.rendezvous.builtin import BuiltinRendezvous
+from elaunch.rendezvous.config import BACKENDS
+from elaunch.rendezvous.external_backend import NodeOptions
 from elaunch.rendezvous.handler import RendezvousHandler, RendezvousParameters
-from elaunch.rendezvous.plan import BACKENDS
 
 Creator = Callable[[RendezvousParameters], RendezvousHandler]
 

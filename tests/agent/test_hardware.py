@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from elaunch.agent import gpu_probe, gpus
-from elaunch.agent.hardware import count_workers, virtual_rank_environment
-from elaunch.agent.oom import oom_kills
+from elaunch.agent.failures.oom import oom_kills
+from elaunch.agent.hardware import gpu_probe, gpus
+from elaunch.agent.hardware.counting import count_workers, virtual_rank_environment
 from elaunch.errors import ConfigError
 
 V2 = {"proc/self/mountinfo": "1 0 0:1 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n"}
@@ -60,7 +60,7 @@ def test_missing_accelerator_is_an_error(machine, kind):
 
 def test_real_affinity_counts():
     code = (
-        "import os; from elaunch.agent.hardware import count_workers\n"
+        "import os; from elaunch.agent.hardware.counting import count_workers\n"
         "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); print(count_workers('cpu'))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], timeout=60) == b"1\n"

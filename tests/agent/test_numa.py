@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from elaunch.agent import gpus
-from elaunch.agent.numa import AffinityMode, NumaOptions, cpu_sets
+from elaunch.agent.hardware import gpus
+from elaunch.agent.hardware.numa import AffinityMode, NumaOptions, cpu_sets
 from elaunch.errors import ConfigError
 
 

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import pytest
 
 from elaunch.agent.control import address, messages, server
-from elaunch.launcher.ctl import link
-from elaunch.rendezvous.peers import Peers
+from elaunch.ctl import link
+from elaunch.net.calls import Peers
 from tests.support.agents import UNTIL_DONE, embedded_flags
 from tests.support.waiting import freeze, wait_until
 

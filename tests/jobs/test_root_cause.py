@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from elaunch import DefaultLogsSpecs, LocalElasticAgent, WorkerSpec
-from elaunch.agent import diagnosis
+from elaunch.agent.failures import diagnosis
 from elaunch.agent.output import files
 from elaunch.rendezvous import RendezvousParameters, get_rendezvous_handler
 from tests.support.agents import UNTIL_DONE

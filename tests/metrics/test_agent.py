@@ -188,7 +188,7 @@ def test_elastic_launch_relays_workers_values_to_the_caller(lab):
 
 def test_a_default_run_loads_none_of_this(lab):
     agent = lab.run(lab.script(f"{PUBLISH}put_metric('loss', 1)"), env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert "elaunch.agent.recording\n" in agent.stderr
+    assert "elaunch.agent.reporting\n" in agent.stderr
     assert not re.findall(
         r"elaunch\.agent\.recording\.\w+|prometheus|opentelemetry|http\.server", agent.stderr
     )

@@ -8,7 +8,7 @@ import pytest
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from elaunch.agent.recording.server import MAX_CLIENTS
+from elaunch.agent.reporting.server import MAX_CLIENTS
 from tests.support.agents import ROOT, UNTIL_DONE
 from tests.support.waiting import free_port, wait_until
 
@@ -71,7 +71,7 @@ def test_health_follows_the_agents_loop(lab):
     program = """
         import os, sys, time
         from elaunch import LaunchConfig, LocalElasticAgent
-        from elaunch.agent.recording import endpoint
+        from elaunch.agent.reporting import endpoint
         from elaunch.launcher.config import make_agent
 
         class Agent(LocalElasticAgent):

@@ -208,7 +208,7 @@ def test_a_silent_job_starts_no_thread_and_imports_nothing_heavy():
     code = """
 import asyncio, sys, threading
 before = set(sys.modules)
-import elaunch.agent.hardware, elaunch.agent.numa, elaunch.metrics.events
+import elaunch.agent.hardware.counting, elaunch.agent.hardware.numa, elaunch.metrics.events
 from elaunch.agent.output import *
 async def main():
     console = Console()

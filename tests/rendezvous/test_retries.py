@@ -8,11 +8,11 @@ import pytest
 
 from elaunch.endpoints import Endpoint, parse_endpoint
 from elaunch.etcd.gateway import Credentials
+from elaunch.net.calls import Peers
 from elaunch.rendezvous.backoff import MAX_PAUSE_S, Backoff
 from elaunch.rendezvous.coordinators.contract import Txn, Unreachable
 from elaunch.rendezvous.coordinators.etcd import EtcdCoordinator
 from elaunch.rendezvous.driver import Driver
-from elaunch.rendezvous.peers import Peers
 from elaunch.rendezvous.protocol.messages import Finished, KeepAlive, Slot
 from elaunch.rendezvous.protocol.records import Size
 from elaunch.rendezvous.protocol.settings import Settings

@@ -2,8 +2,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from elaunch.rendezvous.protocol.rank_assignment import seat
 from elaunch.rendezvous.protocol.records import Budget, Job, Ledger, Member, Node, Size, Strike
-from elaunch.rendezvous.protocol.seating import seat
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 

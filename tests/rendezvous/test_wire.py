@@ -6,8 +6,8 @@ import socket
 import pytest
 
 from elaunch.endpoints import Endpoint, listen, parse_endpoints
-from elaunch.rendezvous.peers import SERVICE, PeerError, Peers
-from elaunch.rendezvous.wire import MAX_MESSAGE_BYTES, Channel, Listener, WrongSecret
+from elaunch.net.calls import SERVICE, PeerError, Peers
+from elaunch.net.channel import MAX_MESSAGE_BYTES, Channel, Listener, WrongSecret
 
 
 @contextlib.asynccontextmanager

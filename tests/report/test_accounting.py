@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elaunch.launcher.report import page_of, read_history, text_of
+from elaunch.report import page_of, read_history, text_of
 from tests.report.logs import EPOCH, Log, failure, run_report, summary_of
 
 

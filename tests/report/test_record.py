@@ -12,8 +12,8 @@ import pytest
 
 from elaunch.agent.output import writer
 from elaunch.agent.output.files import LogFolder
-from elaunch.agent.recording.files import RecordFiles
-from elaunch.agent.recording.records import AgentEnded, Result
+from elaunch.agent.reporting.files import RecordFiles
+from elaunch.agent.reporting.records import AgentEnded, Result
 from tests.report.logs import summary_of
 from tests.support.agents import ELAUNCH, UNTIL_DONE, embedded_flags
 from tests.support.waiting import free_port, wait_until

@@ -6,14 +6,14 @@ import textwrap
 import pytest
 
 from elaunch.agent.rules import NodeRules
-from elaunch.rendezvous.protocol import judging, lead
-from elaunch.rendezvous.protocol.board import Board
+from elaunch.rendezvous.protocol import leader_decisions, restart_policy
 from elaunch.rendezvous.protocol.fence import Fence
+from elaunch.rendezvous.protocol.leader_election import Office
 from elaunch.rendezvous.protocol.membership import Membership
-from elaunch.rendezvous.protocol.office import Office
 from elaunch.rendezvous.protocol.participant import Participant
-from elaunch.rendezvous.protocol.presence import Presence
 from elaunch.rendezvous.protocol.records import Size
+from elaunch.rendezvous.protocol.registration import Presence
+from elaunch.rendezvous.protocol.shared_keys import Board
 from elaunch.rendezvous.protocol.takeover import Takeover
 from tests.simulation.checks import Violation
 from tests.simulation.seeds import run_seed
@@ -24,7 +24,7 @@ SEEDS = 1500
 BUGS = {
     "a round number is used again": (
         "one membership",
-        lead._seal,
+        leader_decisions._seal,
         "for node in nodes)) + 1",
         "for node in nodes), 0)",
     ),
@@ -49,21 +49,26 @@ BUGS = {
     ),
     "a round is judged before all have stopped": (
         "one round a node",
-        lead.Steward.decide,
+        leader_decisions.Steward.decide,
         "if any(node.id not in roll.settled for node in roll.live):",
         "if not roll.settled:",
     ),
     "a failure costs two restarts": (
         "charged once",
-        judging._charge,
+        restart_policy._charge,
         "ledger.restarts + 1",
         "ledger.restarts + 2",
     ),
-    "a failure costs nothing": ("charged once", judging._round_end, "charged=True", "charged=False"),
-    "a lost peer is charged to its followers": ("charged once", judging._round_end, "if lost:", "if False:"),
+    "a failure costs nothing": ("charged once", restart_policy._round_end, "charged=True", "charged=False"),
+    "a lost peer is charged to its followers": (
+        "charged once",
+        restart_policy._round_end,
+        "if lost:",
+        "if False:",
+    ),
     "one node's success is the job's": (
         "one verdict",
-        lead.Steward.decide,
+        leader_decisions.Steward.decide,
         "len(roll.succeeded) == len(job.members)",
         "roll.succeeded",
     ),
@@ -75,7 +80,7 @@ BUGS = {
     ),
     "the stop call has already begun": (
         "one stop call",
-        lead._guide_polite_stop,
+        leader_decisions._guide_polite_stop,
         "max(counts) + 1",
         "max(counts)",
     ),

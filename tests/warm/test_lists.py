@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from elaunch.agent.user_cache import KEPT_FILES
+from elaunch.agent.warm.import_cache import Cache, decode, encode
 from elaunch.agent.warm.imports import JournalReader
-from elaunch.agent.warm.library import Cache, decode, encode
 from elaunch.worker.template.surroundings import PATH, VARIES
 from tests.support.agents import etcd_flags
 from tests.warm.rig import READY, complete_template, install, script

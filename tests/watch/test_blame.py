@@ -1,7 +1,7 @@
 import pytest
 
-from elaunch.agent.watch import blame, stacks
-from elaunch.agent.watch.views import Frame, RankView
+from elaunch.agent.hangs import blame, stacks
+from elaunch.agent.hangs.views import Frame, RankView
 
 C10D = "/env/lib/python3.11/site-packages/torch/distributed/distributed_c10d.py"
 PLACES = {

@@ -10,11 +10,11 @@ import psutil
 import pytest
 
 from elaunch.agent.control.records import read_records
-from elaunch.agent.watch.survey import Look
-from elaunch.agent.watch.views import NodeView
+from elaunch.agent.hangs.survey import Look
+from elaunch.agent.hangs.views import NodeView
 from elaunch.endpoints import Endpoint
+from elaunch.net.calls import PeerError, Peers
 from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator
-from elaunch.rendezvous.peers import PeerError, Peers
 from elaunch.rendezvous.protocol.settings import Keys
 from tests.support.agents import PRELUDE, UNTIL_DONE
 from tests.support.waiting import free_port, wait_until

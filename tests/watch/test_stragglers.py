@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from elaunch.agent.watch.stragglers import find_straggler
+from elaunch.agent.hangs.stragglers import find_straggler
 
 SEEDS = range(100)
 

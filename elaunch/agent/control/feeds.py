@@ -9,8 +9,8 @@ from typing import Literal
 from elaunch.agent.companion import LocalRound
 from elaunch.agent.control.messages import Output, ReadOutput
 from elaunch.agent.output import Std
-from elaunch.rendezvous.peers import PeerError
-from elaunch.rendezvous.threads import within
+from elaunch.net.calls import PeerError
+from elaunch.threads import within
 
 KEPT_BYTES = 1024 * 1024
 KEPT_CHUNKS = 8192

@@ -9,10 +9,10 @@ import msgspec
 
 from elaunch.agent.companion import Companion, LocalRound
 from elaunch.agent.control.address import VERB, new_address, peer_uid
-from elaunch.rendezvous.peers import SERVICE, Peers
+from elaunch.net.calls import SERVICE, Peers
+from elaunch.net.channel import Channel, Listener
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Report, RoundEnd
-from elaunch.rendezvous.wire import Channel, Listener
 
 if TYPE_CHECKING:
     from elaunch.agent.control.verbs import Verbs

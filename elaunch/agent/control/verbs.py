@@ -10,17 +10,17 @@ from elaunch.agent.control import messages as m
 from elaunch.agent.control.address import VERB
 from elaunch.agent.control.feeds import Feeds
 from elaunch.agent.control.records import read_records
+from elaunch.agent.hangs.capture import condition_of
+from elaunch.agent.hangs.views import NodeView
+from elaunch.agent.hangs.watcher import Watcher
 from elaunch.agent.rules import Requested, Signalled
-from elaunch.agent.watch.capture import condition_of
-from elaunch.agent.watch.views import NodeView
-from elaunch.agent.watch.watcher import Watcher
 from elaunch.endpoints import Endpoint
 from elaunch.errors import ConfigError
+from elaunch.net.calls import PeerError
 from elaunch.rendezvous.coordinators.contract import Unreachable
 from elaunch.rendezvous.driver import clock
-from elaunch.rendezvous.peers import PeerError
-from elaunch.rendezvous.threads import in_thread
 from elaunch.text import printable
+from elaunch.threads import in_thread
 
 if TYPE_CHECKING:
     from elaunch.agent.control.server import ControlServer

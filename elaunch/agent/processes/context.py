@@ -11,7 +11,7 @@ from signal import SIGKILL
 
 from elaunch.agent.output import RoundOutput
 from elaunch.agent.processes.keeper import Keeper, SpawnError
-from elaunch.agent.program import Program
+from elaunch.agent.processes.program import Program
 from elaunch.worker.stopping import StopCells
 
 _HOLD_RETRY_S = 0.001

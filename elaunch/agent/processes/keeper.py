@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from elaunch.agent.processes import keeper_main
-from elaunch.rendezvous.threads import in_thread, within
+from elaunch.threads import in_thread, within
 
 _REMEMBERED_EXITS = 4096
 

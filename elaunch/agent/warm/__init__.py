@@ -9,7 +9,7 @@ from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Report
 
 if TYPE_CHECKING:
-    from elaunch.agent.warm.warmth import Warmth
+    from elaunch.agent.warm.policy import Warmth
 
 __all__ = ["WarmStarter"]
 
@@ -32,7 +32,7 @@ class WarmStarter(Companion):
         elif session.host.program.interpreter and (
             spec.warm == "always" or (spec.warm == "auto" and has_later_rounds)
         ):
-            from elaunch.agent.warm.warmth import Warmth
+            from elaunch.agent.warm.policy import Warmth
 
             self._warmth = Warmth(session)
 

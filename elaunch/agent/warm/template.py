@@ -11,10 +11,10 @@ from typing import Any
 from elaunch.agent.host import Host
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.processes.keeper import SpawnError
-from elaunch.agent.program import BOOTSTRAP
+from elaunch.agent.processes.program import BOOTSTRAP
 from elaunch.agent.warm.imports import Imports
 from elaunch.agent.warm.variables import per_worker_names
-from elaunch.rendezvous.threads import within
+from elaunch.threads import within
 from elaunch.worker.template import wire
 
 IMPORT_TIMEOUT_S = 300.0  # for one module with all that it imports, perhaps from a slow file system

@@ -1,6 +1,6 @@
 """The variables that the agent sets for each worker or round. A template has none of them."""
 
-from elaunch.agent import error_file
+from elaunch.agent.failures import error_file
 from elaunch.agent.host import Host
 from elaunch.auth import ROUND_KEY_VARIABLE
 from elaunch.worker import folder

@@ -23,7 +23,7 @@ from elaunch.launcher.ssh import frames
 from elaunch.launcher.ssh.frames import Kind
 from elaunch.launcher.ssh.hosts import Host
 from elaunch.parsing import parse_seconds
-from elaunch.rendezvous.threads import within
+from elaunch.threads import within
 
 SSH_FAILED = 255
 _MAX_LINE_BYTES = 1 << 16

@@ -12,7 +12,7 @@ from elaunch.errors import ConfigError
 from elaunch.launcher.ssh.hosts import Host, parse_hosts, read_hostfile
 from elaunch.launcher.translate import Flags, embedded_without_endpoint, parse_nodes
 from elaunch.rendezvous.conf import parse_ports
-from elaunch.rendezvous.plan import PASSWORD_VARIABLE
+from elaunch.rendezvous.config import PASSWORD_VARIABLE
 
 EXPORTED = ("NCCL_*", "GLOO_*", "TORCH*", "OMP_NUM_THREADS", "PYTHONPATH", "PYTHON_EXEC", PASSWORD_VARIABLE)
 _ONE_NODE_FLAGS = ("standalone", "node_rank", "node_name", "local_addr")

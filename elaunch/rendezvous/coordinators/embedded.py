@@ -13,9 +13,9 @@ from msgspec import Struct
 
 from elaunch.endpoints import Endpoint, describe_network_error, is_address, is_loopback, listen
 from elaunch.errors import ConfigError
+from elaunch.net.channel import Channel, Listener, WrongSecret, WrongService
 from elaunch.rendezvous.coordinators.contract import Entry, Txn, TxnResult, Unreachable
 from elaunch.rendezvous.coordinators.keyspace import Keyspace, Watcher
-from elaunch.rendezvous.wire import Channel, Listener, WrongSecret, WrongService
 
 SERVICE = "coordinator"
 MAX_WATCHES = 16  # for one connection

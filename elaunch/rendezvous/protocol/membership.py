@@ -2,8 +2,8 @@
 
 from elaunch.rendezvous.protocol.fence import Fence
 from elaunch.rendezvous.protocol.messages import Answer, Question, Say, StopRound, Turn
-from elaunch.rendezvous.protocol.presence import Presence
 from elaunch.rendezvous.protocol.records import Alarm, Job, Reason, Report
+from elaunch.rendezvous.protocol.registration import Presence
 from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
 

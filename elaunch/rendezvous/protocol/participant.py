@@ -3,6 +3,7 @@
 import math
 import random
 
+from elaunch.rendezvous.protocol.leader_election import Office
 from elaunch.rendezvous.protocol.membership import Membership
 from elaunch.rendezvous.protocol.messages import (
     Answer,
@@ -19,10 +20,9 @@ from elaunch.rendezvous.protocol.messages import (
     StartRound,
     Turn,
 )
-from elaunch.rendezvous.protocol.office import Office
-from elaunch.rendezvous.protocol.presence import Presence
 from elaunch.rendezvous.protocol.readiness import Readiness
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Alarm, Job, Node, Reason, Report
+from elaunch.rendezvous.protocol.registration import Presence
 from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.protocol.waiting import Waiting

@@ -4,11 +4,11 @@ import math
 
 from msgspec.structs import replace
 
-from elaunch.rendezvous.protocol.board import Board
 from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
-from elaunch.rendezvous.protocol.presence import Presence
 from elaunch.rendezvous.protocol.records import Job, Lead
+from elaunch.rendezvous.protocol.registration import Presence
 from elaunch.rendezvous.protocol.settings import Settings
+from elaunch.rendezvous.protocol.shared_keys import Board
 
 
 class Run:

@@ -3,9 +3,9 @@
 import math
 
 from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
-from elaunch.rendezvous.protocol.presence import Presence
+from elaunch.rendezvous.protocol.rank_assignment import sits_out_until_s
+from elaunch.rendezvous.protocol.registration import Presence
 from elaunch.rendezvous.protocol.run import Run
-from elaunch.rendezvous.protocol.seating import sits_out_until_s
 from elaunch.rendezvous.protocol.settings import Settings
 
 _SILENT_FOR_S = 1.0

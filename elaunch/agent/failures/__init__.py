@@ -1,0 +1,1 @@
+"""Why a worker failed, from what it left behind."""

@@ -1,0 +1,27 @@
+"""Finds a rank that has raised, and is still cleaning up while its peers already crash for lack of it."""
+
+import asyncio
+import os
+import time
+
+from elaunch.agent.hangs.capture import condition_of
+from elaunch.agent.processes.context import ProcessContext
+from elaunch.worker import folder
+
+_PATIENCE_S = 0.25  # a rank that sits in C code never answers
+_PATIENCE_ONCE_BEGUN_S = 2.0  # a traceback quotes source files, which may be on a slow disk
+_LOOK_EVERY_S = 0.005
+
+
+async def ask_for_exceptions(context: ProcessContext) -> None:
+    """Has each running worker write down the exception that it is handling, if any."""
+    asked = [worker for worker in context.running() if condition_of(worker).has_handler]
+    context.signal(folder.UNWINDING_SIGNAL, asked, whole_group=False)
+    asked_at = time.monotonic()
+    for worker in asked:
+        answer = os.path.join(worker.folder, folder.UNWINDING)
+        while worker.exitcode is None and not os.path.exists(answer):
+            patience_s = _PATIENCE_ONCE_BEGUN_S if os.path.exists(answer + ".partial") else _PATIENCE_S
+            if time.monotonic() > asked_at + patience_s:
+                break
+            await asyncio.sleep(_LOOK_EVERY_S)

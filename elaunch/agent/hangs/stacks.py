@@ -1,0 +1,151 @@
+"""Reads faulthandler's text, says where a rank is, and shows the stacks of many ranks with equal ones grouped."""
+
+import contextlib
+import linecache
+import os
+import re
+from collections.abc import Hashable, Iterable, Sequence
+
+from elaunch.agent.hangs.views import Frame, RankView
+from elaunch.rendezvous.protocol.restart_policy import rank_ranges
+
+MAX_SOURCE_LENGTH = 120
+
+_FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
+_ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U000[0-9a-f]{5}")  # faulthandler writes only ASCII
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BOOTSTRAP = "/elaunch/worker/bootstrap.py"
+_STANDARD = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)|^<frozen ")
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
+# A rank inside one of these waits for other ranks. A backward pass does so for DDP's gradients.
+_COMMUNICATION = re.compile(
+    r"/torch/(distributed/|nn/parallel/|autograd/(graph|__init__)\.py|futures/|cuda/(__init__|streams)\.py)"
+    r"|/elaunch/(collectives|store|rpc|transport)/|/(horovod|mpi4py|deepspeed/comm)/"
+)
+_SOCKETS = re.compile(r"/zmq/")
+# These calls are C code, so they leave no frame of their own.
+_WAITING_CALL = re.compile(r"\.(wait|synchronize|item)\(")
+
+
+def parse(dump: str) -> list[list[Frame]]:
+    """The threads, oldest first, without the frames by which elaunch started the script."""
+    threads = []
+    for block in reversed(dump.split("\n\n")):
+        frames = []
+        for match in _FRAME.finditer(block):
+            if match[1].endswith(_BOOTSTRAP):
+                break
+            frames.append(Frame(_unescape(match[1]), int(match[2].replace("?", "0")), _unescape(match[3])))
+        if frames:
+            threads.append(frames)
+    return threads
+
+
+def _unescape(text: str) -> str:
+    return _SURROGATE.sub("?", _ESCAPE.sub(lambda match: chr(int(match[0][2:], 16)), text))
+
+
+def changed(stack: Sequence[Frame], later: Sequence[Frame]) -> int:
+    """How many of the innermost frames of `stack` are not the same in `later`."""
+    same = 0
+    for ours, theirs in zip(reversed(stack), reversed(later), strict=False):
+        if ours != theirs:
+            break
+        same += 1
+    return len(stack) - same
+
+
+def read_sources(frames: Iterable[Frame]) -> dict[Frame, str]:
+    """The lines of the user's own files."""
+    sources = {}
+    for frame in filter(_is_users, frames):
+        with contextlib.suppress(ValueError):
+            linecache.checkcache(frame.file)
+            sources[frame] = linecache.getline(frame.file, frame.line).strip()[:MAX_SOURCE_LENGTH]
+    return sources
+
+
+def _is_users(frame: Frame) -> bool:
+    return not any(pattern.search(frame.file) for pattern in (_STANDARD, _INSTALLED, _COMMUNICATION))
+
+
+def _communication_depth(stack: Sequence[Frame]) -> int | None:
+    """The place in the stack of the call into a communication library that the thread is in."""
+    depth = None
+    for index, frame in enumerate(stack):
+        if _COMMUNICATION.search(frame.file):
+            depth = index
+        elif not _STANDARD.search(frame.file) and not _SOCKETS.search(frame.file):
+            break
+    return depth
+
+
+def is_waiting(view: RankView) -> bool:
+    """Whether the rank seems to wait for other ranks."""
+    if not view.threads or view.stopped:
+        return False
+    stack = view.threads[0]
+    if _communication_depth(stack) is not None:
+        return True
+    return not view.moving_frames and bool(_WAITING_CALL.search(stack[0].source))
+
+
+def place(view: RankView) -> Hashable:
+    """Equal for ranks that are at the same place. Folders are left out, since they may differ between nodes."""
+    if not view.threads:
+        return view.no_stack
+    stack = view.threads[0]
+    # Within a loop or a collective, the exact line is chance.
+    vague = max(view.moving_frames - 1, _communication_depth(stack) or 0)
+    exact = not view.moving_frames and _communication_depth(stack) is None
+    return view.stopped, tuple(
+        (os.path.basename(frame.file), frame.function, frame.line if exact or index else None)
+        for index, frame in enumerate(stack[vague:])
+    )
+
+
+def group(views: Iterable[RankView]) -> list[list[RankView]]:
+    """The smallest group first."""
+    groups: dict[Hashable, list[RankView]] = {}
+    for view in sorted(views, key=lambda view: view.rank):
+        groups.setdefault(place(view), []).append(view)
+    return sorted(groups.values(), key=len)
+
+
+def name_ranks(views: Sequence[RankView]) -> str:
+    return f"rank{'s' * (len(views) > 1)} {rank_ranges(view.rank for view in views)}"
+
+
+def where(view: RankView) -> str:
+    """The innermost line of the user's own code, as "train.py:12 in load"."""
+    if not view.threads:
+        return f"an unknown line ({view.no_stack})"
+    frame = next(filter(_is_users, view.threads[0]), view.threads[0][0])
+    source = f" ({frame.source})" if frame.source else ""
+    return f"{os.path.basename(frame.file)}:{frame.line} in {frame.function}{source}"
+
+
+def show(groups: Iterable[Sequence[RankView]], all_threads: bool = True) -> str:
+    """Each group by the stack of its first rank, with the innermost call first."""
+    return "\n\n".join(_show_group(views, all_threads) for views in groups)
+
+
+def _show_group(views: Sequence[RankView], all_threads: bool) -> str:
+    first, hosts = views[0], list(dict.fromkeys(view.host for view in views))
+    notes = ["stopped"] * first.stopped + ["in a loop"] * bool(first.moving_frames)
+    notes += ["waiting for others"] * is_waiting(first)
+    if steps := sorted({view.step for view in views if view.step is not None}):
+        notes.append(f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}")
+    if first.section:
+        notes.append(f"in section {first.section!r}")
+    on = ", ".join(hosts) if len(hosts) <= 3 else f"{len(hosts)} nodes"
+    lines = [f"{name_ranks(views)} on {on}" + (f" ({', '.join(notes)}):" if notes else ":")]
+    if not first.threads:
+        lines.append(f"  no stack: {first.no_stack}")
+    for number, stack in enumerate(first.threads[: None if all_threads else 1]):
+        indent = "    " if number else "  "
+        lines += [f"  another thread of rank {first.rank}:"] * bool(number)
+        for frame in stack:
+            lines.append(f'{indent}File "{frame.file}", line {frame.line} in {frame.function}')
+            lines += [f"{indent}  {frame.source}"] * bool(frame.source)
+    return "\n".join(lines)

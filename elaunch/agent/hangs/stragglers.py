@@ -1,0 +1,144 @@
+"""Names a rank that is steadily slower, from the times of the ranks' heartbeats."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
+from statistics import fmean, median
+from typing import TYPE_CHECKING, NamedTuple
+
+from elaunch.agent.companion import LocalRound
+from elaunch.agent.hangs.notices import publish
+from elaunch.text import printable
+
+if TYPE_CHECKING:
+    from elaunch.agent.hangs.watcher import Watcher
+
+MIN_STEPS = 20
+MIN_SHARE = 0.2  # of a step's time: less is not worth a warning
+MIN_DELAY_S = 0.002  # less may be the scheduler's doing
+STEADY = 0.8  # the share of steps that must show it
+
+_FIRST_INTERVAL_S = 1.0
+_MAX_INTERVAL_S = 60.0
+_MAX_DRIFT_RATIO = 1.2  # independent delays give about 0.7, and a random walk of 60 steps about 3
+
+Times = Mapping[int, float]  # by step
+
+
+class Straggler(NamedTuple):
+    rank: int
+    delay_s: float
+    step_s: float
+    in_lockstep: bool
+
+    def __str__(self) -> str:
+        delay, step = (f"{seconds * 1000:.0f} ms" for seconds in (self.delay_s, self.step_s))
+        if self.in_lockstep:
+            return f"it reaches each step {delay} after the other ranks, and a step takes {step}"
+        return f"its steps take {delay} more than the {step} of the other ranks"
+
+
+def find_straggler(ranks: Mapping[int, Times], clock_error_s: float = 0.0) -> Straggler | None:
+    """All times are on one clock, to within `clock_error_s`."""
+    ranks = {rank: times for rank, times in ranks.items() if len(times) >= MIN_STEPS}
+    return None if len(ranks) < 2 else _slower(ranks) or _later(ranks, clock_error_s)
+
+
+def _slower(ranks: Mapping[int, Times]) -> Straggler | None:
+    """Ranks that do not wait for each other show it in the time that their steps take."""
+    durations = {rank: found for rank, times in ranks.items() if (found := _durations_s(times))}
+    if len(durations) < 2:
+        return None
+    typical = {rank: median(found) for rank, found in durations.items()}
+    *others, slowest = sorted(typical, key=typical.__getitem__)
+    bar_s = typical[others[-1]] + max(MIN_DELAY_S, typical[others[-1]] * MIN_SHARE)
+    if not _mostly([duration_s > bar_s for duration_s in durations[slowest]]):
+        return None
+    step_s = median(typical[rank] for rank in others)
+    return Straggler(slowest, typical[slowest] - step_s, step_s, in_lockstep=False)
+
+
+def _later(ranks: Mapping[int, Times], clock_error_s: float) -> Straggler | None:
+    """In lockstep all steps take equally long, and the slow rank is the one that comes last to each."""
+    steps = _shared_steps(ranks)
+    if len(steps) < MIN_STEPS:
+        return None
+    last = max(ranks, key=lambda rank: sum(ranks[rank][step] for step in steps))
+    others = [times for rank, times in ranks.items() if rank != last]
+    delays_s = [ranks[last][step] - max(times[step] for times in others) for step in steps]
+    step_s = median(ranks[last][after] - ranks[last][before] for before, after in pairwise(steps))
+    bar_s = max(MIN_DELAY_S, step_s * MIN_SHARE) + 2 * clock_error_s
+    if (
+        not _mostly([delay_s > bar_s for delay_s in delays_s])
+        or median(delays_s) > step_s
+        or _drifts(delays_s)
+    ):
+        return None
+    return Straggler(last, median(delays_s), step_s, in_lockstep=True)
+
+
+def _shared_steps(ranks: Mapping[int, Times]) -> list[int]:
+    """Where each epoch counts from 0, one rank's time of a step may be a whole epoch older than another's."""
+    span_s = min(_span_s(times.values()) for times in ranks.values())
+    steps = sorted(set.intersection(*map(set, ranks.values())))
+    return [step for step in steps if _span_s([times[step] for times in ranks.values()]) < span_s / 2]
+
+
+def _span_s(times: Collection[float]) -> float:
+    return max(times) - min(times)
+
+
+def _drifts(delays_s: Sequence[float]) -> bool:
+    """A rank that merely started later keeps each chance delay, whereas a collective evens it out every step."""
+    middle_s = median(delays_s)
+    spread_s = fmean(abs(delay_s - middle_s) for delay_s in delays_s)
+    return spread_s > _MAX_DRIFT_RATIO * fmean(abs(b - a) for a, b in pairwise(delays_s))
+
+
+def _durations_s(times: Times) -> list[float]:
+    return [(times[after] - times[before]) / (after - before) for before, after in pairwise(sorted(times))]
+
+
+def _mostly(facts: Sequence[bool]) -> bool:
+    return sum(facts) >= STEADY * len(facts)
+
+
+class StragglerCheck:
+    """One round's, on its first node. A rank is named once, when two checks in a row agree."""
+
+    def __init__(self, watcher: "Watcher", round: LocalRound) -> None:
+        self._session, self._survey, self._round = watcher.session, watcher.survey, round
+        self._began_at = self._due_at = time.monotonic()
+        self._suspect: tuple[int, float] | None = None  # the rank, and the time of its latest step then
+        self._named: set[int] = set()
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due_at
+
+    async def check(self) -> None:
+        now = time.monotonic()
+        self._due_at = now + min(_MAX_INTERVAL_S, max(_FIRST_INTERVAL_S, (now - self._began_at) / 4))
+        answers = [answer for answer in await self._survey.ask_all(self._round, "steps") if answer]
+        members = self._round.start.job.members
+        role = {member.id: member.role for member in members}
+        hosts = {view.rank: view.host for answer in answers for view in answer.view.ranks}
+        ranks = {
+            view.rank: {step: at + answer.clock_offset_s for step, at in view.steps}
+            for answer in answers
+            for view in answer.view.ranks
+            if view.exitcode is None and role.get(view.node) == members[0].role  # other roles do other work
+        }
+        found = find_straggler(ranks, max((answer.clock_error_s for answer in answers), default=0))
+        if not found or found.rank in self._named:
+            self._suspect = None
+        elif not self._suspect or self._suspect[0] != found.rank:
+            self._suspect = found.rank, max(ranks[found.rank].values())
+        elif sum(at > self._suspect[1] for at in ranks[found.rank].values()) >= MIN_STEPS:
+            self._name(found, hosts[found.rank])
+
+    def _name(self, found: Straggler, host: str) -> None:
+        self._named.add(found.rank)
+        summary = f"rank {found.rank} on {host} is steadily slower: {found}"
+        self._session.say(printable(summary))
+        facts = {"rank": found.rank, "host": host, "summary": summary, "delay_s": found.delay_s}
+        publish(self._session, self._round, "elaunch.straggler", facts | {"step_s": found.step_s})

@@ -1,0 +1,28 @@
+"""Runs --health-check."""
+
+import os
+
+from elaunch.agent.host import Host
+from elaunch.agent.processes.keeper import SpawnError
+from elaunch.agent.types import describe_exit
+from elaunch.threads import within
+
+_TAIL_BYTES = 1000
+
+
+async def check_health(host: Host, command: str, timeout_s: float) -> str:
+    """What is wrong, or nothing. No worker may be running: the sweep afterwards takes all that is not spared."""
+    with open(os.devnull, "rb") as nothing, open(os.memfd_create("health"), "w+b") as output:
+        try:
+            fds = [nothing.fileno(), output.fileno(), output.fileno()]
+            pid = await host.keeper.spawn(["/bin/sh", "-c", command], host.environment, fds)
+            exitcode = await within(host.keeper.exit_of(pid), timeout_s)
+            problem = describe_exit(exitcode) if exitcode else ""
+        except SpawnError as error:
+            problem = f"could not be started ({error})"
+        except TimeoutError:
+            problem = f"did not end within {timeout_s:g} s"
+        await host.keeper.sweep()
+        output.seek(max(0, output.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        last_words = output.read().decode(errors="replace").strip()
+    return problem and f"the health check {problem}" + (f":\n{last_words}" if last_words else "")

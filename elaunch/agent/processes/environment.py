@@ -1,0 +1,66 @@
+"""Each worker's ranks, and the variables that tell it of them."""
+
+import os
+
+from elaunch.agent.types import WorkerGroup
+from elaunch.auth import ROUND_KEY_VARIABLE, TOKEN_VARIABLE
+from elaunch.endpoints import Endpoint
+from elaunch.rendezvous.config import PASSWORD_VARIABLE
+from elaunch.rendezvous.protocol.messages import StartRound
+from elaunch.rendezvous.round_ports import Site
+
+
+def inherited_environment() -> dict[str, str]:
+    """The agent's, without the job's secrets."""
+    withheld = (TOKEN_VARIABLE, ROUND_KEY_VARIABLE, PASSWORD_VARIABLE)
+    return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | {
+        k: v for k, v in os.environ.items() if k not in withheld
+    }
+
+
+def assign_ranks(group: WorkerGroup, start: StartRound, site: Site) -> None:
+    spec, members = group.spec, start.job.members
+    before = members[: start.group_rank]
+    group.group_rank, group.group_world_size = start.group_rank, len(members)
+    group.master_addr = spec.master_addr or site.for_workers(members[0].address)
+    group.master_port = spec.master_port or start.job.master_port
+    first_rank, world_size = sum(member.workers for member in before), start.job.world_size
+    first_in_role, role_size = (
+        sum(m.workers for m in nodes if m.role == spec.role) for nodes in (before, members)
+    )
+    for worker in group.workers:
+        worker.id = None
+        worker.global_rank, worker.world_size = first_rank + worker.local_rank, world_size
+        worker.role_rank, worker.role_world_size = first_in_role + worker.local_rank, role_size
+
+
+def worker_variables(group: WorkerGroup, start: StartRound, site: Site, job_id: str) -> list[dict[str, str]]:
+    """By local rank."""
+    job, key = start.job, site.round_key(start.job)
+    shared = {
+        "LOCAL_WORLD_SIZE": len(group.workers),
+        "GROUP_RANK": group.group_rank,
+        "GROUP_WORLD_SIZE": group.group_world_size,
+        "ROLE_NAME": group.spec.role,
+        "MASTER_ADDR": group.master_addr,
+        "MASTER_PORT": group.master_port,
+        "TORCHELASTIC_RUN_ID": job_id,
+        "TORCHELASTIC_RESTART_COUNT": job.ledger.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": job.budget.max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+        "ELAUNCH_ROUND": job.round,
+        "ELAUNCH_STORE": Endpoint(site.for_workers(job.members[0].address), job.store_port),
+        "ELAUNCH_LOCAL_ADDR": site.for_workers(site.address),
+        **({ROUND_KEY_VARIABLE: key.hex()} if key else {}),
+    }
+    return [
+        {name: str(value) for name, value in shared.items()}
+        | {
+            "RANK": str(worker.global_rank),
+            "WORLD_SIZE": str(worker.world_size),
+            "LOCAL_RANK": str(worker.local_rank),
+            "ROLE_RANK": str(worker.role_rank),
+            "ROLE_WORLD_SIZE": str(worker.role_world_size),
+        }
+        for worker in group.workers
+    ]

@@ -1,0 +1,132 @@
+"""Where a learned list is kept for later jobs, and how it reaches the job's other nodes."""
+
+import contextlib
+import hashlib
+import hmac
+import os
+import random
+import re
+import shutil
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+
+from elaunch.agent import user_cache
+from elaunch.agent.warm.imports import MAX_MODULES, Changes, Imports, Learner
+from elaunch.auth import derive_key
+from elaunch.net.calls import PeerError
+from elaunch.rendezvous.protocol.records import Job, peer_endpoint
+from elaunch.worker.template.surroundings import VARIES
+
+if TYPE_CHECKING:
+    from elaunch.agent.session import Session
+
+FORMAT_VERSION = 1
+
+_VERB = "imports"
+_CALL_TIMEOUT_S = 5.0
+_MAX_FILE_BYTES = 8 * 2**20
+_SECRET_NAME = re.compile(rb"KEY|TOKEN(?!IZ)|SECRET|PASS|PWD|CRED|AUTH", re.IGNORECASE)
+_PLAIN_VALUE = re.compile(rb"[\w.,:=+ -]{0,16}|[/.~].*|[a-z_]+:\w{1,8}(,[a-z_]+:\w{1,8})*", re.DOTALL)
+
+
+class _Stored(msgspec.Struct):
+    version: int
+    changes: list[Changes]
+    modules: Annotated[list[tuple[str, int]], msgspec.Meta(max_length=MAX_MODULES)]  # each indexes `changes`
+
+
+def encode(imports: Imports) -> bytes:
+    """A script may put a credential in a variable, so only values that look like settings or paths leave."""
+    numbers: dict[tuple[tuple[bytes, bytes | None], ...], int] = {}
+    modules = [(name, numbers.setdefault(tuple(c.items()), len(numbers))) for name, c in imports.items()]
+    changes = [{key: value if _may_leave(key, value) else VARIES for key, value in c} for c in numbers]
+    return msgspec.msgpack.encode(_Stored(FORMAT_VERSION, changes, modules))
+
+
+def _may_leave(key: bytes, value: bytes | None) -> bool:
+    return value is None or bool(not _SECRET_NAME.search(key) and _PLAIN_VALUE.fullmatch(value))
+
+
+def decode(data: bytes) -> Imports:
+    """Empty for a damaged list, or one in another format: it is simply learned again."""
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError, IndexError):
+        stored = msgspec.msgpack.decode(data, type=_Stored)
+        if stored.version == FORMAT_VERSION:
+            return {name: stored.changes[number] for name, number in stored.modules}
+    return {}
+
+
+def script_of(session: "Session") -> str:
+    program = session.host.program
+    if program.returns_value:
+        return f"function {getattr(session.spec.entrypoint, 'name', session.spec.get_entrypoint_name())}"
+    return f"-m {program.arguments[1]}" if program.arguments[0] == "-m" else program.arguments[0]
+
+
+class Cache:
+    """One file for each interpreter and script. Its methods block."""
+
+    def __init__(self, interpreter: str, script: str) -> None:
+        key = "\0".join(map(os.path.abspath, (shutil.which(interpreter) or interpreter, script)))
+        self._folder = user_cache.folder("warm")
+        self._path = os.path.join(self._folder, hashlib.sha256(os.fsencode(key)).hexdigest()[:32])
+
+    def load(self) -> Imports:
+        """The list decides what code runs, so it counts only if nobody else can have written it."""
+        with contextlib.suppress(OSError), open(self._path, "rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_uid == os.geteuid() and not status.st_mode & 0o022:
+                return decode(file.read(_MAX_FILE_BYTES))
+        return {}
+
+    def save(self, imports: Imports) -> None:
+        """A home that is read-only or full only costs the next job its head start."""
+        partial = f"{self._path}.{os.urandom(4).hex()}"
+        try:
+            os.makedirs(self._folder, 0o700, exist_ok=True)
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                file.write(encode(imports))
+            os.replace(partial, self._path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+        user_cache.remove_oldest(self._folder)
+
+
+class Exchange:
+    """Gives the list to nodes that run the same script, signed with the job's secret."""
+
+    def __init__(self, session: "Session", secret: bytes, learner: Learner) -> None:
+        self._session, self._learner = session, learner
+        self._encoded = (-1, b"")  # with the learner's version, since spares keep asking
+        self._script = os.fsencode(os.path.basename(script_of(session)))
+        self._key = derive_key(secret, "imports", session.settings.job_id)
+        session.peers.offer(_VERB, bytes, self._answer)
+
+    async def fetch(self, job: Job) -> Imports:
+        """From any one member, so that many spares do not all ask the same."""
+        session = self._session
+        ourselves, role = session.participant.record.id, session.spec.role
+        if members := [member for member in job.members if member.role == role and member.id != ourselves]:
+            member = random.choice(members)
+            with contextlib.suppress(OSError, PeerError):
+                signature, data = await session.peers.call(
+                    peer_endpoint(member),
+                    _VERB,
+                    self._script,
+                    tuple[bytes, bytes],
+                    _CALL_TIMEOUT_S,
+                )
+                if hmac.compare_digest(signature, self._sign(data)):
+                    return decode(data)
+        return {}
+
+    async def _answer(self, script: bytes) -> tuple[bytes, bytes]:
+        if self._encoded[0] != self._learner.version:
+            self._encoded = (self._learner.version, encode(self._learner.imports))
+        data = self._encoded[1] if script == self._script else b""
+        return self._sign(data), data
+
+    def _sign(self, data: bytes) -> bytes:
+        return hmac.digest(self._key, self._script + b"\0" + data, "sha256")

@@ -1,0 +1,196 @@
+"""Decides whether a round starts warm, and prepares in the background for the next."""
+
+import asyncio
+import contextlib
+import signal
+import time
+from typing import TYPE_CHECKING
+
+from elaunch.agent.companion import LocalRound
+from elaunch.agent.host import Host
+from elaunch.agent.processes.context import ProcessContext, WorkerProcess
+from elaunch.agent.warm.builder import Builder
+from elaunch.agent.warm.import_cache import Cache, Exchange, script_of
+from elaunch.agent.warm.imports import Learner
+from elaunch.agent.warm.template import TemplateError
+from elaunch.agent.warm.variables import per_worker_names
+from elaunch.rendezvous.protocol.records import Job
+from elaunch.threads import in_thread, within
+from elaunch.worker.template.surroundings import describe
+
+if TYPE_CHECKING:
+    from elaunch.agent.session import Session
+
+QUICK_FAILURE_S = 10.0
+
+_QUIET_S = 0.3  # without an import, after which a template no longer competes with the workers' own start
+_MAX_UNQUIET_S = 60.0  # a script that never stops importing gets a template too
+_MIN_PAUSE_S, _MAX_PAUSE_S = 0.1, 5.0
+_MAX_FAILED_BUILDS = 3
+_CACHE_TIMEOUT_S = 2.0
+_THREAD_PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+
+
+class Warmth:
+    def __init__(self, session: "Session") -> None:
+        self._session, self._say, host = session, session.say, session.host
+        self._learner = Learner(per_worker_names(host), self._diverged)
+        self._builder = Builder(host, session.say)
+        self._cache = Cache(host.program.interpreter[0], script_of(session))
+        secret = session.plan.secret
+        self._exchange = Exchange(session, secret, self._learner) if secret else None
+        self._impossible = _why_impossible(host)
+        self._why_no_template = ""
+        self._built_version = self._saved_version = -1
+        self._failed_builds = 0
+        self._building = asyncio.Lock()
+        self._woken = asyncio.Event()
+        self._last_round: LocalRound | None = None
+        self._in_round = self._has_diverged = self._cache_read = False
+        self._active_at = self._quiet_at = time.monotonic()
+        self._task = session.driver.start(self._prepare_forever())
+
+    async def start(self, context: ProcessContext) -> None:
+        """Leaves the workers that it does not start without a pid."""
+        self._in_round, self._has_diverged = True, False
+        always, first = self._session.spec.warm == "always", self._last_round is None
+        assert self._session.round
+        number = self._session.round.number
+        if always and first and not self._impossible:
+            await self._build_unless_stopped()
+        if not self._impossible:
+            with contextlib.suppress(OSError):  # without journals the list merely stays as it is
+                self._learner.follow(context.workers)
+        if always or number > 0:
+            why_cold = self._impossible or self._why_last_round_forbids() or await self._start_warm(context)
+            if why_cold:
+                self._say(f"round {number} starts cold: {why_cold}")
+        self._active_at = time.monotonic()
+        self._woken.set()
+
+    def job_changed(self, job: Job) -> None:
+        if not self._in_round and not self._learner.is_own:
+            self._woken.set()
+
+    def round_over(self, round: LocalRound) -> None:
+        self._learner.read()
+        self._learner.follow([])
+        self._in_round, self._last_round = False, round
+        if self._built_version != self._learner.version:
+            self._builder.drop_if_contradicted(self._learner.imports)
+
+    async def close(self) -> None:
+        self._task.cancel()
+        self._builder.discard()
+        await self._save()
+
+    async def _start_warm(self, context: ProcessContext) -> str:
+        """Or says why not."""
+        async with self._builder.handing_over:
+            if not self._builder.ready:
+                return self._why_no_template or "the template is not ready yet"
+            try:
+                await self._builder.ready.start_workers(context)
+            except TemplateError as error:
+                self._discard("")
+                return str(error)
+        return ""
+
+    def _why_last_round_forbids(self) -> str:
+        """Goes by the root cause, so every node decides alike, and ranks that only followed do not count."""
+        last, job = self._last_round, self._session.job
+        end = job.last_end if job else None
+        if not last or not end or end.round != last.number or end.reason != "failure" or not end.failure:
+            return ""
+        lasted_s = max(0.0, (last.context.told_at or last.swept_at) - last.started_at)
+        if end.failure.warm and end.failure.exitcode != -signal.SIGKILL and lasted_s < QUICK_FAILURE_S:
+            return f"round {last.number} failed {lasted_s:.1f} s after a warm start, which may be the cause"
+        return ""
+
+    def _diverged(self, worker: WorkerProcess, module: str, keys: list[bytes], started_again: bool) -> None:
+        worker.warm = not started_again
+        if self._has_diverged:
+            return
+        self._has_diverged = True
+        what = f"the script set {', '.join(sorted(map(describe, keys)))} otherwise than before importing {module}"
+        outcome = (
+            "started again, cold" if started_again else "cannot start again, and keeps the preloaded one"
+        )
+        self._say(f"rank {worker.rank} {outcome}: {what}")
+        if self._learner.start_over(keys):
+            self._builder.exclude(module, "is imported after a change that varies")
+        self._discard("the imports are being learned again")
+
+    def _discard(self, why: str) -> None:
+        self._builder.discard()
+        self._why_no_template, self._built_version = why, -1
+
+    async def _prepare_forever(self) -> None:
+        """Looks at the journals ever less often while nothing happens in them."""
+        while not self._impossible:
+            pause_s = min(max((time.monotonic() - self._active_at) / 3, _MIN_PAUSE_S), _MAX_PAUSE_S)
+            with contextlib.suppress(TimeoutError):
+                await within(self._woken.wait(), pause_s)
+            self._woken.clear()
+            if self._learner.read() or self._learner.is_importing():
+                self._active_at = time.monotonic()
+            now, job = time.monotonic(), self._session.job
+            if not self._in_round and not self._learner.is_own:
+                await self._read_cache()
+                if self._exchange and job and (shared := await self._exchange.fetch(job)):
+                    self._learner.adopt(shared)
+            busy = now - self._active_at < _QUIET_S and now - self._quiet_at < _MAX_UNQUIET_S
+            if busy and not self._last_round:  # a job that keeps restarting might never be quiet
+                continue
+            self._quiet_at = now
+            if self._in_round or self._last_round or self._learner.imports or self._session.spec.preload:
+                await self._save()
+                await self._build(in_a_hurry=False)
+
+    async def _build(self, in_a_hurry: bool) -> None:
+        async with self._building:
+            version, imports = self._learner.version, dict(self._learner.imports)
+            if version == self._built_version:
+                return
+            self._builder.drop_if_contradicted(imports)
+            try:
+                await self._builder.build(imports, in_a_hurry)
+            except (TemplateError, OSError) as error:
+                self._discard(str(error))
+                self._failed_builds += 1
+                if self._failed_builds >= _MAX_FAILED_BUILDS:
+                    self._impossible = str(error)
+                return
+            if self._builder.ready:
+                self._built_version, self._failed_builds, self._why_no_template = version, 0, ""
+            self._woken.set()  # the workers may have imported more meanwhile
+
+    async def _build_unless_stopped(self) -> None:
+        """Orders to stop queue up behind the start of a round, so a long build has to watch for them."""
+        await self._read_cache()
+        building = self._session.driver.start(self._build(in_a_hurry=True))
+        while not building.done() and self._session.rules.stage == "running":
+            await asyncio.wait([building], timeout=_MIN_PAUSE_S)
+
+    async def _read_cache(self) -> None:
+        if not self._cache_read:
+            with contextlib.suppress(TimeoutError):
+                self._learner.adopt(await within(in_thread(self._cache.load), _CACHE_TIMEOUT_S))
+            self._cache_read = True
+
+    async def _save(self) -> None:
+        learner = self._learner
+        if learner.is_own and learner.version != self._saved_version:
+            self._saved_version, imports = learner.version, dict(learner.imports)
+            with contextlib.suppress(TimeoutError):
+                await within(in_thread(lambda: self._cache.save(imports)), _CACHE_TIMEOUT_S)
+
+
+def _why_impossible(host: Host) -> str:
+    arguments = host.program.arguments
+    if "${local_rank}" in arguments[arguments[0] == "-m"]:
+        return "each worker runs another script"
+    pinning = [name for name in _THREAD_PINNING if name in host.environment]
+    if pinning and any(cpus != host.cpu_sets[0] for cpus in host.cpu_sets):
+        return f"{pinning[0]} pins threads as libraries load, and each worker has other CPUs"
+    return ""

@@ -1,0 +1,246 @@
+"""Finds a job, and calls its agents: through one on this host if there is one, else over TCP."""
+
+import asyncio
+import contextlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from elaunch.agent.control import messages as m
+from elaunch.agent.control.address import VERB, local_addresses, peer_uid
+from elaunch.agent.control.records import read_records
+from elaunch.errors import ConfigError
+from elaunch.launcher.translate import DEFAULT_MASTER_ADDR, Flags, embedded_without_endpoint, rendezvous_of
+from elaunch.net.calls import SERVICE, PeerError, Peers
+from elaunch.net.channel import Channel, WrongSecret
+from elaunch.rendezvous import RendezvousParameters
+from elaunch.rendezvous.config import BACKENDS, Plan, make_plan
+from elaunch.rendezvous.coordinators.contract import Unreachable
+from elaunch.rendezvous.protocol.records import Member, Node, peer_endpoint
+
+MAX_CALLS_AT_ONCE = 64
+
+_IDENTIFY_TIMEOUT_S = 5.0
+_NEEDS_TOKEN = "Give the job's secret as ELAUNCH_TOKEN or --token-file, or run elaunchctl on one of its nodes"
+
+
+class NoAnswer(Exception):
+    """The job, or one of its nodes, could not be reached or turned the request down."""
+
+
+class LocalAgent(NamedTuple):
+    address: str
+    identity: m.Identity
+
+
+class Link(ABC):
+    def __init__(self, job_id: str) -> None:
+        self.job_id = job_id
+        self._calls = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
+
+    @abstractmethod
+    async def records(self) -> m.Records: ...
+
+    @abstractmethod
+    async def _call(self, node: Member | Node, request: m.ForNode, reply_type: Any) -> Any: ...
+
+    def is_local(self, node: Member | Node) -> bool:
+        return False
+
+    async def call(self, node: Member | Node, request: m.NodeRequest, reply_type: Any) -> Any:
+        try:
+            async with self._calls:
+                return await self._call(node, m.ForNode(node.id, request), reply_type)
+        except NoAnswer as error:
+            raise NoAnswer(f"node {node.name}: {error}") from None
+
+    async def call_all(
+        self, nodes: Sequence[Member | Node], request: m.NodeRequest, reply_type: Any
+    ) -> list[Any]:
+        """A node's place holds a `NoAnswer` if it gave none."""
+
+        async def call(node: Member | Node) -> Any:
+            try:
+                return await self.call(node, request, reply_type)
+            except NoAnswer as error:
+                return error
+
+        return await asyncio.gather(*map(call, nodes))
+
+
+class _LocalLink(Link):
+    def __init__(self, agents: list[LocalAgent]) -> None:
+        super().__init__(agents[0].identity.job_id)
+        self._addresses = {agent.identity.node.id: agent.address for agent in agents}
+
+    def is_local(self, node: Member | Node) -> bool:
+        return node.id in self._addresses
+
+    async def records(self) -> m.Records:
+        records: m.Records = await self._call_any(m.ReadRecords(), m.Records)
+        return records
+
+    async def _call(self, node: Member | Node, request: m.ForNode, reply_type: Any) -> Any:
+        if not self.is_local(node):
+            return await self._call_any(m.Relay(node.address, node.peer_port, request), reply_type)
+        try:
+            return await _call_local(self._addresses[node.id], request, reply_type)
+        except OSError:
+            raise NoAnswer("its agent has ended or does not answer") from None
+
+    async def _call_any(self, request: object, reply_type: Any) -> Any:
+        for address in self._addresses.values():
+            with contextlib.suppress(OSError):
+                return await _call_local(address, request, reply_type)
+        raise NoAnswer(f"the agent of job {self.job_id} on this host has ended or does not answer")
+
+
+class _RemoteLink(Link):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan.settings.job_id)
+        self._plan = plan
+        self._coordinator = plan.open_coordinator(lambda _: None)
+        self._peers = Peers(plan.secret, lambda _: None)
+
+    async def records(self) -> m.Records:
+        settings = self._plan.settings
+        try:
+            records = await read_records(self._coordinator, settings.keys, m.CALL_TIMEOUT_S)
+        except Unreachable as error:
+            raise NoAnswer(
+                f"cannot reach {settings.coordinator} ({error}). The job may have ended; if not, check the flags."
+            ) from None
+        except ConfigError as error:
+            if isinstance(error.__context__, WrongSecret):
+                raise NoAnswer(f"{settings.coordinator} {self._secret_problem()}.") from None
+            raise
+        if not records.job and not records.nodes:
+            raise NoAnswer(f"{settings.coordinator} knows no job {self.job_id}. Check --rdzv-id.")
+        return records
+
+    async def _call(self, node: Member | Node, request: m.ForNode, reply_type: Any) -> Any:
+        endpoint = peer_endpoint(node)
+        try:
+            return await self._peers.call(endpoint, VERB, request, reply_type, m.CALL_TIMEOUT_S)
+        except WrongSecret:
+            raise NoAnswer(f"it {self._secret_problem()}") from None
+        except OSError as error:
+            raise NoAnswer(f"no answer from {endpoint} ({str(error) or 'timed out'})") from None
+        except PeerError as error:
+            raise NoAnswer(str(error)) from None
+
+    def _secret_problem(self) -> str:
+        if self._plan.secret:
+            return f"has another secret than the one given, or none. {_NEEDS_TOKEN}"
+        return f"asks for a secret. {_NEEDS_TOKEN}"
+
+    async def close(self) -> None:
+        await self._peers.close()
+        await self._coordinator.close()
+
+
+async def _call_local(address: str, request: object, reply_type: Any) -> Any:
+    """Raises `OSError` or `NoAnswer`."""
+    async with asyncio.timeout(m.CALL_TIMEOUT_S + 2):  # a relay says better what went wrong
+        with contextlib.closing(Channel(*await asyncio.open_unix_connection(address))) as channel:
+            if peer_uid(channel.socket) != os.geteuid():
+                raise ConnectionError("another user has taken this name")
+            await channel.shake_hands(SERVICE, None, dialled=True)
+            channel.send((VERB, request))
+            error, body = await channel.receive(tuple[str, msgspec.Raw])
+    if error:
+        raise NoAnswer(error)
+    try:
+        return msgspec.msgpack.decode(body, type=reply_type)
+    except msgspec.DecodeError as malformed:
+        raise NoAnswer(
+            f"its reply is malformed ({malformed}). Use the job's own version of elaunch"
+        ) from None
+
+
+async def local_jobs() -> tuple[list[list[LocalAgent]], list[str]]:
+    """This user's agents on this host by job, and the pids of those that do not answer."""
+    silent = []
+
+    async def identify(address: str) -> LocalAgent | None:
+        try:
+            async with asyncio.timeout(_IDENTIFY_TIMEOUT_S):
+                return LocalAgent(address, await _call_local(address, m.Identify(), m.Identity))
+        except (TimeoutError, NoAnswer):
+            silent.append(address.rpartition("/")[2].partition(".")[0])
+        except OSError:
+            pass  # it has just ended
+        return None
+
+    agents = [agent for agent in await asyncio.gather(*map(identify, local_addresses())) if agent]
+    jobs: dict[object, list[LocalAgent]] = {}
+    runs = {(a.identity.job_id, a.identity.coordinator): a.identity.job.run for a in agents if a.identity.job}
+    for agent in agents:
+        identity = agent.identity
+        # Nodes may spell their coordinator differently, and one that has just come knows no run yet.
+        named = identity.job_id, identity.coordinator
+        jobs.setdefault(identity.job.run if identity.job else runs.get(named, named), []).append(agent)
+    return list(jobs.values()), silent
+
+
+@contextlib.asynccontextmanager
+async def open_link(flags: Flags) -> AsyncIterator[Link]:
+    plan = _plan(flags)
+    jobs, silent = await local_jobs()
+    job_id = plan.settings.job_id if plan else (flags["rdzv_id"] or "").strip()
+    matches = [
+        agents
+        for agents in jobs
+        if job_id in ("", agents[0].identity.job_id)
+        and (not plan or any(agent.identity.coordinator == plan.settings.coordinator for agent in agents))
+    ]
+    # An agent that is frozen may belong to the job that the user means, so no other is taken in its place.
+    if len(matches) == 1 and (job_id or not silent):
+        yield _LocalLink(matches[0])
+    elif plan:
+        link = _RemoteLink(plan)
+        try:
+            yield link
+        finally:
+            await link.close()
+    else:
+        raise _no_single_job(job_id, jobs, matches, silent)
+
+
+def _no_single_job(
+    job_id: str, jobs: list[list[LocalAgent]], matches: list[list[LocalAgent]], silent: list[str]
+) -> Exception:
+    names = ", ".join(sorted(agents[0].identity.job_id for agents in matches or jobs))
+    if len(matches) > 1:
+        choose = "its --rdzv-endpoint too" if job_id else "--rdzv-id"
+        return ConfigError(f"{len(matches)} jobs run on this host ({names}). Choose one with {choose}.")
+    if silent:
+        return NoAnswer(
+            f"the agent with pid {', '.join(silent)} does not answer; it may be stopped."
+            + f" To mean another job ({names}), give --rdzv-id." * bool(names)
+        )
+    return NoAnswer(
+        f"no job {job_id + ' ' if job_id else ''}of this user runs on this host{f', only {names}' * bool(names)}. "
+        "For a job elsewhere, give its --rdzv-backend, --rdzv-endpoint and --rdzv-id."
+    )
+
+
+def _plan(flags: Flags) -> Plan | None:
+    """None unless the flags say where a coordinator is."""
+    backend, endpoint, job_id, conf = rendezvous_of(flags)
+    no_master = (flags["master_addr"], flags["master_port"]) == (DEFAULT_MASTER_ADDR, None)
+    if no_master and embedded_without_endpoint(flags):
+        return None
+    if backend not in BACKENDS:
+        raise ConfigError(
+            f"elaunchctl cannot find a job through the back end {backend}. "
+            "Run it on one of the job's nodes, without --rdzv-backend and --rdzv-endpoint."
+        )
+    # A size of 1 would mean a private coordinator.
+    params = RendezvousParameters(backend, endpoint, job_id, 1, 2)
+    params.config = conf | {"is_host": "false"}
+    params.config.pop("rank", None)
+    return make_plan(params)

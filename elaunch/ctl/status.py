@@ -1,0 +1,114 @@
+"""A job's status, as the document that `status --json` prints."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from elaunch.agent.control import messages as m
+from elaunch.ctl.link import Link, NoAnswer
+from elaunch.rendezvous.protocol.records import Job, Member, Node, RoundEnd
+
+FORMAT_VERSION = 1
+
+Document = dict[str, Any]
+
+
+async def read_status(link: Link) -> Document:
+    records = await link.records()
+    job, live = records.job, {node.id: node for node in records.nodes}
+    members = job.members if job and job.phase in ("running", "ending") else ()
+    replies = await link.call_all(members, m.ListWorkers(), m.Workers)
+    nodes, workers, problems = [], [], [records.problem] * bool(records.problem)
+    restarts_left = job.restarts_left(job.clock_s) if job else None
+    for group_rank, (member, reply) in enumerate(zip(members, replies, strict=True)):
+        node = live.pop(member.id, None)
+        state = _member_state(node, reply)
+        nodes.append(_node(member, node, state) | {"group_rank": group_rank})
+        if isinstance(reply, NoAnswer):
+            problems.append(str(reply))
+        elif job and reply.round == job.round:
+            restarts_left = reply.restarts_left
+            place = {"node": member.name, "node_id": member.id}
+            workers += [msgspec.to_builtins(worker) | place for worker in reply.workers]
+    others = [_node(node, node, _outsider_state(node, bool(members))) for node in live.values()]
+    size = job.size if job else records.nodes[0].size
+    return {
+        "version": FORMAT_VERSION,
+        "time": time.time(),
+        "job_id": link.job_id,
+        "phase": job.phase if job else "forming",
+        "round": job.round if job and job.round >= 0 else None,
+        "world_size": job.world_size if job and members else 0,
+        "min_nodes": size.min_nodes,
+        "max_nodes": size.max_nodes,
+        "restarts": job.ledger.restarts if job else 0,
+        "restarts_left": restarts_left,
+        "max_restarts": job.budget.max_restarts if job else None,
+        "nodes": nodes,
+        "spares": others,
+        "workers": workers,
+        "ending": job.ending.detail if job and job.ending else None,
+        "last_end": _last_end(job),
+        "last_failure": _last_failure(job, await _remembered_failure(link, job, members, replies)),
+        "verdict": msgspec.structs.asdict(job.verdict) if job and job.verdict else None,
+        "problems": problems,
+    }
+
+
+def _node(place: Member | Node, node: Node | None, state: str) -> Document:
+    return {
+        "name": place.name,
+        "id": place.id,
+        "address": place.address,
+        "role": place.role,
+        "workers": place.workers,
+        "state": state,
+        "hosts_coordinator": bool(node and node.hosts_coordinator),
+    }
+
+
+def _member_state(node: Node | None, reply: m.Workers | NoAnswer) -> str:
+    if isinstance(reply, NoAnswer):
+        return "no answer"
+    if node and node.leaving:
+        return "leaving"
+    return "finished" if reply.workers and all(w.exitcode == 0 for w in reply.workers) else "running"
+
+
+def _outsider_state(node: Node, job_runs: bool) -> str:
+    if node.leaving:
+        return "leaving"
+    if not node.healthy:
+        return "unhealthy"
+    return "resting" if node.resting else "spare" if job_runs else "waiting"
+
+
+def _last_end(job: Job | None) -> Document | None:
+    end = job.last_end if job else None
+    return {"round": end.round, "reason": end.reason, "detail": end.detail} if end else None
+
+
+def _last_failure(job: Job | None, remembered: RoundEnd | None) -> Document | None:
+    end = job.last_end if job and job.last_end and job.last_end.failure else remembered
+    if not end or not (failure := end.failure):
+        return None
+    fields = ("rank", "host", "pid", "exitcode", "timestamp", "summary", "detail")
+    return {"round": end.round} | {name: getattr(failure, name) for name in fields}
+
+
+async def _remembered_failure(
+    link: Link, job: Job | None, members: Sequence[Member], replies: list[m.Workers | NoAnswer]
+) -> RoundEnd | None:
+    """The job record tells only of the last round's end, which may have been a resize."""
+    known = {
+        r.failed_round: member for member, r in zip(members, replies, strict=True) if isinstance(r, m.Workers)
+    }
+    if max(known, default=-1) < 0 or (job and job.last_end and job.last_end.failure):
+        return None
+    try:
+        end: RoundEnd | None = await link.call(known[max(known)], m.RecallFailure(), RoundEnd | None)
+    except NoAnswer:
+        return None
+    return end

@@ -1,0 +1,112 @@
+"""`restart`, `stop` and `drain`. Each returns the exit status."""
+
+import asyncio
+import getpass
+import os
+import socket
+import time
+from typing import Literal
+
+from elaunch.agent.control import messages as m
+from elaunch.ctl.link import Link, NoAnswer
+from elaunch.ctl.printing import INCOMPLETE, abridged, note, say
+from elaunch.ctl.rounds import BETWEEN_ROUNDS_S, POLL_S, job_in_round
+from elaunch.errors import ConfigError
+from elaunch.rendezvous.protocol.records import Job, Node
+from elaunch.text import printable
+
+_NODES_TO_TRY = 8
+
+
+async def restart(link: Link) -> int:
+    job = await job_in_round(link)
+    if job.ending or not await _end_round(link, job, "restart"):
+        raise NoAnswer(f"round {job.round} of job {link.job_id} is ending already. See elaunchctl status.")
+    say(f"job {link.job_id} is ending round {job.round} and will start anew; no restart is spent")
+    return 0
+
+
+async def stop(link: Link) -> int:
+    deadline = time.monotonic() + BETWEEN_ROUNDS_S
+    while True:
+        records = await link.records()
+        job = records.job
+        if job and job.verdict:
+            say(f"job {link.job_id} has {job.verdict.outcome} already")
+            return 0
+        if job and job.phase != "forming" and await _end_round(link, job, "stop"):
+            say(f"job {link.job_id} is stopping")
+            return 0
+        if time.monotonic() > deadline:
+            break
+        await asyncio.sleep(POLL_S)
+    if records.problem or (job and job.phase != "forming"):
+        raise NoAnswer(records.problem or f"job {link.job_id} is between rounds. Try again.")
+    # Only a round can end in a verdict. The coordinator's host goes last, so that the others can say goodbye.
+    replies = []
+    for hosts in (False, True):
+        nodes = [node for node in records.nodes if node.hosts_coordinator == hosts]
+        replies += await link.call_all(nodes, m.Drain(_who()), bool)
+    problems = [str(reply) for reply in replies if isinstance(reply, NoAnswer)]
+    if told := len(replies) - len(problems):
+        say(f"job {link.job_id} has no round to stop; {told} waiting node(s) are leaving")
+    for problem in abridged(problems):
+        note(problem)
+    return INCOMPLETE if problems else 0
+
+
+async def drain(link: Link, name: str, force: bool) -> int:
+    records = await link.records()
+    node = _node_named(link.job_id, records.nodes, name)
+    others = [other for other in records.nodes if other is not node and other.healthy and not other.leaving]
+    if node.hosts_coordinator and others and not force:
+        raise ConfigError(
+            f"node {node.name} hosts the job's coordinator, so the others cannot go on until an agent runs there "
+            "again. Give --force to drain it all the same."
+        )
+    await link.call(node, m.Drain(_who()), bool)
+    say(f"node {node.name} is leaving job {link.job_id}")
+    if others and not node.size.fit(len(others)):
+        note(
+            f"the job needs {node.size.smallest} nodes and is left with {len(others)}, so it will wait for more"
+        )
+    return 0
+
+
+def _node_named(job_id: str, nodes: list[Node], name: str) -> Node:
+    wanted = name.strip().lower()
+    found = [node for node in nodes if wanted in (node.id, node.name.lower())] or [
+        node for node in nodes if wanted in (node.address.lower(), node.name.lower().partition(".")[0])
+    ]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        ids = ", ".join(node.id for node in found[:5])
+        raise ConfigError(f"{len(found)} nodes go by {name}. Give the id of one ({ids}); status lists them.")
+    names = printable(", ".join(node.name for node in nodes[:5])) + ", …" * (len(nodes) > 5)
+    raise ConfigError(
+        f"job {job_id} has no node {name}. Give a name or an id from status: {names or 'none'}."
+    )
+
+
+async def _end_round(link: Link, job: Job, reason: Literal["restart", "stop"]) -> bool:
+    """Any one member can ask for it. False when those that answered are past that."""
+    refusals = []
+    members = sorted(job.members, key=lambda member: not link.is_local(member))[:_NODES_TO_TRY]
+    for member in members:
+        try:
+            if await link.call(member, m.EndRound(job.round, reason, _who()), bool):
+                return True
+        except NoAnswer as error:
+            refusals.append(error)
+    if len(refusals) == len(members):
+        raise refusals[0]
+    return False
+
+
+def _who() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = f"uid {os.getuid()}"
+    return f"{user}@{socket.gethostname()}"

@@ -1,0 +1,71 @@
+"""`logs`: a rank's output, followed across rounds and nodes."""
+
+import asyncio
+import sys
+
+from elaunch.agent.control import messages as m
+from elaunch.ctl.link import Link, NoAnswer
+from elaunch.ctl.printing import note
+from elaunch.ctl.rounds import POLL_S, job_in_round, member_of
+from elaunch.rendezvous.protocol.records import Job, Member
+
+
+async def logs(link: Link, rank: int, follow: bool) -> int:
+    job = await job_in_round(link)
+    member = member_of(job, rank)
+    await _copy_output(link, member, m.ReadOutput(job.round, rank), follow)
+    while follow and (later := await _next_round_with(link, rank, job.round)):
+        job, member = later, member_of(later, rank)
+        note(f"round {job.round}: rank {rank} is on {member.name}")
+        await _copy_output(link, member, m.ReadOutput(job.round, rank), follow, first=False)
+    return 0
+
+
+async def _copy_output(
+    link: Link, member: Member, request: m.ReadOutput, follow: bool, first: bool = True
+) -> None:
+    while True:
+        try:
+            output: m.Output = await link.call(member, request, m.Output)
+        except NoAnswer as error:
+            if first:
+                raise
+            if not await _is_running(link, request.round):
+                return
+            note(f"{error}; trying again")
+            await asyncio.sleep(1)
+            continue
+        if output.skipped_bytes and not first:
+            note(f"skipped {output.skipped_bytes} bytes that came too fast; --log-dir keeps all output")
+        for fd, data in output.chunks:
+            stream = sys.stdout.buffer if fd == 1 else sys.stderr.buffer
+            stream.write(data)
+            stream.flush()
+        if output.ended or not follow:
+            return
+        first, request.after_bytes, request.wait = False, output.end_bytes, True
+
+
+async def _is_running(link: Link, round: int) -> bool:
+    try:
+        job = (await link.records()).job
+    except NoAnswer:
+        return False
+    return job is not None and (job.round, job.phase) == (round, "running")
+
+
+async def _next_round_with(link: Link, rank: int, after: int) -> Job | None:
+    """None once the job has ended."""
+    pause_s = POLL_S
+    while True:
+        try:
+            job = (await link.records()).job
+        except NoAnswer as error:
+            note(str(error))
+            return None
+        if job and job.round > after and job.phase in ("running", "ending") and rank < job.world_size:
+            return job
+        if job and job.verdict:
+            return None
+        await asyncio.sleep(pause_s)
+        pause_s = min(1.0, pause_s * 1.5)

@@ -1,0 +1,82 @@
+"""Calls from one agent to another, which work without the coordinator."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from elaunch.endpoints import Endpoint
+from elaunch.net.channel import Channel, Listener
+
+SERVICE = "agent"
+
+_IDLE_S = 60.0
+
+
+class PeerError(Exception):
+    """The other agent turned the call down, and says why."""
+
+
+class Peers:
+    """Serves verbs to whoever holds the job's secret (to anyone, in a job without one), and calls them."""
+
+    def __init__(self, secret: bytes | None, say: Callable[[str], None]) -> None:
+        self.listener = Listener(SERVICE, secret, self.serve, say)
+        self._secret = secret
+        self._verbs: dict[str, tuple[Any, Callable[[Any], Awaitable[object]]]] = {}
+        self._idle: dict[Endpoint, Channel] = {}
+
+    def offer(self, verb: str, request_type: Any, handler: Callable[[Any], Awaitable[object]]) -> None:
+        self._verbs[verb] = (request_type, handler)
+
+    async def call(
+        self, endpoint: Endpoint, verb: str, request: object, reply_type: Any, timeout_s: float
+    ) -> Any:
+        """Raises `OSError` or `PeerError`. A call may be made twice, so verbs are safe to repeat."""
+        async with asyncio.timeout(timeout_s):
+            if channel := self._idle.pop(endpoint, None):
+                try:
+                    return await self._call(channel, endpoint, verb, request, reply_type)
+                except OSError:
+                    pass  # it was closed while idle
+            channel = await Channel.connect(endpoint, SERVICE, self._secret)
+            return await self._call(channel, endpoint, verb, request, reply_type)
+
+    async def serve(self, channel: Channel) -> None:
+        while True:
+            async with asyncio.timeout(_IDLE_S):
+                verb, body = await channel.receive(tuple[str, msgspec.Raw])
+            try:
+                if verb not in self._verbs:
+                    raise PeerError(f"this agent does not offer {verb[:50]!r}")
+                request_type, handler = self._verbs[verb]
+                channel.send(("", await handler(msgspec.msgpack.decode(body, type=request_type))))
+            except (PeerError, msgspec.DecodeError) as error:
+                channel.send((str(error), None))
+
+    def hang_up(self) -> None:
+        while self._idle:
+            self._idle.popitem()[1].close()
+
+    async def close(self) -> None:
+        self.hang_up()
+        await self.listener.close()
+
+    async def _call(
+        self, channel: Channel, endpoint: Endpoint, verb: str, request: object, reply_type: Any
+    ) -> Any:
+        try:
+            channel.send((verb, request))
+            error, body = await channel.receive(tuple[str, msgspec.Raw])
+        except BaseException:
+            channel.close()
+            raise
+        if self._idle.setdefault(endpoint, channel) is not channel:
+            channel.close()
+        if error:
+            raise PeerError(error)
+        try:
+            return msgspec.msgpack.decode(body, type=reply_type)
+        except msgspec.DecodeError as malformed:
+            raise PeerError(f"its reply is malformed: {malformed}") from None

@@ -1,0 +1,108 @@
+"""What a node offers to a round: its address, its ports, and on group rank 0 the workers' store."""
+
+import asyncio
+import os
+import socket
+from typing import TYPE_CHECKING
+
+from elaunch.auth import derive_key
+from elaunch.endpoints import LOOPBACK, is_address, is_loopback, listen
+from elaunch.errors import ConfigError
+from elaunch.net.calls import Peers
+from elaunch.rendezvous.config import Plan
+from elaunch.rendezvous.coordinators.contract import Coordinator
+from elaunch.rendezvous.ports import PortClaim
+from elaunch.rendezvous.protocol.messages import Prepared
+from elaunch.rendezvous.protocol.records import Job
+
+if TYPE_CHECKING:
+    from elaunch.store.server import StoreServer
+
+
+class _RoundPorts:
+    def __init__(self, ports: range, bind_host: str) -> None:
+        self.master, self.store = PortClaim.take(ports), PortClaim.take(ports)
+        self._listener = _listen(bind_host, self.store.port)
+        self._server: StoreServer | None = None
+
+    def serve_store(self, key: bytes | None) -> None:
+        """Most jobs never use the store, so it is loaded when the first client knocks."""
+
+        def start() -> None:
+            from elaunch.store.server import StoreServer
+
+            asyncio.get_running_loop().remove_reader(self._listener)
+            self._server = StoreServer(self._listener, key)
+
+        asyncio.get_running_loop().add_reader(self._listener, start)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+        else:
+            asyncio.get_running_loop().remove_reader(self._listener)
+            self._listener.close()
+        self.master.release()
+        self.store.release()
+
+
+class Site:
+    def __init__(self, plan: Plan, coordinator: Coordinator, peers: Peers) -> None:
+        self.address = ""
+        self._plan, self._coordinator, self._peers = plan, coordinator, peers
+        self._alone = plan.settings.size.max_nodes == 1
+        self._worker_secret = plan.secret or (os.urandom(32) if self._alone else None)
+        self._peer_claim: PortClaim | None = None
+        self._current: _RoundPorts | None = None
+        self._next: _RoundPorts | None = None
+
+    async def prepare(self, healthy: bool = True) -> Prepared:
+        """Call it once the coordinator has been reached."""
+        plan = self._plan
+        if self._peer_claim is None:
+            self.address = plan.local_addr or self._coordinator.local_address or LOOPBACK
+            self._peer_claim = PortClaim.take(plan.ports)
+            await self._peers.listener.start(_listen(self._bind_host(self.address), self._peer_claim.port))
+        ports = self._next = self._next or _RoundPorts(
+            plan.ports, self._bind_host(self.for_workers(self.address))
+        )
+        hosting = self._coordinator.hosted_here
+        return Prepared(
+            self.address, self._peer_claim.port, ports.master.port, ports.store.port, hosting, healthy
+        )
+
+    def for_workers(self, address: str) -> str:
+        """The workers of a single-node job stay on loopback, unless told otherwise."""
+        return LOOPBACK if self._alone and not self._plan.local_addr and not is_loopback(address) else address
+
+    def round_key(self, job: Job) -> bytes | None:
+        return derive_key(self._worker_secret, "round", job.run, job.round) if self._worker_secret else None
+
+    def enter_round(self, job: Job, group_rank: int) -> None:
+        self._peers.hang_up()
+        if self._current:
+            self._current.close()
+        self._current, self._next = self._next, None
+        if self._current and group_rank == 0:
+            self._current.serve_store(self.round_key(job))
+
+    def close(self) -> None:
+        for ports in filter(None, (self._current, self._next)):
+            ports.close()
+        if self._peer_claim:
+            self._peer_claim.release()
+
+    def _bind_host(self, address: str) -> str:
+        if is_loopback(address):
+            return address
+        # A name or a given address may stand for another interface, or for a NAT in front of us.
+        return address if is_address(address) and not self._plan.local_addr else ""
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return listen(host, port)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot listen on port {port} ({error}). Check --local-addr and --ports."
+        ) from None

@@ -1,0 +1,210 @@
+"""Builds a run's history from its files."""
+
+import itertools
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from elaunch.agent.reporting import records
+from elaunch.report.history import History, Lane, Mark, Notice, Round, Span, Use, seconds_by_use
+from elaunch.report.reading import NodeLog, RunFiles, read_run
+from elaunch.report.rounds import Evidence, divide, gather
+
+SILENT_AFTER_S = 6 * records.ALIVE_EVERY_S  # NFS may hide a new file for half of this
+
+
+def read_history(places: Sequence[Path], run: str | None = None) -> History:
+    files = read_run(places, run)
+    rounds = gather(files.logs)
+    history = _outline(files)
+    history.has_heartbeats = any(evidence.times("first_beat_at") for evidence in rounds.values())
+    _account(history, rounds, {log.agent.node_id: log for log in files.logs})
+    _price_restarts(history)
+    if history.state == "failed" and history.rounds and not history.root_cause:
+        history.root_cause = history.rounds[-1].failure
+    history.notices = sorted((n for log in files.logs for n in _notices(log)), key=lambda notice: notice.time)
+    history.lanes = _lanes(history, files.logs, rounds)
+    history.notes = [*_caveats(history, files.logs, rounds), *files.notes]
+    return history
+
+
+def _outline(files: RunFiles) -> History:
+    logs, result = files.logs, files.result
+    history = History(files.job_id, files.run, "unfinished", 0, 0)
+    if result:
+        history.start, history.end, history.root_cause = result.started_at, result.ended_at, result.root_cause
+    if logs:
+        history.start = min(log.at(log.agent.time) for log in logs)
+        history.end = max(log.at(log.last_sign) for log in logs)
+        history.entrypoint = logs[0].agent.entrypoint
+    endings = sorted(((log.at(log.ended.time), log.ended) for log in logs if log.ended), key=lambda e: e[0])
+    last_word: records.AgentEnded | records.Result | None = result
+    if decided := next((ending for ending in endings if ending[1].verdict), None):
+        history.end, last_word = decided
+    elif not (result and result.verdict):
+        if any(map(_is_alive, logs)):
+            history.state, last_word = "running", None
+        elif endings and endings[-1][0] >= history.end:
+            last_word = endings[-1][1]
+        elif logs:
+            history.state, last_word = "killed", None
+    if last_word:
+        history.state = last_word.verdict or "unfinished"
+        history.status, history.why = last_word.status, last_word.why
+    history.end = max(history.start, history.end)
+    return history
+
+
+def _is_alive(log: NodeLog) -> bool:
+    if log.ended:
+        return False
+    then, now = log.agent.process, records.process_mark(log.agent.pid)
+    if then and then.rpartition("/")[0] == now.rpartition("/")[0]:  # it ran on this very machine
+        return then == now
+    return time.time() - log.at(log.last_sign) < SILENT_AFTER_S
+
+
+def _account(history: History, rounds: dict[int, Evidence], logs: dict[str, NodeLog]) -> None:
+    def spend(use: Use, until: float) -> list[Span]:
+        since = history.spans[-1].end if history.spans else history.start
+        until = min(until, history.end)
+        spans = [Span(use, since, until)] if until > since else []
+        history.spans += spans
+        return spans
+
+    previous, followed, best_step = -1, True, None
+    next_starts = [*(evidence.sealed_at for evidence in rounds.values()), history.end][1:]
+    for (number, evidence), next_start in zip(rounds.items(), next_starts, strict=False):
+        spend(Use.WAITING if followed and number == previous + 1 else Use.UNSEEN, evidence.sealed_at)
+        started, failure = evidence.shares[0].started, evidence.failure
+        round = Round(number, started.nodes, started.world_size, started.warm, evidence.sealed_at)
+        round.ending, round.failure, round.end = evidence.ending, failure, min(evidence.over_at, next_start)
+        for use, until in divide(evidence, _failed_at(round, logs), history.has_heartbeats, best_step):
+            round.spans += spend(use, min(until, next_start))
+            if use is Use.STALLED:
+                round.interrupted_at = min(until, round.end)
+        history.rounds.append(round)
+        previous, followed = number, any(share.stopped for share in evidence.shares)
+        reached = [step for step, _ in evidence.steps("last_step")] + (
+            [] if best_step is None else [best_step]
+        )
+        best_step = max(reached, default=None)
+    spend(_last_use(history, list(logs.values()), previous, followed), history.end)
+
+
+def _failed_at(round: Round, logs: dict[str, NodeLog]) -> float | None:
+    """For a hang, when progress ended. A time before the round comes from a clock that we could not correct."""
+    if (failure := round.failure) is None:
+        return None
+    at = logs[failure.node_id].at(failure.time) if failure.node_id in logs else failure.time
+    return at if at >= round.start else None
+
+
+def _last_use(history: History, logs: list[NodeLog], last_round: int, followed: bool) -> Use:
+    """For the time after the last round that the logs cover."""
+    later = any(ending.round > last_round for log in logs for ending in log.of(records.RoundEnded))
+    ending = history.rounds[-1].ending if history.rounds else None
+    finished_elsewhere = history.state == "succeeded" and (ending or not history.rounds)
+    if not logs or later or finished_elsewhere or not followed:
+        return Use.UNSEEN
+    return Use.WAITING if not history.rounds or _goes_on(history) else Use.STOPPING
+
+
+def _goes_on(history: History) -> bool:
+    """Whether a restart was due after the last round. None is when all nodes are signalled, as by scancel."""
+    ending = history.rounds[-1].ending
+    if ending is None or history.state in ("failed", "stopped"):
+        return False
+    return not (history.state == "unfinished" and ending.reason == "leave")
+
+
+def _price_restarts(history: History) -> None:
+    """A restart costs all from the end of one round's progress to the next round's first new progress."""
+    for round, after in itertools.zip_longest(history.rounds, history.rounds[1:]):
+        if after is None and not _goes_on(history):
+            continue
+        spans = [span for span in round.spans if span.use in (Use.STALLED, Use.STOPPING)]
+        until = after.start if after else history.end
+        spans += [s for s in history.spans if s.use is Use.WAITING and round.start < s.end <= until]
+        if after and after.number == round.number + 1:
+            spans += [span for span in after.spans if span.use in (Use.STARTING, Use.REPEATING)]
+        round.cost = {use: time_s for use, time_s in seconds_by_use(spans).items() if time_s}
+
+
+def _notices(log: NodeLog) -> list[Notice]:
+    notices = []
+    for record in log.of(records.Notice):
+        facts = {key: str(value) for key, value in record.metadata.items() if value not in (None, "")}
+        saved = "stacks_file" in facts and f"The stacks of all threads are in {facts['stacks_file']}"
+        detail = "\n\n".join(filter(None, (facts.get("stacks"), saved or "")))
+        summary = facts.get("summary") or ", ".join(
+            f"{k} {text}" for k, text in facts.items() if "\n" not in text
+        )
+        kind = record.name.removeprefix("elaunch.")
+        at, about = log.at(record.time), facts.get("host", "")
+        notices.append(Notice(kind, at, record.round, log.agent.node, about, summary, detail))
+    return notices
+
+
+def _lanes(history: History, logs: Sequence[NodeLog], rounds: dict[int, Evidence]) -> list[Lane]:
+    by_name: dict[str, list[Lane]] = {}
+    by_id: dict[str, Lane] = {}
+    for log in sorted(logs, key=lambda log: log.at(log.agent.time)):
+        name, start = log.agent.node, log.at(log.agent.time)
+        end = max(start, min(history.end, log.at(log.last_sign)))
+        namesakes = by_name.setdefault(name, [])
+        lane = next((lane for lane in namesakes if lane.end <= start), None)
+        if lane is None:
+            namesakes.append(lane := Lane(f"{name} ({len(namesakes) + 1})" if namesakes else name, end))
+        lane.end, by_id[log.agent.node_id] = end, lane
+        lane.spans.append(Span(Use.WAITING, start, end))  # the rounds are drawn over it
+        if log.ended and not log.ended.verdict:
+            lane.marks.append(Mark("left", end, f"left: {log.ended.why}"))
+        elif not log.ended and not _is_alive(log):
+            lane.marks.append(Mark("lost", end, "its log ends here, without a last word"))
+    for notice in history.notices:
+        if notice.kind != "hang":  # that is marked as a failure
+            lane = by_name[notice.about if notice.about in by_name else notice.node][0]
+            lane.marks.append(Mark("notice", notice.time, f"{notice.kind}: {notice.summary}"))
+    for round in history.rounds:
+        for share in rounds[round.number].shares:
+            # A node that is still running has only not written its next sign of life yet.
+            end = round.end if share.stopped is None and _is_alive(share.log) else share.end
+            spans = (
+                Span(span.use, span.start, min(span.end, end)) for span in round.spans if span.start < end
+            )
+            by_id[share.log.agent.node_id].spans += spans
+        if (failure := round.failure) and failure.node_id in by_id:
+            text = f"round {round.number}: rank {failure.rank} {failure.summary}"
+            by_id[failure.node_id].marks.append(Mark("failure", round.interrupted_at, text, round.number))
+    return [lane for name in sorted(by_name, key=_in_natural_order) for lane in by_name[name]]
+
+
+def _in_natural_order(name: str) -> str:
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)
+
+
+def _caveats(history: History, logs: Sequence[NodeLog], rounds: dict[int, Evidence]) -> list[str]:
+    notes = []
+    if not logs:
+        notes.append("There is a result.json but no event log, so the time cannot be accounted for.")
+    if history.rounds and not history.has_heartbeats:
+        notes.append(
+            "No heartbeats were seen, so goodput is an upper bound: it counts the script's own start-up and "
+            "repeated steps as productive. Call elaunch.worker.heartbeat(step) to have them told apart."
+        )
+    partial = [round for round in history.rounds if len(rounds[round.number].shares) < round.nodes]
+    if partial:
+        round = partial[0]
+        notes.append(
+            f"Round {round.number} had {round.nodes} nodes, and there are logs of "
+            f"{len(rounds[round.number].shares)}. Give every node's log folder to see them all."
+        )
+    if skewed := [log for log in logs if log.clock_offset_s]:
+        worst = max(skewed, key=lambda log: abs(log.clock_offset_s))
+        notes.append(
+            f"The nodes' clocks seem to differ, that of {worst.agent.node} by {worst.clock_offset_s:+.1f} s. "
+            "Times are corrected for that."
+        )
+    return notes

@@ -1,0 +1,105 @@
+"""What a report says. Times are seconds since the epoch, with the nodes' clocks brought into line."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from elaunch.agent.reporting.records import Failure, RoundEnded
+
+
+class Use(StrEnum):
+    """What a stretch of the job's time went to."""
+
+    PRODUCTIVE = "productive"
+    STALLED = "stalled"
+    STOPPING = "stopping"
+    WAITING = "waiting"
+    STARTING = "starting"
+    REPEATING = "repeating"
+    UNSEEN = "unseen"
+
+
+class Span(NamedTuple):
+    use: Use
+    start: float
+    end: float
+
+
+def seconds_by_use(spans: Iterable[Span]) -> dict[Use, float]:
+    totals = dict.fromkeys(Use, 0.0)
+    for span in spans:
+        totals[span.use] += span.end - span.start
+    return totals
+
+
+@dataclass
+class Round:
+    number: int
+    nodes: int
+    world_size: int
+    warm: bool
+    start: float
+    end: float = 0.0  # when its workers were gone, or last seen
+    interrupted_at: float = 0.0
+    spans: list[Span] = field(default_factory=list)
+    ending: RoundEnded | None = None
+    failure: Failure | None = None  # the root cause, or one node's own failure if the job never named one
+    cost: dict[Use, float] | None = None  # of the restart after it, if there was one
+
+
+class Mark(NamedTuple):
+    kind: str  # failure, notice, lost or left
+    time: float
+    text: str
+    round: int | None = None
+
+
+@dataclass
+class Lane:
+    """One node. A new agent under an earlier one's name carries its lane on."""
+
+    name: str
+    end: float
+    spans: list[Span] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
+
+
+class Notice(NamedTuple):
+    kind: str
+    time: float
+    round: int | None
+    node: str  # the one that found it
+    about: str  # the one that stands out, if any
+    summary: str
+    detail: str
+
+
+@dataclass
+class History:
+    job_id: str
+    run: str
+    state: str  # a verdict, or running, killed or unfinished
+    start: float
+    end: float
+    status: int | None = None
+    why: str = ""
+    entrypoint: str = ""
+    root_cause: Failure | None = None
+    has_heartbeats: bool = False
+    spans: list[Span] = field(default_factory=list)  # they cover start to end, without gap or overlap
+    rounds: list[Round] = field(default_factory=list)
+    lanes: list[Lane] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def restarts(self) -> list[Round]:
+        return [round for round in self.rounds if round.cost is not None]
+
+    @property
+    def goodput(self) -> float | None:
+        """The productive share of the time that the logs cover."""
+        totals = seconds_by_use(self.spans)
+        seen_s = sum(time_s for use, time_s in totals.items() if use is not Use.UNSEEN)
+        return totals[Use.PRODUCTIVE] / seen_s if seen_s else None

@@ -1,0 +1,185 @@
+"""Finds a run's files in log folders, and reads what is whole in them."""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from elaunch.agent.reporting import records
+from elaunch.agent.reporting.records import AgentEnded, AgentStarted, Record, Result
+from elaunch.errors import ConfigError
+from elaunch.text import count
+
+MAX_LINE_LENGTH = 2**22
+_MAX_LISTED_RUNS = 5
+_KINDS = Record.__subclasses__()
+_TAGS = {kind.__struct_config__.tag for kind in _KINDS}
+_decode_record = msgspec.json.Decoder(functools.reduce(operator.or_, _KINDS)).decode
+_Kind = TypeVar("_Kind", bound=Record)
+
+
+class _Header(msgspec.Struct):
+    version: int
+    event: str = ""
+
+
+@dataclass
+class NodeLog:
+    """One agent's records."""
+
+    agent: AgentStarted
+    records: list[Record]
+    clock_offset_s: float = 0.0  # how far its clock is ahead of the job's
+
+    def of(self, kind: type[_Kind]) -> list[_Kind]:
+        return [record for record in self.records if isinstance(record, kind)]
+
+    def at(self, time: float) -> float:
+        return time - self.clock_offset_s
+
+    @functools.cached_property
+    def ended(self) -> AgentEnded | None:
+        return next(iter(self.of(AgentEnded)), None)
+
+    @functools.cached_property
+    def last_sign(self) -> float:
+        """On its own clock."""
+        return max(record.time for record in self.records)
+
+
+@dataclass
+class RunFiles:
+    job_id: str
+    run: str
+    logs: list[NodeLog] = field(default_factory=list)
+    result: Result | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Found:
+    job_id: str
+    run: str
+    began_at: float
+    log_paths: list[Path] = field(default_factory=list)
+    result: Result | None = None
+
+    def __str__(self) -> str:
+        return f"{self.job_id}_{self.run}"
+
+
+def read_run(places: Sequence[Path], wanted: str | None) -> RunFiles:
+    notes: list[str] = []
+    try:
+        runs = _find_runs(places, notes)
+        chosen = next((run for run in runs if wanted in (None, run.job_id, run.run, str(run))), None)
+        if chosen is None:
+            raise ConfigError(_nothing_found(places, wanted, runs, notes))
+        logs = sorted((_read_log(path, notes) for path in chosen.log_paths), key=lambda log: len(log.records))
+    except OSError as error:
+        raise ConfigError(f"cannot read {error.filename} ({error.strerror}): check its permissions") from None
+    if wanted is None and len(runs) > 1:
+        notes.append(f"This is the latest of {len(runs)} runs. Choose another with --run: {_list(runs[1:])}.")
+    fullest = {log.agent.node_id: log for log in logs}  # the same log may have been copied twice
+    return RunFiles(chosen.job_id, chosen.run, list(fullest.values()), chosen.result, notes)
+
+
+def _nothing_found(places: Sequence[Path], wanted: str | None, runs: list[_Found], notes: list[str]) -> str:
+    where = ", ".join(str(place.absolute()) for place in places)
+    if runs:
+        return f"there is no run {wanted!r} in {where}. Give --run one of {_list(runs)}."
+    return " ".join(
+        [f"there is no event log in {where}. Give the folder that the job had as --log-dir.", *notes[:1]]
+    )
+
+
+def _list(runs: list[_Found]) -> str:
+    more = len(runs) - _MAX_LISTED_RUNS
+    return ", ".join(map(str, runs[:_MAX_LISTED_RUNS])) + f" and {more} more" * (more > 0)
+
+
+def _find_runs(places: Sequence[Path], notes: list[str]) -> list[_Found]:
+    """The latest first."""
+    runs: dict[tuple[str, str], _Found] = {}
+
+    def run_of(job_id: str, run: str, began_at: float) -> _Found:
+        found = runs.setdefault((job_id, run), _Found(job_id, run, began_at))
+        found.began_at = min(found.began_at, began_at)
+        return found
+
+    for path in sorted({path.resolve() for place in places for path in _files_in(place)}):
+        if path.name == records.RESULT_FILE:
+            if result := _read_result(path):
+                found = run_of(result.job_id, result.run, result.started_at)
+                found.result = found.result if found.result and found.result.verdict else result
+        elif isinstance(first := next(_read_records(path), None), AgentStarted):
+            run_of(first.job_id, first.run, first.time).log_paths.append(path)
+        else:
+            notes.append(f"{path} was left out, because it does not begin as an event log does.")
+    return sorted(runs.values(), key=lambda run: -run.began_at)
+
+
+def _files_in(place: Path) -> Iterator[Path]:
+    """A place is a file, a run's folder, a log folder, or a folder with each node's log folder in it."""
+    place = place.expanduser()
+    if not place.exists():
+        raise ConfigError(f"{place} does not exist. Give the folder that the job had as --log-dir.")
+    if place.name == records.RESULT_FILE or place.name == records.EVENTS_FOLDER:
+        place = place.parent
+    if place.is_file():
+        yield place
+    for depth in range(3):
+        for name in (records.RESULT_FILE, f"{records.EVENTS_FOLDER}/*{records.LOG_SUFFIX}"):
+            yield from filter(Path.is_file, place.glob("*/" * depth + name))
+
+
+def _read_result(path: Path) -> Result | None:
+    """None for another program's file of that name."""
+    with suppress(msgspec.DecodeError, RecursionError, FileNotFoundError):
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            fields = msgspec.json.decode(file.read(MAX_LINE_LENGTH), type=dict)
+        if {"version", "job_id", "run"} <= fields.keys():
+            if (version := msgspec.convert(fields, _Header).version) != records.FORMAT_VERSION:
+                _refuse(path, version)
+            return msgspec.convert(fields, Result)
+    return None
+
+
+def _read_log(path: Path, notes: list[str]) -> NodeLog:
+    lines = list(_read_records(path))
+    whole = list(filter(None, lines))
+    if damaged := len(lines) - len(whole):
+        notes.append(f"{path.name} has {count(damaged, 'cut or damaged line')}, left out here.")
+    with suppress(FileNotFoundError):
+        whole += filter(None, _read_records(path.with_suffix(records.LATEST_SUFFIX)))
+    assert isinstance(whole[0], AgentStarted)
+    return NodeLog(whole[0], whole)
+
+
+def _read_records(path: Path) -> Iterator[Record | None]:
+    """None stands for a damaged line. Kinds of record that a later release has added are passed over."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for line in filter(str.strip, iter(lambda: file.readline(MAX_LINE_LENGTH), "")):
+            try:
+                header = msgspec.json.decode(line, type=_Header)
+                known = header.version == records.FORMAT_VERSION and header.event in _TAGS
+                record = _decode_record(line) if known else None
+            except (msgspec.DecodeError, RecursionError):
+                yield None
+                continue
+            if header.version != records.FORMAT_VERSION:
+                _refuse(path, header.version)
+            if record:
+                yield record
+
+
+def _refuse(path: Path, version: int) -> None:
+    raise ConfigError(
+        f"{path} has format version {version}, and this elaunch reads version {records.FORMAT_VERSION}. "
+        "Upgrade elaunch."
+    )
