@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from elaunch.agent import SignalException
 from elaunch.agent.local import FLUSH_TIMEOUT_S
 from elaunch.agent.output import Console
-from elaunch.errors import ConfigError
+from elaunch.errors import ConfigError, NodeError
 from elaunch.rendezvous import RendezvousError
 
 BAD_USAGE = 2
@@ -23,10 +23,10 @@ def run_command(command: click.Command, name: str) -> NoReturn:
         sys.exit(command.main(prog_name=name, standalone_mode=False))
     except click.UsageError as error:
         message, status = _explain(error, name), BAD_USAGE
+    except (NodeError, RendezvousError) as error:
+        message, status = str(error), os.EX_TEMPFAIL
     except ConfigError as error:
         message, status = str(error), BAD_USAGE
-    except RendezvousError as error:
-        message, status = str(error), os.EX_TEMPFAIL
     except SignalException as error:
         message, status = str(error), 128 + error.sigval
     except (click.Abort, KeyboardInterrupt):

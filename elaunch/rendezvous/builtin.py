@@ -9,7 +9,7 @@ import random
 import threading
 from collections.abc import Callable
 
-from elaunch.errors import ConfigError
+from elaunch.errors import ConfigError, NodeError
 from elaunch.net.calls import Peers
 from elaunch.rendezvous.config import Plan, make_plan
 from elaunch.rendezvous.driver import Driver
@@ -30,6 +30,7 @@ from elaunch.rendezvous.round_ports import Site
 
 _PROBLEMS: dict[str | None, type[Exception]] = {
     "config": ConfigError,
+    "node": NodeError,
     "timeout": RendezvousTimeoutError,
     "unreachable": RendezvousConnectionError,
     "expired": RendezvousStateError,

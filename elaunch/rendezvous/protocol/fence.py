@@ -27,6 +27,13 @@ class Fence:
             return self.leased_until
         return max(self.leased_until, min(self._confirmed_until.values()))
 
+    @property
+    def keeper_deadline(self) -> float:
+        """After the agent's own deadline, and still before any other node can go on without this one."""
+        if self._settings.size.max_nodes == 1:
+            return math.inf
+        return self.safe_until - self._settings.fence_margin_s / 2
+
     def promise(self, now: float, duration_s: float) -> None:
         self.promised_until = max(self.promised_until, now + duration_s)
 

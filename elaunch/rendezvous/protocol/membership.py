@@ -18,7 +18,7 @@ class Membership:
         self._settings, self._presence = settings, presence
         self._seal = _seal_of(job)
         self._stop: StopRound | None = None
-        self._fenced = False
+        self._fenced = self._keeper_has_killed = False
         # The lead knows that a member it has just sealed in is busy, so this needs no write.
         presence.note(round=job.round, alarm=None, stop_calls=None, report=None, free=False)
 
@@ -60,6 +60,9 @@ class Membership:
             reason: Reason = "failure" if report.failure else "restart"
             self.raise_alarm(reason, f"node {presence.record.name} stopped its workers")
 
+    def fenced_by_keeper(self) -> None:
+        self._keeper_has_killed = True
+
     def order_stop(self, turn: Turn, order: StopRound = _KILL) -> None:
         if self._stop not in (order, _KILL):
             self._stop = order
@@ -77,6 +80,8 @@ class Membership:
             self._kill_workers(turn, "the job has gone on without this node")
         elif not presence.created:  # the lease ended early, which leaves just the time to ask the others
             fence.leased_until = min(fence.leased_until, turn.now + self._settings.ask_ahead_s)
+        if self._keeper_has_killed:
+            self._kill_workers(turn, "the agent stood still until its lease ran out")
         if self.has_workers and not self._fenced:
             if fence.holds(turn):
                 run.in_touch_at = max(run.in_touch_at, turn.now)

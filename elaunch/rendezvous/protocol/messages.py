@@ -127,7 +127,7 @@ class Finished(Message, frozen=True):
     """This node is done: with the job's verdict, with a problem of its own, or because it left."""
 
     verdict: Verdict | None = None
-    problem: Literal["config", "timeout", "unreachable", "expired"] | None = None
+    problem: Literal["config", "node", "timeout", "unreachable", "expired"] | None = None
     why: str = ""
 
 

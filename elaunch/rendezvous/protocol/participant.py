@@ -2,6 +2,7 @@
 
 import math
 import random
+from typing import Literal
 
 from elaunch.rendezvous.protocol.leader_election import Office
 from elaunch.rendezvous.protocol.membership import Membership
@@ -59,6 +60,11 @@ class Participant:
     def has_workers(self) -> bool:
         return self._membership is not None and self._membership.has_workers
 
+    @property
+    def keeper_deadline(self) -> float:
+        """When the workers must die even if these rules get no further turn. It can change at each turn."""
+        return self._membership.fence.keeper_deadline if self._membership and self.has_workers else math.inf
+
     def take(self, event: Message, now: float) -> None:
         if isinstance(event, Replied):
             self._presence.take(event, now)
@@ -101,9 +107,14 @@ class Participant:
         if self.has_workers:
             self.raise_alarm("leave", f"node {self.record.name} left")
 
-    def fail(self, why: str) -> None:
-        """Leaves because of this node's own settings."""
-        self._result = self._result or Finished(problem="config", why=why)
+    def fail(self, why: str, problem: Literal["config", "node"] = "config") -> None:
+        """Leaves because of this node's own settings, or because the node is broken."""
+        self._result = self._result or Finished(problem=problem, why=why)
+
+    def fenced_by_keeper(self) -> None:
+        """The workers were killed at `keeper_deadline`, while this process stood still."""
+        if self._membership:
+            self._membership.fenced_by_keeper()
 
     def advance(self, turn: Turn) -> None:
         if self._finished:

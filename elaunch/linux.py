@@ -1,0 +1,62 @@
+"""The Linux calls that a Python may have been built without, or a kernel may refuse.
+
+conda's and uv's Pythons are built against a very old C library, so `os` lacks calls that the machine has. Here they
+go straight to the machine's own C library. The keeper and the template load this file by path, under Python 3.8 or
+later, so it imports nothing of elaunch and nothing slow.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+__all__: list[str] = []
+
+_MFD_CLOEXEC = 1
+_SYS_PIDFD_OPEN = 434  # calls from 424 up have one number on every architecture but Alpha and MIPS
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+libc = ctypes.CDLL(None, use_errno=True)
+_prctl, _syscall = libc.prctl, libc.syscall  # looked up now, since that is unsafe after a fork
+_prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+_syscall.argtypes, _syscall.restype = [ctypes.c_long] * 3, ctypes.c_long
+
+
+def memfd_create(name: str) -> int:
+    """A file in memory that has no path, and that `exec` closes."""
+    return _checked(libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC))
+
+
+def pidfd_open(pid: int) -> int:
+    """A descriptor that turns readable when the process ends. Kernels before 5.3 and sandboxes raise `OSError`."""
+    return _checked(_syscall(_SYS_PIDFD_OPEN, pid, 0))
+
+
+def prctl(option: int, second: int = 0, third: int = 0, fourth: int = 0) -> bool:
+    """Whether the kernel agreed."""
+    return bool(_prctl(option, second, third, fourth, 0) == 0)
+
+
+def signal_at_parent_death(signum: int) -> None:
+    """0 cancels it. The parent may have died already, so compare `os.getppid()` afterwards."""
+    prctl(_PR_SET_PDEATHSIG, signum)
+
+
+def become_subreaper() -> None:
+    """Orphans among this process's descendants become its children."""
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def close_from(first_fd: int) -> None:
+    """Without the `close_range` call, `os.closerange` tries each number in turn, which takes 0.2 s for 2**20."""
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd >= first_fd:
+            os.closerange(fd, fd + 1)  # unlike os.close, it passes over the listing's own descriptor
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
