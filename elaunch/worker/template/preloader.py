@@ -11,13 +11,13 @@ import os
 import sys
 
 from . import resources, surroundings
+from .divergence_checks import DivergenceChecks
 from .freshness import Freshness
+from .import_probes import ImportProbes
 from .journal import as_import_machinery, intercept_loads
 from .pacing import Pacing
 from .randomness import GlobalGenerators
-from .spies import Spies
 from .surroundings import FOLDER, PATH, VARIES
-from .tripwires import Tripwires
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ class Preloader:
         self.own_changes: Changes = {}  # made by preloaded modules, so a worker starts with them
         self.own_folders: list[str] = []  # which they added to sys.path
         self.loaded: list[str] = []
-        self.freshness, self.tripwires = Freshness(), Tripwires()
-        self.spies = Spies(self.is_per_worker, self._accuse)
+        self.freshness, self.checks = Freshness(), DivergenceChecks()
+        self.probes = ImportProbes(self.is_per_worker, self._report)
         self._per_worker, self._forced = set(per_worker), forced
         self.freshness.note_search_path()
 
@@ -54,14 +54,14 @@ class Preloader:
         self._spoiled = False
         self._generators, self._pacing = GlobalGenerators(), None if in_a_hurry else Pacing()
         self._generators.newly_seeded()
-        self.spies.plant()
+        self.probes.install()
         stop_intercepting = intercept_loads(self._load)
         for name, changes in imports.items():
             if name not in sys.modules and not self._is_cold(name):
                 tell("importing", name)
                 self._import(name, changes)
         stop_intercepting()
-        self.spies.withdraw()
+        self.probes.remove()
         surroundings.restore(surroundings.changed(self.origin, self.own_changes))
         for folder in [folder for folder in sys.path_importer_cache if not _is_installed(folder + "/")]:
             del sys.path_importer_cache[folder]
@@ -93,7 +93,7 @@ class Preloader:
             self._spoiled = True
         packages = [spec for spec in self._specs if surroundings.is_package(surroundings.place_of(spec))]
         if packages and not self._is_forced(name):
-            self.tripwires.lay(name, surroundings.difference(self.origin, self._before), packages)
+            self.checks.add(name, surroundings.difference(self.origin, self._before), packages)
 
     def _keep_own_changes(self, usual: Snapshot) -> str:
         """Or says why a worker cannot simply start with them."""
@@ -127,14 +127,14 @@ class Preloader:
             module = load(spec)
             self._check_generators()
             if name not in self._cold and (gained := held.gained()):
-                self._accuse(gained, True)
+                self._report(gained, True)
         finally:
             self._stack.pop()
         if name in self._cold:
             sys.modules.pop(name, None)
             raise _StaysCold(name)
         self.loaded.append(name)
-        self.spies.plant()
+        self.probes.install()
         if self._pacing:
             self._pacing.give_way()
         return module
@@ -153,9 +153,9 @@ class Preloader:
 
     def _check_generators(self) -> None:
         if generator := self._generators.newly_seeded():
-            self._accuse(f"seeds {generator}'s global generator", True)
+            self._report(f"seeds {generator}'s global generator", True)
 
-    def _accuse(self, deed: str, certain: bool) -> None:
+    def _report(self, deed: str, certain: bool) -> None:
         if self._stack and (certain or not self._is_forced(self._stack[-1])):
             self._keep_out(self._stack[-1], f"{deed} at import")
             self._keep_importers_out(self._stack[-1])

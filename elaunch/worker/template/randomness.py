@@ -61,7 +61,7 @@ def _follows(earlier: tuple[int, ...], later: tuple[int, ...]) -> bool:
 
 
 def bit_generators_seeded_with(seeds: set[int]) -> list[Any]:
-    """numpy makes them in C, where no spy sees more than the seed."""
+    """numpy makes them in C, where no probe sees more than the seed."""
     kind = _global_of("numpy.random.bit_generator", "BitGenerator")
     found = [thing for thing in gc.get_objects() if kind in type(thing).__mro__]
     return [one for one in found if any(getattr(one._seed_seq, "entropy", None) is seed for seed in seeds)]

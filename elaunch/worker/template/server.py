@@ -10,8 +10,8 @@ import os
 import sys
 
 from . import kernel, resources, wire
+from .after_fork import become_worker
 from .preloader import Preloader
-from .rebirth import become_worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -25,7 +25,7 @@ def become_worker(channel_fd: int, preloader: Preloader) -> list[str]:
     channel = wire.open_channel(channel_fd)
     os.setsid()
     wire.send(channel, ("forked", os.getpid()))
-    randomness.reseed(list(preloader.spies.unseeded.values()), preloader.spies.unseeded_numpy)
+    randomness.reseed(list(preloader.probes.unseeded.values()), preloader.probes.unseeded_numpy)
     _forget_the_template()
     hold_early_dials()
     assignment, fds = wire.receive(channel)
@@ -39,7 +39,7 @@ def become_worker(channel_fd: int, preloader: Preloader) -> list[str]:
     surroundings.restore(surroundings.changed(origin, preloader.own_changes))
     kernel.present_as(assignment["command"], _environment(origin))
     journal = Journal(assignment["folder"], origin)
-    preloader.tripwires.on_import = _Guard(preloader, origin, journal, assignment["command"]).check
+    preloader.checks.on_import = _Guard(preloader, origin, journal, assignment["command"]).check
     return list(assignment["arguments"])
 
 
@@ -89,7 +89,7 @@ class _Guard:
             keys = [key for key in keys if now.get(key) != usual.get(key)]
         if not keys or os.getpid() != self._pid:
             return
-        self._preloader.tripwires.on_import = None
+        self._preloader.checks.on_import = None
         # Once it has met its peers or started processes, starting again would break the round.
         alone = not resources.children() and not any(
             fd > 2 and resources.is_socket(target) for fd, target in resources.descriptors()
