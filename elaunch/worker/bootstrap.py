@@ -99,9 +99,11 @@ def _execute(argv: list[str], namespace: dict[str, Any]) -> None:
 def _borrow(name: str) -> Any:
     """A module of elaunch.worker.template. What it imports is forgotten, so the script's own modules win."""
     known = set(sys.modules)
-    package = sys.modules["_elaunch"] = type(sys)("_elaunch")
-    package.__path__ = [os.path.join(os.path.dirname(_FILE), "template")]
-    module = getattr(__import__("_elaunch." + name), name)
+    here = os.path.dirname(_FILE)
+    for package, folder in (("_elaunch", os.path.dirname(here)), ("_elaunch.worker", here)):
+        sys.modules[package] = type(sys)(package)  # empty, since the real ones need a newer Python
+        sys.modules[package].__path__ = [folder]
+    module = getattr(__import__("_elaunch.worker.template", fromlist=[name]), name)
     for added in set(sys.modules) - known:
         if added.startswith("_elaunch") or not added.startswith("_"):  # C modules may not load twice
             del sys.modules[added]

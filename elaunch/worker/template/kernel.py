@@ -1,22 +1,21 @@
-"""The Linux calls that `os` lacks."""
+"""What the template and its forks ask of the kernel."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 
+from ... import linux
 from .resources import read
 
-_PR_SET_PDEATHSIG = 1
 _PR_SET_MM, _PR_SET_MM_MAP = 35, 14
 _SIGKILL = 9
 _MADV_COLLAPSE = 25
 _HUGE_PAGE_KIB = 2048
 _MIN_FILL = 0.8  # of a mapping, since a huge page fills its gaps with memory
 
-_libc = ctypes.CDLL(None)
-_prctl, _sbrk = _libc.prctl, _libc.sbrk
-_prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+_libc = linux.libc
+_sbrk = _libc.sbrk
 _sbrk.argtypes, _sbrk.restype = [ctypes.c_long], ctypes.c_ulong
 _libc.madvise.argtypes = [ctypes.c_ulong, ctypes.c_size_t, ctypes.c_int]
 _libc.malloc.argtypes, _libc.malloc.restype = [ctypes.c_size_t], ctypes.c_ulong
@@ -37,11 +36,15 @@ class _MemoryMap(ctypes.Structure):
     )
 
 
-def die_with_parent(wanted: bool = True) -> None:
+def die_with_parent() -> None:
     parent = os.getppid()
-    _prctl(_PR_SET_PDEATHSIG, _SIGKILL * wanted, 0, 0, 0)
-    if wanted and os.getppid() != parent:
+    linux.signal_at_parent_death(_SIGKILL)
+    if os.getppid() != parent:
         os._exit(1)
+
+
+def outlive_parent() -> None:
+    linux.signal_at_parent_death(0)
 
 
 def use_huge_pages() -> None:
@@ -77,4 +80,4 @@ def present_as(command: list[str], environment: dict[bytes, bytes]) -> None:
     )
     address, size = ctypes.addressof(layout), ctypes.sizeof(layout)
     layout.brk = _sbrk(0)
-    _prctl(_PR_SET_MM, _PR_SET_MM_MAP, address, size, 0)
+    linux.prctl(_PR_SET_MM, _PR_SET_MM_MAP, address, size)

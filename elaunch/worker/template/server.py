@@ -87,7 +87,7 @@ class _Template:
         for stream in (sys.stdout, sys.stderr):  # or each worker would print what the imports left there
             stream.flush()
         kernel.use_huge_pages()
-        kernel.die_with_parent(False)
+        kernel.outlive_parent()
         self._tell("ready", self._preloader.loaded)
 
     def _tell(self, *message: object) -> None:

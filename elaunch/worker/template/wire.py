@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import marshal
-import os
 import sys
+
+from ... import linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def open_channel(fd: int) -> socket.socket:
 
 
 def send(channel: socket.socket, message: Any, fds: Sequence[int] = ()) -> None:
-    with open(os.memfd_create("message"), "w+b") as body:
+    with open(linux.memfd_create("message"), "w+b") as body:
         body.write(marshal.dumps(message, _MARSHAL_VERSION))
         body.seek(0)
         packed = b"".join(fd.to_bytes(4, sys.byteorder) for fd in (body.fileno(), *fds))
