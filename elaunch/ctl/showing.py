@@ -6,8 +6,8 @@ import json
 import click
 
 from elaunch.agent.control import messages as m
-from elaunch.agent.hangs import stacks
-from elaunch.agent.hangs.views import NodeView
+from elaunch.agent.inspection import stacks
+from elaunch.agent.inspection.views import NodeView
 from elaunch.ctl.link import Link, NoAnswer, local_jobs
 from elaunch.ctl.printing import INCOMPLETE, abridged, note, say
 from elaunch.ctl.rounds import job_in_round, member_of

@@ -10,9 +10,9 @@ from elaunch.agent.control import messages as m
 from elaunch.agent.control.address import VERB
 from elaunch.agent.control.feeds import Feeds
 from elaunch.agent.control.records import read_records
-from elaunch.agent.hangs.capture import condition_of
-from elaunch.agent.hangs.views import NodeView
 from elaunch.agent.hangs.watcher import Watcher
+from elaunch.agent.inspection.capture import condition_of
+from elaunch.agent.inspection.views import NodeView
 from elaunch.agent.rules import Requested, Signalled
 from elaunch.endpoints import Endpoint
 from elaunch.errors import ConfigError

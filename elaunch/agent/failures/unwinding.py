@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 
-from elaunch.agent.hangs.capture import condition_of
+from elaunch.agent.inspection.capture import condition_of
 from elaunch.agent.processes.context import ProcessContext
 from elaunch.worker import folder
 

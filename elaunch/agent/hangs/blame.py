@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from elaunch.agent.hangs import stacks
-from elaunch.agent.hangs.views import RankView
+from elaunch.agent.inspection import stacks
+from elaunch.agent.inspection.views import RankView
 
 
 def odd_ranks(views: Sequence[RankView], section: str | None = None) -> list[RankView]:

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from elaunch.agent.companion import LocalRound
 from elaunch.agent.failures.diagnosis import MAX_SUMMARY_LENGTH, shorten
-from elaunch.agent.hangs import archive, blame, stacks
+from elaunch.agent.hangs import blame, stack_files
 from elaunch.agent.hangs.notices import publish
 from elaunch.agent.hangs.survey import Depth
-from elaunch.agent.hangs.views import RankView
+from elaunch.agent.inspection import stacks
+from elaunch.agent.inspection.views import RankView
 from elaunch.rendezvous.protocol.records import Failure
 from elaunch.rendezvous.protocol.restart_policy import name_nodes, rank_ranges
 from elaunch.text import printable
@@ -160,7 +161,7 @@ class HangCheck:
         def text() -> str:
             return f"{time.strftime('%F %T')} {title}\n\n{blame.show_odd_first(views, odd, all_threads=True)}"
 
-        return await archive.saved_path(archive.save(self._round, kind, text))
+        return await stack_files.saved_path(stack_files.save(self._round, kind, text))
 
     def _record(
         self, name: str, views: list[RankView], odd: list[RankView], summary: str, path: str | None

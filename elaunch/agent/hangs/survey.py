@@ -10,10 +10,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from elaunch.agent.companion import LocalRound
-from elaunch.agent.hangs import stacks
-from elaunch.agent.hangs.capture import capture, condition_of
-from elaunch.agent.hangs.views import NodeView, RankView
 from elaunch.agent.hangs.watcher import VERB
+from elaunch.agent.inspection import stacks
+from elaunch.agent.inspection.capture import capture, condition_of
+from elaunch.agent.inspection.views import NodeView, RankView
 from elaunch.agent.processes.context import WorkerProcess
 from elaunch.net.calls import PeerError
 from elaunch.rendezvous.protocol.records import peer_endpoint

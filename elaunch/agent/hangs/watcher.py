@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from elaunch.agent.companion import Companion, LocalRound
-from elaunch.agent.hangs import archive
-from elaunch.agent.hangs.capture import capture
-from elaunch.agent.hangs.progress import ProgressFile
+from elaunch.agent.hangs import stack_files
+from elaunch.agent.inspection.capture import capture
 from elaunch.agent.processes.context import WorkerProcess
+from elaunch.agent.processes.progress import ProgressFile
 from elaunch.errors import ConfigError
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Report
@@ -88,7 +88,7 @@ class Watcher(Companion):
         survivors = context.running()
         dumps = await capture(context, survivors, SURVIVORS_TIMEOUT_S, wake=True)
         if dumps:
-            self._survivors = round.number, archive.save(round, "survivors", partial(_grouped, dumps))
+            self._survivors = round.number, stack_files.save(round, "survivors", partial(_grouped, dumps))
 
     def round_over(self, round: LocalRound, report: Report) -> None:
         self._stop_watching()
@@ -97,7 +97,7 @@ class Watcher(Companion):
         self._stop_watching()
         if self._survivors:
             (number, saving), job = self._survivors, self.session.job
-            path = await archive.saved_path(saving)
+            path = await stack_files.saved_path(saving)
             if path and job and job.round == number and job.verdict and job.verdict.outcome == "failed":
                 self.session.say(f"the stacks of this node's surviving workers are in {path}")
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 import elaunch
 from elaunch.agent.companion import Companion, LocalRound
-from elaunch.agent.hangs.progress import ProgressFile
 from elaunch.agent.output.files import LogFolder
+from elaunch.agent.processes.progress import ProgressFile
 from elaunch.agent.reporting import records
 from elaunch.agent.reporting.files import RecordFiles
 from elaunch.agent.reporting.records import FORMAT_VERSION, Activity, Record

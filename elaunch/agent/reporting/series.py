@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 import elaunch
 from elaunch.agent.companion import LocalRound
-from elaunch.agent.hangs.progress import read_progress
+from elaunch.agent.processes.progress import read_progress
 from elaunch.agent.session import run_name
 from elaunch.metrics import MetricData, MetricHandler
 from elaunch.metrics.events import Event, EventHandler

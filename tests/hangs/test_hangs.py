@@ -11,7 +11,7 @@ import pytest
 
 from elaunch.agent.control.records import read_records
 from elaunch.agent.hangs.survey import Look
-from elaunch.agent.hangs.views import NodeView
+from elaunch.agent.inspection.views import NodeView
 from elaunch.endpoints import Endpoint
 from elaunch.net.calls import PeerError, Peers
 from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator

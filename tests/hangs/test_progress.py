@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from elaunch.agent.hangs.progress import ProgressFile
+from elaunch.agent.processes.progress import ProgressFile
 from elaunch.worker import folder, section
 
 PRELUDE = "import os, resource, time\nfrom elaunch.worker import heartbeat, section\n"

@@ -1,7 +1,8 @@
 import pytest
 
-from elaunch.agent.hangs import blame, stacks
-from elaunch.agent.hangs.views import Frame, RankView
+from elaunch.agent.hangs import blame
+from elaunch.agent.inspection import stacks
+from elaunch.agent.inspection.views import Frame, RankView
 
 C10D = "/env/lib/python3.11/site-packages/torch/distributed/distributed_c10d.py"
 PLACES = {

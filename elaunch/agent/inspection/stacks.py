@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Hashable, Iterable, Sequence
 
-from elaunch.agent.hangs.views import Frame, RankView
+from elaunch.agent.inspection.views import Frame, RankView
 from elaunch.rendezvous.protocol.restart_policy import rank_ranges
 
 MAX_SOURCE_LENGTH = 120

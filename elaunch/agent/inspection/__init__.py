@@ -1,0 +1,1 @@
+"""Looks at running workers: their progress and their stacks."""
