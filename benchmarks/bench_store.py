@@ -20,7 +20,7 @@ import psutil
 from benchmarks.results import Row
 from elaunch.store import wire
 from elaunch.store.connection import Connection
-from elaunch.store.requests import DONE, Meet, Reply
+from elaunch.store.requests import DONE, CollectiveCall, Reply
 
 SERVER = """
 import socket, sys
@@ -46,8 +46,8 @@ def run_collectives(sock, start, stop):
         requests, expected = [], []
         for number in range(first, first + BATCH):
             collective, is_root, first_values, second_values, result = COLLECTIVES[number % len(COLLECTIVES)]
-            requests.append(Meet(f"key{number}", collective, 0, 2, is_root, False, first_values))
-            requests.append(Meet(f"key{number}", collective, 1, 2, False, True, second_values))
+            requests.append(CollectiveCall(f"key{number}", collective, 0, 2, is_root, False, first_values))
+            requests.append(CollectiveCall(f"key{number}", collective, 1, 2, False, True, second_values))
             expected += [DONE, Reply(result)]
         sock.sendall(b"".join(map(wire.frame, requests)))
         answers = b"".join(map(wire.frame, expected))

@@ -9,10 +9,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from elaunch.collectives.arrays import HostArray
-from elaunch.collectives.courier import Courier
 from elaunch.collectives.errors import DeadlineExceeded, Unavailable
 from elaunch.collectives.health import restart_error
 from elaunch.collectives.records import Chunk, Problem, Record, Refuse, Taken, Want, Withdraw
+from elaunch.collectives.service_thread import ServiceThread
 from elaunch.collectives.transfers import Transfer, Transfers
 from elaunch.transport import Mesh, PeerLost
 
@@ -31,8 +31,8 @@ class _Receipt(Transfer):
 
 
 class Consumer(Transfers):
-    def __init__(self, courier: Courier, mesh: Mesh) -> None:
-        super().__init__(courier)
+    def __init__(self, background: ServiceThread, mesh: Mesh) -> None:
+        super().__init__(background)
         self._mesh = mesh
         self._tickets = itertools.count()
         self._pending: dict[int, _Receipt] = {}  # by ticket
@@ -76,12 +76,12 @@ class Consumer(Transfers):
 
     def _ask(self, ticket: int, receipt: _Receipt) -> None:
         receipt.asked = True
-        self._courier.post(
+        self._background.post(
             receipt.peer, Want(ticket, receipt.key, len(receipt.memory), receipt.array.dtype_name)
         )
 
     def _complete(self, ticket: int, receipt: _Receipt) -> None:
-        self._courier.post(receipt.peer, Taken(ticket))
+        self._background.post(receipt.peer, Taken(ticket))
         try:
             receipt.array.write_back()
         except Exception as error:  # from the device, say; it belongs to this transfer alone
@@ -95,7 +95,7 @@ class Consumer(Transfers):
     def _withdraw(self, ticket: int) -> _Receipt:
         receipt = self._pending.pop(ticket)
         if receipt.asked:
-            self._courier.post(receipt.peer, Withdraw(ticket))
+            self._background.post(receipt.peer, Withdraw(ticket))
         return receipt
 
     def _sweep(self, now: float) -> float:

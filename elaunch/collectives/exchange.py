@@ -12,11 +12,11 @@ from typing import NoReturn
 import numpy as np
 
 from elaunch.collectives.arrays import Flat, as_bytes
-from elaunch.collectives.courier import COLLECTIVES_CHANNEL, Courier
 from elaunch.collectives.errors import Cancelled, GroupError, Mismatch, Unavailable
 from elaunch.collectives.health import restart_error
 from elaunch.collectives.progress import Progress, distances
 from elaunch.collectives.records import Hello, Problem, Trace
+from elaunch.collectives.service_thread import COLLECTIVES_CHANNEL, ServiceThread
 from elaunch.store.base import listed
 from elaunch.transport import Mesh, MeshClosed, Message, PeerLost
 
@@ -32,12 +32,12 @@ _STORE_PATIENCE_S = 0.5
 
 
 class Exchange:
-    def __init__(self, courier: Courier, mesh: Mesh) -> None:
+    def __init__(self, background: ServiceThread, mesh: Mesh) -> None:
         self.rank, self.world_size = mesh.rank, mesh.world_size
         self.distances = distances(self.world_size)
-        self.progress = Progress(courier, mesh, self._send_owed)
+        self.progress = Progress(background, mesh, self._send_owed)
         self.supervised = False
-        self._courier = courier
+        self._background = background
         self._mesh = mesh
         self._turn = threading.Lock()
         self._joined = False
@@ -138,11 +138,11 @@ class Exchange:
             for peer in list(missing):
                 with suppress(TimeoutError):
                     self._mesh.connect(peer, min(_SLICE_S / len(missing), self._deadline - time.monotonic()))
-                    self._courier.post(peer, Hello())
+                    self._background.post(peer, Hello())
                     self._send_owed(peer)
                     missing.remove(peer)
             if missing and time.monotonic() >= self._deadline:
-                who = f"rank{'s' * (len(missing) > 1)} {listed(missing)}"
+                who = f"{'ranks' if len(missing) > 1 else 'rank'} {listed(missing)}"
                 text = f"{who} did not join within {self._timeout_s:g} s"
                 self.progress.stop(Problem("DeadlineExceeded", text, missing[0]))
             if missing and self._halted():
@@ -194,8 +194,8 @@ class Exchange:
                     self._give_up_on(peer)
                 if self._halted():
                     self._fail()
-                # The peer may itself be waiting. The rank at the end of that chain will own up.
-                self._courier.post(peer, Trace(progress.sequence, self._timeout_s, self.world_size))
+                # The peer may itself be waiting. The rank at the end of that chain reports itself as late.
+                self._background.post(peer, Trace(progress.sequence, self._timeout_s, self.world_size))
                 deadline, traced = time.monotonic() + _TRACE_S, True
 
     def _give_up_on(self, peer: int) -> None:

@@ -19,13 +19,13 @@ from elaunch.collectives import algorithms
 from elaunch.collectives.algorithms import UFUNCS, Reduction
 from elaunch.collectives.arrays import Flat, HostArray
 from elaunch.collectives.consumer import Consumer
-from elaunch.collectives.courier import Courier
 from elaunch.collectives.errors import Cancelled
 from elaunch.collectives.exchange import Exchange
 from elaunch.collectives.health import check_health
 from elaunch.collectives.producer import Producer
 from elaunch.collectives.ranks import check_rank, rank_from_env
 from elaunch.collectives.records import Problem
+from elaunch.collectives.service_thread import ServiceThread
 from elaunch.errors import ConfigError
 from elaunch.store import PrefixStore, Store, connect
 from elaunch.store.base import DEFAULT_TIMEOUT, Timeout, to_key, to_seconds
@@ -33,7 +33,7 @@ from elaunch.transport import Mesh, MeshClosed, local_address
 
 Array = TypeVar("Array")  # a numpy array or a torch tensor
 # What the ranks must agree on, the steps to take, and the array that receives the result.
-_Plan = tuple[str, Callable[[], None], HostArray | None]
+_Steps = tuple[str, Callable[[], None], HostArray | None]
 
 _open_groups: set["Group"] = set()
 
@@ -71,10 +71,10 @@ class Group:
             info=json.dumps([str(device) for device in devices]).encode(),
             address=local_address(_host_of(store)),
         )
-        self._courier = courier = Courier(mesh)
-        self._producer, self._consumer = Producer(courier, self.rank), Consumer(courier, mesh)
-        self._exchange = Exchange(courier, mesh)
-        courier.start([self._producer, self._consumer, self._exchange.progress], self.abort)
+        self._background = background = ServiceThread(mesh)
+        self._producer, self._consumer = Producer(background, self.rank), Consumer(background, mesh)
+        self._exchange = Exchange(background, mesh)
+        background.start([self._producer, self._consumer, self._exchange.progress], self.abort)
         _open_groups.add(self)
         if multiprocessing_util := sys.modules.get("multiprocessing.util"):
             # Its forked children skip atexit, and would take their last messages with them.
@@ -98,7 +98,7 @@ class Group:
     def all_reduce(self, array: Array, op: str = "sum", *, timeout: Timeout | None = None) -> Array:
         """Replaces `array` with the sum, mean, min, max or product over all ranks, and returns it."""
 
-        def plan() -> _Plan:
+        def plan() -> _Steps:
             host, name = HostArray(array, writes=True, widen=True), _operation(op)
             flat, exchange, size = host.flat, self._exchange, self.world_size
 
@@ -118,7 +118,7 @@ class Group:
     def broadcast(self, array: Array, root: int = 0, *, timeout: Timeout | None = None) -> Array:
         """Replaces `array` with the root's, and returns it."""
 
-        def plan() -> _Plan:
+        def plan() -> _Steps:
             receives = check_rank(root, self.world_size, "root") != self.rank
             host = HostArray(array, reads=not receives, writes=receives)
             return (
@@ -133,7 +133,7 @@ class Group:
     def all_gather(self, array: Array, out: Array | None = None, *, timeout: Timeout | None = None) -> Array:
         """Every rank's array, stacked in rank order along a new first axis."""
 
-        def plan() -> _Plan:
+        def plan() -> _Steps:
             host = HostArray(array)
             result = host.result((self.world_size, *host.shape), out)
             rows = result.flat.view(host.flat.dtype)
@@ -151,7 +151,7 @@ class Group:
     ) -> Array:
         """This rank's share of the reduction, cut along the first axis as by `np.array_split`."""
 
-        def plan() -> _Plan:
+        def plan() -> _Steps:
             host, name = HostArray(array, widen=True), _operation(op)
             if not host.shape:
                 raise ConfigError(
@@ -228,7 +228,7 @@ class Group:
         self._exchange.progress.leave()
         self._consumer.abort(Problem("Cancelled", text, self.rank), None)
         self._producer.close(Problem("Cancelled", text, self.rank))
-        self._courier.flush()
+        self._background.flush()
         self._mesh.close()
         if self._own_store is not None:
             self._own_store.close()
@@ -242,7 +242,7 @@ class Group:
     def __repr__(self) -> str:
         return f"<Group rank {self.rank} of {self.world_size}>"
 
-    def _collective(self, name: str, plan: Callable[[], _Plan], timeout: Timeout | None) -> Any:
+    def _collective(self, name: str, plan: Callable[[], _Steps], timeout: Timeout | None) -> Any:
         self._refuse_fork()
         try:
             timeout_s = self._seconds(timeout)

@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from elaunch.collectives.arrays import HostArray
-from elaunch.collectives.courier import RETRY_S, Courier
 from elaunch.collectives.errors import DeadlineExceeded, Unavailable
 from elaunch.collectives.records import Chunk, Problem, Record, Refuse, Taken, Want, Withdraw
+from elaunch.collectives.service_thread import RETRY_S, ServiceThread
 from elaunch.collectives.transfers import MAX_PENDING, Transfer, Transfers
 from elaunch.transport import CHUNK_BYTES, PeerLost
 
@@ -21,8 +21,8 @@ T = TypeVar("T")
 class Producer(Transfers):
     """Matches the arrays and the consumers of a key in the order in which they came."""
 
-    def __init__(self, courier: Courier, rank: int) -> None:
-        super().__init__(courier)
+    def __init__(self, background: ServiceThread, rank: int) -> None:
+        super().__init__(background)
         self._rank = rank
         self._closed = False
         self._pending: dict[Transfer, Claim | None] = {}
@@ -40,7 +40,7 @@ class Producer(Transfers):
                 self._unclaimed.setdefault(key, deque()).append(offer)
                 self._match(key)
                 if self._sending:
-                    self._courier.wake()
+                    self._background.wake()
         return offer.future
 
     def close(self, problem: Problem) -> None:
@@ -114,7 +114,7 @@ class Producer(Transfers):
     def _send_chunk(self, claim: Claim) -> bool:
         (peer, ticket), offer = claim, self._claimed[claim]
         chunk = offer.memory[offer.moved_bytes : offer.moved_bytes + CHUNK_BYTES]
-        if not self._courier.try_send(peer, Chunk(ticket), chunk):
+        if not self._background.try_send(peer, Chunk(ticket), chunk):
             return False
         offer.moved_bytes += len(chunk)
         if offer.moved_bytes == len(offer.memory):
@@ -142,7 +142,7 @@ class Producer(Transfers):
 
     def _refuse(self, claim: Claim, problem: Problem) -> None:
         if not self._closed:
-            self._courier.post(claim[0], Refuse(claim[1], problem))
+            self._background.post(claim[0], Refuse(claim[1], problem))
 
     def _forget_want(self, claim: Claim) -> Want:
         want = self._wants.pop(claim)

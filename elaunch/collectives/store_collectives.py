@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from elaunch.collectives.control import ControlCollectives
-from elaunch.collectives.key_meetings import KeyMeetings
+from elaunch.collectives.key_collectives import KeyCollectives
 from elaunch.collectives.ranks import check_rank, rank_from_env
 from elaunch.errors import ConfigError
 from elaunch.store import Store, StoreError, StoreTimeout, connect
 from elaunch.store.base import DEFAULT_TIMEOUT, Timeout, Value, listed, to_bytes, to_key, to_seconds
-from elaunch.store.requests import Collective, Meet, pack_int, unpack_int
+from elaunch.store.requests import Collective, CollectiveCall, pack_int, unpack_int
 from elaunch.store.tablestore import TableStore
 
 
@@ -24,7 +24,7 @@ class StoreCollectives(ControlCollectives):
         self.world_size = int(world_size)
         self._used = _UsedKeys()
         place = store._meeting_place() if isinstance(store, Store) else None
-        self._host: TableStore | KeyMeetings = place[0] if place else KeyMeetings(store)
+        self._host: TableStore | KeyCollectives = place[0] if place else KeyCollectives(store)
         self._prefix = place[1] if place else ""
 
     @classmethod
@@ -34,39 +34,39 @@ class StoreCollectives(ControlCollectives):
         return cls(connect(timeout), rank, world_size)
 
     def barrier(self, key: str, timeout: Timeout | None = None, block: bool = True) -> None:
-        self._meet(key, "barrier", None, None, timeout, waits=bool(block))
+        self._run(key, "barrier", None, None, timeout, waits=bool(block))
 
     def broadcast_send(self, key: str, data: Value, timeout: Timeout | None = None) -> None:
-        self._meet(key, "broadcast", _one_value, data, timeout, is_root=True, waits=False)
+        self._run(key, "broadcast", _one_value, data, timeout, is_root=True, waits=False)
 
     def broadcast_recv(self, key: str, timeout: Timeout | None = None) -> bytes:
-        return self._meet(key, "broadcast", None, None, timeout)[0]
+        return self._run(key, "broadcast", None, None, timeout)[0]
 
     def gather_send(self, key: str, data: Value, timeout: Timeout | None = None) -> None:
-        self._meet(key, "gather", _one_value, data, timeout, waits=False)
+        self._run(key, "gather", _one_value, data, timeout, waits=False)
 
     def gather_recv(self, key: str, data: Value, timeout: Timeout | None = None) -> list[bytes]:
-        return self._meet(key, "gather", _one_value, data, timeout, is_root=True)
+        return self._run(key, "gather", _one_value, data, timeout, is_root=True)
 
     def scatter_send(self, key: str, data: Sequence[Value], timeout: Timeout | None = None) -> bytes:
-        self._meet(key, "scatter", self._shares, data, timeout, is_root=True, waits=False)
+        self._run(key, "scatter", self._shares, data, timeout, is_root=True, waits=False)
         return to_bytes(data[self.rank])
 
     def scatter_recv(self, key: str, timeout: Timeout | None = None) -> bytes:
-        return self._meet(key, "scatter", None, None, timeout)[0]
+        return self._run(key, "scatter", None, None, timeout)[0]
 
     def all_gather(self, key: str, data: Value, timeout: Timeout | None = None) -> list[bytes]:
-        return self._meet(key, "all_gather", _one_value, data, timeout)
+        return self._run(key, "all_gather", _one_value, data, timeout)
 
     def all_sum(self, key: str, data: int, timeout: Timeout | None = None) -> int:
-        return unpack_int(self._meet(key, "all_sum", _one_integer, data, timeout)[0])
+        return unpack_int(self._run(key, "all_sum", _one_integer, data, timeout)[0])
 
     def _shares(self, data: Sequence[Value]) -> list[bytes]:
         if isinstance(data, str | bytes) or len(data) != self.world_size:
             raise ConfigError(f"scatter_send needs a list of {self.world_size} values, one for each rank.")
         return [to_bytes(share) for share in data]
 
-    def _meet(
+    def _run(
         self,
         key: str,
         collective: Collective,
@@ -87,7 +87,7 @@ class StoreCollectives(ControlCollectives):
             raise
         if not self._used.add(key):
             raise _already_used(key)
-        request = Meet(name, collective, self.rank, self.world_size, is_root, waits, values)
+        request = CollectiveCall(name, collective, self.rank, self.world_size, is_root, waits, values)
         reply = self._host._call(request, timeout_s)
         if reply.missing is None:
             return reply.values

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from elaunch.collectives.arrays import HostArray, as_bytes
-from elaunch.collectives.courier import Courier
 from elaunch.collectives.errors import GroupError
 from elaunch.collectives.records import Problem
+from elaunch.collectives.service_thread import ServiceThread
 
 MAX_PENDING = 65536
 _SWEEP_PAUSE_S = 0.01  # so that many deadlines cost a few passes, not one each
@@ -31,8 +31,8 @@ class Transfer:
 
 
 class Transfers(ABC):
-    def __init__(self, courier: Courier) -> None:
-        self._courier = courier
+    def __init__(self, background: ServiceThread) -> None:
+        self._background = background
         self._lock = threading.Lock()
         self._settled: list[tuple[Future[Any], Any]] = []
         self._sweep_at = math.inf
@@ -74,7 +74,7 @@ class Transfers(ABC):
             )
         if due < self._sweep_at:
             self._sweep_at = due
-            self._courier.wake()
+            self._background.wake()
         return True
 
     def _cancel(self, transfer: Transfer) -> None:

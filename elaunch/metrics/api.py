@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, TypeVar, overload
 
+from elaunch.metrics.agent_pipe import to_agent
 from elaunch.metrics.dispatch import deliver, route_metrics, wants_metrics
 from elaunch.metrics.handlers import MetricHandler
 from elaunch.metrics.records import MetricData
-from elaunch.metrics.relay import to_agent
 
 _DEFAULT_GROUP = "torchelastic"
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -46,8 +46,8 @@ def getStream(group: str) -> MetricStream:
 
 def put_metric(metric_name: str, metric_value: float, metric_group: str = _DEFAULT_GROUP) -> None:
     """Publishes one value to this process's handlers and, in a worker, to its agent's. Never waits for either."""
-    if relay := to_agent():
-        relay.send(metric_group, metric_name, metric_value)
+    if pipe := to_agent():
+        pipe.send(metric_group, metric_name, metric_value)
     if wants_metrics(metric_group):
         deliver(MetricData(time.time(), metric_group, metric_name, metric_value))
 

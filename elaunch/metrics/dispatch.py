@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 
+from elaunch.metrics.handler_queue import Handler, HandlerQueue, flush, queue_for
 from elaunch.metrics.handlers import EventHandler, MetricHandler, NullEventHandler, NullMetricHandler
-from elaunch.metrics.outbox import Handler, Outbox, flush, outbox_for
 from elaunch.metrics.records import Event, MetricData
 
 __all__ = ["deliver", "flush", "has_handlers", "has_metric_handlers", "subscribe"]
 
 # Single operations on a dict are atomic, so these need no lock that a fork could leave held.
 # By group, with the default under None. A null handler is stored as None.
-_metric_routes: dict[str | None, Outbox | None] = {}
-_event_route: Outbox | None = None
-_metric_subscribers: dict[object, Outbox] = {}
-_event_subscribers: dict[object, Outbox] = {}
+_metric_routes: dict[str | None, HandlerQueue | None] = {}
+_event_route: HandlerQueue | None = None
+_metric_subscribers: dict[object, HandlerQueue] = {}
+_event_subscribers: dict[object, HandlerQueue] = {}
 
 
 def subscribe(handler: MetricHandler | EventHandler) -> Callable[[], None]:
@@ -23,11 +23,11 @@ def subscribe(handler: MetricHandler | EventHandler) -> Callable[[], None]:
     gets both.
     """
     key = object()
-    if outbox := _outbox_unless_null(handler):
+    if queue := _queue_unless_null(handler):
         if isinstance(handler, EventHandler):
-            _event_subscribers[key] = outbox
+            _event_subscribers[key] = queue
         if isinstance(handler, MetricHandler) or key not in _event_subscribers:
-            _metric_subscribers[key] = outbox
+            _metric_subscribers[key] = queue
 
     def unsubscribe() -> None:
         _metric_subscribers.pop(key, None)
@@ -41,20 +41,20 @@ def deliver(item: MetricData | Event) -> None:
     if isinstance(item, Event):
         deliver_event(item, None)
     else:
-        for outbox in {_metric_route(item.group_name), *_metric_subscribers.copy().values()}:
-            if outbox:
-                outbox.put(item)
+        for queue in {_metric_route(item.group_name), *_metric_subscribers.copy().values()}:
+            if queue:
+                queue.put(item)
 
 
-def deliver_event(event: Event, also_to: Outbox | None) -> None:
+def deliver_event(event: Event, also_to: HandlerQueue | None) -> None:
     if not (also_to or _event_route or _event_subscribers):
         return
-    outboxes = {outbox for outbox in (_event_route, *_event_subscribers.copy().values()) if outbox}
-    if also_to and not any(type(outbox.handler) is type(also_to.handler) for outbox in outboxes):
-        outboxes.add(also_to)
-    for outbox in outboxes:
+    queues = {queue for queue in (_event_route, *_event_subscribers.copy().values()) if queue}
+    if also_to and not any(type(queue.handler) is type(also_to.handler) for queue in queues):
+        queues.add(also_to)
+    for queue in queues:
         # Handlers run later, when the caller or another handler may have changed the metadata.
-        outbox.put(Event(event.name, event.source, event.timestamp, dict(event.metadata)))
+        queue.put(Event(event.name, event.source, event.timestamp, dict(event.metadata)))
 
 
 def has_handlers() -> bool:
@@ -71,17 +71,17 @@ def wants_metrics(group: str) -> bool:
 
 
 def route_metrics(handler: MetricHandler, group: str | None) -> None:
-    _metric_routes[group] = _outbox_unless_null(handler)
+    _metric_routes[group] = _queue_unless_null(handler)
 
 
 def route_events(handler: EventHandler) -> None:
     global _event_route
-    _event_route = _outbox_unless_null(handler)
+    _event_route = _queue_unless_null(handler)
 
 
-def _metric_route(group: str) -> Outbox | None:
+def _metric_route(group: str) -> HandlerQueue | None:
     return _metric_routes.get(group, _metric_routes.get(None))
 
 
-def _outbox_unless_null(handler: Handler) -> Outbox | None:
-    return None if type(handler) in (NullMetricHandler, NullEventHandler) else outbox_for(handler)
+def _queue_unless_null(handler: Handler) -> HandlerQueue | None:
+    return None if type(handler) in (NullMetricHandler, NullEventHandler) else queue_for(handler)

@@ -3,9 +3,9 @@
 from functools import cache
 
 from elaunch.metrics.dispatch import deliver_event, route_events
+from elaunch.metrics.handler_queue import HandlerQueue, queue_for
 from elaunch.metrics.handlers import ConsoleEventHandler, EventHandler, NullEventHandler
 from elaunch.metrics.loading import load_event_handler
-from elaunch.metrics.outbox import Outbox, outbox_for
 from elaunch.metrics.records import Event, EventSource
 
 __all__ = [
@@ -27,14 +27,14 @@ def configure(handler: EventHandler) -> None:
 def prepare(destination: str) -> None:
     """Builds the handler that `record` will use for this name. Raises `ConfigError`."""
     if destination != "null":
-        _named_outbox(destination)
+        _named_queue(destination)
 
 
 def record(event: Event, destination: str = "null") -> None:
     """Publishes an event to the configured handler, and to the one that `destination` names."""
-    deliver_event(event, None if destination == "null" else _named_outbox(destination))
+    deliver_event(event, None if destination == "null" else _named_queue(destination))
 
 
 @cache
-def _named_outbox(name: str) -> Outbox:
-    return outbox_for(load_event_handler(name))
+def _named_queue(name: str) -> HandlerQueue:
+    return queue_for(load_event_handler(name))

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from elaunch.rpc import mail
+from elaunch.rpc import protocol
+from elaunch.rpc.barriers import Barriers
+from elaunch.rpc.batching import BatchSender
 from elaunch.rpc.calls import Calls
 from elaunch.rpc.errors import RpcConfigError, RpcTimeout
-from elaunch.rpc.ledger import Note
-from elaunch.rpc.meetings import Meetings
 from elaunch.rpc.options import UNSET_TIMEOUT, RpcBackendOptions, to_limit
 from elaunch.rpc.pool import Pool, blocking, this_thread
+from elaunch.rpc.refcounts import Note
 from elaunch.rpc.references import References
 from elaunch.rpc.rref import format_id
 from elaunch.rpc.server import Server
@@ -73,20 +74,20 @@ class Agent:
             options=options._link_options(),
         )
         self.ticker = Ticker(self._tick)
-        self.requests = mail.Outbox(self.mesh, mail.REQUESTS, self.ticker.arm, blocking)
+        self.requests = BatchSender(self.mesh, protocol.REQUESTS, self.ticker.arm, blocking)
         # A handler keeps its place while its reply waits, or results would pile up behind a slow caller.
-        self.replies = mail.Outbox(self.mesh, mail.REPLIES, self.ticker.arm, contextlib.nullcontext)
+        self.replies = BatchSender(self.mesh, protocol.REPLIES, self.ticker.arm, contextlib.nullcontext)
         self.calls = Calls(self)
         self.references = References(self)
         self.pool = Pool(
             options.num_worker_threads, options.max_blocked_handlers, Server(self).receive, self.ticker.arm
         )
         names: list[str] = []
-        self.meetings = Meetings(self, names)
+        self.barriers = Barriers(self, names)
         try:
             names += [self._meet(peer) for peer in range(world_size)]
             self.ticker.start()
-            self.meetings.greet(0, self._init_deadline)
+            self.barriers.greet(0, self._init_deadline)
             self.workers = Directory(names)  # only now, so that every worker sees a clash of names
             self.info = self.workers.infos[rank]
             self.calls.reader.start()
@@ -112,29 +113,29 @@ class Agent:
 
     def start(self) -> None:
         """Call it once handlers can find this agent. No worker sends a call before all have got this far."""
-        self.meetings.greet(1, self._init_deadline)
+        self.barriers.greet(1, self._init_deadline)
 
     def limit_s(self, timeout: float) -> float:
         return self.timeout_s if timeout == UNSET_TIMEOUT else to_limit(timeout)
 
-    def send_request(self, peer: int, letter: mail.Letter, urgent: bool, deadline: float) -> None:
-        """Raises if the letter was not sent. A backend that learns this only later calls `on_unsent`."""
-        self.requests.send(peer, letter, urgent, deadline)
+    def send_request(self, peer: int, packet: protocol.Packet, urgent: bool, deadline: float) -> None:
+        """Raises if the packet was not sent. A backend that learns this only later calls `on_unsent`."""
+        self.requests.send(peer, packet, urgent, deadline)
 
     def send_note(self, peer: int, sequence: int, note: Note, urgent: bool) -> None:
-        self.requests.post(peer, mail.NOTE, sequence, note, urgent)
+        self.requests.post(peer, protocol.NOTE, sequence, note, urgent)
 
     def _tick(self, now: float, quiet: bool) -> float:
         due = min(self.calls.tick(now, quiet), self.references.tick(now))
         if self.pool.tick(now):
             due = now + TICK_S
-        for outbox in (self.requests, self.replies):
-            if outbox.unsent:
-                outbox.flush()
-                due = min(due, now + _FULL_WINDOW_RETRY_S if outbox.unsent else math.inf)
+        for sender in (self.requests, self.replies):
+            if sender.unsent:
+                sender.flush()
+                due = min(due, now + _FULL_WINDOW_RETRY_S if sender.unsent else math.inf)
         if self.gil is not None:
             self.gil.sample()
-        self.meetings.poke()
+        self.barriers.recheck()
         return due
 
     def is_idle(self) -> bool:
@@ -172,7 +173,7 @@ class Agent:
             if strict:
                 gc.collect()  # garbage in cycles is no leak
             if graceful:
-                self.meetings.wait_until_all_idle(limit_s)
+                self.barriers.wait_until_all_idle(limit_s)
             # After the wait, each leak is reported by the worker that holds it.
             leaked = self.references.held(with_owned=not graceful) if strict else []
         finally:
@@ -195,4 +196,4 @@ class Agent:
         self.pool.close()
         self.calls.close()
         self.references.close()
-        self.meetings.poke()
+        self.barriers.recheck()

@@ -16,7 +16,7 @@ from elaunch.rpc.faulty import FaultyRpcBackendOptions
 from elaunch.rpc.futures import Future
 from elaunch.rpc.options import UNSET_TIMEOUT, RpcBackendOptions, to_limit
 from elaunch.rpc.rref import RRef
-from elaunch.rpc.startup import Plan
+from elaunch.rpc.startup import StartupConfig
 from elaunch.rpc.workers import Destination, WorkerInfo, check_name
 
 _starting = threading.Lock()
@@ -48,17 +48,21 @@ def init_rpc(
         if current.agent is not None:
             raise RuntimeError("RPC is already initialized. Call shutdown() before init_rpc() again.")
         try:
-            _start(backend, name, Plan(options.init_method, rank, world_size), options)
+            _start(backend, name, StartupConfig(options.init_method, rank, world_size), options)
         except RpcConfigError:
             raise
         except ConfigError as error:
             raise RpcConfigError(*error.args) from None
 
 
-def _start(backend: Backend, name: str, plan: Plan, options: RpcBackendOptions) -> None:
-    with plan.open_store(to_limit(options.init_timeout) or NO_LIMIT_S) as store:
+def _start(backend: Backend, name: str, config: StartupConfig, options: RpcBackendOptions) -> None:
+    with config.open_store(to_limit(options.init_timeout) or NO_LIMIT_S) as store:
         agent = backend.init_backend(
-            store=store, name=name, rank=plan.rank, world_size=plan.world_size, rpc_backend_options=options
+            store=store,
+            name=name,
+            rank=config.rank,
+            world_size=config.world_size,
+            rpc_backend_options=options,
         )
     if not isinstance(agent, Agent):
         raise TypeError(
@@ -91,7 +95,7 @@ def wait_all_workers(timeout: float = 0) -> None:
     agent = current.get()
     agent.calls.reader.check_not_reading()
     agent.check_not_in_handler()
-    agent.meetings.wait_until_all_idle(to_limit(timeout))
+    agent.barriers.wait_until_all_idle(to_limit(timeout))
 
 
 def rpc_sync(

@@ -65,4 +65,4 @@ class Call(Future[Any]):
     def _add_callback(self, callback: Callable[[Any], Any], child: Future[Any] | None) -> None:
         Future._add_callback(self, callback, child)
         if not self._done:
-            self._reader.summon()
+            self._reader.wake()

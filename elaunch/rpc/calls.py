@@ -8,7 +8,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from elaunch.rpc import current, mail, pickling, profiler
+from elaunch.rpc import current, pickling, profiler, protocol
+from elaunch.rpc.batching import Reassembler
 from elaunch.rpc.call import Call
 from elaunch.rpc.errors import Failure, WorkerLost, timed_out
 from elaunch.rpc.futures import run_callbacks
@@ -38,7 +39,7 @@ class Calls:
         self._next_deadline = math.inf
         self._room = threading.Condition()
         self._crowded = False
-        self._sorter = mail.Sorter()
+        self._reassembler = Reassembler()
         self.reader = ReplyReader(agent, self._pending, self._on_message, self._on_interruption)
 
     def rpc_sync(self, to: Destination, func: Any, args: Args, kwargs: Kwargs, timeout: float) -> Any:
@@ -63,7 +64,7 @@ class Calls:
         return rref
 
     def fetch(self, rref: RRef[Any], limit_s: float, started: float, wants_value: bool) -> Call:
-        call = Call(self.reader, mail.FETCH, rref, limit_s, started)
+        call = Call(self.reader, protocol.FETCH, rref, limit_s, started)
 
         def send() -> None:
             self._send(rref._owner, call, b"", (), (), (rref._id, wants_value), urgent=True)
@@ -90,7 +91,7 @@ class Calls:
             raise TypeError(f"func must be callable, and {func!r} is not")
         if args is not None and not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write (x,).")
-        kind = mail.CALL if creates is None else mail.CREATE
+        kind = protocol.CALL if creates is None else protocol.CREATE
         call = Call(self.reader, kind, func, agent.limit_s(timeout), time.monotonic())
         body, buffers, rrefs = pickling.dump_call(
             call._pickler, func, args, kwargs, options.max_message_bytes
@@ -122,7 +123,7 @@ class Calls:
         agent = self._agent
         self.last_id = number = next(self._ids)
         forks = agent.references.lend(rrefs, peer) if rrefs and peer not in self._refusals else ()
-        letter = (call.kind, number, body, forks, detail, buffers)
+        packet = (call.kind, number, body, forks, detail, buffers)
         try:
             self._pending[peer][number] = call
             if call.deadline < self._next_deadline:
@@ -131,17 +132,17 @@ class Calls:
             if peer in self._refusals:
                 self._finish(peer, number, self._refusals[peer])
             else:
-                agent.send_request(peer, letter, urgent, call.deadline)
+                agent.send_request(peer, packet, urgent, call.deadline)
         except Exception as error:
-            self.on_unsent(peer, letter, error)
-        except BaseException:  # interrupted, so the letter may have gone: its forks must stay counted
+            self.on_unsent(peer, packet, error)
+        except BaseException:  # interrupted, so the packet may have gone: its forks must stay counted
             self._finish(peer, number, _INTERRUPTED)
             raise
 
-    def on_unsent(self, peer: int, letter: mail.Letter, error: Exception) -> None:
-        kind, number, _, forks, detail, _ = letter
+    def on_unsent(self, peer: int, packet: protocol.Packet, error: Exception) -> None:
+        kind, number, _, forks, detail, _ = packet
         self._agent.references.recall(forks)
-        if kind == mail.CREATE:
+        if kind == protocol.CREATE:
             self._agent.references.abandon(peer, (self._agent.rank, detail))
         if (call := self._pending[peer].get(number)) is None:
             return
@@ -159,7 +160,7 @@ class Calls:
         if len(self._pending[peer]) < limit:
             return
         self._agent.requests.flush()
-        self.reader.summon()
+        self.reader.wake()
         with blocking(), self._room:
             while (left_s := deadline - time.monotonic()) > 0:
                 self._crowded = True
@@ -169,37 +170,37 @@ class Calls:
 
     def _on_message(self, message: Message | PeerLost) -> None:
         if isinstance(message, PeerLost):
-            self._sorter.forget(message.rank)
+            self._reassembler.forget(message.rank)
             self._refuse(message.rank, Failure.local(self._loss_error(message)))
-            self._agent.references.on_silence(message.rank)
+            self._agent.references.on_channel_lost(message.rank)
         else:
-            self._deliver(message.peer, self._sorter.letters(message))
+            self._deliver(message.peer, self._reassembler.packets(message))
             self._announce_room()
 
     def _on_interruption(self) -> None:
         """Nobody knows which replies the reader had in hand, and no call may wait for one that is lost."""
-        self._agent.meetings.on_replies_lost()
+        self._agent.barriers.on_replies_lost()
         for peer in range(len(self._pending)):
-            self._sorter.forget(peer)
+            self._reassembler.forget(peer)
             self._fail_pending(peer, _INTERRUPTED)
 
-    def _deliver(self, peer: int, letters: Sequence[mail.Letter]) -> None:
+    def _deliver(self, peer: int, packets: Sequence[protocol.Packet]) -> None:
         agent, pending = self._agent, self._pending[peer]
-        for kind, number, body, forks, result, buffers in letters:
-            if kind == mail.ABORT:
-                self._sorter.abort(peer, number)
+        for kind, number, body, forks, result, buffers in packets:
+            if kind == protocol.ABORT:
+                self._reassembler.abort(peer, number)
                 continue
             rrefs = agent.references.borrow(forks) if forks else ()  # counted even if nobody waits any more
             if (call := pending.get(number)) is not None:
                 call.answered = self.reader.delivered = True
-                if kind == mail.FAILURE:
+                if kind == protocol.FAILURE:
                     result = pickle.loads(body)
                 elif body != b"":
                     call._reply = (body, buffers, rrefs)
                 self._complete(call, result)
                 pending.pop(number, None)  # last, or shutdown could miss the call and its callbacks
             if forks:
-                agent.meetings.on_replied_rrefs_read(peer)
+                agent.barriers.on_replied_rrefs_read(peer)
 
     def _complete(self, call: Call, outcome: object) -> None:
         if (span := call.span) is not None:
@@ -235,7 +236,7 @@ class Calls:
         return WorkerLost(f"Worker {name} (rank {loss.rank}) is gone: {loss.reason}.")
 
     def _timeout_error(self, peer: int, call: Call) -> Exception:
-        what = "to_here()" if call.kind == mail.FETCH else profiler.name_of(call.subject)
+        what = "to_here()" if call.kind == protocol.FETCH else profiler.name_of(call.subject)
         return timed_out(f"{what} on {self._agent.workers.infos[peer].name}", call.limit_s)
 
     def tick(self, now: float, quiet: bool) -> float:

@@ -12,26 +12,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from elaunch.rpc import ledger, mail
+from elaunch.rpc import protocol, refcounts
 from elaunch.rpc.agent import Agent
 from elaunch.rpc.errors import RpcConfigError
-from elaunch.rpc.ledger import Note
 from elaunch.rpc.options import RpcBackendOptions, to_limit
+from elaunch.rpc.refcounts import Note
 
 if TYPE_CHECKING:
     from elaunch.store import Store
 
 # The names are torch's.
 _REQUESTS = {
-    mail.CALL: "PYTHON_CALL",
-    mail.CREATE: "PYTHON_REMOTE_CALL",
-    mail.FETCH: "PYTHON_RREF_FETCH_CALL",
+    protocol.CALL: "PYTHON_CALL",
+    protocol.CREATE: "PYTHON_REMOTE_CALL",
+    protocol.FETCH: "PYTHON_RREF_FETCH_CALL",
 }
 _NOTES = {
-    ledger.REGISTER: "RREF_FORK_REQUEST",
-    ledger.CONFIRM: "RREF_USER_ACCEPT",
-    ledger.RELEASE: "RREF_CHILD_ACCEPT",
-    ledger.DELETE: "RREF_USER_DELETE",
+    refcounts.REGISTER: "RREF_FORK_REQUEST",
+    refcounts.CONFIRM: "RREF_USER_ACCEPT",
+    refcounts.RELEASE: "RREF_CHILD_ACCEPT",
+    refcounts.DELETE: "RREF_USER_DELETE",
 }
 
 
@@ -81,22 +81,22 @@ class FaultyAgent(Agent):
         self._order = itertools.count()
         super().__init__(store, name, rank, world_size, rpc_backend_options)
 
-    def send_request(self, peer: int, letter: mail.Letter, urgent: bool, deadline: float) -> None:
-        name = _REQUESTS[letter[0]]
+    def send_request(self, peer: int, packet: protocol.Packet, urgent: bool, deadline: float) -> None:
+        name = _REQUESTS[packet[0]]
         if self._fails(name, peer):
             raise RuntimeError(
                 f"Send attempt failed intentionally: {name} to {self.workers.infos[peer].name}."
             )
         if name not in self._faults.messages_to_delay:
-            super().send_request(peer, letter, urgent, deadline)
+            super().send_request(peer, packet, urgent, deadline)
             return
-        copied = (*letter[:5], [np.array(buffer).data for buffer in letter[5]])
+        copied = (*packet[:5], [np.array(buffer).data for buffer in packet[5]])
 
         def send() -> None:
             try:
                 self.requests.send(peer, copied, urgent=True)
             except Exception as error:
-                self.calls.on_unsent(peer, letter, error)
+                self.calls.on_unsent(peer, packet, error)
 
         self._delay(name, partial(self.pool.submit, send))
 

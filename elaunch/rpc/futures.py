@@ -97,15 +97,15 @@ class Future(Generic[T]):
             return self._sleep(limit_s)
 
     def _sleep(self, limit_s: float) -> bool:
-        bell = threading.Lock()
-        bell.acquire()
+        wakeup = threading.Lock()
+        wakeup.acquire()
         with self._lock:
             if self._done:
                 return True
-            self._sleepers += (bell,)
-        if not bell.acquire(timeout=limit_s or -1):
+            self._sleepers += (wakeup,)
+        if not wakeup.acquire(timeout=limit_s or -1):
             with self._lock:
-                self._sleepers = tuple(other for other in self._sleepers if other is not bell)
+                self._sleepers = tuple(other for other in self._sleepers if other is not wakeup)
         return self._done
 
     def _add_callback(self, callback: Callable[[Any], Any], child: "Future[Any] | None") -> None:
@@ -129,8 +129,8 @@ class Future(Generic[T]):
                 self._error, self._traceback = error, error.__traceback__
             self._done = True
             callbacks, self._callbacks = self._callbacks, ()
-        for bell in self._sleepers:
-            bell.release()
+        for wakeup in self._sleepers:
+            wakeup.release()
         return callbacks
 
     def _complete(self, value: Any, error: BaseException | None) -> None:

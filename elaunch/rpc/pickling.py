@@ -136,7 +136,7 @@ def _opcodes_of_function(func: FunctionType) -> bytes:
 
 
 def needs_no_pickle(value: Any) -> bool:
-    """Whether a letter can carry this result as it is."""
+    """Whether a packet can carry this result as it is."""
     if type(active) is not Pickler:
         return value is None
     return type(value) in _NATIVE or (type(value) is int and value.bit_length() < 64)

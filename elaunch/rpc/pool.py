@@ -17,7 +17,7 @@ log = logging.getLogger("elaunch.rpc")
 # Past either limit nobody receives, so the callers' windows fill and they wait.
 MAX_QUEUED_TASKS = 8192
 MAX_QUEUED_BYTES = 64 << 20
-_BRISK_TASKS_PER_S = 10_000  # tasks this short gain nothing from more threads
+_SHORT_TASKS_PER_S = 10_000  # tasks this short gain nothing from more threads
 
 Task = tuple[Callable[..., None], tuple[Any, ...], int]  # function, arguments, bytes held
 
@@ -60,13 +60,13 @@ class Pool:
             if not self._closed:
                 self.queue.append((function, args, size_bytes))
                 self._queued_bytes += size_bytes
-                self._staff(most=1)
+                self._wake_threads(most=1)
                 self._arm()
                 return
         function(*args)  # callbacks of the calls that shutdown has failed
 
     def submit_lazily(self, function: Callable[[], None]) -> None:
-        """For what is not worth waking a thread: it runs with the next tasks, or after a tick."""
+        """Queues a task without waking a thread. It runs with the next tasks, or after a tick."""
         with self._lock:
             if not self._closed:
                 self.queue.append((function, (), 0))
@@ -81,10 +81,10 @@ class Pool:
         (then, started_then), self._last_tick = self._last_tick, (now, self.started)
         if self._receiving and not self.queue:
             return False
-        if self.started - started_then > (now - then) * _BRISK_TASKS_PER_S:
+        if self.started - started_then > (now - then) * _SHORT_TASKS_PER_S:
             return True
         with self._lock:
-            self._staff()
+            self._wake_threads()
         return False
 
     def check_room_to_block(self) -> None:
@@ -102,7 +102,7 @@ class Pool:
             self.num_blocked += 1
         try:
             with self._lock:
-                self._staff()
+                self._wake_threads()
             yield
         finally:
             # It goes on even if the pool is full: it may hold a lock that the others wait for.
@@ -111,7 +111,7 @@ class Pool:
                 self.num_blocked -= 1
 
     def close(self) -> None:
-        """Drops the tasks that have not started. Running ones end in their own time."""
+        """Drops the tasks that have not started. Running ones are not waited for."""
         with self._lock:
             self._closed = True
             dropped, self.queue = self.queue, deque()
@@ -126,7 +126,7 @@ class Pool:
             and self._queued_bytes < MAX_QUEUED_BYTES
         )
 
-    def _staff(self, most: int | None = None) -> None:
+    def _wake_threads(self, most: int | None = None) -> None:
         wanted = max(min(len(self.queue), self.size - self.running), 0) + self._may_receive() - self._waking
         for _ in range(0 if self._closed else min(wanted, most or wanted)):
             if self._parked:
@@ -137,8 +137,8 @@ class Pool:
 
     def _work(self) -> None:
         this_thread.pool = self
-        lock, bell = self._lock, threading.Lock()
-        bell.acquire()
+        lock, wakeup = self._lock, threading.Lock()
+        wakeup.acquire()
         lock.acquire()
         self._waking -= 1
         while not self._closed:
@@ -169,9 +169,9 @@ class Pool:
                 del tasks
                 self._arm()
             elif len(self._parked) < self.size:
-                self._parked.append(bell)
+                self._parked.append(wakeup)
                 lock.release()
-                bell.acquire()
+                wakeup.acquire()
                 lock.acquire()
                 self._waking -= 1
             else:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from elaunch.rpc import mail
+from elaunch.rpc import protocol
 from elaunch.rpc.call import Call
 from elaunch.rpc.pool import blocking
 from elaunch.transport import MeshClosed, Message, PeerLost
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("elaunch.rpc")
 
-_NEGLECT_S = 0.05
+_MAX_UNREAD_S = 0.05
 # Later a wake-up hardly counts, and a thread that only sleeps can be interrupted without harm.
 _OWN_READING_S = 0.002
 
@@ -45,7 +45,7 @@ class ReplyReader:
         self._turn: dict[None, int] = {}
         self._read_at = 0.0
         self._sleepers: set[int] = set()
-        self._summons: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread = threading.Thread(
             target=self._read_in_background, name="elaunch-rpc-replies", daemon=True
         )
@@ -67,7 +67,7 @@ class ReplyReader:
                 if not limit_s and self._turn.setdefault(None, me) == me:
                     until = time.monotonic() + _OWN_READING_S
                     while not call._done and (left_s := until - time.monotonic()) > 0:
-                        if (message := agent.mesh.receive(mail.REPLIES, left_s)) is not None:
+                        if (message := agent.mesh.receive(protocol.REPLIES, left_s)) is not None:
                             self._handle(message)
                     self._stop_reading()
             except BaseException as error:
@@ -82,7 +82,7 @@ class ReplyReader:
                 return True
             try:
                 self._sleepers.add(me)
-                self.summon()
+                self.wake()
                 return call._sleep(limit_s)
             finally:
                 self._sleepers.discard(me)
@@ -94,36 +94,36 @@ class ReplyReader:
                 "Let the handler set a flag or raise, and use RPC afterwards."
             )
 
-    def summon(self) -> None:
+    def wake(self) -> None:
         """Has the background thread read, unless another does."""
-        if not self._turn and self._summons.empty():
-            self._summons.put(None)
+        if not self._turn and self._wakeups.empty():
+            self._wakeups.put(None)
 
     def tick(self, now: float, quiet: bool) -> None:
-        if quiet or any(self._pending) or now - self._read_at > _NEGLECT_S:
-            self.summon()
+        if quiet or any(self._pending) or now - self._read_at > _MAX_UNREAD_S:
+            self.wake()
 
     def close(self) -> None:
-        self._summons.put(None)
+        self._wakeups.put(None)
 
     def _stop_reading(self) -> None:
         self._read_at = time.monotonic()
         del self._turn[None]
         if self._sleepers and any(self._pending):
-            self.summon()
+            self.wake()
         self._agent.ticker.arm()
 
     def _read_in_background(self) -> None:
         agent, me = self._agent, threading.get_ident()
         while not agent.closed:
-            self._summons.get()
+            self._wakeups.get()
             if self._turn.setdefault(None, me) != me:
                 continue
             try:
                 # Step back after the last reply, so that the next sync call reads its own.
                 self.delivered = False
                 while not self.delivered or any(self._pending):
-                    if (message := agent.mesh.receive(mail.REPLIES)) is not None:
+                    if (message := agent.mesh.receive(protocol.REPLIES)) is not None:
                         self._handle(message)
                         del message  # it keeps its ring mapped
             except MeshClosed:

@@ -8,8 +8,8 @@ from elaunch.rpc import current, pickling
 from elaunch.rpc.errors import Failure, timed_out
 from elaunch.rpc.functions import ASYNC_MARK
 from elaunch.rpc.futures import Future
-from elaunch.rpc.ledger import Id
 from elaunch.rpc.options import UNSET_TIMEOUT
+from elaunch.rpc.refcounts import Id
 from elaunch.rpc.workers import WorkerInfo
 
 if TYPE_CHECKING:

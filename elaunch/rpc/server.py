@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from elaunch.rpc import mail, pickling, profiler
+from elaunch.rpc import pickling, profiler, protocol
+from elaunch.rpc.batching import Reassembler
 from elaunch.rpc.errors import Failure
 from elaunch.rpc.functions import ASYNC_MARK
 from elaunch.rpc.futures import Future, collect_all, run_callbacks
@@ -23,7 +24,7 @@ _NO_KWARGS: dict[str, Any] = {}
 class Server:
     def __init__(self, agent: "Agent") -> None:
         self._agent = agent
-        self._sorter = mail.Sorter()
+        self._reassembler = Reassembler()
 
     def receive(self) -> list[Task] | None:
         """Handles one message of the request channel. What may run the program's code comes back as tasks."""
@@ -31,35 +32,35 @@ class Server:
         if agent.replies.unsent:
             agent.replies.flush()
         try:
-            message = agent.mesh.receive(mail.REQUESTS)
+            message = agent.mesh.receive(protocol.REQUESTS)
         except MeshClosed:
             return None
         tasks: list[Task] = []
         if isinstance(message, PeerLost):
-            self._sorter.forget(message.rank)
-            agent.references.on_silence(message.rank)
-            agent.meetings.on_loss(message)
+            self._reassembler.forget(message.rank)
+            agent.references.on_channel_lost(message.rank)
+            agent.barriers.on_loss(message)
         elif message is not None:
             peer = message.peer
-            for kind, number, body, forks, detail, buffers in self._sorter.letters(message):
-                if kind <= mail.CREATE:
+            for kind, number, body, forks, detail, buffers in self._reassembler.packets(message):
+                if kind <= protocol.CREATE:
                     rrefs = agent.references.borrow(forks) if forks else ()
-                    slot = None if kind == mail.CALL else agent.references.take_call((peer, detail))
+                    slot = None if kind == protocol.CALL else agent.references.take_call((peer, detail))
                     size_bytes = len(body or b"") + (sum(map(len, buffers)) if buffers else 0)
                     task = (self._run, (peer, number, slot, body, buffers, rrefs), size_bytes)
                     if not (rrefs and self._defer_until_confirmed(task, rrefs)):
                         tasks.append(task)
-                elif kind == mail.FETCH:
+                elif kind == protocol.FETCH:
                     slot = agent.references.find(tuple(detail[0]))
                     tasks.append((self._fetch, (peer, number, slot, detail[1]), 0))
-                elif kind == mail.NOTE:
+                elif kind == protocol.NOTE:
                     agent.references.on_note(peer, number, detail)
-                elif kind == mail.NOTE_ACK:
+                elif kind == protocol.NOTE_ACK:
                     agent.references.on_acknowledgement(peer, number)
-                elif kind == mail.ABORT:
-                    self._sorter.abort(peer, number)
+                elif kind == protocol.ABORT:
+                    self._reassembler.abort(peer, number)
                 else:
-                    agent.meetings.on_letter(peer, kind, number, detail)
+                    agent.barriers.on_packet(peer, kind, number, detail)
         return tasks
 
     def _defer_until_confirmed(self, task: Task, rrefs: Sequence[RRef[Any]]) -> bool:
@@ -131,24 +132,26 @@ class Server:
     def _reply(self, peer: int, number: int, result: Any) -> None:
         agent = self._agent
         plain = pickling.needs_no_pickle(result)
-        letter = (mail.RESULT, number, b"", (), result, ()) if plain else self._pickle(peer, number, result)
+        packet = (
+            (protocol.RESULT, number, b"", (), result, ()) if plain else self._pickle(peer, number, result)
+        )
         try:
-            agent.replies.send(peer, letter, not agent.pool.queue)
-        except (PeerLost, MeshClosed):  # the ledger clears a lost peer's forks
+            agent.replies.send(peer, packet, not agent.pool.queue)
+        except (PeerLost, MeshClosed):  # a lost peer's forks are cleared with it
             return
-        if letter[3]:
-            agent.meetings.on_rrefs_replied(peer)
+        if packet[3]:
+            agent.barriers.on_rrefs_replied(peer)
 
-    def _pickle(self, peer: int, number: int, result: Any) -> mail.Letter:
+    def _pickle(self, peer: int, number: int, result: Any) -> protocol.Packet:
         agent = self._agent
         if type(result) is not Failure:
             try:
                 body, buffers, rrefs = pickling.dump(pickling.active, result, agent.options.max_message_bytes)
                 forks = agent.references.lend(rrefs, peer) if rrefs else ()
-                return (mail.RESULT, number, body, forks, None, buffers)
+                return (protocol.RESULT, number, body, forks, None, buffers)
             except BaseException as error:
                 result = Failure.of(error, agent.info)
-        return (mail.FAILURE, number, pickle.dumps(result), (), None, ())
+        return (protocol.FAILURE, number, pickle.dumps(result), (), None, ())
 
 
 def _check_future(func: object, result: object) -> None:

@@ -41,7 +41,7 @@ def _variable(name: str, remedy: str) -> str:
     raise RpcConfigError(f"{name} is not set. {_REMEDY} {remedy}.")
 
 
-class Plan:
+class StartupConfig:
     """Checks everything that can be checked before anything listens or waits."""
 
     def __init__(self, init_method: str, rank: int | None, world_size: int | None) -> None:

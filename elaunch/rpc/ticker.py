@@ -1,4 +1,4 @@
-"""The thread that does what the fast paths leave undone: it ticks while there is traffic, and else sleeps."""
+"""A timer thread for time-outs, batches and retries. It ticks every millisecond under traffic, and else sleeps."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ class Ticker:
         """`tick(now, quiet)` returns when it must run next, should no traffic come first."""
         self._tick = tick
         self._touched = self._asleep = self._stopped = False
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="elaunch-rpc-ticker", daemon=True)
 
     def start(self) -> None:
@@ -30,11 +30,11 @@ class Ticker:
         self._touched = True
         if self._asleep:
             self._asleep = False
-            self._bell.put(None)
+            self._wakeups.put(None)
 
     def stop(self) -> None:
         self._stopped = True
-        self._bell.put(None)
+        self._wakeups.put(None)
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
@@ -53,6 +53,6 @@ class Ticker:
                 self._asleep = True
                 if not self._touched:
                     with contextlib.suppress(queue.Empty):
-                        self._bell.get(timeout=min(max(due - time.monotonic(), 0), _LONGEST_SLEEP_S))
+                        self._wakeups.get(timeout=min(max(due - time.monotonic(), 0), _LONGEST_SLEEP_S))
                 self._asleep = False
             time.sleep(TICK_S)

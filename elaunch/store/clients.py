@@ -1,4 +1,4 @@
-"""A table's view of its clients, and of the memory that they may fill."""
+"""What a table needs of each client, and the limit on the memory that clients may fill."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

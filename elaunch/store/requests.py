@@ -70,7 +70,7 @@ class Join(_Record, tag=11):
     world_size: int
 
 
-class Meet(_Record, tag=12):
+class CollectiveCall(_Record, tag=12):
     """One rank's whole part in a collective."""
 
     key: Key
@@ -86,7 +86,9 @@ class GiveUp(_Record, tag=13):
     """Ends the client's wait, unless it was answered. Clients keep time, so tables need no timers."""
 
 
-Request = Get | Wait | Check | Set | Add | Append | CompareSet | Delete | Count | ListKeys | Join | Meet
+Request = (
+    Get | Wait | Check | Set | Add | Append | CompareSet | Delete | Count | ListKeys | Join | CollectiveCall
+)
 
 
 class Reply(_Record):

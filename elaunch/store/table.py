@@ -13,7 +13,7 @@ from elaunch.store.base import (
     too_large,
 )
 from elaunch.store.clients import ENTRY_BYTES, Budget, Client
-from elaunch.store.meetings import Meetings
+from elaunch.store.collectives import OpenCollectives
 from elaunch.store.requests import DONE, Reply
 
 
@@ -38,7 +38,7 @@ class Table:
             requests.Count: self._count,
             requests.ListKeys: self._list_keys,
             requests.Join: self._join,
-            requests.Meet: Meetings(self._budget).arrive,
+            requests.CollectiveCall: OpenCollectives(self._budget).arrive,
         }
 
     def apply(self, request: requests.Request, client: Client) -> None:

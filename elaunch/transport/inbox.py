@@ -56,7 +56,7 @@ def listen(
     socket.rcvhwm = 0  # the senders' windows bound the queue
     socket.maxmsgsize = wire.CHUNK_BYTES + wire.MAX_HEADER_BYTES  # also binds strangers, during the handshake
     socket.backlog = 4096
-    socket.handshake_ivl = 600_000  # the gate needs the GIL, which the program may hold for long
+    socket.handshake_ivl = 600_000  # the authenticator needs the GIL, which the program may hold for long
     socket.ipv6 = ":" in address
     if unix:
         security.demand(socket, key, incarnation, encrypted=False)
@@ -94,20 +94,20 @@ class Inbox:
         self._poller.add(socket.fileno())
         self._pipes: dict[int, _Source] = {}
         self._turns: deque[_Source] = deque()
-        self._socket_stirred = True  # its descriptor signals changes only, so it must be read until empty
+        self._socket_ready = True  # its descriptor signals changes only, so it must be read until empty
 
         endpoint = f"inproc://inbox-{id(self)}"
         socket.bind(endpoint)
-        self._bell_lock = threading.Lock()
-        self._bell = socket.context.socket(zmq.PUSH)
-        self._bell.connect(endpoint)
-        self._rung = False
+        self._waker_lock = threading.Lock()
+        self._waker = socket.context.socket(zmq.PUSH)
+        self._waker.connect(endpoint)
+        self._woken = False
 
     def wake(self) -> None:
-        with self._bell_lock:
-            if not self._rung and not self._bell.closed:
-                self._rung = True
-                self._bell.send(PREFIX.pack(0, 0, 0, wire.WAKE))
+        with self._waker_lock:
+            if not self._woken and not self._waker.closed:
+                self._woken = True
+                self._waker.send(PREFIX.pack(0, 0, 0, wire.WAKE))
 
     def report(self, loss: PeerLost) -> None:
         self._losses.append(loss)
@@ -132,12 +132,12 @@ class Inbox:
                     elif item[0][wire.KIND_OFFSET] != wire.WAKE:
                         found = self._open_frame(*item)
                     else:
-                        self._rung = False
+                        self._woken = False
                         if self._closed:
                             raise MeshClosed("the links are closed")
                         if self._losses:
                             self._queue_losses()
-                        return None  # the bell may have been for a loss and a `wake` at once
+                        return None  # the wake-up may have been for a loss and a `wake` at once
                     if found is not None:
                         return found
             except BaseException:
@@ -154,7 +154,7 @@ class Inbox:
                 self._backlog.extendleft([source] * (ring.num_unread - queued))
         while self._socket.rcvmore:
             self._socket.recv()
-        self._socket_stirred, self._rung = True, False
+        self._socket_ready, self._woken = True, False
         if self._losses:
             self.wake()
 
@@ -185,15 +185,15 @@ class Inbox:
     def _next(self, deadline: float) -> _Arrival | None:
         """The rings and the socket take turns, so that neither can starve the other."""
         while not self._turns:
-            events = self._poller.wait(0 if self._socket_stirred else deadline)
-            if not events and not self._socket_stirred:
+            events = self._poller.wait(0 if self._socket_ready else deadline)
+            if not events and not self._socket_ready:
                 return None
             for fd, _ in events:
                 if (source := self._pipes.get(fd)) is not None and source.ring is not None:
                     self._turns += [source] * source.ring.take_count()
                 else:
-                    self._socket_stirred = True
-            if self._socket_stirred and (item := self._read_socket()) is not None:
+                    self._socket_ready = True
+            if self._socket_ready and (item := self._read_socket()) is not None:
                 if item[0][wire.KIND_OFFSET] != wire.HELLO:
                     return item
                 self._admit(item[0])
@@ -207,7 +207,7 @@ class Inbox:
             if frame[wire.KIND_OFFSET] in (wire.FRAMED, wire.LENT) and socket.rcvmore:
                 return frame, socket.recv(copy=False).buffer.toreadonly()
             return frame, None
-        self._socket_stirred = False
+        self._socket_ready = False
         return None
 
     def _admit(self, hello: bytes) -> None:
@@ -223,7 +223,7 @@ class Inbox:
             self._poller.add(ring.pipe_fd)
 
     def _queue_losses(self) -> None:
-        """Puts losses behind what has already arrived, which may be the peer's last words."""
+        """Puts losses behind what has already arrived, which may be the peer's last messages."""
         losses = [self._losses.popleft() for _ in range(len(self._losses))]
         deadline = time.monotonic() + _MAX_DRAIN_S
         while time.monotonic() < deadline and (item := self._next(0)) is not None:
@@ -249,10 +249,10 @@ class Inbox:
     def close(self) -> None:
         self._closed = True
         self.wake()
-        with self._lock, self._bell_lock:
+        with self._lock, self._waker_lock:
             for link_id in list(self._sources):
                 self._forget(link_id)
             self._poller.close()
-            self._bell.close(0)
+            self._waker.close(0)
             self._socket.close(0)
             self._backlog.clear()

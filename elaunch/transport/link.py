@@ -29,7 +29,7 @@ _HANDSHAKE_LINGER_S = 5.0
 _send: Callable[..., object] = zmq.backend.Socket.send
 
 
-class Link:
+class OutgoingLink:
     """Thread-safe. It never reconnects, as messages may have been lost: `monitor` tells of a break."""
 
     def __init__(

@@ -16,13 +16,13 @@ import zmq
 from elaunch.errors import ConfigError
 from elaunch.transport.cards import Card, check_reachable, host_identity, local_address
 from elaunch.transport.errors import ForkedError, MeshClosed, PeerLost
+from elaunch.transport.event_loop import EventLoop
 from elaunch.transport.inbox import Inbox, Message, listen
-from elaunch.transport.link import ESTABLISHED, Link
+from elaunch.transport.link import ESTABLISHED, OutgoingLink
 from elaunch.transport.options import LinkOptions
-from elaunch.transport.peers import Peers
+from elaunch.transport.peers import PeerTable
 from elaunch.transport.ring import RingReader
-from elaunch.transport.security import Gate, Socket
-from elaunch.transport.watch import Watch
+from elaunch.transport.security import Authenticator, Socket
 from elaunch.transport.wire import CHUNK_BYTES, MAX_HEADER_BYTES, WINDOW_BYTES, Buffer
 
 if TYPE_CHECKING:
@@ -74,8 +74,8 @@ class Mesh:
         self._key = key or b""
         self._refusal: Callable[[], Exception] | None = None
         self._closing = threading.Lock()
-        self._rings: dict[int, RingReader] = {}  # opened by the gate, until their inbox takes them
-        self._links: dict[tuple[int, int], Link] = {}
+        self._rings: dict[int, RingReader] = {}  # opened by the authenticator, until their inbox takes them
+        self._links: dict[tuple[int, int], OutgoingLink] = {}
         address = address or local_address()
         incarnation = secrets.randbits(63)
         encrypted = options.encrypt and key is not None
@@ -86,7 +86,7 @@ class Mesh:
         self._context: zmq.Context[Socket] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, min(self._context.get(zmq.SOCKET_LIMIT), 1024 + 16 * world_size))
         self._context.linger = 0
-        self._gate = Gate(self._context, self._key, incarnation, self._attach_ring)
+        self._authenticator = Authenticator(self._context, self._key, incarnation, self._attach_ring)
         bind = partial(listen, self._context, self._key, incarnation, encrypted=encrypted, unix=bool(network))
         try:
             sockets, ports = zip(*(bind(channel, address) for channel in range(channels + 1)), strict=True)
@@ -95,18 +95,18 @@ class Mesh:
             raise
         self.card = Card(rank, incarnation, info, address, ports, encrypted, network, processes, os.getpid())
 
-        self._watch = Watch()
-        self._peers = peers = Peers(
-            self._context, self._key, self.card, options.heartbeat_timeout_s, self._watch
+        self._loop = EventLoop()
+        self._peers = peers = PeerTable(
+            self._context, self._key, self.card, options.heartbeat_timeout_s, self._loop
         )
         self._inboxes = peers.inboxes = [
             Inbox(socket, peers.greet, self._take_ring, partial(peers.acknowledge, channel))
             for channel, socket in enumerate(sockets[:-1])
         ]
         self._signals = sockets[-1]
-        self._watch.add_reader(self._gate.socket, self._gate.answer)
-        self._watch.add_reader(self._signals, partial(peers.on_signal, self._signals))
-        self._watch.start()
+        self._loop.add_reader(self._authenticator.socket, self._authenticator.answer)
+        self._loop.add_reader(self._signals, partial(peers.on_signal, self._signals))
+        self._loop.start()
         _open_meshes.add(self)
         try:
             store.set(f"card/{rank}", self.card.sign(self._key))
@@ -156,7 +156,7 @@ class Mesh:
     def probe(self, card: Card, timeout_s: float | None) -> bool:
         """Whether that very incarnation answers now. A dead one fails at once, a frozen one in time."""
         self.check_usable()
-        link = Link(self._context, self._key, self.card, card, len(self._inboxes), heartbeat_s=0)
+        link = OutgoingLink(self._context, self._key, self.card, card, len(self._inboxes), heartbeat_s=0)
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         try:
             # In slices, since `close` cannot finish while this link is open.
@@ -233,12 +233,12 @@ class Mesh:
             if self._refusal is not None:
                 return
             self._refusal = partial(MeshClosed, "the links are closed")
-            self._watch.stop()
+            self._loop.stop()
             links = self._peers.close()
             for inbox in self._inboxes:
                 inbox.close()
             self._signals.close()
-            self._gate.socket.close()
+            self._authenticator.socket.close()
             self._context.term()
             for link in links:
                 link.release_ring()

@@ -11,41 +11,43 @@ import zmq
 from elaunch.transport import wire
 from elaunch.transport.cards import Card
 from elaunch.transport.errors import MeshClosed, PeerLost
+from elaunch.transport.event_loop import EventLoop
 from elaunch.transport.inbox import Inbox
-from elaunch.transport.link import ESTABLISHED, REFUSED, Link
+from elaunch.transport.link import ESTABLISHED, REFUSED, OutgoingLink
 from elaunch.transport.security import Socket
-from elaunch.transport.watch import Watch
 
 # A peer's goodbye and last messages travel on other connections than the one that we see break.
-_LAST_WORDS_S = 0.15
+_LAST_MESSAGES_S = 0.15
 _closed = partial(MeshClosed, "the links are closed")
 
 
 @dataclass
 class Peer:
     card: Card
-    links: dict[int, Link] = field(default_factory=dict)  # by channel
+    links: dict[int, OutgoingLink] = field(default_factory=dict)  # by channel
     pidfd: int | None = None
-    broken: bool = False  # a link has broken, and the verdict is near
+    broken: bool = False  # a link has broken, so the peer is about to be declared lost
     loss: PeerLost | None = None
 
 
-class Peers:
+class PeerTable:
     """Methods named `_on_*` and `_lose` run on the watch thread; the public ones on any."""
 
     def __init__(
-        self, context: zmq.Context[Socket], key: bytes, own: Card, heartbeat_s: float, watch: Watch
+        self, context: zmq.Context[Socket], key: bytes, own: Card, heartbeat_s: float, loop: EventLoop
     ) -> None:
         self._context = context
         self._key = key
         self._own = own
         self._heartbeat_s = heartbeat_s
-        self._watch = watch
+        self._loop = loop
         self._watch_channel = len(own.ports) - 1
         self._lock = threading.RLock()
         self._closed = False
         self._watchers: dict[int, Peer] = {}  # by the id of their link to our watch channel
-        self._notices: dict[tuple[int, bool], Link] = {}  # by rank, and whether for the pinned incarnation
+        self._notices: dict[
+            tuple[int, bool], OutgoingLink
+        ] = {}  # by rank, and whether for the pinned incarnation
         self.inboxes: list[Inbox] = []
         self.pinned: dict[int, Peer] = {}
 
@@ -59,10 +61,10 @@ class Peers:
                 self.link(peer, self._watch_channel)
                 self.pinned[card.rank] = peer
                 if self._own.shares_processes(card):
-                    self._watch.call(partial(self._on_local_peer, peer))
+                    self._loop.call(partial(self._on_local_peer, peer))
             return peer
 
-    def link(self, peer: Peer, channel: int) -> Link:
+    def link(self, peer: Peer, channel: int) -> OutgoingLink:
         with self._lock:
             if (link := peer.links.get(channel)) is not None:
                 return link
@@ -71,10 +73,10 @@ class Peers:
             if peer.loss is not None:
                 raise PeerLost(*peer.loss.args)
             heartbeat_s = self._heartbeat_s if channel == self._watch_channel else None
-            link = Link(self._context, self._key, self._own, peer.card, channel, heartbeat_s)
+            link = OutgoingLink(self._context, self._key, self._own, peer.card, channel, heartbeat_s)
             link.signal(wire.HELLO, body=self._own.sign(self._key))
             peer.links[channel] = link
-            self._watch.call(partial(self._on_new_link, peer, link))
+            self._loop.call(partial(self._on_new_link, peer, link))
             return link
 
     def greet(self, signed_card: bytes) -> int | None:
@@ -89,7 +91,7 @@ class Peers:
         is_pinned = peer.card.incarnation == card.incarnation
         # A lost peer ignored its first notice if it did not know us yet.
         if not is_pinned or (peer.loss is not None and not peer.loss.orderly):
-            self._watch.call(partial(self._tell_dropped, card))
+            self._loop.call(partial(self._tell_dropped, card))
         return card.rank if is_pinned else None
 
     def acknowledge(self, channel: int, rank: int, position: int) -> None:
@@ -120,18 +122,18 @@ class Peers:
         if peer.loss is None:
             with contextlib.suppress(OSError):  # gone already, or an old kernel: the links will tell
                 peer.pidfd = os.pidfd_open(peer.card.pid)
-                self._watch.add_reader(peer.pidfd, partial(self._on_exit, peer))
+                self._loop.add_reader(peer.pidfd, partial(self._on_exit, peer))
 
     def _on_exit(self, peer: Peer) -> None:
         self._close_pidfd(peer)
         peer.broken = True
-        self._watch.after(_LAST_WORDS_S / 2, partial(self._lose, peer, "its process has ended"))
+        self._loop.after(_LAST_MESSAGES_S / 2, partial(self._lose, peer, "its process has ended"))
 
-    def _on_new_link(self, peer: Peer, link: Link) -> None:
+    def _on_new_link(self, peer: Peer, link: OutgoingLink) -> None:
         if not link.monitor.closed:
-            self._watch.add_reader(link.monitor, partial(self._on_link_event, peer, link))
+            self._loop.add_reader(link.monitor, partial(self._on_link_event, peer, link))
 
-    def _on_link_event(self, peer: Peer, link: Link) -> None:
+    def _on_link_event(self, peer: Peer, link: OutgoingLink) -> None:
         event = link.next_event()
         if event == ESTABLISHED:
             link.established = True
@@ -143,7 +145,7 @@ class Peers:
                 reason = f"its connection closed, or it was silent for {self._heartbeat_s:g} s"
             else:
                 reason = f"it cannot be reached at {peer.card.address}"
-            self._watch.after(_LAST_WORDS_S, partial(self._on_silence, peer, reason))
+            self._loop.after(_LAST_MESSAGES_S, partial(self._on_silence, peer, reason))
 
     def _on_silence(self, peer: Peer, reason: str) -> None:
         if peer.loss is None:
@@ -157,13 +159,13 @@ class Peers:
             peer.loss = loss = PeerLost(peer.card.rank, reason, orderly=ending_channels is not None)
         self._close_pidfd(peer)
         for link in peer.links.values():
-            self._watch.remove_reader(link.monitor)
+            self._loop.remove_reader(link.monitor)
             link.close(partial(PeerLost, *loss.args))
             link.release_ring()
         for channel, inbox in enumerate(self.inboxes):
             if (ending_channels or 0) >> channel & 1:
                 # The channel reports the loss itself on reading the link's END, unless that never comes.
-                self._watch.after(self._heartbeat_s, partial(inbox.report, loss))
+                self._loop.after(self._heartbeat_s, partial(inbox.report, loss))
             else:
                 inbox.report(loss)
 
@@ -172,18 +174,18 @@ class Peers:
         addressee = (card.rank, card.incarnation == self.pinned[card.rank].card.incarnation)
         if old := self._notices.pop(addressee, None):
             old.close(_closed)
-        self._notices[addressee] = link = Link(
+        self._notices[addressee] = link = OutgoingLink(
             self._context, self._key, self._own, card, self._watch_channel, heartbeat_s=0
         )
         link.signal(wire.DROPPED, self._own.incarnation, self._own.rank)
 
     def _close_pidfd(self, peer: Peer) -> None:
         if peer.pidfd is not None:
-            self._watch.remove_reader(peer.pidfd)
+            self._loop.remove_reader(peer.pidfd)
             os.close(peer.pidfd)
             peer.pidfd = None
 
-    def close(self) -> list[Link]:
+    def close(self) -> list[OutgoingLink]:
         """Says goodbye, once the watch thread has stopped. Returns the links, which may still be flushing."""
         with self._lock:
             self._closed = True

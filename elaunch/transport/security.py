@@ -1,4 +1,4 @@
-"""Who may open a link. ZeroMQ delivers nothing from a connection until `Gate` has admitted it.
+"""Who may open a link. ZeroMQ delivers nothing from a connection until `Authenticator` has admitted it.
 
 Links are one-way, so the connecting side never reads what a false listener might say. Every credential is
 derived from the key and the listener's incarnation, so none outlives the listener.
@@ -56,7 +56,7 @@ def demand(socket: Socket, key: bytes, incarnation: int, encrypted: bool) -> Non
         socket.plain_server = True
 
 
-class Gate:
+class Authenticator:
     """Answers ZeroMQ's authentication requests (ZAP, RFC 27). It must exist before anything listens."""
 
     def __init__(

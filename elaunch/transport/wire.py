@@ -15,7 +15,7 @@ ACK_BYTES = 2 << 20
 _MESSAGE_COST_BYTES = 320  # what queueing a message costs, beyond its content
 CHUNKS_AHEAD = 8  # full chunks that fit in the window whatever is unacknowledged or lost to wrapping
 
-# Link id, position after this message, data size, kind. 32 bytes keep the data behind it aligned.
+# OutgoingLink id, position after this message, data size, kind. 32 bytes keep the data behind it aligned.
 PREFIX = struct.Struct("<QQIB11x")
 KIND_OFFSET = 20
 

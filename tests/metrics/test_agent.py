@@ -137,7 +137,8 @@ def test_workers_values_arrive_with_their_rank_in_every_round(lab):
 def test_a_fork_finds_its_agent_although_its_template_had_none(lab):
     program = """
         import os
-        from elaunch.metrics import put_metric, relay
+        from elaunch.metrics import agent_pipe
+        from elaunch.metrics import put_metric
         os.mkfifo("metrics")
         pipe = os.open("metrics", os.O_RDWR | os.O_NONBLOCK)
         put_metric("at_import", 1)
@@ -146,7 +147,7 @@ def test_a_fork_finds_its_agent_although_its_template_had_none(lab):
             put_metric("loss", 2)
             os._exit(0)
         os.wait()
-        data, _ = relay.decode(os.read(pipe, 4096))
+        data, _ = agent_pipe.decode(os.read(pipe, 4096))
         print(data.name, data.value, data.rank)
     """
     template = lab.spawn(sys.executable, lab.script(program, prelude=""))

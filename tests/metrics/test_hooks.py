@@ -9,7 +9,7 @@ import time
 import pytest
 
 from elaunch import metrics
-from elaunch.metrics import MetricData, MetricHandler, dispatch, events, outbox, prof, put_metric
+from elaunch.metrics import MetricData, MetricHandler, dispatch, events, handler_queue, prof, put_metric
 from elaunch.metrics.events import Event, EventHandler, EventSource
 from tests.support.waiting import wait_until
 
@@ -156,7 +156,7 @@ def test_stuck_handler_delays_nobody_and_its_queue_is_bounded(monkeypatch, capsy
             release.wait(60)
             super().emit(item)
 
-    monkeypatch.setattr(outbox, "MAX_QUEUED", 5)
+    monkeypatch.setattr(handler_queue, "MAX_QUEUED", 5)
     release, stuck, healthy = threading.Event(), Stuck(), Metrics()
     metrics.configure(stuck)
     dispatch.subscribe(healthy)
@@ -176,8 +176,8 @@ def test_a_class_in_place_of_a_handler_is_refused():
 
 def test_exit_flushes_each_item_once_across_a_fork():
     result = run_python("""
-import multiprocessing, elaunch.metrics.outbox
-elaunch.metrics.outbox.EXIT_TIMEOUT_S = 60
+import multiprocessing, elaunch.metrics.handler_queue
+elaunch.metrics.handler_queue.EXIT_TIMEOUT_S = 60
 class Slow(ConsoleMetricHandler):
     def emit(self, data):
         time.sleep(0.05)
@@ -196,8 +196,8 @@ put_metric("after", 3)
 
 def test_handler_stuck_on_stdout_does_not_prevent_a_clean_exit():
     result = run_python("""
-import elaunch.metrics.outbox
-elaunch.metrics.outbox.EXIT_TIMEOUT_S = 0.1
+import elaunch.metrics.handler_queue
+elaunch.metrics.handler_queue.EXIT_TIMEOUT_S = 0.1
 os.dup2(os.pipe()[1], 1)
 configure(ConsoleMetricHandler())
 put_metric("x" * 1_000_000, 1)

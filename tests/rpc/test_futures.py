@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from elaunch import rpc
-from elaunch.rpc import mail
+from elaunch.rpc import protocol
 from elaunch.rpc.call import Call
 from tests.rpc.world import (
     debug_value,
@@ -199,7 +199,7 @@ def test_async_execution_holds_no_thread():
 
 
 def test_asking_for_a_value_too_early_does_not_lose_the_reply():
-    call = Call(None, mail.CALL, None, 0, 0)
+    call = Call(None, protocol.CALL, None, 0, 0)
     call._reply = (pickle.dumps("the reply"), (), ())  # the reader has got this far
     with pytest.raises(RuntimeError, match="not done yet"):
         call.value()

@@ -15,9 +15,9 @@ import zmq
 
 from elaunch import rpc
 from elaunch.auth import derive_key
-from elaunch.rpc import backend_registry, mail
+from elaunch.rpc import backend_registry, protocol
 from elaunch.transport import MeshClosed, wire
-from elaunch.transport.link import Link
+from elaunch.transport.link import OutgoingLink
 from tests.rpc.world import (
     TOKEN,
     debug_value,
@@ -185,14 +185,14 @@ def my_card_and_key():
 def test_a_call_with_another_rounds_key_is_never_run(world, options):
     (sender, key), (receiver, _) = world.init(**options).run_on([0, 1], my_card_and_key)
     with zmq.Context() as context:
-        # The same letter with the right key does run, so the test would notice.
+        # The same packet with the right key does run, so the test would notice.
         for name, link_key in [("stale", derive_key(key, "an earlier round")), ("current", key)]:
-            letter = (mail.CALL, 0, pickle.dumps((keep, (name, True), None)), (), None, ())
-            link = Link(
-                context, link_key, msgspec.structs.replace(sender, processes=""), receiver, mail.REQUESTS
+            packet = (protocol.CALL, 0, pickle.dumps((keep, (name, True), None)), (), None, ())
+            link = OutgoingLink(
+                context, link_key, msgspec.structs.replace(sender, processes=""), receiver, protocol.REQUESTS
             )
             link.signal(wire.HELLO, body=sender.sign(key))
-            link.send(b"", msgspec.msgpack.encode([letter]), 0)
+            link.send(b"", msgspec.msgpack.encode([packet]), 0)
             assert link.monitor.poll(60_000)
             link.close(MeshClosed, flush=link.next_event() == zmq.EVENT_HANDSHAKE_SUCCEEDED)
     wait_until(lambda: world.run(0, rpc.rpc_sync, 1, get_kept, ("current",)))

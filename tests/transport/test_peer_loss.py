@@ -37,13 +37,13 @@ def test_a_restarted_rank_hears_it_even_if_the_notice_overtakes_its_own_connect(
     first.close()
     assert take(watcher).rank == 1
     second = make(1)
-    call = second._watch.call
+    call = second._loop.call
 
     def dawdle(callback):  # as a thread does that loses its core
         call(callback)
         time.sleep(0.1)
 
-    monkeypatch.setattr(second._watch, "call", dawdle)
+    monkeypatch.setattr(second._loop, "call", dawdle)
     second.connect(0, 5)
     assert "given this worker up" in take(second).reason
 

@@ -13,7 +13,7 @@ from elaunch.transport import (
     security,
     wire,
 )
-from elaunch.transport.link import Link
+from elaunch.transport.link import OutgoingLink
 from tests.transport.meshes import KEY, every_route, pair, take
 
 
@@ -35,7 +35,7 @@ def test_a_link_with_wrong_credentials_is_refused_and_service_goes_on(make, rout
     else:  # as if the port had been reused
         card = msgspec.structs.replace(card, incarnation=card.incarnation + 1, network="")
     with zmq.Context() as context:
-        link = Link(context, key, sender.card, card, 0)
+        link = OutgoingLink(context, key, sender.card, card, 0)
         link.signal(wire.HELLO, body=sender.card.sign(KEY))
         link.send(b"stranger", b"", 0)
         assert link.monitor.poll(30_000) and link.next_event() != zmq.EVENT_HANDSHAKE_SUCCEEDED

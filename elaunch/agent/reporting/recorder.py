@@ -18,7 +18,7 @@ from elaunch.agent.session import run_name
 from elaunch.agent.types import WorkerSpec, signal_name
 from elaunch.metrics import dispatch
 from elaunch.metrics.events import Event, EventHandler
-from elaunch.metrics.outbox import outbox_for
+from elaunch.metrics.handler_queue import queue_for
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Failure, Job, Report
 
@@ -108,7 +108,7 @@ class Recorder(Companion, EventHandler):
 
     async def close(self, finished: Finished | None) -> None:
         self._unsubscribe()
-        outbox_for(self).flush(time.monotonic() + _NOTICES_TIMEOUT_S)  # `emit` never waits, so this is brief
+        queue_for(self).flush(time.monotonic() + _NOTICES_TIMEOUT_S)  # `emit` never waits, so this is brief
         if self._files is None and finished:
             self._begin_log(f"unjoined-{self.session.participant.record.id[:8]}")
         if self._timer:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from elaunch.agent.companion import Companion
-from elaunch.metrics import dispatch, relay
+from elaunch.metrics import agent_pipe, dispatch
 from elaunch.rendezvous.protocol.messages import Finished
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class WorkerMetrics(Companion):
         self._warned = False
 
     async def open(self) -> None:
-        self.session.host.scratch.keep(relay.PIPE_NAME, self._open_pipe)
+        self.session.host.scratch.keep(agent_pipe.PIPE_NAME, self._open_pipe)
 
     async def close(self, finished: Finished | None) -> None:
         self._close_pipe()
@@ -67,8 +67,8 @@ class WorkerMetrics(Companion):
             *lines, rest = (self._unfinished_line + os.read(fd, size_bytes)).split(b"\n")
         except BlockingIOError:
             return 0
-        self._unfinished_line = rest[: relay.MAX_LINE_BYTES]
-        for data, dropped in filter(None, map(relay.decode, lines)):
+        self._unfinished_line = rest[: agent_pipe.MAX_LINE_BYTES]
+        for data, dropped in filter(None, map(agent_pipe.decode, lines)):
             dispatch.deliver(data)
             if dropped and not self._warned:
                 self._warned = True

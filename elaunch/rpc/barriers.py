@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from elaunch.rpc import current, mail
+from elaunch.rpc import current, protocol
 from elaunch.rpc.errors import RpcTimeout, WorkerLost
 from elaunch.transport import PeerLost
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _FINISHED = -1  # in place of a wave's number
 
 
-class Meetings:
+class Barriers:
     def __init__(self, agent: "Agent", names: list[str]) -> None:
         self._agent = agent
         self._names = names
@@ -43,9 +43,9 @@ class Meetings:
         self._reported: object = None
         self._has_reported = False
 
-    def on_letter(self, peer: int, kind: int, number: int, detail: Any) -> None:
+    def on_packet(self, peer: int, kind: int, number: int, detail: Any) -> None:
         with self._changed:
-            if kind == mail.GREETING:
+            if kind == protocol.GREETING:
                 self._greetings[number].add(peer)
             elif number >= self._wait:
                 wave, changed, self._replies_due[peer] = detail
@@ -69,7 +69,7 @@ class Meetings:
             self._lost[loss.rank] = loss
             self._changed.notify_all()
 
-    def poke(self) -> None:
+    def recheck(self) -> None:
         """This worker may have become idle, or have closed."""
         if self._waiting:
             with self._changed:
@@ -78,7 +78,7 @@ class Meetings:
     def greet(self, stage: int, deadline: float) -> None:
         """Returns once every worker has reached this stage of start-up."""
         for peer in range(len(self._names)):
-            self._agent.requests.post(peer, mail.GREETING, stage)
+            self._agent.requests.post(peer, protocol.GREETING, stage)
 
         def missing() -> list[int]:
             absent = [rank for rank in range(len(self._names)) if rank not in self._greetings[stage]]
@@ -128,7 +128,9 @@ class Meetings:
 
     def _report(self, wave: int, changed: bool) -> None:
         for peer in range(len(self._names)):
-            self._agent.requests.post(peer, mail.WAVE, self._wait, (wave, changed, self._replies_sent[peer]))
+            self._agent.requests.post(
+                peer, protocol.WAVE, self._wait, (wave, changed, self._replies_sent[peer])
+            )
 
     def _wait_for(self, missing: Callable[[], list[int]], deadline: float, what: str) -> None:
         with self._changed:

@@ -12,49 +12,35 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from elaunch.rpc.protocol import ABORT, Packet
 from elaunch.transport import CHUNK_BYTES, CHUNKS_AHEAD, Mesh, MeshClosed, Message, PeerLost
-
-REQUESTS, REPLIES = 0, 1  # channels
-
-# A letter is (kind, number, body, forks, detail, buffers). By kind, `number` and `detail` hold:
-CALL = 0  # call id
-CREATE = 1  # call id; the RRef's number
-FETCH = 2  # call id; the RRef's id, and whether its value is wanted
-RESULT = 3  # call id; the result itself, if there is no body
-FAILURE = 4  # call id
-NOTE = 5  # sequence number; a note of the ledger
-NOTE_ACK = 6  # the last sequence number received in order
-WAVE = 7  # the wait's number; the fields of a report
-GREETING = 8  # the stage of start-up
-ABORT = 9  # stream id
-Letter = tuple[int, int, Any, Sequence[Any], Any, Sequence[Any]]
 
 BATCH_BYTES = 64 << 10
 _BATCH_AGE_S = 0.0005
 # A part this large waits for its reader anyway, so it may as well wait a little longer and save a copy.
 _LEND_BYTES = 2 * CHUNKS_AHEAD * CHUNK_BYTES
 _CHUNK = struct.Struct("<QQQ??")  # stream id, the part's size, offset, whether the stream begins, and ends
-# A batch's header: how many batched letters came before. Ctrl-C can make a sender repeat a batch.
+# A batch's header: how many batched packets came before. Ctrl-C can make a sender repeat a batch.
 _BATCH = struct.Struct("<Q")
-_ARRAY = struct.Struct(">BI")  # MessagePack's "array 32", to join letters that are encoded already
+_ARRAY = struct.Struct(">BI")  # MessagePack's "array 32", to join packets that are encoded already
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder().decode
-# With tuples for lists, the garbage collector has nothing to look after in a plain letter.
+# With tuples for lists, the garbage collector has nothing to look after in a plain packet.
 _decode_batch = msgspec.msgpack.Decoder(list[tuple[int, int, bytes, tuple[Any, ...], Any, tuple[()]]]).decode
 
 
 class _Batch:
-    __slots__ = ("letters", "lock", "num_sent", "sent_at", "size_bytes")
+    __slots__ = ("lock", "num_sent", "packets", "sent_at", "size_bytes")
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.letters: list[bytes] = []
+        self.packets: list[bytes] = []
         self.size_bytes = self.num_sent = 0
         self.sent_at = 0.0
 
 
-class Outbox:
-    """Sends on one channel, in order. Letters to a lost peer vanish: the channels report the loss."""
+class BatchSender:
+    """Sends on one channel, in order. Packets to a lost peer vanish: the channels report the loss."""
 
     def __init__(
         self,
@@ -72,17 +58,17 @@ class Outbox:
         self._streams = itertools.count()
         self.unsent: set[int] = set()  # ranks
 
-    def send(self, peer: int, letter: Letter, urgent: bool, deadline: float = math.inf) -> None:
-        """Has copied the letter when it returns. If it raises, the peer will not get the letter."""
-        if letter[5] or len(letter[2]) > BATCH_BYTES or len(encoded := _encode(letter)) > BATCH_BYTES:
-            self._stream(peer, letter, deadline)
+    def send(self, peer: int, packet: Packet, urgent: bool, deadline: float = math.inf) -> None:
+        """Has copied the packet when it returns. If it raises, the peer will not get the packet."""
+        if packet[5] or len(packet[2]) > BATCH_BYTES or len(encoded := _encode(packet)) > BATCH_BYTES:
+            self._stream(peer, packet, deadline)
             return
         if self._batches[peer].size_bytes >= BATCH_BYTES:
             self._drain(peer, deadline)
         self._add(peer, encoded, urgent)
 
     def post(self, peer: int, kind: int, number: int, detail: object = None, urgent: bool = True) -> None:
-        """Sends one of RPC's own small letters, without ever waiting."""
+        """Sends one of RPC's own small packets, without ever waiting."""
         self._add(peer, _encode((kind, number, b"", (), detail, ())), urgent)
 
     def flush(self) -> None:
@@ -93,12 +79,12 @@ class Outbox:
     def _add(self, peer: int, encoded: bytes, urgent: bool) -> None:
         batch = self._batches[peer]
         with batch.lock:
-            if not batch.letters:
+            if not batch.packets:
                 if urgent and self._try_send(peer, b"", b"\x91" + encoded):
                     return
                 self.unsent.add(peer)
                 self._arm()
-            batch.letters.append(encoded)
+            batch.packets.append(encoded)
             batch.size_bytes += len(encoded)
         if urgent or time.monotonic() - batch.sent_at > _BATCH_AGE_S:
             self._flush_to(peer)
@@ -107,15 +93,15 @@ class Outbox:
         batch = self._batches[peer]
         with batch.lock:
             batch.sent_at = time.monotonic()
-            while letters := batch.letters:
-                count, size = len(letters), batch.size_bytes
+            while packets := batch.packets:
+                count, size = len(packets), batch.size_bytes
                 while size > CHUNK_BYTES - _ARRAY.size:
                     count //= 2
-                    size = sum(map(len, letters[:count]))
-                data = b"".join([_ARRAY.pack(0xDD, count), *letters[:count]])
+                    size = sum(map(len, packets[:count]))
+                data = b"".join([_ARRAY.pack(0xDD, count), *packets[:count]])
                 if not self._try_send(peer, _BATCH.pack(batch.num_sent), data):
                     return False
-                del letters[:count]
+                del packets[:count]
                 batch.size_bytes -= size
                 batch.num_sent += count
             self.unsent.discard(peer)
@@ -140,8 +126,8 @@ class Outbox:
             if not until(peer, self._channel, left_s):
                 raise TimeoutError
 
-    def _stream(self, peer: int, letter: Letter, deadline: float) -> None:
-        kind, number, body, forks, detail, buffers = letter
+    def _stream(self, peer: int, packet: Packet, deadline: float) -> None:
+        kind, number, body, forks, detail, buffers = packet
         parts = [memoryview(part) for part in (_encode((kind, number, forks, detail)), body, *buffers)]
         stream = next(self._streams)
         self._drain(peer, deadline)
@@ -159,7 +145,7 @@ class Outbox:
         lend = size > _LEND_BYTES
         for start in range(0, size or 1, CHUNK_BYTES):
             last = start + CHUNK_BYTES >= size
-            if last and lend:  # before the last chunk: after a time-out the peer must not take the letter
+            if last and lend:  # before the last chunk: after a time-out the peer must not take the packet
                 self._wait(self._mesh.wait_for_loans, peer, deadline)
             header = _CHUNK.pack(stream, size, start, begins and not start, last and ends)
             self._send_chunk(peer, header, part[start : start + CHUNK_BYTES], lend and not last, deadline)
@@ -171,22 +157,22 @@ class Outbox:
             self._wait(self._mesh.wait_for_room, peer, deadline)
 
 
-class Sorter:
-    """Turns one channel's messages back into letters. For one thread at a time."""
+class Reassembler:
+    """Turns one channel's messages back into packets. For one thread at a time."""
 
     def __init__(self) -> None:
         self._streams: dict[tuple[int, int], list[Any]] = {}
         self._num_batched: dict[int, int] = {}  # by rank
 
-    def letters(self, message: Message) -> Sequence[Letter]:
+    def packets(self, message: Message) -> Sequence[Packet]:
         peer, header, data = message
         if not header:
             return _decode_batch(data)
         if len(header) == _BATCH.size:
-            (first,), letters = _BATCH.unpack(header), _decode_batch(data)
+            (first,), packets = _BATCH.unpack(header), _decode_batch(data)
             seen = self._num_batched.get(peer, 0)
-            self._num_batched[peer] = max(seen, first + len(letters))
-            return letters[seen - first :] if seen > first else letters
+            self._num_batched[peer] = max(seen, first + len(packets))
+            return packets[seen - first :] if seen > first else packets
         stream, size, start, begins, last = _CHUNK.unpack(header)
         if begins:
             self._streams[peer, stream] = []

@@ -1,10 +1,10 @@
-"""Delivers the ledger's notes once each and in order, whatever is dropped, repeated or delayed. No I/O."""
+"""Delivers reference-counting notes once each and in order, whatever is dropped, repeated or delayed. No I/O."""
 
 import itertools
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from elaunch.rpc.ledger import Note
+from elaunch.rpc.refcounts import Note
 
 _RETRY_BURST = 64
 
@@ -18,7 +18,7 @@ class _Pair:
     early: dict[int, Note] = field(default_factory=dict)
 
 
-class Courier:
+class OrderedDelivery:
     def __init__(self) -> None:
         self.num_sent = 0
         self.awaited: set[int] = set()  # peers that have yet to acknowledge something

@@ -6,7 +6,7 @@ import msgspec
 
 from elaunch.store import Store, StoreError, StoreTimeout
 from elaunch.store.base import to_seconds, to_timedelta
-from elaunch.store.requests import DONE, Meet, Reply, pack_int, unpack_int
+from elaunch.store.requests import DONE, CollectiveCall, Reply, pack_int, unpack_int
 
 _FROM_ROOT = ("broadcast", "scatter")
 
@@ -22,7 +22,7 @@ class _Entry(msgspec.Struct, array_like=True):
 _decode = msgspec.msgpack.Decoder(_Entry).decode
 
 
-class KeyMeetings:
+class KeyCollectives:
     """Each rank writes an entry and reads those that it needs. The last one to leave deletes them all."""
 
     def __init__(self, store: Store) -> None:
@@ -32,7 +32,7 @@ class KeyMeetings:
     def _timeout_s(self) -> float:
         return to_seconds(self._store.timeout)
 
-    def _call(self, request: Meet, timeout_s: float) -> Reply:
+    def _call(self, request: CollectiveCall, timeout_s: float) -> Reply:
         deadline = time.monotonic() + timeout_s
         self._await_earlier_use(request, deadline)
         own_value = b"" if request.collective in _FROM_ROOT else b"".join(request.values)
@@ -53,7 +53,7 @@ class KeyMeetings:
                 self._store.delete_key(name)
         return reply
 
-    def _await_earlier_use(self, request: Meet, deadline: float) -> None:
+    def _await_earlier_use(self, request: CollectiveCall, deadline: float) -> None:
         """Another instance may have used the key, and the slowest rank may still need that use's entries."""
         store, own, pause_s = self._store, _slot(request, request.rank), 0.002
         while True:
@@ -70,7 +70,7 @@ class KeyMeetings:
             time.sleep(pause_s)  # a store cannot wait for a deletion
             pause_s = min(2 * pause_s, 0.1)
 
-    def _act_as_root(self, request: Meet) -> None:
+    def _act_as_root(self, request: CollectiveCall) -> None:
         root = int(self._store.compare_set(_slot(request, "root"), "", str(request.rank)))
         if root != request.rank:
             raise _disagreement(request, f"ranks {root} and {request.rank} are both the root")
@@ -78,7 +78,7 @@ class KeyMeetings:
             for name, value in zip(_shares(request), request.values, strict=True):
                 self._store.set(name, _entry(request, value))
 
-    def _collect(self, request: Meet, deadline: float) -> Reply:
+    def _collect(self, request: CollectiveCall, deadline: float) -> Reply:
         if request.collective in _FROM_ROOT:
             names = [_slot(request, f"share{request.rank if request.collective == 'scatter' else 0}")]
         else:
@@ -102,24 +102,24 @@ class KeyMeetings:
         return Reply([pack_int(sum(map(unpack_int, values)))] if request.collective == "all_sum" else values)
 
 
-def _slot(request: Meet, name: int | str) -> str:
+def _slot(request: CollectiveCall, name: int | str) -> str:
     return f"collectives-v1/{name}/{request.key}"
 
 
-def _entries(request: Meet) -> list[str]:
+def _entries(request: CollectiveCall) -> list[str]:
     return [_slot(request, rank) for rank in range(request.world_size)]
 
 
-def _shares(request: Meet) -> list[str]:
+def _shares(request: CollectiveCall) -> list[str]:
     count = {"broadcast": 1, "scatter": request.world_size}.get(request.collective, 0)
     return [_slot(request, f"share{rank}") for rank in range(count)]
 
 
-def _entry(request: Meet, value: bytes, gave_up: bool = False) -> bytes:
+def _entry(request: CollectiveCall, value: bytes, gave_up: bool = False) -> bytes:
     return msgspec.msgpack.encode(
         _Entry(request.collective, request.world_size, request.rank, value, gave_up)
     )
 
 
-def _disagreement(request: Meet, problem: str) -> StoreError:
+def _disagreement(request: CollectiveCall, problem: str) -> StoreError:
     return StoreError(f"ranks disagree on key {request.key}: {problem}")

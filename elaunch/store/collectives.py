@@ -4,15 +4,15 @@ from functools import partial
 
 from elaunch.store.base import MAX_MESSAGE_BYTES, StoreError, too_large
 from elaunch.store.clients import ENTRY_BYTES, Budget, Client
-from elaunch.store.requests import DONE, Meet, Reply, pack_int, unpack_int
+from elaunch.store.requests import DONE, CollectiveCall, Reply, pack_int, unpack_int
 
 _FROM_ROOT = ("broadcast", "scatter")
 
 
-class _Meeting:
+class _Collective:
     __slots__ = ("arrived", "data_bytes", "error", "first", "gave_up", "root", "size_bytes", "waiting")
 
-    def __init__(self, first: Meet) -> None:
+    def __init__(self, first: CollectiveCall) -> None:
         self.first = first
         self.arrived: dict[int, list[bytes]] = {}
         self.waiting: dict[int, Client] = {}
@@ -22,7 +22,7 @@ class _Meeting:
         self.data_bytes = 0
         self.size_bytes = 0  # with the bookkeeping
 
-    def disagreement(self, request: Meet) -> str:
+    def disagreement(self, request: CollectiveCall) -> str:
         first, intro = self.first, f"ranks disagree on key {request.key}"
         if (request.collective, request.world_size) != (first.collective, first.world_size):
             return (
@@ -56,74 +56,74 @@ class _Meeting:
         self.waiting.clear()
 
 
-class Meetings:
-    """A meeting is forgotten as soon as its last rank has been served."""
+class OpenCollectives:
+    """A collective is forgotten as soon as its last rank has been served."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         # Several under one key when a rank, with a new instance, is ahead of the others.
-        self._open: dict[str, list[_Meeting]] = {}
+        self._open: dict[str, list[_Collective]] = {}
 
-    def arrive(self, request: Meet, client: Client) -> Reply | None:
+    def arrive(self, request: CollectiveCall, client: Client) -> Reply | None:
         rank, values = request.rank, request.values
         if rank >= request.world_size or len(values) != _value_count(request):
             raise StoreError(f"malformed {request.collective}")
         data_bytes = sum(map(len, values)) if values else 0
         size_bytes = data_bytes + len(request.key) + ENTRY_BYTES * (1 + len(values))
         self._budget.take(size_bytes)
-        meeting = self._meeting_for(request)
-        meeting.size_bytes += size_bytes
-        meeting.data_bytes += data_bytes
-        meeting.arrived[rank] = values
-        first = meeting.first
+        state = self._find_or_open(request)
+        state.size_bytes += size_bytes
+        state.data_bytes += data_bytes
+        state.arrived[rank] = values
+        first = state.first
         if (
             request.is_root
             or request.collective != first.collective
             or request.world_size != first.world_size
         ):
-            meeting.error = meeting.error or meeting.disagreement(request)
-        if meeting.data_bytes > MAX_MESSAGE_BYTES and not meeting.error:
-            meeting.error = str(too_large(f"the {request.collective}", meeting.data_bytes, MAX_MESSAGE_BYTES))
+            state.error = state.error or state.disagreement(request)
+        if state.data_bytes > MAX_MESSAGE_BYTES and not state.error:
+            state.error = str(too_large(f"the {request.collective}", state.data_bytes, MAX_MESSAGE_BYTES))
         if request.is_root:
-            meeting.root = rank
+            state.root = rank
         if request.waits:
-            meeting.waiting[rank] = client
-            client.withdraw = partial(self._withdraw, meeting, rank)
-        if len(meeting.arrived) >= first.world_size or meeting.root is not None or meeting.error:
-            meeting.answer_waiting()
-            self._forget_if_over(meeting)
+            state.waiting[rank] = client
+            client.withdraw = partial(self._withdraw, state, rank)
+        if len(state.arrived) >= first.world_size or state.root is not None or state.error:
+            state.answer_waiting()
+            self._forget_if_over(state)
         if request.waits:
             return None
-        return Reply(error=meeting.error) if meeting.error else DONE
+        return Reply(error=state.error) if state.error else DONE
 
-    def _meeting_for(self, request: Meet) -> _Meeting:
-        meetings = self._open.setdefault(request.key, [])
-        for meeting in meetings:
-            if request.rank not in meeting.arrived:
-                return meeting
-            if request.rank in meeting.gave_up:
-                meeting.gave_up.remove(request.rank)
-                return meeting
-        meetings.append(_Meeting(request))
-        return meetings[-1]
+    def _find_or_open(self, request: CollectiveCall) -> _Collective:
+        under_key = self._open.setdefault(request.key, [])
+        for state in under_key:
+            if request.rank not in state.arrived:
+                return state
+            if request.rank in state.gave_up:
+                state.gave_up.remove(request.rank)
+                return state
+        under_key.append(_Collective(request))
+        return under_key[-1]
 
-    def _withdraw(self, meeting: _Meeting, rank: int) -> Reply:
+    def _withdraw(self, state: _Collective, rank: int) -> Reply:
         """The rank stays counted, so that late ranks can finish; it may also come again."""
-        del meeting.waiting[rank]
-        meeting.gave_up.add(rank)
-        self._forget_if_over(meeting)
-        return Reply(missing=[r for r in range(meeting.first.world_size) if r not in meeting.arrived])
+        del state.waiting[rank]
+        state.gave_up.add(rank)
+        self._forget_if_over(state)
+        return Reply(missing=[r for r in range(state.first.world_size) if r not in state.arrived])
 
-    def _forget_if_over(self, meeting: _Meeting) -> None:
-        if len(meeting.arrived) >= meeting.first.world_size and not meeting.waiting:
-            self._budget.give_back(meeting.size_bytes)
-            meetings = self._open[meeting.first.key]
-            meetings.remove(meeting)
-            if not meetings:
-                del self._open[meeting.first.key]
+    def _forget_if_over(self, state: _Collective) -> None:
+        if len(state.arrived) >= state.first.world_size and not state.waiting:
+            self._budget.give_back(state.size_bytes)
+            under_key = self._open[state.first.key]
+            under_key.remove(state)
+            if not under_key:
+                del self._open[state.first.key]
 
 
-def _value_count(request: Meet) -> int:
+def _value_count(request: CollectiveCall) -> int:
     if request.collective == "scatter":
         return request.world_size if request.is_root else 0
     if request.collective == "broadcast":

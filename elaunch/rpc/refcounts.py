@@ -11,7 +11,7 @@ Each copy of an RRef that leaves a worker is a fork. The owner keeps a value whi
 A dead worker may have passed a fork on just before it died. So its forks, and those kept for its sake, stay
 until every live worker has read its last message and had the forks in it confirmed (CLEAR).
 
-`Courier` delivers the notes between two workers once each and in order. Nothing else is assumed about order.
+`OrderedDelivery` delivers the notes between two workers once each and in order. Nothing else is assumed about order.
 """
 
 from collections.abc import Callable
@@ -53,7 +53,7 @@ class Effects(Generic[Slot]):
     freed: list[Slot] = field(default_factory=list)
 
 
-class Ledger(Generic[Slot]):
+class RefCounts(Generic[Slot]):
     def __init__(self, rank: int, world_size: int, make_slot: Callable[[], Slot]) -> None:
         self.rank = rank
         self.owned: dict[Id, Owned[Slot]] = {}

@@ -18,7 +18,7 @@ from elaunch.transport.security import Socket
 log = logging.getLogger("elaunch.transport")
 
 
-class Watch:
+class EventLoop:
     """A small event loop. `call` is for any thread; the rest is for callbacks."""
 
     def __init__(self) -> None:
@@ -29,9 +29,9 @@ class Watch:
         self._calls: deque[Callable[[], None]] = deque()
         self._lock = threading.Lock()
         self._stopped = False
-        self._bell, self._rope = os.pipe()
-        os.set_blocking(self._rope, False)
-        self.add_reader(self._bell, self._run_calls)
+        self._wake_read_fd, self._wake_write_fd = os.pipe()
+        os.set_blocking(self._wake_write_fd, False)
+        self.add_reader(self._wake_read_fd, self._run_calls)
         self._thread = threading.Thread(target=self._run, name="elaunch-links", daemon=True)
 
     def start(self) -> None:
@@ -41,7 +41,7 @@ class Watch:
         with self._lock, contextlib.suppress(BlockingIOError):
             if not self._stopped:
                 self._calls.append(callback)
-                os.write(self._rope, b"\0")
+                os.write(self._wake_write_fd, b"\0")
 
     def stop(self) -> None:
         """Afterwards the caller may use the sockets that this thread read."""
@@ -50,8 +50,8 @@ class Watch:
             self._thread.join()
         with self._lock:
             self._stopped = True
-            os.close(self._bell)
-            os.close(self._rope)
+            os.close(self._wake_read_fd)
+            os.close(self._wake_write_fd)
 
     def add_reader(self, source: Socket | int, callback: Callable[[], None]) -> None:
         self._readers[source] = callback
@@ -65,7 +65,7 @@ class Watch:
         heapq.heappush(self._timers, (time.monotonic() + delay_s, next(self._order), callback))
 
     def _run_calls(self) -> None:
-        os.read(self._bell, 4096)
+        os.read(self._wake_read_fd, 4096)
         while self._calls:
             _run_safely(self._calls.popleft())
 

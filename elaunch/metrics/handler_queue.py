@@ -21,7 +21,7 @@ class Handler(Protocol):
     def emit(self, item: Any, /) -> object: ...
 
 
-class Outbox:
+class HandlerQueue:
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
         self._batches = isinstance(handler, BatchingMetricHandler)
@@ -93,39 +93,39 @@ class _WarningPrinter:
 
 
 # Warnings have a thread too, since stderr may be what is stuck.
-_warnings = Outbox(_WarningPrinter())
-_outboxes: WeakValueDictionary[int, Outbox] = WeakValueDictionary()
+_warnings = HandlerQueue(_WarningPrinter())
+_queues: WeakValueDictionary[int, HandlerQueue] = WeakValueDictionary()
 _exit_hook_pid = 0
 
 
-def outbox_for(handler: Handler) -> Outbox:
+def queue_for(handler: Handler) -> HandlerQueue:
     """One per handler, however often it is configured, so that `emit` never runs twice at once."""
     if isinstance(handler, type) or not callable(getattr(handler, "emit", None)):
         raise TypeError(f"{handler!r} is not a handler: pass an instance of a class with an emit() method")
-    return _outboxes.setdefault(id(handler), Outbox(handler))
+    return _queues.setdefault(id(handler), HandlerQueue(handler))
 
 
 def flush(timeout_s: float) -> bool:
     """Waits until every handler has taken what is queued, for `timeout_s` at most. True if all have."""
-    return _flush(_all_outboxes(), timeout_s)
+    return _flush(_all_queues(), timeout_s)
 
 
-def _all_outboxes() -> list[Outbox]:
-    alive = [outbox for reference in _outboxes.valuerefs() if (outbox := reference())]
+def _all_queues() -> list[HandlerQueue]:
+    alive = [queue for reference in _queues.valuerefs() if (queue := reference())]
     return [*alive, _warnings]
 
 
-def _flush(outboxes: list[Outbox], timeout_s: float) -> bool:
+def _flush(queues: list[HandlerQueue], timeout_s: float) -> bool:
     deadline = time.monotonic() + timeout_s
-    for outbox in outboxes:
-        outbox.send_batch()
-    emptied = [outbox.flush(deadline) for outbox in outboxes]
+    for queue in queues:
+        queue.send_batch()
+    emptied = [queue.flush(deadline) for queue in queues]
     return all(emptied)
 
 
 def _last_flush() -> None:
     # A handler that has used up one flush's time does not get to delay the exit again.
-    _flush([outbox for outbox in _all_outboxes() if not outbox.outlasted_flush], EXIT_TIMEOUT_S)
+    _flush([queue for queue in _all_queues() if not queue.outlasted_flush], EXIT_TIMEOUT_S)
 
 
 def _flush_at_exit() -> None:
@@ -140,8 +140,8 @@ def _flush_at_exit() -> None:
 
 def _after_fork() -> None:
     # The threads are gone, a lock may be held, and the parent delivers what was queued.
-    for outbox in _all_outboxes():
-        outbox.reset()
+    for queue in _all_queues():
+        queue.reset()
 
 
 os.register_at_fork(after_in_child=_after_fork)

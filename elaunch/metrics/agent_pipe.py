@@ -10,7 +10,7 @@ PIPE_NAME = "metrics"  # in the agent's private folder, two levels above each wo
 MAX_LINE_BYTES = 1024  # below PIPE_BUF, so that a line is written whole or not at all
 
 
-class Relay:
+class AgentPipe:
     def __init__(self, worker_folder: str, rank: int) -> None:
         import json
 
@@ -43,24 +43,24 @@ def decode(line: bytes) -> tuple[WorkerMetricData, int] | None:
     return None
 
 
-_relay: Relay | None = None
+_pipe: AgentPipe | None = None
 _looked = False
 
 
-def to_agent() -> Relay | None:
+def to_agent() -> AgentPipe | None:
     """Looks at first use, because a warm worker gets its variables after its imports."""
-    global _relay, _looked
+    global _pipe, _looked
     if not _looked:
         with suppress(KeyError, ValueError, OSError):
-            _relay = Relay(os.environ["ELAUNCH_WORKER_DIR"], int(os.environ["RANK"]))
+            _pipe = AgentPipe(os.environ["ELAUNCH_WORKER_DIR"], int(os.environ["RANK"]))
         _looked = True
-    return _relay
+    return _pipe
 
 
 def _after_fork() -> None:
     """The child of a warm template becomes a worker, so it looks again."""
-    global _relay, _looked
-    _relay, _looked = None, False
+    global _pipe, _looked
+    _pipe, _looked = None, False
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -13,7 +13,7 @@ from msgspec import DecodeError, msgpack
 from elaunch.collectives.records import Record
 from elaunch.transport import Mesh, MeshClosed, Message, PeerLost
 
-COLLECTIVES_CHANNEL, COURIER_CHANNEL = 0, 1
+COLLECTIVES_CHANNEL, SERVICE_CHANNEL = 0, 1
 RETRY_S = 0.002  # nothing announces that a full link has room again
 _FLUSH_S = 1.0
 
@@ -30,7 +30,7 @@ class Service(Protocol):
         """Does what is due, and returns the monotonic time at which more will be."""
 
 
-class Courier:
+class ServiceThread:
     """Never blocks on a peer: two ranks that send each other large arrays must both go on reading."""
 
     def __init__(self, mesh: Mesh) -> None:
@@ -58,7 +58,7 @@ class Courier:
             return peer not in self._held and self._send(peer, _encode(record), data)
 
     def wake(self) -> None:
-        self._mesh.wake(COURIER_CHANNEL)
+        self._mesh.wake(SERVICE_CHANNEL)
 
     def flush(self) -> None:
         deadline = time.monotonic() + _FLUSH_S
@@ -67,11 +67,11 @@ class Courier:
 
     def _send(self, peer: int, header: bytes, data: bytes | memoryview) -> bool:
         try:
-            self._mesh.send(peer, COURIER_CHANNEL, header, data, 0)
+            self._mesh.send(peer, SERVICE_CHANNEL, header, data, 0)
         except TimeoutError:
             return False
         except (PeerLost, MeshClosed):
-            pass  # the services hear of both in their own time
+            pass  # the services are told of both separately
         return True
 
     def _send_held(self) -> bool:
@@ -97,7 +97,7 @@ class Courier:
         wait_s = min(service.work() for service in services) - time.monotonic()
         if self._held and self._send_held():
             wait_s = min(wait_s, RETRY_S)
-        item = self._mesh.receive(COURIER_CHANNEL, None if wait_s == math.inf else max(wait_s, 0))
+        item = self._mesh.receive(SERVICE_CHANNEL, None if wait_s == math.inf else max(wait_s, 0))
         if isinstance(item, Message):
             try:
                 record = _decode(item.header)

@@ -1,0 +1,19 @@
+"""What RPC workers send each other. Several packets may share one message of the mesh."""
+
+from collections.abc import Sequence
+from typing import Any
+
+REQUESTS, REPLIES = 0, 1  # channels
+
+# A packet is (kind, number, body, forks, detail, buffers). By kind, `number` and `detail` hold:
+CALL = 0  # call id
+CREATE = 1  # call id; the RRef's number
+FETCH = 2  # call id; the RRef's id, and whether its value is wanted
+RESULT = 3  # call id; the result itself, if there is no body
+FAILURE = 4  # call id
+NOTE = 5  # sequence number; a reference-counting note
+NOTE_ACK = 6  # the last sequence number received in order
+WAVE = 7  # the wait's number; the fields of a report
+GREETING = 8  # the stage of start-up
+ABORT = 9  # stream id
+Packet = tuple[int, int, Any, Sequence[Any], Any, Sequence[Any]]
