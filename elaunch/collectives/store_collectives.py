@@ -12,6 +12,7 @@ from elaunch.collectives.ranks import check_rank, rank_from_env
 from elaunch.errors import ConfigError
 from elaunch.store import Store, StoreError, StoreTimeout, connect
 from elaunch.store.base import DEFAULT_TIMEOUT, Timeout, Value, listed, to_bytes, to_key, to_seconds
+from elaunch.store.prefix import unwrap
 from elaunch.store.requests import Collective, CollectiveCall, pack_int, unpack_int
 from elaunch.store.tablestore import TableStore
 
@@ -23,9 +24,12 @@ class StoreCollectives(ControlCollectives):
         self.rank = check_rank(rank, world_size)
         self.world_size = int(world_size)
         self._used = _UsedKeys()
-        place = store._meeting_place() if isinstance(store, Store) else None
-        self._host: TableStore | KeyCollectives = place[0] if place else KeyCollectives(store)
-        self._prefix = place[1] if place else ""
+        inner, prefix = unwrap(store)
+        # A table runs a whole collective in one request. Any other store needs a few keys.
+        self._host: TableStore | KeyCollectives
+        self._host, self._prefix = (
+            (inner, prefix) if isinstance(inner, TableStore) else (KeyCollectives(store), "")
+        )
 
     @classmethod
     def from_env(cls, timeout: Timeout = DEFAULT_TIMEOUT) -> Self:

@@ -3,10 +3,8 @@
 import contextlib
 import gc
 import math
-import select
 import threading
 import time
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -15,52 +13,33 @@ from elaunch.rpc.barriers import Barriers
 from elaunch.rpc.batching import BatchSender
 from elaunch.rpc.calls import Calls
 from elaunch.rpc.errors import RpcConfigError, RpcTimeout
-from elaunch.rpc.options import UNSET_TIMEOUT, RpcBackendOptions, to_limit
+from elaunch.rpc.options import RpcBackendOptions, to_limit
 from elaunch.rpc.pool import Pool, blocking, this_thread
-from elaunch.rpc.refcounts import Note
 from elaunch.rpc.references import References
-from elaunch.rpc.rref import format_id
+from elaunch.rpc.rref import RRefAgent, format_id
 from elaunch.rpc.server import Server
 from elaunch.rpc.startup import require_key, store_host
 from elaunch.rpc.ticker import TICK_S, Ticker
 from elaunch.rpc.workers import Directory
+from elaunch.store import Store
 from elaunch.transport import Mesh, local_address
-
-if TYPE_CHECKING:
-    from elaunch.store import Store
 
 _FULL_WINDOW_RETRY_S = 0.01
 NO_LIMIT_S = 365 * 86_400.0
 
 
-class GilMeter:
-    def __init__(self) -> None:
-        self._total_s = 0.0
-        self._samples = 0
-
-    def sample(self) -> None:
-        started = time.perf_counter()
-        select.select([], [], [], 0)  # lets go of the GIL, and has nothing else to wait for
-        self._total_s += time.perf_counter() - started
-        self._samples += 1
-
-    @property
-    def average_us(self) -> float:
-        return self._total_s / max(self._samples, 1) * 1e6
-
-
-class Agent:
-    reorders = False  # whether a request can overtake an earlier one
+class Agent(RRefAgent):
+    calls: Calls
+    references: References
 
     def __init__(
-        self, store: "Store", name: str, rank: int, world_size: int, rpc_backend_options: RpcBackendOptions
+        self, store: Store, name: str, rank: int, world_size: int, rpc_backend_options: RpcBackendOptions
     ) -> None:
         """Returns once every worker has read all that it needs from the store. Then call `start`."""
         self.options = options = rpc_backend_options
         self.rank = rank
         self.timeout_s = options.rpc_timeout
         self.closed = False
-        self.gil: GilMeter | None = None
         self._closing = threading.Lock()
         self._init_deadline = time.monotonic() + (to_limit(options.init_timeout) or NO_LIMIT_S)
         self.mesh = Mesh(
@@ -77,13 +56,14 @@ class Agent:
         self.requests = BatchSender(self.mesh, protocol.REQUESTS, self.ticker.arm, blocking)
         # A handler keeps its place while its reply waits, or results would pile up behind a slow caller.
         self.replies = BatchSender(self.mesh, protocol.REPLIES, self.ticker.arm, contextlib.nullcontext)
-        self.calls = Calls(self)
-        self.references = References(self)
-        self.pool = Pool(
-            options.num_worker_threads, options.max_blocked_handlers, Server(self).receive, self.ticker.arm
-        )
         names: list[str] = []
         self.barriers = Barriers(self, names)
+        self.references = References(self)
+        self.calls = Calls(self, self.references, self.barriers)
+        self.server = Server(self, self.references, self.barriers)
+        self.pool = Pool(
+            options.num_worker_threads, options.max_blocked_handlers, self.server.receive, self.ticker.arm
+        )
         try:
             names += [self._meet(peer) for peer in range(world_size)]
             self.ticker.start()
@@ -115,16 +95,6 @@ class Agent:
         """Call it once handlers can find this agent. No worker sends a call before all have got this far."""
         self.barriers.greet(1, self._init_deadline)
 
-    def limit_s(self, timeout: float) -> float:
-        return self.timeout_s if timeout == UNSET_TIMEOUT else to_limit(timeout)
-
-    def send_request(self, peer: int, packet: protocol.Packet, urgent: bool, deadline: float) -> None:
-        """Raises if the packet was not sent. A backend that learns this only later calls `on_unsent`."""
-        self.requests.send(peer, packet, urgent, deadline)
-
-    def send_note(self, peer: int, sequence: int, note: Note, urgent: bool) -> None:
-        self.requests.post(peer, protocol.NOTE, sequence, note, urgent)
-
     def _tick(self, now: float, quiet: bool) -> float:
         due = min(self.calls.tick(now, quiet), self.references.tick(now))
         if self.pool.tick(now):
@@ -133,8 +103,8 @@ class Agent:
             if sender.unsent:
                 sender.flush()
                 due = min(due, now + _FULL_WINDOW_RETRY_S if sender.unsent else math.inf)
-        if self.gil is not None:
-            self.gil.sample()
+        if self.server.gil is not None:
+            self.server.gil.sample()
         self.barriers.recheck()
         return due
 
@@ -143,7 +113,6 @@ class Agent:
         return self.calls.is_idle() and self.references.is_idle() and self.pool.is_idle()
 
     def activity(self) -> object:
-        """Changes whenever this worker does anything."""
         return self.calls.last_id, self.pool.started, self.references.num_notes
 
     def debug_info(self) -> dict[str, float]:
@@ -156,8 +125,9 @@ class Agent:
             "agent.num_blocked_handlers": pool.num_blocked,
             "agent.num_queued_calls": len(pool.queue),
         }
-        if self.gil is not None:
-            info["agent.gil_average_wait_time_us"] = self.gil.average_us
+        info["num_pending_users"] += self.calls.count(protocol.CREATE)
+        if self.server.gil is not None:
+            info["agent.gil_average_wait_time_us"] = self.server.gil.average_us
         return info
 
     def check_not_in_handler(self) -> None:

@@ -8,18 +8,20 @@ from typing import Any
 
 from elaunch.errors import ConfigError
 from elaunch.rpc import backend_registry, current
-from elaunch.rpc.agent import NO_LIMIT_S, Agent, GilMeter
+from elaunch.rpc.agent import NO_LIMIT_S, Agent
 from elaunch.rpc.backend_registry import Backend, BackendType
 from elaunch.rpc.calls import Args, Kwargs
 from elaunch.rpc.errors import RpcConfigError
 from elaunch.rpc.faulty import FaultyRpcBackendOptions
 from elaunch.rpc.futures import Future
+from elaunch.rpc.gil import GilMeter
 from elaunch.rpc.options import UNSET_TIMEOUT, RpcBackendOptions, to_limit
 from elaunch.rpc.rref import RRef
 from elaunch.rpc.startup import StartupConfig
 from elaunch.rpc.workers import Destination, WorkerInfo, check_name
 
 _starting = threading.Lock()
+_agent: Callable[[], Agent] = current.get
 
 
 def is_available() -> bool:
@@ -79,7 +81,7 @@ def _start(backend: Backend, name: str, config: StartupConfig, options: RpcBacke
 
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     """Leaves, by default after `wait_all_workers(timeout)`. It leaves even if that wait fails."""
-    agent, limit_s = current.get(), to_limit(timeout)
+    agent, limit_s = _agent(), to_limit(timeout)
     agent.calls.reader.check_not_reading()
     if graceful:
         agent.check_not_in_handler()
@@ -92,7 +94,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
 
 def wait_all_workers(timeout: float = 0) -> None:
     """Serves until every live worker has called this, and no call is in flight anywhere."""
-    agent = current.get()
+    agent = _agent()
     agent.calls.reader.check_not_reading()
     agent.check_not_in_handler()
     agent.barriers.wait_until_all_idle(to_limit(timeout))
@@ -106,7 +108,7 @@ def rpc_sync(
     timeout: float = UNSET_TIMEOUT,
 ) -> Any:
     """Runs `func(*args, **kwargs)` on a worker, and returns its result or raises its exception."""
-    return current.get().calls.rpc_sync(to, func, args, kwargs, timeout)
+    return _agent().calls.rpc_sync(to, func, args, kwargs, timeout)
 
 
 def rpc_async(
@@ -117,7 +119,7 @@ def rpc_async(
     timeout: float = UNSET_TIMEOUT,
 ) -> Future[Any]:
     """Like `rpc_sync`, but returns a future. It waits only if the worker is far behind."""
-    return current.get().calls.rpc_async(to, func, args, kwargs, timeout)
+    return _agent().calls.rpc_async(to, func, args, kwargs, timeout)
 
 
 def remote(
@@ -128,37 +130,37 @@ def remote(
     timeout: float = UNSET_TIMEOUT,
 ) -> RRef[Any]:
     """Like `rpc_async`, but the result stays on that worker, and a reference to it is returned."""
-    return current.get().calls.remote(to, func, args, kwargs, timeout)
+    return _agent().calls.remote(to, func, args, kwargs, timeout)
 
 
 def get_worker_info(name: Destination | None = None, *, worker_name: str | None = None) -> WorkerInfo:
     """That worker, or by default this one. `worker_name` is torch's name for the argument."""
-    agent = current.get()
+    agent = _agent()
     name = worker_name if name is None else name
     return agent.info if name is None else agent.workers.infos[agent.workers.rank_of(name)]
 
 
 def get_worker_infos() -> list[WorkerInfo]:
-    return list(current.get().workers.infos)
+    return list(_agent().workers.infos)
 
 
 def get_rpc_timeout() -> float:
-    return current.get().timeout_s
+    return _agent().timeout_s
 
 
 def set_rpc_timeout(timeout: float) -> None:
     """The time-out in seconds, or 0 for none, of this worker's later calls that give none."""
-    current.get().timeout_s = to_limit(timeout)
+    _agent().timeout_s = to_limit(timeout)
 
 
 def get_debug_info() -> dict[str, float]:
-    return current.get().debug_info()
+    return _agent().debug_info()
 
 
 def enable_gil_profiling(enabled: bool) -> None:
     """Whether `get_debug_info` reports how long RPC's threads wait for the GIL."""
-    agent = current.get()
-    agent.gil = (agent.gil or GilMeter()) if enabled else None
+    server = _agent().server
+    server.gil = (server.gil or GilMeter()) if enabled else None
 
 
 def _leave() -> None:

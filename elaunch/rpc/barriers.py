@@ -10,20 +10,18 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from elaunch.rpc import current, protocol
+from elaunch.rpc.core import AgentCore
 from elaunch.rpc.errors import RpcTimeout, WorkerLost
 from elaunch.transport import PeerLost
-
-if TYPE_CHECKING:
-    from elaunch.rpc.agent import Agent
 
 _FINISHED = -1  # in place of a wave's number
 
 
 class Barriers:
-    def __init__(self, agent: "Agent", names: list[str]) -> None:
+    def __init__(self, agent: AgentCore, names: list[str]) -> None:
         self._agent = agent
         self._names = names
         self._changed = threading.Condition()

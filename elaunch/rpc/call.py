@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from elaunch.rpc import pickling, profiler
 from elaunch.rpc.errors import Failure
 from elaunch.rpc.futures import Future, not_done
-
-if TYPE_CHECKING:
-    from elaunch.rpc.reader import ReplyReader
+from elaunch.rpc.reader import ReplyReader
 
 
 class Call(Future[Any]):
@@ -27,9 +25,7 @@ class Call(Future[Any]):
         "subject",
     )
 
-    def __init__(
-        self, reader: "ReplyReader", kind: int, subject: Any, limit_s: float, started: float
-    ) -> None:
+    def __init__(self, reader: ReplyReader, kind: int, subject: Any, limit_s: float, started: float) -> None:
         Future.__init__(self)
         self._reader = reader
         self._pickler = pickling.active

@@ -6,21 +6,21 @@ import pickle
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from elaunch.rpc import current, pickling, profiler, protocol
+from elaunch.rpc.barriers import Barriers
 from elaunch.rpc.batching import Reassembler
 from elaunch.rpc.call import Call
+from elaunch.rpc.core import AgentCore
 from elaunch.rpc.errors import Failure, WorkerLost, timed_out
 from elaunch.rpc.futures import run_callbacks
 from elaunch.rpc.pool import blocking, this_thread
 from elaunch.rpc.reader import ReplyReader
+from elaunch.rpc.references import References
 from elaunch.rpc.rref import RRef
 from elaunch.rpc.workers import Destination
 from elaunch.transport import MeshClosed, Message, PeerLost
-
-if TYPE_CHECKING:
-    from elaunch.rpc.agent import Agent
 
 Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None
@@ -29,8 +29,10 @@ _INTERRUPTED = Failure.saying("The call was interrupted, by Ctrl-C or a signal h
 
 
 class Calls:
-    def __init__(self, agent: "Agent") -> None:
+    def __init__(self, agent: AgentCore, references: References, barriers: Barriers) -> None:
         self._agent = agent
+        self._references = references
+        self._barriers = barriers
         self._pending: list[dict[int, Call]] = [{} for _ in range(agent.mesh.world_size)]
         self._ids = itertools.count(1)
         self.last_id = 0
@@ -55,11 +57,11 @@ class Calls:
 
     def remote(self, to: Destination, func: Any, args: Args, kwargs: Kwargs, timeout: float) -> RRef[Any]:
         owner = self._agent.workers.rank_of(to)
-        rref = self._agent.references.create(owner)
+        rref = self._references.create(owner)
         try:
             rref._creation = self._call("remote", owner, func, args, kwargs, timeout, rref._id[1])
         except BaseException:
-            self._agent.references.abandon(owner, rref._id)
+            self._references.abandon(owner, rref._id)
             raise
         return rref
 
@@ -104,7 +106,7 @@ class Calls:
             self._wait_for_room(peer, call.deadline)
             if time.monotonic() >= call.deadline:
                 if creates is not None:
-                    agent.references.abandon(peer, (agent.rank, creates))
+                    self._references.abandon(peer, (agent.rank, creates))
                 self._complete(call, Failure.local(self._timeout_error(peer, call)))
                 return call
         self._send(peer, call, body, buffers, rrefs, creates, urgent=mode == "sync" or not num_pending)
@@ -122,7 +124,7 @@ class Calls:
     ) -> None:
         agent = self._agent
         self.last_id = number = next(self._ids)
-        forks = agent.references.lend(rrefs, peer) if rrefs and peer not in self._refusals else ()
+        forks = self._references.lend(rrefs, peer) if rrefs and peer not in self._refusals else ()
         packet = (call.kind, number, body, forks, detail, buffers)
         try:
             self._pending[peer][number] = call
@@ -141,9 +143,9 @@ class Calls:
 
     def on_unsent(self, peer: int, packet: protocol.Packet, error: Exception) -> None:
         kind, number, _, forks, detail, _ = packet
-        self._agent.references.recall(forks)
+        self._references.recall(forks)
         if kind == protocol.CREATE:
-            self._agent.references.abandon(peer, (self._agent.rank, detail))
+            self._references.abandon(peer, (self._agent.rank, detail))
         if (call := self._pending[peer].get(number)) is None:
             return
         if isinstance(error, TimeoutError):
@@ -172,25 +174,25 @@ class Calls:
         if isinstance(message, PeerLost):
             self._reassembler.forget(message.rank)
             self._refuse(message.rank, Failure.local(self._loss_error(message)))
-            self._agent.references.on_channel_lost(message.rank)
+            self._references.on_channel_lost(message.rank)
         else:
             self._deliver(message.peer, self._reassembler.packets(message))
             self._announce_room()
 
     def _on_interruption(self) -> None:
         """Nobody knows which replies the reader had in hand, and no call may wait for one that is lost."""
-        self._agent.barriers.on_replies_lost()
+        self._barriers.on_replies_lost()
         for peer in range(len(self._pending)):
             self._reassembler.forget(peer)
             self._fail_pending(peer, _INTERRUPTED)
 
     def _deliver(self, peer: int, packets: Sequence[protocol.Packet]) -> None:
-        agent, pending = self._agent, self._pending[peer]
+        pending = self._pending[peer]
         for kind, number, body, forks, result, buffers in packets:
             if kind == protocol.ABORT:
                 self._reassembler.abort(peer, number)
                 continue
-            rrefs = agent.references.borrow(forks) if forks else ()  # counted even if nobody waits any more
+            rrefs = self._references.borrow(forks) if forks else ()  # counted even if nobody waits any more
             if (call := pending.get(number)) is not None:
                 call.answered = self.reader.delivered = True
                 if kind == protocol.FAILURE:
@@ -200,7 +202,7 @@ class Calls:
                 self._complete(call, result)
                 pending.pop(number, None)  # last, or shutdown could miss the call and its callbacks
             if forks:
-                agent.barriers.on_replied_rrefs_read(peer)
+                self._barriers.on_replied_rrefs_read(peer)
 
     def _complete(self, call: Call, outcome: object) -> None:
         if (span := call.span) is not None:

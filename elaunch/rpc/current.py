@@ -1,18 +1,16 @@
 """This process's agent."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import Any
 
 from elaunch.transport import ForkedError
 
-if TYPE_CHECKING:
-    from elaunch.rpc.agent import Agent
-
-agent: "Agent | None" = None
-_inherited: "list[Agent]" = []  # kept, so that a forked child runs none of their finalizers
+# The modules that ask for it lie below `Agent`, and each names the type that it needs.
+agent: Any = None
+_inherited: list[Any] = []  # kept, so that a forked child runs none of their finalizers
 
 
-def get() -> "Agent":
+def get() -> Any:
     if (found := agent) is not None:
         return found
     if _inherited:

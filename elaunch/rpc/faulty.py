@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +17,7 @@ from elaunch.rpc.agent import Agent
 from elaunch.rpc.errors import RpcConfigError
 from elaunch.rpc.options import RpcBackendOptions, to_limit
 from elaunch.rpc.refcounts import Note
-
-if TYPE_CHECKING:
-    from elaunch.store import Store
+from elaunch.store import Store
 
 # The names are torch's.
 _REQUESTS = {
@@ -70,7 +68,7 @@ class FaultyAgent(Agent):
     reorders = True
 
     def __init__(
-        self, store: "Store", name: str, rank: int, world_size: int, rpc_backend_options: RpcBackendOptions
+        self, store: Store, name: str, rank: int, world_size: int, rpc_backend_options: RpcBackendOptions
     ) -> None:
         if not isinstance(rpc_backend_options, FaultyRpcBackendOptions):
             raise TypeError("the FAULTY backend takes FaultyRpcBackendOptions")

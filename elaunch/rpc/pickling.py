@@ -7,16 +7,13 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import BuiltinFunctionType, FunctionType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from elaunch.rpc.arrays import reduce_array, reduce_torch
 
-if TYPE_CHECKING:
-    from elaunch.rpc.rref import RRef
-
-Dumped = tuple[bytes, Sequence[Any], Sequence["RRef[Any]"]]  # the pickle, its buffers and its RRefs
+Dumped = tuple[bytes, Sequence[Any], Sequence[Any]]  # the pickle, its buffers and its RRefs
 
 _NATIVE = frozenset({type(None), bool, float})
 _PLAIN = _NATIVE | {int, str}
@@ -91,8 +88,8 @@ def use_pickler(pickler: Pickler) -> Iterator[None]:
 class _Message(threading.local):
     """A message lists its RRefs outside the pickle, so they are counted even if it is never unpickled."""
 
-    outgoing: "list[RRef[Any]] | None" = None
-    incoming: "Sequence[RRef[Any]]" = ()
+    outgoing: list[Any] | None = None
+    incoming: Sequence[Any] = ()
 
 
 message = _Message()
@@ -100,7 +97,7 @@ message = _Message()
 
 def dump(pickler: Pickler, value: Any, max_bytes: int) -> Dumped:
     outer = message.outgoing
-    rrefs: list[RRef[Any]] = []
+    rrefs: list[Any] = []
     message.outgoing = rrefs
     try:
         body, buffers = pickler.serialize(value)
@@ -142,7 +139,7 @@ def needs_no_pickle(value: Any) -> bool:
     return type(value) in _NATIVE or (type(value) is int and value.bit_length() < 64)
 
 
-def load(pickler: Pickler, body: bytes | None, buffers: Sequence[Any], rrefs: "Sequence[RRef[Any]]") -> Any:
+def load(pickler: Pickler, body: bytes | None, buffers: Sequence[Any], rrefs: Sequence[Any]) -> Any:
     if body is None:
         raise MemoryError("there is no memory to receive this RPC message")
     if not rrefs:
@@ -154,5 +151,5 @@ def load(pickler: Pickler, body: bytes | None, buffers: Sequence[Any], rrefs: "S
         message.incoming = outer
 
 
-def incoming_rref(index: int) -> "RRef[Any]":
+def incoming_rref(index: int) -> Any:
     return message.incoming[index]

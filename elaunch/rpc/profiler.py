@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self
 
-from elaunch.rpc.rref import call_method
+from elaunch.rpc.methods import call_method
 
 __all__ = ["Average", "Event", "profile", "record_function", "server_profile"]
 

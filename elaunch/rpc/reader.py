@@ -9,16 +9,14 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from elaunch.rpc import protocol
-from elaunch.rpc.call import Call
+from elaunch.rpc.core import AgentCore
+from elaunch.rpc.futures import Future
 from elaunch.rpc.pool import blocking
 from elaunch.transport import MeshClosed, Message, PeerLost
-
-if TYPE_CHECKING:
-    from elaunch.rpc.agent import Agent
 
 log = logging.getLogger("elaunch.rpc")
 
@@ -30,8 +28,8 @@ _OWN_READING_S = 0.002
 class ReplyReader:
     def __init__(
         self,
-        agent: "Agent",
-        pending: list[dict[int, Call]],
+        agent: AgentCore,
+        pending: Sequence[Mapping[int, Future[Any]]],
         handle: Callable[[Message | PeerLost], None],
         on_interruption: Callable[[], None],
     ) -> None:
@@ -53,7 +51,7 @@ class ReplyReader:
     def start(self) -> None:
         self._thread.start()
 
-    def wait(self, call: Call, limit_s: float) -> bool:
+    def wait(self, call: Future[Any], limit_s: float) -> bool:
         agent, me = self._agent, threading.get_ident()
         if agent.closed:
             return call._sleep(limit_s)  # `close` is about to fail it

@@ -4,17 +4,14 @@ import math
 import threading
 from collections import Counter, deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from elaunch.rpc import protocol, refcounts
 from elaunch.rpc.errors import Failure
 from elaunch.rpc.futures import Future, run_callbacks
 from elaunch.rpc.ordered_delivery import OrderedDelivery
 from elaunch.rpc.refcounts import Id, Note, RefCounts
-from elaunch.rpc.rref import RRef
-
-if TYPE_CHECKING:
-    from elaunch.rpc.agent import Agent
+from elaunch.rpc.rref import RRef, RRefAgent
 
 Slot = Future[Any]  # its result is the value, or a Failure
 Fork = tuple[int, Id, Id]  # owner, RRef, fork
@@ -26,7 +23,7 @@ _NEVER_CREATED = Failure.saying("The RRef has no value: its creator was lost, or
 
 
 class References:
-    def __init__(self, agent: "Agent") -> None:
+    def __init__(self, agent: RRefAgent) -> None:
         self._agent = agent
         self._lock = threading.Lock()
         self._counts: RefCounts[Slot] = RefCounts(agent.rank, agent.mesh.world_size, Future)
@@ -154,7 +151,7 @@ class References:
             return {
                 "num_owner_rrefs": len(self._counts.owned),
                 "num_user_rrefs": len(self._counts.holds),
-                "num_pending_users": len(self._counts.unconfirmed) + self._agent.calls.count(protocol.CREATE),
+                "num_pending_users": len(self._counts.unconfirmed),
             }
 
     def held(self, with_owned: bool) -> list[Id]:

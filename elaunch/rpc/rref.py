@@ -1,22 +1,38 @@
 """Remote references."""
 
 import time
+from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from elaunch.rpc import current, pickling
+from elaunch.rpc.call import Call
+from elaunch.rpc.core import AgentCore
 from elaunch.rpc.errors import Failure, timed_out
-from elaunch.rpc.functions import ASYNC_MARK
 from elaunch.rpc.futures import Future
+from elaunch.rpc.methods import call_method
 from elaunch.rpc.options import UNSET_TIMEOUT
 from elaunch.rpc.refcounts import Id
 from elaunch.rpc.workers import WorkerInfo
 
-if TYPE_CHECKING:
-    from elaunch.rpc.agent import Agent
-    from elaunch.rpc.call import Call
-
 T = TypeVar("T")
+
+
+class _Calls(Protocol):
+    def fetch(self, rref: "RRef[Any]", limit_s: float, started: float, wants_value: bool) -> Call: ...
+
+
+class _References(Protocol):
+    dropped: deque[Id]
+
+    def new_id(self) -> Id: ...
+
+
+class RRefAgent(AgentCore):
+    """An agent as its RRefs see it. These two parts make RRefs, so they import this module."""
+
+    calls: _Calls
+    references: _References
 
 
 def format_id(identity: Id) -> str:
@@ -26,23 +42,24 @@ def format_id(identity: Id) -> str:
 class RRef(Generic[T]):
     """A reference to a value on some worker, its owner, which keeps the value while any reference exists."""
 
-    _agent: "Agent"
+    _agent: RRefAgent
     _owner: int
     _id: Id
     _slot: Future[Any] | None  # on the owner
     _fork: Id | None = None  # on any other worker
-    _creation: "Call | None" = None  # on the worker that called `remote`
+    _creation: Call | None = None  # on the worker that called `remote`
     _confirmation: Future[None] | None = None  # where it came from a worker other than the owner
 
     def __init__(self, value: T, type_hint: object = None) -> None:
         """Makes this worker the owner of `value`. `type_hint` is for TorchScript, and has no effect."""
-        self._agent = agent = current.get()
+        agent: RRefAgent = current.get()
+        self._agent = agent
         self._owner, self._id, self._slot = agent.rank, agent.references.new_id(), Future()
         self._slot.set_result(value)
 
     @staticmethod
     def _make(
-        agent: "Agent", owner: int, identity: Id, fork: Id | None, slot: Future[Any] | None
+        agent: RRefAgent, owner: int, identity: Id, fork: Id | None, slot: Future[Any] | None
     ) -> "RRef[Any]":
         rref: RRef[Any] = object.__new__(RRef)
         rref._agent, rref._owner, rref._id, rref._fork, rref._slot = agent, owner, identity, fork, slot
@@ -161,19 +178,6 @@ def _report_creation(value: object, created: Future[None]) -> None:
         created.set_exception(value.rebuild())
     else:
         created.set_result(None)
-
-
-class Deferred(NamedTuple):
-    """What `call_method` returns for a method that is marked with `async_execution`."""
-
-    function: object
-    future: object
-
-
-def call_method(rref: RRef[Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    method = getattr(rref.local_value(), name)
-    result = method(*args, **kwargs)
-    return Deferred(method, result) if hasattr(method, ASYNC_MARK) else result
 
 
 class _Proxy:

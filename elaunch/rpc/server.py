@@ -3,28 +3,32 @@
 import pickle
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from elaunch.rpc import pickling, profiler, protocol
+from elaunch.rpc.barriers import Barriers
 from elaunch.rpc.batching import Reassembler
+from elaunch.rpc.core import AgentCore
 from elaunch.rpc.errors import Failure
 from elaunch.rpc.functions import ASYNC_MARK
 from elaunch.rpc.futures import Future, collect_all, run_callbacks
+from elaunch.rpc.gil import GilMeter
+from elaunch.rpc.methods import Deferred
 from elaunch.rpc.pool import Task
-from elaunch.rpc.references import Slot
-from elaunch.rpc.rref import Deferred, RRef
+from elaunch.rpc.references import References, Slot
+from elaunch.rpc.rref import RRef
 from elaunch.transport import MeshClosed, PeerLost
-
-if TYPE_CHECKING:
-    from elaunch.rpc.agent import Agent
 
 _NO_KWARGS: dict[str, Any] = {}
 
 
 class Server:
-    def __init__(self, agent: "Agent") -> None:
+    def __init__(self, agent: AgentCore, references: References, barriers: Barriers) -> None:
         self._agent = agent
+        self._references = references
+        self._barriers = barriers
         self._reassembler = Reassembler()
+        self.gil: GilMeter | None = None
 
     def receive(self) -> list[Task] | None:
         """Handles one message of the request channel. What may run the program's code comes back as tasks."""
@@ -38,29 +42,29 @@ class Server:
         tasks: list[Task] = []
         if isinstance(message, PeerLost):
             self._reassembler.forget(message.rank)
-            agent.references.on_channel_lost(message.rank)
-            agent.barriers.on_loss(message)
+            self._references.on_channel_lost(message.rank)
+            self._barriers.on_loss(message)
         elif message is not None:
             peer = message.peer
             for kind, number, body, forks, detail, buffers in self._reassembler.packets(message):
                 if kind <= protocol.CREATE:
-                    rrefs = agent.references.borrow(forks) if forks else ()
-                    slot = None if kind == protocol.CALL else agent.references.take_call((peer, detail))
+                    rrefs = self._references.borrow(forks) if forks else ()
+                    slot = None if kind == protocol.CALL else self._references.take_call((peer, detail))
                     size_bytes = len(body or b"") + (sum(map(len, buffers)) if buffers else 0)
                     task = (self._run, (peer, number, slot, body, buffers, rrefs), size_bytes)
                     if not (rrefs and self._defer_until_confirmed(task, rrefs)):
                         tasks.append(task)
                 elif kind == protocol.FETCH:
-                    slot = agent.references.find(tuple(detail[0]))
+                    slot = self._references.find(tuple(detail[0]))
                     tasks.append((self._fetch, (peer, number, slot, detail[1]), 0))
                 elif kind == protocol.NOTE:
-                    agent.references.on_note(peer, number, detail)
+                    self._references.on_note(peer, number, detail)
                 elif kind == protocol.NOTE_ACK:
-                    agent.references.on_acknowledgement(peer, number)
+                    self._references.on_acknowledgement(peer, number)
                 elif kind == protocol.ABORT:
                     self._reassembler.abort(peer, number)
                 else:
-                    agent.barriers.on_packet(peer, kind, number, detail)
+                    self._barriers.on_packet(peer, kind, number, detail)
         return tasks
 
     def _defer_until_confirmed(self, task: Task, rrefs: Sequence[RRef[Any]]) -> bool:
@@ -83,8 +87,8 @@ class Server:
         agent = self._agent
         if agent.closed:
             return
-        if agent.gil is not None:
-            agent.gil.sample()
+        if self.gil is not None:
+            self.gil.sample()
         try:
             func, args, kwargs = pickling.load(pickling.active, body, buffers, rrefs)
             if profiler.recording:
@@ -140,14 +144,14 @@ class Server:
         except (PeerLost, MeshClosed):  # a lost peer's forks are cleared with it
             return
         if packet[3]:
-            agent.barriers.on_rrefs_replied(peer)
+            self._barriers.on_rrefs_replied(peer)
 
     def _pickle(self, peer: int, number: int, result: Any) -> protocol.Packet:
         agent = self._agent
         if type(result) is not Failure:
             try:
                 body, buffers, rrefs = pickling.dump(pickling.active, result, agent.options.max_message_bytes)
-                forks = agent.references.lend(rrefs, peer) if rrefs else ()
+                forks = self._references.lend(rrefs, peer) if rrefs else ()
                 return (protocol.RESULT, number, body, forks, None, buffers)
             except BaseException as error:
                 result = Failure.of(error, agent.info)

@@ -5,12 +5,9 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from elaunch.errors import ConfigError
-
-if TYPE_CHECKING:
-    from elaunch.store.tablestore import TableStore
 
 Timeout = timedelta | float
 Value = str | bytes | bytearray | memoryview
@@ -113,10 +110,6 @@ class Store(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _meeting_place(self) -> "tuple[TableStore, str] | None":
-        """The store beneath this one that runs whole collectives itself, if any, and our prefix in it."""
-        return None
 
 
 def to_seconds(timeout: Timeout) -> float:

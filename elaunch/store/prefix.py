@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from elaunch.store.base import Store, Timeout, Value, to_key, to_keys
-from elaunch.store.tablestore import TableStore
 
 
 class PrefixStore(Store):
@@ -64,6 +63,11 @@ class PrefixStore(Store):
     def _keys(self, keys: Sequence[str]) -> list[str]:
         return [self._prefix + key for key in to_keys(keys)]
 
-    def _meeting_place(self) -> tuple[TableStore, str] | None:
-        place = self._store._meeting_place() if isinstance(self._store, Store) else None
-        return place and (place[0], place[1] + self._prefix)
+
+def unwrap(store: Store) -> tuple[Store, str]:
+    """The store beneath every `PrefixStore`, and their prefixes joined."""
+    prefix = ""
+    while isinstance(store, PrefixStore):
+        prefix = store._prefix + prefix
+        store = store._store
+    return store, prefix

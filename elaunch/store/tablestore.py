@@ -66,6 +66,3 @@ class TableStore(Store):
         if reply.missing is not None:
             raise wait_timeout(timeout_s, [request.keys[index] for index in reply.missing])
         return reply.values
-
-    def _meeting_place(self) -> "tuple[TableStore, str]":
-        return self, ""

@@ -1,0 +1,48 @@
+"""The state that all parts of one worker's RPC agent share."""
+
+from abc import ABC, abstractmethod
+
+from elaunch.rpc import protocol
+from elaunch.rpc.batching import BatchSender
+from elaunch.rpc.options import UNSET_TIMEOUT, RpcBackendOptions, to_limit
+from elaunch.rpc.pool import Pool
+from elaunch.rpc.refcounts import Note
+from elaunch.rpc.ticker import Ticker
+from elaunch.rpc.workers import Directory, WorkerInfo
+from elaunch.transport import Mesh
+
+
+class AgentCore(ABC):
+    """The base of `Agent`, which sets these attributes. Its parts import this class, and `Agent` imports them."""
+
+    reorders = False  # whether a request can overtake an earlier one
+
+    options: RpcBackendOptions
+    rank: int
+    info: WorkerInfo
+    workers: Directory
+    timeout_s: float
+    closed: bool
+    mesh: Mesh
+    requests: BatchSender
+    replies: BatchSender
+    pool: Pool
+    ticker: Ticker
+
+    def limit_s(self, timeout: float) -> float:
+        return self.timeout_s if timeout == UNSET_TIMEOUT else to_limit(timeout)
+
+    def send_request(self, peer: int, packet: protocol.Packet, urgent: bool, deadline: float) -> None:
+        """Raises if the packet was not sent. A backend that learns this only later calls `on_unsent`."""
+        self.requests.send(peer, packet, urgent, deadline)
+
+    def send_note(self, peer: int, sequence: int, note: Note, urgent: bool) -> None:
+        self.requests.post(peer, protocol.NOTE, sequence, note, urgent)
+
+    @abstractmethod
+    def is_idle(self) -> bool:
+        """Whether no call, callback or reference-counting note is under way on this worker."""
+
+    @abstractmethod
+    def activity(self) -> object:
+        """Changes whenever this worker does anything."""
