@@ -1,6 +1,5 @@
 """The peers that a mesh has pinned, their links, and the rules by which one is lost."""
 
-import contextlib
 import os
 import threading
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from functools import partial
 
 import zmq
 
+from elaunch import linux
 from elaunch.transport import wire
 from elaunch.transport.cards import Card
 from elaunch.transport.errors import MeshClosed, PeerLost
@@ -18,6 +18,7 @@ from elaunch.transport.security import Socket
 
 # A peer's goodbye and last messages travel on other connections than the one that we see break.
 _LAST_MESSAGES_S = 0.15
+_EXIT_POLL_S = 0.25
 _closed = partial(MeshClosed, "the links are closed")
 
 
@@ -119,10 +120,22 @@ class PeerTable:
 
     def _on_local_peer(self, peer: Peer) -> None:
         # A forked child keeps its dead parent's connections open, so watch the process itself.
-        if peer.loss is None:
-            with contextlib.suppress(OSError):  # gone already, or an old kernel: the links will tell
-                peer.pidfd = os.pidfd_open(peer.card.pid)
-                self._loop.add_reader(peer.pidfd, partial(self._on_exit, peer))
+        if peer.loss is not None:
+            return
+        try:
+            peer.pidfd = linux.pidfd_open(peer.card.pid)
+        except OSError:  # an old kernel, a sandbox, or a process that is gone already
+            self._loop.after(_EXIT_POLL_S, partial(self._on_exit_poll, peer))
+        else:
+            self._loop.add_reader(peer.pidfd, partial(self._on_exit, peer))
+
+    def _on_exit_poll(self, peer: Peer) -> None:
+        if peer.loss is not None:
+            return
+        if _has_exited(peer.card.pid):
+            self._on_exit(peer)
+        else:
+            self._loop.after(_EXIT_POLL_S, partial(self._on_exit_poll, peer))
 
     def _on_exit(self, peer: Peer) -> None:
         self._close_pidfd(peer)
@@ -201,3 +214,12 @@ class PeerTable:
                 link.close(_closed, flush, end=channel in used)
                 links.append(link)
         return links
+
+
+def _has_exited(pid: int) -> bool:
+    import psutil  # only kernels without pidfds need it
+
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error:  # /proc may hide a process that lives
+        return not psutil.pid_exists(pid)

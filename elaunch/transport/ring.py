@@ -11,6 +11,7 @@ import mmap
 import os
 import struct
 
+from elaunch import linux
 from elaunch.transport.wire import WINDOW_BYTES, Buffer, cost_of
 
 _RECORD = struct.Struct("<ii")  # the sizes of the data and the header, or a mark in place of the first
@@ -38,7 +39,7 @@ class RingWriter:
         if os.stat("/proc/self/fd").st_uid != os.geteuid():
             raise PermissionError("this process is not dumpable")
         with contextlib.ExitStack() as opened, contextlib.ExitStack() as temporary:
-            self.memory_fd = os.memfd_create(_name(link_id))
+            self.memory_fd = linux.memfd_create(_name(link_id))
             opened.callback(os.close, self.memory_fd)
             for end in os.pipe():
                 temporary.callback(os.close, end)
