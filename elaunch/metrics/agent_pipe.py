@@ -4,7 +4,7 @@ import os
 import time
 from contextlib import suppress
 
-from elaunch.metrics.records import WorkerMetricData
+from elaunch.metrics.records import WorkerMetricData, one_line
 
 PIPE_NAME = "metrics"  # in the agent's private folder, two levels above each worker's
 MAX_LINE_BYTES = 1024  # below PIPE_BUF, so that a line is written whole or not at all
@@ -33,13 +33,13 @@ class AgentPipe:
 
 
 def decode(line: bytes) -> tuple[WorkerMetricData, int] | None:
-    """The value, and how many its worker dropped just before it."""
+    """The value, and how many its worker dropped just before it. Its names are safe for any handler to print."""
     import json
 
     with suppress(ValueError, RecursionError):
         match json.loads(line):
             case [float(at), str(group), str(name), int() | float() as value, int(rank), int(dropped)]:
-                return WorkerMetricData.of(rank, at, group, name, value), dropped
+                return WorkerMetricData.of(rank, at, one_line(group), one_line(name), value), dropped
     return None
 
 

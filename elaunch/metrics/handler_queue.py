@@ -39,17 +39,22 @@ class HandlerQueue:
         with self._changed:
             if len(self._items) >= MAX_QUEUED and item is not _SEND_BATCH:
                 self.warn("slow", "cannot keep up, so it misses some items")
+                self._start_thread()
                 return
             self._items.append(item)
             self._holds_batch = self._batches and item is not _SEND_BATCH
             self._changed.notify_all()
-            if not self._running:
-                self._running = True
-                try:
-                    threading.Thread(target=self._run, name="elaunch metrics", daemon=True).start()
-                except RuntimeError:  # No thread is to be had now. The next item tries again.
-                    self._running = False
-                _flush_at_exit()
+            self._start_thread()
+
+    def _start_thread(self) -> None:
+        """Where the process may have no more threads, the items wait, and the next item or flush tries again."""
+        if not self._running:
+            self._running = True
+            try:
+                threading.Thread(target=self._run, name="elaunch metrics", daemon=True).start()
+            except (RuntimeError, MemoryError):
+                self._running = False
+            _flush_at_exit()
 
     def send_batch(self) -> None:
         if self._holds_batch:
@@ -57,6 +62,10 @@ class HandlerQueue:
 
     def flush(self, deadline: float) -> bool:
         with self._changed:
+            if self._items:
+                self._start_thread()
+                if not self._running:
+                    return False
             emptied = self._changed.wait_for(lambda: not self._items, deadline - time.monotonic())
             self.outlasted_flush = not emptied
             return emptied

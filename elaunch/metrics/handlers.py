@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from typing import TextIO
 
-from elaunch.metrics.records import Event, MetricData
+from elaunch.metrics.records import Event, MetricData, one_line
 
 
 class MetricHandler(ABC):
@@ -54,6 +54,7 @@ class NullEventHandler(EventHandler):
 
 
 def print_line(text: str, stream: TextIO) -> None:
+    text = one_line(text)
     if stream is sys.__stdout__ or stream is sys.__stderr__:
         # Python aborts at exit if a daemon thread is stuck in a write that holds a standard stream's lock.
         data = f"{text}\n".encode(errors="backslashreplace")

@@ -4,6 +4,13 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from elaunch.text import printable
+
+
+def one_line(text: str) -> str:
+    """Text that can neither steer a terminal nor pass for a second line of output."""
+    return text if text.isprintable() else printable(text).replace("\n", "\\n")
+
 
 class MetricData(NamedTuple):
     """One value. The timestamp is in seconds since the epoch."""

@@ -129,7 +129,7 @@ def test_workers_values_arrive_with_their_rank_in_every_round(lab):
         values = [
             (name, value) for group, name, value, owner in published(lab) if (group, owner) == ("train", rank)
         ]
-        assert [value for name, value in values if name == "loss\n\udcff"] == [0.25, 0.5]
+        assert [value for name, value in values if name == r"loss\n\udcff"] == [0.25, 0.5]
         assert values.count(("__main__.step.success", 1)) == 2
     assert agent.stderr.count("were dropped") == 1
 

@@ -9,7 +9,16 @@ import time
 import pytest
 
 from elaunch import metrics
-from elaunch.metrics import MetricData, MetricHandler, dispatch, events, handler_queue, prof, put_metric
+from elaunch.metrics import (
+    MetricData,
+    MetricHandler,
+    agent_pipe,
+    dispatch,
+    events,
+    handler_queue,
+    prof,
+    put_metric,
+)
 from elaunch.metrics.events import Event, EventHandler, EventSource
 from tests.support.waiting import wait_until
 
@@ -208,3 +217,38 @@ put_metric("x" * 1_000_000, 1)
 def test_no_handler_means_no_thread():
     result = run_python("put_metric('a', 1); import threading; print(threading.active_count())")
     assert result.stdout == "1\n"
+
+
+def test_values_wait_while_no_thread_can_start_and_nothing_waits_for_them():
+    result = run_python("""
+import threading
+from elaunch.metrics.dispatch import flush
+configure(ConsoleMetricHandler())
+threading.stack_size(1 << 60)  # as under `ulimit -u`, starting a thread now fails
+put_metric("early", 1)
+assert not flush(3600)
+threading.stack_size(0)
+assert flush(60)
+""")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.endswith("early=1\n")
+
+
+def test_names_with_control_codes_stay_text():
+    result = run_python(r"""
+class Raising(ConsoleMetricHandler):
+    def emit(self, data):
+        raise type(data.name, (Exception,), {})
+configure(ConsoleMetricHandler())
+configure(Raising(), "other")
+put_metric("a\x1b]0;title\x07\nelaunch: b", 1, "g\x1b[2J\r\u202e")
+put_metric("a\x1b]0;title\x07\nelaunch: b", 1, "other")
+""")
+    assert result.stdout.endswith(r"[g\r\u202e]: a\x1b]0;title\x07\nelaunch: b=1" + "\n")
+    assert "raised" in result.stderr
+    assert result.stdout[:-1].isprintable() and result.stderr[:-1].isprintable()
+
+
+def test_an_agents_handlers_get_a_workers_names_as_text():
+    data, _ = agent_pipe.decode(json.dumps([1.0, "g\n", "\x1b[31mn\x9b", 2, 0, 0]).encode())
+    assert (data.group_name, data.name) == (r"g\n", r"n\x9b")
