@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from elaunch.rendezvous.protocol.rank_assignment import seat
-from elaunch.rendezvous.protocol.records import Budget, Job, Ledger, Member, Node, Size, Strike
+from elaunch.rendezvous.protocol.records import Budget, Job, Member, Node, RestartHistory, Size, Strike
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 
@@ -61,7 +61,7 @@ def test_survivors_come_first_and_then_newcomers_in_order_of_arrival(case):
 def test_a_node_in_cool_down_is_seated_only_when_the_job_needs_it(case, data):
     job, ready = case
     benched = {node.id for node in ready if data.draw(st.booleans())}
-    job = replace(job, ledger=Ledger(blamed=dict.fromkeys(benched, Strike(3, 30.0))))
+    job = replace(job, ledger=RestartHistory(blamed=dict.fromkeys(benched, Strike(3, 30.0))))
     seated, well = seat(job, ready, 29), len(ready) - len(benched)
     needed = max(0, job.size.smallest - well) if job.size.fit(len(ready)) else 0
     assert sum(node.id in benched for node in seated) == needed

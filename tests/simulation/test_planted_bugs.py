@@ -8,12 +8,12 @@ import pytest
 from elaunch.agent.rules import NodeRules
 from elaunch.rendezvous.protocol import leader_decisions, restart_policy
 from elaunch.rendezvous.protocol.fence import Fence
-from elaunch.rendezvous.protocol.leader_election import Office
+from elaunch.rendezvous.protocol.leader_election import LeaderElection
 from elaunch.rendezvous.protocol.membership import Membership
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.records import Size
-from elaunch.rendezvous.protocol.registration import Presence
-from elaunch.rendezvous.protocol.shared_keys import Board
+from elaunch.rendezvous.protocol.registration import Registration
+from elaunch.rendezvous.protocol.shared_keys import SharedKeys
 from elaunch.rendezvous.protocol.takeover import Takeover
 from tests.simulation.checks import Violation
 from tests.simulation.seeds import run_seed
@@ -37,21 +37,21 @@ BUGS = {
     ),
     "a node's writes are unconditional": (
         "no stale write",
-        Presence._write,
+        Registration._write,
         '[Compare(self.key, "modified_at", self._modified)]',
         "[]",
     ),
     "shared writes are unconditional": (
         "no stale write",
-        Board._write,
+        SharedKeys._write,
         "(unchanged, registered, *compares)",
         "()",
     ),
     "a round is judged before all have stopped": (
         "one round a node",
-        leader_decisions.Steward.decide,
-        "if any(node.id not in roll.settled for node in roll.live):",
-        "if not roll.settled:",
+        leader_decisions.LeaderDecisions.decide,
+        "if any(node.id not in states.settled for node in states.live):",
+        "if not states.settled:",
     ),
     "a failure costs two restarts": (
         "charged once",
@@ -68,9 +68,9 @@ BUGS = {
     ),
     "one node's success is the job's": (
         "one verdict",
-        leader_decisions.Steward.decide,
-        "len(roll.succeeded) == len(job.members)",
-        "roll.succeeded",
+        leader_decisions.LeaderDecisions.decide,
+        "len(states.succeeded) == len(job.members)",
+        "states.succeeded",
     ),
     "an exit on request counts as success": (
         "one verdict",
@@ -94,11 +94,16 @@ BUGS = {
     "a promise is not kept": ("no needless restart", Membership.answer, "question.promise_s", "0"),
     "a lost lead is never replaced": (
         "converges",
-        Office._claim_delay_s,
+        LeaderElection._claim_delay_s,
         "rank * _CLAIM_STAGGER_S",
         "math.inf",
     ),
-    "a write never counts as stored": ("no spin", Presence._written, "self._changes_sent, None", "-1, None"),
+    "a write never counts as stored": (
+        "no spin",
+        Registration._written,
+        "self._changes_sent, None",
+        "-1, None",
+    ),
 }
 
 

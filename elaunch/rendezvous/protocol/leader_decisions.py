@@ -13,7 +13,7 @@ from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.protocol.takeover import Takeover
 
 
-class Roll:
+class MemberStates:
     """One round's members, sorted by what their records say."""
 
     def __init__(self, job: Job, live: dict[str, Node], kept: Sequence[Node]) -> None:
@@ -37,7 +37,7 @@ class Roll:
         self.bridged = any(node.bridging for node in self.live)
 
 
-class Steward:
+class LeaderDecisions:
     """What it remembers only delays decisions, so another node can take over with an empty one."""
 
     def __init__(self, settings: Settings, node: str, now: float) -> None:
@@ -63,20 +63,20 @@ class Steward:
         self._waiting, self.ready_count = waiting, len(ready)
         if job.phase == "forming":
             return self._form(turn, job, ready)
-        roll = Roll(job, live, kept)
-        if len(roll.succeeded) == len(job.members):
+        states = MemberStates(job, live, kept)
+        if len(states.succeeded) == len(job.members):
             return replace(job, phase="done", ending=None, verdict=Verdict("succeeded", 0))
-        if roll.live or roll.settled:
+        if states.live or states.settled:
             self.takeover = None
         elif not self.may_take_over(turn, job):
             return None
         if job.phase == "running":
-            if self._has_lost_members(turn, job, roll):
-                return _end(job, "lost", f"{name_nodes(roll.missing)} stopped answering", polite=False)
-            return _trouble(job, roll) or self._grow(turn, job, roll, newcomers)
-        if any(node.id not in roll.settled for node in roll.live):
-            return _guide_polite_stop(job, roll)
-        judged = judge(job, roll.speaking, roll.missing, self._settings.cool_down_s)
+            if self._has_lost_members(turn, job, states):
+                return _end(job, "lost", f"{name_nodes(states.missing)} stopped answering", polite=False)
+            return _trouble(job, states) or self._grow(turn, job, states, newcomers)
+        if any(node.id not in states.settled for node in states.live):
+            return _guide_polite_stop(job, states)
+        judged = judge(job, states.speaking, states.missing, self._settings.cool_down_s)
         if judged.phase == "forming" and judged.ledger.not_before_s <= job.clock_s:
             return _seal(judged, seat(judged, ready, job.clock_s)) or judged  # survivors get no last call
         return judged
@@ -93,13 +93,13 @@ class Steward:
         all_here = all(member.id in live for member in job.members)
         return all_here and turn.reached(self._began_at + self._settings.lease_ttl_s)
 
-    def _has_lost_members(self, turn: Turn, job: Job, roll: Roll) -> bool:
-        if not roll.missing or roll.bridged:
+    def _has_lost_members(self, turn: Turn, job: Job, states: MemberStates) -> bool:
+        if not states.missing or states.bridged:
             self._missed_since = None
             return False
         if job.group_rank(self._node) is not None:  # a member that still ran would have asked us to confirm
             return True
-        if not roll.live or job.hold_until_s:  # a takeover or a restored record has had its wait
+        if not states.live or job.hold_until_s:  # a takeover or a restored record has had its wait
             return True
         # The other members may be cut off too, and unable to say that they are bridging.
         if self._missed_since is None:
@@ -113,7 +113,7 @@ class Steward:
             return None
         return _seal(job, seat(job, ready, job.clock_s))
 
-    def _grow(self, turn: Turn, job: Job, roll: Roll, newcomers: Sequence[Node]) -> Job | None:
+    def _grow(self, turn: Turn, job: Job, states: MemberStates, newcomers: Sequence[Node]) -> Job | None:
         welcome = [
             node
             for node in newcomers
@@ -121,12 +121,12 @@ class Steward:
         ]
         staying = [
             node
-            for node in roll.live
+            for node in states.live
             if not node.resting and sits_out_until_s(job, node, True) <= job.clock_s
         ]
         size = job.size.fit(len(staying) + len(welcome))
         # A job that has begun to finish, or has members cut off, would only lose by a resize.
-        worthwhile = size > len(job.members) and not (roll.succeeded or roll.bridged or roll.missing)
+        worthwhile = size > len(job.members) and not (states.succeeded or states.bridged or states.missing)
         if not self._last_call_is_over(turn, job, size if worthwhile else 0):
             return None
         return _end(job, "grow", f"{name_nodes(welcome)} joined", polite=True)
@@ -149,25 +149,25 @@ def _is_ready(node: Node, job: Job) -> bool:
     return fits and node.free and node.healthy and not node.leaving
 
 
-def _trouble(job: Job, roll: Roll) -> Job | None:
-    alarms = [node.alarm for node in roll.speaking if node.alarm]
+def _trouble(job: Job, states: MemberStates) -> Job | None:
+    alarms = [node.alarm for node in states.speaking if node.alarm]
     if alarm := min(alarms, key=lambda alarm: alarm.reason in ("failure", "lost"), default=None):
         return _end(job, alarm.reason, alarm.detail, polite=alarm.reason not in ("failure", "lost"))
     # A node that was sealed in as it left has no word about this round.
-    if left := [node for node in roll.live if node.leaving and node.round != job.round]:
+    if left := [node for node in states.live if node.leaving and node.round != job.round]:
         return _end(job, "leave", f"{name_nodes(left)} left", polite=True)
     return None
 
 
-def _guide_polite_stop(job: Job, roll: Roll) -> Job | None:
+def _guide_polite_stop(job: Job, states: MemberStates) -> Job | None:
     """Picks the call of should_stop() that no rank has begun yet, or gives up when a member is not well."""
     ending = job.ending
     if not ending or not ending.polite:
         return None
-    unwell = any(node.alarm and node.alarm.reason in ("failure", "lost") for node in roll.speaking)
-    if roll.missing or unwell:
+    unwell = any(node.alarm and node.alarm.reason in ("failure", "lost") for node in states.speaking)
+    if states.missing or unwell:
         return replace(job, ending=replace(ending, polite=False))
-    counts = [node.stop_calls or 0 for node in roll.speaking if node.stop_calls is not None or node.report]
+    counts = [node.stop_calls or 0 for node in states.speaking if node.stop_calls is not None or node.report]
     if ending.stop_at_call is None and len(counts) == len(job.members) and max(counts):
         return replace(job, ending=replace(ending, stop_at_call=max(counts) + 1))
     return None

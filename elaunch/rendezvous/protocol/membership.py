@@ -3,7 +3,7 @@
 from elaunch.rendezvous.protocol.fence import Fence
 from elaunch.rendezvous.protocol.messages import Answer, Question, Say, StopRound, Turn
 from elaunch.rendezvous.protocol.records import Alarm, Job, Reason, Report
-from elaunch.rendezvous.protocol.registration import Presence
+from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
 
@@ -11,25 +11,25 @@ _KILL = StopRound(None)
 
 
 class Membership:
-    def __init__(self, settings: Settings, presence: Presence, job: Job, group_rank: int) -> None:
+    def __init__(self, settings: Settings, registration: Registration, job: Job, group_rank: int) -> None:
         self.group_rank = group_rank
         self.has_workers = True
-        self.fence = Fence(settings, job, presence.record.id, presence.valid_until)
-        self._settings, self._presence = settings, presence
+        self.fence = Fence(settings, job, registration.record.id, registration.valid_until)
+        self._settings, self._registration = settings, registration
         self._seal = _seal_of(job)
         self._stop: StopRound | None = None
         self._fenced = self._keeper_has_killed = False
         # The lead knows that a member it has just sealed in is busy, so this needs no write.
-        presence.note(round=job.round, alarm=None, stop_calls=None, report=None, free=False)
+        registration.note(round=job.round, alarm=None, stop_calls=None, report=None, free=False)
 
     @property
     def stopping(self) -> bool:
-        return self._stop is not None or self._presence.record.alarm is not None
+        return self._stop is not None or self._registration.record.alarm is not None
 
     @property
     def over(self) -> bool:
         """Whether the node has no workers, no wish to stay and no promise to keep."""
-        record = self._presence.record
+        record = self._registration.record
         return not self.has_workers and (self.stopping or record.leaving) and not record.bridging
 
     def is_round_of(self, job: Job) -> bool:
@@ -45,20 +45,20 @@ class Membership:
 
     def raise_alarm(self, reason: Reason, detail: str) -> None:
         """Bad news replaces a polite request, since that decides how others stop."""
-        alarm = self._presence.record.alarm
+        alarm = self._registration.record.alarm
         if alarm is None or (alarm.reason != "stop" and reason in ("lost", "stop")):
-            self._presence.update(alarm=Alarm(reason, detail))
+            self._registration.update(alarm=Alarm(reason, detail))
 
     def report(self, report: Report) -> None:
-        presence = self._presence
+        registration = self._registration
         self.has_workers = False
         if report.outcome == "succeeded" and not self._fenced:
-            presence.update(report=report)
+            registration.update(report=report)
             return
-        presence.note(report=Report("fenced") if self._fenced else report)  # it goes out with `free`
+        registration.note(report=Report("fenced") if self._fenced else report)  # it goes out with `free`
         if not self._stop:
             reason: Reason = "failure" if report.failure else "restart"
-            self.raise_alarm(reason, f"node {presence.record.name} stopped its workers")
+            self.raise_alarm(reason, f"node {registration.record.name} stopped its workers")
 
     def fenced_by_keeper(self) -> None:
         self._keeper_has_killed = True
@@ -71,14 +71,14 @@ class Membership:
 
     def guard(self, turn: Turn, run: Run) -> None:
         """Stops the workers when the round ends, and kills them when it may have ended unknown to us."""
-        fence, job, presence = self.fence, run.job, self._presence
+        fence, job, registration = self.fence, run.job, self._registration
         if job and run.current and self.is_round_of(job):
-            fence.leased_until = presence.valid_until
+            fence.leased_until = registration.valid_until
             if job.ending:
                 self.order_stop(turn, StopRound(job.ending))
         elif run.current or run.stale_verdict:
             self._kill_workers(turn, "the job has gone on without this node")
-        elif not presence.created:  # the lease ended early, which leaves just the time to ask the others
+        elif not registration.created:  # the lease ended early, which leaves just the time to ask the others
             fence.leased_until = min(fence.leased_until, turn.now + self._settings.ask_ahead_s)
         if self._keeper_has_killed:
             self._kill_workers(turn, "the agent stood still until its lease ran out")
@@ -90,11 +90,11 @@ class Membership:
                 self._kill_workers(turn, why)
         elif not self.stopping:
             fence.ask_when_due(turn)  # our workers are done, and the others must know that we are still here
-        if presence.record.bridging == turn.reached(fence.promised_until):
-            presence.update(bridging=not presence.record.bridging)
+        if registration.record.bridging == turn.reached(fence.promised_until):
+            registration.update(bridging=not registration.record.bridging)
 
     def _kill_workers(self, turn: Turn, why: str) -> None:
-        record = self._presence.record
+        record = self._registration.record
         if self.has_workers and not self._fenced:
             self._fenced = True
             self.raise_alarm("lost", f"node {record.name} lost touch with the job")

@@ -4,7 +4,7 @@ import math
 import random
 from typing import Literal
 
-from elaunch.rendezvous.protocol.leader_election import Office
+from elaunch.rendezvous.protocol.leader_election import LeaderElection
 from elaunch.rendezvous.protocol.membership import Membership
 from elaunch.rendezvous.protocol.messages import (
     Answer,
@@ -23,7 +23,7 @@ from elaunch.rendezvous.protocol.messages import (
 )
 from elaunch.rendezvous.protocol.readiness import Readiness
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Alarm, Job, Node, Reason, Report
-from elaunch.rendezvous.protocol.registration import Presence
+from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.protocol.waiting import Waiting
@@ -38,11 +38,11 @@ class Participant:
         self.settings = s = settings
         id = f"{rng.getrandbits(48):012x}"
         record = Node(FORMAT_VERSION, id, s.name, s.size, s.workers, s.role, s.token_mark, s.node_rank)
-        self._presence = Presence(settings, record, rng)
-        self.run = Run(settings, self._presence)
-        self.waiting = Waiting(settings, self._presence, self.run)
-        self._office = Office(settings, self._presence, self.run, rng)
-        self._readiness = Readiness(settings, self._presence)
+        self._registration = Registration(settings, record, rng)
+        self.run = Run(settings, self._registration)
+        self.waiting = Waiting(settings, self._registration, self.run)
+        self._election = LeaderElection(settings, self._registration, self.run, rng)
+        self._readiness = Readiness(settings, self._registration)
         self._membership: Membership | None = None
         self._last_membership: Membership | None = None
         self._announced: Job | None = None
@@ -54,7 +54,7 @@ class Participant:
 
     @property
     def record(self) -> Node:
-        return self._presence.record
+        return self._registration.record
 
     @property
     def has_workers(self) -> bool:
@@ -67,19 +67,19 @@ class Participant:
 
     def take(self, event: Message, now: float) -> None:
         if isinstance(event, Replied):
-            self._presence.take(event, now)
-            self._ever_registered |= bool(self._presence.created)
+            self._registration.take(event, now)
+            self._ever_registered |= bool(self._registration.created)
             self._revoked |= event.request is self._revoke
             if event.misconfigured and not self._ever_registered:
                 self.fail(event.error)
         elif isinstance(event, Prepared):
             self._readiness.take(event, now, in_round=self._membership is not None)
         elif isinstance(event, Answered):
-            self._office.take(event, now)
+            self._election.take(event, now)
             if self._membership:
                 self._membership.fence.take(event)
-        if self.run.board and isinstance(event, (Replied, Changed)):
-            self.run.board.take(event)
+        if self.run.shared and isinstance(event, (Replied, Changed)):
+            self.run.shared.take(event)
 
     def answer(self, question: Question, now: float) -> Answer:
         if question.node != self.record.id or not self._membership:
@@ -94,7 +94,7 @@ class Participant:
             self._membership.raise_alarm(reason, detail)
 
     def count_stop_calls(self, calls: int) -> None:
-        self._presence.update(stop_calls=calls)
+        self._registration.update(stop_calls=calls)
 
     def report(self, report: Report) -> None:
         """The round's workers are all gone."""
@@ -103,7 +103,7 @@ class Participant:
         self._readiness.prepare_again(check_health=report.failure is not None)
 
     def leave(self) -> None:
-        self._presence.update(leaving=True)
+        self._registration.update(leaving=True)
         if self.has_workers:
             self.raise_alarm("leave", f"node {self.record.name} left")
 
@@ -127,8 +127,8 @@ class Participant:
         if self._result and self._membership:
             self._membership.order_stop(turn)
         elif not self._result:
-            self._office.advance(turn)
-        self._presence.advance(turn)
+            self._election.advance(turn)
+        self._registration.advance(turn)
 
     def _take_part(self, turn: Turn) -> None:
         run = self.run
@@ -163,47 +163,47 @@ class Participant:
     def _get_free(self) -> None:
         if self._membership and self._membership.over and (self._readiness.prepared or self.record.leaving):
             self._membership = None
-            self._presence.update(free=True)
+            self._registration.update(free=True)
 
     def _keep_report(self, job: Job | None) -> None:
         """A node that has finished or left does not void the round when its key goes."""
         last, record = self._last_membership, self.record
         if not (last and job and last.is_round_of(job) and record.report):
-            self._presence.keep(None)
+            self._registration.keep(None)
         elif record.report.outcome == "succeeded" or (record.leaving and record.free):
-            self._presence.keep((f"{self.settings.keys.kept}{last.group_rank}", job.run))
+            self._registration.keep((f"{self.settings.keys.kept}{last.group_rank}", job.run))
 
     def _follow(self, turn: Turn, job: Job | None) -> None:
         """For a node that is free: it says which run it belongs to, and enters a round that names it."""
-        presence, record = self._presence, self.record
+        registration, record = self._registration, self.record
         run_id = job.run if job else None
         has_new_round = job and job.phase != "forming" and (job.round > record.round or run_id != record.run)
         rank = job.group_rank(record.id) if job and has_new_round else None
         # Before the first round a run has nothing worth keeping, and each node is spared a write.
         if run_id != record.run and (record.run or (job and job.members)):
-            write = presence.update if rank is None else presence.note
+            write = registration.update if rank is None else registration.note
             write(run=run_id, round=-1, alarm=None, report=None)
         if job is None or rank is None:
             return
         if job.phase == "ending" or record.leaving or not record.healthy:
             alarm = Alarm("leave", f"node {record.name} left") if job.phase == "running" else None
-            presence.update(round=job.round, alarm=alarm, stop_calls=None, report=Report("stopped"))
-        elif turn.now < presence.valid_until - self.settings.fence_margin_s:
-            self._membership = self._last_membership = Membership(self.settings, presence, job, rank)
+            registration.update(round=job.round, alarm=alarm, stop_calls=None, report=Report("stopped"))
+        elif turn.now < registration.valid_until - self.settings.fence_margin_s:
+            self._membership = self._last_membership = Membership(self.settings, registration, job, rank)
             self._membership.guard(turn, self.run)
             turn.do(StartRound(job, rank, job.restarts_left(job.clock_s)))
 
     def _wait(self, turn: Turn) -> Finished | None:
-        presence, membership = self._presence, self._membership
+        registration, membership = self._registration, self._membership
         if not self.record.leaving:
             return self.waiting.advance(turn, membership.fence.peer_running_at if membership else -math.inf)
         self._goodbye_by = min(self._goodbye_by, turn.now + GOODBYE_TIMEOUT_S)
-        told = presence.published and not membership
-        return Finished() if told or not presence.created or turn.reached(self._goodbye_by) else None
+        told = registration.published and not membership
+        return Finished() if told or not registration.created or turn.reached(self._goodbye_by) else None
 
     def _say_goodbye(self, turn: Turn, result: Finished) -> None:
-        if self._presence.lease and self._revoke is None:
-            self._revoke = Revoke(self._presence.lease, GOODBYE_TIMEOUT_S)
+        if self._registration.lease and self._revoke is None:
+            self._revoke = Revoke(self._registration.lease, GOODBYE_TIMEOUT_S)
             turn.do(self._revoke)
         if self._revoke is None or self._revoked:
             self._finished = True

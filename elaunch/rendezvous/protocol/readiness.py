@@ -3,7 +3,7 @@
 import math
 
 from elaunch.rendezvous.protocol.messages import Prepare, Prepared, Turn
-from elaunch.rendezvous.protocol.registration import Presence
+from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.restart_policy import growing_cool_down_s
 from elaunch.rendezvous.protocol.settings import Settings
 
@@ -11,9 +11,9 @@ RECHECK_HEALTH_S = 5.0
 
 
 class Readiness:
-    def __init__(self, settings: Settings, presence: Presence) -> None:
+    def __init__(self, settings: Settings, registration: Registration) -> None:
         self.prepared = False
-        self._settings, self._presence = settings, presence
+        self._settings, self._registration = settings, registration
         self._order: Prepare | None = Prepare(check_health=True)  # still to be given
         self._order_at = -math.inf
         self._illnesses = 0
@@ -23,14 +23,14 @@ class Readiness:
         self.prepared, self._order = False, Prepare(check_health)
 
     def take(self, prepared: Prepared, now: float, *, in_round: bool) -> None:
-        presence, was_healthy = self._presence, self._presence.record.healthy
+        registration, was_healthy = self._registration, self._registration.record.healthy
         self.prepared = True
         if not prepared.healthy:
             self._illnesses += was_healthy
             self._order, self._order_at = Prepare(check_health=True), now + RECHECK_HEALTH_S
         elif not was_healthy:
             self._resting_until = now + growing_cool_down_s(self._settings.cool_down_s, self._illnesses - 1)
-        write = presence.note if in_round else presence.update
+        write = registration.note if in_round else registration.update
         write(
             address=prepared.address,
             peer_port=prepared.peer_port,
@@ -42,9 +42,14 @@ class Readiness:
         )
 
     def advance(self, turn: Turn) -> None:
-        presence = self._presence
-        if self._order and presence.lease and not presence.record.leaving and turn.reached(self._order_at):
+        registration = self._registration
+        if (
+            self._order
+            and registration.lease
+            and not registration.record.leaving
+            and turn.reached(self._order_at)
+        ):
             turn.do(self._order)
             self._order = None
-        if presence.record.resting == turn.reached(self._resting_until):
-            presence.update(resting=not presence.record.resting)
+        if registration.record.resting == turn.reached(self._resting_until):
+            registration.update(resting=not registration.record.resting)

@@ -156,7 +156,7 @@ class Strike(Struct, frozen=True, array_like=True):
     out_until_s: float
 
 
-class Ledger(Record, frozen=True):
+class RestartHistory(Record, frozen=True):
     restarts: int = 0
     charged_at_s: tuple[float, ...] = ()  # only under a restart window
     quick_failures: int = 0
@@ -188,7 +188,7 @@ class Job(Record, frozen=True):
     store_port: int = 0
     ending: Ending | None = None
     last_end: RoundEnd | None = None
-    ledger: Ledger = Ledger()
+    ledger: RestartHistory = RestartHistory()
     verdict: Verdict | None = None
 
     @property

@@ -13,7 +13,7 @@ from elaunch.rendezvous.protocol.records import Node
 from elaunch.rendezvous.protocol.settings import Settings
 
 
-class Presence:
+class Registration:
     """Each write compares the record's last revision, so one that timed out cannot land after a later one."""
 
     def __init__(self, settings: Settings, record: Node, rng: random.Random) -> None:

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from elaunch.rendezvous.protocol.records import (
     Failure,
     Job,
-    Ledger,
     Member,
     Node,
     Report,
+    RestartHistory,
     RoundEnd,
     Strike,
     Verdict,
@@ -116,7 +116,7 @@ def _verdict(job: Job, end: RoundEnd) -> Verdict | None:
     )
 
 
-def _charge(job: Job, ledger: Ledger, cause: Failure, cool_down_s: float) -> Ledger:
+def _charge(job: Job, ledger: RestartHistory, cause: Failure, cool_down_s: float) -> RestartHistory:
     assert job.ending
     now_s, window_s = job.clock_s, job.budget.window_s
     quick, pause_s = ledger.quick_failures, 0.0

@@ -6,46 +6,46 @@ from msgspec.structs import replace
 
 from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
 from elaunch.rendezvous.protocol.records import Job, Lead
-from elaunch.rendezvous.protocol.registration import Presence
+from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.settings import Settings
-from elaunch.rendezvous.protocol.shared_keys import Board
+from elaunch.rendezvous.protocol.shared_keys import SharedKeys
 
 
 class Run:
-    def __init__(self, settings: Settings, presence: Presence) -> None:
+    def __init__(self, settings: Settings, registration: Registration) -> None:
         self.id: int | None = None  # set once the run has proved to be alive
         self.job: Job | None = None  # the latest that we know
         self.current = False  # whether the coordinator holds `job`, as seen since we last registered
         self.in_touch_at = math.inf  # when we last knew that the run had not ended
         self.stale_verdict = False  # an earlier run under this id has yet to clear
         self.problem: Finished | None = None
-        self.board: Board | None = None  # while we are registered
+        self.shared: SharedKeys | None = None  # while we are registered
         self.proposed = 0  # the id of the run that we are about to start
-        self._settings, self._presence = settings, presence
+        self._settings, self._registration = settings, registration
         self._clock_offset_s = 0.0
         self._first_sight: tuple[float, int] | None = None  # the time, and the job record's revision
 
     @property
     def lead(self) -> Lead | None:
-        return self.board.lead if self.board else None
+        return self.shared.lead if self.shared else None
 
     def clock_s(self, now: float) -> float:
         return now + self._clock_offset_s
 
     def observe(self, turn: Turn) -> None:
         """Brings `job`, `id` and `current` up to date with what the coordinator has told us."""
-        board = self._open_board(turn)
+        shared = self._open_shared_keys(turn)
         self.current = False
-        if not board or not board.shared.revision or self.problem:
+        if not shared or not shared.view.revision or self.problem:
             return
-        if board.shared.problem:
-            self.problem = Finished(problem="config", why=board.shared.problem)
+        if shared.view.problem:
+            self.problem = Finished(problem="config", why=shared.view.problem)
             return
-        stored, known = board.job, self.job
+        stored, known = shared.job, self.job
         if self.id is not None and known and _is_behind(stored, known):
-            self._restore(turn, board, known)
+            self._restore(turn, shared, known)
             return
-        self._first_sight = self._first_sight or (turn.now, board.job_revision)
+        self._first_sight = self._first_sight or (turn.now, shared.job_revision)
         followed = known is not None and stored is not None and known.run == stored.run
         self.stale_verdict = stored is not None and stored.phase == "done" and not followed
         if self.stale_verdict and self.id is not None:
@@ -63,25 +63,25 @@ class Run:
         ):
             self._clock_offset_s = stored.clock_s - turn.now
         self.job, self.current = stored, True
-        if self.id is None and self._proves_alive(turn, board, stored):
+        if self.id is None and self._proves_alive(turn, shared, stored):
             self._adopt(turn, stored)
         if self.id is not None:
-            self.in_touch_at = max(self.in_touch_at, min(turn.now, self._presence.valid_until))
+            self.in_touch_at = max(self.in_touch_at, min(turn.now, self._registration.valid_until))
 
-    def _open_board(self, turn: Turn) -> Board | None:
-        if self.board and self.board.registration != self._presence.created:
-            self.board.close(turn)
-            self.board, self.proposed = None, 0
-        if not self.board and self._presence.created:
-            self.board = Board(turn, self._settings, self._presence)
-        return self.board
+    def _open_shared_keys(self, turn: Turn) -> SharedKeys | None:
+        if self.shared and self.shared.registered_at != self._registration.created:
+            self.shared.close(turn)
+            self.shared, self.proposed = None, 0
+        if not self.shared and self._registration.created:
+            self.shared = SharedKeys(turn, self._settings, self._registration)
+        return self.shared
 
-    def _restore(self, turn: Turn, board: Board, job: Job) -> None:
+    def _restore(self, turn: Turn, shared: SharedKeys, job: Job) -> None:
         if turn.now - self.in_touch_at > self._settings.restorable_for_s:
             self._expire("its records have expired")
             return
         now_s = self.clock_s(turn.now)
-        board.restore_job(turn, replace(job, clock_s=now_s, hold_until_s=now_s + self._settings.lease_ttl_s))
+        shared.restore_job(turn, replace(job, clock_s=now_s, hold_until_s=now_s + self._settings.lease_ttl_s))
 
     def _expire(self, what: str) -> None:
         self.problem = Finished(
@@ -90,19 +90,19 @@ class Run:
             "so it may have ended. Start it again if it has not.",
         )
 
-    def _proves_alive(self, turn: Turn, board: Board, job: Job) -> bool:
+    def _proves_alive(self, turn: Turn, shared: SharedKeys, job: Job) -> bool:
         """A run that was killed looks alive for as long as its leases last."""
         assert self._first_sight
         seen_at, revision = self._first_sight
-        if job.run == self.proposed or board.job_revision != revision:
+        if job.run == self.proposed or shared.job_revision != revision:
             return True
-        if job.group_rank(self._presence.record.id) is not None:
+        if job.group_rank(self._registration.record.id) is not None:
             return True
         if not turn.reached(seen_at + self._settings.lease_lapse_s):
             return False
-        if board.sees_nodes:
-            return board.has_nodes_of(job)
-        return board.lead is not None and board.lead.run == job.run
+        if shared.sees_nodes:
+            return shared.has_nodes_of(job)
+        return shared.lead is not None and shared.lead.run == job.run
 
     def _adopt(self, turn: Turn, job: Job) -> None:
         if why := _disagreement(job, self._settings):

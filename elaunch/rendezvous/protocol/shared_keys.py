@@ -7,19 +7,19 @@ import msgspec
 from elaunch.rendezvous.coordinators.contract import Compare, Put, Txn
 from elaunch.rendezvous.protocol.messages import Changed, Commit, Grant, KeepAlive, Replied, Slot, Turn
 from elaunch.rendezvous.protocol.records import Job, Lead, Node
-from elaunch.rendezvous.protocol.registration import Presence
+from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.protocol.view import View
 
 
-class Board:
+class SharedKeys:
     """Lasts for one registration, since what was seen under a lost lease proves nothing about the present."""
 
-    def __init__(self, turn: Turn, settings: Settings, presence: Presence) -> None:
-        self._settings, self._keys, self._presence = settings, settings.keys, presence
-        self.registration = presence.created
+    def __init__(self, turn: Turn, settings: Settings, registration: Registration) -> None:
+        self._settings, self._keys, self._registration = settings, settings.keys, registration
+        self.registered_at = registration.created
         kinds: dict[str, type] = {self._keys.job: Job, self._keys.lead: Lead}
-        self.shared = View(turn, self._keys.shared, kinds.get)
+        self.view = View(turn, self._keys.shared, kinds.get)
         self.nodes: View | None = None  # only the lead watches them
         self._job_slot, self._lead_slot, self._lease_slot = Slot(), Slot(), Slot()
         self._run_lease = 0  # known to exist
@@ -27,15 +27,15 @@ class Board:
 
     @property
     def job(self) -> Job | None:
-        return self.shared.records.get(self._keys.job)
+        return self.view.records.get(self._keys.job)
 
     @property
     def job_revision(self) -> int:
-        return self.shared.modified(self._keys.job)
+        return self.view.modified(self._keys.job)
 
     @property
     def lead(self) -> Lead | None:
-        return self.shared.records.get(self._keys.lead)
+        return self.view.records.get(self._keys.lead)
 
     @property
     def sees_nodes(self) -> bool:
@@ -57,7 +57,7 @@ class Board:
         return any(node.run == job.run for node in live.values()) or any(m.id in live for m in job.members)
 
     def take(self, event: Replied | Changed) -> None:
-        views = filter(None, (self.shared, self.nodes))
+        views = filter(None, (self.view, self.nodes))
         if isinstance(event, Changed):
             for view in views:
                 view.take(event)
@@ -68,7 +68,7 @@ class Board:
                 # Granting a lease that exists does not renew it, and the last lead may have let it run low.
                 self._renewed_at = -math.inf if isinstance(event.request, Grant) else self._lease_slot.sent_at
         elif self._job_slot.succeeded(event) or self._lead_slot.succeeded(event):
-            self._presence.look_for_key(event.result.entries)
+            self._registration.look_for_key(event.result.entries)
             for view in views:
                 if view.watch.prefix in event.request.txn.reads:
                     view.take_snapshot(event.result.entries, event.result.revision)
@@ -83,11 +83,11 @@ class Board:
 
     def close(self, turn: Turn) -> None:
         self.unwatch_nodes(turn)
-        self.shared.close(turn)
+        self.view.close(turn)
 
     def write_lead(self, turn: Turn, lead: Lead | None) -> None:
         value = None if lead is None else msgspec.json.encode(lead)
-        self._write(turn, self._lead_slot, Put(self._keys.lead, value, self._presence.lease))
+        self._write(turn, self._lead_slot, Put(self._keys.lead, value, self._registration.lease))
 
     def restore_job(self, turn: Turn, job: Job) -> None:
         self._write_job(turn, job)
@@ -95,7 +95,7 @@ class Board:
     def write_job_as_lead(self, turn: Turn, job: Job, *, counts_nodes_absent: bool) -> None:
         """A node that came back since we last looked may believe that its round goes on, so it voids the write."""
         assert self.nodes
-        compares = [Compare(self._keys.lead, "created_at", self.shared.created(self._keys.lead))]
+        compares = [Compare(self._keys.lead, "created_at", self.view.created(self._keys.lead))]
         if counts_nodes_absent:
             compares.append(Compare(self._keys.live, "none_created_after", self.nodes.revision))
         self._write_job(turn, job, *compares)
@@ -123,9 +123,9 @@ class Board:
         """Reads back all that it compares, so that a retry never fails for the same reason."""
         if not slot.ready(turn):
             return
-        keys, own_key = self._keys, self._presence.key
-        unchanged = Compare(put.key, "modified_at", self.shared.modified(put.key))
-        registered = Compare(own_key, "created_at", self.registration)
+        keys, own_key = self._keys, self._registration.key
+        unchanged = Compare(put.key, "modified_at", self.view.modified(put.key))
+        registered = Compare(own_key, "created_at", self.registered_at)
         reads = (keys.shared, keys.nodes if any(c.key == keys.live for c in compares) else own_key)
         txn = Txn((unchanged, registered, *compares), (put,), reads)
         slot.send(turn, Commit(txn, self._settings.write_timeout_s))

@@ -4,7 +4,7 @@ import math
 
 from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
 from elaunch.rendezvous.protocol.rank_assignment import sits_out_until_s
-from elaunch.rendezvous.protocol.registration import Presence
+from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
 
@@ -14,9 +14,9 @@ _REPEAT_EVERY_S = 60.0
 
 
 class Waiting:
-    def __init__(self, settings: Settings, presence: Presence, run: Run) -> None:
+    def __init__(self, settings: Settings, registration: Registration, run: Run) -> None:
         self.what = ""
-        self._settings, self._presence, self._run = settings, presence, run
+        self._settings, self._registration, self._run = settings, registration, run
         self._idle_since: float | None = None
         self._stuck_since = self._changed_at = -math.inf
         self._said, self._said_at = "", -math.inf
@@ -26,19 +26,19 @@ class Waiting:
 
     def advance(self, turn: Turn, job_ran_at: float) -> Finished | None:
         """Called while the node has no workers. `job_ran_at` is when a peer last said that it has some."""
-        settings, presence, run = self._settings, self._presence, self._run
+        settings, registration, run = self._settings, self._registration, self._run
         if self._idle_since is None:
             self._idle_since = self._stuck_since = turn.now
         if (
-            presence.rank_taken_since is not None
-            and turn.now >= presence.rank_taken_since + settings.lease_lapse_s
+            registration.rank_taken_since is not None
+            and turn.now >= registration.rank_taken_since + settings.lease_lapse_s
         ):
             return Finished(
                 problem="config",
                 why=f"another node of job {settings.job_id} has --node-rank {settings.node_rank}. "
                 "Give each node its own, or leave the flag out.",
             )
-        error = presence.error or (run.board.error if run.board else "")
+        error = registration.error or (run.shared.error if run.shared else "")
         what, job_goes_on = (
             (f"cannot reach {settings.coordinator} ({error})", False) if error else self._describe(turn)
         )
@@ -59,10 +59,10 @@ class Waiting:
 
     def _describe(self, turn: Turn) -> tuple[str, bool]:
         """What we wait for, and whether the job needs no help meanwhile."""
-        settings, record, run = self._settings, self._presence.record, self._run
+        settings, record, run = self._settings, self._registration.record, self._run
         job, name = run.job, f"job {settings.job_id}"
         running = job is not None and job.phase != "forming" and run.current
-        if self._presence.rank_taken_since is not None:
+        if self._registration.rank_taken_since is not None:
             return f"--node-rank {settings.node_rank} is taken, perhaps by a node that just died", False
         if not record.healthy:
             return "this node fails its health check", running
@@ -90,9 +90,9 @@ class Waiting:
             )
             return f"the other nodes have yet to {'finish' if finished else 'stop'} round {job.round}", True
         if (
-            run.board
-            and run.board.sees_nodes
-            and run.board.live().keys().isdisjoint(m.id for m in job.members)
+            run.shared
+            and run.shared.sees_nodes
+            and run.shared.live().keys().isdisjoint(m.id for m in job.members)
         ):
             return (
                 f"the nodes of round {job.round} of {name} may be cut off and still running; "
