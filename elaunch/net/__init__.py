@@ -1,1 +1,1 @@
-"""Calls between agents."""
+"""Calls between agents: one handshake, one way to ask many nodes, and one tree."""

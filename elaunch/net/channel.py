@@ -1,24 +1,21 @@
 """Messages between agents: typed, bounded, and authenticated one by one. Nothing here is unpickled."""
 
 import asyncio
-import contextlib
 import hmac
-import os
 import socket
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 
 from elaunch.auth import derive_key
 from elaunch.endpoints import Endpoint
+from elaunch.net.handshake import GREETING, HELLO, MAGIC_BYTES, PROOF_BYTES, REFUSAL, Handshake
 
+PROTOCOL_VERSION = 2
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_UNSENT_BYTES = 64 * 2**20
-HANDSHAKE_TIMEOUT_S = 10.0
 
-_MAGIC = b"elaunch\x01"
-_NONCE_BYTES = 16
+_NAME = b"elaunch"
 _TAG_BYTES = 32
 
 
@@ -28,6 +25,16 @@ class WrongService(ConnectionError):
 
 class WrongSecret(ConnectionError):
     """The two ends hold different secrets, or only one holds any."""
+
+
+class OtherVersion(ConnectionError):
+    """An elaunch that speaks another version of the protocol."""
+
+    def __init__(self, version: int) -> None:
+        super().__init__(
+            f"it speaks elaunch's protocol {version}, and this elaunch speaks {PROTOCOL_VERSION}"
+        )
+        self.version = version
 
 
 class Channel:
@@ -51,22 +58,27 @@ class Channel:
 
     async def shake_hands(self, service: str, secret: bytes | None, *, dialled: bool) -> None:
         """Both ends prove the secret without sending it. Closes the channel on failure."""
+        # The blank line makes a web server answer.
+        magic = _NAME + bytes([PROTOCOL_VERSION]) + derive_key(b"", service)[:4] + b"\r\n\r\n"
+        handshake = Handshake(magic, secret)
         try:
-            greeting = _MAGIC + derive_key(b"", service)[:8]
-            ours = os.urandom(_NONCE_BYTES)
-            self._writer.write(greeting + ours + b"\r\n\r\n")  # the blank line makes a web server answer
-            for expected in greeting:  # byte by byte, since a stranger may send little and then wait
-                if await self._read(1) != bytes([expected]):
-                    raise WrongService(f"it is no elaunch {service}")
-            theirs = (await self._read(_NONCE_BYTES + 4))[:_NONCE_BYTES]
-            self._send_key = derive_key(secret or b"", service, dialled, ours.hex(), theirs.hex())
-            self._receive_key = derive_key(secret or b"", service, not dialled, theirs.hex(), ours.hex())
-            self._writer.write(derive_key(self._send_key, "proof"))
-            if not hmac.compare_digest(await self._read(_TAG_BYTES), derive_key(self._receive_key, "proof")):
+            self._writer.write(magic if dialled else handshake.greet())
+            await self._expect_magic(magic, service)
+            if dialled:
+                _, _, nonce, _ = GREETING.unpack(magic + await self._read(GREETING.size - MAGIC_BYTES))
+                self._writer.write(handshake.answer_greeting(nonce)[MAGIC_BYTES:])
+                proved = handshake.is_servers_proof(await self._read(PROOF_BYTES))
+            else:
+                answer = handshake.answer_hello(magic + await self._read(HELLO.size - MAGIC_BYTES))
+                self._writer.write(answer)
+                proved = answer != REFUSAL
+            if not proved:
                 raise WrongSecret("it holds another secret")
         except BaseException:
             self._writer.close()
             raise
+        to_server, to_caller = handshake.derive(b"to server"), handshake.derive(b"to caller")
+        self._send_key, self._receive_key = (to_server, to_caller) if dialled else (to_caller, to_server)
 
     def send(self, message: object) -> None:
         """Never waits. A peer that lets too much pile up is cut off."""
@@ -95,6 +107,16 @@ class Channel:
     def close(self) -> None:
         self._writer.close()
 
+    async def _expect_magic(self, magic: bytes, service: str) -> None:
+        for place, expected in enumerate(
+            magic
+        ):  # byte by byte, since a stranger may send little and then wait
+            (found,) = await self._read(1)
+            if found != expected and place == len(_NAME):
+                raise OtherVersion(found)
+            if found != expected:
+                raise WrongService(f"it is no elaunch {service}")
+
     async def _read(self, size: int) -> bytes:
         try:
             return await self._reader.readexactly(size)
@@ -104,62 +126,3 @@ class Channel:
 
 def _tag(key: bytes, number: int, body: bytes) -> bytes:
     return hmac.digest(key, number.to_bytes(8) + body, "sha256")
-
-
-async def _stop_accepting(server: asyncio.Server) -> None:
-    """asyncio takes a few passes to hand over a connection, and forgets it if the server closes meanwhile."""
-    for sock in server.sockets:
-        server.get_loop().remove_reader(sock.fileno())
-    for _ in range(3):
-        await asyncio.sleep(0)
-
-
-class Listener:
-    """Serves each authenticated connection with `serve`. A bad one is dropped, and the first is reported."""
-
-    def __init__(
-        self,
-        service: str,
-        secret: bytes | None,
-        serve: Callable[[Channel], Awaitable[None]],
-        say: Callable[[str], None],
-    ) -> None:
-        self._service, self._secret, self._serve, self._say = service, secret, serve, say
-        self._server: asyncio.Server | None = None
-        self._connections: set[asyncio.Task[None]] = set()
-        self._warned = False
-
-    async def start(self, sock: socket.socket) -> None:
-        self._server = await asyncio.start_server(self._accept, sock=sock, backlog=socket.SOMAXCONN)
-
-    async def close(self, linger_s: float = 0) -> None:
-        """Gives clients `linger_s` to hang up first."""
-        if self._server:
-            with contextlib.closing(self._server):
-                await _stop_accepting(self._server)
-        if self._connections and linger_s:
-            await asyncio.wait(self._connections, timeout=linger_s)
-        for task in self._connections:
-            task.cancel()
-        await asyncio.gather(*self._connections, return_exceptions=True)
-
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.create_task(self._run(Channel(reader, writer), writer.get_extra_info("peername")))
-        self._connections.add(task)
-        task.add_done_callback(self._connections.discard)
-        task.add_done_callback(lambda _: writer.close())
-
-    async def _run(self, channel: Channel, peer: Any) -> None:
-        try:
-            if channel.socket.family != socket.AF_UNIX:
-                channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-                await channel.shake_hands(self._service, self._secret, dialled=False)
-            await self._serve(channel)
-        except OSError as error:
-            if type(error) in (ConnectionError, WrongService, WrongSecret) and not self._warned:
-                self._warned = True
-                self._say(
-                    f"dropped a connection from {peer[0] if peer else 'this host'} to the {self._service} "
-                    f"port: {error}. The job is not affected; further ones are dropped silently."
-                )

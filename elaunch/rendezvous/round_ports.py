@@ -1,8 +1,10 @@
 """What a node offers to a round: its address, its ports, and on group rank 0 the workers' store."""
 
 import asyncio
+import importlib
 import os
 import socket
+from functools import partial
 from typing import TYPE_CHECKING
 
 from elaunch.auth import derive_key
@@ -14,9 +16,12 @@ from elaunch.rendezvous.coordinators.contract import Coordinator
 from elaunch.rendezvous.ports import PortClaim
 from elaunch.rendezvous.protocol.messages import Prepared
 from elaunch.rendezvous.protocol.records import Job
+from elaunch.threads import in_thread
 
 if TYPE_CHECKING:
     from elaunch.store.server import StoreServer
+
+_RETRY_STORE_S = 0.2
 
 
 class _RoundPorts:
@@ -24,19 +29,31 @@ class _RoundPorts:
         self.master, self.store = PortClaim.take(ports), PortClaim.take(ports)
         self._listener = _listen(bind_host, self.store.port)
         self._server: StoreServer | None = None
+        self._starting: asyncio.Task[None] | None = None
 
     def serve_store(self, key: bytes | None) -> None:
-        """Most jobs never use the store, so it is loaded when the first client knocks."""
+        """Most jobs never use the store, so it is loaded when the first client connects."""
+        loop = asyncio.get_running_loop()
 
-        def start() -> None:
-            from elaunch.store.server import StoreServer
+        def connected() -> None:
+            loop.remove_reader(self._listener)
+            self._starting = loop.create_task(self._start_store(key))
 
-            asyncio.get_running_loop().remove_reader(self._listener)
-            self._server = StoreServer(self._listener, key)
+        loop.add_reader(self._listener, connected)
 
-        asyncio.get_running_loop().add_reader(self._listener, start)
+    async def _start_store(self, key: bytes | None) -> None:
+        """Clients wait in the listener's backlog meanwhile."""
+        while self._server is None:
+            try:
+                # On a thread, since the module's file may be on a file system that hangs.
+                module = await in_thread(partial(importlib.import_module, "elaunch.store.server"))
+                self._server = module.StoreServer(self._listener, key)
+            except (RuntimeError, OSError, ImportError):  # the workers have used up threads or descriptors
+                await asyncio.sleep(_RETRY_STORE_S)
 
     def close(self) -> None:
+        if self._starting:
+            self._starting.cancel()
         if self._server:
             self._server.close()
         else:

@@ -1,7 +1,5 @@
 """One authenticated connection to a store server, used by one thread at a time."""
 
-import hmac
-import os
 import select
 import socket
 import time
@@ -9,6 +7,7 @@ import time
 from msgspec import msgpack
 
 from elaunch.errors import ConfigError
+from elaunch.net.handshake import GREETING, PROOF_BYTES, Handshake
 from elaunch.store import wire
 from elaunch.store.requests import GiveUp, Reply
 
@@ -34,7 +33,7 @@ class Connection:
                 f"{endpoint} is not an elaunch store of this version. "
                 "Check the address, and install the same elaunch on every node."
             )
-        _, has_key, server_nonce, name = wire.GREETING.unpack(self._read(wire.GREETING.size, deadline, magic))
+        _, has_key, server_nonce, name = GREETING.unpack(self._read(GREETING.size, deadline, magic))
         if not tcp_only and self._move_to_unix(name):
             self.authenticate(key, endpoint, deadline, tcp_only=True)
             return
@@ -43,10 +42,9 @@ class Connection:
                 "has a secret and this process has none" if has_key else "has no secret and this process has"
             )
             raise ConfigError(f"the store at {endpoint} {who}. Give both the same ELAUNCH_TOKEN or key.")
-        nonce = os.urandom(wire.NONCE_BYTES)
-        self._write(wire.HELLO.pack(magic, nonce, wire.proof(key, b"client", server_nonce, nonce)), deadline)
-        expected = wire.proof(key, b"server", server_nonce, nonce)
-        if not hmac.compare_digest(self._read(wire.PROOF_BYTES, deadline), expected):
+        handshake = Handshake(magic, key)
+        self._write(handshake.answer_greeting(server_nonce), deadline)
+        if not handshake.is_servers_proof(self._read(PROOF_BYTES, deadline)):
             raise ConfigError(
                 f"the store at {endpoint} has another secret, or belongs to another round. "
                 "Give both sides the same ELAUNCH_TOKEN or key."

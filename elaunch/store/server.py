@@ -1,7 +1,6 @@
 """Serves one table on a listening socket."""
 
 import errno
-import hmac
 import os
 import select
 import socket
@@ -11,6 +10,7 @@ from contextlib import suppress
 
 from msgspec import DecodeError, msgpack
 
+from elaunch.net.handshake import HELLO, MAX_STRANGERS, NONCE_BYTES, REFUSAL, Handshake
 from elaunch.store import wire
 from elaunch.store.base import MAX_MESSAGE_BYTES
 from elaunch.store.clients import Client
@@ -19,8 +19,6 @@ from elaunch.store.table import Table
 
 __all__ = ["StoreServer"]
 
-# Connections that have not yet proved the key. Past this the oldest goes; a real client then dials again.
-MAX_STRANGERS = 256
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _ACCEPT_PAUSE_S = 0.1
 
@@ -31,7 +29,7 @@ class _Connection(Client):
     def __init__(self, sock: socket.socket, server: "StoreServer") -> None:
         self.sock = sock
         self.server = server
-        self.nonce = os.urandom(wire.NONCE_BYTES)
+        self.handshake = Handshake(wire.MAGIC, server._key)
         self.inbox = bytearray()
         self.unsent: memoryview | None = None
 
@@ -64,7 +62,7 @@ class StoreServer:
     """Takes over a listening socket and serves a fresh store on a daemon thread, until `close()`."""
 
     def __init__(self, listener: socket.socket, key: bytes | None) -> None:
-        self._unix_name = os.urandom(wire.NONCE_BYTES)
+        self._unix_name = os.urandom(NONCE_BYTES)
         unix = socket.create_server(wire.unix_address(self._unix_name), family=socket.AF_UNIX, backlog=1024)
         self._listeners = {sock.fileno(): sock for sock in (listener, unix)}
         self._key = key
@@ -134,11 +132,11 @@ class StoreServer:
         except OSError:
             sock.close()
             return
-        if len(self._strangers) >= MAX_STRANGERS:
+        if len(self._strangers) >= MAX_STRANGERS:  # a real client dials again
             self._drop(next(iter(self._strangers)))
         connection = self._connections[sock.fileno()] = _Connection(sock, self)
         self._strangers[connection] = None
-        connection.send(wire.GREETING.pack(wire.MAGIC, bool(self._key), connection.nonce, self._unix_name))
+        connection.send(connection.handshake.greet(self._unix_name))
 
     def _advance(self, connection: _Connection) -> bool:
         """Does what the socket is ready for. False once the connection has ended or broken the protocol."""
@@ -178,17 +176,16 @@ class StoreServer:
 
     def _check_hello(self, connection: _Connection) -> bool:
         inbox = connection.inbox
-        if len(inbox) > wire.HELLO.size or not wire.MAGIC.startswith(inbox[: len(wire.MAGIC)]):
+        if len(inbox) > HELLO.size or not wire.MAGIC.startswith(inbox[: len(wire.MAGIC)]):
             return False
-        if len(inbox) < wire.HELLO.size:
+        if len(inbox) < HELLO.size:
             return True
-        _, nonce, proof = wire.HELLO.unpack(inbox)
-        if not hmac.compare_digest(proof, wire.proof(self._key, b"client", connection.nonce, nonce)):
-            connection.send(bytes(wire.PROOF_BYTES))  # tells a wrong key from a lost connection
+        answer = connection.handshake.answer_hello(inbox)
+        connection.send(answer)
+        if answer == REFUSAL:
             return False
         inbox.clear()
         del self._strangers[connection]
-        connection.send(wire.proof(self._key, b"server", connection.nonce, nonce))
         return True
 
     def _drop(self, connection: _Connection) -> None:

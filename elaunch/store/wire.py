@@ -1,11 +1,9 @@
 """The store's protocol.
 
-The server greets with its version, whether it has a key, a nonce, and the name of its Unix socket, on which
-a client of the same host starts over. The client sends a nonce and its proof of the key; the server answers
-with its own proof. Then each message is a length and a msgpack record.
+It opens with the handshake of `elaunch.net.handshake`. The greeting's note is the name of the server's Unix
+socket, on which a client of the same host starts over. Then each message is a length and a msgpack record.
 """
 
-import hmac
 import socket
 import struct
 
@@ -15,10 +13,6 @@ from elaunch.endpoints import probe_when_idle
 from elaunch.store.base import MAX_MESSAGE_BYTES
 
 MAGIC = b"elaunch-store-1\n"
-NONCE_BYTES = 16
-PROOF_BYTES = 32
-GREETING = struct.Struct(f"!{len(MAGIC)}s?{NONCE_BYTES}s{NONCE_BYTES}s")
-HELLO = struct.Struct(f"!{len(MAGIC)}s{NONCE_BYTES}s{PROOF_BYTES}s")
 LENGTH = struct.Struct("!I")
 # A message's data, and the few bytes that msgpack puts before each of its values.
 MAX_REPLY_BYTES = 2 * MAX_MESSAGE_BYTES
@@ -31,10 +25,6 @@ _encode = msgpack.Encoder().encode
 def frame(record: Struct) -> bytes:
     body = _encode(record)
     return LENGTH.pack(len(body)) + body
-
-
-def proof(key: bytes | None, role: bytes, server_nonce: bytes, client_nonce: bytes) -> bytes:
-    return hmac.digest(key or b"", MAGIC + role + server_nonce + client_nonce, "sha256")
 
 
 def unix_address(name: bytes) -> str:

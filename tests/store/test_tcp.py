@@ -12,9 +12,10 @@ import pytest
 
 from elaunch.collectives import StoreCollectives
 from elaunch.errors import ConfigError
+from elaunch.net.handshake import GREETING, MAX_STRANGERS
 from elaunch.store import StoreError, StoreTimeout, StoreUnavailable, TCPStore, connect, connection, wire
 from elaunch.store.requests import Get
-from elaunch.store.server import MAX_STRANGERS, StoreServer
+from elaunch.store.server import StoreServer
 from tests.store.stores import KEY, serve
 from tests.support.waiting import free_port, freeze, wait_until
 
@@ -116,7 +117,7 @@ def test_garbage_ends_only_its_own_connection(store, authenticated):
         with dial(store.port, authenticated) as sock:
             with suppress(ConnectionError):
                 sock.sendall(message)
-            assert len(read_to_end(sock)) <= (0 if authenticated else wire.GREETING.size)
+            assert len(read_to_end(sock)) <= (0 if authenticated else GREETING.size)
     store.set("absent", "until now")
     assert store.get("absent") == b"until now"
 
@@ -124,7 +125,7 @@ def test_garbage_ends_only_its_own_connection(store, authenticated):
 def test_silent_strangers_cannot_crowd_out_clients(store):
     with ExitStack() as stack:
         strangers = [stack.enter_context(dial(store.port)) for _ in range(MAX_STRANGERS + 1)]
-        assert len(read_to_end(strangers[0])) == wire.GREETING.size
+        assert len(read_to_end(strangers[0])) == GREETING.size
         with TCPStore("127.0.0.1", store.port, key=KEY) as newcomer:
             assert newcomer.add("n", 1) == 1
         assert store.add("n", 1) == 2

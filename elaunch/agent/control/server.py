@@ -10,7 +10,8 @@ import msgspec
 from elaunch.agent.companion import Companion, LocalRound
 from elaunch.agent.control.address import VERB, new_address, peer_uid
 from elaunch.net.calls import SERVICE, Peers
-from elaunch.net.channel import Channel, Listener
+from elaunch.net.channel import Channel
+from elaunch.net.listener import Listener
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Report, RoundEnd
 

@@ -13,7 +13,8 @@ from msgspec import Struct
 
 from elaunch.endpoints import Endpoint, describe_network_error, is_address, is_loopback, listen
 from elaunch.errors import ConfigError
-from elaunch.net.channel import Channel, Listener, WrongSecret, WrongService
+from elaunch.net.channel import Channel, OtherVersion, WrongSecret, WrongService
+from elaunch.net.listener import Listener
 from elaunch.rendezvous.coordinators.contract import Entry, Txn, TxnResult, Unreachable
 from elaunch.rendezvous.coordinators.keyspace import Keyspace, Watcher
 
@@ -221,6 +222,11 @@ class EmbeddedCoordinator:
         except (WrongService, TimeoutError):
             raise ConfigError(
                 f"{self.endpoint} is busy, and not with an elaunch coordinator. {remedy}"
+            ) from None
+        except OtherVersion as error:
+            raise ConfigError(
+                f"the coordinator at {self.endpoint} is of another release: {error}. Install the same elaunch on "
+                f"every node of the job. If the coordinator is another job's: {remedy}"
             ) from None
         except WrongSecret:
             raise ConfigError(

@@ -6,8 +6,10 @@ import socket
 import pytest
 
 from elaunch.endpoints import Endpoint, listen, parse_endpoints
-from elaunch.net.calls import SERVICE, PeerError, Peers
-from elaunch.net.channel import MAX_MESSAGE_BYTES, Channel, Listener, WrongSecret
+from elaunch.net.calls import MAX_CALLS_AT_ONCE, SERVICE, PeerError, Peers, call_each
+from elaunch.net.channel import MAX_MESSAGE_BYTES, Channel, WrongSecret
+from elaunch.net.handshake import GREETING, HELLO, MAGIC_BYTES, MAX_STRANGERS, REFUSAL
+from elaunch.net.listener import Listener
 
 
 @contextlib.asynccontextmanager
@@ -90,3 +92,58 @@ def test_a_client_that_arrives_as_the_listener_closes_is_hung_up_on(passes):
             assert any(not client.recv(4096) for _ in range(3))
     finally:
         gc.enable()
+
+
+def test_a_caller_that_has_not_proved_the_secret_gets_nothing_derived_from_it():
+    async def scenario():
+        async with serving([]) as (_, endpoint):
+            reader, writer = await asyncio.open_connection(*endpoint[:2])
+            greeting = await reader.readexactly(GREETING.size)
+            writer.write(HELLO.pack(greeting[:MAGIC_BYTES], b"nonce", b"a guess"))
+            assert await reader.read() == REFUSAL
+            writer.close()
+
+    asyncio.run(scenario())
+
+
+def test_silent_strangers_are_capped_and_crowd_out_no_agent():
+    async def scenario():
+        async with serving([]) as (peers, endpoint):
+            strangers = [await asyncio.open_connection(*endpoint[:2]) for _ in range(MAX_STRANGERS + 20)]
+            assert await peers.call(endpoint, "double", 1, int, 30) == 2
+            async with asyncio.timeout(5):  # well before the handshake's own time-out
+                for reader, _ in strangers[:20]:
+                    assert len(await reader.read()) == GREETING.size
+            for _, writer in strangers:
+                writer.close()
+
+    asyncio.run(scenario())
+
+
+def test_more_agents_than_the_cap_can_call_at_once():
+    async def scenario():
+        async with serving([]) as (peers, endpoint):
+            numbers = range(MAX_STRANGERS + 50)
+            calls = (peers.call(endpoint, "double", n, int, 60) for n in numbers)
+            assert await asyncio.gather(*calls) == [2 * n for n in numbers]
+
+    asyncio.run(scenario())
+
+
+def test_asking_many_nodes_is_bounded_and_keeps_each_ones_place():
+    active, most = set(), 0
+
+    async def call(node):
+        nonlocal most
+        active.add(node)
+        most = max(most, len(active))
+        await asyncio.sleep(0)
+        active.remove(node)
+        if node == 7:
+            raise ConnectionRefusedError
+        return -node
+
+    answers = asyncio.run(call_each(range(200), call))
+    assert isinstance(answers.pop(7), ConnectionRefusedError)
+    assert answers == [-node for node in range(200) if node != 7]
+    assert most == MAX_CALLS_AT_ONCE

@@ -1,0 +1,51 @@
+"""How both ends of a connection prove a key without sending it. Agents and the store share it, and it does no I/O.
+
+The server greets with a nonce. The caller answers with a nonce and its proof, and only a caller whose proof is
+right gets the server's. So a stranger learns nothing against which it could test guesses of the key.
+"""
+
+import hmac
+import os
+import struct
+
+MAGIC_BYTES = 16
+NONCE_BYTES = 16
+PROOF_BYTES = 32
+# The magic, whether the server has a key, its nonce, and a note for the caller.
+GREETING = struct.Struct(f"!{MAGIC_BYTES}s?{NONCE_BYTES}s{NONCE_BYTES}s")
+# The magic, the caller's nonce and its proof.
+HELLO = struct.Struct(f"!{MAGIC_BYTES}s{NONCE_BYTES}s{PROOF_BYTES}s")
+REFUSAL = bytes(
+    PROOF_BYTES
+)  # in place of the server's proof, so that a wrong key is told from a lost connection
+
+MAX_STRANGERS = 256  # connections to one server that have yet to prove the key
+
+
+class Handshake:
+    """One end's part. `magic` names the service and the version of its protocol."""
+
+    def __init__(self, magic: bytes, key: bytes | None) -> None:
+        self._magic, self._key = magic, key
+        self._server_nonce = self._caller_nonce = b""
+
+    def greet(self, note: bytes = b"") -> bytes:
+        self._server_nonce = os.urandom(NONCE_BYTES)
+        return GREETING.pack(self._magic, bool(self._key), self._server_nonce, note)
+
+    def answer_greeting(self, server_nonce: bytes) -> bytes:
+        self._server_nonce, self._caller_nonce = server_nonce, os.urandom(NONCE_BYTES)
+        return HELLO.pack(self._magic, self._caller_nonce, self.derive(b"client"))
+
+    def answer_hello(self, hello: bytes | bytearray) -> bytes:
+        """The server's proof, or `REFUSAL`."""
+        _, self._caller_nonce, proof = HELLO.unpack(hello)
+        return self.derive(b"server") if hmac.compare_digest(proof, self.derive(b"client")) else REFUSAL
+
+    def is_servers_proof(self, proof: bytes | bytearray) -> bool:
+        return hmac.compare_digest(proof, self.derive(b"server"))
+
+    def derive(self, purpose: bytes) -> bytes:
+        """A value for this connection alone, which only holders of the key can compute."""
+        message = self._magic + purpose + self._server_nonce + self._caller_nonce
+        return hmac.digest(self._key or b"", message, "sha256")
