@@ -35,7 +35,7 @@ def test_series_follow_the_job(lab):
     agent = lab.start("--nproc-per-node=2", "--max-restarts=3", "--metrics-port=0", script)
     port = int(agent.wait_said(r"metrics are at http://127.0.0.1:(\d+)/metrics")[1])
     agent.wait_told("up", 2)
-    own = ("elaunch_worker_metric", "train", 'a "b"\n\\', "1")
+    own = ("elaunch_worker_metric", "train", 'a "b"\\n\\', "1")
     series = wait_until(lambda: own in (found := scrape(port)) and found)
     expected = {
         ("elaunch_round",): 1,
