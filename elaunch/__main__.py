@@ -14,6 +14,12 @@ def ctl_main() -> None:
 
 
 def _run(module_name: str) -> None:
+    if sys.platform != "linux":  # before any import that only Linux has
+        print(
+            f"elaunch: this command needs Linux, not {sys.platform}. Use a Linux container, or WSL 2.",
+            file=sys.stderr,
+        )
+        sys.exit(2)
     gc.disable()  # loading makes no garbage, and looking for it slows every launch
     try:
         cli = importlib.import_module(module_name)

@@ -1,29 +1,82 @@
 """Values as people type them, for every layer."""
 
+import contextlib
+import math
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from elaunch.errors import ConfigError
 
 __all__: list[str] = []
 
+MAX_SECONDS = 1e9  # over 30 years, and still within what the kernel's timers take
+
 _TRUE = ("1", "true", "t", "yes", "y", "on")
 _FALSE = ("0", "false", "f", "no", "n", "off")
+_SHOWN_CHARACTERS = 40
+
+
+class ConfigWarning(UserWarning):
+    """A setting is doubtful or was left out, and the job goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ConfigWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Takes each `ConfigWarning` once, for the launcher to print. Other warnings take their usual way."""
+    messages: list[str] = []
+    show_other = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **options: Any) -> None:
+        if category is not ConfigWarning:
+            show_other(message, category, *place, **options)
+        elif str(message) not in messages:
+            messages.append(str(message))
+
+    with warnings.catch_warnings(action="always", category=ConfigWarning):
+        warnings.showwarning = show
+        yield messages
+
+
+def quoted(value: object) -> str:
+    """A value for a message, cut short if need be."""
+    try:
+        text = repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return "a huge number"
+    return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
 
 
 def parse_truth(value: object, source: str) -> bool:
     """`source` names the setting in the error."""
     word = str(value).strip().lower()
     if word not in _TRUE + _FALSE:
-        raise ConfigError(f"{source} is {value!r}. Set it to 1 or 0, or to true or false.")
+        raise ConfigError(f"{source} is {quoted(value)}. Set it to 1 or 0, or to true or false.")
     return word in _TRUE
 
 
-def parse_seconds(value: Any, source: str, example: int, least: float = 0, most: float = 1e9) -> float:
+def parse_whole(value: Any, source: str, least: int, most: int) -> int:
+    """Takes a number or its text."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if least <= int(value) <= most:
+            return int(value)
+    raise ConfigError(f"{source} is {quoted(value)}. Give a whole number from {least} to {most}.")
+
+
+def parse_seconds(
+    value: Any, source: str, example: int, least: float = 0, most: float = MAX_SECONDS
+) -> float:
     """Takes a number, its text or a timedelta."""
     try:
         seconds = float(value.total_seconds() if hasattr(value, "total_seconds") else value)
-    except (TypeError, ValueError):
-        seconds = float("nan")
+    except (TypeError, ValueError, OverflowError):
+        seconds = math.nan
     if not least <= seconds <= most:
-        raise ConfigError(f"{source} is {value!r}. Give a number of seconds, such as {example}.")
+        raise ConfigError(
+            f"{source} is {quoted(value)}. Give a number of seconds from {least:g} to {most:.0f}, such as {example}."
+        )
     return seconds

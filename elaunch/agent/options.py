@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from elaunch.errors import ConfigError
-from elaunch.parsing import parse_seconds
+from elaunch.parsing import MAX_SECONDS, parse_seconds, quoted, warn
 
 DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 DEFAULT_SHUTDOWN_TIMEOUT_S = 30.0
+MAX_COUNT = 2**63 - 1  # sys.maxsize, which people write for "no limit"
 WARM_MODES = ("auto", "always", "off")
 
 _UNHANDLED = (
@@ -51,13 +52,17 @@ class Supervision:
         if self.metrics_port is not None:
             check_number("--metrics-port", self.metrics_port, 0, 65535, whole=True)
         if self.warm not in WARM_MODES:
-            raise ConfigError(f"--warm is {self.warm!r}. Choose from {', '.join(WARM_MODES)}.")
+            raise ConfigError(f"--warm is {quoted(self.warm)}. Choose from {', '.join(WARM_MODES)}.")
 
 
-def check_number(flag: str, value: object, least: float, most: float = 1e9, *, whole: bool = False) -> None:
+def check_number(
+    flag: str, value: object, least: float, most: float | None = None, *, whole: bool = False
+) -> None:
+    if most is None:
+        most = MAX_COUNT if whole else int(MAX_SECONDS)
     if not isinstance(value, int if whole else int | float) or not least <= value <= most:
-        bounds = f"of {least:g} or more" if most == 1e9 else f"from {least:g} to {most:g}"
-        raise ConfigError(f"{flag} is {value!r}. Give a {'whole ' * whole}number {bounds}.")
+        kind = "a whole number" if whole else "a number"
+        raise ConfigError(f"{flag} is {quoted(value)}. Give {kind} from {least} to {most}.")
 
 
 def split_list(text: str) -> list[str]:
@@ -65,6 +70,7 @@ def split_list(text: str) -> list[str]:
 
 
 def parse_signals(text: str) -> list[signal.Signals]:
+    """Like torchrun, it passes over a name that it cannot use."""
     signals = []
     for word in split_list(text.upper()):
         try:
@@ -76,10 +82,9 @@ def parse_signals(text: str) -> list[signal.Signals]:
         except (KeyError, ValueError):
             found = None
         if found is None or found in _UNHANDLED:
-            raise ConfigError(
-                f"--signals-to-handle has {word}, which cannot be handled. Give names such as SIGTERM."
-            )
-        signals.append(found)
+            warn(f"--signals-to-handle has {quoted(word)}, which cannot be handled and is ignored")
+        else:
+            signals.append(found)
     return signals
 
 

@@ -1,7 +1,8 @@
 """The `elaunch` command."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import click
@@ -9,9 +10,8 @@ from click.core import ParameterSource
 
 import elaunch
 from elaunch.agent import LocalElasticAgent
-from elaunch.agent.local import FLUSH_TIMEOUT_S
-from elaunch.agent.output import Console
-from elaunch.launcher.config import make_agent
+from elaunch.errors import ConfigError
+from elaunch.launcher.config import make_agent, print_warnings
 from elaunch.launcher.exits import run_command
 from elaunch.launcher.flags import GROUPS, TORCHRUN_FLAGS
 from elaunch.launcher.translate import Flags, command_of, config_of
@@ -33,7 +33,7 @@ Examples:
   elaunch --nproc-per-node 2 --no-python ./serve --shard '${local_rank}'
 
 The exit status is the root cause's own, or 128 + signal; 2 for bad usage; 75 when the job could not form or lost
-its coordinator.
+its coordinator, or this node is broken.
 """
 
 
@@ -47,7 +47,21 @@ class CommandAgent(LocalElasticAgent):
 
 
 class _Launcher(click.Command):
+    """Reads a command line as torchrun's argparse does, where click would differ."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        rest = self._parse_with_prefixes(ctx, args)
+        script_args = tuple(ctx.params.get("args") or ())
+        # The first -- ends the flags. Right before or right after the script, it is not the script's.
+        if script_args[:1] == ("--",) and "--" not in args[: -len(script_args)]:
+            ctx.params["args"] = script_args[1:]
+        for name in ("redirects", "tee"):  # -t=3
+            if ctx.params.get(name):
+                ctx.params[name] = ctx.params[name].removeprefix("=")
+        return rest
+
+    def _parse_with_prefixes(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Spells out each unique prefix of a torchrun flag that click stumbles over."""
         while True:
             try:
                 return super().parse_args(ctx, list(args))
@@ -91,16 +105,23 @@ def _launch(script: str, args: tuple[str, ...], **flags: Any) -> int:
 
         flags |= step_flags(flags, given)
     typed = {name for name in given if source_of(name) is ParameterSource.COMMANDLINE}
-    if messages := unused_flags(flags, typed):
-        console = Console()
-        for message in messages:
-            console.say(message)
-        console.close(FLUSH_TIMEOUT_S)
-    if over_ssh:
-        from elaunch.launcher.ssh.fleet import launch_on_hosts
+    try:
+        print_warnings(unused_flags(flags, typed))
+        if over_ssh:
+            from elaunch.launcher.ssh.fleet import launch_on_hosts
 
-        return launch_on_hosts(flags, given, script, args)
-    return agent_of(CommandAgent, flags, script, args).run_to_status()
+            return launch_on_hosts(flags, given, script, args)
+        agent = agent_of(CommandAgent, flags, script, args)
+    except ConfigError as error:
+        raise type(error)(f"{error}{_variable_behind(str(error), given - typed)}") from None
+    return agent.run_to_status()
+
+
+def _variable_behind(message: str, from_variables: Collection[str]) -> str:
+    """The user may never have typed the flag that a message is about."""
+    flag = re.search(r"--([a-z-]+)", message)
+    name = flag[1].replace("-", "_") if flag else ""
+    return f" It comes from PET_{name.upper()}." if name in from_variables else ""
 
 
 command = click.version_option(elaunch.__version__, message="elaunch %(version)s")(

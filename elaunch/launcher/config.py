@@ -5,18 +5,20 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from elaunch.agent import DefaultLogsSpecs, LocalElasticAgent, WorkerSpec
+from elaunch.agent.local import FLUSH_TIMEOUT_S
 from elaunch.agent.options import DEFAULT_SIGNALS, Supervision, check_number
+from elaunch.agent.output import Console
 from elaunch.agent.output.specs import own_logs_specs
 from elaunch.errors import ConfigError
 from elaunch.launcher.field_types import check_field_types
 from elaunch.metrics import NullMetricHandler, dispatch
 from elaunch.metrics.loading import load_metric_handler
+from elaunch.parsing import collecting_warnings, quoted
 from elaunch.rendezvous import RendezvousParameters, get_rendezvous_handler
+from elaunch.rendezvous.conf import MAX_NODES
 
 if TYPE_CHECKING:
     from elaunch.agent.hardware.numa import NumaOptions
-
-MAX_NODES = 16384
 
 Agent = TypeVar("Agent", bound=LocalElasticAgent)
 
@@ -57,12 +59,32 @@ class LaunchConfig(Supervision):
         super().__post_init__()
         # torch's NumaOptions will do too.
         if self.numa_options is not None and not hasattr(self.numa_options, "affinity_mode"):
-            raise ConfigError(f"numa_options is {self.numa_options!r}. Give an elaunch.NumaOptions or None.")
+            raise ConfigError(
+                f"numa_options is {quoted(self.numa_options)}. Give an elaunch.NumaOptions or None."
+            )
         # Here, or the agent would import torch to unpickle it.
         self.logs_specs = own_logs_specs(self.logs_specs)
 
 
 def make_agent(
+    kind: type[Agent], config: LaunchConfig, entrypoint: Callable[..., Any] | str, args: Sequence[Any]
+) -> Agent:
+    """Prints a warning for each setting that it leaves out."""
+    with collecting_warnings() as messages:
+        agent = _build_agent(kind, config, entrypoint, args)
+    print_warnings(messages, agent._make_console)
+    return agent
+
+
+def print_warnings(messages: Sequence[str], make_console: Callable[[], Console] = Console) -> None:
+    if messages:
+        console = make_console()
+        for message in messages:
+            console.say(message)
+        console.close(FLUSH_TIMEOUT_S)
+
+
+def _build_agent(
     kind: type[Agent], config: LaunchConfig, entrypoint: Callable[..., Any] | str, args: Sequence[Any]
 ) -> Agent:
     for nodes in (config.min_nodes, config.max_nodes):

@@ -6,6 +6,7 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from elaunch.errors import ConfigError
+from elaunch.parsing import quoted
 
 # For each annotation, what may stand for it and what to call that. Other classes check themselves.
 _KINDS: dict[Any, tuple[Any, str]] = {
@@ -27,8 +28,8 @@ def check_field_types(instance: Any) -> None:
             continue
         wanted = " or ".join(map(_describe, choices))
         if any(_fits([value], choice) for choice in choices):
-            wanted = f"a list, such as [{value!r}]"
-        raise ConfigError(f"{field.name} is {value!r:.80}. Give {wanted}.")
+            wanted = f"a list, such as [{quoted(value)}]"
+        raise ConfigError(f"{field.name} is {quoted(value)}. Give {wanted}.")
 
 
 def _fits(value: Any, annotation: Any) -> bool:

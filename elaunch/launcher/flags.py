@@ -61,7 +61,7 @@ RENDEZVOUS = [
         "master-port",
         "PORT",
         f"The coordinator's port when there is no endpoint.  [default: {DEFAULT_MASTER_PORT}]",
-        type=click.IntRange(0, 65535),
+        type=int,
     ),
     flag("token-file", "FILE", "Holds the job's secret. ELAUNCH_TOKEN does the same."),
 ]
@@ -95,8 +95,8 @@ GROUPS: dict[str, list[click.Option]] = {
         flag(
             "node-rank",
             "N",
-            "This node's rank. In an elastic job it orders the first round.",
-            type=click.IntRange(0),
+            "This node's rank under static. Otherwise, the rank that it prefers.",
+            type=int,
         ),
         flag("node-name", "NAME", "This node's name in messages.  [default: the host name]"),
         flag(
@@ -180,7 +180,7 @@ GROUPS: dict[str, list[click.Option]] = {
     ],
     "Accepted for torchrun's sake": [
         flag("monitor-interval", "SECONDS", "No effect: exits are noticed at once.", type=float, default=0.1),
-        _choice("start-method", START_METHODS, "No effect on a command.", default="spawn"),
+        _choice("start-method", START_METHODS, "No effect on a command.", default="spawn", envvar=None),
         flag("logs-specs", "NAME", "Refused, except for default: use the output flags.", envvar=None),
     ],
 }

@@ -38,7 +38,7 @@ def step_flags(flags: Flags, given: Collection[str], env: Mapping[str, str] = os
         implied["node_rank"] = task
     if max_nodes > 1 and embedded_without_endpoint(flags):
         # Steps of one job, and jobs with neighbouring ids, may share a node.
-        implied |= {"rdzv_backend": "static", "master_port": PORTS[(job * 101 + step) % len(PORTS)]}
+        implied["master_port"] = PORTS[(job * 101 + step) % len(PORTS)]
         if "master_addr" not in given:
             node, address = _first_node(env)
             here = env.get("SLURMD_NODENAME") == node and _number(env, "SLURM_LOCALID") == 0
@@ -46,9 +46,11 @@ def step_flags(flags: Flags, given: Collection[str], env: Mapping[str, str] = os
             conf = flags["rdzv_conf"] or ""
             if "is_host" not in parse_pairs(conf, "--rdzv-conf"):
                 implied["rdzv_conf"] = f"is_host={here},{conf}"
-    # Two of these only restate what was given: an endpoint is made for static alone.
-    kept = set(given) - {"rdzv_backend", "rdzv_conf"}
-    return {name: value for name, value in implied.items() if name not in kept}
+    # The implied --rdzv-conf holds the given one.
+    implied = {name: value for name, value in implied.items() if name not in given or name == "rdzv_conf"}
+    if max_nodes > 1 and embedded_without_endpoint(flags):
+        implied["use_master_flags"] = True  # under c10d too
+    return implied
 
 
 def _is_task(env: Mapping[str, str]) -> bool:

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from elaunch.agent import DefaultLogsSpecs, Std
-from elaunch.agent.options import split_list
-from elaunch.endpoints import Endpoint
+from elaunch.agent.options import MAX_COUNT, split_list
+from elaunch.agent.types import MAX_WORKERS
+from elaunch.endpoints import Endpoint, is_address
 from elaunch.errors import ConfigError
 from elaunch.launcher.config import LaunchConfig
-from elaunch.rendezvous.conf import parse_pairs
+from elaunch.parsing import parse_whole, quoted
+from elaunch.rendezvous.conf import MAX_NODES, parse_pairs
 from elaunch.rendezvous.config import BACKENDS
 
 if TYPE_CHECKING:
@@ -35,7 +37,8 @@ def command_of(flags: Flags, script: str, args: Sequence[str]) -> list[str]:
         if flags["module"]:
             raise ConfigError("--no-python and -m exclude each other. Leave one out.")
         return [script, *args]
-    return [os.environ.get("PYTHON_EXEC") or sys.executable, "-u", *["-m"] * flags["module"], script, *args]
+    options = ["-u", "-m"] if flags["module"] else ["-u"]
+    return [os.environ.get("PYTHON_EXEC") or sys.executable, *options, script, *args]
 
 
 def config_of(flags: Flags) -> LaunchConfig:
@@ -46,9 +49,13 @@ def config_of(flags: Flags) -> LaunchConfig:
         raise ConfigError(
             f"--standalone runs one node, but --nnodes is {flags['nnodes']}. Leave one of them out."
         )
-    backend, endpoint, job_id, conf = (
-        ("c10d", "", "", _own_conf(flags)) if flags["standalone"] else rendezvous_of(flags)
-    )
+    if flags["standalone"]:
+        backend, endpoint, job_id, conf = "c10d", "", "", _own_conf(flags)
+    elif max_nodes == 1 and embedded_without_endpoint(flags) and flags["master_port"] is None:
+        # torchrun too takes c10d for this, and so ignores --master-addr and --node-rank.
+        backend, endpoint, job_id, conf = rendezvous_of(flags | {"rdzv_backend": "c10d"})
+    else:
+        backend, endpoint, job_id, conf = rendezvous_of(flags)
     stdin_rank = flags["stdin_rank"].strip().lower()
     return LaunchConfig(
         min_nodes,
@@ -56,9 +63,9 @@ def config_of(flags: Flags) -> LaunchConfig:
         _workers(flags["nproc_per_node"]),
         DefaultLogsSpecs(
             flags["log_dir"],
-            Std.from_str(flags["redirects"] or "0"),
-            Std.from_str(flags["tee"] or "0"),
-            set(_numbers(flags["local_ranks_filter"], "--local-ranks-filter")) or None,
+            _streams(flags["redirects"], "--redirects"),
+            _streams(flags["tee"], "--tee"),
+            _shown_ranks(flags["local_ranks_filter"]),
         ),
         run_id=job_id,
         rdzv_backend=backend,
@@ -69,8 +76,13 @@ def config_of(flags: Flags) -> LaunchConfig:
         numa_options=_numa(flags["numa_binding"]),
         duplicate_stdout_filters=_filters(flags["duplicate_stdout_filters"]),
         duplicate_stderr_filters=_filters(flags["duplicate_stderr_filters"]),
-        fatal_exit_codes=_numbers(flags["fatal_exit_codes"], "--fatal-exit-codes"),
-        stdin_rank=None if stdin_rank == "none" else _number(stdin_rank, "--stdin-rank"),
+        fatal_exit_codes=[
+            parse_whole(word, "--fatal-exit-codes", 1, 255)
+            for word in split_list(flags["fatal_exit_codes"] or "")
+        ],
+        stdin_rank=None
+        if stdin_rank == "none"
+        else parse_whole(stdin_rank, "--stdin-rank", 0, MAX_NODES * MAX_WORKERS),
         preload=split_list(",".join(flags["preload"])),
         no_preload=split_list(",".join(flags["no_preload"])),
         **{name: flags[name] for name in _SAME_NAME},
@@ -90,14 +102,19 @@ def rendezvous_of(flags: Flags) -> tuple[str, str, str, dict[str, Any]]:
             f"--node-unit cannot work with the back end {backend}, which picks the nodes itself. "
             "Leave it out; if that back end has such a setting, give it in --rdzv-conf."
         )
-    if not endpoint and backend == "static":
-        port = flags["master_port"]
-        endpoint = str(
-            Endpoint(flags["master_addr"].strip().strip("[]"), DEFAULT_MASTER_PORT if port is None else port)
-        )
+    if not endpoint and (backend == "static" or flags.get("use_master_flags")):
+        endpoint = master_endpoint(flags)
     elif not endpoint and backend in ("etcd", "etcd-v2"):
         endpoint = "localhost"
     return backend, endpoint, flags["rdzv_id"] or "", conf
+
+
+def master_endpoint(flags: Flags) -> str:
+    port = DEFAULT_MASTER_PORT if flags["master_port"] is None else flags["master_port"]
+    host = flags["master_addr"].strip().strip("[]")
+    if not (is_address(host) or re.fullmatch(r"[\w.-]*", host, re.ASCII)):
+        raise ConfigError(f"--master-addr is {quoted(host)}. Give a host name or an address, without a port.")
+    return str(Endpoint(host, parse_whole(port, "--master-port", 0, 65535)))
 
 
 def embedded_without_endpoint(flags: Flags) -> bool:
@@ -107,7 +124,9 @@ def embedded_without_endpoint(flags: Flags) -> bool:
 def parse_nodes(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[:-]\s*(\d{1,9})\s*)?", text)
     if not match:
-        raise ConfigError(f"--nnodes is {text!r}. Give N or MIN:MAX, such as 4 or 2:8.")
+        raise ConfigError(
+            f"--nnodes is {quoted(text)}. Give N or MIN:MAX up to {MAX_NODES}, such as 4 or 2:8."
+        )
     return int(match[1]), int(match[2] or match[1])
 
 
@@ -119,7 +138,7 @@ def _own_conf(flags: Flags) -> dict[str, Any]:
 
 def _workers(text: str) -> int:
     if text.isdecimal():
-        return int(text)
+        return parse_whole(text, "--nproc-per-node", 1, MAX_WORKERS)
     from elaunch.agent.hardware.counting import count_workers
 
     return count_workers(text)
@@ -137,11 +156,21 @@ def _filters(text: str | None) -> list[str]:
     return [piece.replace(",,", ",") for piece in re.findall(r"(?:,,|[^,])+", text or "")]
 
 
-def _numbers(text: str | None, flag: str) -> list[int]:
-    return [_number(word, flag) for word in split_list(text or "")]
+def _streams(text: str | None, flag: str) -> Std | dict[int, Std]:
+    """Of two values for one local rank, the last counts, as under torchrun."""
+    by_rank = {pair.partition(":")[0].strip(): pair for pair in (text or "0").split(",")}
+    try:
+        return Std.from_str(",".join(by_rank.values()))
+    except ConfigError:
+        raise ConfigError(
+            f"{flag} is {quoted(text)}, which is not a choice of streams. "
+            "Give 0 (none), 1 (stdout), 2 (stderr), 3 (both), or LOCAL_RANK:VALUE pairs such as 0:1,1:2."
+        ) from None
 
 
-def _number(word: str, flag: str) -> int:
-    if not word.isdecimal():
-        raise ConfigError(f"{flag} has {word!r}. Give whole numbers.")
-    return int(word)
+def _shown_ranks(text: str | None) -> set[int] | None:
+    ranks = [
+        parse_whole(word, "--local-ranks-filter", -MAX_COUNT, MAX_COUNT) for word in split_list(text or "")
+    ]
+    # People write -1 for "none". No worker has the local rank MAX_WORKERS either.
+    return {MAX_WORKERS if rank < 0 else rank for rank in ranks} or None

@@ -13,7 +13,7 @@ def unused_flags(flags: Flags, typed: Collection[str]) -> list[str]:
     """A message for each. Only `typed` flags count: a site or an operator sets PET_ variables for all its jobs."""
     messages = [
         f"--{name.replace('_', '-')} has no effect {when}"
-        for names, when in _idle(flags)
+        for names, when in _without_effect(flags)
         for name in names.split()
         if name in typed
     ]
@@ -24,7 +24,7 @@ def unused_flags(flags: Flags, typed: Collection[str]) -> list[str]:
     return messages
 
 
-def _idle(flags: Flags) -> Iterator[tuple[str, str]]:
+def _without_effect(flags: Flags) -> Iterator[tuple[str, str]]:
     """Names of flags, and why they do nothing in this launch."""
     backend, over_ssh = _backend(flags), bool(flags["hosts"] or flags["hostfile"])
     if over_ssh:
@@ -32,12 +32,17 @@ def _idle(flags: Flags) -> Iterator[tuple[str, str]]:
             yield "stdin_rank", "with --hosts: the workers have no standard input"
     else:
         yield "export", "without --hosts or --hostfile: the workers inherit this environment"
-    if flags["standalone"]:  # whose help says that it overrides the rest
+    if flags["run_path"]:
+        yield "module no_python", "with --run-path"
+    if flags["standalone"]:
+        yield "rdzv_backend rdzv_endpoint rdzv_id rdzv_conf master_addr master_port", "with --standalone"
         if flags["node_rank"]:
             yield "node_rank", "with --standalone"
     elif flags["rdzv_endpoint"]:
         yield "master_addr master_port", "with --rdzv-endpoint"
-    elif backend != "static" and not (over_ssh and embedded_without_endpoint(flags)):
+    elif backend != "static" and not (
+        flags.get("use_master_flags") or (over_ssh and embedded_without_endpoint(flags))
+    ):
         yield "master_addr master_port", f"with the back end {backend}: give --rdzv-endpoint"
     if backend not in BACKENDS and not flags["standalone"]:
         yield "node_rank", f"with the back end {backend}, which ranks the nodes itself"

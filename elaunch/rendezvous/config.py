@@ -5,10 +5,11 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from elaunch.auth import derive_key, load_secret, read_secret_file
-from elaunch.endpoints import LOOPBACK, Endpoint, parse_endpoint, parse_endpoints
+from elaunch.auth import derive_key, read_secret_file
+from elaunch.endpoints import LOOPBACK, Endpoint, is_loopback, parse_endpoint, parse_endpoints
 from elaunch.errors import ConfigError
-from elaunch.rendezvous.conf import Conf, parse_ports
+from elaunch.parsing import quoted, warn
+from elaunch.rendezvous.conf import MAX_NODES, Conf, parse_ports
 from elaunch.rendezvous.coordinators.contract import Coordinator
 from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator
 from elaunch.rendezvous.handler import RendezvousParameters
@@ -38,10 +39,12 @@ class Plan:
 def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan:
     """`secret` is for a caller that has read it already."""
     conf, backend = Conf(params), params.backend.strip().lower()
-    size = Size(params.min_nodes, params.max_nodes, conf.whole("node_unit", 1) or 1)
-    node_rank = conf.whole("rank", 0)
-    _check_size(size, node_rank)
-    job_id, secret = params.run_id.strip(), secret or load_secret(conf.text("token_file"))
+    size = Size(params.min_nodes, params.max_nodes, conf.whole("node_unit", 1, MAX_NODES) or 1)
+    if not size.fit(size.max_nodes):
+        raise ConfigError(f"no size fits {size}. Widen --nnodes to hold a multiple of {size.unit}.")
+    node_rank = conf.whole("rank", 0, (size.max_nodes if size.min_nodes == size.max_nodes else MAX_NODES) - 1)
+    local_addr = params.local_addr
+    job_id, secret = params.run_id.strip(), secret or conf.secret()
     name = conf.text("node_name") or socket.gethostname()
     check_name("--rdzv-id", job_id)
     check_name("--node-name", name)
@@ -57,17 +60,19 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan
         )
         is_host = conf.switch("is_host")
         # No other node can mean to join such a job, so it must not meet another job by accident.
-        if size.max_nodes == 1 and (
-            backend == "static" or not (job_id and params.endpoint and endpoint.port)
-        ):
+        alone = size.max_nodes == 1 and (backend == "static" or not (job_id and params.endpoint))
+        if alone or (size.min_nodes == 1 and not endpoint.port):
             endpoint, is_host = Endpoint(LOOPBACK, 0), True
             job_id, secret = job_id or os.urandom(4).hex(), secret or os.urandom(32)
         elif not endpoint.port:
             raise ConfigError(
                 "other nodes cannot find a coordinator on port 0. Give --rdzv-endpoint a fixed port."
             )
-        elif is_host is None and backend == "static" and node_rank is not None:
-            is_host = node_rank == 0
+        elif backend == "static" and node_rank is not None:
+            is_host = _hosts_static_job(is_host, node_rank)
+        if backend == "static" and local_addr and not _is_reachable(local_addr, endpoint):
+            warn(f"--local-addr is {quoted(local_addr)}, which no other node can reach, so it is ignored")
+            local_addr = None
         job_id = job_id or UNNAMED_JOB
         where, opener = f"the coordinator at {endpoint}", _embedded(endpoint, secret, is_host)
     defaults = Settings(job_id, size, where)
@@ -87,7 +92,7 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan
         takeover_delay_s=conf.seconds("takeover_delay", defaults.takeover_delay_s),
         cool_down_s=conf.seconds("cool_down", defaults.cool_down_s),
     )
-    return Plan(settings, opener, parse_ports(conf.text("ports")), params.local_addr, secret)
+    return Plan(settings, opener, parse_ports(conf.text("ports")), local_addr, secret)
 
 
 def check_name(flag: str, name: str) -> None:
@@ -96,14 +101,24 @@ def check_name(flag: str, name: str) -> None:
         raise ConfigError(f"{flag} is {name[:40]!r}. Give up to {MAX_NAME_LENGTH} printable characters.")
 
 
-def _check_size(size: Size, node_rank: int | None) -> None:
-    if not size.fit(size.max_nodes):
-        raise ConfigError(f"no size fits {size}. Widen --nnodes to hold a multiple of {size.unit}.")
-    if node_rank is not None and size.min_nodes == size.max_nodes <= node_rank:
-        raise ConfigError(
-            f"--node-rank is {node_rank}, but the job has {size.max_nodes} node(s). "
-            f"Give 0 to {size.max_nodes - 1}, or raise --nnodes."
+def _hosts_static_job(is_host: bool | None, node_rank: int) -> bool | None:
+    if is_host is False and node_rank == 0:  # under torchrun it would host all the same
+        warn(
+            "is_host in --rdzv-conf is false for --node-rank 0, which still hosts if the endpoint is its own"
         )
+        return None
+    return node_rank == 0 if is_host is None else is_host
+
+
+def _is_reachable(host: str, coordinator: Endpoint) -> bool:
+    """As far as this node can tell. torchrun never uses the address in a static job, so it may be anything."""
+    try:
+        socket.getaddrinfo(host, 0)
+        if is_loopback(host):
+            return any(is_loopback(str(found[4][0])) for found in socket.getaddrinfo(coordinator.host, 0))
+    except (OSError, UnicodeError):
+        return False
+    return True
 
 
 def _embedded(endpoint: Endpoint, secret: bytes | None, is_host: bool | None) -> Opener:

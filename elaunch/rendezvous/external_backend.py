@@ -6,7 +6,6 @@ coordinator that its rank 0 hosts, and go back to it when one of them is lost or
 
 from dataclasses import dataclass, field, replace
 
-from elaunch.auth import load_secret
 from elaunch.endpoints import Endpoint
 from elaunch.rendezvous.conf import MIN_PORTS, Conf, parse_ports
 from elaunch.rendezvous.config import Plan, check_name, make_plan
@@ -35,7 +34,7 @@ class NodeOptions:
         conf = Conf(RendezvousParameters("", "", "", 1, 1, **ours))
         check_name("--node-name", conf.text("node_name") or "")
         parse_ports(conf.text("ports"), least=MIN_PORTS + 1)  # one more for the coordinator
-        return cls(load_secret(conf.text("token_file")), conf.text("node_name"), conf.text("ports"))
+        return cls(conf.secret(), conf.text("node_name"), conf.text("ports"))
 
     def attach_to(self, handler: RendezvousHandler) -> None:
         """The handler is all that an agent is given, and its interface does not tell what it was made from."""

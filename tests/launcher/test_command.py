@@ -97,7 +97,7 @@ def test_a_flag_that_the_others_leave_idle_is_pointed_out(flag, idle_with, worki
 
     def messages(others, typed=True):
         flags = command.make_context("elaunch", [flag, *others.split(), "script.py"]).params
-        return unused_flags(flags, [name[2:].replace("-", "_")] * typed)
+        return unused_flags(flags, [name[2:].replace("-", "_")] if typed else [])
 
     [message] = messages(idle_with)
     assert message.startswith(name) and "has no effect" in message
@@ -267,14 +267,14 @@ def test_twenty_jobs_at_once_do_not_collide(lab):
         (["--role=\udcff", "script.py"], "printable"),
         (["--nnodes=two", "script.py"], "Give N or MIN:MAX"),
         (["--nnodes=3:2", "script.py"], "1 <= MIN <= MAX"),
-        (["--nnodes=2", "--node-rank=2", "script.py"], "Give 0 to 1"),
+        (["--nnodes=2", "--node-rank=2", "script.py"], "--node-rank is 2. Give a whole number from 0 to 1"),
         (["--nnodes=3", "--node-unit=2", "script.py"], "multiple of 2"),
         (["--nproc-per-node=0", "script.py"], "--nproc-per-node"),
         (["--nproc-per-node=99999999", "script.py"], "from 1 to 4096"),
         (["--max-restarts=-1", "script.py"], "--max-restarts is -1"),
         (["--shutdown-timeout=nan", "script.py"], "--shutdown-timeout"),
-        (["--signals-to-handle=SIGKILL", "script.py"], "cannot be handled"),
-        (["--rdzv-conf=join_timout=3", "script.py"], "Did you mean 'join_timeout'?"),
+        (["--nnodes=2", "--master-port=65536", "script.py"], "--master-port is 65536"),
+        (["--nnodes=2", "--master-addr=localhost:1", "script.py"], "--master-addr is 'localhost:1'"),
         (["--rdzv-conf=join_timeout=soon", "script.py"], "number of seconds"),
         (["--rdzv-backend=zookeeper", "script.py"], "Choose from c10d, etcd"),
         (["--rdzv-backend=etcd", "script.py"], "Give --rdzv-id"),
@@ -298,6 +298,41 @@ def test_bad_input_gets_one_line_and_starts_no_worker(lab, arguments, words):
 def test_a_bad_value_from_the_environment_names_its_variable(lab):
     agent = lab.run("script.py", env={"PET_MAX_RESTARTS": "many"}, status=2)
     assert agent.stderr.endswith(" It comes from PET_MAX_RESTARTS. See elaunch --help.\n")
+
+
+def test_a_bad_value_that_is_found_later_names_its_variable_too(lab):
+    agent = lab.run("script.py", env={"PET_NPROC_PER_NODE": "5000"}, status=2)
+    assert agent.stderr.endswith("from 1 to 4096. It comes from PET_NPROC_PER_NODE.\n")
+
+
+def test_a_misspelt_setting_and_a_short_secret_get_one_warning_each(lab):
+    flags = ["--rdzv-conf=join_timout=3", "--max-restarts=1", lab.script("sys.exit(ROUND == 0)")]
+    said = lab.run(*flags, env={"ELAUNCH_TOKEN": "hunter2"}).stderr
+    assert said.count("Did you mean 'join_timeout'?") == said.count("secret is shorter than 16") == 1
+    assert "hunter2" not in said
+    assert lab.run("--no-python", "true", env={"ELAUNCH_TOKEN": "x" * 16}).stderr == ""
+
+
+@pytest.mark.parametrize("flags", [["--nproc-per-node=gpu"], ["--virtual-local-rank"]])
+def test_a_missing_gpu_is_the_nodes_fault(lab, flags):
+    agent = lab.run(*flags, "--no-python", "true", env={"CUDA_VISIBLE_DEVICES": ""}, status=75)
+    [line] = agent.stderr.splitlines()
+    assert "GPU" in line
+
+
+@pytest.mark.parametrize(
+    ("platform", "entry"), [("darwin", "main"), ("win32", "main"), ("win32", "ctl_main")]
+)
+def test_other_systems_are_told_in_one_line(lab, platform, entry):
+    """Without the modules that only Unix has."""
+    code = (
+        f"import sys; sys.platform = {platform!r}; sys.modules.update(fcntl=None, resource=None, termios=None);"
+        f"from elaunch.__main__ import {entry}; {entry}()"
+    )
+    agent = lab.spawn(sys.executable, "-c", code, "--help")
+    assert agent.wait() == 2
+    [line] = agent.stderr.splitlines()
+    assert "needs Linux" in line
 
 
 def test_a_port_that_another_program_holds(lab):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from elaunch.agent.hardware import gpus
 from elaunch.agent.hardware.cgroups import cgroup_folders, read
-from elaunch.errors import ConfigError
+from elaunch.errors import ConfigError, NodeError
+from elaunch.parsing import quoted
 
 __all__ = ["count_workers", "virtual_rank_environment"]
 
@@ -23,20 +24,21 @@ def count_workers(value: str | int, *, root: Path = _ROOT) -> int:
             len(gpus.visible_gpus(root)) or gpus.visible_xpus(root, discrete_only=True) or _usable_cpus(root)
         )
     if word in ("gpu", "xpu"):
-        if (
-            count := len(gpus.visible_gpus(root))
-            if word == "gpu"
-            else gpus.visible_xpus(root, discrete_only=False)
-        ):
+        count = (
+            len(gpus.visible_gpus(root)) if word == "gpu" else gpus.visible_xpus(root, discrete_only=False)
+        )
+        if count:
             return count
         variable = "CUDA_VISIBLE_DEVICES" if word == "gpu" else "ZE_AFFINITY_MASK"
-        raise ConfigError(
+        raise NodeError(
             f"--nproc-per-node {word} found no {word.upper()} ({_describe(variable)}): "
             "check the driver and that variable, or give a number, cpu or auto"
         )
     if re.fullmatch(r"\+?[0-9]{1,9}", word) and int(word) > 0:
         return int(word)
-    raise ConfigError(f"--nproc-per-node cannot be {value!r}: give a positive integer, auto, cpu, gpu or xpu")
+    raise ConfigError(
+        f"--nproc-per-node cannot be {quoted(value)}: give a positive integer, auto, cpu, gpu or xpu"
+    )
 
 
 def virtual_rank_environment(local_world_size: int, *, root: Path = _ROOT) -> list[dict[str, str]]:
@@ -51,7 +53,7 @@ def virtual_rank_environment(local_world_size: int, *, root: Path = _ROOT) -> li
     if not any(device.startswith("MIG-") for device in devices) and (present := gpus.visible_gpus(root)):
         devices = devices[: len(present)]
     if len(devices) < local_world_size:
-        raise ConfigError(
+        raise NodeError(
             f"--virtual-local-rank needs a GPU for each of {local_world_size} workers, but sees "
             f"{len(devices)} ({_describe(variables[0])}): lower --nproc-per-node, or make more GPUs visible"
         )

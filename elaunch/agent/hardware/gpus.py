@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from elaunch.errors import ConfigError
+from elaunch.errors import NodeError
 
 PROBE_TIMEOUT_S = 120.0
 _PROBE = Path(__file__).with_name("gpu_probe.py")
@@ -56,7 +56,7 @@ def _ask_driver(api: str) -> list[str]:
         if probe.returncode == 0:
             return [line.removeprefix("device ") for line in lines if line.startswith("device ")]
         problem = lines[-1] if lines else f"status {probe.returncode}"
-    raise ConfigError(
+    raise NodeError(
         f"the {api} driver could not list this node's GPUs ({problem}): repair the driver, "
         "or give --nproc-per-node a number and leave out the other GPU options"
     )

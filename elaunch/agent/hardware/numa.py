@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from elaunch.agent.hardware import gpus
-from elaunch.errors import ConfigError
+from elaunch.errors import ConfigError, NodeError
 
 __all__ = ["AffinityMode", "NumaOptions", "cpu_sets"]
 
@@ -48,7 +48,7 @@ def cpu_sets(mode: str, local_world_size: int, *, root: Path = _ROOT) -> list[se
             for rank, node in enumerate(homes[:local_world_size])
         ]
     except OSError as error:
-        raise ConfigError(
+        raise NodeError(
             f"--numa-binding {chosen} cannot read {error.filename} ({error.strerror}): "
             "choose another mode, or leave the flag out"
         ) from None
@@ -85,7 +85,7 @@ class _Topology:
     def cpus(self, mode: AffinityMode, node: int, place: int, sharers: int) -> set[int]:
         """The CPUs for the worker that comes at `place` among the node's `sharers`."""
         if node not in self._nodes:
-            raise ConfigError(
+            raise NodeError(
                 f"--numa-binding {mode}: a GPU is on NUMA node {node}, where this process may use no CPU: "
                 "widen its CPU affinity or cpuset, or leave the flag out"
             )

@@ -96,7 +96,9 @@ class Program:
         return [word.replace("${local_rank}", str(local_rank)) for word in self.arguments]
 
     def command(self, local_rank: int) -> list[str]:
-        return [*self.interpreter, *[BOOTSTRAP] * bool(self.interpreter), *self.arguments_of(local_rank)]
+        if self.interpreter:
+            return [*self.interpreter, BOOTSTRAP, *self.arguments_of(local_rank)]
+        return self.arguments_of(local_rank)
 
 
 def _check_executable(program: str) -> None:

@@ -16,6 +16,7 @@ from elaunch.launcher.ssh.frames import Kind
 from elaunch.launcher.ssh.hosts import Host
 from elaunch.launcher.ssh.orders import Orders
 from elaunch.launcher.translate import Flags
+from elaunch.parsing import collecting_warnings
 
 _LOGINS_AT_ONCE = 10  # beyond this, a jump host's sshd starts to drop connections (MaxStartups)
 _REMEMBERED_MESSAGES = 1024
@@ -23,7 +24,9 @@ _REMEMBERED_MESSAGES = 1024
 
 def launch_on_hosts(flags: Flags, given: Collection[str], script: str, args: Sequence[str]) -> int:
     orders, ssh = Orders(flags, given, script, args), Ssh.from_environment()
-    signals, console = parse_signals(flags["signals_to_handle"]), Console()
+    with collecting_warnings():  # the hosts give the same ones
+        signals = parse_signals(flags["signals_to_handle"])
+    console = Console()
     try:
         return asyncio.run(_Fleet(orders, ssh, console).run(signals))
     finally:

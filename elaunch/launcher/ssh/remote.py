@@ -110,13 +110,15 @@ class _Link:
 
 
 def _serve(link: _Link) -> int:
-    class RelayedConsole(Console):
-        def say(self, text: str) -> None:
-            if text != agent._last_words:
-                link.send(Kind.MESSAGE, text)
-
     class RelayedAgent(CommandAgent):
         def _make_console(self) -> Console:
+            agent = self
+
+            class RelayedConsole(Console):
+                def say(self, text: str) -> None:
+                    if text != agent._last_words:  # those travel with the verdict
+                        link.send(Kind.MESSAGE, text)
+
             return RelayedConsole()
 
     preparation = link.orders.get()
