@@ -84,6 +84,7 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan
         token_mark=derive_key(secret, "mark", job_id)[:3].hex() if secret else "",
         name=name,
         node_rank=node_rank,
+        node_rank_is_required=backend == "static",  # under the others, torchrun ignores it
         prefix=conf.text("etcd_prefix") or defaults.prefix,
         lease_ttl_s=conf.lease_ttl_s(defaults.lease_ttl_s),
         join_timeout_s=conf.seconds("join_timeout", defaults.join_timeout_s),

@@ -148,7 +148,6 @@ def test_a_killed_jobs_id_starts_afresh_with_another_size_and_its_keys_expire(la
     ("flags", "env", "words"),
     [
         (["--nnodes=3"], {}, "runs with --nnodes 2:2, but this node was given --nnodes 3:3"),
-        (["--node-rank=1"], {}, "has --node-rank 1"),
         ([], {"ELAUNCH_TOKEN": "wrong"}, "another token"),
     ],
 )
@@ -162,6 +161,18 @@ def test_a_node_that_does_not_fit_is_turned_away_and_harms_nothing(lab, rendezvo
     assert words in stranger.stderr.splitlines()[-1] and not stranger.told("up")
     lab.touch("done")
     assert [(agent.wait(), len(agent.told("up"))) for agent in agents] == [(0, 1), (0, 1)]
+
+
+def test_a_second_claim_to_a_static_rank_is_turned_away(lab):
+    shared = ["--nnodes=2", f"--master-port={free_port()}", "--rdzv-conf=lease_ttl=2"]
+    script = lab.script(UNTIL_DONE)
+    agents = [lab.start(*shared, f"--node-rank={rank}", script) for rank in range(2)]
+    for agent in agents:
+        agent.wait_told("up")
+    rival = lab.run(*shared, "--node-rank=1", script, status=2)
+    assert "has --node-rank 1" in rival.stderr.splitlines()[-1] and not rival.told("up")
+    lab.touch("done")
+    assert [agent.wait() for agent in agents] == [0, 0]
 
 
 def test_garbage_on_every_listening_port_harms_nothing(lab):

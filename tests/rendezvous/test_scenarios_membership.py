@@ -122,6 +122,15 @@ def test_fixed_ranks_hold_and_a_second_claim_is_refused():
     assert "has --node-rank 1" in rival.finished.why
 
 
+def test_nodes_that_prefer_one_rank_are_warned_once_and_all_run():
+    world = World(3, 3)
+    nodes = [world.start(node_rank=rank, node_rank_is_required=False) for rank in (0, 1, 1)]
+    next_round(world, after=-1)
+    world.run(10)
+    assert world.running[0] is nodes[0] and len(world.running) == 3 and undisturbed(*nodes)
+    assert sum("--node-rank 1 too" in text for node in nodes for text in node.said) == 1
+
+
 @pytest.mark.parametrize(
     ("setting", "words"), [({"size": Size(1, 3)}, "--nnodes 1:3"), ({"token_mark": "x"}, "another token")]
 )

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from elaunch.endpoints import is_address
 from elaunch.errors import ConfigError
 from elaunch.files import read_text
-from elaunch.launcher.config import MAX_NODES
 from elaunch.launcher.hostlist import expand_hosts, split_hosts
+from elaunch.rendezvous.conf import MAX_NODES
 
 MAX_SLOTS = 1024
 MAX_FILE_CHARACTERS = 1 << 20

@@ -23,6 +23,7 @@ class Registration:
         self.valid_until = -math.inf  # the coordinator cannot end the lease before this
         self.created = 0  # the record's first revision; 0 while unregistered
         self.rank_taken_since: float | None = None
+        self.shares_rank = False  # it went on without a claim, since another node had that
         self._copy: tuple[str, int] | None = None
         self._settings, self._rng = settings, rng
         self._rank_key = None if record.node_rank is None else f"{settings.keys.ranks}{record.node_rank}"
@@ -104,7 +105,9 @@ class Registration:
         self._modified = own.modified if own else 0
         claim_is_ours = claim is not None and claim.value == self.record.id.encode()
         self._rank_modified = claim.modified if claim and claim_is_ours else 0
-        if claim and not claim_is_ours:
+        if claim and not claim_is_ours and not self._settings.node_rank_is_required:
+            self._rank_key, self.shares_rank = None, True
+        elif claim and not claim_is_ours:
             self.rank_taken_since = now if self.rank_taken_since is None else self.rank_taken_since
             self._write_slot.pause(now)
         elif own and result.succeeded:

@@ -34,6 +34,7 @@ class Settings:
     workers: int = 1
     role: str = "default"
     node_rank: int | None = None
+    node_rank_is_required: bool = True  # or else only preferred, and two nodes may ask for the same
     prefix: str = "/elaunch"
     lease_ttl_s: int = 5
     join_timeout_s: float = 600.0

@@ -20,6 +20,7 @@ class Waiting:
         self._idle_since: float | None = None
         self._stuck_since = self._changed_at = -math.inf
         self._said, self._said_at = "", -math.inf
+        self._warned_of_rank = False
 
     def reset(self) -> None:
         self._idle_since, self._said, self.what = None, "", ""
@@ -29,6 +30,10 @@ class Waiting:
         settings, registration, run = self._settings, self._registration, self._run
         if self._idle_since is None:
             self._idle_since = self._stuck_since = turn.now
+        if registration.shares_rank and not self._warned_of_rank:
+            self._warned_of_rank = True
+            taken = f"another node has --node-rank {settings.node_rank} too"
+            turn.do(Say(f"{taken}, so this one takes a free rank unless that one is gone"))
         if (
             registration.rank_taken_since is not None
             and turn.now >= registration.rank_taken_since + settings.lease_lapse_s
