@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 STACK_SIGNAL, UNWINDING_SIGNAL = 41, 42
+_FAILING_SIGNAL = __import__("_signal").SIGURG
 _FILE = __file__
 _MODULE = sys.modules[__name__]  # keeps our globals alive once the script is __main__
 
@@ -70,7 +71,10 @@ def run_main(argv: list[str], folder: str) -> None:
         if os.getpid() == pid:  # a forked child of the script ends here too
             status = _record(error, trace, os.path.join(folder, "crash"))
             if status:
+                os.kill(os.getppid(), _FAILING_SIGNAL)  # so that the other workers stop while this one does
                 _thread.start_new_thread(_exit_anyway, (status,))
+            if status and not isinstance(error, KeyboardInterrupt):  # which ends with its signal
+                _exit_quickly(status)
         if not isinstance(error, SystemExit):
             _show_later(trace)
         raise
@@ -136,6 +140,13 @@ def _show_later(trace: TracebackType | None) -> None:
     sys.excepthook = show
 
 
+def _exit_quickly(status: int) -> None:
+    path = os.path.join(os.path.dirname(_FILE), "quick_exit.py")
+    module = type(sys)("quick_exit")
+    sys.modules["_frozen_importlib_external"].SourceFileLoader("quick_exit", path).exec_module(module)
+    module.atexit.register(module.finish, status, [])
+
+
 def _exit_anyway(status: int) -> None:
     """A thread or an exit handler that never ends would keep a crashed worker, and so the whole job, waiting."""
     time.sleep(float(os.environ.get("ELAUNCH_EXIT_TIMEOUT", 30)))
@@ -175,6 +186,8 @@ if __name__ == "__main__":
     else:
         wanted = os.path.exists(os.path.join(os.environ["ELAUNCH_WORKER_DIR"], "imports"))
         journal = _borrow("journal") if wanted and sys.version_info >= (3, 8) else None
+        if "ELAUNCH_COORDINATOR" in os.environ and sys.version_info >= (3, 8):
+            _borrow("store_hook").StoreHook()
         prepare_main(arguments)
         if journal:
             journal.begin(os.environ["ELAUNCH_WORKER_DIR"])

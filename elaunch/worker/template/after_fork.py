@@ -7,9 +7,9 @@ import os
 import sys
 import time
 
-from . import kernel, randomness, resources, surroundings, wire
+from . import gpus, kernel, randomness, resources, surroundings, wire
 from .journal import Journal
-from .master_port import hold_early_dials
+from .store_hook import MODULE, StoreHook
 from .surroundings import FOLDER, PATH
 
 TYPE_CHECKING = False
@@ -27,7 +27,6 @@ def become_worker(channel_fd: int, preloader: Preloader) -> list[str]:
     wire.send(channel, ("forked", os.getpid()))
     randomness.reseed(list(preloader.probes.unseeded.values()), preloader.probes.unseeded_numpy)
     _forget_the_template()
-    hold_early_dials()
     assignment, fds = wire.receive(channel)
     channel.close()
     kernel.die_with_parent()
@@ -37,6 +36,8 @@ def become_worker(channel_fd: int, preloader: Preloader) -> list[str]:
     variables = {os.fsencode(name): os.fsencode(value) for name, value in assignment["variables"].items()}
     origin = {**preloader.origin, **variables}
     surroundings.restore(surroundings.changed(origin, preloader.own_changes))
+    gpus.show()
+    StoreHook(sys.modules.get(MODULE))
     kernel.present_as(assignment["command"], _environment(origin))
     journal = Journal(assignment["folder"], origin)
     preloader.checks.on_import = _Guard(preloader, origin, journal, assignment["command"]).check

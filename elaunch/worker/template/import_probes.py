@@ -36,6 +36,8 @@ class ImportProbes:
         self._probe("os", "getpid", self._read_pid)
         self._probe("random", "Random.seed", self._seed)
         self._probe("tempfile", "mkdtemp", self._make_folder)
+        for call in ("_cuda_getDeviceCount", "_cuda_init", "_xpu_getDeviceCount", "_xpu_init"):
+            self._probe("torch._C", call, self._ask_for_gpus)
         if not _is_importing("numpy.random"):  # whose global generator is reseeded anyway
             self._probe("numpy.random.bit_generator", "randbits", keep=self._numpy_seeds.add)
 
@@ -83,6 +85,9 @@ class ImportProbes:
         self.unseeded.pop(id(generator), None)
         if seed is None:
             self.unseeded[id(generator)] = generator
+
+    def _ask_for_gpus(self, *_: object) -> None:
+        self._report("touches a GPU", True)
 
     def _make_folder(self, *_: object) -> None:
         if not _is_importing(_MAY_SHARE_A_FOLDER):

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import marshal
 import os
-import sys
 from _thread import get_ident
 
 from . import surroundings
+from .interception import as_import_machinery, intercept_loads
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,23 +19,6 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .surroundings import Changes, Snapshot
-
-
-def intercept_loads(around: Callable[[Any, Callable[[Any], Any]], Any]) -> Callable[[], None]:
-    """Has every first import call `around(spec, load)`, until the returned function is called.
-
-    A finder would not do: it also sees mere probes, and never learns how or when an import ends.
-    """
-    machinery = vars(sys.modules["_frozen_importlib"])
-    load = machinery["_load_unlocked"]
-    machinery["_load_unlocked"] = as_import_machinery(lambda spec: around(spec, load))
-    return lambda: machinery.update(_load_unlocked=load)
-
-
-def as_import_machinery(function: Any) -> Any:
-    """Tracebacks and the `stacklevel` of warnings pass over frames that carry this file name."""
-    function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
-    return function
 
 
 class Journal:

@@ -10,11 +10,11 @@ import gc
 import os
 import sys
 
-from . import resources, surroundings
+from . import gpus, resources, surroundings
 from .divergence_checks import DivergenceChecks
 from .freshness import Freshness
 from .import_probes import ImportProbes
-from .journal import as_import_machinery, intercept_loads
+from .interception import as_import_machinery, intercept_loads
 from .pacing import Pacing
 from .randomness import GlobalGenerators
 from .surroundings import FOLDER, PATH, VARIES
@@ -51,7 +51,7 @@ class Preloader:
         """Whether this process is still fit to fork from."""
         self._imports, self._cold, self._tell = imports, set(cold), tell
         self._stack: list[str] = []
-        self._spoiled = False
+        self._spoiled = self._driver_started = False
         self._generators, self._pacing = GlobalGenerators(), None if in_a_hurry else Pacing()
         self._generators.newly_seeded()
         self.probes.install()
@@ -126,7 +126,7 @@ class Preloader:
         try:
             module = load(spec)
             self._check_generators()
-            if name not in self._cold and (gained := held.gained()):
+            if name not in self._cold and (gained := held.gained() or self._gpu_use()):
                 self._report(gained, True)
         finally:
             self._stack.pop()
@@ -150,6 +150,13 @@ class Preloader:
         if varying:
             return f"is imported after a change to {surroundings.describe(min(varying))} that may vary"
         return ""
+
+    def _gpu_use(self) -> str:
+        """Only the first module to start the driver can be told. The next attempt finds the next."""
+        if self._driver_started or not gpus.driver_was_started():
+            return ""
+        self._driver_started = True
+        return "touches a GPU"
 
     def _check_generators(self) -> None:
         if generator := self._generators.newly_seeded():

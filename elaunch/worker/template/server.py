@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import kernel, resources, wire
+from . import gpus, kernel, resources, wire
 from .after_fork import become_worker
 from .preloader import Preloader
 
@@ -37,6 +37,8 @@ class _Template:
         settings = wire.receive(self._channel)[0]
         self._script = settings["arguments"][0]
         self._real_script = os.path.realpath(self._script)
+        self._devices = settings.get("devices", {})
+        gpus.hide()
         prepare_main(settings["arguments"])
         self._preloader = Preloader(settings["per_worker"], settings["forced"])
         self._successors: list[int] = []
@@ -83,6 +85,9 @@ class _Template:
         imports, cold, in_a_hurry = arguments
         if not self._preloader.preload(imports, cold, in_a_hurry, self._tell):
             self._tell("spoiled")
+            os._exit(0)
+        if gpus.forks_lose_the_gpus(self._devices):
+            self._tell("unfit", "CUDA does not start in a fork of the template")
             os._exit(0)
         for stream in (sys.stdout, sys.stderr):  # or each worker would print what the imports left there
             stream.flush()
