@@ -1,9 +1,10 @@
 """Builds a run's history from its files."""
 
+import bisect
 import itertools
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from elaunch.agent.reporting import records
@@ -20,10 +21,10 @@ def read_history(places: Sequence[Path], run: str | None = None) -> History:
     history = _outline(files)
     history.has_heartbeats = any(evidence.times("first_beat_at") for evidence in rounds.values())
     _account(history, rounds, {log.agent.node_id: log for log in files.logs})
-    _price_restarts(history)
+    _price_restarts(history, rounds)
     if history.state == "failed" and history.rounds and not history.root_cause:
         history.root_cause = history.rounds[-1].failure
-    history.notices = sorted((n for log in files.logs for n in _notices(log)), key=lambda notice: notice.time)
+    history.notices = _once(notice for log in files.logs for notice in _notices(log))
     history.lanes = _lanes(history, files.logs, rounds)
     history.notes = [*_caveats(history, files.logs, rounds), *files.notes]
     return history
@@ -119,16 +120,21 @@ def _goes_on(history: History) -> bool:
     return not (history.state == "unfinished" and ending.reason == "leave")
 
 
-def _price_restarts(history: History) -> None:
+def _price_restarts(history: History, rounds: dict[int, Evidence]) -> None:
     """A restart costs all from the end of one round's progress to the next round's first new progress."""
+    waits = [span for span in history.spans if span.use is Use.WAITING]
+    wait_ends = [span.end for span in waits]
     for round, after in itertools.zip_longest(history.rounds, history.rounds[1:]):
         if after is None and not _goes_on(history):
             continue
         spans = [span for span in round.spans if span.use in (Use.STALLED, Use.STOPPING)]
         until = after.start if after else history.end
-        spans += [s for s in history.spans if s.use is Use.WAITING and round.start < s.end <= until]
+        spans += waits[bisect.bisect(wait_ends, round.start) : bisect.bisect(wait_ends, until)]
         if after and after.number == round.number + 1:
             spans += [span for span in after.spans if span.use in (Use.STARTING, Use.REPEATING)]
+            made_no_steps = not any(span.use is Use.PRODUCTIVE for span in after.spans)
+            has_steps = made_no_steps or bool(rounds[after.number].steps("last_step"))
+            round.cost_is_complete = history.has_heartbeats and has_steps
         round.cost = {use: time_s for use, time_s in seconds_by_use(spans).items() if time_s}
 
 
@@ -145,6 +151,14 @@ def _notices(log: NodeLog) -> list[Notice]:
         at, about = log.at(record.time), facts.get("host", "")
         notices.append(Notice(kind, at, record.round, log.agent.node, about, summary, detail))
     return notices
+
+
+def _once(notices: Iterable[Notice]) -> list[Notice]:
+    """In order of time. Every node writes down what preflight found, so that one node's log is enough."""
+    firsts: dict[object, Notice] = {}
+    for place, notice in enumerate(sorted(notices, key=lambda notice: notice.time)):
+        firsts.setdefault(notice.summary if notice.kind == "preflight" else place, notice)
+    return list(firsts.values())
 
 
 def _lanes(history: History, logs: Sequence[NodeLog], rounds: dict[int, Evidence]) -> list[Lane]:
@@ -191,8 +205,9 @@ def _caveats(history: History, logs: Sequence[NodeLog], rounds: dict[int, Eviden
         notes.append("There is a result.json but no event log, so the time cannot be accounted for.")
     if history.rounds and not history.has_heartbeats:
         notes.append(
-            "No heartbeats were seen, so goodput is an upper bound: it counts the script's own start-up and "
-            "repeated steps as productive. Call elaunch.worker.heartbeat(step) to have them told apart."
+            "No heartbeats were seen, so goodput is an upper bound and each restart's cost a lower bound: the "
+            "script's own start-up and repeated steps count as productive. Call elaunch.worker.heartbeat(step) to "
+            "have them told apart."
         )
     partial = [round for round in history.rounds if len(rounds[round.number].shares) < round.nodes]
     if partial:

@@ -46,6 +46,7 @@ class Round:
     ending: RoundEnded | None = None
     failure: Failure | None = None  # the root cause, or one node's own failure if the job never named one
     cost: dict[Use, float] | None = None  # of the restart after it, if there was one
+    cost_is_complete: bool = False  # or the next round's start-up or repeated steps could not be seen
 
 
 class Mark(NamedTuple):

@@ -62,7 +62,7 @@ def _header(history: History) -> Html:
 
 def _figures(history: History) -> Html:
     restarts, wall_s = history.restarts, history.end - history.start
-    costs_s = [sum((round.cost or {}).values()) for round in restarts]
+    longest = max(restarts, key=lambda round: sum((round.cost or {}).values()), default=None)
     spent = sum(bool(round.ending and round.ending.charged) for round in restarts)
     sizes = sorted({round.world_size for round in history.rounds})
     workers = count(sizes[-1], "worker") if sizes else "no round formed"
@@ -77,8 +77,8 @@ def _figures(history: History) -> Html:
         ("Restarts", f"{len(restarts):,}", f"{spent:,} from the budget"),
         (
             "Lost to restarts",
-            duration(sum(costs_s)) if costs_s else "none",
-            f"the longest {duration(max(costs_s))}" if costs_s else "",
+            wording.cost(restarts).replace("at least", "≥") if restarts else "none",
+            f"the longest {wording.cost([longest])}" if longest else "",
         ),
         ("Nodes", f"{len(history.lanes):,}", f"{sizes[0]:,} to {workers}" if len(sizes) > 1 else workers),
     ]
@@ -182,7 +182,7 @@ def _ending(history: History, round: Round) -> Iterator[str]:
 def _cost(round: Round, longest_s: float) -> list[Html]:
     if not round.cost:
         return []
-    total = tag("b", duration(sum(round.cost.values())))
+    total = tag("b", wording.cost([round]))
     return [
         tag("div.total", total, _stack(round.cost, longest_s)),
         tag("div.quiet", wording.cost_parts(round.cost)),

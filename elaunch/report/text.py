@@ -42,12 +42,10 @@ def text_of(history: History) -> str:
 
 
 def _restart(history: History, round: Round) -> list[str]:
-    cost = round.cost or {}
+    cost = f"cost {wording.cost([round])} ({wording.cost_parts(round.cost or {})})"
     return [
         f"  round {round.number} ended at {duration(round.interrupted_at - history.start)}: {wording.cause(round)}",
-        f"    cost {duration(sum(cost.values()))} ({wording.cost_parts(cost)}); {wording.charge(round)}".rstrip(
-            "; "
-        ),
+        f"    {cost}; {wording.charge(round)}".rstrip("; "),
     ]
 
 
@@ -77,6 +75,7 @@ def json_of(history: History) -> str:
                 "charged": bool(round.ending and round.ending.charged),
                 "failure": round.failure,
                 "cost_seconds": round.cost,
+                "cost_is_lower_bound": round.cost is not None and not round.cost_is_complete,
             }
             for round in history.rounds
         ],

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Sequence
 
 from elaunch.agent.reporting.records import Failure
 from elaunch.report.history import History, Round, Use
@@ -10,7 +11,7 @@ MEANINGS = {
     Use.PRODUCTIVE: "workers making new progress",
     Use.STALLED: "from the last progress until the workers were told to stop",
     Use.STOPPING: "workers saving and exiting",
-    Use.WAITING: "for nodes, health checks or a back-off",
+    Use.WAITING: "for nodes, health checks, preflight or a back-off",
     Use.STARTING: "workers starting, up to their first heartbeat",
     Use.REPEATING: "steps that an earlier round had already made",
     Use.UNSEEN: "not covered by these logs, and left out of goodput",
@@ -67,6 +68,12 @@ def cause(round: Round) -> str:
 
 def blame(failure: Failure) -> str:
     return f"rank {failure.rank} on {failure.node} {failure.summary}"
+
+
+def cost(rounds: Sequence[Round]) -> str:
+    """Of the restarts after these rounds."""
+    total = duration(sum(time_s for round in rounds for time_s in (round.cost or {}).values()))
+    return total if all(round.cost_is_complete for round in rounds) else f"at least {total}"
 
 
 def cost_parts(cost: dict[Use, float]) -> str:

@@ -1,3 +1,5 @@
+import itertools
+import sys
 import time
 
 import pytest
@@ -131,3 +133,41 @@ def test_uses_add_up_to_the_wall_time_whatever_is_missing_or_out_of_order(tmp_pa
     assert all(span.end > span.start for span in history.spans)
     assert sum(span.end - span.start for span in history.spans) == pytest.approx(history.end - history.start)
     assert "Goodput" in text_of(history) and "Goodput" in page_of(history)
+
+
+def test_a_cost_that_heartbeats_do_not_show_in_full_is_called_at_least(tmp_path):
+    log = Log(tmp_path, "a").start(0, 0).stop(0, 50, 49).judge(0, 50, failure("a", 0, 49))
+    log.start(1, 50).stop(1, 100).end(100)
+    assert "cost at least 2.0 s (" in run_report(tmp_path)
+    assert "at least 2.0 s" in page_of(read_history([tmp_path]))
+    assert [round["cost_is_lower_bound"] for round in summary_of(tmp_path)["rounds"]] == [True, False]
+
+
+def test_the_work_grows_in_step_with_the_rounds(tmp_path):
+    def lines_run(rounds):
+        folder, count = tmp_path / str(rounds), itertools.count()
+        log = Log(folder, "a")
+        for round in range(rounds):
+            at = 10 * round
+            log.start(round, at).stop(round, at + 8, at + 7, [(round, at + 2), (round + 1, at + 6)])
+            log.judge(round, at + 8, failure("a", 0, at + 6)).notice("hang", round, at + 7, "rank 0 hung")
+
+        def trace(*_):
+            next(count)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            history = read_history([folder])
+            text_of(history), page_of(history)
+        finally:
+            sys.settrace(None)
+        return next(count)
+
+    assert lines_run(400) < 4.2 * lines_run(100)
+
+
+def test_what_every_node_wrote_of_preflight_is_shown_once(tmp_path):
+    for name in "abc":
+        Log(tmp_path, name).notice("preflight", None, 1, "node c sits out: it is slow", "c").end(5)
+    assert run_report(tmp_path).count("node c sits out") == 1
