@@ -39,6 +39,8 @@ def watch_for_faults(folder: str) -> None:
         error, trace = sys.exc_info()[1:]
         _record(error or SystemExit(0), trace, os.path.join(folder, "unwinding"))
 
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        _load("flight_recorder").attach(folder)
     __import__("_signal").signal(UNWINDING_SIGNAL, record_unwinding)
     faulthandler.register(STACK_SIGNAL, appender("stacks"))  # last: the agent takes it as a sign of both
 
@@ -114,6 +116,13 @@ def _borrow(name: str) -> Any:
     return module
 
 
+def _load(name: str) -> Any:
+    """A module beside this one that stands alone. It stays out of `sys.modules`."""
+    module, path = type(sys)(name), os.path.join(os.path.dirname(_FILE), name + ".py")
+    sys.modules["_frozen_importlib_external"].SourceFileLoader(name, path).exec_module(module)
+    return module
+
+
 def _runpy() -> Any:
     return __import__("runpy")
 
@@ -153,6 +162,11 @@ def _exit_anyway(status: int) -> None:
     os._exit(status)
 
 
+def _cut(part: str) -> str:
+    """A huge message must not push the rest of the traceback out of what the agent keeps."""
+    return part if len(part) <= 2000 else f"{part[:1500]} [... {len(part):,} characters in all] {part[-400:]}"
+
+
 def _record(error: BaseException, trace: TracebackType | None, path: str) -> int:
     """Shutting down can take seconds, and peers may crash and exit first. The time here says who was first."""
     failed_at, status, summary, detail = time.time(), 1, "", ""
@@ -169,7 +183,10 @@ def _record(error: BaseException, trace: TracebackType | None, path: str) -> int
                 summary = traceback.format_exception_only(type(error), error)[
                     -1 if isinstance(error, SyntaxError) else 0
                 ]
-                detail = "".join(traceback.format_exception(type(error), error, trace))
+                detail = "".join(map(_cut, traceback.format_exception(type(error), error, trace)))
+                if "multiprocessing.process" in sys.modules:
+                    _load("children").record_killed(error, os.path.dirname(path))
+                summary = summary[:1000]
             file.write("\n".join([repr(failed_at), str(status), summary.strip().partition("\n")[0], detail]))
         os.rename(file.name, path)
     except Exception:

@@ -15,6 +15,7 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U000[0-9a-f]{5}")  # faulthandler writes only ASCII
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BOOTSTRAP = "/elaunch/worker/bootstrap.py"
+_RECORDER = "/elaunch/worker/flight_recorder.py"
 _STANDARD = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)|^<frozen ")
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 # A rank inside one of these waits for other ranks. A backward pass does so for DDP's gradients.
@@ -36,7 +37,7 @@ def parse(dump: str) -> list[list[Frame]]:
             if match[1].endswith(_BOOTSTRAP):
                 break
             frames.append(Frame(_unescape(match[1]), int(match[2].replace("?", "0")), _unescape(match[3])))
-        if frames:
+        if frames and not frames[-1].file.endswith(_RECORDER):
             threads.append(frames)
     return threads
 

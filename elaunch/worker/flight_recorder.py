@@ -1,0 +1,97 @@
+"""Hands the agent torch's record of this worker's last collectives: when the agent asks, and at exit.
+
+The bootstrap loads it, perhaps under Python 3.7, so it imports only what is built in. It never imports torch.
+
+The file has a line for each fact, as a word, a space and the rest:
+`version 1`, `exiting`, `group NAME RANK,RANK,...`, and `trace JSON` for each of torch's recorders.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import os
+import sys
+
+_DOORBELL, _RECORD = "collectives-wanted", "collectives"  # as in elaunch.worker.folder
+_C10D = "torch.distributed.distributed_c10d"
+# NCCL and XCCL each have a recorder of their own. These leave out stack traces, with which a dump can deadlock.
+_DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json", "_dump_xccl_trace_json")
+
+
+def attach(folder: str) -> None:
+    """A program that never imports torch gets no thread."""
+    recorder = _Recorder(folder)
+    if _C10D in sys.modules:
+        recorder.start()
+    else:
+        sys.meta_path.insert(0, recorder)
+
+
+class _Recorder:
+    def __init__(self, folder: str) -> None:
+        self._folder, self._pid = folder, os.getpid()
+        self._started = self._exiting = False
+        self._writing = _thread.allocate_lock()
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """It finds nothing. It stays on `sys.meta_path`, since the import system is walking that list."""
+        if name == _C10D and not self._started and os.getpid() == self._pid:
+            self.start()
+
+    def start(self) -> None:
+        """A thread, because a rank that waits in a collective runs no signal handler of Python's."""
+        self._started = True
+        atexit.register(self._write_at_exit)
+        signals = __import__("_signal")
+        # The thread inherits this mask, so that the script's signals never go to it.
+        mask = signals.pthread_sigmask(
+            signals.SIG_BLOCK, [*range(1, 32), *range(signals.SIGRTMIN, signals.NSIG)]
+        )
+        try:
+            os.mkfifo(os.path.join(self._folder, _DOORBELL), 0o600)
+            _thread.start_new_thread(self._serve, ())
+        except (OSError, RuntimeError):
+            pass  # the script matters more than its record
+        finally:
+            signals.pthread_sigmask(signals.SIG_SETMASK, mask)
+
+    def _serve(self) -> None:
+        """Opening a FIFO waits for the other end, so the script is left no descriptor to close or inherit."""
+        try:
+            while True:
+                os.close(os.open(os.path.join(self._folder, _DOORBELL), os.O_RDONLY))
+                self._write()
+        except OSError:
+            return
+
+    def _write_at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self._exiting = True
+            self._write()
+
+    def _write(self) -> None:
+        if not self._writing.acquire(timeout=1):
+            return
+        try:
+            path = os.path.join(self._folder, _RECORD)
+            with open(path + ".partial", "wb") as file:
+                file.write(b"version 1\nexiting\n" if self._exiting else b"version 1\n")
+                for name in _DUMPS:
+                    dump = getattr(sys.modules["torch._C._distributed_c10d"], name, None)
+                    if dump:
+                        file.write(b"trace " + dump() + b"\n")
+                file.write(_group_lines())
+            os.rename(file.name, path)
+        except Exception:
+            pass  # the agent counts this rank as one that left no record
+        finally:
+            self._writing.release()
+
+
+def _group_lines() -> bytes:
+    """The recorder does not know the members of gloo's groups."""
+    world = sys.modules[_C10D]._world
+    names = dict(world.pg_names)
+    groups = [(names[group], ranks) for group, ranks in list(world.pg_group_ranks.items()) if group in names]
+    return "".join(f"group {name} {','.join(map(str, ranks))}\n" for name, ranks in groups).encode()
