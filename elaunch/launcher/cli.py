@@ -16,6 +16,7 @@ from elaunch.launcher.exits import run_command
 from elaunch.launcher.flags import GROUPS, TORCHRUN_FLAGS
 from elaunch.launcher.translate import Flags, command_of, config_of
 from elaunch.launcher.unused import unused_flags
+from elaunch.text import count
 
 _ABOUT = """Runs SCRIPT as the workers of one node, and restarts the whole job when one of them fails.
 
@@ -89,11 +90,20 @@ class _Launcher(click.Command):
 
 
 def agent_of(kind: type[CommandAgent], flags: Flags, script: str, args: Sequence[str]) -> CommandAgent:
+    choice = ""
+    if flags["nproc_per_node"].strip().lower() == "auto":
+        from elaunch.agent.hardware.counting import choose_workers
+
+        workers, how = choose_workers()
+        flags = flags | {"nproc_per_node": str(workers)}
+        choice = f"--nproc-per-node auto chose {count(workers, 'worker')}: {how}"
     config = config_of(flags)
     program, *arguments = command_of(flags, script, args)
     if config.nproc_per_node > 1:  # as torchrun does, or workers would fight over the cores
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-    return make_agent(kind, config, program, arguments)
+    agent = make_agent(kind, config, program, arguments)
+    print_warnings([choice] if choice else [], agent._make_console)
+    return agent
 
 
 def _launch(script: str, args: tuple[str, ...], **flags: Any) -> int:

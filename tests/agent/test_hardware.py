@@ -7,8 +7,9 @@ import pytest
 
 from elaunch.agent.failures.oom import oom_kills
 from elaunch.agent.hardware import gpu_probe, gpus
-from elaunch.agent.hardware.counting import count_workers, virtual_rank_environment
+from elaunch.agent.hardware.counting import choose_workers, count_workers, virtual_rank_environment
 from elaunch.errors import ConfigError
+from tests.support.agents import ELAUNCH
 
 V2 = {"proc/self/mountinfo": "1 0 0:1 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n"}
 
@@ -226,3 +227,12 @@ def test_virtual_ranks_narrow_hips_variable_too(machine, monkeypatch):
 )
 def test_oom_kills_come_from_the_nearest_memory_cgroup(machine, files, kills):
     assert oom_kills(str(machine(V2 | {"proc/self/cgroup": "0::/pod/job\n"} | files))) == kills
+
+
+def test_auto_says_how_it_chose(lab, machine, driver):
+    root = machine(V2 | {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "300000 100000"})
+    workers, how = choose_workers(root)
+    assert workers == 3 and "no GPU (CUDA_VISIBLE_DEVICES is not set)" in how and "cgroup's quota" in how
+    assert choose_workers(driver("print('device a\\ndevice b')")) == (2, "one for each visible GPU")
+    agent = lab.spawn("taskset", "-c", "0", ELAUNCH, "--nproc-per-node=Auto", "--no-python", "true")
+    assert agent.wait() == 0 and "--nproc-per-node auto chose 1 worker: " in agent.stderr

@@ -20,9 +20,7 @@ def count_workers(value: str | int, *, root: Path = _ROOT) -> int:
     if word == "cpu":
         return _usable_cpus(root)
     if word == "auto":
-        return (
-            len(gpus.visible_gpus(root)) or gpus.visible_xpus(root, discrete_only=True) or _usable_cpus(root)
-        )
+        return choose_workers(root)[0]
     if word in ("gpu", "xpu"):
         count = (
             len(gpus.visible_gpus(root)) if word == "gpu" else gpus.visible_xpus(root, discrete_only=False)
@@ -39,6 +37,17 @@ def count_workers(value: str | int, *, root: Path = _ROOT) -> int:
     raise ConfigError(
         f"--nproc-per-node cannot be {quoted(value)}: give a positive integer, auto, cpu, gpu or xpu"
     )
+
+
+def choose_workers(root: Path = _ROOT) -> tuple[int, str]:
+    """The count for "auto", and how it was chosen."""
+    if count := len(gpus.visible_gpus(root)):
+        return count, "one for each visible GPU"
+    if count := gpus.visible_xpus(root, discrete_only=True):
+        return count, "one for each visible Intel GPU"
+    count = _usable_cpus(root)
+    limit = "its cgroup's quota allows" if count < len(os.sched_getaffinity(0)) else "it may run on"
+    return count, f"it found no GPU ({_describe('CUDA_VISIBLE_DEVICES')}), so one for each CPU that {limit}"
 
 
 def virtual_rank_environment(local_world_size: int, *, root: Path = _ROOT) -> list[dict[str, str]]:
