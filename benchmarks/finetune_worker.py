@@ -9,6 +9,7 @@ import random
 import sys
 import time
 
+import pyarrow
 from datasets import Dataset
 from transformers import (
     AutoModelForSequenceClassification,
@@ -64,7 +65,7 @@ class Progress(TrainerCallback):
 set_seed(0)
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 model = AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=2)
-data = Dataset.from_list(list(reviews(4000)))
+data = Dataset(pyarrow.Table.from_pylist(list(reviews(4000))), fingerprint="reviews")
 data = data.map(lambda batch: tokenizer(batch["text"], truncation=True), batched=True, remove_columns="text")
 
 if "--restart-from-here" in sys.argv:
