@@ -15,21 +15,34 @@ _STORE_PATIENCE_S = 2.0
 def check_health(mesh: Mesh, peer: int, timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
     card = mesh.pinned(peer) or _await_card(mesh, peer, timeout_s)
-    if error := restart_error(mesh, card, min(timeout_s, _STORE_PATIENCE_S)):
-        raise error
-    left_s = deadline - time.monotonic()
-    if not mesh.lost(peer) and mesh.probe(card, None if left_s == math.inf else max(left_s, timeout_s / 2)):
-        mesh.connect(peer, _STORE_PATIENCE_S)
-        return
-    if mesh.pinned(peer) and (error := restart_error(mesh, card, min(timeout_s, _STORE_PATIENCE_S))):
-        raise error
-    raise Unavailable(str(mesh.lost(peer) or f"rank {peer} does not answer at {card.address}"), peer)
+    patience_s = min(timeout_s, _STORE_PATIENCE_S)
+    newer = _newer_card(mesh, card, patience_s)
+    if newer is None:
+        if not mesh.lost(peer) and _answers(mesh, card, deadline, timeout_s):
+            mesh.connect(peer, _STORE_PATIENCE_S)
+            return
+        newer = _newer_card(mesh, card, patience_s) if mesh.pinned(peer) else None
+    if newer is None:
+        raise Unavailable(str(mesh.lost(peer) or f"rank {peer} does not answer at {card.address}"), peer)
+    if not _answers(mesh, newer, deadline, timeout_s):
+        raise Unavailable(f"rank {peer} has restarted, and does not answer at {newer.address}", peer)
+    raise _restarted(card, newer)
 
 
 def restart_error(
     mesh: Mesh, pinned: Card, patience_s: float = _STORE_PATIENCE_S
 ) -> FailedPrecondition | None:
     """The error to raise if the store holds a newer card of that rank."""
+    newer = _newer_card(mesh, pinned, patience_s)
+    return None if newer is None else _restarted(pinned, newer)
+
+
+def _answers(mesh: Mesh, card: Card, deadline: float, timeout_s: float) -> bool:
+    left_s = deadline - time.monotonic()
+    return mesh.probe(card, None if left_s == math.inf else max(left_s, timeout_s / 2))
+
+
+def _newer_card(mesh: Mesh, pinned: Card, patience_s: float) -> Card | None:
     found: list[Card] = []
 
     def look() -> None:
@@ -40,8 +53,10 @@ def restart_error(
     thread = threading.Thread(target=look, name="elaunch-group-lookup", daemon=True)
     thread.start()
     thread.join(patience_s)
-    if not found or (card := found[0]).incarnation == pinned.incarnation:
-        return None
+    return found[0] if found and found[0].incarnation != pinned.incarnation else None
+
+
+def _restarted(pinned: Card, card: Card) -> FailedPrecondition:
     text = f"rank {card.rank} has restarted: "
     text += f"its incarnation was {pinned.incarnation:x} and is {card.incarnation:x}"
     if card.info != pinned.info:

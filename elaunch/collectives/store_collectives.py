@@ -21,7 +21,8 @@ class StoreCollectives(ControlCollectives):
     """Works on any store, torch's too. Without a time-out of its own, a call uses the store's."""
 
     def __init__(self, store: Store, rank: int, world_size: int) -> None:
-        self.rank = check_rank(rank, world_size)
+        check_rank(0, world_size)
+        self.rank = operator.index(rank)  # as in torch, only a collective checks it
         self.world_size = int(world_size)
         self._used = _UsedKeys()
         inner, prefix = unwrap(store)
@@ -82,6 +83,7 @@ class StoreCollectives(ControlCollectives):
     ) -> list[bytes]:
         name = to_key(self._prefix + to_key(key)) if self._prefix else to_key(key)
         try:
+            check_rank(self.rank, self.world_size)
             values = encode(data) if encode else []
             timeout_s = self._host._timeout_s if timeout is None else to_seconds(timeout)
         except Exception:

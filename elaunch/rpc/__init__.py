@@ -1,5 +1,8 @@
 """Calls between workers, with futures and remote references. The names are torch's."""
 
+import importlib
+from types import ModuleType
+
 from elaunch.rpc import backend_registry, functions, futures, profiler
 from elaunch.rpc.api import (
     enable_gil_profiling,
@@ -60,3 +63,10 @@ __all__ = [
     "wait_all",
     "wait_all_workers",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Loads the modules that need torch only for those who use them."""
+    if name not in ("autograd", "nn", "optim"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

@@ -2,15 +2,18 @@
 
 import atexit
 import os
+import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from elaunch.errors import ConfigError
-from elaunch.rpc import backend_registry, current
+from elaunch.rpc import backend_registry, current, porting
 from elaunch.rpc.agent import NO_LIMIT_S, Agent
 from elaunch.rpc.backend_registry import Backend, BackendType
 from elaunch.rpc.calls import Args, Kwargs
+from elaunch.rpc.custom_agent import CustomAgent
 from elaunch.rpc.errors import RpcConfigError
 from elaunch.rpc.faulty import FaultyRpcBackendOptions
 from elaunch.rpc.futures import Future
@@ -36,8 +39,12 @@ def init_rpc(
     world_size: int | None = None,
     rpc_backend_options: RpcBackendOptions | None = None,
 ) -> None:
-    """Joins the other workers under `name`, and starts to serve their calls. Returns once all have joined."""
+    """Joins the other workers under `name`, and starts to serve their calls. Returns once all have joined.
+
+    With no `world_size`, given or in the environment, it joins whoever is there.
+    """
     check_name(name)
+    porting.warn_of_imports(sys._getframe(1).f_globals)
     if backend is None:
         faulty = isinstance(rpc_backend_options, FaultyRpcBackendOptions)
         backend = BackendType.FAULTY if faulty else BackendType.ZEROMQ
@@ -58,7 +65,8 @@ def init_rpc(
 
 
 def _start(backend: Backend, name: str, config: StartupConfig, options: RpcBackendOptions) -> None:
-    with config.open_store(to_limit(options.init_timeout) or NO_LIMIT_S) as store:
+    with ExitStack() as resources:
+        store = resources.enter_context(config.open_store(to_limit(options.init_timeout) or NO_LIMIT_S))
         agent = backend.init_backend(
             store=store,
             name=name,
@@ -66,11 +74,12 @@ def _start(backend: Backend, name: str, config: StartupConfig, options: RpcBacke
             world_size=config.world_size,
             rpc_backend_options=options,
         )
-    if not isinstance(agent, Agent):
-        raise TypeError(
-            f"RPC backend {backend.name} returned {agent!r}. "
-            "It must return the agent that backend_registry.init_backend() makes."
-        )
+        if agent is None:
+            raise TypeError(f"RPC backend {backend.name} returned None. It must return its agent.")
+        if not isinstance(agent, Agent):
+            agent = CustomAgent(backend.name, agent, WorkerInfo(name, config.rank), options.rpc_timeout)
+        if config.keeps_store or isinstance(agent, CustomAgent):
+            agent.resources.push(resources.pop_all())
     current.agent = agent
     try:
         agent.start()
@@ -82,9 +91,10 @@ def _start(backend: Backend, name: str, config: StartupConfig, options: RpcBacke
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     """Leaves, by default after `wait_all_workers(timeout)`. It leaves even if that wait fails."""
     agent, limit_s = _agent(), to_limit(timeout)
-    agent.calls.reader.check_not_reading()
-    if graceful:
-        agent.check_not_in_handler()
+    if isinstance(agent, Agent):
+        agent.calls.reader.check_not_reading()
+        if graceful:
+            agent.check_not_in_handler()
     try:
         agent.shutdown(graceful, limit_s)
     finally:
@@ -97,6 +107,11 @@ def wait_all_workers(timeout: float = 0) -> None:
     agent = _agent()
     agent.calls.reader.check_not_reading()
     agent.check_not_in_handler()
+    if agent.membership is not None:
+        raise RuntimeError(
+            "wait_all_workers() needs a world_size: without one, nobody knows who has yet to join. "
+            "Wait for your own futures instead."
+        )
     agent.barriers.wait_until_all_idle(to_limit(timeout))
 
 
@@ -108,7 +123,7 @@ def rpc_sync(
     timeout: float = UNSET_TIMEOUT,
 ) -> Any:
     """Runs `func(*args, **kwargs)` on a worker, and returns its result or raises its exception."""
-    return _agent().calls.rpc_sync(to, func, args, kwargs, timeout)
+    return _agent().rpc_sync(to, func, args, kwargs, timeout)
 
 
 def rpc_async(
@@ -119,7 +134,7 @@ def rpc_async(
     timeout: float = UNSET_TIMEOUT,
 ) -> Future[Any]:
     """Like `rpc_sync`, but returns a future. It waits only if the worker is far behind."""
-    return _agent().calls.rpc_async(to, func, args, kwargs, timeout)
+    return _agent().rpc_async(to, func, args, kwargs, timeout)
 
 
 def remote(
@@ -130,18 +145,18 @@ def remote(
     timeout: float = UNSET_TIMEOUT,
 ) -> RRef[Any]:
     """Like `rpc_async`, but the result stays on that worker, and a reference to it is returned."""
-    return _agent().calls.remote(to, func, args, kwargs, timeout)
+    return _agent().remote(to, func, args, kwargs, timeout)
 
 
 def get_worker_info(name: Destination | None = None, *, worker_name: str | None = None) -> WorkerInfo:
     """That worker, or by default this one. `worker_name` is torch's name for the argument."""
     agent = _agent()
     name = worker_name if name is None else name
-    return agent.info if name is None else agent.workers.infos[agent.workers.rank_of(name)]
+    return agent.info if name is None else agent.get_worker_info(name)
 
 
 def get_worker_infos() -> list[WorkerInfo]:
-    return list(_agent().workers.infos)
+    return _agent().get_worker_infos()
 
 
 def get_rpc_timeout() -> float:

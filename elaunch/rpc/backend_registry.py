@@ -45,8 +45,8 @@ def register_backend(
     """Adds `BackendType.<name>`.
 
     `make_options(rpc_timeout, init_method, **kwargs)` returns its options.
-    `init_backend(store, name, rank, world_size, rpc_backend_options)` gets keywords and returns the agent,
-    which it makes with this module's `init_backend` and a backend that is built in.
+    `init_backend(store, name, rank, world_size, rpc_backend_options)` gets keywords and returns the agent:
+    one that it makes with this module's `init_backend` and a backend that is built in, or its own.
     """
     if backend_registered(name):
         raise RuntimeError(f"RPC backend {name}: already registered")

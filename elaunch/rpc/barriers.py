@@ -21,9 +21,9 @@ _FINISHED = -1  # in place of a wave's number
 
 
 class Barriers:
-    def __init__(self, agent: AgentCore, names: list[str]) -> None:
+    def __init__(self, agent: AgentCore) -> None:
         self._agent = agent
-        self._names = names
+        self._infos = agent.workers.infos
         self._changed = threading.Condition()
         self._one_at_a_time = threading.Lock()
         self._waiting = False
@@ -75,14 +75,14 @@ class Barriers:
 
     def greet(self, stage: int, deadline: float) -> None:
         """Returns once every worker has reached this stage of start-up."""
-        for peer in range(len(self._names)):
+        for peer in self._infos:
             self._agent.requests.post(peer, protocol.GREETING, stage)
 
         def missing() -> list[int]:
-            absent = [rank for rank in range(len(self._names)) if rank not in self._greetings[stage]]
+            absent = [rank for rank in self._infos if rank not in self._greetings[stage]]
             for rank in self._lost.keys() & absent:
                 raise WorkerLost(
-                    f"Worker {self._names[rank]} left during init_rpc: {self._lost[rank].reason}."
+                    f"Worker {self._infos[rank].name} left during init_rpc: {self._lost[rank].reason}."
                 )
             return absent
 
@@ -114,7 +114,7 @@ class Barriers:
             self._reported, self._has_reported = activity, True
 
         def missing() -> list[int]:
-            ranks = [rank for rank in range(0 if finished else len(self._names)) if rank not in self._lost]
+            ranks = [] if finished else [rank for rank in self._infos if rank not in self._lost]
             unread = () if self._replies_lost else self._replies_due - self._replies_read
             return [rank for rank in ranks if rank not in reports or rank in unread]
 
@@ -125,7 +125,7 @@ class Barriers:
             return not any(reports.values())
 
     def _report(self, wave: int, changed: bool) -> None:
-        for peer in range(len(self._names)):
+        for peer in self._infos:
             self._agent.requests.post(
                 peer, protocol.WAVE, self._wait, (wave, changed, self._replies_sent[peer])
             )
@@ -138,7 +138,7 @@ class Barriers:
                     if self._agent.closed:
                         raise current.not_initialized()
                     if (left_s := deadline - time.monotonic()) <= 0:
-                        names = ", ".join(self._names[rank] for rank in ranks)
+                        names = ", ".join(self._infos[rank].name for rank in ranks)
                         raise RpcTimeout(f"{what} timed out waiting for {names}.")
                     self._changed.wait(min(left_s, threading.TIMEOUT_MAX))
             finally:

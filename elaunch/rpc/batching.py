@@ -54,9 +54,12 @@ class BatchSender:
         self._channel = channel
         self._arm = arm
         self._waiting = waiting
-        self._batches = [_Batch() for _ in range(mesh.world_size)]
+        self._batches: dict[int, _Batch] = {}  # by rank
         self._streams = itertools.count()
         self.unsent: set[int] = set()  # ranks
+
+    def add_peer(self, peer: int) -> None:
+        self._batches[peer] = _Batch()
 
     def send(self, peer: int, packet: Packet, urgent: bool, deadline: float = math.inf) -> None:
         """Has copied the packet when it returns. If it raises, the peer will not get the packet."""

@@ -21,6 +21,7 @@ class Call(Future[Any]):
         "deadline",
         "kind",
         "limit_s",
+        "record",
         "span",
         "subject",
     )
@@ -36,6 +37,7 @@ class Call(Future[Any]):
         self.deadline = started + limit_s if limit_s else math.inf
         self.answered = False
         self.span: profiler.Span | None = None
+        self.record: Any = None  # for torch's legacy profiler
 
     def value(self) -> Any:
         if not self._done:  # first: the reply may be on its way in
@@ -55,8 +57,14 @@ class Call(Future[Any]):
                     self._error, self._traceback = error, error.__traceback__
                 self._reply = None
 
+    def _has_failed(self) -> bool:
+        return type(self._value) is Failure or self._error is not None
+
     def _wait(self, limit_s: float) -> bool:
         return self._reader.wait(self, limit_s)
+
+    def _wait_for_dependent(self, dependent: Future[Any]) -> None:
+        self._reader.wait(dependent, 0)
 
     def _add_callback(self, callback: Callable[[Any], Any], child: Future[Any] | None) -> None:
         Future._add_callback(self, callback, child)

@@ -8,18 +8,19 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from elaunch.rpc import current, pickling, profiler, protocol
+from elaunch.rpc import contexts, current, pickling, profiler, protocol, torch_profiler
 from elaunch.rpc.barriers import Barriers
 from elaunch.rpc.batching import Reassembler
 from elaunch.rpc.call import Call
 from elaunch.rpc.core import AgentCore
 from elaunch.rpc.errors import Failure, WorkerLost, timed_out
 from elaunch.rpc.futures import run_callbacks
+from elaunch.rpc.options import UNSET_TIMEOUT
 from elaunch.rpc.pool import blocking, this_thread
 from elaunch.rpc.reader import ReplyReader
 from elaunch.rpc.references import References
 from elaunch.rpc.rref import RRef
-from elaunch.rpc.workers import Destination
+from elaunch.rpc.tracking import Tracked
 from elaunch.transport import MeshClosed, Message, PeerLost
 
 Args = Sequence[Any] | None
@@ -33,7 +34,8 @@ class Calls:
         self._agent = agent
         self._references = references
         self._barriers = barriers
-        self._pending: list[dict[int, Call]] = [{} for _ in range(agent.mesh.world_size)]
+        self._pending: dict[int, dict[int, Call]] = {}  # by rank and call id
+        self._live: list[dict[int, Call]] = []  # the same, without the workers that are gone
         self._ids = itertools.count(1)
         self.last_id = 0
         self._refusals: dict[int, Failure] = {}  # by rank
@@ -42,21 +44,26 @@ class Calls:
         self._room = threading.Condition()
         self._crowded = False
         self._reassembler = Reassembler()
-        self.reader = ReplyReader(agent, self._pending, self._on_message, self._on_interruption)
+        self.reader = ReplyReader(agent, self._live, self._on_message, self._on_interruption)
 
-    def rpc_sync(self, to: Destination, func: Any, args: Args, kwargs: Kwargs, timeout: float) -> Any:
+    def add_peer(self, peer: int) -> None:
+        with self._lock:
+            self._pending[peer] = {}
+            if peer not in self._refusals:
+                self._live.append(self._pending[peer])
+
+    def rpc_sync(self, peer: int, func: Any, args: Args, kwargs: Kwargs, timeout: float) -> Any:
         if (pool := this_thread.pool) is not None:
             pool.check_room_to_block()  # before the call goes out
-        call = self._call("sync", self._agent.workers.rank_of(to), func, args, kwargs, timeout)
+        call = self._call("sync", peer, func, args, kwargs, timeout)
         if not call._done:
             self.reader.wait(call, 0)
         return call.value()
 
-    def rpc_async(self, to: Destination, func: Any, args: Args, kwargs: Kwargs, timeout: float) -> Call:
-        return self._call("async", self._agent.workers.rank_of(to), func, args, kwargs, timeout)
+    def rpc_async(self, peer: int, func: Any, args: Args, kwargs: Kwargs, timeout: float) -> Call:
+        return self._call("async", peer, func, args, kwargs, timeout)
 
-    def remote(self, to: Destination, func: Any, args: Args, kwargs: Kwargs, timeout: float) -> RRef[Any]:
-        owner = self._agent.workers.rank_of(to)
+    def remote(self, owner: int, func: Any, args: Args, kwargs: Kwargs, timeout: float) -> RRef[Any]:
         rref = self._references.create(owner)
         try:
             rref._creation = self._call("remote", owner, func, args, kwargs, timeout, rref._id[1])
@@ -65,11 +72,24 @@ class Calls:
             raise
         return rref
 
+    def call_internal(self, peer: int, func: Any, args: Args, timeout: float = UNSET_TIMEOUT) -> Call:
+        """A call of RPC's own: it is in no autograd context and no profile, and goes out at once."""
+        agent = self._agent
+        call = Call(self.reader, protocol.CALL, func, agent.limit_s(timeout), time.monotonic())
+        body, buffers, rrefs = pickling.dump(
+            call._pickler, (func, args, None), agent.options.max_message_bytes
+        )
+        self._send(peer, call, body, buffers, rrefs, None, urgent=True)
+        return call
+
     def fetch(self, rref: RRef[Any], limit_s: float, started: float, wants_value: bool) -> Call:
         call = Call(self.reader, protocol.FETCH, rref, limit_s, started)
+        detail: object = (rref._id, wants_value)
+        if (context := contexts.active.get()) is not None and context.add_callee(rref._owner):
+            detail = _extended(detail, context, profiled=False)
 
         def send() -> None:
-            self._send(rref._owner, call, b"", (), (), (rref._id, wants_value), urgent=True)
+            self._send(rref._owner, call, b"", (), (), detail, urgent=True)
 
         if rref._confirmation is None or rref._confirmation.done():
             send()
@@ -86,7 +106,11 @@ class Calls:
         kwargs: Kwargs,
         timeout: float,
         creates: int | None = None,
+        in_torch_scope: bool = False,
+        record: Any = None,
     ) -> Call:
+        if not in_torch_scope and torch_profiler.is_on():
+            return self._call_in_torch_scope(mode, peer, func, args, kwargs, timeout, creates)
         agent = self._agent
         options = agent.options
         if not callable(func):
@@ -95,9 +119,17 @@ class Calls:
             raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write (x,).")
         kind = protocol.CALL if creates is None else protocol.CREATE
         call = Call(self.reader, kind, func, agent.limit_s(timeout), time.monotonic())
-        body, buffers, rrefs = pickling.dump_call(
-            call._pickler, func, args, kwargs, options.max_message_bytes
-        )
+        if (context := contexts.active.get()) is not None and context.add_callee(peer):
+            tracked = Tracked((func, args, kwargs), context, agent.rank)
+            body, buffers, rrefs = pickling.dump(call._pickler, tracked, options.max_message_bytes)
+        else:
+            context = None
+            body, buffers, rrefs = pickling.dump_call(
+                call._pickler, func, args, kwargs, options.max_message_bytes
+            )
+        detail: object = creates
+        if context is not None or record is not None:
+            detail, call.record = _extended(creates, context, profiled=record is not None), record
         if profiler.recording:
             call.span = profiler.begin_call(mode, func, args, agent.info.name, agent.workers.infos[peer].name)
         num_pending = len(self._pending[peer])
@@ -109,7 +141,24 @@ class Calls:
                     self._references.abandon(peer, (agent.rank, creates))
                 self._complete(call, Failure.local(self._timeout_error(peer, call)))
                 return call
-        self._send(peer, call, body, buffers, rrefs, creates, urgent=mode == "sync" or not num_pending)
+        self._send(peer, call, body, buffers, rrefs, detail, urgent=mode == "sync" or not num_pending)
+        return call
+
+    def _call_in_torch_scope(
+        self, mode: str, peer: int, func: Any, args: Args, kwargs: Kwargs, timeout: float, creates: int | None
+    ) -> Call:
+        own, callee = self._agent.info, self._agent.workers.infos[peer]
+        name, record = f"rpc_{mode}#{torch_profiler.name_of(func, args)}({own.name} -> {callee.name})", None
+        if torch_profiler.is_legacy():
+            from elaunch.rpc.legacy_profiler import CallRecord
+
+            record = CallRecord(name, own.id)
+        with torch_profiler.scope(record.marker if record else name):
+            if record is not None and mode != "sync":
+                record.begin()
+            call = self._call(mode, peer, func, args, kwargs, timeout, creates, True, record)
+            if mode == "sync" and not call._done:
+                self.reader.wait(call, 0)
         return call
 
     def _send(
@@ -145,13 +194,14 @@ class Calls:
         kind, number, _, forks, detail, _ = packet
         self._references.recall(forks)
         if kind == protocol.CREATE:
-            self._references.abandon(peer, (self._agent.rank, detail))
+            creates = detail[protocol.DETAIL] if type(detail) is dict else detail
+            self._references.abandon(peer, (self._agent.rank, creates))
         if (call := self._pending[peer].get(number)) is None:
             return
         if isinstance(error, TimeoutError):
             error = self._timeout_error(peer, call)
         elif isinstance(error, PeerLost):
-            error = self._loss_error(error)
+            error = self._loss_error(peer, error.reason)
         elif isinstance(error, MeshClosed):
             error = current.not_initialized()
         self._finish(peer, number, Failure.local(error))
@@ -173,7 +223,7 @@ class Calls:
     def _on_message(self, message: Message | PeerLost) -> None:
         if isinstance(message, PeerLost):
             self._reassembler.forget(message.rank)
-            self._refuse(message.rank, Failure.local(self._loss_error(message)))
+            self._refuse(message.rank, Failure.local(self._loss_error(message.rank, message.reason)))
             self._references.on_channel_lost(message.rank)
         else:
             self._deliver(message.peer, self._reassembler.packets(message))
@@ -182,15 +232,18 @@ class Calls:
     def _on_interruption(self) -> None:
         """Nobody knows which replies the reader had in hand, and no call may wait for one that is lost."""
         self._barriers.on_replies_lost()
-        for peer in range(len(self._pending)):
+        for peer in list(self._pending):
             self._reassembler.forget(peer)
             self._fail_pending(peer, _INTERRUPTED)
 
     def _deliver(self, peer: int, packets: Sequence[protocol.Packet]) -> None:
         pending = self._pending[peer]
         for kind, number, body, forks, result, buffers in packets:
-            if kind == protocol.ABORT:
-                self._reassembler.abort(peer, number)
+            if kind > protocol.FAILURE:
+                if kind == protocol.ABORT:
+                    self._reassembler.abort(peer, number)
+                elif (call := pending.get(number)) is not None:
+                    call.record.remote_events = result
                 continue
             rrefs = self._references.borrow(forks) if forks else ()  # counted even if nobody waits any more
             if (call := pending.get(number)) is not None:
@@ -208,6 +261,8 @@ class Calls:
         if (span := call.span) is not None:
             call.span = None
             span.end()
+        if call.record is not None:
+            call.record.end()
         callbacks = call._settle(outcome, None)
         call.subject = None
         if callbacks:
@@ -225,17 +280,25 @@ class Calls:
                 self._room.notify_all()
 
     def _refuse(self, peer: int, failure: Failure) -> None:
-        self._refusals.setdefault(peer, failure)
+        with self._lock:
+            self._refusals.setdefault(peer, failure)
         self._fail_pending(peer, failure)
+        with self._lock:
+            self._live[:] = [pending for pending in self._live if pending is not self._pending.get(peer)]
+
+    def refuse_new(self, peer: int, reason: str) -> None:
+        """Later calls to the peer fail. Those under way go on."""
+        self._refusals.setdefault(peer, Failure.local(self._loss_error(peer, reason)))
 
     def _fail_pending(self, peer: int, failure: Failure) -> None:
-        for number in list(self._pending[peer]):
+        for number in list(self._pending.get(peer, ())):
             self._finish(peer, number, failure)
         self._announce_room()
 
-    def _loss_error(self, loss: PeerLost) -> WorkerLost:
-        name = self._agent.workers.infos[loss.rank].name
-        return WorkerLost(f"Worker {name} (rank {loss.rank}) is gone: {loss.reason}.")
+    def _loss_error(self, peer: int, reason: str) -> WorkerLost:
+        info = self._agent.workers.infos.get(peer)
+        who = f"Worker {info.name} (rank {info.id})" if info and info.id >= 0 else "The worker"
+        return WorkerLost(f"{who} is gone: {reason}.")
 
     def _timeout_error(self, peer: int, call: Call) -> Exception:
         what = "to_here()" if call.kind == protocol.FETCH else profiler.name_of(call.subject)
@@ -256,7 +319,7 @@ class Calls:
         with self._lock:
             self._next_deadline = math.inf  # first, so that a call which the scan misses sets it
         calls = [
-            (peer, *item) for peer, pending in enumerate(self._pending) for item in pending.copy().items()
+            (peer, *item) for peer, pending in self._pending.copy().items() for item in pending.copy().items()
         ]
         earliest = min((call.deadline for _, _, call in calls if call.deadline > now), default=math.inf)
         self._expire_by(max(earliest, now + len(calls) * 2e-6))
@@ -267,13 +330,23 @@ class Calls:
             self._announce_room()
 
     def is_idle(self) -> bool:
-        return not any(self._pending)
+        return not any(self._live)
+
+    def callees(self, up_to: float = math.inf) -> list[int]:
+        """The workers that have yet to answer a call, among those with ids `up_to` this one."""
+        pending = self._pending.copy().items()
+        return [peer for peer, calls in pending if any(number <= up_to for number in list(calls))]
 
     def count(self, kind: int | None = None) -> int:
-        calls = [call for pending in self._pending for call in pending.copy().values()]
+        calls = [call for pending in list(self._live) for call in pending.copy().values()]
         return sum(not call.done() and kind in (None, call.kind) for call in calls)
 
     def close(self) -> None:
-        for peer in range(len(self._pending)):
+        for peer in list(self._pending):
             self._refuse(peer, Failure.saying("RPC was shut down before the call was answered."))
         self.reader.close()
+
+
+def _extended(detail: object, context: contexts.Context | None, profiled: bool) -> dict[int, object]:
+    origin_and_number = context and divmod(context.id, contexts.ORIGIN_UNIT)
+    return {protocol.DETAIL: detail, protocol.CONTEXT: origin_and_number, protocol.PROFILED: profiled}

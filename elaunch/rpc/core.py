@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from elaunch.rpc import protocol
 from elaunch.rpc.batching import BatchSender
+from elaunch.rpc.contexts import Contexts, Release
 from elaunch.rpc.options import UNSET_TIMEOUT, RpcBackendOptions, to_limit
 from elaunch.rpc.pool import Pool
 from elaunch.rpc.refcounts import Note
@@ -18,7 +19,7 @@ class AgentCore(ABC):
     reorders = False  # whether a request can overtake an earlier one
 
     options: RpcBackendOptions
-    rank: int
+    rank: int  # in the mesh: without a world_size, it differs from `info.id`
     info: WorkerInfo
     workers: Directory
     timeout_s: float
@@ -28,6 +29,7 @@ class AgentCore(ABC):
     replies: BatchSender
     pool: Pool
     ticker: Ticker
+    contexts: Contexts
 
     def limit_s(self, timeout: float) -> float:
         return self.timeout_s if timeout == UNSET_TIMEOUT else to_limit(timeout)
@@ -38,6 +40,17 @@ class AgentCore(ABC):
 
     def send_note(self, peer: int, sequence: int, note: Note, urgent: bool) -> None:
         self.requests.post(peer, protocol.NOTE, sequence, note, urgent)
+
+    def send_release(self, peer: int, release: Release) -> None:
+        self.requests.post(peer, protocol.RELEASE, 0, release, urgent=False)
+
+    @abstractmethod
+    def add_worker(self, peer: int, info: WorkerInfo) -> None:
+        """Prepares every part for traffic with this worker."""
+
+    @abstractmethod
+    def add_departed(self, peer: int) -> None:
+        """For a worker that a message mentions, and that left before this one joined."""
 
     @abstractmethod
     def is_idle(self) -> bool:

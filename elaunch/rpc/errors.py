@@ -22,6 +22,10 @@ class WorkerLost(RuntimeError):
     """The worker has died, frozen or shut down."""
 
 
+class BackwardAborted(RuntimeError):
+    """A distributed backward pass has failed on another worker, which reports the cause."""
+
+
 def timed_out(what: str, limit_s: float) -> RpcTimeout:
     return RpcTimeout(
         f"RPC ran for more than its time-out of {limit_s:g} s ({limit_s * 1000:.0f} ms): {what}"

@@ -14,6 +14,7 @@ import numpy as np
 
 from elaunch.rpc import protocol, refcounts
 from elaunch.rpc.agent import Agent
+from elaunch.rpc.contexts import Release
 from elaunch.rpc.errors import RpcConfigError
 from elaunch.rpc.options import RpcBackendOptions, to_limit
 from elaunch.rpc.refcounts import Note
@@ -31,6 +32,7 @@ _NOTES = {
     refcounts.RELEASE: "RREF_CHILD_ACCEPT",
     refcounts.DELETE: "RREF_USER_DELETE",
 }
+_RELEASE = "CLEANUP_AUTOGRAD_CONTEXT_REQ"
 
 
 class FaultyRpcBackendOptions(RpcBackendOptions):
@@ -56,7 +58,7 @@ class FaultyRpcBackendOptions(RpcBackendOptions):
 
     def _check(self) -> None:
         super()._check()
-        known = [*_REQUESTS.values(), *_NOTES.values()]
+        known = [*_REQUESTS.values(), *_NOTES.values(), _RELEASE]
         for name in (*self.messages_to_fail, *self.messages_to_delay):
             if name not in known:
                 raise RpcConfigError(f"Unknown message type {name!r}. Choose from {', '.join(known)}.")
@@ -68,7 +70,12 @@ class FaultyAgent(Agent):
     reorders = True
 
     def __init__(
-        self, store: Store, name: str, rank: int, world_size: int, rpc_backend_options: RpcBackendOptions
+        self,
+        store: Store,
+        name: str,
+        rank: int,
+        world_size: int | None,
+        rpc_backend_options: RpcBackendOptions,
     ) -> None:
         if not isinstance(rpc_backend_options, FaultyRpcBackendOptions):
             raise TypeError("the FAULTY backend takes FaultyRpcBackendOptions")
@@ -105,6 +112,15 @@ class FaultyAgent(Agent):
             return
         if name in self._faults.messages_to_delay:
             self._delay(name, send)
+        else:
+            send()
+
+    def send_release(self, peer: int, release: Release) -> None:
+        while self._fails(_RELEASE, peer):
+            pass  # a send that fails is tried again at once
+        send = partial(super().send_release, peer, release)
+        if _RELEASE in self._faults.messages_to_delay:
+            self._delay(_RELEASE, send)
         else:
             send()
 

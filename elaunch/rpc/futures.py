@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable
 from types import TracebackType
 from typing import Any, Generic, NoReturn, TypeVar
 
+from elaunch.rpc import contexts
 from elaunch.rpc.errors import timed_out
 from elaunch.rpc.options import to_limit
 from elaunch.rpc.pool import blocking
@@ -33,7 +34,7 @@ class Future(Generic[T]):
         self._error: BaseException | None = None
         self._traceback: TracebackType | None = None
         self._callbacks: tuple[Callback, ...] | list[Callback] = ()
-        self._sleepers: tuple[threading.Lock, ...] = ()
+        self._sleepers: tuple[threading.Lock | _Watcher, ...] = ()
 
     def done(self) -> bool:
         return self._done
@@ -92,9 +93,31 @@ class Future(Generic[T]):
             "@rpc.functions.async_execution."
         )
 
+    def _pybind11_conduit_v1_(self, *_: object) -> NoReturn:
+        """pybind11 calls this when one of torch's functions is given this future in place of its own."""
+        raise TypeError(
+            "torch's functions take only torch's futures, and this one is from elaunch.rpc. "
+            "Use rpc.wait_all and rpc.collect_all in place of those in torch.futures."
+        )
+
+    def _has_failed(self) -> bool:
+        return self._error is not None
+
     def _wait(self, limit_s: float) -> bool:
         with blocking():
             return self._sleep(limit_s)
+
+    def _wait_for_dependent(self, dependent: "Future[Any]") -> None:
+        """Waits for a future that this one, or others like it, will complete."""
+        dependent._wait(0)
+
+    def _watch(self, notice: "Callable[[Future[T]], object]") -> None:
+        """Like a callback, but it runs at once on whatever thread completes this. It must not block or raise."""
+        with self._lock:
+            if not self._done:
+                self._sleepers += (_Watcher(notice, self),)
+                return
+        notice(self)
 
     def _sleep(self, limit_s: float) -> bool:
         wakeup = threading.Lock()
@@ -111,6 +134,8 @@ class Future(Generic[T]):
     def _add_callback(self, callback: Callable[[Any], Any], child: "Future[Any] | None") -> None:
         if not callable(callback):
             raise TypeError(f"a callback must be callable, and {callback!r} is not")
+        if (context := contexts.active.get()) is not None:
+            callback = contexts.bound_to(context, callback)
         with self._lock:
             if not self._done:
                 if isinstance(self._callbacks, tuple):
@@ -129,7 +154,8 @@ class Future(Generic[T]):
                 self._error, self._traceback = error, error.__traceback__
             self._done = True
             callbacks, self._callbacks = self._callbacks, ()
-        for wakeup in self._sleepers:
+            sleepers, self._sleepers = self._sleepers, ()
+        for wakeup in sleepers:
             wakeup.release()
         return callbacks
 
@@ -139,6 +165,18 @@ class Future(Generic[T]):
             raise RuntimeError("Future can only be marked completed once.")
         if callbacks:
             run_callbacks(self, callbacks)
+
+
+class _Watcher:
+    """Stands among a future's sleepers, and so costs other futures nothing."""
+
+    __slots__ = ("_future", "_notice")
+
+    def __init__(self, notice: Callable[[Any], object], future: Future[Any]) -> None:
+        self._notice, self._future = notice, future
+
+    def release(self) -> None:
+        self._notice(self._future)
 
 
 def not_done() -> RuntimeError:
@@ -182,19 +220,19 @@ def _callback_failure(error: BaseException) -> RuntimeError:
 
 
 def collect_all(futures: Iterable[Future[Any]]) -> Future[list[Future[Any]]]:
-    """A future for the list of `futures`, done when all are. It has the first one's error, if any."""
+    """A future for the list of `futures`, done when all are. The first to fail gives it its error at once."""
     members = _members(futures)
     collected: Future[list[Future[Any]]] = Future()
     countdown = iter(range(len(members), -1, -1))
 
-    def count(_: object) -> None:
-        if next(countdown) == 0:
-            try:
-                for member in members:
-                    member.wait()
-            except Exception as error:
-                collected.set_exception(error)
-            else:
+    def count(member: Future[Any] | None) -> None:
+        try:
+            if member is not None:
+                member.wait()
+        except Exception as error:
+            run_callbacks(collected, collected._settle(None, error) or ())
+        else:
+            if next(countdown) == 0:
                 collected.set_result(members)
 
     for member in members:
@@ -204,15 +242,40 @@ def collect_all(futures: Iterable[Future[Any]]) -> Future[list[Future[Any]]]:
 
 
 def wait_all(futures: Iterable[Future[T]]) -> list[T]:
-    """The values, in order. It waits for all before it raises the first one's error."""
+    """The values, in order. It raises the error of the first to fail, without waiting for the others."""
     members = _members(futures)
-    for member in members:
-        if not isinstance(member, Future):  # torch's
-            with contextlib.suppress(Exception), blocking():
-                member.wait()
-        elif not member._done:
-            member._wait(0)
+    if len(members) > 1:
+        outcome: Future[Future[T] | None] = Future()  # the one that failed
+        countdown = iter(range(len(members) - 1, -1, -1))
+
+        def count(member: Future[T]) -> None:
+            if member._has_failed() if isinstance(member, Future) else _raises(member):
+                outcome._settle(member, None)
+            elif next(countdown) == 0:
+                outcome._settle(None, None)
+
+        for member in members:
+            if isinstance(member, Future):
+                member._watch(count)
+            else:
+                member.add_done_callback(count)
+        if not outcome._done:
+            ours = (member for member in reversed(members) if isinstance(member, Future))
+            next(ours, outcome)._wait_for_dependent(outcome)
+        if (failed := outcome.value()) is not None:
+            failed.wait()
+    elif members and not isinstance(members[0], Future):
+        with blocking():
+            return [members[0].wait()]
     return [member.wait() for member in members]
+
+
+def _raises(torch_future: Any) -> bool:
+    try:
+        torch_future.wait()
+    except Exception:
+        return True
+    return False
 
 
 def _members(futures: Iterable[Future[T]]) -> list[Future[T]]:

@@ -12,6 +12,19 @@ class Deferred(NamedTuple):
     future: object
 
 
+def lacks_method(rref: Any, name: str) -> str | None:
+    """The text of the AttributeError, if there is one. A failed creation is left for the call to report."""
+    try:
+        value = rref.local_value()
+    except Exception:
+        return None
+    try:
+        getattr(value, name)
+    except AttributeError as error:
+        return str(error)
+    return None
+
+
 def call_method(rref: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     method = getattr(rref.local_value(), name)
     result = method(*args, **kwargs)

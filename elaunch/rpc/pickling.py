@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from elaunch.rpc.arrays import reduce_array, reduce_torch
+from elaunch.rpc.tracking import Tracked
 
 Dumped = tuple[bytes, Sequence[Any], Sequence[Any]]  # the pickle, its buffers and its RRefs
 
@@ -24,6 +25,7 @@ _BY_NAME = frozenset({FunctionType, BuiltinFunctionType, type})
 
 class _ArrayPickler(pickle.Pickler):
     def __init__(self) -> None:
+        self.tracked: Tracked | None = None
         self.pieces: list[bytes] = []
         self.buffers: list[pickle.PickleBuffer] = []
         super().__init__(SimpleNamespace(write=self.pieces.append), 5, buffer_callback=self.buffers.append)
@@ -34,10 +36,16 @@ class _ArrayPickler(pickle.Pickler):
             return NotImplemented
         if kind is np.ndarray:
             return reduce_array(value)
+        if kind is Tracked:
+            self.tracked = value
+            return value.reduce_message()
         torch = sys.modules.get("torch")
         # Another thread may be halfway through importing torch.
-        ready = hasattr(getattr(torch, "jit", None), "ScriptModule")
-        return reduce_torch(torch, value) if ready else NotImplemented
+        if not hasattr(getattr(torch, "jit", None), "ScriptModule"):
+            return NotImplemented
+        if self.tracked is not None and (reduced := self.tracked.reduce_part(torch, value)):
+            return reduced
+        return reduce_torch(torch, value)
 
 
 _spare_picklers: list[_ArrayPickler] = []  # making one costs as much as pickling a small call
@@ -57,6 +65,7 @@ class Pickler:
         if pickler.buffers or len(data) > _REUSE_BYTES:
             return data, pickler.buffers
         pickler.pieces.clear()
+        pickler.tracked = None
         pickler.clear_memo()
         _spare_picklers.append(pickler)
         return data, ()

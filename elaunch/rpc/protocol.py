@@ -16,4 +16,11 @@ NOTE_ACK = 6  # the last sequence number received in order
 WAVE = 7  # the wait's number; the fields of a report
 GREETING = 8  # the stage of start-up
 ABORT = 9  # stream id
+MEMBERSHIP = 10  # a step in joining or leaving
+RELEASE = 11  # 0; which autograd contexts are closed
+SUBSCRIPTION = 12  # the number of an autograd context whose release the sender wants to hear of
+PROFILE = 13  # call id; what the callee ran, ahead of its reply
 Packet = tuple[int, int, Any, Sequence[Any], Any, Sequence[Any]]
+
+# A call in an autograd context or under torch's legacy profiler has a dict as its `detail`, with these keys.
+DETAIL, CONTEXT, PROFILED = range(3)

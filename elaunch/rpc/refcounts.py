@@ -66,6 +66,7 @@ class RefCounts(Generic[Slot]):
         self._alive = set(range(world_size))
         self._uncleared: set[int] = set()  # dead, with forks still counted
         self._cleared_by: dict[int, set[int]] = {}
+        self._told_clear: dict[int, set[int]] = {}  # by dead rank, once this worker has cleared it
 
     @property
     def has_effects(self) -> bool:
@@ -160,11 +161,22 @@ class RefCounts(Generic[Slot]):
         elif kind == ABANDON:
             self._orphan(rref, self._entry(rref))
         elif kind == CLEAR:
-            self._cleared_by.setdefault(fork[0], set()).add(sender)
+            dead = fork[0]
+            self._cleared_by.setdefault(dead, set()).add(sender)
+            if dead not in self._alive and (dead in self._told_clear or dead not in self._uncleared):
+                self._tell_clear(dead, sender)  # one of us joined after the other had lost it
             self._clear_the_dead()
+
+    def join(self, peer: int) -> None:
+        """A new worker, which has no forks yet."""
+        self._alive.add(peer)
+        for dead in sorted(self._uncleared & self._told_clear.keys()):
+            self._tell_clear(dead, peer)
 
     def lose(self, peer: int) -> None:
         """The peer is gone, and nothing more will arrive from it."""
+        if peer not in self._alive:
+            return
         self._alive.discard(peer)
         self._uncleared.add(peer)
         for fork in [fork for fork in self.unconfirmed if self.holds[fork].owner == peer]:
@@ -218,13 +230,19 @@ class RefCounts(Generic[Slot]):
         self._tell(fork[0], Note(RELEASE, self.holds[fork].rref, fork))
         self.unpin(fork)
 
+    def _tell_clear(self, dead: int, peer: int) -> None:
+        told = self._told_clear.setdefault(dead, set())
+        if peer != self.rank and peer not in told:
+            told.add(peer)
+            self._tell(peer, Note(CLEAR, fork=(dead, 0)))
+
     def _clear_the_dead(self) -> None:
         for dead in sorted(self._uncleared):
             cleared_by = self._cleared_by.setdefault(dead, set())
             if self.rank not in cleared_by and all(fork[0] != dead for fork in self.unconfirmed):
                 cleared_by.add(self.rank)
-                for peer in sorted(self._alive - {self.rank}):
-                    self._tell(peer, Note(CLEAR, fork=(dead, 0)))
+                for peer in sorted(self._alive):
+                    self._tell_clear(dead, peer)
         # All at once, since a fork may have passed through several of them.
         if not self._uncleared or any(self._alive - self._cleared_by[dead] for dead in self._uncleared):
             return

@@ -26,13 +26,18 @@ class References:
     def __init__(self, agent: RRefAgent) -> None:
         self._agent = agent
         self._lock = threading.Lock()
-        self._counts: RefCounts[Slot] = RefCounts(agent.rank, agent.mesh.world_size, Future)
+        self._counts: RefCounts[Slot] = RefCounts(agent.rank, 0, Future)
         self._delivery = OrderedDelivery()
         self._confirmations: dict[Id, Future[None]] = {}
         self._lost_channels: Counter[int] = Counter()
         self._ack_at = self._retry_at = 0.0
         self._busy = 0  # threads that are carrying out effects
         self.dropped: deque[Id] = deque()  # finalizers append here, since they must take no lock
+
+    def add_peer(self, peer: int) -> None:
+        with self._lock:
+            self._counts.join(peer)
+        self._apply_effects()
 
     def new_id(self) -> Id:
         with self._lock:
@@ -80,6 +85,9 @@ class References:
 
     def borrow(self, forks: Sequence[Any]) -> list[RRef[Any]]:
         rrefs = []
+        for owner, _, _ in forks:
+            if owner not in self._agent.workers.infos:
+                self._agent.add_departed(owner)
         with self._lock:
             for owner, (creator, number), (sender, fork_number) in forks:
                 rref_id, fork = (creator, number), (sender, fork_number)

@@ -1,16 +1,18 @@
 """Remote references."""
 
+import sys
 import time
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
-from elaunch.rpc import current, pickling
+from elaunch.rpc import current, pickling, porting, torch_profiler
 from elaunch.rpc.call import Call
 from elaunch.rpc.core import AgentCore
 from elaunch.rpc.errors import Failure, timed_out
 from elaunch.rpc.futures import Future
-from elaunch.rpc.methods import call_method
+from elaunch.rpc.methods import call_method, lacks_method
 from elaunch.rpc.options import UNSET_TIMEOUT
 from elaunch.rpc.refcounts import Id
 from elaunch.rpc.workers import WorkerInfo
@@ -20,6 +22,8 @@ T = TypeVar("T")
 
 class _Calls(Protocol):
     def fetch(self, rref: "RRef[Any]", limit_s: float, started: float, wants_value: bool) -> Call: ...
+
+    def call_internal(self, peer: int, func: Any, args: tuple[Any, ...], timeout: float) -> Call: ...
 
 
 class _References(Protocol):
@@ -33,6 +37,9 @@ class RRefAgent(AgentCore):
 
     calls: _Calls
     references: _References
+
+    @abstractmethod
+    def backward_from(self, rref: "RRef[Any]", context_id: int, retain_graph: bool) -> None: ...
 
 
 def format_id(identity: Id) -> str:
@@ -49,6 +56,7 @@ class RRef(Generic[T]):
     _fork: Id | None = None  # on any other worker
     _creation: Call | None = None  # on the worker that called `remote`
     _confirmation: Future[None] | None = None  # where it came from a worker other than the owner
+    _methods: frozenset[str] = frozenset()  # those that the value is known to have
 
     def __init__(self, value: T, type_hint: object = None) -> None:
         """Makes this worker the owner of `value`. `type_hint` is for TorchScript, and has no effect."""
@@ -66,6 +74,7 @@ class RRef(Generic[T]):
         return rref
 
     def owner(self) -> WorkerInfo:
+        porting.refuse_torch_caller(sys._getframe(1).f_globals)
         return self._agent.workers.infos[self._owner]
 
     def owner_name(self) -> str:
@@ -106,7 +115,12 @@ class RRef(Generic[T]):
         self._await(self._confirmation, limit_s, started)
         self._raise_if_creation_failed()
         if slot is None:
-            value: T = agent.calls.fetch(self, limit_s, started, wants_value=True).wait()
+            value: T
+            if torch_profiler.is_on():
+                with torch_profiler.scope(f"to_here#({agent.info.name})->({self.owner_name()})"):
+                    value = agent.calls.fetch(self, limit_s, started, wants_value=True).wait()
+            else:
+                value = agent.calls.fetch(self, limit_s, started, wants_value=True).wait()
             self._raise_if_creation_failed()
             return value
         self._await(slot, limit_s, started)
@@ -127,6 +141,16 @@ class RRef(Generic[T]):
 
     _get_future = future  # torch's name
 
+    def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
+        """Runs backward from the value, a scalar tensor: in that autograd context, or locally on the owner."""
+        if dist_autograd_ctx_id == -1 and self._slot is None:
+            raise RuntimeError(
+                "User RRefs require 'dist_autograd_ctx_id' to be specified. Call rref.backward(context_id)."
+            )
+        self._check_not_deleted()
+        self._raise_if_creation_failed()
+        self._agent.backward_from(self, dist_autograd_ctx_id, retain_graph)
+
     def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
         """`rref.rpc_sync().method(...)` calls the value's method on the owner."""
         return _Proxy(self, "rpc_sync", timeout)
@@ -146,6 +170,18 @@ class RRef(Generic[T]):
     def _raise_if_creation_failed(self) -> None:
         if self._creation is not None and self._creation.done():
             self._creation.value()
+
+    def _check_has_method(self, name: str, timeout: float) -> None:
+        """Waits for the value. The owner is asked once for each name."""
+        if name in self._methods:
+            return
+        if self._slot is not None and self._slot.done():
+            problem = lacks_method(self, name)
+        else:
+            problem = self._agent.calls.call_internal(self._owner, lacks_method, (self, name), timeout).wait()
+        if problem is not None:
+            raise AttributeError(problem)
+        self._methods |= {name}
 
     def _check_not_deleted(self) -> None:
         if self._agent.closed:
@@ -193,6 +229,8 @@ class _Proxy:
             rref._check_not_deleted()
             rref._agent.mesh.check_usable()
             rref._raise_if_creation_failed()
+            if mode == "remote":  # nobody may ever fetch its result, and see the error
+                rref._check_has_method(name, timeout)
             start = getattr(rref._agent.calls, mode)
             return start(rref._owner, call_method, (rref, name, args, kwargs), None, timeout)
 

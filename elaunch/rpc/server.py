@@ -3,27 +3,44 @@
 import pickle
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
-from elaunch.rpc import pickling, profiler, protocol
+from elaunch.rpc import contexts, pickling, profiler, protocol
 from elaunch.rpc.barriers import Barriers
 from elaunch.rpc.batching import Reassembler
 from elaunch.rpc.core import AgentCore
-from elaunch.rpc.errors import Failure
+from elaunch.rpc.errors import BackwardAborted, Failure
+from elaunch.rpc.failure_log import FailureLog
 from elaunch.rpc.functions import ASYNC_MARK
 from elaunch.rpc.futures import Future, collect_all, run_callbacks
 from elaunch.rpc.gil import GilMeter
+from elaunch.rpc.membership import Membership
 from elaunch.rpc.methods import Deferred
 from elaunch.rpc.pool import Task
 from elaunch.rpc.references import References, Slot
 from elaunch.rpc.rref import RRef
+from elaunch.rpc.tracking import Tracked
 from elaunch.transport import MeshClosed, PeerLost
 
 _NO_KWARGS: dict[str, Any] = {}
 
 
+class _Scope:
+    """What a call brings along besides its arguments. Most have none."""
+
+    def __init__(self, context: contexts.Context | None, profiled: bool) -> None:
+        self.context = context
+        self.profiled = profiled
+        self.recording: Any = None
+
+
 class Server:
-    def __init__(self, agent: AgentCore, references: References, barriers: Barriers) -> None:
+    def __init__(
+        self, agent: AgentCore, references: References, barriers: Barriers, membership: Membership | None
+    ) -> None:
+        self.failure_log = FailureLog()
+        self._membership = membership
         self._agent = agent
         self._references = references
         self._barriers = barriers
@@ -44,28 +61,48 @@ class Server:
             self._reassembler.forget(message.rank)
             self._references.on_channel_lost(message.rank)
             self._barriers.on_loss(message)
+            if self._membership is not None:
+                self._membership.on_loss(message.rank)
+            tasks.append((agent.contexts.on_loss, (message.rank,), 0))
         elif message is not None:
             peer = message.peer
             for kind, number, body, forks, detail, buffers in self._reassembler.packets(message):
+                scope = None
+                if type(detail) is dict:
+                    scope, detail = self._scope(detail), detail[protocol.DETAIL]
                 if kind <= protocol.CREATE:
                     rrefs = self._references.borrow(forks) if forks else ()
                     slot = None if kind == protocol.CALL else self._references.take_call((peer, detail))
                     size_bytes = len(body or b"") + (sum(map(len, buffers)) if buffers else 0)
-                    task = (self._run, (peer, number, slot, body, buffers, rrefs), size_bytes)
+                    task = (self._run, (peer, number, slot, body, buffers, rrefs, scope), size_bytes)
                     if not (rrefs and self._defer_until_confirmed(task, rrefs)):
                         tasks.append(task)
                 elif kind == protocol.FETCH:
                     slot = self._references.find(tuple(detail[0]))
-                    tasks.append((self._fetch, (peer, number, slot, detail[1]), 0))
+                    tasks.append((self._fetch, (peer, number, slot, detail[1], scope), 0))
                 elif kind == protocol.NOTE:
                     self._references.on_note(peer, number, detail)
                 elif kind == protocol.NOTE_ACK:
                     self._references.on_acknowledgement(peer, number)
                 elif kind == protocol.ABORT:
                     self._reassembler.abort(peer, number)
+                elif kind == protocol.RELEASE:
+                    tasks.append((agent.contexts.on_release, (contexts.Release(*detail),), 0))
+                elif kind == protocol.SUBSCRIPTION:
+                    agent.contexts.on_subscription(peer, number)
+                elif kind == protocol.MEMBERSHIP and self._membership is not None:
+                    self._membership.on_packet(peer, number)
                 else:
                     self._barriers.on_packet(peer, kind, number, detail)
         return tasks
+
+    def _scope(self, detail: dict[int, Any]) -> _Scope:
+        agent, context = self._agent, None
+        if detail[protocol.CONTEXT] is not None:
+            origin, number = detail[protocol.CONTEXT]
+            if origin in agent.workers.infos:  # else it left before this worker joined
+                context = agent.contexts.join(origin, number)
+        return _Scope(context, detail[protocol.PROFILED])
 
     def _defer_until_confirmed(self, task: Task, rrefs: Sequence[RRef[Any]]) -> bool:
         awaited = [rref._confirmation for rref in rrefs if rref._confirmation is not None]
@@ -83,16 +120,16 @@ class Server:
         body: bytes | None,
         buffers: Sequence[Any],
         rrefs: Sequence[RRef[Any]],
+        scope: _Scope | None,
     ) -> None:
-        agent = self._agent
-        if agent.closed:
+        if self._agent.closed:
             return
         if self.gil is not None:
             self.gil.sample()
         try:
             func, args, kwargs = pickling.load(pickling.active, body, buffers, rrefs)
-            if profiler.recording:
-                with profiler.serving(func, args, agent.workers.infos[peer].name, agent.info.name):
+            if scope is not None or profiler.recording:
+                with self._surroundings(peer, func, args, scope):
                     result = func(*args or (), **kwargs or _NO_KWARGS)
             else:
                 result = func(*args or (), **kwargs or _NO_KWARGS)
@@ -100,61 +137,93 @@ class Server:
                 func, result = result
             if hasattr(func, ASYNC_MARK):
                 _check_future(func, result)
-                result.add_done_callback(lambda future: self._resume(peer, number, slot, future))
+                result.add_done_callback(lambda future: self._resume(peer, number, slot, future, scope))
                 return
         except BaseException as error:
-            result = Failure.of(error, agent.info)
-        self._conclude(peer, number, slot, result)
+            result = self._failure(peer, error)
+        self._conclude(peer, number, slot, result, scope)
 
-    def _resume(self, peer: int, number: int, slot: Slot | None, future: Any) -> None:
+    def _surroundings(self, peer: int, func: Any, args: Any, scope: _Scope | None) -> ExitStack:
+        agent = self._agent
+        with ExitStack() as stack:
+            if profiler.recording:
+                stack.enter_context(
+                    profiler.serving(func, args, agent.workers.infos[peer].name, agent.info.name)
+                )
+            if scope is not None:
+                stack.enter_context(contexts.inside(scope.context))
+                if scope.profiled:
+                    from elaunch.rpc.legacy_profiler import Recording
+
+                    scope.recording = Recording(agent.info.id)
+                    stack.enter_context(scope.recording.running())
+            return stack.pop_all()
+
+    def _failure(self, peer: int, error: BaseException) -> Failure:
+        agent = self._agent
+        failure = Failure.of(error, agent.info)
+        if not agent.closed and not isinstance(error, BackwardAborted):
+            self.failure_log.add(agent.workers.infos[peer].name, failure.text)
+        return failure
+
+    def _resume(self, peer: int, number: int, slot: Slot | None, future: Any, scope: _Scope | None) -> None:
         try:
             result = future.wait()
         except BaseException as error:
-            result = Failure.of(error, self._agent.info)
-        self._conclude(peer, number, slot, result)
+            result = self._failure(peer, error)
+        self._conclude(peer, number, slot, result, scope)
 
-    def _conclude(self, peer: int, number: int, slot: Slot | None, result: Any) -> None:
+    def _conclude(self, peer: int, number: int, slot: Slot | None, result: Any, scope: _Scope | None) -> None:
         if slot is None:
-            self._reply(peer, number, result)
+            self._reply(peer, number, result, scope)
             return
         fetches = slot._settle(result, None)
-        self._reply(peer, number, result if type(result) is Failure else None)
+        self._reply(peer, number, result if type(result) is Failure else None, scope)
         run_callbacks(slot, fetches or ())
 
-    def _fetch(self, peer: int, number: int, slot: Slot | None, wants_value: bool) -> None:
+    def _fetch(
+        self, peer: int, number: int, slot: Slot | None, wants_value: bool, scope: _Scope | None
+    ) -> None:
         def answer(filled: Slot) -> None:
             value = filled.value()
-            self._reply(peer, number, value if wants_value or type(value) is Failure else None)
+            self._reply(peer, number, value if wants_value or type(value) is Failure else None, scope)
 
         if slot is None:
-            self._reply(
-                peer, number, Failure.saying(f"{self._agent.info.name} no longer has the RRef's value.")
-            )
+            gone = Failure.saying(f"{self._agent.info.name} no longer has the RRef's value.")
+            self._reply(peer, number, gone, None)
         else:
             slot.add_done_callback(answer)
 
-    def _reply(self, peer: int, number: int, result: Any) -> None:
+    def _reply(self, peer: int, number: int, result: Any, scope: _Scope | None) -> None:
         agent = self._agent
-        plain = pickling.needs_no_pickle(result)
-        packet = (
-            (protocol.RESULT, number, b"", (), result, ()) if plain else self._pickle(peer, number, result)
-        )
+        if pickling.needs_no_pickle(result):
+            packet: protocol.Packet = (protocol.RESULT, number, b"", (), result, ())
+        else:
+            packet = self._pickle(peer, number, result, scope.context if scope else None)
         try:
+            if scope is not None and scope.recording is not None:
+                agent.replies.send(
+                    peer, (protocol.PROFILE, number, b"", (), scope.recording.events(), ()), False
+                )
             agent.replies.send(peer, packet, not agent.pool.queue)
         except (PeerLost, MeshClosed):  # a lost peer's forks are cleared with it
             return
         if packet[3]:
             self._barriers.on_rrefs_replied(peer)
 
-    def _pickle(self, peer: int, number: int, result: Any) -> protocol.Packet:
+    def _pickle(
+        self, peer: int, number: int, result: Any, context: contexts.Context | None
+    ) -> protocol.Packet:
         agent = self._agent
         if type(result) is not Failure:
+            if context is not None:
+                result = Tracked(result, context, agent.rank)
             try:
                 body, buffers, rrefs = pickling.dump(pickling.active, result, agent.options.max_message_bytes)
                 forks = self._references.lend(rrefs, peer) if rrefs else ()
                 return (protocol.RESULT, number, body, forks, None, buffers)
             except BaseException as error:
-                result = Failure.of(error, agent.info)
+                result = self._failure(peer, error)
         return (protocol.FAILURE, number, pickle.dumps(result), (), None, ())
 
 

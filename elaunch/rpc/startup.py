@@ -2,15 +2,21 @@
 
 import numbers
 import os
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
-from urllib.parse import parse_qsl, urlsplit
+from contextlib import contextmanager, suppress
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from elaunch.auth import TOKEN_VARIABLE, derive_key, worker_key
+from elaunch.errors import ConfigError
 from elaunch.rpc.errors import RpcConfigError
-from elaunch.store import PrefixStore, Store, TCPStore, connect
+from elaunch.store import PrefixStore, Store, StoreError, TCPStore, connect
+from elaunch.store.file import FileStore
+from elaunch.transport import local_address
 
 _REMEDY = "Start the program with elaunch, or"
+_FILE_SUFFIX = ".elaunch"  # programs give the same path to torch's process group, whose format is its own
+_FIXED_SIZE = "elaunch/rpc/fixed-size"
 
 
 def require_key() -> bytes:
@@ -23,10 +29,13 @@ def require_key() -> bytes:
     return derive_key(key, "rpc")
 
 
-def store_host(store: object) -> str | None:
+def own_address(store: object) -> str:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return getattr(store, "host", None)
+    if isinstance(store, FileStore):  # the file may be shared between hosts, and names none
+        with suppress(ConfigError):
+            return local_address(socket.gethostname())
+    return local_address(getattr(store, "host", None))
 
 
 def _whole_number(name: str, value: object) -> int:
@@ -50,25 +59,38 @@ class StartupConfig:
             host, port = url.hostname, url.port
         except (AttributeError, ValueError):
             url, host, port = urlsplit(""), None, None
-        if url.scheme != "env" and not (url.scheme == "tcp" and host and port):
-            raise RpcConfigError(f"init_method is {init_method!r}. Give env:// or tcp://HOST:PORT.")
+        is_file = url.scheme == "file" and url.netloc in ("", "localhost") and url.path.strip("/")
+        if not (url.scheme == "env" or (url.scheme == "tcp" and host and port) or is_file):
+            raise RpcConfigError(
+                f"init_method is {init_method!r}. Give env://, tcp://HOST:PORT or file:///ABSOLUTE/PATH."
+            )
         query = dict(parse_qsl(url.query))
 
-        def choose(name: str, given: int | None) -> int:
+        def choose(name: str, given: int | None) -> int | None:
             if given is not None and given != -1:  # torch's way to say "not given"
                 return _whole_number(name, given)
-            return _whole_number(name, query.get(name) or _variable(name.upper(), f"give init_rpc {name}="))
+            text = query.get(name) or os.environ.get(name.upper(), "").strip()
+            return _whole_number(name, text) if text else None
 
-        self.rank, self.world_size = choose("rank", rank), choose("world_size", world_size)
-        if not 0 <= self.rank < self.world_size:
+        rank, self.world_size = choose("rank", rank), choose("world_size", world_size)
+        if rank is None:
+            raise RpcConfigError(f"RANK is not set. {_REMEDY} give init_rpc rank=.")
+        self.rank = rank
+        if self.world_size is None and rank < 0:
+            raise RpcConfigError(f"rank is {rank}. Give 0 or more.")
+        if self.world_size is not None and not 0 <= rank < self.world_size:
             raise RpcConfigError(
-                f"rank {self.rank} is outside a world of {self.world_size}. Give 0 to world_size - 1."
+                f"rank {rank} is outside a world of {self.world_size}. Give 0 to world_size - 1."
             )
+        self._path = unquote(url.path).rstrip("/") + _FILE_SUFFIX if is_file else None
+        # With a world_size RPC needs the store only to start, so rank 0 is not special afterwards.
+        # A file that is left open shows the next worker that its content is of this run.
+        self.keeps_store = self.world_size is None or self._path is not None
         self._master: tuple[str, int] | None = None
         if url.scheme == "tcp":
             assert host and port
             self._master = host, port
-        elif not os.environ.get("ELAUNCH_STORE", "").strip():
+        elif not is_file and not os.environ.get("ELAUNCH_STORE", "").strip():
             remedy = "set MASTER_ADDR and MASTER_PORT, or give init_method tcp://HOST:PORT"
             host = _variable("MASTER_ADDR", remedy)
             self._master = host, _whole_number("MASTER_PORT", _variable("MASTER_PORT", remedy))
@@ -76,12 +98,28 @@ class StartupConfig:
 
     @contextmanager
     def open_store(self, timeout_s: float) -> Iterator[Store]:
-        """RPC needs the store only to start, so rank 0 is not special afterwards."""
-        if self._master is None:
+        store: Store
+        if self._path is not None:
+            store = FileStore(self._path, timeout_s)
+        elif self._master is None:
             store = connect(timeout_s)
         else:
             store = TCPStore(*self._master, is_master=self.rank == 0, timeout=timeout_s, multi_tenant=True)
         with store:
+            if self.world_size is None:
+                if store.check([_FIXED_SIZE]):
+                    raise RpcConfigError(
+                        "RPC group mixes statically and dynamically initialized members which is not supported. "
+                        "Give world_size to every worker, or to none."
+                    )
+                yield PrefixStore("elaunch/rpc/open", store)
+                return
             # The round's store outlives a shutdown, and the next start must not read this one's cards.
             start = store.add(f"elaunch/rpc/starts/{self.rank}", 1)
-            yield PrefixStore(f"elaunch/rpc/{start}", store)
+            store.set(_FIXED_SIZE, "")
+            try:
+                yield PrefixStore(f"elaunch/rpc/{start}", store)
+            finally:
+                if self._path is not None:
+                    with suppress(StoreError):
+                        store.delete_key(_FIXED_SIZE)

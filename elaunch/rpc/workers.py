@@ -35,18 +35,36 @@ def check_name(name: str) -> None:
 
 
 class Directory:
-    """The workers of one `init_rpc`, by rank."""
+    """The workers of one `init_rpc`, by their rank in the mesh. With a `world_size`, that is also their id."""
 
-    def __init__(self, names: list[str]) -> None:
-        self.infos = [WorkerInfo(name, rank) for rank, name in enumerate(names)]
+    def __init__(self) -> None:
+        self.infos: dict[int, WorkerInfo] = {}  # those that have gone, too
+        self._members: set[int] = set()
         self._ranks: dict[object, int] = {}
-        for info in self.infos:
-            if (first := self._ranks.setdefault(info.name, info.id)) != info.id:
+
+    def members(self) -> list[WorkerInfo]:
+        # A worker that has restarted replaces its earlier self, even before that is found dead.
+        ranks = [rank for rank in list(self._members) if self._ranks[self.infos[rank].name] == rank]
+        return sorted((self.infos[rank] for rank in ranks), key=lambda info: info.id)
+
+    def publish(self, rank: int) -> None:
+        """Lets the program call this worker."""
+        info = self.infos[rank]
+        self._ranks[info] = self._ranks[info.id] = self._ranks[info.name] = rank
+        self._members.add(rank)
+
+    def publish_all(self) -> None:
+        for rank, info in self.infos.items():
+            if (first := self._ranks.get(info.name)) is not None:
                 raise RpcConfigError(
-                    f"Worker name {info.name} is not unique: ranks {first} and {info.id} both use it. "
+                    f"Worker name {info.name} is not unique: ranks {first} and {rank} both use it. "
                     "Put the rank in the name."
                 )
-            self._ranks[info] = self._ranks[info.id] = info.id
+            self.publish(rank)
+
+    def withdraw(self, rank: int) -> None:
+        """Its name stays known, so that a call to it can say what became of it."""
+        self._members.discard(rank)
 
     def rank_of(self, to: Destination) -> int:
         if type(to) is not str and not isinstance(to, str | WorkerInfo | numbers.Integral):
@@ -54,5 +72,6 @@ class Directory:
         try:
             return self._ranks[to]
         except KeyError:
-            known = ", ".join(info.name for info in self.infos[:8]) + (", ..." if len(self.infos) > 8 else "")
+            members = self.members()
+            known = ", ".join(info.name for info in members[:8]) + (", ..." if len(members) > 8 else "")
             raise RpcConfigError(f"Unknown destination worker {to!r}. The workers are {known}.") from None

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from elaunch.store import Store
 
 _DESCRIPTORS_PER_LINK = 12
+_MAX_RANKS, _MAX_PEERS_AT_ONCE = 2**31, 1024  # without a world size
 _open_meshes: set["Mesh"] = set()
 
 
@@ -56,7 +57,7 @@ class Mesh:
         self,
         store: "Store",
         rank: int,
-        world_size: int,
+        world_size: int | None,
         *,
         key: bytes | None,
         channels: int = 1,
@@ -64,11 +65,14 @@ class Mesh:
         address: str | None = None,
         options: LinkOptions | None = None,
     ) -> None:
-        """Listens, and publishes its card in `store`, which no other mesh may use. Waits for nobody."""
-        if not 0 <= rank < world_size:
+        """Listens, and publishes its card in `store`, which no other mesh may use. Waits for nobody.
+
+        With no `world_size`, any rank may turn up.
+        """
+        if world_size is not None and not 0 <= rank < world_size:
             raise ConfigError(f"rank {rank} is outside a world of {world_size}. Give 0 to world_size - 1.")
         self.rank = rank
-        self.world_size = world_size
+        self.world_size = world_size or _MAX_RANKS
         self.options = options = options or LinkOptions()
         self._store = store
         self._key = key or b""
@@ -81,10 +85,11 @@ class Mesh:
         encrypted = options.encrypt and key is not None
         network, processes = ("", "") if options.tcp_only else host_identity()
 
-        _allow_descriptors(world_size * (channels + 1) * _DESCRIPTORS_PER_LINK)
+        num_peers = world_size or _MAX_PEERS_AT_ONCE
+        _allow_descriptors(num_peers * (channels + 1) * _DESCRIPTORS_PER_LINK)
         _keep_freed_chunks()
         self._context: zmq.Context[Socket] = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, min(self._context.get(zmq.SOCKET_LIMIT), 1024 + 16 * world_size))
+        self._context.set(zmq.MAX_SOCKETS, min(self._context.get(zmq.SOCKET_LIMIT), 1024 + 16 * num_peers))
         self._context.linger = 0
         self._authenticator = Authenticator(self._context, self._key, incarnation, self._attach_ring)
         bind = partial(listen, self._context, self._key, incarnation, encrypted=encrypted, unix=bool(network))

@@ -45,6 +45,8 @@ def test_health_through_a_death_and_a_restart(store):
                 with pytest.raises(FailedPrecondition, match=r'rank 1 has restarted.*\["0"\].*\["2", "3"\]'):
                     call()
             assert out == 0
+        with pytest.raises(Unavailable, match="rank 1 has restarted, and does not answer"):
+            group.check_peer_health(1, 0)
 
 
 def test_a_peer_that_died_unseen_is_not_pinned(store):

@@ -143,7 +143,7 @@ def test_prefixes_keep_collectives_apart():
 def test_bad_ranks_are_refused(monkeypatch):
     for rank, world_size in [(2, 2), (-1, 2), (0, 0)]:
         with pytest.raises(ConfigError, match="Give"):
-            StoreCollectives(HashStore(), rank, world_size)
+            StoreCollectives(HashStore(), rank, world_size).barrier("foo")
     monkeypatch.delenv("RANK", raising=False)
     with pytest.raises(ConfigError, match="Start this program with elaunch"):
         StoreCollectives.from_env()
@@ -170,3 +170,9 @@ def test_finished_collectives_hold_no_memory(store):
         assert traced_bytes_after(range(60, 1060)) - before < 10_000  # after a gap in the keys' numbers
     finally:
         tracemalloc.stop()
+
+
+def test_a_rank_outside_the_world_is_refused_by_a_collective():
+    outsider = StoreCollectives(HashStore(), rank=1, world_size=1)
+    with pytest.raises(ConfigError, match="rank 1 is outside a world of 1"):
+        outsider.barrier("foo")

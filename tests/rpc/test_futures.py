@@ -205,3 +205,14 @@ def test_asking_for_a_value_too_early_does_not_lose_the_reply():
         call.value()
     call._settle(None, None)
     assert call.value() == "the reply"
+
+
+@in_world()
+def test_waiting_for_all_ends_with_the_first_failure():
+    slow = rpc.rpc_async(1, wait_at_gate, ("slow", 1))
+    for wait in (rpc.wait_all, lambda futures: rpc.collect_all(futures).wait()):
+        with pytest.raises(ValueError, match="it went wrong"):
+            wait([slow, rpc.rpc_async(2, fail), rpc.Future()])
+    assert not slow.done()
+    rpc.rpc_sync(1, open_gate, ("slow",))
+    assert rpc.wait_all([slow, slow]) == [1, 1]

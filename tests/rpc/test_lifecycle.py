@@ -118,8 +118,8 @@ def test_bad_set_up_names_its_remedy(alone):
 
     assert "RANK is not set. Start the program with elaunch" in start()
     assert "MASTER_ADDR is not set" in start(rank=0, world_size=1)
-    for method in ("file:///tmp/x", "tcp://localhost", "tcp://localhost:port", "localhost:1", None):
-        assert "Give env:// or tcp://HOST:PORT" in start(method)
+    for method in ("file://", "tcp://localhost", "tcp://localhost:port", "localhost:1", None):
+        assert "Give env://, tcp://HOST:PORT or file://" in start(method)
     assert "outside a world of 2" in start(tcp(), rank=2, world_size=2)
     assert "Give a whole number" in start(tcp(), rank=0.5, world_size=2)
     assert "Unknown RPC backend" in start(backend="carrier pigeon")
@@ -149,6 +149,42 @@ def test_the_backend_registry(alone):
     assert seen == [("solo", 0, 1)] and rpc.get_rpc_timeout() == 7 and rpc.rpc_sync(0, my_name) == "solo"
     faulty = backend_registry.construct_rpc_backend_options(rpc.BackendType.FAULTY, 5, num_fail_sends=3)
     assert (faulty.rpc_timeout, faulty.num_fail_sends) == (5, 3)
+
+
+class InProcessAgent:
+    stopped = False
+
+    def rpc_sync(self, to, func, args, kwargs, timeout):
+        return to, func(*args)
+
+    def get_worker_infos(self):
+        return {rpc.WorkerInfo("solo", 0)}
+
+    def shutdown(self, graceful, timeout):
+        self.stopped = graceful
+
+
+def test_a_backend_may_bring_an_agent_of_its_own(alone):
+    agent = InProcessAgent()
+    backend = backend_registry.register_backend("OWN", rpc.RpcBackendOptions, lambda **_: agent)
+    rpc.init_rpc("solo", backend, 0, 1, rpc.RpcBackendOptions(init_method=tcp()))
+    assert rpc.get_worker_infos() == [rpc.get_worker_info()] == [rpc.WorkerInfo("solo", 0)]
+    assert rpc.rpc_sync("solo", abs, (-1,)) == ("solo", 1)
+    assert "OWN has no method rpc_async()" in error_of(rpc.rpc_async, "solo", abs)
+    assert "needs a built-in one" in error_of(rpc.RRef, 1)
+    rpc.shutdown()
+    assert agent.stopped
+
+
+def test_failures_that_nobody_waits_for_are_logged_at_a_bounded_rate(alone, caplog):
+    rpc.init_rpc("solo", None, 0, 1, rpc.RpcBackendOptions(init_method=tcp()))
+    for _ in range(500):
+        rpc.rpc_async(0, int, ("no number",))
+    rpc.shutdown()
+    tracebacks = [text for text in caplog.messages if "Traceback" in text]
+    assert 10 <= len(tracebacks) < 30 and "from solo" in tracebacks[0] and "no number" in tracebacks[0]
+    skipped = [int(text.split()[0]) for text in caplog.messages if "more calls failed" in text]
+    assert len(tracebacks) + sum(skipped) == 500
 
 
 def test_every_worker_hears_of_a_clash_of_names(world):

@@ -254,3 +254,11 @@ def test_delayed_calls_time_out_and_still_run_once():
     with pytest.raises(rpc.RpcTimeout):
         rpc.remote(1, my_name, timeout=0.01).to_here()
     wait_until(lambda: rpc.rpc_sync(1, get_kept, ("runs",)) == 1)
+
+
+@in_world()
+def test_a_missing_method_is_an_error_at_the_remote_call():
+    for rref in (rpc.remote(1, list), rpc.remote(0, list), rpc.RRef([])):
+        with pytest.raises(AttributeError, match="'list' object has no attribute 'no_such_method'"):
+            rref.remote().no_such_method()
+        assert rref.remote().copy().to_here() == []

@@ -23,7 +23,8 @@ PATIENCE_S = 120
 def environment(**variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("ELAUNCH_")}
     quiet = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-    return inherited | quiet | {"ELAUNCH_TOKEN": TOKEN} | variables
+    local = {"GLOO_SOCKET_IFNAME": "lo", "ELAUNCH_LOCAL_ADDR": "127.0.0.1"}
+    return inherited | quiet | local | {"ELAUNCH_TOKEN": TOKEN} | variables
 
 
 class World:
@@ -103,6 +104,7 @@ def in_world(**options):
                     "num_owner_rrefs",
                     "num_user_rrefs",
                     "num_pending_users",
+                    "num_autograd_contexts",
                     "agent.num_pending_requests",
                 )
                 assert not any(info[name] for name in counted), info

@@ -5,6 +5,7 @@ import uuid
 from contextlib import closing, contextmanager
 
 from elaunch.store import EtcdStore, HashStore, PrefixStore, TCPStore
+from elaunch.store.file import FileStore
 from elaunch.store.server import StoreServer
 
 KEY = b"k" * 32
@@ -15,6 +16,9 @@ KINDS = ["hash", "tcp", "prefix", "etcd"]
 def open_store(request):
     if request.param == "hash":
         yield HashStore(60)
+    elif request.param == "file":
+        with FileStore(request.getfixturevalue("tmp_path") / "store", 60) as store:
+            yield store
     elif request.param == "torch":
         import torch.distributed
 

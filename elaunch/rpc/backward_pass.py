@@ -1,0 +1,149 @@
+"""One worker's part of a distributed backward pass.
+
+First the pass explores: it follows the graph from worker to worker, so that each learns which of the tensors
+that it sent will get a gradient. Then each worker runs torch's engine once, from all of those at once. So every
+node runs once, with its whole gradient, and nothing waits for a result that the loss does not use.
+
+The engine waits for a sent tensor's gradient only when it has nothing else to run, and for the latest message
+first. That cannot deadlock: of all the messages being waited for, the latest depends only on later ones.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from elaunch.rpc import graph_nodes, leaf_gradients
+from elaunch.rpc.contexts import Context
+from elaunch.rpc.errors import BackwardAborted
+from elaunch.rpc.futures import Future, wait_all
+
+Sent = tuple[int, int]  # a message's number, and a tensor's place in it
+Reached = dict[int, list[Sent]]  # by sender
+
+
+class BackwardPass:
+    def __init__(
+        self, context: Context, send: Callable[[int, int, Sequence[Any]], Future[Any] | None]
+    ) -> None:
+        """`send(sender, message, gradients)` starts a call of `deliver` on that worker."""
+        self._context = context
+        self._send = send
+        self._lock = threading.Lock()
+        self._abort_reason: str | None = None
+        self._seen: set[Any] = set()
+        self._reported: set[tuple[Any, int]] = set()
+        self._accumulators: list[Any] = []
+        self._stand_ins: dict[Sent, Any] = {}
+        self._sent_by_node: dict[Any, Sent] = {}
+        self._arrivals: dict[int, Future[list[Any]]] = {}  # by message
+        self._deliveries: list[Future[Any]] = []
+
+    def explore_from_roots(self, roots: Iterable[Any]) -> Reached:
+        return self._explore([(root.grad_fn, root.output_nr) for root in roots])
+
+    def explore_from_sent(self, tensors: Iterable[Sent]) -> Reached:
+        edges = []
+        with self._lock:
+            self._check_not_aborted()
+            for message, index in tensors:
+                self._stand_ins[message, index] = stand_in = self._context.sent[message][index]
+                self._sent_by_node[stand_in.grad_fn] = (message, index)
+                self._arrivals.setdefault(message, Future())
+                edges.append((stand_in.grad_fn, 0))
+        return self._explore(edges)
+
+    def _explore(self, edges: list[tuple[Any, int]]) -> Reached:
+        """The received tensors that these edges lead to, and that no earlier call has returned."""
+        reached: Reached = {}
+        seen = self._seen
+        while edges:
+            node, index = edge = edges.pop()
+            if node is None:
+                continue
+            source = getattr(node, "rpc_source", None)
+            if source is not None and edge not in self._reported:
+                context_id, sender, message = source
+                if context_id != self._context.id:
+                    raise RuntimeError(
+                        f"The loss depends on a tensor that came through RPC in another autograd context "
+                        f"({context_id}, not {self._context.id}). detach() what you keep between contexts."
+                    )
+                self._reported.add(edge)
+                reached.setdefault(sender, []).append((message, index))
+            if node in seen:
+                continue
+            seen.add(node)
+            if node._sequence_nr() == 0:  # the engine's lowest priority, which `_in_turn` needs for itself
+                node._set_sequence_nr(1)
+            if type(node) is torch._C._functions.AccumulateGrad:
+                self._accumulators.append(node)
+            elif type(node).__name__ == "CheckpointFunctionBackward":
+                raise RuntimeError(
+                    "Distributed autograd cannot see into a reentrant checkpoint. "
+                    "Give torch.utils.checkpoint use_reentrant=False."
+                )
+            elif source is None:
+                edges += node.next_functions
+        return reached
+
+    def run(self, roots: Sequence[Any], retain_graph: bool) -> None:
+        """Returns once this worker has its gradients, and the other workers have theirs from it."""
+        self._check_not_aborted()
+        roots = [*roots, *self._in_turn()]
+        outer, graph_nodes.this_thread.running = graph_nodes.this_thread.running, self
+        try:
+            # A GPU's own thread would hand nodes back to this one, which may be waiting by then.
+            with (
+                torch.autograd.set_multithreading_enabled(False),
+                leaf_gradients.collecting(self._context, self._accumulators),
+            ):
+                torch.autograd.backward(roots, retain_graph=retain_graph)
+        finally:
+            graph_nodes.this_thread.running = outer
+        wait_all(self._deliveries)
+
+    def _in_turn(self) -> list[Any]:
+        """A root that lets the engine at the sent tensors one by one, each time that it runs out of work."""
+        if not self._stand_ins:
+            return []
+        chain = graph_nodes.ZERO
+        with graph_nodes.recording():
+            for sent in sorted(self._stand_ins):
+                chain = chain + self._stand_ins[sent]
+                chain.grad_fn._set_sequence_nr(0)
+        return [chain]
+
+    def take_gradient(self, node: Any) -> Any:
+        message, index = self._sent_by_node[node]
+        gradients = self._arrivals[message].wait()
+        self._check_not_aborted()
+        gradient, gradients[index] = gradients[index], None
+        return gradient
+
+    def return_gradients(self, sender: int, message: int, gradients: Sequence[Any]) -> None:
+        if (delivery := self._send(sender, message, gradients)) is not None:
+            self._deliveries.append(delivery)
+            delivery._watch(self.abort_if_failed)
+
+    def deliver(self, message: int, gradients: Sequence[Any]) -> None:
+        self._arrivals[message]._settle(list(gradients), None)
+
+    def abort_if_failed(self, call: Future[Any]) -> None:
+        if call._has_failed():
+            self.abort("a call to another worker failed")
+
+    def abort(self, reason: str) -> None:
+        with self._lock:
+            self._abort_reason = self._abort_reason or reason
+            arrivals = list(self._arrivals.values())
+        for arrival in arrivals:
+            arrival._settle([], None)
+
+    def _check_not_aborted(self) -> None:
+        if self._abort_reason is not None:
+            for delivery in self._deliveries:
+                if delivery._has_failed():
+                    delivery.value()
+            raise BackwardAborted(f"The backward pass was stopped: {self._abort_reason}.")
