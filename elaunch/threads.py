@@ -1,16 +1,82 @@
-"""Waiting from asyncio: for blocking calls, and with a deadline."""
+"""Waiting from asyncio: for calls that may block, and with a deadline."""
 
 import asyncio
+import contextlib
+import importlib
+import os
+import sys
 import threading
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from typing import TypeVar
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+__all__: list[str] = []
 
 T = TypeVar("T")
 
+FILE_TIMEOUT_S = 1.0
 
-def in_thread(call: Callable[[], T]) -> "asyncio.Future[T]":
-    """Like `asyncio.to_thread`, on a daemon thread: a call that hangs holds up neither other calls nor exit."""
+_RESERVED_THREADS = 2
+_RETRY_START_S = 0.1
+_WAIT_STEPS = 4
+
+
+class _Pool:
+    """Daemon threads without a limit, so that a call that hangs holds up neither other calls nor the exit."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._calls: deque[Callable[[], None]] = deque()
+        self._idle = self._reserved = 0
+
+    def submit(self, call: Callable[[], None]) -> None:
+        with self._changed:
+            self._calls.append(call)
+            self._changed.notify()
+        self._serve_queue()
+
+    def reserve(self, change: int) -> None:
+        """Raises or lowers the number of idle threads that stay."""
+        with self._changed:
+            self._reserved += change
+            self._changed.notify_all()
+        for _ in range(change):
+            self._start_thread()
+
+    def _serve_queue(self) -> None:
+        with self._changed:
+            needs_thread = len(self._calls) > self._idle
+        if needs_thread and not self._start_thread():
+            asyncio.get_running_loop().call_later(_RETRY_START_S, self._serve_queue)
+
+    def _start_thread(self) -> bool:
+        try:
+            threading.Thread(target=self._run, name="elaunch calls", daemon=True).start()
+        except RuntimeError:  # the workers have used up `ulimit -u`
+            return False
+        return True
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                while not self._calls:
+                    if self._idle >= self._reserved:
+                        return
+                    self._idle += 1
+                    self._changed.wait()
+                    self._idle -= 1
+                call = self._calls.popleft()
+            call()
+            del call  # an idle thread must not keep a large result alive
+
+
+_pool = _Pool()
+os.register_at_fork(after_in_child=partial(_Pool.__init__, _pool))
+
+
+def _submit(call: Callable[[], T]) -> "Future[T]":
     future: Future[T] = Future()
 
     def run() -> None:
@@ -20,11 +86,66 @@ def in_thread(call: Callable[[], T]) -> "asyncio.Future[T]":
             except BaseException as error:
                 future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)
+    _pool.submit(run)
+    return future
+
+
+class _Executor(ThreadPoolExecutor):
+    """asyncio looks up host names here, and accepts no other kind of executor."""
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> "Future[T]":
+        return _submit(partial(fn, *args, **kwargs))
+
+
+@contextlib.contextmanager
+def reserved_threads() -> Iterator[None]:
+    """Keeps threads ready for the running loop, since the workers may leave no room to start one later."""
+    asyncio.get_running_loop().set_default_executor(_Executor())
+    _pool.reserve(_RESERVED_THREADS)
+    try:
+        yield
+    finally:
+        _pool.reserve(-_RESERVED_THREADS)
+
+
+def in_thread(call: Callable[[], T]) -> "asyncio.Future[T]":
+    """Like `asyncio.to_thread`. While no thread can be started, the call waits for one."""
+    return asyncio.wrap_future(_submit(call))
 
 
 async def within(work: Awaitable[T], timeout_s: float | None) -> T:
     """In place of `asyncio.wait_for`, which on Python 3.11 loses a cancellation that comes as the work ends."""
     async with asyncio.timeout(timeout_s):
         return await work
+
+
+async def preload(module: str) -> None:
+    """Await it before a late `import` on the loop, since the module's file may be on a file system that hangs."""
+    loaded = sys.modules.get(module)
+    if loaded is None or getattr(loaded.__spec__, "_initializing", False):
+        await in_thread(partial(importlib.import_module, module))
+
+
+class FileCalls:
+    """Calls to one file system that may hang. While one is overdue, the others fail at once."""
+
+    def __init__(self) -> None:
+        self._overdue: set[asyncio.Future[Any]] = set()
+
+    async def run(self, call: Callable[[], T], timeout_s: float = FILE_TIMEOUT_S) -> T:
+        """Raises `TimeoutError`, which is an `OSError`. The call may still take effect later."""
+        if not self._overdue:
+            future = in_thread(call)
+            future.add_done_callback(self._forget)
+            # In steps, so that a process that was suspended does not blame the file system when it wakes.
+            for _ in range(_WAIT_STEPS):
+                await asyncio.wait([future], timeout=timeout_s / _WAIT_STEPS)
+                if future.done():
+                    return future.result()
+            self._overdue.add(future)
+        raise TimeoutError("the file system does not answer")
+
+    def _forget(self, future: "asyncio.Future[Any]") -> None:
+        self._overdue.discard(future)
+        if not future.cancelled():
+            future.exception()  # nobody may be waiting any more, and asyncio would log it

@@ -1,6 +1,5 @@
 """What an agent sets up once, and every round uses."""
 
-import contextlib
 import os
 import resource
 from dataclasses import dataclass
@@ -63,8 +62,11 @@ def _cpus(spec: WorkerSpec) -> list[set[int]]:
     if options := spec.numa_options:
         from elaunch.agent.hardware.numa import cpu_sets
 
-        with contextlib.suppress(*[ConfigError] * options.should_fall_back_if_binding_fails):
+        try:
             return cpu_sets(options.affinity_mode, spec.local_world_size)
+        except ConfigError:
+            if not options.should_fall_back_if_binding_fails:
+                raise
     return [set()] * spec.local_world_size
 
 

@@ -4,23 +4,21 @@ import asyncio
 import contextlib
 import pickle
 import signal
+from collections.abc import Awaitable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from elaunch.agent.companions import COMPANIONS
-from elaunch.agent.failures.diagnosis import Diagnosis
-from elaunch.agent.failures.error_file import write_launcher_error_file
+from elaunch.agent.error_file import write_launcher_error_file
+from elaunch.agent.failures.last_words import last_words
+from elaunch.agent.features import FEATURES
 from elaunch.agent.host import Host, lift_descriptor_limit, open_standard_streams
-from elaunch.agent.monitor import Monitor, as_process_failure
+from elaunch.agent.monitor import Monitor, failed_result
 from elaunch.agent.options import DEFAULT_SIGNALS, parse_signals, shutdown_timeout_s
 from elaunch.agent.output import Console, DefaultLogsSpecs, JobOutput
 from elaunch.agent.output.specs import choices_of_no_rank, own_logs_specs
-from elaunch.agent.processes.context import ProcessContext
 from elaunch.agent.processes.keeper import Keeper
-from elaunch.agent.processes.results import Results
 from elaunch.agent.processes.scratch import Scratch
-from elaunch.agent.reporting.console_messages import last_words
 from elaunch.agent.rules import Requested, Signalled
 from elaunch.agent.session import Session
 from elaunch.agent.signals import handling_signals
@@ -32,7 +30,9 @@ from elaunch.rendezvous.builtin import BuiltinRendezvous, error_of
 from elaunch.rendezvous.config import Plan
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Verdict
-from elaunch.threads import in_thread
+from elaunch.threads import FileCalls, in_thread, reserved_threads
+
+T = TypeVar("T")
 
 START_METHODS = ("spawn", "fork", "forkserver")
 FLUSH_TIMEOUT_S = 3.0
@@ -67,9 +67,7 @@ class LocalElasticAgent:
         self._worker_group = WorkerGroup(spec)
         self._logs_specs, self._prefix_template = own_logs_specs(logs_specs), log_line_prefix_template
         self._grace_s, self._signals = shutdown_timeout_s(shutdown_timeout), parse_signals(signals_to_handle)
-        self._pcontext: ProcessContext | None = None
-        self._diagnosis: Diagnosis | None = None
-        self._results: Results | None = None
+        self._monitor: Monitor | None = None
         self._session: Session | None = None
         self._verdict: Verdict | None = None
         self._last_words = ""
@@ -102,17 +100,8 @@ class LocalElasticAgent:
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         """Called when workers start or exit. An override is also called every `monitor_interval`."""
-        context, diagnosis, results = self._pcontext, self._diagnosis, self._results
-        assert context and diagnosis and results
-        if {worker.id for worker in worker_group.workers} != set(context.pids().values()):
-            return RunResult(WorkerState.UNKNOWN)
-        succeeded = not context.running() and not diagnosis.failures()
-        values = results.by_rank() if succeeded else None
-        if failures := diagnosis.failures():
-            return RunResult(
-                WorkerState.FAILED, failures={rank: as_process_failure(f) for rank, f in failures.items()}
-            )
-        return RunResult(WorkerState.HEALTHY) if values is None else RunResult(WorkerState.SUCCEEDED, values)
+        assert self._monitor
+        return self._monitor.result(worker_group)
 
     def _make_console(self) -> Console:
         return Console()
@@ -121,60 +110,85 @@ class LocalElasticAgent:
         return pickle.loads(data)
 
     async def _run(self, console: Console) -> RunResult:
-        group = self._worker_group
-        spec = group.spec
-        events.prepare(spec.event_log_handler)  # a bad name is found before any worker starts
+        handler = self._worker_group.spec.rdzv_handler
+        events.prepare(
+            self._worker_group.spec.event_log_handler
+        )  # a bad name is found before any worker starts
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(handling_signals(self._signals, self._end_by_signal, self._forward_signal))
             if self._health_check_server:
                 stack.callback(self._health_check_server.stop)
-            scratch = stack.enter_context(contextlib.closing(Scratch()))
-            keeper = Keeper(console.say, scratch.path, self._owns_process)
-            stack.push_async_callback(keeper.close)
-            if self._owns_process:
-                lift_descriptor_limit()  # after the keeper has started, so that workers inherit the user's
-            output = JobOutput(
-                console,
-                self._logs_specs,
-                prefix_template=self._prefix_template,
-                stdout_filters=spec.duplicate_stdout_filters or (),
-                stderr_filters=spec.duplicate_stderr_filters or (),
-            )
-            stack.callback(output.close, FLUSH_TIMEOUT_S)
-            for message in choices_of_no_rank(self._logs_specs, spec.local_world_size):
-                console.say(message)
-            signals = ",".join(signum.name for signum in self._signals)
-            host = Host.of(group, console, output, scratch, keeper, self._grace_s, signals)
-            if self._health_check_server:
-                host = replace(host, caller_serves_health=True)
-            if isinstance(spec.rdzv_handler, BuiltinRendezvous):
-                finished = await self._run_session(host, spec.rdzv_handler.plan)
+            host = await self._unless_signalled(self._set_up(console, stack))
+            if host is None:
+                finished = Finished()
+            elif isinstance(handler, BuiltinRendezvous):
+                finished = await self._run_session(host, handler.plan)
             else:
                 finished = await self._run_on_other_back_end(host)
-        return self._result(finished)
+            return await self._result(finished)
+
+    async def _set_up(self, console: Console, stack: contextlib.AsyncExitStack) -> Host:
+        group, spec = self._worker_group, self._worker_group.spec
+        keeper = Keeper(console.say)  # first, since it starts while the rest is set up
+        scratch = Scratch(console.say, keeper.remove_at_end)
+        stack.enter_context(reserved_threads())
+        stack.push_async_callback(scratch.close)
+        stack.push_async_callback(keeper.close)
+        if self._owns_process:
+            lift_descriptor_limit()  # after the keeper has started, so that workers inherit the user's
+        make_output = partial(
+            JobOutput,
+            console,
+            self._logs_specs,
+            prefix_template=self._prefix_template,
+            stdout_filters=spec.duplicate_stdout_filters or (),
+            stderr_filters=spec.duplicate_stderr_filters or (),
+        )
+        await scratch.open()
+        output = await in_thread(make_output)
+        stack.enter_context(output.threads_held())
+        stack.push_async_callback(in_thread, partial(output.close, FLUSH_TIMEOUT_S))
+        for message in choices_of_no_rank(self._logs_specs, spec.local_world_size):
+            console.say(message)
+        signals = ",".join(signum.name for signum in self._signals)
+        host = await in_thread(
+            partial(Host.of, group, console, output, scratch, keeper, self._grace_s, signals)
+        )
+        if self._owns_process:
+            keeper.adopt_orphans()  # only now, since it would reap the helper that counts GPUs
+        return replace(host, caller_serves_health=bool(self._health_check_server))
+
+    async def _unless_signalled(self, work: Awaitable[T]) -> T | None:
+        """For a wait outside a session, which a file system or another back end may make long."""
+        working: asyncio.Future[Any] = asyncio.ensure_future(work)
+        signalled = asyncio.ensure_future(self._signalled.wait())
+        await asyncio.wait([working, signalled], return_when=asyncio.FIRST_COMPLETED)
+        signalled.cancel()
+        if self._exit_signal and working.cancel():
+            await asyncio.wait([working])
+            return None
+        result: T = working.result()
+        return result
 
     async def _run_session(self, host: Host, plan: Plan) -> Finished:
-        overridden = (
-            getattr(self._monitor_workers, "__func__", None) is not LocalElasticAgent._monitor_workers
-        )
-        session = self._session = Session(host, plan, Monitor(self, overridden), COMPANIONS)
+        method = self._monitor_workers
+        overridden = getattr(method, "__func__", None) is not LocalElasticAgent._monitor_workers
+        self._monitor = Monitor(host.group, method, overridden, self._load_value)
+        session = self._session = Session(host, plan, self._monitor, FEATURES)
         if self._exit_signal:
             session.driver.post(Signalled(self._exit_signal))
-        return await session.run()
+        with contextlib.closing(self._monitor):
+            return await session.run()
 
     async def _run_on_other_back_end(self, host: Host) -> Finished:
         spec = host.group.spec
         while True:
-            last = self._session.job if self._session else None
-            meeting = in_thread(partial(external_backend.next_plan, spec.rdzv_handler, spec.local_addr, last))
-            signalled: asyncio.Future[Any] = asyncio.ensure_future(self._signalled.wait())
-            await asyncio.wait([meeting, signalled], return_when=asyncio.FIRST_COMPLETED)
-            signalled.cancel()
-            if self._exit_signal:
-                meeting.cancel()
-                return Finished()
+            last = self._session.state.job if self._session else None
+            meet = partial(external_backend.next_plan, spec.rdzv_handler, spec.local_addr, last)
             try:
-                plan, claim = meeting.result()
+                if not (met := await self._unless_signalled(in_thread(meet))):
+                    return Finished()
+                plan, claim = met
             except RendezvousGracefulExitError:
                 return Finished(Verdict("succeeded", 0))
             polling = asyncio.create_task(self._poll_back_end())
@@ -186,7 +200,7 @@ class LocalElasticAgent:
             regroup = (
                 finished.verdict.why == external_backend.REGROUP
                 if finished.verdict
-                else finished.problem != "config"
+                else finished.problem not in ("config", "node")
             )
             if not regroup or self._exit_signal:
                 return finished
@@ -209,10 +223,10 @@ class LocalElasticAgent:
 
     def _forward_signal(self, signum: int) -> None:
         """To the workers alone: their own children may have no handler for it."""
-        if self._pcontext:
-            self._pcontext.signal(signum, self._pcontext.running(), whole_group=False)
+        if self._session and (round := self._session.state.round):
+            round.context.signal(signum, round.context.running(), whole_group=False)
 
-    def _result(self, finished: Finished) -> RunResult:
+    async def _result(self, finished: Finished) -> RunResult:
         session = self._session
         signum = self._exit_signal or (session.rules.exit_signal if session else None)
         if signum:
@@ -222,19 +236,18 @@ class LocalElasticAgent:
         verdict = self._verdict = finished.verdict
         if verdict is None:
             raise error_of(finished)
-        job, round = (session.job, session.round) if session else (None, None)
+        job, round = (session.state.job, session.state.round) if session else (None, None)
         in_last_round = job is not None and round is not None and round.number == job.round
         if verdict.outcome == "succeeded":
             return RunResult(
-                WorkerState.SUCCEEDED, session.return_values if session and in_last_round else {}
+                WorkerState.SUCCEEDED, self._monitor.return_values if self._monitor and in_last_round else {}
             )
         assert session and job
-        self._last_words = last_words(session.settings.job_id, job)
+        self._last_words = last_words(session.facts.settings.job_id, job)
         failures = dict(round.diagnosis.final_failures) if round and in_last_round else {}
         if not job.last_end or not (cause := job.last_end.failure):
             return RunResult(WorkerState.STOPPED)
-        write_launcher_error_file(cause)
+        with contextlib.suppress(TimeoutError):
+            await FileCalls().run(partial(write_launcher_error_file, cause), FLUSH_TIMEOUT_S)
         failures = {cause.rank: cause} | failures  # the root cause first
-        return RunResult(
-            WorkerState.FAILED, failures={rank: as_process_failure(f) for rank, f in failures.items()}
-        )
+        return failed_result(failures, round.diagnosis.error_files if round and in_last_round else {})

@@ -1,44 +1,63 @@
 """Between the agent's overridable `_monitor_workers` and the rules."""
 
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
-from elaunch.agent.companion import LocalRound
+from elaunch.agent.error_file import Recorded, as_error_data
 from elaunch.agent.failures.diagnosis import shorten
-from elaunch.agent.failures.error_file import as_error_data
+from elaunch.agent.processes.context import WorkerProcess
 from elaunch.agent.processes.results import Results
-from elaunch.agent.reporting.torch_metrics import put_duration
+from elaunch.agent.rounds import LocalRound
 from elaunch.agent.rules import Observed
-from elaunch.agent.types import ProcessFailure, RunResult, WorkerState, describe_exit
-from elaunch.metrics import put_metric
+from elaunch.agent.types import ProcessFailure, RunResult, WorkerGroup, WorkerState, describe_exit
 from elaunch.rendezvous.protocol.records import Failure
 from elaunch.rendezvous.protocol.restart_policy import likeliest_cause
-
-if TYPE_CHECKING:
-    from elaunch.agent.local import LocalElasticAgent
 
 _MIN_INTERVAL_S = 0.001
 
 
 class Monitor:
-    def __init__(self, agent: "LocalElasticAgent", overridden: bool) -> None:
-        self._agent, self._group = agent, agent.get_worker_group()
-        self.interval_s = max(self._group.spec.monitor_interval, _MIN_INTERVAL_S) if overridden else None
+    """`monitor_workers` is the agent's method. Unless it is overridden, it only calls `result`."""
+
+    def __init__(
+        self,
+        group: WorkerGroup,
+        monitor_workers: Callable[[WorkerGroup], RunResult],
+        overridden: bool,
+        load_value: Callable[[bytes], Any],
+    ) -> None:
+        self._group, self._monitor_workers, self._load_value = group, monitor_workers, load_value
+        self.interval_s = max(group.spec.monitor_interval, _MIN_INTERVAL_S) if overridden else None
         self.return_values: dict[int, Any] = {}
+        self.round: LocalRound | None = None
+        self._results: Results | None = None
 
     def attach(self, round: LocalRound) -> None:
-        self._agent._pcontext, self._agent._diagnosis = round.context, round.diagnosis
-        self._agent._results = Results(round.context, round.diagnosis, self._agent._load_value)
+        def fail(worker: WorkerProcess, summary: str) -> None:
+            round.diagnosis.declare(round.diagnosis.failure_of(worker, 1, summary, fatal=True))
+
+        self.close()
+        self.round, self._results = round, Results(round.context, self._load_value, fail)
+
+    def close(self) -> None:
+        if self._results:
+            self._results.close()
+
+    def result(self, group: WorkerGroup) -> RunResult:
+        assert self.round and self._results
+        context, diagnosis = self.round.context, self.round.diagnosis
+        if {worker.id for worker in group.workers} != set(context.pids().values()):
+            return RunResult(WorkerState.UNKNOWN)
+        if failures := diagnosis.failures():
+            return failed_result(failures, diagnosis.error_files)
+        values = self._results.by_rank() if diagnosis.all_exited() else None
+        return RunResult(WorkerState.HEALTHY) if values is None else RunResult(WorkerState.SUCCEEDED, values)
 
     def observe(self, round: LocalRound) -> Observed | None:
         """None while the workers are well."""
-        began_at, role = time.monotonic(), self._group.spec.role
-        result = self._agent._monitor_workers(self._group)
-        self._group.state = result.state
-        put_duration("LocalElasticAgent._monitor_workers", time.monotonic() - began_at)
-        put_metric(f"workers.{role}.remaining_restarts", round.start.restarts_left)
-        put_metric(f"workers.{role}.{result.state.name.lower()}", 1)
-        self.return_values = result.return_values
+        result = self._monitor_workers(self._group)
+        self._group.state, self.return_values = result.state, result.return_values
         if result.state == WorkerState.HEALTHY:
             return None
         if result.state == WorkerState.SUCCEEDED:
@@ -46,6 +65,12 @@ class Monitor:
         cause = likeliest_cause(_failures(round, result))
         assert cause
         return Observed("failed", f"rank {cause.rank} on {cause.host} {cause.summary}")
+
+
+def failed_result(failures: dict[int, Failure], error_files: dict[int, Recorded]) -> RunResult:
+    """Both are by rank."""
+    found = {rank: _as_process_failure(failure, error_files.get(rank)) for rank, failure in failures.items()}
+    return RunResult(WorkerState.FAILED, failures=found)
 
 
 def _failures(round: LocalRound, result: RunResult) -> list[Failure]:
@@ -73,10 +98,13 @@ def _failures(round: LocalRound, result: RunResult) -> list[Failure]:
     return [*known.values(), *extra]
 
 
-def as_process_failure(failure: Failure) -> ProcessFailure:
-    result = ProcessFailure(failure.local_rank, failure.pid, failure.exitcode, failure.error_file)
-    if result.error_file != failure.error_file:  # there is none, or it is on another node
+def _as_process_failure(failure: Failure, recorded: Recorded | None) -> ProcessFailure:
+    result = ProcessFailure(
+        failure.local_rank, failure.pid, failure.exitcode
+    )  # given a file, it would read it
+    if recorded and failure.error_file:
+        result.error_file, result.error_file_data = failure.error_file, recorded.data
+    else:
         result.error_file_data = as_error_data(failure)
-        result.message = result.error_file_data["message"]
-    result.timestamp = failure.timestamp
+    result.message, result.timestamp = result.error_file_data["message"], failure.timestamp
     return result

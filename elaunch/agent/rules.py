@@ -13,6 +13,10 @@ AGREEMENT_TIMEOUT_S = 3.0  # for the nodes to agree on a call of should_stop()
 # What a worker started in its own process group may outlive it this long, to flush or clean up.
 PATIENCE_AFTER_SUCCESS_S = 2.0
 PATIENCE_AFTER_STOP_S = 0.25
+# A node whose sweep does not end must leave, or the job would wait for its report for ever. The time is counted
+# in steps, so that a node that was suspended during a sweep does not give up when it wakes.
+SWEEP_STEP_S = 5.0
+SWEEP_STEPS = 5
 
 
 class Observed(Message, frozen=True):
@@ -47,8 +51,21 @@ class Requested(Message, frozen=True):
     detail: str
 
 
-class Misconfigured(Message, frozen=True):
+class Unfit(Message, frozen=True):
+    """This node must leave the job, because of its settings or because it is broken."""
+
     why: str
+    problem: Literal["config", "node"]
+
+
+class Fenced(Message, frozen=True):
+    """The keeper has killed the workers at the deadline of `KillWorkersAt`."""
+
+
+class KillWorkersAt(Message, frozen=True):
+    """Have the keeper kill the workers then, in case the agent stands still. It replaces the last deadline."""
+
+    deadline: float
 
 
 class HoldCalls(Message, frozen=True):
@@ -80,7 +97,8 @@ class NodeRules:
         self.stage: Literal["idle", "running", "holding", "draining", "signalled", "sweeping"] = "idle"
         self._grace_s = grace_s
         self._outcome: Outcome = "stopped"
-        self._kill_at = self._agree_by = math.inf
+        self._kill_at = self._agree_by = self._keeper_deadline = self._sweep_step_ends_at = math.inf
+        self._sweep_steps_left = 0
         self._calls_counted = False
         self._stop_at_call: int | None = None
         self._commands: deque[Message] = deque()
@@ -93,7 +111,7 @@ class NodeRules:
             case Observed(outcome, detail) if self.stage == "running":
                 self._outcome = outcome
                 if outcome == "succeeded":
-                    self._sweep(PATIENCE_AFTER_SUCCESS_S)
+                    self._sweep(PATIENCE_AFTER_SUCCESS_S, now)
                 else:
                     self.participant.raise_alarm("failure", detail)
                     self._signal(signal.SIGTERM, now, after_failure=True)
@@ -101,7 +119,7 @@ class NodeRules:
                 # When a wrapper script dies of the signal, the program beneath it may still be saving.
                 leaving = self.exit_signal is not None
                 self._sweep(
-                    max(0, self._kill_at - now) if leaving else min(PATIENCE_AFTER_STOP_S, self._grace_s)
+                    max(0, self._kill_at - now) if leaving else min(PATIENCE_AFTER_STOP_S, self._grace_s), now
                 )
             case CallsCounted(calls) if self.stage == "holding":
                 self.participant.count_stop_calls(calls)
@@ -115,8 +133,10 @@ class NodeRules:
                 self._take_signal(signum, now)
             case Requested(reason, detail):
                 self.participant.raise_alarm(reason, detail)
-            case Misconfigured(why):
-                self.participant.fail(why)
+            case Unfit(why, problem):
+                self.participant.fail(why, problem)
+            case Fenced():
+                self.participant.fenced_by_keeper()
             case _:
                 self.participant.take(event, now)
 
@@ -136,14 +156,30 @@ class NodeRules:
             elif turn.reached(self._agree_by):
                 self._signal(signal.SIGTERM, turn.now)
         if self.stage in ("holding", "draining", "signalled") and turn.reached(self._kill_at):
-            self._sweep(0)
+            self._sweep(0, turn.now)
+        self._time_sweep(turn)
+        if (deadline := self.participant.keeper_deadline) != self._keeper_deadline:
+            self._keeper_deadline = deadline
+            turn.commands.insert(0, KillWorkersAt(deadline))  # before any worker starts
         while self._commands:
             turn.do(self._commands.popleft())
+
+    def _time_sweep(self, turn: Turn) -> None:
+        while self.stage == "sweeping" and turn.reached(self._sweep_step_ends_at):
+            if self._sweep_steps_left:
+                self._sweep_step_ends_at = turn.now + SWEEP_STEP_S
+                self._sweep_steps_left -= 1
+                continue
+            self.stage = "idle"
+            why = f"this node could not stop its workers within {SWEEP_STEPS * SWEEP_STEP_S:g} s, so it leaves the job"
+            self.participant.fail(why, "node")
+            self.participant.report(Report("stopped"))
+            self.participant.advance(turn)
 
     def _obey(self, order: StopRound, now: float) -> None:
         ending = order.ending
         if ending is None:
-            self._sweep(0)
+            self._sweep(0, now)
         elif not ending.polite:
             if self.stage in ("running", "holding", "draining"):
                 self._signal(signal.SIGTERM, now, after_failure=ending.reason in ("failure", "lost"))
@@ -159,7 +195,7 @@ class NodeRules:
         if self.stage == "idle":
             return
         if signum == signal.SIGKILL or (signum == signal.SIGINT and not first):
-            self._sweep(0)
+            self._sweep(0, now)
         elif signum == signal.SIGTERM and self.stage == "running":
             self._hold(now)
         elif not (signum == signal.SIGTERM and first and self.stage in ("holding", "draining")):
@@ -184,7 +220,8 @@ class NodeRules:
         self._kill_at = min(self._kill_at, now + self._grace_s)
         self._commands.append(SignalWorkers(signum, after_failure))
 
-    def _sweep(self, patience_s: float) -> None:
+    def _sweep(self, patience_s: float, now: float) -> None:
         if self.stage != "idle":
             self.stage = "sweeping"
+            self._sweep_step_ends_at, self._sweep_steps_left = now + patience_s, SWEEP_STEPS
             self._commands.append(Sweep(self._outcome, patience_s))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
-from elaunch.agent.failures.error_file import read_error_file
+from elaunch.agent.error_file import read_error_file
 from elaunch.agent.options import Supervision, check_number
 from elaunch.errors import ConfigError
 from elaunch.rendezvous import RendezvousHandler
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from elaunch.agent.hardware.numa import NumaOptions
 
 NO_FILE = "<N/A>"
+HEALTH_PORT_VARIABLE = "TORCHELASTIC_HEALTH_CHECK_PORT"
 MAX_WORKERS = 4096
 
 
@@ -110,7 +111,7 @@ class ProcessFailure:
     timestamp: float = field(init=False)
 
     def __post_init__(self) -> None:
-        if recorded := read_error_file(self.error_file):
+        if self.error_file != NO_FILE and (recorded := read_error_file(self.error_file)):
             self.error_file_data, self.timestamp = recorded.data, recorded.timestamp
         else:
             self.error_file, self.timestamp = NO_FILE, time.time()

@@ -17,10 +17,10 @@ from typing import Any, TextIO
 
 import cloudpickle
 
-from elaunch.agent import ProcessFailure, RunResult, SignalException, WorkerState, reporting
+from elaunch.agent import ProcessFailure, RunResult, SignalException, WorkerState
 from elaunch.agent.local import FLUSH_TIMEOUT_S
 from elaunch.agent.processes.program import PickledCall
-from elaunch.agent.types import describe_exit
+from elaunch.agent.types import HEALTH_PORT_VARIABLE, describe_exit
 from elaunch.launcher.config import LaunchConfig
 from elaunch.metrics import dispatch
 from elaunch.rendezvous import RendezvousClosedError, rendezvous_handler_registry
@@ -67,7 +67,7 @@ class elastic_launch:
         with contextlib.ExitStack() as stack:
             if self._health_check_server:
                 stack.callback(self._health_check_server.stop)
-                environment.pop(reporting.PORT_VARIABLE, None)  # the caller's server has that port
+                environment.pop(HEALTH_PORT_VARIABLE, None)  # the caller's server has that port
             result = _run_agent(config, entrypoint, [str(word) for word in args], environment)
         name = entrypoint.name if isinstance(entrypoint, PickledCall) else str(entrypoint)
         if result.is_failed():

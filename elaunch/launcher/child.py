@@ -11,6 +11,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
+from elaunch import linux
 from elaunch.agent import LocalElasticAgent, RunResult
 from elaunch.agent.output import Console
 from elaunch.launcher.config import make_agent
@@ -18,11 +19,12 @@ from elaunch.metrics import MetricHandler, dispatch
 from elaunch.metrics.events import EventHandler
 from elaunch.rendezvous import rendezvous_handler_registry
 
+_CALLER_DIED = signal.SIGRTMIN
+
 
 class _Caller(MetricHandler, EventHandler):
-    def __init__(self, fd: int, pid: int) -> None:
+    def __init__(self, fd: int) -> None:
         self.channel = Connection(fd)
-        self.pidfd = os.pidfd_open(pid)  # its forks may keep the channel open after it has died
         self._sending = threading.Lock()
 
     def emit(self, item: Any) -> None:
@@ -41,7 +43,7 @@ class _ChildAgent(LocalElasticAgent):
     async def _run(self, console: Console) -> RunResult:
         loop = asyncio.get_running_loop()
         loop.add_reader(self.caller.channel.fileno(), self._read_caller)
-        loop.add_reader(self.caller.pidfd, self._abandon)
+        loop.add_signal_handler(_CALLER_DIED, self._abandon)
         return await super()._run(console)
 
     def _load_value(self, data: bytes) -> bytes:
@@ -67,8 +69,7 @@ class _ChildAgent(LocalElasticAgent):
             self._abandon()
 
     def _abandon(self) -> None:
-        for fd in (self.caller.channel.fileno(), self.caller.pidfd):
-            asyncio.get_running_loop().remove_reader(fd)
+        asyncio.get_running_loop().remove_reader(self.caller.channel.fileno())
         super()._end_by_signal(signal.SIGKILL)
 
 
@@ -81,13 +82,13 @@ def _portable(error: BaseException) -> BaseException:
 
 
 def main() -> None:
-    try:
-        caller = _Caller(int(sys.argv[1]), int(sys.argv[2]))
-    except ProcessLookupError:  # it died while we were starting
+    linux.signal_at_parent_death(_CALLER_DIED)  # the caller's forks may keep the channel open after its death
+    if os.getppid() != int(sys.argv[2]):  # it died while we were starting
         return
+    caller = _Caller(int(sys.argv[1]))
     outcome: RunResult | BaseException
     try:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, _CALLER_DIED])
         config, creator, entrypoint, args, relay = pickle.loads(caller.channel.recv_bytes())
         with contextlib.suppress(ValueError):  # it is built in
             rendezvous_handler_registry.register(config.rdzv_backend, creator)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Iterator
 
-from elaunch.agent.reporting import PORT_VARIABLE
+from elaunch.agent.types import HEALTH_PORT_VARIABLE
 from elaunch.launcher.translate import Flags, embedded_without_endpoint
 from elaunch.rendezvous.conf import ETCD_ACCESS_KEYS, known_settings, parse_pairs
 from elaunch.rendezvous.config import BACKENDS
@@ -52,7 +52,7 @@ def _without_effect(flags: Flags) -> Iterator[tuple[str, str]]:
         yield "health_check_timeout", "without --health-check"
     if flags["warm"] == "off":
         yield "preload no_preload", "with --warm off"
-    if flags["metrics_port"] is None and not os.environ.get(PORT_VARIABLE):
+    if flags["metrics_port"] is None and not os.environ.get(HEALTH_PORT_VARIABLE):
         yield "metrics_addr", "without --metrics-port"
     if flags["metrics_handler"] == "null":
         yield "metrics_cfg", "without --metrics-handler"

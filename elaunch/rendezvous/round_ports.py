@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from elaunch.auth import derive_key
-from elaunch.endpoints import LOOPBACK, is_address, is_loopback, listen
+from elaunch.endpoints import LOOPBACK, Endpoint, is_address, is_loopback, listen
 from elaunch.errors import ConfigError
 from elaunch.net.calls import Peers
 from elaunch.rendezvous.config import Plan
@@ -87,6 +87,10 @@ class Site:
         return Prepared(
             self.address, self._peer_claim.port, ports.master.port, ports.store.port, hosting, healthy
         )
+
+    @property
+    def embedded_coordinator(self) -> Endpoint | None:
+        return self._coordinator.endpoint
 
     def for_workers(self, address: str) -> str:
         """The workers of a single-node job stay on loopback, unless told otherwise."""

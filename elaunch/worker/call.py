@@ -1,4 +1,4 @@
-"""The script that runs a function as a worker. Usage: call.py FILE, with the caller's path and call in FILE."""
+"""The script that runs a function as a worker. Its argument is the call's file, from the worker's folder."""
 
 import os
 import pickle
@@ -13,7 +13,7 @@ def _lend_names(names: dict[str, object]) -> None:
 
 
 def main() -> None:
-    with open(sys.argv[1], "rb") as file:
+    with open(os.path.join(os.environ["ELAUNCH_WORKER_DIR"], sys.argv[1]), "rb") as file:
         sys.path[:], sys.argv[:] = pickle.load(file)
         unpickler = pickle.Unpickler(file)
         function, arguments = unpickler.load()

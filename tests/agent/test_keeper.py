@@ -7,9 +7,9 @@ import psutil
 from elaunch.agent.processes.keeper import Keeper
 
 
-def test_a_sweep_that_is_cut_short_still_waits_until_the_processes_are_gone(tmp_path):
+def test_a_sweep_that_is_cut_short_still_waits_until_the_processes_are_gone():
     async def scenario():
-        keeper, order = Keeper(print, str(tmp_path), owns_process=False), []
+        keeper, order = Keeper(print), []
         try:
             pid = await keeper.spawn(["sleep", "100"], os.environ, [])
             keeper.exit_of(pid).add_done_callback(lambda _: order.append("exited"))
@@ -26,10 +26,10 @@ def test_a_sweep_that_is_cut_short_still_waits_until_the_processes_are_gone(tmp_
     assert asyncio.run(scenario()) == ["exited", "swept", "swept"]
 
 
-def test_a_signal_after_the_end_starts_no_new_keeper(tmp_path):
+def test_a_signal_after_the_end_starts_no_new_keeper():
     async def scenario():
         before = set(psutil.Process().children())
-        keeper = Keeper(print, str(tmp_path), owns_process=False)
+        keeper = Keeper(print)
         await keeper.close()
         keeper.signal([], signal.SIGUSR1)
         assert set(psutil.Process().children()) <= before

@@ -17,11 +17,21 @@ def own_tmpdir(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
 
+@contextlib.asynccontextmanager
+async def opened():
+    folder = scratch.Scratch(print, lambda path: None)
+    await folder.open()
+    try:
+        yield folder
+    finally:
+        await folder.close()
+
+
 def test_no_file_of_a_long_round_grows_old_enough_for_a_cleaner(monkeypatch, tmp_path):
     async def scenario():
-        with contextlib.closing(scratch.Scratch()) as folder:
+        async with opened() as folder:
             folder.keep("pipe", os.mkfifo)
-            Path(folder.open_round("round", 1)[0], "progress").touch()
+            Path((await folder.open_round("round", 1))[0], "progress").touch()
             paths = list(tmp_path.rglob("*"))
             assert len(paths) == 5
             for _ in range(2):
@@ -36,13 +46,13 @@ def test_no_file_of_a_long_round_grows_old_enough_for_a_cleaner(monkeypatch, tmp
 
 def test_a_folder_of_the_same_name_that_is_another_users_is_not_used():
     async def scenario():
-        with contextlib.closing(scratch.Scratch()) as folder:
+        async with opened() as folder:
             folder.keep("call", os.mkfifo)
             shutil.rmtree(folder.path)
             os.mkdir(folder.path)
             folder._owner += 1
             with pytest.raises(ConfigError, match="another user"):
-                folder.open_round("round", 1)
+                await folder.open_round("round", 1)
             assert not os.listdir(folder.path)
 
     asyncio.run(scenario())

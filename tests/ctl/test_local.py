@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from elaunch.agent.control import address, messages, server
+from elaunch.agent.scope import Scope
 from elaunch.ctl import link
 from elaunch.net.calls import Peers
 from tests.support.agents import UNTIL_DONE, embedded_flags
@@ -179,7 +180,7 @@ def test_both_ends_of_the_local_socket_check_the_user(lab, monkeypatch):
         assert address.peer_uid(ours) == os.geteuid()
 
     async def identify_as_stranger_to(module):
-        control = server.ControlServer(SimpleNamespace(say=print, peers=Peers(None, print)))
+        control = server.ControlServer(SimpleNamespace(say=print, peers=Peers(None, print)), Scope(print))
         await control.open()
         try:
             with monkeypatch.context() as patch:

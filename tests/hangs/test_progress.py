@@ -1,11 +1,10 @@
 """What `heartbeat()` and `section()` leave for the agent, and when they leave nothing."""
 
 import sys
-from types import SimpleNamespace
 
 import pytest
 
-from elaunch.agent.processes.progress import ProgressFile
+from elaunch.agent.processes.progress import read_progress
 from elaunch.worker import folder, section
 
 PRELUDE = "import os, resource, time\nfrom elaunch.worker import heartbeat, section\n"
@@ -20,7 +19,7 @@ def run_as_worker(lab, body):
     script = lab.script(body, prelude=PRELUDE)
     worker = lab.spawn(sys.executable, script, env={folder.VARIABLE: str(lab.folder)})
     assert worker.wait() == 0, worker
-    return ProgressFile(SimpleNamespace(folder=lab.folder))
+    return read_progress(lab.folder)
 
 
 def test_the_calls_do_nothing_outside_elaunch(lab):

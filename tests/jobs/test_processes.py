@@ -88,7 +88,7 @@ import subprocess, time
 from elaunch.agent.processes import keeper_main as keeper
 import socket, os
 ours, theirs = socket.socketpair(); os.dup2(theirs.fileno(), 3) if theirs.fileno() != 3 else None
-keeper.KILL_TIMEOUT_S, keeper.send_signal = 0.1, lambda *_: None  # as for a process in the D state
+keeper.KILL_TIMEOUT_S, keeper.tree.send_signal = 0.1, lambda *_: None  # as for a process in the D state
 with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stuck:
     sweeper, began = keeper.Keeper(), time.monotonic()
     while (left := sweeper._sweep_once(set(), began)) is None:

@@ -117,13 +117,14 @@ def test_sigkill_is_called_out_of_memory_only_on_evidence(lab, monkeypatch):
     assert "out of memory" in message_of(f"touch {lab.folder}/killed; kill -9 $$")["message"]
 
 
-def test_the_error_file_is_left_alone_once_the_log_folder_has_stalled(tmp_path, monkeypatch):
+def test_an_error_file_that_hangs_is_done_without(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_MKDIR_WAIT_S", 60)
-    monkeypatch.setattr(files.LogFolder, "notice_stall", lambda _: (tmp_path / "stalled").exists())
     fail = """echo '{"message": "recorded"}' > $TORCHELASTIC_ERROR_FILE; exit 3"""
     logs = DefaultLogsSpecs(tmp_path)
     assert message_of(fail, logs) == "recorded"
-    assert message_of(f"touch {tmp_path}/stalled; {fail}", logs)["message"].endswith("exited with code 3")
+    assert message_of("mkfifo $TORCHELASTIC_ERROR_FILE; exit 3", logs)["message"].endswith(
+        "exited with code 3"
+    )
 
 
 def test_torchs_record_file_is_read_and_the_launchers_own_is_written(lab):

@@ -50,7 +50,7 @@ class Rig:
 
     async def run(self, code, ranks=(0,), round=0):
         """Runs one round of workers to its end."""
-        output = self.open(ranks, round)
+        output = await self.open(ranks, round)
         workers = [await spawn(output, local_rank, code) for local_rank in range(len(ranks))]
         try:
             for worker in workers:
@@ -60,6 +60,8 @@ class Rig:
                 if worker.returncode is None:
                     worker.kill()
         await output.close()
+        if self.job.logs:
+            await self.job.logs.flush()
         return output
 
     def finish(self):

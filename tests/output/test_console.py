@@ -33,7 +33,7 @@ def test_lines_written_in_pieces_stay_whole(monkeypatch):
 
 def test_prompt_appears_live_and_nobody_continues_its_line():
     async def scenario():
-        output = rig.open(ranks=(0, 1))
+        output = await rig.open(ranks=(0, 1))
         (first, _), (second, _) = fds = output.child_fds(0), output.child_fds(1)
         os.write(first, b"(Pdb) ")
         await until(lambda: screen.data == b"(Pdb) ")
@@ -53,7 +53,7 @@ def test_prompt_appears_live_and_nobody_continues_its_line():
 
 def test_progress_bar_is_live_and_keeps_its_prefix(tmp_path):
     async def scenario():
-        output = rig.open()
+        output = await rig.open()
         stdout, stderr = output.child_fds(0)
         for frame in (b"\r10%", b"\r20%"):
             os.write(stderr, frame)
@@ -107,7 +107,7 @@ def test_worker_sees_a_terminal_unless_the_stream_goes_to_a_file(tmp_path):
 
 def test_worker_terminal_follows_a_resize(monkeypatch):
     async def scenario():
-        output = rig.open()
+        output = await rig.open()
         stdout, stderr = output.child_fds(0)
         termios.tcsetwinsize(rig.out.fd, (50, 200))
         os.write(stdout, b"x\n")
@@ -140,7 +140,7 @@ def test_slow_console_loses_nothing_and_keeps_its_mode(monkeypatch, blocking):
 
 def test_held_back_worker_waits_but_does_not_look_silent(monkeypatch):
     async def scenario():
-        output = rig.open()
+        output = await rig.open()
         stdout, stderr = output.child_fds(0)
         os.set_blocking(stdout, False)
         assert output.last_output_at(0) is None
@@ -212,7 +212,7 @@ import elaunch.agent.hardware.counting, elaunch.agent.hardware.numa, elaunch.met
 from elaunch.agent.output import *
 async def main():
     console = Console()
-    output = JobOutput(console, DefaultLogsSpecs()).open_round("job", "run", 0, "role", [0])
+    output = await JobOutput(console, DefaultLogsSpecs()).open_round("job", "run", 0, "role", [0])
     output.child_fds(0)
     await output.close()
     console.close(1)

@@ -101,7 +101,7 @@ def test_temporary_folder_is_announced(monkeypatch, tmp_path):
 @pytest.mark.parametrize("job_id", ["../../up", "/abs", "..", "a b\n\0", "é" * 999])
 def test_any_job_id_makes_one_visible_folder(tmp_path, job_id):
     job = JobOutput(Console(), DefaultLogsSpecs(tmp_path))
-    folder = Path(job.open_round(job_id, "r1", 0, "role", []).folder).parent
+    folder = Path(asyncio.run(job.open_round(job_id, "r1", 0, "role", [])).folder).parent
     assert list(tmp_path.iterdir()) == [folder]
     assert folder.name.endswith("_r1") and not folder.name.startswith(".")
 
@@ -116,7 +116,7 @@ def test_unusable_log_dir_is_refused(tmp_path, name):
 def test_last_words_survive_a_stray_writer_and_nothing_leaks():
     async def scenario():
         before = len(os.listdir("/proc/self/fd"))
-        output = rig.open()
+        output = await rig.open()
         stray = await spawn(output, 0, "while True: os.write(1, b'noise\\n' * 999)")
         try:
             await until(lambda: output.last_output_at(0))

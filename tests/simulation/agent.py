@@ -4,7 +4,7 @@ import math
 import random
 import signal
 
-from elaunch.agent.rules import NodeRules, Signalled
+from elaunch.agent.rules import Fenced, KillWorkersAt, NodeRules, Signalled
 from elaunch.rendezvous.protocol.messages import (
     Answered,
     Ask,
@@ -48,13 +48,14 @@ class Agent:
         self.frozen = self.cuts = self.peer_cuts = self.flaky = 0  # counts, since faults overlap
         self.refused = False  # whether a cut shows as a refusal or as silence
         self.powered = True  # a dead agent's host refuses connections; a dead host is silent
-        self.thawed_at = self.watches_stall_until = -math.inf
+        self.watches_stall_until = -math.inf
         self.fuse = None  # [commands left, what happens then]
         self.pace = [0.0, 0]  # when the count of turns began, and the count
         self._held_back = []
         self._streams = {}
         self._wake_at = math.inf
         self._ports = 0
+        self.keeper_deadline = math.inf
 
     def __repr__(self):
         return self.name
@@ -163,14 +164,28 @@ class Agent:
             world.after(world.script.health_check_s if checked else 0.001, self._prepared, checked)
         elif kind is StartRound:
             crew = Crew(self, command)
+            if self.keeper_deadline <= world.now:  # the agent froze just before it started them
+                crew.told, crew.alive = True, False
+                world.after(0, self.post, Fenced())
             world.checks.round_started(self, crew)
             self.crews.append(crew)
+        elif kind is KillWorkersAt:
+            self.keeper_deadline = command.deadline
+            if command.deadline < math.inf:
+                world.at(max(world.now, command.deadline), self._fence_by_keeper, command.deadline)
         elif kind is Finished:
             self.finished, self.finished_at = command, world.now
             world.checks.finished(self, command)
             self._end()
         else:
             self.crew.obey(command)
+
+    def _fence_by_keeper(self, deadline):
+        """The keeper is another process, so it acts while the agent is frozen."""
+        if deadline == self.keeper_deadline and self.alive and self.crew and self.crew.alive:
+            self.crew.told = self.crew.killed = True
+            self.crew.die()
+            self.post(Fenced())
 
     def _prepared(self, checked):
         self.health_checks += checked
@@ -212,7 +227,6 @@ class Agent:
         """What piled up is taken in one batch, unless a timer comes first."""
         world = self.world
         world.note(self.name, "wakes", "!")
-        self.thawed_at = world.now
         held_back, self._held_back = self._held_back, []
         for action, *args in held_back:
             if action == self._perform:
@@ -223,7 +237,6 @@ class Agent:
             if action != self._perform:
                 self.when_awake(action, *args)
         self.when_awake(self.turn)
-        world.checks.thawed(self)
 
     def _break_watches(self):
         for stream in self._streams.values():

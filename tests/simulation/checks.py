@@ -5,10 +5,9 @@ import math
 import msgspec
 
 from elaunch.rendezvous.protocol.records import Job, Lead
-from tests.simulation.workers import KILL_S
 
 MAX_TURNS_A_SECOND = 150  # for one agent, and more for each node that it hears of
-WAKING_S = KILL_S + 0.01  # for a node that wakes from a freeze to kill its stale workers
+
 
 _decode_job, _decode_lead = msgspec.json.Decoder(Job).decode, msgspec.json.Decoder(Lead).decode
 
@@ -91,10 +90,6 @@ class Checks:
             )
         self.crews.setdefault(crew.round, []).append(crew)
         self._check_overlap(crew)
-
-    def thawed(self, agent):
-        if agent.crew:
-            self.world.after(WAKING_S + 0.001, self._check_overlap, agent.crew)
 
     def calls_released(self, crew):
         peers = [peer for peer in self.crews[crew.round] if peer.job.members == crew.job.members]
@@ -244,9 +239,6 @@ class Checks:
     def _may_overlap(self, *crews):
         other_run = crews[0].job.run != crews[1].job.run
         return any(
-            crew.agent.frozen
-            or self.world.now <= crew.agent.thawed_at + WAKING_S
-            or crew.round in self._abandoned
-            or (other_run and crew.job.run in self._forgotten_runs)
+            crew.round in self._abandoned or (other_run and crew.job.run in self._forgotten_runs)
             for crew in crews
         )

@@ -7,7 +7,6 @@ import pytest
 
 from elaunch.agent.rules import NodeRules
 from elaunch.rendezvous.protocol import leader_decisions, restart_policy
-from elaunch.rendezvous.protocol.fence import Fence
 from elaunch.rendezvous.protocol.leader_election import LeaderElection
 from elaunch.rendezvous.protocol.membership import Membership
 from elaunch.rendezvous.protocol.participant import Participant
@@ -84,7 +83,12 @@ BUGS = {
         "max(counts) + 1",
         "max(counts)",
     ),
-    "workers outlive their lease": ("one round at a time", Fence.holds, "return False", "pass"),
+    "the workers of a frozen agent outlive its lease": (
+        "one round at a time",
+        NodeRules.advance,
+        "KillWorkersAt(deadline)",
+        "KillWorkersAt(math.inf)",
+    ),
     "spares take over at once": (
         "one round at a time",
         Takeover.allowed,

@@ -79,8 +79,9 @@ def test_a_journal_ends_at_a_record_that_a_full_disk_cut_short(lab):
         journal.write("importing")
     """
     reader = JournalReader(SimpleNamespace(folder=lab.folder))
+    reader.create()
     assert lab.spawn(sys.executable, lab.script(body, prelude="")).wait() == 0
-    assert list(reader.new_records()) == [("started",)]
+    assert list(reader.new_records(*reader.fetch())) == [("started",)]
 
 
 def test_only_settings_and_paths_leave_the_agent():

@@ -6,9 +6,9 @@ from collections import deque
 from functools import partial
 from typing import Literal
 
-from elaunch.agent.companion import LocalRound
 from elaunch.agent.control.messages import Output, ReadOutput
 from elaunch.agent.output import Std
+from elaunch.agent.rounds import LocalRound
 from elaunch.net.calls import PeerError
 from elaunch.threads import within
 

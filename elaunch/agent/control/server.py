@@ -1,4 +1,4 @@
-"""The companion that listens for elaunchctl. It loads the verbs at the first request."""
+"""The service that listens for elaunchctl. It loads the verbs at the first request."""
 
 import os
 import socket
@@ -7,56 +7,56 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from elaunch.agent.companion import Companion, LocalRound
 from elaunch.agent.control.address import VERB, new_address, peer_uid
+from elaunch.agent.rounds import LocalRound
+from elaunch.agent.scope import Scope
+from elaunch.agent.service import LocalNode, Service
 from elaunch.net.calls import SERVICE, Peers
 from elaunch.net.channel import Channel
 from elaunch.net.listener import Listener
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Report, RoundEnd
+from elaunch.threads import preload
 
 if TYPE_CHECKING:
     from elaunch.agent.control.verbs import Verbs
-    from elaunch.agent.session import Session
 
 _LINGER_S = 0.5  # for a follower to fetch a rank's last output
 
 
-class ControlServer(Companion):
-    def __init__(self, session: "Session") -> None:
-        super().__init__(session)
-        self.last_failed_end: RoundEnd | None = None  # the job record forgets it at the next resize
-        self.closing = False
+class ControlServer(Service):
+    title = "elaunchctl's server"
+
+    def __init__(self, node: LocalNode, scope: Scope) -> None:
+        super().__init__(node, scope)
+        self._last_failed_end: RoundEnd | None = None  # the job record forgets it at the next resize
         self._verbs: Verbs | None = None
-        self._local = Peers(None, session.say)
-        self._listener = Listener(SERVICE, None, self._serve_own_user, session.say)
+        self._local = Peers(None, node.say)
+        self._listener = Listener(SERVICE, None, self._serve_own_user, node.say)
 
     async def open(self) -> None:
-        self.session.peers.offer(VERB, msgspec.Raw, partial(self._answer, local=False))
-        self._local.offer(VERB, msgspec.Raw, partial(self._answer, local=True))
+        self.serve(VERB, msgspec.Raw, partial(self._answer, local=False))
+        self.serve(VERB, msgspec.Raw, partial(self._answer, local=True), on=self._local)
         sock = socket.socket(socket.AF_UNIX)
         try:
             sock.bind(new_address())
         except OSError as error:
             sock.close()
-            self.session.say(
-                f"cannot make a local socket ({error}), so elaunchctl needs the rendezvous flags"
-            )
+            self.node.say(f"cannot make a local socket ({error}), so elaunchctl needs the rendezvous flags")
         else:
             await self._listener.start(sock)
 
     def job_changed(self, job: Job) -> None:
         if job.last_end and job.last_end.failure:
-            self.last_failed_end = job.last_end
+            self._last_failed_end = job.last_end
 
-    def round_over(self, round: LocalRound, report: Report) -> None:
+    async def round_over(self, round: LocalRound, report: Report) -> None:
         if self._verbs:
             self._verbs.feeds.round_over()
 
     async def close(self, finished: Finished | None) -> None:
-        self.closing = True
         await self._listener.close(_LINGER_S if self._verbs else 0)
-        self.session.peers.hang_up()  # a relay may have dialled since the driver closed them
+        self.node.peers.hang_up()  # a relay may have dialled since the driver closed them
 
     async def _serve_own_user(self, channel: Channel) -> None:
         if peer_uid(channel.socket) == os.geteuid():
@@ -65,7 +65,8 @@ class ControlServer(Companion):
             channel.send(("this job is another user's. Give its rendezvous flags and its token.", None))
 
     async def _answer(self, body: msgspec.Raw, local: bool) -> object:
+        await preload("elaunch.agent.control.verbs")
         from elaunch.agent.control.verbs import Verbs
 
-        self._verbs = self._verbs or Verbs(self)
+        self._verbs = self._verbs or Verbs(self.node, lambda: self._last_failed_end)
         return await self._verbs.answer(body, local)

@@ -1,29 +1,29 @@
 """Carries out elaunchctl's requests, and decides who may make which."""
 
 import os
-import signal
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable
 
 import msgspec
 
 from elaunch.agent.control import messages as m
 from elaunch.agent.control.address import VERB
 from elaunch.agent.control.feeds import Feeds
-from elaunch.agent.control.records import read_records
-from elaunch.agent.hangs.watcher import Watcher
-from elaunch.agent.inspection.capture import condition_of
+from elaunch.agent.control.records import decode_records
+from elaunch.agent.control.usage import measure
+from elaunch.agent.inspection.look import look
+from elaunch.agent.inspection.pace import Pace
 from elaunch.agent.inspection.views import NodeView
-from elaunch.agent.rules import Requested, Signalled
+from elaunch.agent.processes.condition import condition_of
+from elaunch.agent.rounds import LocalRound
+from elaunch.agent.service import LocalNode
 from elaunch.endpoints import Endpoint
 from elaunch.errors import ConfigError
 from elaunch.net.calls import PeerError
 from elaunch.rendezvous.coordinators.contract import Unreachable
-from elaunch.rendezvous.driver import clock
+from elaunch.rendezvous.protocol.records import RoundEnd
 from elaunch.text import printable
 from elaunch.threads import in_thread
-
-if TYPE_CHECKING:
-    from elaunch.agent.control.server import ControlServer
 
 NO_SECRET = (
     "this job has no secret, so it takes this command only from its own user on that node. "
@@ -35,11 +35,9 @@ _MAX_WHO_LENGTH = 100
 
 
 class Verbs:
-    def __init__(self, server: "ControlServer") -> None:
-        session, self._server = server.session, server
+    def __init__(self, node: LocalNode, last_failed_end: Callable[[], RoundEnd | None]) -> None:
         self.feeds = Feeds()
-        self._session = session
-        self._watcher = next(each for each in session.companions if isinstance(each, Watcher))
+        self._node, self._last_failed_end = node, last_failed_end
 
     async def answer(self, body: msgspec.Raw, local: bool) -> object:
         request = msgspec.msgpack.decode(
@@ -52,56 +50,53 @@ class Verbs:
                 return await self._records()
             case m.Relay():
                 return await self._relay(request)
-        if request.node != self._session.participant.record.id:
+        if request.node != self._node.record.id:
             raise PeerError("it is gone, and another agent has its port")
-        if not (local or self._session.plan.secret or isinstance(request.request, m.ListWorkers)):
+        if not (local or self._node.secret or isinstance(request.request, m.ListWorkers)):
             raise PeerError(NO_SECRET)
         return await self._carry_out(request.request)
 
     async def _carry_out(self, request: m.NodeRequest) -> object:
-        session = self._session
+        node = self._node
         match request:
             case m.ListWorkers():
                 return await self._workers()
             case m.RecallFailure():
-                return self._server.last_failed_end
+                return self._last_failed_end()
             case m.TakeStacks():
-                round = session.round
+                round = node.round
                 if not round or not round.started_at or round.swept_at:
                     return NodeView("between")
-                return await self._watcher.survey.look(round, "stacks")
+                return await look(node, round, "stacks", _began_at(round))
             case m.ReadOutput():
-                return await self.feeds.read(session.round, request)
+                return await self.feeds.read(node.round, request)
             case m.EndRound(number, reason, who):
-                if session.participant.record.round != number:
+                if node.record.round != number:
                     return False
-                session.driver.post(Requested(reason, f"{_name(who)} asked for a {reason} with elaunchctl"))
-                alarm = session.participant.record.alarm
-                return alarm is not None and alarm.reason == reason
+                return node.end_round(reason, f"{_name(who)} asked for a {reason} with elaunchctl")
             case m.Drain(who):
-                if session.rules.exit_signal is None:  # a second signal would cut the grace short
-                    session.say(f"leaving the job: {_name(who)} drained this node with elaunchctl")
-                    session.driver.post(Signalled(signal.SIGTERM))
+                if not node.is_leaving:
+                    node.say(f"leaving the job: {_name(who)} drained this node with elaunchctl")
+                    node.leave()
                 return True
 
     def _identity(self) -> m.Identity:
-        session = self._session
-        program, settings = session.host.program, session.settings
-        words = [session.spec.get_entrypoint_name()] if program.returns_value else program.arguments
+        node = self._node
+        program, settings = node.host.program, node.facts.settings
+        words = [node.facts.entrypoint_name] if program.returns_value else program.arguments
         job_id, command = (printable(text) for text in (settings.job_id, " ".join(words)))
-        return m.Identity(
-            job_id, settings.coordinator, session.participant.record, os.getpid(), command, session.job
-        )
+        return m.Identity(job_id, settings.coordinator, node.record, os.getpid(), command, node.job)
 
     async def _records(self) -> m.Records:
-        session = self._session
-        remembered = m.Records(session.job, [session.participant.record])
-        if self._server.closing or (session.job and session.job.verdict):
+        node = self._node
+        remembered = m.Records(node.job, [node.record])
+        if node.job and node.job.verdict:
             return remembered  # a request now would open the coordinator again
         try:
-            records = await read_records(session.coordinator, session.settings.keys, _RECORDS_TIMEOUT_S)
+            keys = node.facts.settings.keys
+            records = decode_records(await node.read_keys((keys.job, keys.live), _RECORDS_TIMEOUT_S), keys)
         except (Unreachable, ConfigError) as error:
-            remembered.problem = f"cannot read {session.settings.coordinator} ({error})"
+            remembered.problem = f"cannot read {node.facts.settings.coordinator} ({error})"
             return remembered
         records.nodes = records.nodes or remembered.nodes  # this node has yet to register
         return records
@@ -109,23 +104,20 @@ class Verbs:
     async def _relay(self, relay: m.Relay) -> object:
         endpoint = Endpoint(relay.address, relay.port)
         try:
-            return await self._session.peers.call(
-                endpoint, VERB, relay.request, msgspec.Raw, m.CALL_TIMEOUT_S
-            )
+            return await self._node.peers.call(endpoint, VERB, relay.request, msgspec.Raw, m.CALL_TIMEOUT_S)
         except OSError as error:
             raise PeerError(f"no answer from {endpoint} ({str(error) or 'timed out'})") from None
 
     async def _workers(self) -> m.Workers:
-        from elaunch.agent.control.usage import measure
-
-        round, job = self._session.round, self._session.job
+        round, job = self._node.round, self._node.job
         if not round or not round.started_at or not job:
             return m.Workers()
         pids = [worker.pid for worker in round.context.running() if worker.pid]
         usages = await in_thread(lambda: measure(pids))
+        await round.context.read_progress()
         workers = []
         for worker in round.context.workers:
-            pace, usage = self._watcher.pace_of(round, worker), usages.get(worker.pid or 0)
+            pace, usage = Pace(round, worker, _began_at(round)), usages.get(worker.pid or 0)
             exited = worker.exitcode is not None
             workers.append(
                 m.WorkerStatus(
@@ -141,10 +133,13 @@ class Verbs:
                     pace.file.section or None,
                 )
             )
-        # Under --restart-window, restarts come back as time passes.
-        now_s = self._session.participant.run.clock_s(clock())
-        restarts_left, failed = job.restarts_left(now_s), self._server.last_failed_end
+        restarts_left, failed = self._node.restarts_left or 0, self._last_failed_end()
         return m.Workers(round.number, restarts_left, workers, failed.round if failed else -1)
+
+
+def _began_at(round: LocalRound) -> float:
+    """By time.monotonic()."""
+    return time.monotonic() - (time.time() - round.started_at)
 
 
 def _name(who: str) -> str:

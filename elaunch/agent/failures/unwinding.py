@@ -1,10 +1,12 @@
 """Finds a rank that has raised, and is still cleaning up while its peers already crash for lack of it."""
 
 import asyncio
+import contextlib
 import os
 import time
+from functools import partial
 
-from elaunch.agent.inspection.capture import condition_of
+from elaunch.agent.processes.condition import condition_of
 from elaunch.agent.processes.context import ProcessContext
 from elaunch.worker import folder
 
@@ -18,10 +20,15 @@ async def ask_for_exceptions(context: ProcessContext) -> None:
     asked = [worker for worker in context.running() if condition_of(worker).has_handler]
     context.signal(folder.UNWINDING_SIGNAL, asked, whole_group=False)
     asked_at = time.monotonic()
-    for worker in asked:
-        answer = os.path.join(worker.folder, folder.UNWINDING)
-        while worker.exitcode is None and not os.path.exists(answer):
-            patience_s = _PATIENCE_ONCE_BEGUN_S if os.path.exists(answer + ".partial") else _PATIENCE_S
-            if time.monotonic() > asked_at + patience_s:
-                break
-            await asyncio.sleep(_LOOK_EVERY_S)
+    with contextlib.suppress(TimeoutError):
+        for worker in asked:
+            look = partial(_patience_s, os.path.join(worker.folder, folder.UNWINDING))
+            while worker.exitcode is None and await context.files.run(look) > time.monotonic() - asked_at:
+                await asyncio.sleep(_LOOK_EVERY_S)
+
+
+def _patience_s(answer: str) -> float:
+    """In this order, because the partial file is renamed to the answer."""
+    if os.path.exists(answer + ".partial"):
+        return _PATIENCE_ONCE_BEGUN_S
+    return 0 if os.path.exists(answer) else _PATIENCE_S

@@ -3,35 +3,32 @@
 import asyncio
 import math
 import time
-from typing import TYPE_CHECKING
 
-from elaunch.agent.companion import LocalRound
 from elaunch.agent.failures.diagnosis import MAX_SUMMARY_LENGTH, shorten
 from elaunch.agent.hangs import blame, stack_files
-from elaunch.agent.hangs.notices import publish
-from elaunch.agent.hangs.survey import Depth
+from elaunch.agent.hangs.survey import Survey
 from elaunch.agent.inspection import stacks
+from elaunch.agent.inspection.look import Depth
 from elaunch.agent.inspection.views import RankView
+from elaunch.agent.rounds import LocalRound
+from elaunch.agent.service import LocalNode
 from elaunch.rendezvous.protocol.records import Failure
 from elaunch.rendezvous.protocol.restart_policy import name_nodes, rank_ranges
 from elaunch.text import printable
 
-if TYPE_CHECKING:
-    from elaunch.agent.hangs.watcher import Watcher
-
 HANG_STATUS = 124  # as timeout(1) exits
 
-_ELDERS = 4  # the first nodes, to which the others leave the work, so that not all of them ask all
+_FIRST_NODES = 4  # the others leave the work to these, so that not every node asks every other
 _RETRY_S = 5.0
 
 
 class HangCheck:
     """One round's."""
 
-    def __init__(self, watcher: "Watcher", round: LocalRound) -> None:
-        self._session, self._survey, self._round = watcher.session, watcher.survey, round
-        self._timeout_s = self._session.spec.hang_timeout
-        self._limit_s = self._timeout_s or watcher.silence_warning_s
+    def __init__(self, node: LocalNode, survey: Survey, round: LocalRound, silence_warning_s: float) -> None:
+        self._node, self._survey, self._round = node, survey, round
+        self._timeout_s = node.host.group.spec.hang_timeout
+        self._limit_s = self._timeout_s or silence_warning_s
         self._not_before = {False: 0.0, True: 0.0}  # for a silence, and for an overdue section
         self._warned_at = -math.inf
         self._said_unreachable = False
@@ -45,7 +42,7 @@ class HangCheck:
     async def _check(self, overdue: bool) -> float:
         """Returns how long there is no point in asking again."""
         retry_s = min(_RETRY_S, self._limit_s)
-        if await self._is_left_to_an_elder(overdue):
+        if await self._earlier_node_will_check(overdue):
             return retry_s
         if not overdue:
             if not (views := await self._gather("progress", complete=True)):
@@ -66,8 +63,8 @@ class HangCheck:
             await (self._fail(views, symptom, quiet_s) if failing else self._warn(views, symptom))
         return 0
 
-    async def _is_left_to_an_elder(self, overdue: bool) -> bool:
-        for group_rank in range(min(_ELDERS, self._round.start.group_rank)):
+    async def _earlier_node_will_check(self, overdue: bool) -> bool:
+        for group_rank in range(min(_FIRST_NODES, self._round.start.group_rank)):
             answer = await self._survey.ask(self._round, group_rank, "progress")
             if answer and answer.view.state == "running":
                 view = answer.view
@@ -82,9 +79,9 @@ class HangCheck:
         missing = [member for member, answer in zip(members, answers, strict=True) if not answer]
         if missing and complete:
             # Its ranks may be the ones that make progress. If it is dead, its lease ends the round.
-            if not self._said_unreachable and self._session.rules.stage == "running":
+            if not self._said_unreachable and self._node.is_running:
                 self._said_unreachable = True
-                self._session.say(
+                self._node.say(
                     f"the workers here are silent, but whether the job hangs is unknown: no answer from "
                     f"{name_nodes(missing)}. If a firewall is in the way, open a range and give it as --ports."
                 )
@@ -105,12 +102,13 @@ class HangCheck:
         named, summary = blame.explain(views, odd, symptom)
         sentence = f"rank {named.rank} on {named.host} {summary}"
         path = await self._save("hang", views, odd, sentence)
-        if self._session.rules.stage != "running":
+        if not self._node.is_running:
             return
         if path:
-            self._session.say(f"the round hangs; the stacks of all ranks are in {path}")
+            self._node.say(f"the round hangs; the stacks of all ranks are in {path}")
         self._record("elaunch.hang", views, odd, sentence, path)
-        self._round.diagnosis.declare(
+        self._node.declare_failure(
+            self._round,
             Failure(
                 named.rank,
                 named.local_rank,
@@ -122,9 +120,8 @@ class HangCheck:
                 summary[:MAX_SUMMARY_LENGTH],
                 shorten(blame.show_odd_first(views, odd, all_threads=False)),
                 warm=any(worker.warm for worker in self._round.context.workers),
-            )
+            ),
         )
-        self._session.observe()
 
     async def _take_stacks_of_stopped(self, stopped: list[RankView]) -> None:
         """Only once the hang is certain and all other stacks are in, since the job may move when these ranks do."""
@@ -152,9 +149,7 @@ class HangCheck:
         saved = (
             f"The stacks are in {path}" if path else "The stacks could not be saved: see elaunchctl stacks"
         )
-        self._session.say(
-            printable(f"{summary}. {saved}. The job goes on; --hang-timeout would end the round.")
-        )
+        self._node.say(printable(f"{summary}. {saved}. The job goes on; --hang-timeout would end the round."))
         self._record("elaunch.silence", views, odd, summary, path)
 
     async def _save(self, kind: str, views: list[RankView], odd: list[RankView], title: str) -> str | None:
@@ -174,7 +169,7 @@ class HangCheck:
             "stacks": shorten(blame.show_odd_first(views, odd, all_threads=False)),
             "stacks_file": path,
         }
-        publish(self._session, self._round, name, facts)
+        self._node.publish(self._round, name, facts)
 
 
 def _quiet_s(views: list[RankView]) -> float:

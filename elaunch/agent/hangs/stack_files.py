@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 
 from elaunch.agent import user_cache
-from elaunch.agent.companion import LocalRound
+from elaunch.agent.rounds import LocalRound
 from elaunch.threads import in_thread
 
 WRITE_TIMEOUT_S = 2.0

@@ -4,14 +4,12 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean, median
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from elaunch.agent.companion import LocalRound
-from elaunch.agent.hangs.notices import publish
+from elaunch.agent.hangs.survey import Survey
+from elaunch.agent.rounds import LocalRound
+from elaunch.agent.service import LocalNode
 from elaunch.text import printable
-
-if TYPE_CHECKING:
-    from elaunch.agent.hangs.watcher import Watcher
 
 MIN_STEPS = 20
 MIN_SHARE = 0.2  # of a step's time: less is not worth a warning
@@ -106,8 +104,8 @@ def _mostly(facts: Sequence[bool]) -> bool:
 class StragglerCheck:
     """One round's, on its first node. A rank is named once, when two checks in a row agree."""
 
-    def __init__(self, watcher: "Watcher", round: LocalRound) -> None:
-        self._session, self._survey, self._round = watcher.session, watcher.survey, round
+    def __init__(self, node: LocalNode, survey: Survey, round: LocalRound) -> None:
+        self._node, self._survey, self._round = node, survey, round
         self._began_at = self._due_at = time.monotonic()
         self._suspect: tuple[int, float] | None = None  # the rank, and the time of its latest step then
         self._named: set[int] = set()
@@ -139,6 +137,6 @@ class StragglerCheck:
     def _name(self, found: Straggler, host: str) -> None:
         self._named.add(found.rank)
         summary = f"rank {found.rank} on {host} is steadily slower: {found}"
-        self._session.say(printable(summary))
+        self._node.say(printable(summary))
         facts = {"rank": found.rank, "host": host, "summary": summary, "delay_s": found.delay_s}
-        publish(self._session, self._round, "elaunch.straggler", facts | {"step_s": found.step_s})
+        self._node.publish(self._round, "elaunch.straggler", facts | {"step_s": found.step_s})

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -56,19 +55,17 @@ class LogFolder:
                 f"cannot write logs to {self.path} ({problems[0]}): give --log-dir a writable folder"
             )
 
-    def make(self, folders: list[str]) -> None:
+    async def make(self, folders: list[str]) -> None:
         """Makes folders. Waits only briefly: on a slow disk they appear a little later."""
-        done = threading.Event()
         for folder in folders:
             self.writer.submit(partial(self._make, folder))
-        self.writer.submit(done.set)
-        done.wait(min(_MKDIR_WAIT_S, self.writer.patience_s()))
+        await self.flush(_MKDIR_WAIT_S)
 
     def if_usable(self, folder: str) -> str | None:
         """The folder, unless it could not be made or touching it would hang."""
         return None if folder in self._unmade or self.notice_stall() else folder
 
-    async def flush(self) -> None:
+    async def flush(self, timeout_s: float = _FLUSH_TIMEOUT_S) -> None:
         """Waits for what is queued, unless the disk has stalled."""
         loop = asyncio.get_running_loop()
         done: asyncio.Future[None] = loop.create_future()
@@ -78,9 +75,9 @@ class LogFolder:
                 loop.call_soon_threadsafe(done.set_result, None)
 
         self.writer.submit(wake)
-        deadline = time.monotonic() + _FLUSH_TIMEOUT_S
+        deadline = time.monotonic() + timeout_s
         while not done.done() and not self.notice_stall() and time.monotonic() < deadline:
-            await asyncio.wait([done], timeout=self.writer.patience_s())
+            await asyncio.wait([done], timeout=min(self.writer.patience_s(), deadline - time.monotonic()))
 
     def notice_stall(self) -> bool:
         if stalled := self.writer.stalled:

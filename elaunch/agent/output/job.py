@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from string import Template
 
 from elaunch.agent.output.console import Console
 from elaunch.agent.output.files import LogFile, LogFolder
 from elaunch.agent.output.lines import ConsoleLines, MatchingLines
+from elaunch.agent.output.scheduler import ReadScheduler
 from elaunch.agent.output.specs import DefaultLogsSpecs, Std, streams_of
 from elaunch.agent.output.stream import Stream
 from elaunch.errors import ConfigError
@@ -45,25 +48,41 @@ class JobOutput:
             self.logs = LogFolder(_temporary_folder(), console.say)
             console.say(f"logs are in {self.logs.path} (choose the place with --log-dir)")
 
-    def open_round(self, job_id: str, run: str, round: int, role: str, ranks: Sequence[int]) -> RoundOutput:
-        """Call it in the running loop. `ranks` holds the global rank of each local rank."""
+    async def open_round(
+        self, job_id: str, run: str, round: int, role: str, ranks: Sequence[int]
+    ) -> RoundOutput:
+        """`ranks` holds the global rank of each local rank."""
         files = None
         if self.logs is not None:
             path = os.path.join(self.logs.run_folder(job_id, run), f"round_{round}")
             files = _RoundFiles(self.logs, path, ranks)
-        streams = {}
+            await self.logs.make([path, *files.rank_paths])
+        streams, scheduler = {}, ReadScheduler(self._console.say)
         for local_rank, rank in enumerate(ranks):
             prefix = self._prefix.safe_substitute(role_name=role, rank=rank, local_rank=local_rank)
             for which in _NAMES:
-                streams[local_rank, which] = self._route(local_rank, which, os.fsencode(prefix), files)
+                streams[local_rank, which] = self._route(
+                    scheduler, local_rank, which, os.fsencode(prefix), files
+                )
         return RoundOutput(streams, files)
 
+    @contextlib.contextmanager
+    def threads_held(self) -> Iterator[None]:
+        """Keeps the writers' threads, since the workers may leave no room to start one later."""
+        writers = {self._console.stdout.writer, self._console.stderr.writer}
+        with contextlib.ExitStack() as stack:
+            for writer in writers | ({self.logs.writer} if self.logs else set()):
+                stack.enter_context(writer.thread_held())
+            yield
+
     def close(self, timeout_s: float) -> None:
-        """Gives a log folder that had stalled a last chance, until it is silent for `timeout_s`."""
+        """Blocks until the logs are written, or their folder has been silent for `timeout_s`."""
         if self.logs is not None:
             self.logs.writer.drain(timeout_s)
 
-    def _route(self, local_rank: int, which: Std, prefix: bytes, files: _RoundFiles | None) -> Stream:
+    def _route(
+        self, scheduler: ReadScheduler, local_rank: int, which: Std, prefix: bytes, files: _RoundFiles | None
+    ) -> Stream:
         specs = self._specs
         teed = which in streams_of(specs.tee, local_rank)
         redirected = files is not None and which in streams_of(specs.redirects, local_rank)
@@ -73,7 +92,7 @@ class JobOutput:
         saved = teed or redirected or bool(specs.log_dir and not specs.redirects and not specs.tee)
         lane = self._console.stdout if which is Std.OUT else self._console.stderr
 
-        stream = Stream(lane.fd if lane.is_terminal and shown and not teed else None)
+        stream = Stream(scheduler, lane.fd if lane.is_terminal and shown and not teed else None)
         if shown:
             stream.sinks.append(ConsoleLines(lane, prefix if teed else b"", stream.is_paused))
         if files is not None and saved:
@@ -133,8 +152,9 @@ class RoundOutput:
         """Call it once the workers are dead. Takes what the pipes hold, and never waits for their end."""
         for stream in self._streams.values():
             stream.close()
+            await asyncio.sleep(0)  # hundreds of full pipes take seconds
         if self._files is not None:
-            await self._files.close()
+            self._files.close()
 
 
 class _RoundFiles:
@@ -144,7 +164,6 @@ class _RoundFiles:
         self.rank_paths = [os.path.join(path, f"rank_{rank}") for rank in ranks]
         self._ranks = ranks
         self._filtered: dict[Std, LogFile] = {}
-        logs.make([path, *self.rank_paths])
 
     def stream_log(self, local_rank: int, which: Std) -> LogFile:
         return LogFile(self.logs, os.path.join(self.rank_paths[local_rank], f"{_NAMES[which]}.log"))
@@ -155,10 +174,9 @@ class _RoundFiles:
             self._filtered[which] = LogFile(self.logs, os.path.join(self.path, name))
         return self._filtered[which]
 
-    async def close(self) -> None:
+    def close(self) -> None:
         while self._filtered:
             self._filtered.popitem()[1].close()
-        await self.logs.flush()
 
 
 def _temporary_folder() -> str:

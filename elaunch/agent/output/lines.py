@@ -1,6 +1,7 @@
 """Cuts a worker's stream at line ends, for the console and for the filtered logs."""
 
 import asyncio
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -84,11 +85,13 @@ class MatchingLines(_Lines):
         self.writer = file.writer
         self._file = file
         self._needles = needles
+        self._matches = re.compile(b"|".join(map(re.escape, needles))).search
         self._prefix = prefix
 
     def _release(self) -> None:
         text = bytes(self._held)
         self._held.clear()
-        if present := [needle for needle in self._needles if needle in text]:
-            matches = [line for line in text.splitlines() if any(needle in line for needle in present)]
-            self._file.feed(b"".join([self._prefix + line + b"\n" for line in matches]))
+        if any(needle in text for needle in self._needles) and (
+            lines := [*filter(self._matches, text.splitlines())]
+        ):
+            self._file.feed(self._prefix + (b"\n" + self._prefix).join(lines) + b"\n")

@@ -5,8 +5,10 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Protocol
 
+from elaunch.agent.output.scheduler import ReadScheduler
 from elaunch.agent.output.writer import Writer
 
 TAIL_BYTES = 16 * 1024
@@ -25,12 +27,12 @@ class Sink(Protocol):
 
 
 class Stream:
-    def __init__(self, terminal_fd: int | None) -> None:
+    def __init__(self, scheduler: ReadScheduler, terminal_fd: int | None) -> None:
         """With a `terminal_fd`, the worker writes to a pseudo-terminal of that terminal's size."""
         self.sinks: list[Sink] = []
         self._taps: list[Callable[[bytes], None]] = []
         self._loop = asyncio.get_running_loop()
-        self._terminal_fd = terminal_fd
+        self._scheduler, self._terminal_fd = scheduler, terminal_fd
         self._resized_at = 0.0
         self._fds: list[int] = []
         self._tail = bytearray()
@@ -43,7 +45,7 @@ class Stream:
         os.set_blocking(ours, False)
         self._fds.append(ours)
         if not self.is_paused():
-            self._loop.add_reader(ours, self._on_readable, ours)
+            self._watch(ours)
         return theirs
 
     def tap(self, listener: Callable[[bytes], None]) -> None:
@@ -70,7 +72,8 @@ class Stream:
             self._disconnect(fd)
         self._resume()
         while self.sinks:
-            self.sinks.pop().close()
+            sink = self.sinks.pop()
+            self._use(sink, sink.close)
 
     def catch_up(self) -> None:
         """Takes in what is still in the pipe."""
@@ -79,9 +82,25 @@ class Stream:
             while left_bytes > 0 and (size := self._read(fd)):
                 left_bytes -= max(size, 1024)  # A trickle of tiny writes must not keep us here either.
 
-    def _on_readable(self, fd: int) -> None:
-        if self._read(fd):
-            self._pause_if_asked()
+    def _watch(self, fd: int) -> None:
+        self._loop.add_reader(fd, self._scheduler.request, self._take_turn)
+
+    def _take_turn(self) -> None:
+        """A stream that finds no room queues for it behind the others, so that no rank starves."""
+        for sink in self.sinks:
+            if sink.writer.asks_for_pause(self._on_room):
+                self._pause_for(sink.writer.patience_s())
+                return
+        self._resume()
+        for fd in list(self._fds):
+            self._read(fd)
+
+    def _use(self, sink: Sink, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self.sinks = [other for other in self.sinks if other is not sink]
+            self._scheduler.report_broken_sink(error)
 
     def _read(self, fd: int) -> int:
         try:
@@ -96,8 +115,8 @@ class Stream:
         self._read_at = time.monotonic()
         self._tail += data[-TAIL_BYTES:]
         del self._tail[:-TAIL_BYTES]
-        for sink in self.sinks:
-            sink.feed(data)
+        for sink in list(self.sinks):
+            self._use(sink, partial(sink.feed, data))
         for tap in self._taps:
             tap(data)
         if self._read_at - self._resized_at > _RESIZE_INTERVAL_S:
@@ -109,36 +128,24 @@ class Stream:
         self._fds.remove(fd)
         os.close(fd)
 
-    def _pause_if_asked(self) -> None:
-        for sink in self.sinks:
-            if sink.writer.asks_for_pause(self._on_room):
-                for fd in self._fds:
-                    self._loop.remove_reader(fd)
-                self._pause = self._loop.call_later(sink.writer.patience_s(), self._reconsider)
-                return
+    def _pause_for(self, pause_s: float) -> None:
+        if self._pause is None:
+            for fd in self._fds:
+                self._loop.remove_reader(fd)
+        else:
+            self._pause.cancel()
+        self._pause = self._loop.call_later(pause_s, self._scheduler.request, self._take_turn)
 
     def _on_room(self) -> None:
         with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._take_turn)
-
-    def _take_turn(self) -> None:
-        # Every paused stream reads once, even if others have used up the room, so that no rank starves.
-        if self.is_paused():
-            self._resume()
-            for fd in list(self._fds):
-                self._read(fd)
-            self._pause_if_asked()
-
-    def _reconsider(self) -> None:
-        self._resume()
-        self._pause_if_asked()
+            self._loop.call_soon_threadsafe(self._scheduler.request, self._take_turn)
 
     def _resume(self) -> None:
         if self._pause is not None:
             self._pause.cancel()
             self._pause = None
             for fd in self._fds:
-                self._loop.add_reader(fd, self._on_readable, fd)
+                self._watch(fd)
 
     def _open_terminal(self) -> tuple[int, int] | None:
         if self._terminal_fd is None:

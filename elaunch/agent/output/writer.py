@@ -1,9 +1,10 @@
 """The thread behind each destination that may block: a console stream, or the log folder."""
 
+import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 # A destination that takes nothing for this long no longer holds the workers back.
 STALL_S = 3.0
@@ -23,7 +24,8 @@ class Writer:
         self._queued_bytes = 0
         self._progress_at = 0.0
         self._running = False
-        self._waiting_for_room: set[Callable[[], None]] = set()
+        self._held = False
+        self._waiting_for_room: dict[Callable[[], None], None] = {}  # oldest first
 
     def submit(self, task: Callable[[], object], size_bytes: int = 0) -> None:
         """Queues a task, which must not raise."""
@@ -34,12 +36,20 @@ class Writer:
                 self._changed.notify_all()
             self._tasks.append((task, size_bytes))
             self._queued_bytes += size_bytes
-            if not self._running:
-                try:
-                    threading.Thread(target=self._run, name=self._name, daemon=True).start()
-                except RuntimeError:
-                    return  # The workers may have used up the process limit. The next task tries again.
-                self._running = True
+            self._start_thread()
+
+    @contextlib.contextmanager
+    def thread_held(self) -> Iterator[None]:
+        """Keeps the thread through silences, since the workers may leave no room to start another."""
+        with self._changed:
+            self._held = True
+            self._start_thread()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._held = False
+                self._changed.notify_all()
 
     def note_progress(self) -> None:
         self._progress_at = time.monotonic()
@@ -61,22 +71,30 @@ class Writer:
         with self._changed:
             if self._queued_bytes <= PAUSE_BYTES or self.stalled:
                 return False
-            self._waiting_for_room.add(on_room)
+            self._waiting_for_room[on_room] = None
             return True
 
     def drain(self, stall_s: float) -> bool:
         """Waits for the queue to empty. False once it has made no progress for `stall_s`."""
         with self._changed:
             while self._tasks:
+                self._start_thread()
                 left_s = self._progress_at + stall_s - time.monotonic()
                 if left_s <= 0:
                     return False
                 self._changed.wait(left_s)
         return True
 
+    def _start_thread(self) -> None:
+        if not self._running:
+            with contextlib.suppress(RuntimeError):  # `ulimit -u` is used up. The next task tries again.
+                threading.Thread(target=self._run, name=self._name, daemon=True).start()
+                self._running = True
+
     def _run(self) -> None:
         while True:
             with self._changed:
+                self._changed.wait_for(lambda: self._tasks or not self._held)
                 if not self._changed.wait_for(lambda: self._tasks, _LINGER_S):
                     self._running = False
                     return
@@ -87,7 +105,8 @@ class Writer:
                 self._tasks.popleft()
                 self._queued_bytes -= size_bytes
                 if self._queued_bytes <= PAUSE_BYTES // 2:
-                    while self._waiting_for_room:
-                        self._waiting_for_room.pop()()
+                    for on_room in self._waiting_for_room:
+                        on_room()
+                    self._waiting_for_room.clear()
                 if not self._tasks:
                     self._changed.notify_all()

@@ -7,15 +7,19 @@ import shutil
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from signal import SIGKILL
+from functools import partial
+from signal import SIGCONT, SIGKILL
 
 from elaunch.agent.output import RoundOutput
 from elaunch.agent.processes.keeper import Keeper, SpawnError
 from elaunch.agent.processes.program import Program
+from elaunch.agent.processes.progress import ProgressFile, read_progress
+from elaunch.threads import FileCalls, in_thread
 from elaunch.worker.stopping import StopCells
 
 _HOLD_RETRY_S = 0.001
 _HOLD_ATTEMPTS = 1000
+_HOLD_TIMEOUT_S = 2.5
 
 
 @dataclass
@@ -33,6 +37,7 @@ class WorkerProcess:
     exitcode: int | None = None
     exited_at: float = 0.0  # seconds since the epoch, as all times here
     signals_sent: set[int] = field(default_factory=set)
+    progress: ProgressFile = field(default_factory=ProgressFile)  # as of the last `read_progress`
 
 
 class ProcessContext:
@@ -43,10 +48,13 @@ class ProcessContext:
         environment: dict[str, str],
         workers: list[WorkerProcess],
         output: RoundOutput,
+        files: FileCalls,
         on_change: Callable[[], None],
     ) -> None:
         self.keeper, self.program, self.environment = keeper, program, environment
         self.workers, self.output = workers, output
+        self.files = files  # every call that touches a worker's folder goes through this
+        self.taking_stacks = asyncio.Lock()  # each worker has one file for them
         self.told_at: float | None = None  # when we began to stop them
         self.on_change = on_change
         self._cells: list[StopCells] = []
@@ -84,6 +92,14 @@ class ProcessContext:
         worker.pid = pid
         self.keeper.exit_of(pid).add_done_callback(lambda done: self._exited(worker, done.result()))
 
+    def give_up_unstarted(self) -> None:
+        """The round ended before they had a process, so they count as stopped."""
+        for worker in self.running():
+            if worker.pid is None:
+                self.mark_told()
+                worker.signals_sent.add(SIGKILL)
+                self._exited(worker, -SIGKILL.value)
+
     def mark_told(self) -> None:
         self.told_at = self.told_at or time.time()
 
@@ -97,23 +113,46 @@ class ProcessContext:
                 worker.signals_sent.add(signum)
         self.keeper.signal([worker.pid for worker in chosen if worker.pid], signum, whole_group=whole_group)
 
+    def ask_to_exit(self, workers: list[WorkerProcess], signum: int) -> None:
+        self.signal(signum, workers)
+        self.signal(SIGCONT, workers)  # a stopped worker would sit out the whole grace period
+
+    async def read_progress(self) -> bool:
+        """Brings each worker's `progress` up to date. False if their folders do not answer."""
+        try:
+            found = await self.files.run(lambda: [read_progress(worker.folder) for worker in self.workers])
+        except TimeoutError:
+            return False
+        for worker, progress in zip(self.workers, found, strict=True):
+            if progress.beats >= worker.progress.beats:  # or its folder has been removed
+                worker.progress = progress
+        return True
+
     async def hold_calls(self) -> list[int]:
         """Keeps should_stop() from returning, and gives each worker's calls: 0 for one that cannot take part."""
-        return [await self._hold(worker) for worker in self.workers]
+        calls = [0] * len(self.workers)
+        held = self._cells
 
-    async def _hold(self, worker: WorkerProcess) -> int:
-        with contextlib.suppress(OSError):
-            self._cells.append(cells := StopCells(worker.folder))
-            for _ in range(_HOLD_ATTEMPTS):  # a worker has the lock for a microsecond, unless it is frozen
-                if (calls := cells.hold()) is not None:
-                    return calls
-                await asyncio.sleep(_HOLD_RETRY_S)
-        return 0
+        def hold() -> None:
+            for worker in self.workers:
+                with contextlib.suppress(OSError):
+                    held.append(cells := StopCells(worker.folder))
+                    calls[worker.local_rank] = _hold(cells)
 
-    def release_calls(self, stop_at_call: int | None) -> None:
-        while self._cells:
-            with contextlib.closing(self._cells.pop()) as cells:
-                cells.release(stop_at_call)
+        with contextlib.suppress(TimeoutError):
+            await self.files.run(hold, _HOLD_TIMEOUT_S)
+        return list(calls)
+
+    async def release_calls(self, stop_at_call: int | None) -> None:
+        def release(held: list[StopCells]) -> None:
+            for cells in held:
+                with contextlib.closing(cells):
+                    cells.release(stop_at_call)
+
+        held, self._cells = self._cells, []
+        if held:
+            with contextlib.suppress(OSError):
+                await self.files.run(partial(release, held))
 
     async def sweep(self, patience_s: float) -> None:
         """Afterwards no process of this round is left. Calling it again cuts the patience short."""
@@ -122,12 +161,21 @@ class ProcessContext:
         await self.keeper.sweep([worker.pid for worker in self.workers if worker.pid], patience_s)
 
     async def close(self) -> None:
-        self.release_calls(None)
+        await self.release_calls(None)
         await self.output.close()
 
     def remove_folders(self) -> None:
-        shutil.rmtree(os.path.dirname(self.workers[0].folder), ignore_errors=True)
+        """In the background, since a function's result may be large."""
+        in_thread(partial(shutil.rmtree, os.path.dirname(self.workers[0].folder), ignore_errors=True))
 
     def _exited(self, worker: WorkerProcess, exitcode: int) -> None:
         worker.exitcode, worker.exited_at = exitcode, time.time()
         self.on_change()
+
+
+def _hold(cells: StopCells) -> int:
+    for _ in range(_HOLD_ATTEMPTS):  # a worker has the lock for a microsecond, unless it is frozen
+        if (calls := cells.hold()) is not None:
+            return calls
+        time.sleep(_HOLD_RETRY_S)
+    return 0

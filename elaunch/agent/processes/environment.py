@@ -51,6 +51,7 @@ def worker_variables(group: WorkerGroup, start: StartRound, site: Site, job_id: 
         "ELAUNCH_ROUND": job.round,
         "ELAUNCH_STORE": Endpoint(site.for_workers(job.members[0].address), job.store_port),
         "ELAUNCH_LOCAL_ADDR": site.for_workers(site.address),
+        **({"ELAUNCH_COORDINATOR": site.embedded_coordinator} if site.embedded_coordinator else {}),
         **({ROUND_KEY_VARIABLE: key.hex()} if key else {}),
     }
     return [

@@ -1,11 +1,12 @@
-"""The agent's end of the keeper."""
+"""The agent's end of the keeper. No wait for it is endless: a keeper that stops answering is replaced."""
 
 import asyncio
 import contextlib
 import itertools
 import marshal
+import math
 import os
-import shutil
+import posix
 import signal
 import socket
 import sys
@@ -13,8 +14,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from elaunch.agent.processes import keeper_main
+from elaunch import linux
+from elaunch.agent.processes import keeper_main, tree
 from elaunch.threads import in_thread, within
+
+# Silence is counted in ticks, not seconds, so that a node that was suspended does not blame its keeper.
+TICK_S = 1.0
+TICKS_BEFORE_SIGCONT = 2
+TICKS_BEFORE_SIGKILL = 15
 
 _REMEMBERED_EXITS = 4096
 
@@ -24,25 +31,44 @@ class SpawnError(Exception):
 
 
 class Keeper:
-    """It removes `folder` at its end, whatever becomes of the agent.
-
-    `owns_process`: the agent is all that this process does, so its orphans are ours to end and to reap.
-    """
-
-    def __init__(self, say: Callable[[str], None], folder: str, owns_process: bool) -> None:
-        self._say, self.folder = say, folder
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self.on_failing: Callable[[], None] = lambda: None  # some worker has written its crash record
+        self.on_fenced: Callable[[], None] = lambda: None  # the keeper killed the workers at the deadline
+        self._say = say
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count()
         self._replies: dict[int, asyncio.Future[Any]] = {}
         self._exits: dict[int, asyncio.Future[int]] = {}
         self._unclaimed_exits: OrderedDict[int, int] = OrderedDict()
         self._socket: socket.socket | None = None
-        self._bystanders: set[int] | None = None
-        if owns_process:
-            self._bystanders = set(keeper_main.children(os.getpid()))  # from before a shell's `exec elaunch`
-            keeper_main.become_subreaper()
-            self._loop.add_signal_handler(signal.SIGCHLD, self._reap_orphans)
+        self._bystanders = set(tree.children(os.getpid()))  # from before a shell's `exec elaunch`
+        self._adopts_orphans = False
+        self._folders: list[str] = []
+        self._deadline = math.inf
+        self._silent_ticks = 0
         self._start()
+
+    @property
+    def answers(self) -> bool:
+        return self._silent_ticks <= TICKS_BEFORE_SIGCONT
+
+    def adopt_orphans(self) -> None:
+        """For an agent that is all that its process does: it ends and reaps what a killed keeper leaves."""
+        self._adopts_orphans = True
+        linux.become_subreaper()
+        self._loop.add_signal_handler(signal.SIGCHLD, self._reap_orphans)
+        self._reap_orphans()
+
+    def remove_at_end(self, folder: str) -> None:
+        """Whatever becomes of the agent."""
+        self._folders.append(folder)
+        self._notify("folders", self._folders)
+
+    def kill_workers_at(self, deadline: float) -> None:
+        """By CLOCK_BOOTTIME. It holds even if the agent stands still, until it is moved."""
+        if deadline != self._deadline:
+            self._deadline = deadline
+            self._notify("deadline", deadline)
 
     async def spawn(
         self,
@@ -53,19 +79,15 @@ class Keeper:
         cpus: Iterable[int] = (),
         spared: bool = False,
     ) -> int:
-        """Starts a session leader whose descriptors 0, 1, 2… are `fds`. Sweeps pass over a spared process."""
-        program = shutil.which(argv[0], path=env.get("PATH")) or argv[0]
-        request = {
-            "program": program,
-            "argv": list(argv),
-            "env": dict(env),
-            "cpus": list(cpus),
-            "spared": spared,
-        }
-        with open(os.memfd_create("spawn"), "wb") as file:  # an environment can outgrow one message
+        """Starts a session leader whose descriptors 0, 1, 2… are `fds`. Sweeps pass over a spared process.
+
+        `exec` hangs while the program's file system does, so give this a time-out.
+        """
+        request = {"argv": list(argv), "env": dict(env), "cpus": list(cpus), "spared": spared}
+        with open(linux.memfd_create("spawn"), "wb") as file:  # an environment can outgrow one message
             file.write(marshal.dumps(request))
             file.flush()
-            reply = self._ask("spawn", fds=[file.fileno(), *fds])
+            reply = self._ask("spawn", 1 + len(fds), fds=[file.fileno(), *fds])
         pid = await reply
         if not isinstance(pid, int):
             raise SpawnError(pid or "the keeper process died")
@@ -83,97 +105,164 @@ class Keeper:
         return future
 
     def signal(self, pids: Iterable[int], signum: int, *, whole_group: bool = True) -> None:
-        if self._socket:  # without a keeper there is nobody to signal, and no reason to start one
-            self._send("signal", 0, list(pids), int(signum), whole_group)
+        self._notify("signal", list(pids), int(signum), whole_group)
 
     async def sweep(self, groups: Iterable[int] = (), patience_s: float = 0) -> None:
         """Kills every process that is not spared, after giving these process groups time to end by themselves."""
         for pid, state in await self._ask("sweep", list(groups), patience_s) or ():
             self._say(
-                f"pid {pid} is still there {keeper_main.KILL_TIMEOUT_S:g} s after SIGKILL (state {state}); going on "
-                "without it. It is stuck in the kernel or belongs to another user, and may still hold a GPU."
+                f"pid {pid} is still there {keeper_main.KILL_TIMEOUT_S:g} s after SIGKILL (state {state}). "
+                "It is stuck in the kernel, or belongs to another user."
             )
 
+    async def stuck(self) -> list[int]:
+        """The processes that a sweep gave up on, and that are still there."""
+        return list(await self._ask("stuck") or ())
+
     async def close(self) -> None:
-        if self._bystanders is not None:
+        if self._adopts_orphans:
             self._loop.remove_signal_handler(signal.SIGCHLD)
         if self._socket:
             self._disconnect()
-            with contextlib.suppress(ChildProcessError, TimeoutError):
-                await within(in_thread(lambda: os.waitpid(self._pid, 0)), keeper_main.KILL_TIMEOUT_S + 2)
+            tree.send_signal(self._pid, signal.SIGCONT)
+            with contextlib.suppress(TimeoutError):
+                await within(self._reap_keeper(), keeper_main.KILL_TIMEOUT_S + 2)
 
-    def _start(self) -> socket.socket:
+    def _start(self) -> None:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            self._pid = os.posix_spawn(
+        with theirs, contextlib.ExitStack() as on_error:
+            on_error.callback(ours.close)
+            # Debuggers patch os.posix_spawn to put themselves into each new Python, which the keeper cannot bear.
+            self._pid = posix.posix_spawn(
                 sys.executable,
-                [sys.executable, "-I", "-S", keeper_main.__file__, self.folder],
+                [sys.executable, "-I", "-S", keeper_main.__file__],
                 os.environ,
                 file_actions=[
                     (os.POSIX_SPAWN_DUP2, theirs.fileno(), keeper_main.AGENT_FD),
                     (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                     (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
                 ],
-                setsid=True,
                 setsigmask=signal.valid_signals(),
             )
-        self._socket = ours
+            on_error.pop_all()
+        ours.setblocking(False)
+        self._socket, self._silent_ticks = ours, 0
         self._loop.add_reader(ours, self._receive, ours)
-        return ours
+        self._timer = self._loop.call_later(TICK_S, self._tick)
+        self._notify("folders", self._folders)
+        self._notify("deadline", self._deadline)
 
     def _ask(self, verb: str, *arguments: Any, fds: Sequence[int] = ()) -> "asyncio.Future[Any]":
-        number = next(self._numbers)
-        self._send(verb, number, *arguments, fds=fds)
-        return self._replies.setdefault(number, self._loop.create_future())
+        """The result is None if the keeper dies first."""
+        reply: asyncio.Future[Any] = self._loop.create_future()
+        try:
+            if not self._socket:
+                self._start()
+            self._send(verb, number := next(self._numbers), *arguments, fds=fds)
+        except OSError as error:
+            reply.set_result(error.strerror if verb == "spawn" else None)
+        else:
+            self._replies[number] = reply
+        return reply
+
+    def _notify(self, verb: str, *arguments: Any) -> None:
+        """Without a keeper there are no workers, and so no reason to start one."""
+        if self._socket:
+            self._send(verb, 0, *arguments)
 
     def _send(self, *message: Any, fds: Sequence[int] = ()) -> None:
-        with contextlib.suppress(ConnectionError):  # the reader will find it dead
-            socket.send_fds(self._socket or self._start(), [marshal.dumps(message)], fds)
+        assert self._socket
+        try:
+            socket.send_fds(self._socket, [marshal.dumps(message)], fds)
+        except ConnectionError:
+            pass  # the reader will find it dead
+        except (
+            BlockingIOError
+        ):  # hundreds of requests are unread, and dropping one could leave workers running
+            self._loop.call_soon(self._replace, self._socket)
+
+    def _tick(self) -> None:
+        assert self._socket
+        self._timer = self._loop.call_later(TICK_S, self._tick)
+        self._silent_ticks += 1
+        if self._silent_ticks == 1:
+            self._send("ping", -1)
+        elif self._silent_ticks > TICKS_BEFORE_SIGKILL:
+            self._replace(self._socket)
+        elif not self.answers and tree.state_of(self._pid) == "T":
+            self._say(f"the keeper process (pid {self._pid}) was stopped by a signal; continuing it")
+            tree.send_signal(self._pid, signal.SIGCONT)
 
     def _receive(self, sock: socket.socket) -> None:
         while True:
             try:
-                data = sock.recv(2**16, socket.MSG_DONTWAIT)
+                data = sock.recv(2**16)
             except BlockingIOError:
                 return
             except ConnectionError:
                 data = b""
             if not data:
-                self._bury()
+                self._clean_up_after_keeper("was killed, and took the workers with it")
                 return
-            kind, key, value = marshal.loads(data)
-            if kind == "reply" and isinstance(value, int):
+            self._silent_ticks = 0
+            self._take(*marshal.loads(data))
+
+    def _take(self, kind: str, key: int, value: Any) -> None:
+        if kind == "failing":
+            self.on_failing()
+        elif kind == "fenced":
+            self.on_fenced()
+        elif kind == "reply":
+            if isinstance(value, int):
                 self._unclaimed_exits.pop(value, None)  # an earlier process with the new one's pid
-            if future := (self._replies if kind == "reply" else self._exits).pop(key, None):
-                _resolve(future, value)
-            elif kind == "exited":
-                self._unclaimed_exits[key] = value
-                if len(self._unclaimed_exits) > _REMEMBERED_EXITS:
-                    self._unclaimed_exits.popitem(last=False)
+            _resolve(self._replies.pop(key, None), value)
+        elif key in self._exits:
+            _resolve(self._exits.pop(key), value)
+        else:
+            self._unclaimed_exits[key] = value
+            if len(self._unclaimed_exits) > _REMEMBERED_EXITS:
+                self._unclaimed_exits.popitem(last=False)
 
     def _disconnect(self) -> None:
         assert self._socket
+        self._timer.cancel()
         self._loop.remove_reader(self._socket)
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # a fork of this process may hold it open
         self._socket.close()
-        self._socket = None
+        self._socket, self._silent_ticks = None, 0
 
-    def _bury(self) -> None:
-        """The keeper was killed, and its children with it. We end what they left; the next request starts another."""
+    def _replace(self, sock: socket.socket) -> None:
+        if sock is self._socket:
+            tree.send_signal(self._pid)
+            self._clean_up_after_keeper("does not answer, so it and the workers are killed")
+
+    def _clean_up_after_keeper(self, what_happened: str) -> None:
+        """Ends what the keeper left. The next request starts another."""
         self._disconnect()
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(self._pid, 0)
-        self._say(f"the keeper process (pid {self._pid}) was killed, and took the workers with it")
-        for pid in self._exits:
-            keeper_main.send_signal(-pid, signal.SIGKILL)
-        if self._bystanders is not None:
-            for pid in keeper_main.descendants(self._bystanders):
-                keeper_main.send_signal(pid, signal.SIGKILL)
+        self._reap_keeper()
+        self._say(f"the keeper process (pid {self._pid}) {what_happened}")
+        if self._adopts_orphans:
+            for pid in tree.descendants(self._bystanders):
+                if not tree.is_resource_tracker(pid):
+                    tree.send_signal(pid)
+        else:
+            for pid in self._exits:
+                tree.send_signal(-pid)
         while self._exits:
             _resolve(self._exits.popitem()[1], -signal.SIGKILL.value)
         while self._replies:
             _resolve(self._replies.popitem()[1], None)
+
+    def _reap_keeper(self) -> "asyncio.Future[None]":
+        """On a thread, since a keeper that is stuck in the kernel may never end."""
+        pid = self._pid
+
+        def wait() -> None:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+        return in_thread(wait)
 
     def _reap_orphans(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -181,6 +270,6 @@ class Keeper:
                 pass
 
 
-def _resolve(future: "asyncio.Future[Any]", value: object) -> None:
-    if not future.cancelled():
+def _resolve(future: "asyncio.Future[Any] | None", value: object) -> None:
+    if future and not future.cancelled():
         future.set_result(value)

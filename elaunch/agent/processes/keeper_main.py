@@ -1,12 +1,13 @@
 """The keeper: the parent of every worker, and the subreaper of all that they start.
 
-It is a process of its own so that it can clean up after an agent that was killed. It runs with every signal
-blocked, under `python -I -S`, and imports little, to start fast and stay small.
+It is a process of its own so that it can kill the workers of an agent that was killed or stands still. So it never
+waits for the agent, or for a program to start. It runs with signals blocked, under `python -I -S`, and imports
+little, to start fast and stay small.
 
-Usage: keeper_main.py FOLDER, with the agent's socket on descriptor 3. FOLDER is removed at the end.
+The agent's socket is on descriptor 3. A request is (verb, number, *arguments), and gets ("reply", number, value).
+The keeper also sends ("exited", pid, code), ("failing", 0, 0) and ("fenced", 0, 0).
 """
 
-import ctypes
 import marshal
 import os
 import select
@@ -14,204 +15,238 @@ import sys
 import time
 
 TYPE_CHECKING = False
-if TYPE_CHECKING:
+if TYPE_CHECKING or __name__ != "__main__":
     import signal
     import socket
     from typing import Any
-else:  # the public modules import enum, which doubles our start-up time
+
+    from elaunch import linux
+    from elaunch.agent.processes import tree
+else:  # the public modules import enum, and our packages import much more
+    sys.path += [_here := os.path.dirname(__file__), os.path.dirname(os.path.dirname(_here))]
     import _signal as signal
     import _socket as socket
 
+    import linux
+    import tree
+
 AGENT_FD = 3
 KILL_TIMEOUT_S = 10.0
+CLEANUP_TIMEOUT_S = 3.0  # for a resource tracker, once the rest is killed
 MAX_FDS = 16
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
+_FAILING_SIGNAL = signal.SIGURG  # a worker sends it when it has begun to fail; it harms no other parent
 _RECHECK_S = 0.05  # the death of a grandchild sends us no signal
-_prctl = ctypes.CDLL(None).prctl
-
-
-def become_subreaper() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
-
-
-def children(pid: int) -> list[int]:
-    if not os.path.exists("/proc/thread-self/children"):  # a kernel without CONFIG_PROC_CHILDREN
-        return [int(p) for p in os.listdir("/proc") if p.isdigit() and _stat(int(p))[1:2] == [b"%d" % pid]]
-    found: list[int] = []
-    try:
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            found += map(int, _read(f"/proc/{pid}/task/{thread}/children").split())
-    except OSError:
-        pass
-    return found
-
-
-def descendants(spared: "set[int]") -> list[int]:
-    """Without the spared processes and what is beneath them."""
-    found = [os.getpid()]
-    for pid in found:
-        found += [child for child in children(pid) if child not in spared]
-    return found[1:]
-
-
-def send_signal(pid: int, signum: int) -> None:
-    try:  # noqa: SIM105 - contextlib is slow to import
-        os.kill(pid, signum)
-    except OSError:
-        pass
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
-    except OSError:
-        return b""
-
-
-def _stat(pid: int) -> list[bytes]:
-    """State, parent, process group and so on."""
-    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-
-
-def _group_of(pid: int) -> int:
-    try:
-        return os.getpgid(pid)
-    except OSError:
-        return 0
+_MAX_SLEEP_S = 1.0  # a time-out does not count a suspended machine's sleep, and the deadline does
+_REMOVAL_TIMEOUT_S = 2
+_NEVER = float("inf")
 
 
 class Keeper:
     def __init__(self) -> None:
         self._agent = socket.socket(fileno=AGENT_FD)
+        self._agent.setblocking(False)
+        self._unsent: list[bytes] = []
         self._woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._spared: set[int] = set()
         self._stuck: set[int] = set()
+        self._starting: dict[int, tuple[int, int]] = {}  # by error pipe: the request's number, and the pid
+        self._early_exits: dict[int, int] = {}  # held back until the agent knows the pid
         self._sweep: tuple[set[int], float] | None = None  # the groups to wait for, and until when
         self._sweep_requests: list[int] = []
+        self._deadline = self._fenced_at = _NEVER
+        self.folders: list[str] = []
         os.set_inheritable(AGENT_FD, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+        for signum in (signal.SIGCHLD, _FAILING_SIGNAL):
+            signal.signal(signum, lambda *_: None)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signum])
 
     def serve(self) -> None:
         """Until the agent is gone."""
         while True:
-            ready = select.select([AGENT_FD, self._woken], [], [], _RECHECK_S if self._sweep else None)[0]
+            readable = [AGENT_FD, self._woken, *self._starting]
+            ready = select.select(readable, [AGENT_FD] if self._unsent else [], [], self._sleep_s())[0]
+            for fd in self._starting.keys() & ready:
+                self._finish_spawn(fd)
             self._reap()
-            if AGENT_FD in ready and not self._take_request():
+            now = time.clock_gettime(time.CLOCK_BOOTTIME)
+            if not self._take_requests():  # all of them, since one may move the deadline
                 return
+            if now >= self._deadline:
+                self._fence()
             if self._sweep and (left := self._sweep_once(*self._sweep)) is not None:
                 self._sweep = None
                 while self._sweep_requests:
                     self._tell("reply", self._sweep_requests.pop(), left)
                     left = []  # so that each is named once
+            self._send_unsent()
 
     def kill_all(self) -> None:
         self._spared.clear()
-        now = time.monotonic()
-        while self._sweep_once(set(), now) is None:
+        began_at = time.monotonic()
+        while self._sweep_once(set(), began_at) is None or (
+            tree.descendants(self._stuck) and time.monotonic() < began_at + CLEANUP_TIMEOUT_S
+        ):
             select.select([self._woken], [], [], _RECHECK_S)
             self._reap()
+        for pid in tree.descendants(self._stuck):
+            tree.send_signal(pid)
 
-    def _take_request(self) -> bool:
-        try:
-            data, ancillary, _, _ = self._agent.recvmsg(
-                65536, socket.CMSG_SPACE(4 * MAX_FDS), socket.MSG_CMSG_CLOEXEC
-            )
-        except OSError:
-            return False
-        if not data:
-            return False
-        fds = [fd for _, _, packed in ancillary for fd in memoryview(packed).cast("i")]
-        verb, number, *arguments = marshal.loads(data)
+    def _sleep_s(self) -> "float | None":
+        if self._deadline == _NEVER:
+            return _RECHECK_S if self._sweep else None
+        left_s = self._deadline - time.clock_gettime(time.CLOCK_BOOTTIME)
+        return _RECHECK_S if left_s <= 0 else min(left_s, _RECHECK_S if self._sweep else _MAX_SLEEP_S)
+
+    def _take_requests(self) -> bool:
+        """False once the agent is gone."""
+        while True:
+            try:
+                data, ancillary, _, _ = self._agent.recvmsg(
+                    65536, socket.CMSG_SPACE(4 * MAX_FDS), socket.MSG_CMSG_CLOEXEC
+                )
+            except BlockingIOError:
+                return True
+            except OSError:
+                return False
+            if not data:
+                return False
+            fds = [fd for _, _, packed in ancillary for fd in memoryview(packed).cast("i")]
+            self._carry_out(*marshal.loads(data), fds=fds)
+            for fd in fds:
+                os.close(fd)
+
+    def _carry_out(self, verb: str, number: int, *arguments: "Any", fds: list[int]) -> None:
         if verb == "spawn":
-            self._tell("reply", number, self._spawn(marshal.loads(_read(f"/proc/self/fd/{fds[0]}")), fds[1:]))
+            self._spawn(number, arguments[0], fds)
         elif verb == "claim":
             self._tell("reply", number, self._claim(*arguments))
-        elif verb == "signal":
-            self._signal(*arguments)
         elif verb == "sweep":
             self._sweep = (set(arguments[0]), time.monotonic() + arguments[1])
             self._sweep_requests.append(number)
-        for fd in fds:
-            os.close(fd)
-        return True
+        elif verb == "stuck":
+            self._stuck &= set(tree.descendants(self._spared))
+            self._tell("reply", number, sorted(self._stuck))
+        elif verb == "ping":
+            self._tell("reply", number, None)
+        elif verb == "signal":
+            self._signal(*arguments)
+        elif verb == "deadline":
+            self._deadline = arguments[0]
+        elif verb == "folders":
+            self.folders = arguments[0]
 
     def _tell(self, *message: object) -> None:
-        try:  # noqa: SIM105
-            self._agent.send(marshal.dumps(message))  # type: ignore[arg-type]
+        self._unsent.append(marshal.dumps(message))  # type: ignore[arg-type]
+
+    def _send_unsent(self) -> None:
+        try:
+            while self._unsent:
+                self._agent.send(self._unsent[0])
+                del self._unsent[0]
         except OSError:
-            pass  # the agent is gone, as the next read will show
+            pass  # the agent is not reading, or is gone, as the next read will show
 
     def _reap(self) -> None:
-        try:  # noqa: SIM105
-            os.read(self._woken, 4096)
+        try:
+            if _FAILING_SIGNAL in os.read(self._woken, 65536):
+                self._tell("failing", 0, 0)
         except BlockingIOError:
             pass
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                self._spared.discard(ended[0])
-                self._stuck.discard(ended[0])
-                self._tell("exited", ended[0], os.waitstatus_to_exitcode(ended[1]))
+                pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
+                self._spared.discard(pid)
+                self._stuck.discard(pid)
+                if any(pid == starting for _, starting in self._starting.values()):
+                    self._early_exits[pid] = code
+                else:
+                    self._tell("exited", pid, code)
         except ChildProcessError:
             pass
 
     def _claim(self, pid: int, spared: bool) -> "int | None":
-        if spared and pid in descendants(set()):
+        if spared and pid in tree.descendants(set()):
             self._spared.add(pid)
             return pid
-        return pid if _stat(pid)[1:2] == [b"%d" % os.getpid()] else None
+        return pid if tree.parent_of(pid) == os.getpid() else None
 
     def _signal(self, pids: list[int], signum: int, whole_group: bool) -> None:
         """Only our own descendants, since a pid that has been reaped may now be a stranger's."""
-        ours = descendants(set())
-        targets = set(map(_group_of, ours)) if whole_group else set(ours)
-        for pid in pids:
-            if pid in targets:
-                send_signal(-pid if whole_group else pid, signum)
+        ours, wanted = tree.descendants(set()), set(pids)
+        if not whole_group:
+            targets = [pid for pid in ours if pid in wanted]
+        elif signum == signal.SIGKILL:
+            targets = [pid for pid in ours if tree.group_of(pid) in wanted and not _cleans_up(pid)]
+        else:
+            targets = [-group for group in wanted & set(map(tree.group_of, ours))]
+        for target in targets:
+            tree.send_signal(target, signum)
+
+    def _fence(self) -> None:
+        """Called until the deadline is moved, since an agent that wakes may still start the workers of its round."""
+        left = [pid for pid in tree.descendants(self._spared | self._stuck) if not _cleans_up(pid)]
+        for pid in left:
+            tree.send_signal(pid)
+        if left and self._fenced_at != self._deadline:
+            self._fenced_at = self._deadline
+            self._tell("fenced", 0, 0)
 
     def _sweep_once(self, groups: set[int], patient_until: float) -> "list[tuple[int, str]] | None":
         """None while there is more to wait for. Otherwise the processes that would not die, with their states."""
-        left, now = descendants(self._spared | self._stuck), time.monotonic()
-        if now < patient_until and any(_group_of(pid) in groups for pid in left):
+        left = [p for p in tree.descendants(self._spared | self._stuck) if not tree.is_torch_shm_manager(p)]
+        now = time.monotonic()
+        if now < patient_until and any(tree.group_of(pid) in groups for pid in left):
             return None
         for pid in left:
-            send_signal(pid, signal.SIGKILL)
+            if now > patient_until + CLEANUP_TIMEOUT_S or not tree.is_resource_tracker(pid):
+                tree.send_signal(pid)
         if left and now < patient_until + KILL_TIMEOUT_S:
             return None
         self._stuck.update(left)
-        return [(pid, b"".join(_stat(pid)[:1]).decode()) for pid in left]
+        return [(pid, tree.state_of(pid)) for pid in left]
 
-    def _spawn(self, request: "dict[str, Any]", fds: list[int]) -> "int | str":
-        """The pid, or why there is none."""
+    def _spawn(self, number: int, fd_count: int, fds: list[int]) -> None:
+        """The reply is the pid, or why there is none. It comes when `exec` has ended, which may be never."""
         keeper = os.getpid()
+        pipe: list[int] = []
         try:
-            errors, report = os.pipe()
-        except OSError as error:
-            return str(error)
-        try:
+            if len(fds) != fd_count:  # the kernel drops those that we have no room for
+                raise OSError(24, os.strerror(24))
+            request = marshal.loads(os.pread(fds[0], os.fstat(fds[0]).st_size, 0))
+            pipe += os.pipe()
             pid = os.fork()
         except OSError as error:
-            os.close(errors)
-            os.close(report)
-            return str(error)
+            for fd in pipe:
+                os.close(fd)
+            self._tell("reply", number, error.strerror)
+            return
+        errors, report = pipe
         if pid == 0:
             try:
+                self._agent.close()  # or a child that hangs in exec would hide the keeper's death
                 report = _above(report, len(fds))
-                _become(request, fds, keeper)
+                _become(request, fds[1:], keeper)
             except BaseException as error:
                 os.write(report, str(getattr(error, "strerror", None) or error).encode())
             finally:
                 os._exit(127)
         os.close(report)
-        problem = os.read(errors, 4096).decode()
-        os.close(errors)
         if request["spared"]:
             self._spared.add(pid)
-        return problem or pid
+        self._starting[errors] = number, pid
+
+    def _finish_spawn(self, errors: int) -> None:
+        number, pid = self._starting.pop(errors)
+        self._tell("reply", number, os.read(errors, 4096).decode(errors="replace") or pid)
+        os.close(errors)
+        if pid in self._early_exits:
+            self._tell("exited", pid, self._early_exits.pop(pid))
+
+
+def _cleans_up(pid: int) -> bool:
+    return tree.is_resource_tracker(pid) or tree.is_torch_shm_manager(pid)
 
 
 def _above(fd: int, floor: int) -> int:
@@ -222,7 +257,7 @@ def _above(fd: int, floor: int) -> int:
 
 def _become(request: "dict[str, Any]", fds: list[int], keeper: int) -> None:
     os.setsid()
-    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
+    linux.signal_at_parent_death(signal.SIGKILL)
     if os.getppid() != keeper:
         return
     signal.set_wakeup_fd(-1)
@@ -233,7 +268,7 @@ def _become(request: "dict[str, Any]", fds: list[int], keeper: int) -> None:
     for signum in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores, and exec would keep so
         signal.signal(signum, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    os.execve(request["program"], request["argv"], request["env"])
+    os.execvpe(request["argv"][0], request["argv"], request["env"])
 
 
 def _remove_tree(path: str) -> None:
@@ -248,13 +283,23 @@ def _remove_tree(path: str) -> None:
             pass
 
 
-if __name__ == "__main__":
-    os.closerange(AGENT_FD + 1, 2**20)
-    become_subreaper()
-    the_keeper = Keeper()
+def main() -> None:
+    os.setsid()
+    linux.close_from(AGENT_FD + 1)
+    linux.become_subreaper()
+    __import__("warnings")  # os.execvpe needs it, and each child would import it anew
+    keeper = Keeper()
     try:
-        the_keeper.serve()
+        keeper.serve()
     finally:
-        the_keeper.kill_all()
-        _remove_tree(sys.argv[1])
+        keeper.kill_all()
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # it ends us if a folder's file system hangs
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+        for folder in reversed(keeper.folders):
+            signal.alarm(_REMOVAL_TIMEOUT_S)
+            _remove_tree(folder)
     os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -2,32 +2,15 @@
 
 import math
 import os
-import time
-from typing import NamedTuple
 
-from elaunch.agent.processes.context import WorkerProcess
 from elaunch.worker import folder
 from elaunch.worker import progress as layout
-
-
-class Progress(NamedTuple):
-    """Times are seconds since the epoch."""
-
-    first_at: float
-    last_at: float
-    step: int | None  # the latest that a heartbeat gave
-    beats: int
 
 
 class ProgressFile:
     """A copy of one worker's file. Times are those of time.monotonic(), and 0 until they have come."""
 
-    def __init__(self, worker: WorkerProcess) -> None:
-        try:
-            with open(os.path.join(worker.folder, folder.PROGRESS), "rb", buffering=0) as file:
-                data = file.read(layout.FILE_BYTES)
-        except OSError:
-            data = b""
+    def __init__(self, data: bytes = b"") -> None:
         data = data.ljust(layout.FILE_BYTES, b"\0")
         cells = self._cells = memoryview(data).cast("d")
         self.beats = int(cells[layout.BEATS])
@@ -53,10 +36,10 @@ class ProgressFile:
         return self._cells[slot], self._cells[slot + 1]
 
 
-def read_progress(worker: WorkerProcess) -> Progress | None:
-    """None until the worker's first heartbeat, and once its folder is removed."""
-    file = ProgressFile(worker)
-    if not file.beats:
-        return None
-    to_epoch_s = time.time() - time.monotonic()
-    return Progress(file.first_beat_at + to_epoch_s, file.last_beat_at + to_epoch_s, file.step(), file.beats)
+def read_progress(worker_folder: str) -> ProgressFile:
+    """It blocks, so call it on a thread. Empty until the worker's first heartbeat or section."""
+    try:
+        with open(os.path.join(worker_folder, folder.PROGRESS), "rb", buffering=0) as file:
+            return ProgressFile(file.read(layout.FILE_BYTES))
+    except OSError:
+        return ProgressFile()

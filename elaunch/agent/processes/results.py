@@ -5,35 +5,53 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from elaunch.agent.failures.diagnosis import Diagnosis
-from elaunch.agent.processes.context import ProcessContext
-from elaunch.threads import in_thread
+from elaunch.agent.processes.context import ProcessContext, WorkerProcess
+from elaunch.threads import in_thread, within
 from elaunch.worker import folder
+
+LOAD_TIMEOUT_S = 600.0
 
 
 class Results:
     """Loaded on a thread: unpickling may import torch, and the agent has a lease to keep meanwhile."""
 
-    def __init__(self, context: ProcessContext, diagnosis: Diagnosis, load: Callable[[bytes], Any]) -> None:
-        self._context, self._diagnosis, self._load = context, diagnosis, load
-        self._loading: asyncio.Future[dict[int, Any]] | None = None
+    def __init__(
+        self,
+        context: ProcessContext,
+        load: Callable[[bytes], Any],
+        fail: Callable[[WorkerProcess, str], None],
+    ) -> None:
+        self._context, self._load, self._fail = context, load, fail
+        self._loading: asyncio.Task[dict[int, Any]] | None = None
 
     def by_rank(self) -> dict[int, Any] | None:
         """Call it once all workers have succeeded. None while loading; the context announces the end of that."""
         if not self._context.program.returns_value:
             return dict.fromkeys(worker.rank for worker in self._context.workers)
         if self._loading is None:
-            self._loading = in_thread(self._load_all)
+            self._loading = asyncio.create_task(self._load_all())
             self._loading.add_done_callback(lambda _: self._context.on_change())
         return self._loading.result() if self._loading.done() else None
 
-    def _load_all(self) -> dict[int, Any]:
+    def close(self) -> None:
+        if self._loading:
+            self._loading.cancel()
+
+    async def _load_all(self) -> dict[int, Any]:
         values = {}
         for worker in self._context.workers:
             try:
-                with open(os.path.join(worker.folder, folder.RESULT), "rb") as file:
-                    values[worker.rank] = self._load(file.read())
+                values[worker.rank] = await within(self._load_in_thread(worker), LOAD_TIMEOUT_S)
+            except TimeoutError:
+                self._fail(worker, f"returned a value that could not be read within {LOAD_TIMEOUT_S:g} s")
+                break
             except Exception as error:
-                summary = f"returned a value that cannot be unpickled: {error!r}"
-                self._diagnosis.declare(self._diagnosis.failure_of(worker, 1, summary, fatal=True))
+                self._fail(worker, f"returned a value that cannot be unpickled: {error!r}")
         return values
+
+    def _load_in_thread(self, worker: WorkerProcess) -> "asyncio.Future[Any]":
+        def load() -> Any:
+            with open(os.path.join(worker.folder, folder.RESULT), "rb") as file:
+                return self._load(file.read())
+
+        return in_thread(load)

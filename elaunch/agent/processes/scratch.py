@@ -1,73 +1,134 @@
-"""The agent's private folder under TMPDIR, which has to outlast whatever cleans up there."""
+"""The agent's private folder under TMPDIR. It has to outlast cleaners, and a file system that hangs."""
 
 import asyncio
 import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 
 from elaunch.errors import ConfigError
+from elaunch.threads import FILE_TIMEOUT_S, FileCalls, in_thread
 
 TOUCH_EVERY_S = 600.0
+FALLBACK_FOLDER = "/dev/shm"  # in memory, so it cannot hang
+
+_FIRST_TIMEOUT_S = 10.0  # no other node is waiting yet, and an automounter may be slow
+_TIMEOUT_PER_WORKER_S = 0.005
 
 
 class Scratch:
-    """Cleaners go by age, so its files are kept young. What is removed all the same is made again at a restart."""
+    """Cleaners go by age, so its files are kept young. What is removed all the same is made again at a restart.
 
-    def __init__(self) -> None:
+    `on_made` gets the path of each folder, so that it can be removed even if this process is killed.
+    """
+
+    def __init__(self, say: Callable[[str], None], on_made: Callable[[str], None]) -> None:
+        self.path = ""
+        self.files = FileCalls()  # every call that touches the folder goes through this
+        self._say, self._on_made = say, on_made
+        self._owner: int | None = None
+        self._makers: dict[str, Callable[[str], object]] = {}
+        self._made: set[str] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def keep(self, name: str, make: Callable[[str], object]) -> str:
+        """Has a thread call `make(path)` before the next round, and before any that finds the file gone.
+
+        Gives the path from a worker's folder, which holds when this folder moves.
+        """
+        self._makers[name] = make
+        self._made.discard(name)
+        return os.path.join("..", "..", name)
+
+    async def open(self) -> None:
         try:
-            self.path = tempfile.mkdtemp(prefix="elaunch-")
+            base = await self.files.run(tempfile.gettempdir, _FIRST_TIMEOUT_S)
+        except TimeoutError:
+            self._fall_back()
         except OSError as error:
             raise ConfigError(
                 f"cannot make a temporary folder ({error}). Set TMPDIR to a writable one."
             ) from None
-        self._owner = os.lstat(self.path).st_uid
-        self._makers: dict[str, Callable[[str], object]] = {}
+        else:
+            self._move_to(base)
+        await self._make_folders([], _FIRST_TIMEOUT_S)
         self._touch_later()
 
-    def keep(self, name: str, make: Callable[[str], object]) -> str:
-        """Calls `make(path)` now, and again before any round that finds the file gone. Gives the path."""
-        path = os.path.join(self.path, name)
-        self._makers[path] = make
-        with _making(path):
-            make(path)
-        return path
-
-    def open_round(self, name: str, workers: int) -> list[str]:
+    async def open_round(self, name: str, workers: int) -> list[str]:
         """Makes each worker's folder, and gives them by local rank."""
-        folders = [os.path.join(self.path, name, str(local_rank)) for local_rank in range(workers)]
-        with _making(self.path):
-            os.makedirs(self.path, 0o700, exist_ok=True)
-            if os.lstat(self.path).st_uid != self._owner:  # pickles pass through here
-                raise ConfigError(
-                    f"{self.path} was removed, and another user has taken its name. Set TMPDIR to your own."
-                )
-            for path, make in self._makers.items():
-                if not os.path.exists(path):
-                    make(path)
-            for folder in folders:
-                os.makedirs(folder, exist_ok=True)
-        return folders
+        names = [os.path.join(name, str(local_rank)) for local_rank in range(workers)]
+        await self._make_folders(names, FILE_TIMEOUT_S + _TIMEOUT_PER_WORKER_S * workers)
+        return [os.path.join(self.path, name) for name in names]
 
-    def close(self) -> None:
-        self._timer.cancel()
-        shutil.rmtree(self.path, ignore_errors=True)
+    async def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        with contextlib.suppress(TimeoutError):
+            await self.files.run(partial(shutil.rmtree, self.path, ignore_errors=True))
+
+    def _move_to(self, base: str) -> None:
+        self.path = os.path.join(base, f"elaunch-{os.urandom(6).hex()}")
+        self.files, self._owner, self._made = FileCalls(), None, set()
+        self._on_made(self.path)
+
+    def _fall_back(self) -> None:
+        where = os.path.dirname(self.path) or "TMPDIR"
+        self._say(f"{where} does not answer, so elaunch keeps its own files in {FALLBACK_FOLDER} from now on")
+        self._move_to(FALLBACK_FOLDER)
+
+    async def _make_folders(self, names: list[str], timeout_s: float) -> None:
+        try:
+            try:
+                await self.files.run(partial(self._make_root, self.path, names), timeout_s)
+            except TimeoutError:
+                self._fall_back()
+                await self.files.run(partial(self._make_root, self.path, names), _FIRST_TIMEOUT_S)
+            # A function's arguments may be large, so this is given longer.
+            if self._makers:
+                await self.files.run(partial(self._make_kept_files, self.path), 6 * _FIRST_TIMEOUT_S)
+        except OSError as error:
+            raise ConfigError(
+                f"cannot make files in {self.path} ({error.strerror or error}). Make room there, or set TMPDIR."
+            ) from None
+
+    def _make_root(self, root: str, names: list[str]) -> None:
+        os.makedirs(root, 0o700, exist_ok=True)
+        owner = os.lstat(root).st_uid
+        if root != self.path:
+            return  # this call hung, and the folder has moved since
+        if self._owner not in (None, owner):  # pickles pass through here
+            raise ConfigError(
+                f"{root} was removed, and another user has taken its name. Set TMPDIR to your own."
+            )
+        self._owner = owner
+        for name in names:
+            os.makedirs(os.path.join(root, name), exist_ok=True)
+
+    def _make_kept_files(self, root: str) -> None:
+        for name, make in list(self._makers.items()):
+            path = os.path.join(root, name)
+            if name not in self._made or not os.path.exists(path):
+                make(path)
+                self._made.add(name)
 
     def _touch_later(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(TOUCH_EVERY_S, self._touch)
+        self._timer = asyncio.get_running_loop().call_later(TOUCH_EVERY_S, self._start_touching)
 
-    def _touch(self) -> None:
-        self._touch_later()
-        for folder, _, files in os.walk(self.path):
-            for name in ("", *files):
-                with contextlib.suppress(OSError):
-                    os.utime(os.path.join(folder, name), follow_symlinks=False)
+    def _start_touching(self) -> None:
+        """The next time is set when this one ends, so that threads do not pile up in a folder that hangs."""
+        timer = self._timer
+
+        def go_on(_: object) -> None:
+            if timer and not timer.cancelled():
+                self._touch_later()
+
+        in_thread(partial(_touch, self.path)).add_done_callback(go_on)
 
 
-@contextlib.contextmanager
-def _making(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConfigError(f"cannot make {path} ({error.strerror}). Make room there, or set TMPDIR.") from None
+def _touch(root: str) -> None:
+    for folder, _, files in os.walk(root):
+        for name in ("", *files):
+            with contextlib.suppress(OSError):
+                os.utime(os.path.join(folder, name), follow_symlinks=False)

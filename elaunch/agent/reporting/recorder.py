@@ -3,43 +3,42 @@
 import asyncio
 import os
 import time
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 import elaunch
-from elaunch.agent.companion import Companion, LocalRound
-from elaunch.agent.output.files import LogFolder
-from elaunch.agent.processes.progress import ProgressFile
+from elaunch.agent.observer import Observer, ReadOnlyNode
 from elaunch.agent.reporting import records
 from elaunch.agent.reporting.files import RecordFiles
 from elaunch.agent.reporting.records import FORMAT_VERSION, Activity, Record
-from elaunch.agent.session import run_name
-from elaunch.agent.types import WorkerSpec, signal_name
+from elaunch.agent.rounds import run_name
+from elaunch.agent.scope import Scope
+from elaunch.agent.snapshots import RoundSnapshot
+from elaunch.agent.types import signal_name
 from elaunch.metrics import dispatch
 from elaunch.metrics.events import Event, EventHandler
 from elaunch.metrics.handler_queue import queue_for
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Failure, Job, Report
 
-if TYPE_CHECKING:
-    from elaunch.agent.session import Session
-
 _FIRST_MARK_S = 0.5
 _NOTICES_TIMEOUT_S = 1.0
 _MAX_NOTICE_TEXT = 65_536
 
 
-class Recorder(Companion, EventHandler):
-    def __init__(self, session: "Session", logs: LogFolder) -> None:
-        super().__init__(session)
-        self._logs, self._began_at = logs, time.time()
+class Recorder(Observer, EventHandler):
+    title = "the event log"
+
+    def __init__(self, node: ReadOnlyNode, scope: Scope) -> None:
+        super().__init__(node, scope)
+        assert node.logs
+        self._logs, self._began_at = node.logs, time.time()
         self._files: RecordFiles | None = None  # once the run is known, which names the folder
         self._run = ""
         self._ended_round: int | None = None
-        self._running: LocalRound | None = None
+        self._running = False
         self._early_step: tuple[int, float] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._marking: asyncio.Task[None] | None = None
         self._unsubscribe = dispatch.subscribe(self)
 
     def job_changed(self, job: Job) -> None:
@@ -60,9 +59,9 @@ class Recorder(Companion, EventHandler):
                 )
             )
 
-    def round_started(self, round: LocalRound) -> None:
-        job, workers = round.start.job, round.context.workers
-        self._running, self._early_step = round, None
+    def round_started(self, round: RoundSnapshot) -> None:
+        job, workers = round.job, round.workers
+        self._running, self._early_step = True, None
         self._append(
             records.RoundStarted(
                 FORMAT_VERSION,
@@ -76,18 +75,18 @@ class Recorder(Companion, EventHandler):
                 warm=any(worker.warm for worker in workers),
             )
         )
-        self._mark_alive_in(_FIRST_MARK_S)
+        self._restart_alive_marks()
 
-    def round_over(self, round: LocalRound, report: Report) -> None:
-        self._running = None
+    def round_over(self, round: RoundSnapshot, report: Report) -> None:
+        self._running = False
         self._append(
             records.WorkersStopped(
                 FORMAT_VERSION,
                 round.swept_at,
                 round=round.number,
                 outcome=report.outcome,
-                told_at=round.context.told_at,
-                exited_at=max(worker.exited_at for worker in round.context.workers) or round.swept_at,
+                told_at=round.told_at,
+                exited_at=max(worker.exited_at for worker in round.workers) or round.swept_at,
                 activity=self._activity(round),
                 failure=_stored(report.failure),
             )
@@ -96,7 +95,7 @@ class Recorder(Companion, EventHandler):
     def emit(self, event: Event) -> None:
         """On a thread of its own. torch's events are left out: the records above say all that they do."""
         if event.name.startswith("elaunch."):
-            round = self.session.round
+            round = self.node.round_snapshot()
             metadata = {
                 key: value[:_MAX_NOTICE_TEXT] if isinstance(value, str) else value
                 for key, value in event.metadata.items()
@@ -110,9 +109,7 @@ class Recorder(Companion, EventHandler):
         self._unsubscribe()
         queue_for(self).flush(time.monotonic() + _NOTICES_TIMEOUT_S)  # `emit` never waits, so this is brief
         if self._files is None and finished:
-            self._begin_log(f"unjoined-{self.session.participant.record.id[:8]}")
-        if self._timer:
-            self._timer.cancel()
+            self._begin_log(f"unjoined-{self.node.facts.id[:8]}")
         if self._files is None:
             return
         result = self._result(finished)
@@ -123,51 +120,54 @@ class Recorder(Companion, EventHandler):
         await self._logs.flush()
 
     def _begin_log(self, run: str) -> None:
-        session = self.session
-        job_id, node = session.settings.job_id, session.participant.record
+        facts, job = self.node.facts, self.node.job
+        job_id, name = facts.settings.job_id, facts.settings.name
         if self._run:  # the run that this node had joined was replaced
             self._began_at, self._ended_round = time.time(), None
         self._run = run
-        self._files = RecordFiles(self._logs, self._logs.run_folder(job_id, run), node.name, node.id)
+        self._files = RecordFiles(self._logs, self._logs.run_folder(job_id, run), name, facts.id)
         self._append(
             records.AgentStarted(
                 FORMAT_VERSION,
                 self._began_at,
                 job_id=job_id,
                 run=run,
-                node=node.name,
-                node_id=node.id,
-                entrypoint=_program_name(session.spec),
-                max_restarts=session.job.budget.max_restarts if session.job else session.spec.max_restarts,
+                node=name,
+                node_id=facts.id,
+                entrypoint=facts.program_name,
+                max_restarts=(job.budget if job else facts.settings.budget).max_restarts,
                 elaunch_version=elaunch.__version__,
                 pid=os.getpid(),
                 process=records.process_mark(os.getpid()),
             )
         )
-        self._mark_alive_in(_FIRST_MARK_S)
+        self._restart_alive_marks()
 
     def _append(self, record: Record) -> None:
         if self._files:
             self._files.append(record)
 
-    def _mark_alive_in(self, delay_s: float) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(delay_s, self._mark_alive, delay_s)
+    def _restart_alive_marks(self) -> None:
+        if self._marking:
+            self._marking.cancel()
+        self._marking = self.scope.start(self._mark_alive_forever())
 
-    def _mark_alive(self, delay_s: float) -> None:
+    async def _mark_alive_forever(self) -> None:
         """Often at first, so that a job killed early has a record too."""
-        assert self._files
-        round = self._running
-        number, activity = (round.number, self._activity(round)) if round else (None, Activity())
-        self._files.mark_alive(records.Alive(*_now(), number, activity))
-        if round and round.start.group_rank == 0 and not round.context.told_at:
-            self._files.retract_result()
-        self._mark_alive_in(min(2 * delay_s, records.ALIVE_EVERY_S))
+        delay_s = _FIRST_MARK_S
+        while self._files:
+            await asyncio.sleep(delay_s)
+            await self.node.read_progress()
+            round = self.node.round_snapshot() if self._running else None
+            number, activity = (round.number, self._activity(round)) if round else (None, Activity())
+            self._files.mark_alive(records.Alive(*_now(), number, activity))
+            if round and round.group_rank == 0 and not round.told_at:
+                self._files.retract_result()
+            delay_s = min(2 * delay_s, records.ALIVE_EVERY_S)
 
-    def _activity(self, round: LocalRound) -> Activity:
-        context, to_epoch_s = round.context, time.time() - time.monotonic()
-        beating = [file for file in map(ProgressFile, context.workers) if file.beats]
+    def _activity(self, round: RoundSnapshot) -> Activity:
+        to_epoch_s = time.time() - time.monotonic()
+        beating = [worker.progress for worker in round.workers if worker.progress.beats]
         steps = [(step, at + to_epoch_s) for file in beating for step, at in file.steps()]
         self._early_step = self._early_step or min(steps, default=None)
         return Activity(
@@ -178,17 +178,17 @@ class Recorder(Companion, EventHandler):
         )
 
     def _result(self, finished: Finished | None) -> records.Result:
-        session, job = self.session, self.session.job
+        settings, job = self.node.facts.settings, self.node.job
         result = records.Result(
             FORMAT_VERSION,
-            job_id=session.settings.job_id,
+            job_id=settings.job_id,
             run=self._run,
             verdict=None,
             status=1,
             why="the agent ended with an error",
             rounds=job.round + 1 if job else 0,
             restarts=job.ledger.restarts if job else 0,
-            node=session.settings.name,
+            node=settings.name,
             started_at=self._began_at,
             ended_at=time.time(),
         )
@@ -201,7 +201,7 @@ class Recorder(Companion, EventHandler):
                 why=verdict.why,
                 root_cause=_stored(cause),
             )
-        if signum := session.rules.exit_signal:
+        if signum := self.node.exit_signal:
             return replace(result, status=128 + signum, why=f"ended by {signal_name(signum)}")
         if finished:
             return replace(
@@ -212,15 +212,6 @@ class Recorder(Companion, EventHandler):
 
 def _now() -> tuple[int, float]:
     return FORMAT_VERSION, time.time()
-
-
-def _program_name(spec: WorkerSpec) -> str:
-    """The script or module in place of its interpreter. Its arguments may hold secrets, and are left out."""
-    name = spec.get_entrypoint_name()
-    if name.startswith("python"):
-        word = next((word for word in map(str, spec.args) if word not in ("-u", "-m")), "-")
-        return name if word.startswith("-") else os.path.basename(word)
-    return name
 
 
 def _stored(failure: Failure | None) -> records.Failure | None:

@@ -1,9 +1,9 @@
-"""The `elaunch_*` series. A scrape reads the session from its own thread, and changes nothing."""
+"""The `elaunch_*` series. A scrape reads snapshots on its own thread, and changes nothing."""
 
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 import psutil
 from prometheus_client import Metric
@@ -11,24 +11,21 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 import elaunch
-from elaunch.agent.companion import LocalRound
+from elaunch.agent.observer import ReadOnlyNode
 from elaunch.agent.processes.progress import read_progress
-from elaunch.agent.session import run_name
+from elaunch.agent.rounds import run_name
+from elaunch.agent.snapshots import RoundSnapshot, WorkerSnapshot
 from elaunch.metrics import MetricData, MetricHandler
 from elaunch.metrics.events import Event, EventHandler
-from elaunch.rendezvous.driver import clock
 from elaunch.rendezvous.protocol.records import Job, Phase, Reason
-
-if TYPE_CHECKING:
-    from elaunch.agent.session import Session
 
 MAX_WORKER_SERIES = 10_000
 _NOTICES = {f"elaunch.{kind}": kind for kind in ("hang", "silence", "straggler")}
 
 
 class Series(Collector, MetricHandler, EventHandler):
-    def __init__(self, session: "Session") -> None:
-        self._session, self._began_at = session, time.time()
+    def __init__(self, node: ReadOnlyNode) -> None:
+        self._node, self._began_at = node, time.time()
         self._round_ends = dict.fromkeys(get_args(Reason), 0)
         self._ended_round: int | None = None  # None until the first look, whose news is not ours to count
         self._notices = dict.fromkeys(_NOTICES.values(), 0)
@@ -43,11 +40,11 @@ class Series(Collector, MetricHandler, EventHandler):
             self._round_ends[end.reason] += 1
         self._ended_round = end.round if end else -1
 
-    def round_started(self, round: LocalRound) -> None:
+    def round_started(self, round: RoundSnapshot) -> None:
         self._ran = (self._ran[0], time.monotonic())
         self._restart_times_s = round.restart_times_s or self._restart_times_s
 
-    def round_over(self, round: LocalRound) -> None:
+    def round_over(self) -> None:
         self._ran, self._worker_values = (self._running_s(), None), {}
 
     def emit(self, item: MetricData | Event) -> None:
@@ -60,23 +57,24 @@ class Series(Collector, MetricHandler, EventHandler):
                 self._worker_values[key] = item.value
             elif not self._warned:
                 self._warned = True
-                self._session.say(
+                self._node.say(
                     f"/metrics shows only {MAX_WORKER_SERIES} of the workers' own series: publish fewer names"
                 )
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._of_node()
-        if job := self._session.job:
+        round = self._node.round_snapshot()
+        yield from self._of_node(round)
+        if job := self._node.job:
             yield from self._of_job(job)
-        if round := self._session.round:
+        if round:
             yield from self._of_workers(round)
 
     def _running_s(self) -> float:
         earlier_s, since = self._ran
         return earlier_s + (0 if since is None else time.monotonic() - since)
 
-    def _of_node(self) -> Iterator[Metric]:
-        settings, job, round = self._session.settings, self._session.job, self._session.round
+    def _of_node(self, round: RoundSnapshot | None) -> Iterator[Metric]:
+        settings, job = self._node.facts.settings, self._node.job
         facts = {
             "job_id": settings.job_id,
             "run": run_name(job) if job else "",
@@ -88,9 +86,7 @@ class Series(Collector, MetricHandler, EventHandler):
         info.add_metric([_label(text) for text in facts.values()], 1)
         yield info
         yield _gauge("agent_start_time_seconds", "When this node began to join.", self._began_at)
-        yield _gauge(
-            "workers_running", "Live workers on this node.", len(round.context.running()) if round else 0
-        )
+        yield _gauge("workers_running", "Live workers on this node.", len(_running(round)) if round else 0)
         yield CounterMetricFamily(
             "elaunch_running_seconds", "Time with workers on this node.", self._running_s()
         )
@@ -102,7 +98,7 @@ class Series(Collector, MetricHandler, EventHandler):
 
     def _of_job(self, job: Job) -> Iterator[Metric]:
         members = () if job.phase == "forming" else job.members
-        left = job.restarts_left(self._session.participant.run.clock_s(clock()))
+        left = self._node.restarts_left or 0
         yield _by("phase", "phase", "1 for the job's phase.", {p: p == job.phase for p in get_args(Phase)})
         yield _gauge("round", "The latest round's number, or -1 before the first.", job.round)
         yield _gauge("nodes", "Nodes in the round.", len(members))
@@ -110,18 +106,18 @@ class Series(Collector, MetricHandler, EventHandler):
         yield CounterMetricFamily("elaunch_restarts", "Restarts that the job has spent.", job.ledger.restarts)
         yield _gauge("restarts_left", "Failed rounds that the job can still survive.", left)
 
-    def _of_workers(self, round: LocalRound) -> Iterator[Metric]:
+    def _of_workers(self, round: RoundSnapshot) -> Iterator[Metric]:
         cpu_s, memory_bytes, steps, quiet_s = {}, {}, {}, {}
-        running = round.context.running() if round.started_at else []
+        running = _running(round) if round.started_at else []
         for worker in running:
-            rank, progress = str(worker.rank), read_progress(worker)
+            rank, progress = str(worker.rank), read_progress(worker.folder)
             with suppress(psutil.Error):
                 process = psutil.Process(worker.pid)
                 cpu_s[rank], memory_bytes[rank] = sum(process.cpu_times()[:2]), process.memory_info().rss
-            if progress:
-                quiet_s[rank] = max(0.0, time.time() - progress.last_at)
-                if progress.step is not None:
-                    steps[rank] = progress.step
+            if progress.beats:
+                quiet_s[rank] = max(0.0, time.monotonic() - progress.last_beat_at)
+                if (step := progress.step()) is not None:
+                    steps[rank] = step
         yield _by("rank", "worker_cpu_seconds_total", "CPU time, without the worker's children.", cpu_s)
         yield _by("rank", "worker_resident_memory_bytes", "Resident memory, likewise.", memory_bytes)
         yield _by("rank", "worker_step", "The step of the last heartbeat.", steps)
@@ -134,6 +130,10 @@ class Series(Collector, MetricHandler, EventHandler):
             if owner in ranks:
                 own.add_metric([_label(group), _label(name), str(owner)], value)
         yield own
+
+
+def _running(round: RoundSnapshot) -> list[WorkerSnapshot]:
+    return [worker for worker in round.workers if worker.exitcode is None]
 
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:

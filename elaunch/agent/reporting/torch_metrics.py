@@ -1,19 +1,17 @@
 """The metrics and events that torch elastic's agent publishes, under the same names."""
 
 import time
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from elaunch.agent.companion import Companion, LocalRound
-from elaunch.agent.processes.context import WorkerProcess
+from elaunch.agent.observer import Observer, ReadOnlyNode
+from elaunch.agent.scope import Scope
+from elaunch.agent.snapshots import RoundSnapshot, WorkerSnapshot
+from elaunch.agent.types import WorkerState
 from elaunch.metrics import events, put_metric
 from elaunch.rendezvous.external_backend import REGROUP
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Report
-
-if TYPE_CHECKING:
-    from elaunch.agent.session import Session
 
 
 def put_duration(key: str, duration_s: float, succeeded: bool = True) -> None:
@@ -22,12 +20,16 @@ def put_duration(key: str, duration_s: float, succeeded: bool = True) -> None:
     put_metric(f"{key}.duration.ms", int(duration_s * 1000))
 
 
-class Telemetry(Companion):
-    def __init__(self, session: "Session") -> None:
-        super().__init__(session)
-        self._began_at = self._idle_since = time.time()
+class TorchMetrics(Observer):
+    title = "publishing torch's metrics"
 
-    def round_started(self, round: LocalRound) -> None:
+    def __init__(self, node: ReadOnlyNode, scope: Scope) -> None:
+        super().__init__(node, scope)
+        self._began_at = self._idle_since = time.time()
+        self._round: RoundSnapshot | None = None
+
+    def round_started(self, round: RoundSnapshot) -> None:
+        self._round = round
         waited_s, start_s = round.sealed_at - self._idle_since, round.started_at - round.sealed_at
         put_duration("SimpleElasticAgent._rendezvous", waited_s)
         put_duration("SimpleElasticAgent._assign_worker_ranks", round.ranks_assigned_at - round.sealed_at)
@@ -37,21 +39,27 @@ class Telemetry(Companion):
             put_duration("SimpleElasticAgent._restart_workers", sum(times.values()) - times["detect"])
         self._record("RENDEZVOUS", duration_s=waited_s)
         self._record("ASSIGN_WORKER_RANKS", duration_s=round.ranks_assigned_at - round.sealed_at)
-        for worker in round.context.workers:
+        for worker in round.workers:
             self._record("START", worker)
 
-    def round_over(self, round: LocalRound, report: Report) -> None:
+    def workers_checked(self, state: WorkerState, duration_s: float, restarts_left: int) -> None:
+        role = self.node.facts.settings.role
+        put_duration("LocalElasticAgent._monitor_workers", duration_s)
+        put_metric(f"workers.{role}.remaining_restarts", restarts_left)
+        put_metric(f"workers.{role}.{state.name.lower()}", 1)
+
+    def round_over(self, round: RoundSnapshot, report: Report) -> None:
         self._idle_since = round.swept_at
-        if round.context.told_at:
-            put_duration("LocalElasticAgent._stop_workers", round.swept_at - round.context.told_at)
-        for worker in round.context.workers:
-            if failure := round.diagnosis.final_failures.get(worker.rank):
+        if round.told_at:
+            put_duration("LocalElasticAgent._stop_workers", round.swept_at - round.told_at)
+        for worker in round.workers:
+            if failure := worker.failure:
                 self._record("FAILED", worker, error=f"{failure.summary}\n{failure.detail}".strip())
             else:
                 self._record("TERMINATED" if worker.rank in report.stopped_ranks else "SUCCEEDED", worker)
 
     async def close(self, finished: Finished | None) -> None:
-        job, spec = self.session.job, self.session.spec
+        job, settings = self.node.job, self.node.facts.settings
         verdict = finished.verdict if finished else None
         if verdict and verdict.why == REGROUP:  # the job goes on in this agent's next session
             return
@@ -59,49 +67,47 @@ class Telemetry(Companion):
         succeeded = verdict is not None and verdict.outcome == "succeeded"
         restarts = job.ledger.restarts if job else 0
         ending = f"run_{'success' if succeeded else 'failed'}_{'with' if restarts else 'no'}_retries"
-        put_metric(f"workers.{spec.role}.run_total", 1)
+        put_metric(f"workers.{settings.role}.run_total", 1)
         for name in ("success_with", "success_no", "failed_with", "failed_no"):
-            put_metric(f"workers.{spec.role}.run_{name}_retries", int(f"run_{name}_retries" == ending))
-        flakiness = min(100, 100 * restarts // (spec.max_restarts + 1)) if succeeded else 100
-        put_metric(f"workers.{spec.role}.flakiness", flakiness)
+            put_metric(f"workers.{settings.role}.run_{name}_retries", int(f"run_{name}_retries" == ending))
+        flakiness = min(100, 100 * restarts // (settings.budget.max_restarts + 1)) if succeeded else 100
+        put_metric(f"workers.{settings.role}.flakiness", flakiness)
         why = verdict.why if verdict else finished and finished.why
         self._record("SUCCEEDED" if succeeded else "FAILED", error=why or None)
 
     def _record(
         self,
         state: str,
-        worker: WorkerProcess | None = None,
+        worker: WorkerSnapshot | None = None,
         error: str | None = None,
         duration_s: float | None = None,
     ) -> None:
-        session = self.session
-        spec, group = session.spec, session.host.group
+        facts, job, round = self.node.facts, self.node.job, self._round
         details: dict[str, object] = {
-            "group_world_size": group.group_world_size,
-            "entry_point": spec.get_entrypoint_name().encode(errors="replace").decode(),
+            "group_world_size": len(round.job.members) if round else None,
+            "entry_point": facts.entrypoint_name.encode(errors="replace").decode(),
         }
         if worker:
-            ranks = group.workers[worker.local_rank]
             details |= {
-                "local_rank": [ranks.local_rank],
-                "role_rank": [ranks.role_rank],
-                "role_world_size": [ranks.role_world_size],
+                "local_rank": [worker.local_rank],
+                "role_rank": [worker.role_rank],
+                "role_world_size": [worker.role_world_size],
             }
         metadata = {
-            "run_id": session.settings.job_id,
+            "run_id": facts.settings.job_id,
             "global_rank": worker.rank if worker else None,
-            "group_rank": group.group_rank,
+            "group_rank": round.group_rank if round else None,
             "worker_id": str(worker.pid) if worker else None,
-            "role": spec.role,
-            "hostname": session.settings.name,
+            "role": facts.settings.role,
+            "hostname": facts.settings.name,
             "state": state,
             "total_run_time": int(time.time() - self._began_at),
-            "rdzv_backend": spec.rdzv_handler.get_backend(),
+            "rdzv_backend": facts.backend,
             "raw_error": error,
             "metadata": msgspec.json.encode(details).decode(),
-            "agent_restarts": session.job.ledger.restarts if session.job else 0,
+            "agent_restarts": job.ledger.restarts if job else 0,
             "duration_ms": None if duration_s is None else duration_s * 1000,
         }
         source = events.EventSource.WORKER if worker else events.EventSource.AGENT
         event = events.Event(f"torchelastic.worker.status.{state}", source, int(time.time() * 1000), metadata)
-        events.record(event, spec.event_log_handler)
+        events.record(event, facts.event_log_handler)

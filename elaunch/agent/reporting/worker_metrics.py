@@ -4,23 +4,22 @@ import asyncio
 import fcntl
 import os
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from elaunch.agent.companion import Companion
+from elaunch.agent.scope import Scope
+from elaunch.agent.service import LocalNode, Service
 from elaunch.metrics import agent_pipe, dispatch
 from elaunch.rendezvous.protocol.messages import Finished
-
-if TYPE_CHECKING:
-    from elaunch.agent.session import Session
 
 MAX_VALUES_PER_S = 10_000
 PIPE_BYTES = 2**19
 _READ_BYTES = 2**14
 
 
-class WorkerMetrics(Companion):
-    def __init__(self, session: "Session") -> None:
-        super().__init__(session)
+class WorkerMetrics(Service):
+    title = "collecting the workers' metrics"
+
+    def __init__(self, node: LocalNode, scope: Scope) -> None:
+        super().__init__(node, scope)
         self._loop = asyncio.get_running_loop()
         self._fd: int | None = None
         self._unfinished_line = b""
@@ -28,23 +27,31 @@ class WorkerMetrics(Companion):
         self._warned = False
 
     async def open(self) -> None:
-        self.session.host.scratch.keep(agent_pipe.PIPE_NAME, self._open_pipe)
+        self.node.host.scratch.keep(agent_pipe.PIPE_NAME, self._open_pipe)
 
     async def close(self, finished: Finished | None) -> None:
         self._close_pipe()
 
     def _open_pipe(self, path: str) -> None:
-        self._close_pipe()
+        """On a thread."""
         try:
             with suppress(FileExistsError):  # from this agent's previous session
                 os.mkfifo(path, 0o600)
-            self._fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)  # as a writer too, so that it never ends
+            fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)  # as a writer too, so that it never ends
         except OSError as error:
-            self.session.say(f"the workers' own metrics cannot be collected ({error}): check TMPDIR")
+            self.node.say(f"the workers' own metrics cannot be collected ({error}): check TMPDIR")
             return
         with suppress(OSError):  # the user's quota of pipe memory may be spent
-            fcntl.fcntl(self._fd, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
-        self._loop.add_reader(self._fd, self._take_some, self._fd)
+            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+        self._loop.call_soon_threadsafe(self._read_from, fd)
+
+    def _read_from(self, fd: int) -> None:
+        self._close_pipe()
+        if self.scope.closed:
+            os.close(fd)
+        else:
+            self._fd = fd
+            self._loop.add_reader(fd, self._take_some, fd)
 
     def _close_pipe(self) -> None:
         if self._fd is None:
@@ -72,7 +79,7 @@ class WorkerMetrics(Companion):
             dispatch.deliver(data)
             if dropped and not self._warned:
                 self._warned = True
-                self.session.say(
+                self.node.say(
                     f"some metrics of rank {data.rank} were dropped: publish numbers with short names, "
                     f"and at most {MAX_VALUES_PER_S} a second on each node; the job goes on"
                 )

@@ -85,6 +85,8 @@ class Builder:
         text = f"warm starts are ready: {count} modules preloaded in {took_s:.1f} s"
         if causes:
             unnamed = len(causes[_NAMED_COLD_MODULES:])
-            named = "; ".join(causes[:_NAMED_COLD_MODULES]) + f"; and {unnamed} more" * bool(unnamed)
+            named = "; ".join(causes[:_NAMED_COLD_MODULES])
+            if unnamed:
+                named += f"; and {unnamed} more"
             text += f". These stay cold, with their importers: {named}"
         self._say(" ".join(text.split()))

@@ -7,19 +7,17 @@ import os
 import random
 import re
 import shutil
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import msgspec
 
 from elaunch.agent import user_cache
+from elaunch.agent.service import LocalNode, Service
 from elaunch.agent.warm.imports import MAX_MODULES, Changes, Imports, Learner
 from elaunch.auth import derive_key
 from elaunch.net.calls import PeerError
 from elaunch.rendezvous.protocol.records import Job, peer_endpoint
 from elaunch.worker.template.surroundings import VARIES
-
-if TYPE_CHECKING:
-    from elaunch.agent.session import Session
 
 FORMAT_VERSION = 1
 
@@ -57,10 +55,10 @@ def decode(data: bytes) -> Imports:
     return {}
 
 
-def script_of(session: "Session") -> str:
-    program = session.host.program
+def script_of(node: LocalNode) -> str:
+    program, spec = node.host.program, node.host.group.spec
     if program.returns_value:
-        return f"function {getattr(session.spec.entrypoint, 'name', session.spec.get_entrypoint_name())}"
+        return f"function {getattr(spec.entrypoint, 'name', spec.get_entrypoint_name())}"
     return f"-m {program.arguments[1]}" if program.arguments[0] == "-m" else program.arguments[0]
 
 
@@ -97,21 +95,21 @@ class Cache:
 class Exchange:
     """Gives the list to nodes that run the same script, signed with the job's secret."""
 
-    def __init__(self, session: "Session", secret: bytes, learner: Learner) -> None:
-        self._session, self._learner = session, learner
+    def __init__(self, service: Service, secret: bytes, learner: Learner) -> None:
+        self._node, self._learner = service.node, learner
         self._encoded = (-1, b"")  # with the learner's version, since spares keep asking
-        self._script = os.fsencode(os.path.basename(script_of(session)))
-        self._key = derive_key(secret, "imports", session.settings.job_id)
-        session.peers.offer(_VERB, bytes, self._answer)
+        self._script = os.fsencode(os.path.basename(script_of(self._node)))
+        self._key = derive_key(secret, "imports", self._node.facts.settings.job_id)
+        service.serve(_VERB, bytes, self._answer)
 
     async def fetch(self, job: Job) -> Imports:
         """From any one member, so that many spares do not all ask the same."""
-        session = self._session
-        ourselves, role = session.participant.record.id, session.spec.role
+        node = self._node
+        ourselves, role = node.record.id, node.record.role
         if members := [member for member in job.members if member.role == role and member.id != ourselves]:
             member = random.choice(members)
             with contextlib.suppress(OSError, PeerError):
-                signature, data = await session.peers.call(
+                signature, data = await node.peers.call(
                     peer_endpoint(member),
                     _VERB,
                     self._script,

@@ -1,5 +1,6 @@
 """The list of what a job's workers import, as learned from their journals."""
 
+import contextlib
 import io
 import marshal
 import os
@@ -7,7 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from elaunch.agent.processes.context import WorkerProcess
+from elaunch.agent.processes.context import ProcessContext, WorkerProcess
+from elaunch.threads import FileCalls
 from elaunch.worker import folder
 from elaunch.worker.template.surroundings import VARIES
 
@@ -22,19 +24,29 @@ class JournalReader:
         self.worker = worker
         self.open_imports = 1  # the interpreter's own start
         self._path, self._offset = os.path.join(worker.folder, folder.IMPORTS), 0
+
+    def create(self) -> None:
+        """It blocks, as does `fetch`."""
         os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
 
-    def new_records(self) -> Iterator[Any]:
+    def fetch(self) -> tuple[int, bytes]:
+        """Where the unread part begins, and that part."""
+        start = self._offset
+        with contextlib.suppress(OSError), open(self._path, "rb") as file:
+            file.seek(start)
+            return start, file.read()
+        return start, b""
+
+    def new_records(self, start: int, data: bytes) -> Iterator[Any]:
+        unread = io.BytesIO(data)
+        unread.seek(self._offset - start)  # two fetches may overlap
         try:
-            with open(self._path, "rb") as file:
-                file.seek(start := self._offset)
-                unread = io.BytesIO(file.read())
             while True:
                 record = marshal.load(unread)
                 self._offset = start + unread.tell()
                 self.open_imports += {"importing": 1, "imported": -1, "started": -1}.get(record[0], 0)
                 yield record
-        except (OSError, EOFError, ValueError, TypeError):
+        except (EOFError, ValueError, TypeError):
             return  # the end, or a record that is not whole yet
 
 
@@ -49,6 +61,7 @@ class Learner:
         self.is_own = False  # learned here, not taken from the cache or another node
         self._per_worker, self._on_divergence = per_worker, on_divergence
         self._readers: list[JournalReader] = []
+        self._files = FileCalls()
         self._this_round: Imports = {}
         self._divergences: Counter[bytes] = Counter()
 
@@ -56,19 +69,35 @@ class Learner:
         if not self.is_own and imports != self.imports:
             self.imports, self.version = imports, self.version + 1
 
-    def follow(self, workers: list[WorkerProcess]) -> None:
-        """Call it before they start."""
+    async def follow(self, context: ProcessContext) -> None:
+        """Call it before the workers start."""
+        readers = [JournalReader(worker) for worker in context.workers]
+
+        def create() -> None:
+            for reader in readers:
+                reader.create()
+
+        self.stop_following()
+        with contextlib.suppress(OSError):  # without journals the list merely stays as it is
+            await context.files.run(create)
+            self._readers, self._files = readers, context.files
+
+    def stop_following(self) -> None:
         self._this_round, self._readers = {}, []
-        self._readers = [JournalReader(worker) for worker in workers]
 
     def is_importing(self) -> bool:
         return any(reader.open_imports > 0 and reader.worker.exitcode is None for reader in self._readers)
 
-    def read(self) -> bool:
+    async def read(self) -> bool:
         """Whether any worker has been importing since the last call."""
-        active = False
-        for reader in self._readers:
-            for kind, *fields in reader.new_records():
+        active, readers, fetched = False, self._readers, []
+        if readers:
+            with contextlib.suppress(TimeoutError):
+                fetched = await self._files.run(lambda: [reader.fetch() for reader in readers])
+        if readers is not self._readers:
+            return False
+        for reader, (start, data) in zip(readers, fetched, strict=False):
+            for kind, *fields in reader.new_records(start, data):
                 active = True
                 if kind == "imported":
                     self._learn(reader.worker, fields[0])

@@ -4,22 +4,21 @@ import asyncio
 import contextlib
 import signal
 import time
-from typing import TYPE_CHECKING
 
-from elaunch.agent.companion import LocalRound
 from elaunch.agent.host import Host
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
+from elaunch.agent.rounds import LocalRound
+from elaunch.agent.scope import Scope
+from elaunch.agent.service import LocalNode, Service
 from elaunch.agent.warm.builder import Builder
 from elaunch.agent.warm.import_cache import Cache, Exchange, script_of
 from elaunch.agent.warm.imports import Learner
 from elaunch.agent.warm.template import TemplateError
 from elaunch.agent.warm.variables import per_worker_names
-from elaunch.rendezvous.protocol.records import Job
+from elaunch.rendezvous.protocol.messages import Finished
+from elaunch.rendezvous.protocol.records import Job, Report
 from elaunch.threads import in_thread, within
 from elaunch.worker.template.surroundings import describe
-
-if TYPE_CHECKING:
-    from elaunch.agent.session import Session
 
 QUICK_FAILURE_S = 10.0
 
@@ -31,14 +30,17 @@ _CACHE_TIMEOUT_S = 2.0
 _THREAD_PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
-class Warmth:
-    def __init__(self, session: "Session") -> None:
-        self._session, self._say, host = session, session.say, session.host
+class WarmStarts(Service):
+    title = "warm starting"
+    start_timeout_s = 3600.0  # --warm always builds a template first, and each step of that has its own limit
+
+    def __init__(self, node: LocalNode, scope: Scope) -> None:
+        super().__init__(node, scope)
+        self._say, self._spec, host = node.say, node.host.group.spec, node.host
         self._learner = Learner(per_worker_names(host), self._diverged)
-        self._builder = Builder(host, session.say)
-        self._cache = Cache(host.program.interpreter[0], script_of(session))
-        secret = session.plan.secret
-        self._exchange = Exchange(session, secret, self._learner) if secret else None
+        self._builder = Builder(host, node.say)
+        self._cache = Cache(host.program.interpreter[0], script_of(node))
+        self._exchange = Exchange(self, node.secret, self._learner) if node.secret else None
         self._impossible = _why_impossible(host)
         self._why_no_template = ""
         self._built_version = self._saved_version = -1
@@ -48,19 +50,19 @@ class Warmth:
         self._last_round: LocalRound | None = None
         self._in_round = self._has_diverged = self._cache_read = False
         self._active_at = self._quiet_at = time.monotonic()
-        self._task = session.driver.start(self._prepare_forever())
+        scope.start(self._prepare_forever())
 
-    async def start(self, context: ProcessContext) -> None:
+    async def start_workers(self, round: LocalRound) -> None:
         """Leaves the workers that it does not start without a pid."""
         self._in_round, self._has_diverged = True, False
-        always, first = self._session.spec.warm == "always", self._last_round is None
-        assert self._session.round
-        number = self._session.round.number
+        always, first = self._spec.warm == "always", self._last_round is None
+        context, number = round.context, round.number
         if always and first and not self._impossible:
-            await self._build_unless_stopped()
+            await self._read_cache()
+            # As a task, so that the build goes on if this round ends meanwhile.
+            await asyncio.wait([self.scope.start(self._build(in_a_hurry=True))])
         if not self._impossible:
-            with contextlib.suppress(OSError):  # without journals the list merely stays as it is
-                self._learner.follow(context.workers)
+            await self._learner.follow(context)
         if always or number > 0:
             why_cold = self._impossible or self._why_last_round_forbids() or await self._start_warm(context)
             if why_cold:
@@ -72,15 +74,14 @@ class Warmth:
         if not self._in_round and not self._learner.is_own:
             self._woken.set()
 
-    def round_over(self, round: LocalRound) -> None:
-        self._learner.read()
-        self._learner.follow([])
+    async def round_over(self, round: LocalRound, report: Report) -> None:
+        await self._learner.read()
+        self._learner.stop_following()
         self._in_round, self._last_round = False, round
         if self._built_version != self._learner.version:
             self._builder.drop_if_contradicted(self._learner.imports)
 
-    async def close(self) -> None:
-        self._task.cancel()
+    async def close(self, finished: Finished | None) -> None:
         self._builder.discard()
         await self._save()
 
@@ -98,7 +99,7 @@ class Warmth:
 
     def _why_last_round_forbids(self) -> str:
         """Goes by the root cause, so every node decides alike, and ranks that only followed do not count."""
-        last, job = self._last_round, self._session.job
+        last, job = self._last_round, self.node.job
         end = job.last_end if job else None
         if not last or not end or end.round != last.number or end.reason != "failure" or not end.failure:
             return ""
@@ -132,9 +133,9 @@ class Warmth:
             with contextlib.suppress(TimeoutError):
                 await within(self._woken.wait(), pause_s)
             self._woken.clear()
-            if self._learner.read() or self._learner.is_importing():
+            if await self._learner.read() or self._learner.is_importing():
                 self._active_at = time.monotonic()
-            now, job = time.monotonic(), self._session.job
+            now, job = time.monotonic(), self.node.job
             if not self._in_round and not self._learner.is_own:
                 await self._read_cache()
                 if self._exchange and job and (shared := await self._exchange.fetch(job)):
@@ -143,7 +144,7 @@ class Warmth:
             if busy and not self._last_round:  # a job that keeps restarting might never be quiet
                 continue
             self._quiet_at = now
-            if self._in_round or self._last_round or self._learner.imports or self._session.spec.preload:
+            if self._in_round or self._last_round or self._learner.imports or self._spec.preload:
                 await self._save()
                 await self._build(in_a_hurry=False)
 
@@ -164,13 +165,6 @@ class Warmth:
             if self._builder.ready:
                 self._built_version, self._failed_builds, self._why_no_template = version, 0, ""
             self._woken.set()  # the workers may have imported more meanwhile
-
-    async def _build_unless_stopped(self) -> None:
-        """Orders to stop queue up behind the start of a round, so a long build has to watch for them."""
-        await self._read_cache()
-        building = self._session.driver.start(self._build(in_a_hurry=True))
-        while not building.done() and self._session.rules.stage == "running":
-            await asyncio.wait([building], timeout=_MIN_PAUSE_S)
 
     async def _read_cache(self) -> None:
         if not self._cache_read:

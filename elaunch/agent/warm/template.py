@@ -8,6 +8,7 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
+from elaunch import linux
 from elaunch.agent.host import Host
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.processes.keeper import SpawnError
@@ -21,6 +22,7 @@ IMPORT_TIMEOUT_S = 300.0  # for one module with all that it imports, perhaps fro
 FORK_TIMEOUT_S = 3.0
 
 _START_TIMEOUT_S = 60.0
+_LOG_TAIL_BYTES = 4096
 _FORK_TIMEOUT_PER_WORKER_S = 0.1
 
 
@@ -72,13 +74,13 @@ class Template:
         template, per_worker = cls(host), per_worker_names(host)
         environment = {name: value for name, value in host.environment.items() if name not in per_worker}
         cpus = min(host.cpu_sets, key=len)  # libraries size their thread pools as they load
-        log_path = os.path.join(host.keeper.folder, "template.log")
+        log = linux.memfd_create("template log")
         try:
-            with open(os.devnull) as nothing, open(log_path, "w") as log:
+            with open(os.devnull) as nothing:
                 template._pid = await host.keeper.spawn(
                     [*host.program.interpreter, BOOTSTRAP, "--template"],
                     environment,
-                    [nothing.fileno(), log.fileno(), log.fileno(), template._channel.theirs.fileno()],
+                    [nothing.fileno(), log, log, template._channel.theirs.fileno()],
                     cpus=cpus,
                     spared=True,
                 )
@@ -95,9 +97,11 @@ class Template:
         except BaseException as error:
             template.end()
             if isinstance(error, OSError | SpawnError):
-                why = _last_line(log_path) or str(error) or "it hangs"
+                why = _last_line(log) or str(error) or "it hangs"
                 raise TemplateError(f"the template cannot start ({why})") from None
             raise
+        finally:
+            os.close(log)
         return template
 
     async def successor(self, imports: Imports, cold: dict[str, str], in_a_hurry: bool) -> "Template | None":
@@ -190,7 +194,6 @@ def _assign(context: ProcessContext, worker: WorkerProcess, channel: _Channel, p
     context.adopt(worker, pid)
 
 
-def _last_line(path: str) -> str:
-    with contextlib.suppress(OSError), open(path, errors="replace") as file:
-        return file.read().strip().rpartition("\n")[2][:200]
-    return ""
+def _last_line(fd: int) -> str:
+    tail = os.pread(fd, _LOG_TAIL_BYTES, max(0, os.fstat(fd).st_size - _LOG_TAIL_BYTES))
+    return tail.decode(errors="replace").strip().rpartition("\n")[2][:200]

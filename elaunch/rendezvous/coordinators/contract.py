@@ -5,6 +5,8 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from elaunch.endpoints import Endpoint
+
 
 class Entry(Struct, frozen=True, array_like=True):
     key: str
@@ -54,6 +56,10 @@ class Coordinator(Protocol):
 
     @property
     def hosted_here(self) -> bool: ...
+
+    @property
+    def endpoint(self) -> Endpoint | None:
+        """Where an agent of the job serves it. None for etcd."""
 
     async def grant(self, lease: int, ttl_s: int, timeout_s: float) -> None:
         """Makes the lease with this id, unless it exists."""

@@ -23,6 +23,7 @@ WATCH_SILENCE_S = 60.0
 
 class EtcdCoordinator:
     hosted_here = False
+    endpoint = None
 
     def __init__(self, endpoints: Sequence[Endpoint], credentials: Credentials) -> None:
         self._gateway = Gateway(endpoints, credentials)

@@ -1,0 +1,38 @@
+"""What the agent says last about a job that did not succeed."""
+
+import textwrap
+
+from elaunch.rendezvous.protocol.records import Job
+from elaunch.text import printable
+
+
+def last_words(job_id: str, job: Job) -> str:
+    """The root cause comes last, where a terminal leaves it in view."""
+    verdict, end = job.verdict, job.last_end
+    assert verdict
+    if not end or not end.failure:
+        return printable(f"job {job_id} was stopped: {verdict.why}")
+    failure = end.failure
+    lines = [f"job {job_id} failed in round {end.round} with status {verdict.status}: {verdict.why}"]
+    others = [
+        f"{_ranks(ranks)} {what}"
+        for ranks, what in ((end.followed, "failed after it"), (end.stopped, "stopped by elaunch"))
+        if ranks
+    ]
+    if others:
+        lines.append(f"other workers: {'; '.join(others)}")
+    if failure.warm:
+        lines.append("this round was started warm; to rule that out, run with --warm off")
+    if failure.follower and job.world_size > 1:
+        lines.append(
+            "every failed rank only reports a lost peer, so look for a rank that exited early, or at the network"
+        )
+    lines.append(f"root cause: rank {failure.rank} on {failure.host} (pid {failure.pid}) {failure.summary}")
+    text = "\nelaunch: ".join(lines)
+    if failure.detail:
+        text += "\n" + textwrap.indent(failure.detail, "    ")
+    return printable(text)
+
+
+def _ranks(ranks: str) -> str:
+    return f"rank {ranks}" if ranks.isdigit() else f"ranks {ranks}"

@@ -1,0 +1,220 @@
+"""Calls the observers and services, so that one that raises or never returns cannot harm the job."""
+
+import asyncio
+import contextlib
+import os
+import traceback
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+from elaunch.agent.observer import Observer, ReadOnlyNode
+from elaunch.agent.rounds import LocalRound
+from elaunch.agent.scope import Scope
+from elaunch.agent.service import LocalNode, Service
+from elaunch.agent.snapshots import RoundSnapshot
+from elaunch.agent.types import WorkerState
+from elaunch.errors import ConfigError
+from elaunch.rendezvous.protocol.messages import Finished
+from elaunch.rendezvous.protocol.records import Job, Report
+from elaunch.text import printable
+
+Feature = Callable[[LocalNode], Iterator[type[Observer] | type[Service]]]  # gives the parts that a job needs
+Part = TypeVar("Part", Observer, Service)
+T = TypeVar("T")
+
+MAX_SERVICE_RESTARTS = 3
+RESTART_PAUSE_S = 1.0
+
+_OPEN_TIMEOUT_S = 60.0
+_ROUND_HOOK_TIMEOUT_S = 1.5  # every node's restart waits for these
+_CLOSE_TIMEOUT_S = 40.0  # the event log may have a slow disk to wait for
+_CANCEL_TIMEOUT_S = 1.0
+
+
+class _Slot(Generic[Part]):
+    """Holds one observer or service, and is empty after it has failed."""
+
+    def __init__(
+        self, kind: type[Part], on_failure: Callable[["_Slot[Part]", Part, BaseException], None]
+    ) -> None:
+        self.kind: type[Part] = kind
+        self.part: Part | None = None
+        self.failures = 0
+        self._on_failure: Callable[[_Slot[Part], Part, BaseException], None] = on_failure
+
+    def fill(self, make: Callable[[Scope], Part]) -> Part:
+        part: Part = make(Scope(lambda error: self._fail(part, error)))
+        self.part = part
+        return part
+
+    def call(self, hook: Callable[[Part], object]) -> None:
+        if part := self.part:
+            try:
+                hook(part)
+            except Exception as error:
+                self._fail(part, error)
+
+    async def wait(
+        self, hook: Callable[[Part], Awaitable[T]], timeout_s: float, *, late_is_failure: bool = True
+    ) -> T | None:
+        if not (part := self.part):
+            return None
+        try:
+            async with asyncio.timeout(timeout_s) as timeout:
+                return await hook(part)
+        except Exception as error:
+            if not timeout.expired():
+                self._fail(part, error)
+            elif late_is_failure:
+                self._fail(part, TimeoutError(f"no result in {timeout_s:g} s"))
+            return None
+
+    def _fail(self, part: Part, error: BaseException) -> None:
+        if part is self.part:
+            self.part, part.scope.failed = None, True
+            self.failures += 1
+            self._on_failure(self, part, error)
+
+
+class Extensions:
+    """The observers and services of one session."""
+
+    def __init__(self, features: Sequence[Feature], view: ReadOnlyNode, node: LocalNode) -> None:
+        self._features, self._view, self._node = features, view, node
+        self._observers: list[_Slot[Observer]] = []
+        self._services: list[_Slot[Service]] = []
+        self._closing: set[asyncio.Task[None]] = set()
+        self._restarts = Scope(lambda error: node.say(_describe("restarting a service", error)))
+
+    async def open(self) -> None:
+        """Raises the `ConfigError` of a part that refuses the job's settings."""
+        for feature in self._features:
+            try:
+                for kind in feature(self._node):
+                    await self._open(kind)
+            except ConfigError:
+                raise
+            except Exception as error:
+                self._node.say(f"{_describe(feature.__module__, error)}. The job goes on without it.")
+
+    def job_changed(self, job: Job) -> None:
+        for observer in self._observers:
+            observer.call(lambda part: part.job_changed(job))
+        for service in self._services:
+            service.call(lambda part: part.job_changed(job))
+
+    async def check_node(self, thorough: bool) -> str:
+        """The first problem that a service finds."""
+        for slot in self._services:
+            if slot.part and (
+                problem := await slot.wait(lambda s: s.check_node(thorough), slot.part.check_timeout_s)
+            ):
+                return problem
+        return ""
+
+    async def start_workers(self, round: LocalRound) -> None:
+        for slot in self._services:
+            if slot.part:
+                await slot.wait(lambda part: part.start_workers(round), slot.part.start_timeout_s)
+
+    def round_started(self, round: LocalRound) -> None:
+        snapshot = RoundSnapshot.of(round, self._node.host.group)
+        for observer in self._observers:
+            observer.call(lambda part: part.round_started(snapshot))
+        for service in self._services:
+            service.call(lambda part: part.round_started(round))
+
+    def workers_checked(self, state: WorkerState, duration_s: float, restarts_left: int) -> None:
+        for observer in self._observers:
+            observer.call(lambda part: part.workers_checked(state, duration_s, restarts_left))
+
+    async def before_stop(self, round: LocalRound) -> None:
+        await self._tell_services(lambda part: part.before_stop(round))
+
+    async def round_over(self, round: LocalRound, report: Report) -> None:
+        snapshot = RoundSnapshot.of(round, self._node.host.group)
+        for observer in self._observers:
+            observer.call(lambda part: part.round_over(snapshot, report))
+        await self._tell_services(lambda part: part.round_over(round, report))
+
+    async def close(self, finished: Finished | None) -> None:
+        """Observers come last, so that the event log holds all that the services publish."""
+        await self._restarts.close(_CANCEL_TIMEOUT_S)
+        slots: list[_Slot[Observer] | _Slot[Service]] = [*self._services, *self._observers]
+        for slot in slots:
+            part, slot.part = slot.part, None
+            if part and (error := await _close(part, finished)):
+                self._node.say(_describe(part.title, error))
+        if self._closing:
+            await asyncio.wait(self._closing)
+
+    async def _open(self, kind: type[Observer] | type[Service]) -> None:
+        part: Observer | Service
+        if issubclass(kind, Observer):
+            self._observers.append(observer := _Slot(kind, self._observer_failed))
+            part = observer.fill(lambda scope: observer.kind(self._view, scope))
+        else:
+            self._services.append(service := _Slot(kind, self._service_failed))
+            part = service.fill(lambda scope: service.kind(self._node, scope))
+        try:
+            async with asyncio.timeout(_OPEN_TIMEOUT_S):
+                await part.open()
+        except ConfigError:
+            raise
+        except Exception as error:
+            part.scope.fail(error)
+
+    async def _tell_services(self, hook: Callable[[Service], Awaitable[None]]) -> None:
+        waits = (slot.wait(hook, _ROUND_HOOK_TIMEOUT_S, late_is_failure=False) for slot in self._services)
+        await asyncio.gather(*waits)
+
+    def _observer_failed(self, slot: _Slot[Observer], part: Observer, error: BaseException) -> None:
+        self._node.say(f"{_describe(part.title, error)}. It is switched off, and the job goes on.")
+        self._close_failed(part)
+
+    def _service_failed(self, slot: _Slot[Service], part: Service, error: BaseException) -> None:
+        closing = self._close_failed(part)
+        if slot.failures > MAX_SERVICE_RESTARTS:
+            self._node.say(f"{part.title} keeps failing, and is switched off. The job goes on.")
+            return
+        if slot.failures == 1:
+            self._node.say(f"{_describe(part.title, error)}. It is started again, and the job goes on.")
+        self._restarts.start(self._restart(slot, closing))
+
+    def _close_failed(self, part: Observer | Service) -> "asyncio.Task[None]":
+        async def close() -> None:
+            await _close(part, None)  # it has been named already
+
+        self._closing.add(task := asyncio.create_task(close()))
+        task.add_done_callback(self._closing.discard)
+        return task
+
+    async def _restart(self, slot: _Slot[Service], closing: "asyncio.Task[None]") -> None:
+        await asyncio.wait([closing])
+        await asyncio.sleep(RESTART_PAUSE_S)
+        node = self._node
+        slot.fill(lambda scope: slot.kind(node, scope))
+        await slot.wait(lambda part: part.open(), _OPEN_TIMEOUT_S)
+        if job := node.job:
+            slot.call(lambda part: part.job_changed(job))
+        if (round := node.round) and round.started_at and not round.swept_at:
+            slot.call(lambda part: part.round_started(round))
+
+
+async def _close(part: Observer | Service, finished: Finished | None) -> Exception | None:
+    await part.scope.close(_CANCEL_TIMEOUT_S)
+    try:
+        async with asyncio.timeout(_CLOSE_TIMEOUT_S):
+            await part.close(finished)
+    except Exception as error:
+        return error
+    return None
+
+
+def _describe(title: str, error: BaseException) -> str:
+    """Without the traceback's source lines, which would have to be read from files."""
+    text = f"{title} failed with {repr(error)[:300]}"
+    with contextlib.suppress(ValueError):
+        *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+        text += f" at {os.path.basename(frame.f_code.co_filename)}:{line}"
+    return printable(text)

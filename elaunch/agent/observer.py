@@ -1,0 +1,87 @@
+"""Observers are told what happened, and can change nothing: messages, metrics and the event log."""
+
+import asyncio
+from typing import ClassVar
+
+from elaunch.agent.host import Host
+from elaunch.agent.rounds import SessionState
+from elaunch.agent.rules import NodeRules
+from elaunch.agent.scope import Scope
+from elaunch.agent.snapshots import NodeFacts, RoundSnapshot
+from elaunch.agent.types import WorkerState
+from elaunch.rendezvous.driver import Driver, clock
+from elaunch.rendezvous.protocol.messages import Finished
+from elaunch.rendezvous.protocol.records import Job, Report
+
+_TURN_WAIT_S = 0.002
+
+
+class ReadOnlyNode:
+    """What an observer may see of the agent. All but the coroutines may be used from any thread."""
+
+    def __init__(
+        self, facts: NodeFacts, host: Host, state: SessionState, rules: NodeRules, driver: Driver
+    ) -> None:
+        self.facts, self.say, self.logs = facts, host.console.say, host.output.logs
+        self._host, self._state, self._rules, self._driver = host, state, rules, driver
+
+    @property
+    def job(self) -> Job | None:
+        return self._state.job
+
+    @property
+    def restarts_left(self) -> int | None:
+        """Under --restart-window, restarts come back as time passes."""
+        job = self._state.job
+        return job.restarts_left(self._rules.participant.run.clock_s(clock())) if job else None
+
+    @property
+    def exit_signal(self) -> int | None:
+        """The signal that is ending this agent."""
+        return self._rules.exit_signal
+
+    def round_snapshot(self) -> RoundSnapshot | None:
+        """Of the current round, or the last."""
+        round = self._state.round
+        return RoundSnapshot.of(round, self._host.group) if round else None
+
+    async def read_progress(self) -> None:
+        """Brings the workers' progress up to date for the next snapshot."""
+        if (round := self._state.round) and not round.swept_at:
+            await round.context.read_progress()
+
+    async def health_problem(self) -> str:
+        """Returns once the rules have had a turn. An idle agent takes none, so this asks for one."""
+        asked_at = clock()
+        self._driver.wake()
+        await asyncio.sleep(0)
+        while self._driver.turned_at < asked_at and not (self.job and self.job.verdict):
+            await asyncio.sleep(_TURN_WAIT_S)
+        return "" if self._host.keeper.answers else "the keeper process does not answer"
+
+
+class Observer:
+    """Hooks run on the agent's loop, so they must not block or touch files. One that raises is switched off."""
+
+    title: ClassVar[str]  # as a message names it
+
+    def __init__(self, node: ReadOnlyNode, scope: Scope) -> None:
+        self.node, self.scope = node, scope
+
+    async def open(self) -> None:
+        """Before the node joins. A `ConfigError` stops the launch."""
+
+    def job_changed(self, job: Job) -> None:
+        """The job record changed. A node may miss some of its versions."""
+
+    def round_started(self, round: RoundSnapshot) -> None:
+        """Every worker has been started."""
+
+    def workers_checked(self, state: WorkerState, duration_s: float, restarts_left: int) -> None:
+        """The agent's `_monitor_workers` has returned."""
+
+    def round_over(self, round: RoundSnapshot, report: Report) -> None:
+        """No process of the round is left."""
+
+    async def close(self, finished: Finished | None) -> None:
+        """Always called, also when `open` failed. None: the agent, or this observer, ends with an exception."""

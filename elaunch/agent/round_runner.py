@@ -1,0 +1,249 @@
+"""Starts and stops each round's workers as the rules command, and tells the rules what the workers do."""
+
+import asyncio
+import math
+import os
+import signal
+import time
+
+from elaunch.agent import error_file
+from elaunch.agent.failures.diagnosis import Diagnosis
+from elaunch.agent.failures.unwinding import ask_for_exceptions
+from elaunch.agent.host import Host
+from elaunch.agent.isolation import Extensions
+from elaunch.agent.monitor import Monitor
+from elaunch.agent.processes.cold_start import ColdStarter
+from elaunch.agent.processes.context import ProcessContext, WorkerProcess
+from elaunch.agent.processes.environment import assign_ranks, worker_variables
+from elaunch.agent.rounds import LocalRound, SessionState, run_name
+from elaunch.agent.rules import (
+    CallsCounted,
+    HoldCalls,
+    NodeRules,
+    ReleaseCalls,
+    Requested,
+    SignalWorkers,
+    Sweep,
+    Swept,
+    Unfit,
+    WorkersExited,
+)
+from elaunch.agent.types import WorkerState
+from elaunch.rendezvous.driver import Driver
+from elaunch.rendezvous.protocol.messages import Message, StartRound
+from elaunch.rendezvous.round_ports import Site
+from elaunch.worker import folder
+
+_LATE_START_S = 1.0  # how long an order to stop waits for workers that are still being started
+
+
+class RoundRunner:
+    def __init__(
+        self,
+        host: Host,
+        state: SessionState,
+        rules: NodeRules,
+        driver: Driver,
+        site: Site,
+        monitor: Monitor,
+        extensions: Extensions,
+    ) -> None:
+        self._host, self._state, self._rules, self._driver = host, state, rules, driver
+        self._site, self._monitor, self._extensions = site, monitor, extensions
+        self._cold_starter = ColdStarter(host.program)
+        self._orders: asyncio.Queue[Message] = asyncio.Queue()  # a handful a round
+        self._open: LocalRound | None = None  # the round whose processes may still be there
+        self._start_deadline: asyncio.Timeout | None = None  # while its workers are being started
+        self._sweeping = False
+        self._changed = asyncio.Event()
+
+    def start(self) -> None:
+        self._host.keeper.on_failing = self._worker_is_failing
+        self._driver.start(self._carry_out_orders())
+        self._driver.start(self._watch_workers())
+
+    def order(self, command: Message) -> None:
+        context = self._open.context if self._open else None
+        match command:
+            # A patient sweep holds up the queue, and a second Ctrl-C must not wait behind it.
+            case Sweep(patience_s=0) if context and self._sweeping:
+                self._driver.start(context.sweep(0))
+            case SignalWorkers(signum) if context and self._sweeping:
+                context.signal(signum)
+            case Sweep(patience_s=0) if context:
+                # A lease may be about to end, so the killing cannot wait for its turn.
+                context.mark_told()
+                context.signal(signal.SIGKILL)
+                self._enqueue(command)
+            case _:
+                self._enqueue(command)
+
+    def check_workers(self) -> None:
+        """Has the monitor look at the workers soon."""
+        self._changed.set()
+
+    async def start_problem(self) -> str:
+        """Why this node could not start workers now, or nothing."""
+        return await self._cold_starter.problem()
+
+    async def close(self) -> None:
+        if round := self._open:
+            self._open = None
+            await round.context.sweep(0)
+            await round.context.close()
+        self._host.keeper.kill_workers_at(math.inf)
+
+    def _enqueue(self, command: Message) -> None:
+        self._orders.put_nowait(command)
+        self._hurry_start()
+
+    def _hurry_start(self) -> None:
+        """An order that waits behind a start is an order to stop."""
+        deadline = self._start_deadline
+        if deadline and deadline.when() is None and not self._orders.empty():
+            deadline.reschedule(asyncio.get_running_loop().time() + _LATE_START_S)
+
+    async def _carry_out_orders(self) -> None:
+        """One at a time, so that no worker is signalled before it has been started."""
+        while True:
+            order = await self._orders.get()
+            if isinstance(order, StartRound):
+                await self._start_round(order)
+            elif self._open:
+                await self._stop_step(self._open, order)
+            self.check_workers()
+
+    async def _start_round(self, start: StartRound) -> None:
+        group, previous, sealed_at = self._host.group, self._state.round, time.time()
+        self._site.enter_round(start.job, start.group_rank)
+        assign_ranks(group, start, self._site)
+        assigned_at = time.time()
+        context = await self._make_context(start)
+        diagnosis = Diagnosis(context, self._rules.participant.record, first_round=start.job.round == 0)
+        round = LocalRound(start, context, diagnosis, self._site.address, sealed_at, assigned_at)
+        self._open = self._state.round = round
+        self._monitor.attach(round)
+        await self._start_workers(round)
+        for worker, process in zip(group.workers, context.workers, strict=True):
+            worker.id = process.pid
+        group.state, round.started_at = WorkerState.HEALTHY, time.time()
+        if previous and previous.number == round.number - 1:
+            round.time_restart_from(previous)
+        self._extensions.round_started(round)
+
+    async def _start_workers(self, round: LocalRound) -> None:
+        try:
+            async with asyncio.timeout(None) as self._start_deadline:
+                self._hurry_start()
+                await self._extensions.start_workers(round)
+                if hang := await self._cold_starter.start(round.context):
+                    self._sit_out(hang)
+        except TimeoutError:
+            pass
+        finally:
+            self._start_deadline = None
+        round.context.give_up_unstarted()
+
+    def _sit_out(self, hang: str) -> None:
+        """It is no fault of the job's, so no restart is spent."""
+        self._driver.post(Requested("restart", f"on node {self._rules.participant.record.name}, {hang}"))
+        if self._cold_starter.is_hopeless:
+            self._driver.post(Unfit(f"{hang}, and not for the first time. Check its file system.", "node"))
+
+    async def _make_context(self, start: StartRound) -> ProcessContext:
+        host, job, job_id = self._host, start.job, self._rules.participant.settings.job_id
+        spec, ranks = host.group.spec, [worker.global_rank for worker in host.group.workers]
+        paths = await host.scratch.open_round(f"{run_name(job)}-{job.round}", len(ranks))
+        output = await host.output.open_round(job_id, run_name(job), job.round, spec.role, ranks)
+        workers = []
+        for local_rank, variables in enumerate(worker_variables(host.group, start, self._site, job_id)):
+            path = paths[local_rank]
+            errors = os.path.join(output.rank_folder(local_rank) or path, "error.json")
+            variables |= host.device_variables[local_rank] | {
+                folder.VARIABLE: path,
+                error_file.VARIABLE: errors,
+            }
+            cpus, owns_stdin = host.cpu_sets[local_rank], ranks[local_rank] == spec.stdin_rank
+            workers.append(
+                WorkerProcess(local_rank, ranks[local_rank], path, errors, variables, cpus, owns_stdin)
+            )
+        return ProcessContext(
+            host.keeper,
+            host.program,
+            host.environment,
+            workers,
+            output,
+            host.scratch.files,
+            self.check_workers,
+        )
+
+    def _worker_is_failing(self) -> None:
+        if self._open:
+            self._open.diagnosis.expect_crash_record()
+            self.check_workers()
+
+    async def _watch_workers(self) -> None:
+        """An error in an overriding monitor ends the agent, as it does under torch."""
+        loop, interval_s = asyncio.get_running_loop(), self._monitor.interval_s
+        while True:
+            timer = None if interval_s is None else loop.call_later(interval_s, self.check_workers)
+            await self._changed.wait()
+            self._changed.clear()
+            if timer:
+                timer.cancel()
+            if (round := self._open) and round.started_at and not self._sweeping:
+                await round.diagnosis.gather()
+                if round is self._open:
+                    self._tell_rules(round)
+
+    def _tell_rules(self, round: LocalRound) -> None:
+        if self._rules.stage == "running" and not round.context.told_at:
+            began_at, observed = time.monotonic(), self._monitor.observe(round)
+            state, left = self._host.group.state, round.start.restarts_left
+            self._extensions.workers_checked(state, time.monotonic() - began_at, left)
+            if observed:
+                self._driver.post(observed)
+        if not round.context.running():
+            self._driver.post(WorkersExited())
+
+    async def _stop_step(self, round: LocalRound, order: Message) -> None:
+        context = round.context
+        if not (isinstance(order, Sweep) and order.outcome == "succeeded"):
+            context.mark_told()
+        match order:
+            case HoldCalls(signum):
+                calls = await context.hold_calls()
+                context.ask_to_exit([w for w in context.workers if not calls[w.local_rank]], signum)
+                self._driver.post(CallsCounted(max(calls)))
+            case ReleaseCalls(stop_at_call):
+                await context.release_calls(stop_at_call)
+            case SignalWorkers(signum, after_failure=True):
+                await self._look_at_survivors(round)
+                # A worker that is on its way out keeps the time to run its exit handlers and flush its files.
+                context.ask_to_exit([w for w in context.workers if not round.diagnosis.is_exiting(w)], signum)
+            case SignalWorkers(signum):
+                context.ask_to_exit(context.workers, signum)
+            case Sweep():
+                await self._end_round(round, order)
+
+    async def _look_at_survivors(self, round: LocalRound) -> None:
+        await round.diagnosis.gather()
+        job = self._state.job
+        if round.diagnosis.cause_is_unknown(job.ending.detail if job and job.ending else ""):
+            await ask_for_exceptions(round.context)
+        await self._extensions.before_stop(round)
+
+    async def _end_round(self, round: LocalRound, order: Sweep) -> None:
+        context, self._sweeping = round.context, True
+        await context.sweep(order.patience_s)
+        await asyncio.gather(round.diagnosis.gather(final=True), context.read_progress())
+        for worker in context.workers:
+            context.output.append_to_stderr_log(worker.local_rank, round.diagnosis.fault_stack(worker))
+        self._open = None
+        await context.close()
+        self._sweeping, round.swept_at = False, time.time()
+        report = round.diagnosis.report(order.outcome)
+        self._host.group.state = WorkerState[report.outcome.upper()]
+        await self._extensions.round_over(round, report)
+        context.remove_folders()
+        self._driver.post(Swept(report))

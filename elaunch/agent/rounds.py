@@ -1,0 +1,52 @@
+"""This node's share of a round."""
+
+from dataclasses import dataclass, field
+
+from elaunch.agent.failures.diagnosis import Diagnosis
+from elaunch.agent.processes.context import ProcessContext
+from elaunch.rendezvous.protocol.messages import StartRound
+from elaunch.rendezvous.protocol.records import Job
+
+
+@dataclass
+class LocalRound:
+    """Times are seconds since the epoch, and 0 until they have come."""
+
+    start: StartRound
+    context: ProcessContext
+    diagnosis: Diagnosis
+    address: str  # the one that this node published
+    sealed_at: float
+    ranks_assigned_at: float
+    started_at: float = 0.0
+    swept_at: float = 0.0
+    # Where the time since the previous round went: detect, stop, rendezvous, start. Empty in a node's first round.
+    restart_times_s: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def number(self) -> int:
+        return self.start.job.round
+
+    def time_restart_from(self, previous: "LocalRound") -> None:
+        told_at = previous.context.told_at or previous.swept_at
+        end = self.start.job.last_end
+        failed_at = end.failure.timestamp if end and end.failure else told_at
+        self.restart_times_s = {
+            "detect": max(0.0, told_at - failed_at),
+            "stop": previous.swept_at - told_at,
+            "rendezvous": self.sealed_at - previous.swept_at,
+            "start": self.started_at - self.sealed_at,
+        }
+
+
+@dataclass
+class SessionState:
+    """Only the core writes it."""
+
+    job: Job | None = None  # as last announced
+    round: LocalRound | None = None  # the current one, or the last
+    closing: bool = False
+
+
+def run_name(job: Job) -> str:
+    return f"{job.run:016x}"[-8:]

@@ -1,0 +1,160 @@
+"""Services act on the node through `LocalNode`: health checks, warm starts, hang detection and elaunchctl."""
+
+import signal
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import msgspec
+
+from elaunch.agent.host import Host
+from elaunch.agent.rounds import LocalRound, SessionState
+from elaunch.agent.rules import NodeRules, Requested, Signalled
+from elaunch.agent.scope import Scope
+from elaunch.agent.snapshots import NodeFacts
+from elaunch.metrics import events
+from elaunch.net.calls import PeerError, Peers
+from elaunch.rendezvous.coordinators.contract import Coordinator, Entry, Txn, Unreachable
+from elaunch.rendezvous.driver import Driver, clock
+from elaunch.rendezvous.protocol.messages import Finished
+from elaunch.rendezvous.protocol.records import Failure, Job, Node, Reason, Report
+
+
+@dataclass(frozen=True, repr=False)
+class LocalNode:
+    """What a service may see of the agent, and do to it."""
+
+    facts: NodeFacts
+    host: Host
+    secret: bytes | None
+    peers: Peers  # for calls to other nodes; verbs are offered through `Service.serve`
+    _state: SessionState
+    _rules: NodeRules
+    _driver: Driver
+    _coordinator: Coordinator
+    _check_workers: Callable[[], None]
+
+    @property
+    def job(self) -> Job | None:
+        return self._state.job
+
+    @property
+    def round(self) -> LocalRound | None:
+        """The current one, or the last."""
+        return self._state.round
+
+    @property
+    def record(self) -> Node:
+        """What this node has told the coordinator about itself."""
+        return self._rules.participant.record
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the node is in a round that nobody has begun to stop."""
+        return self._rules.stage == "running"
+
+    @property
+    def is_leaving(self) -> bool:
+        return self._rules.exit_signal is not None
+
+    @property
+    def restarts_left(self) -> int | None:
+        """Under --restart-window, restarts come back as time passes."""
+        return self.job.restarts_left(self._rules.participant.run.clock_s(clock())) if self.job else None
+
+    def say(self, text: str) -> None:
+        self.host.console.say(text)
+
+    def publish(self, round: LocalRound, name: str, facts: Mapping[str, Any]) -> None:
+        """Sends a finding to the event log and the event handlers."""
+        metadata = {"run_id": self.facts.settings.job_id, "round": round.number, **facts}
+        event = events.Event(name, events.EventSource.AGENT, int(time.time() * 1000), metadata)
+        events.record(event, self.facts.event_log_handler)
+
+    def end_round(self, reason: Reason, detail: str) -> bool:
+        """Asks the job to restart or stop. False if the round is ending for another reason already."""
+        self._driver.post(Requested(reason, detail))
+        alarm = self.record.alarm
+        return alarm is not None and alarm.reason == reason
+
+    def declare_failure(self, round: LocalRound, failure: Failure) -> None:
+        """Fails the round for something that no exit shows, such as a hang. The rank may be another node's."""
+        round.diagnosis.declare(failure)
+        self._check_workers()
+
+    def leave(self) -> None:
+        """As SIGTERM does. A second call would cut the grace period short, so it does nothing."""
+        if not self.is_leaving:
+            self._driver.post(Signalled(signal.SIGTERM))
+
+    async def read_keys(self, prefixes: tuple[str, ...], timeout_s: float) -> tuple[Entry, ...]:
+        """From the coordinator. Raises `Unreachable` or `ConfigError`."""
+        if self._state.closing:  # a request now would open the coordinator again
+            raise Unreachable("this node is leaving")
+        return tuple((await self._coordinator.commit(Txn(reads=prefixes), timeout_s)).entries)
+
+
+class Service:
+    """Hooks and tasks run on the agent's loop, so they must not block, touch files or import there.
+
+    A service that raises is closed, and a new one is opened and told of the job and the running round. One that
+    keeps raising is switched off.
+    """
+
+    title: ClassVar[str]  # as a message names it
+    check_timeout_s = 120.0  # for `check_node`
+    start_timeout_s = 30.0  # for `start_workers`
+
+    def __init__(self, node: LocalNode, scope: Scope) -> None:
+        self.node, self.scope = node, scope
+
+    async def open(self) -> None:
+        """Before the node joins. A `ConfigError` stops the launch."""
+
+    def job_changed(self, job: Job) -> None:
+        """The job record changed. A node may miss some of its versions."""
+
+    async def check_node(self, thorough: bool) -> str:
+        """The node offers itself for a round when this returns nothing, and sits out while it returns a problem.
+
+        `thorough` is true at first, after a failure on this node, and every few seconds while it sits out.
+        """
+        return ""
+
+    async def start_workers(self, round: LocalRound) -> None:
+        """May give workers a process. The rest are started cold. It is cancelled if the round ends meanwhile."""
+
+    def round_started(self, round: LocalRound) -> None:
+        """Every worker has been started."""
+
+    async def before_stop(self, round: LocalRound) -> None:
+        """The round failed, and its surviving workers are about to be signalled. It gets about a second."""
+
+    async def round_over(self, round: LocalRound, report: Report) -> None:
+        """No process of the round is left. It gets about a second, and then the workers' folders are removed."""
+
+    async def close(self, finished: Finished | None) -> None:
+        """Always called, after its tasks have ended. None: the agent, or this service, ends with an exception."""
+
+    def serve(
+        self,
+        verb: str,
+        request_type: Any,
+        handler: Callable[[Any], Awaitable[object]],
+        on: Peers | None = None,
+    ) -> None:
+        """Offers a verb to other nodes. The handler refuses a call by raising `PeerError`."""
+
+        async def guarded(request: Any) -> object:
+            if self.scope.failed:
+                raise PeerError(f"{self.title} is not running on this node")
+            try:
+                return await handler(request)
+            except (PeerError, msgspec.DecodeError):
+                raise
+            except Exception as error:
+                self.scope.fail(error)
+                raise PeerError(f"{self.title} failed on this node") from None
+
+        (on or self.node.peers).offer(verb, request_type, guarded)
