@@ -74,7 +74,10 @@ def run_main(argv: list[str], folder: str) -> None:
             status = _record(error, trace, os.path.join(folder, "crash"))
             if status:
                 os.kill(os.getppid(), _FAILING_SIGNAL)  # so that the other workers stop while this one does
-                _thread.start_new_thread(_exit_anyway, (status,))
+                try:  # noqa: SIM105 - contextlib is slow to import
+                    _thread.start_new_thread(_exit_anyway, (status,))
+                except RuntimeError:  # `ulimit -u` is used up
+                    pass
             if status and not isinstance(error, KeyboardInterrupt):  # which ends with its signal
                 _exit_quickly(status)
         if not isinstance(error, SystemExit):
