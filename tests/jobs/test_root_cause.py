@@ -83,7 +83,7 @@ def test_the_first_to_fail_is_blamed_although_its_follower_exits_first(lab):
     """)
     agent = lab.run("--nproc-per-node=2", script, status=9)
     assert "rank 1" in last_words(agent) and "exited with code 9" in last_words(agent)
-    assert "other workers: rank 0 failed after it" in agent.stderr
+    assert re.search("other workers: rank 0 (failed after it|stopped by elaunch)", agent.stderr)  # they race
 
 
 def test_a_rank_that_is_still_in_its_finally_is_blamed_before_its_followers(lab, rendezvous):
