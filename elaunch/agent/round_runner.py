@@ -31,6 +31,7 @@ from elaunch.agent.rules import (
 from elaunch.agent.types import WorkerState
 from elaunch.rendezvous.driver import Driver
 from elaunch.rendezvous.protocol.messages import Message, StartRound
+from elaunch.rendezvous.protocol.restart_policy import rank_ranges
 from elaunch.rendezvous.round_ports import Site
 from elaunch.worker import folder
 
@@ -71,6 +72,8 @@ class RoundRunner:
             case SignalWorkers(signum) if context and self._sweeping:
                 context.signal(signum)
             case Sweep(patience_s=0) if context:
+                if command.overdue:
+                    self._tell_of_overdue(context.running())
                 # A lease may be about to end, so the killing cannot wait for its turn.
                 context.mark_told()
                 context.signal(signal.SIGKILL)
@@ -92,6 +95,16 @@ class RoundRunner:
             await round.context.sweep(0)
             await round.context.close()
         self._host.keeper.kill_workers_at(math.inf)
+
+    def _tell_of_overdue(self, workers: list[WorkerProcess]) -> None:
+        if workers:
+            ranks = (
+                f"{'ranks' if len(workers) > 1 else 'rank'} {rank_ranges(worker.rank for worker in workers)}"
+            )
+            self._host.console.say(
+                f"killing {ranks} with SIGKILL: still running {self._host.grace_s:g} s after being told to stop. "
+                "If saving or cleaning up takes longer, raise --shutdown-timeout."
+            )
 
     def _enqueue(self, command: Message) -> None:
         self._orders.put_nowait(command)
@@ -119,7 +132,12 @@ class RoundRunner:
         assign_ranks(group, start, self._site)
         assigned_at = time.time()
         context = await self._make_context(start)
-        diagnosis = Diagnosis(context, self._rules.participant.record, first_round=start.job.round == 0)
+        diagnosis = Diagnosis(
+            context,
+            self._rules.participant.record,
+            first_round=start.job.round == 0,
+            world_size=start.job.world_size,
+        )
         round = LocalRound(start, context, diagnosis, self._site.address, sealed_at, assigned_at)
         self._open = self._state.round = round
         self._monitor.attach(round)

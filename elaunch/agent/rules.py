@@ -88,6 +88,7 @@ class Sweep(Message, frozen=True):
 
     outcome: Outcome
     patience_s: float
+    overdue: bool = False  # the workers' time to stop is up
 
 
 class NodeRules:
@@ -156,7 +157,7 @@ class NodeRules:
             elif turn.reached(self._agree_by):
                 self._signal(signal.SIGTERM, turn.now)
         if self.stage in ("holding", "draining", "signalled") and turn.reached(self._kill_at):
-            self._sweep(0, turn.now)
+            self._sweep(0, turn.now, overdue=True)
         self._time_sweep(turn)
         if (deadline := self.participant.keeper_deadline) != self._keeper_deadline:
             self._keeper_deadline = deadline
@@ -220,8 +221,8 @@ class NodeRules:
         self._kill_at = min(self._kill_at, now + self._grace_s)
         self._commands.append(SignalWorkers(signum, after_failure))
 
-    def _sweep(self, patience_s: float, now: float) -> None:
+    def _sweep(self, patience_s: float, now: float, overdue: bool = False) -> None:
         if self.stage != "idle":
             self.stage = "sweeping"
             self._sweep_step_ends_at, self._sweep_steps_left = now + patience_s, SWEEP_STEPS
-            self._commands.append(Sweep(self._outcome, patience_s))
+            self._commands.append(Sweep(self._outcome, patience_s, overdue))

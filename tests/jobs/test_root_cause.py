@@ -112,7 +112,7 @@ def test_a_crashed_worker_that_cannot_exit_does_not_hang_the_job(lab):
 
 
 def test_sigkill_is_called_out_of_memory_only_on_evidence(lab, monkeypatch):
-    assert "memory" not in last_words(lab.run(lab.script("os.kill(os.getpid(), 9)"), status=137))
+    assert "out of memory" not in last_words(lab.run(lab.script("os.kill(os.getpid(), 9)"), status=137))
     monkeypatch.setattr(diagnosis, "oom_kills", lambda: int((lab.folder / "killed").exists()))
     assert "out of memory" in message_of(f"touch {lab.folder}/killed; kill -9 $$")["message"]
 

@@ -2,17 +2,17 @@
 
 import asyncio
 import contextlib
-import re
 import signal
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from elaunch.agent.error_file import Recorded, read_error_file
+from elaunch.agent.failures import symptoms
 from elaunch.agent.failures.evidence import Evidence, read_evidence
-from elaunch.agent.failures.oom import oom_kills
+from elaunch.agent.failures.oom import memory_in_use, oom_kills
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
-from elaunch.agent.types import describe_exit
+from elaunch.agent.types import describe_exit, signal_name
 from elaunch.rendezvous.protocol.records import Failure, Node, Outcome, Report
 from elaunch.rendezvous.protocol.restart_policy import likeliest_cause
 from elaunch.threads import FileCalls
@@ -20,23 +20,20 @@ from elaunch.worker import folder
 
 MAX_DETAIL_LENGTH = 8000
 MAX_SUMMARY_LENGTH = 300
+MAX_LINE_LENGTH = 2000
 TAIL_LINES = 20
 
-_PEER_WENT_AWAY = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|Broken pipe|Connection was likely closed|Failed to recv, got 0 bytes"
-    r"|remote process exited|ncclRemoteError|NCCL communicator was aborted|Watchdog caught collective"
-    r"|\bDistNetworkError\b|connectFullMesh failed|\belaunch\.[\w.]*(Unavailable|PeerLost|Cancelled)\b",
-    re.IGNORECASE,
-)
 _OWN_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGKILL)
 
 
 class Diagnosis:
     """Made when a round starts. `gather` reads the files, and all else judges by what has been gathered."""
 
-    def __init__(self, context: ProcessContext, node: Node, *, first_round: bool) -> None:
+    def __init__(self, context: ProcessContext, node: Node, *, first_round: bool, world_size: int) -> None:
         self._context, self._node, self._first_round = context, node, first_round
+        self._has_peers = world_size > 1
         self._oom_kills = oom_kills()
+        self._why_killed = ""
         self._declared: dict[int, Failure] = {}
         self.final_failures: dict[int, Failure] = {}  # as reported
         # These are by rank. A thread fills the first two, so a slow disk's answer counts even if it comes late.
@@ -62,7 +59,7 @@ class Diagnosis:
             elif self._crash_record_expected:
                 self._crash_record_expected = False
                 await self._read_folders(running := self._context.running())
-                self._announced |= {w.rank for w in running if self._evidence_of(w).crash.exitcode}
+                self._announced |= {w.rank for w in running if self.evidence_of(w).crash.exitcode}
             while exited := [w for w in workers if w.exitcode is not None and w.rank not in self._gathered]:
                 if suspects := [worker for worker in exited if self._may_have_failed(worker)]:
                     await asyncio.gather(self._read_folders(suspects), self._read_error_files(suspects))
@@ -83,6 +80,10 @@ class Diagnosis:
         """A failure that no exit shows, such as a hang. The rank may be another node's."""
         self._declared.setdefault(failure.rank, failure)
 
+    def conclude(self, failure: Failure) -> None:
+        """The cause that a look at all ranks has found. It replaces what was declared."""
+        self._declared = {failure.rank: failure}
+
     def failure_of(self, worker: WorkerProcess, exitcode: int, summary: str, **fields: Any) -> Failure:
         node = self._node
         values: dict[str, Any] = {"timestamp": worker.exited_at, "warm": worker.warm} | fields
@@ -93,25 +94,44 @@ class Diagnosis:
             node.name,
             worker.pid or 0,
             exitcode,
-            summary=_clean(summary)[:MAX_SUMMARY_LENGTH],
+            summary=summarise(summary, uncertain=values.get("uncertain", False)),
             **values,
         )
 
-    def failures(self) -> dict[int, Failure]:
+    def failures(self, *, declared: bool = True) -> dict[int, Failure]:
         """By global rank. Workers that merely died of our stopping them are left out."""
         found = {worker.rank: self._judge(worker) for worker in self._context.workers}
-        return {rank: failure for rank, failure in found.items() if failure} | self._declared
+        return {rank: failure for rank, failure in found.items() if failure} | (
+            self._declared if declared else {}
+        )
 
     def cause_is_unknown(self, announced: str) -> bool:
-        """Whether every failure so far, here and in the announced reason, only reports a lost peer."""
+        """Whether every failure so far, here and in the announced reason, may only be an effect."""
         failures = self.failures().values()
         followers = [failure.follower for failure in failures]
         if announced:
-            followers.append(reports_lost_peer(announced))
+            followers.append(symptoms.leaves_doubt(announced))
         return bool(followers) and all(followers)
 
+    def evidence_of(self, worker: WorkerProcess) -> Evidence:
+        return self._evidence.get(worker.rank, Evidence())
+
+    def symptom_of(self, worker: WorkerProcess) -> symptoms.Symptom | None:
+        """Of its failure, or of the exception that it was handling when asked."""
+        evidence, exitcode = self.evidence_of(worker), worker.exitcode or 0
+        crash = evidence.crash if evidence.crash.exitcode else evidence.unwinding
+        if -exitcode in _OWN_FAULTS and -exitcode not in worker.signals_sent:
+            return None
+        if crash.raised:
+            return None if evidence.killed_children else symptoms.of_exception(crash.raised, crash.traceback)
+        if recorded := self.error_files.get(worker.rank):
+            return symptoms.in_text(recorded.summary)
+        if exitcode == -signal.SIGPIPE:
+            return "lost peer"
+        return symptoms.of_stderr(self._stderr.get(worker.rank, ""), aborted=exitcode == -signal.SIGABRT)
+
     def fault_stack(self, worker: WorkerProcess) -> str:
-        return self._evidence_of(worker).fault_stack
+        return self.evidence_of(worker).fault_stack
 
     def report(self, outcome: Outcome) -> Report:
         if outcome == "succeeded":
@@ -129,9 +149,6 @@ class Diagnosis:
             tuple(failures),
             tuple(stopped),
         )
-
-    def _evidence_of(self, worker: WorkerProcess) -> Evidence:
-        return self._evidence.get(worker.rank, Evidence())
 
     def _may_have_failed(self, worker: WorkerProcess) -> bool:
         asked = folder.UNWINDING_SIGNAL in worker.signals_sent
@@ -166,7 +183,7 @@ class Diagnosis:
             # In a job that has run, the command is sound, and the node may only be short of memory or pids.
             summary = f"could not be started: {worker.start_error}"
             return self.failure_of(worker, 127, summary, fatal=self._first_round)
-        failed_at, intended, raised, detail = self._evidence_of(worker).crash
+        failed_at, intended, raised, detail = self.evidence_of(worker).crash
         if worker.rank in self._announced and failed_at < told_at:
             exitcode = exitcode or intended or 1
         elif exitcode is None or worker.rank not in self._gathered:
@@ -190,39 +207,63 @@ class Diagnosis:
             # Python exits with 1 for a missing module, and with 2, as we do, for a missing script.
             # In a job that has run, the module exists, and its file system may only be away for a moment.
             return self.failure_of(worker, 2, raised, fatal=self._first_round, warm=False)
-        summary = describe_exit(exitcode) + (f": {raised}" if raised else "")
-        if exitcode == -signal.SIGKILL and oom_kills() > self._oom_kills:
-            summary += ": out of memory, by the OOM-kill count of its cgroup"
         stderr = _last_lines(self._stderr.get(worker.rank, "").splitlines())
         fault = self.fault_stack(worker)
         detail = detail or "\n\n".join(
             filter(None, (stderr and f"The end of its stderr:\n{stderr}", fault.strip()))
         )
-        evidence = detail[detail.rfind(raised) :] if raised else stderr[-2000:]
+        follower = self.symptom_of(worker) is not None
         return self.failure_of(
             worker,
             exitcode,
-            summary,
+            self._describe(worker, exitcode, raised),
             timestamp=failed_at or worker.exited_at,
             detail=shorten(detail),
             error_file=_clean(worker.error_file) if recorded else "",
-            follower=exitcode == -signal.SIGPIPE
-            or (-exitcode not in _OWN_FAULTS and reports_lost_peer(evidence)),
+            follower=follower,
+            uncertain=follower and self._has_peers,
         )
+
+    def _describe(self, worker: WorkerProcess, exitcode: int, raised: str) -> str:
+        text = describe_exit(exitcode)
+        if exitcode == -signal.SIGKILL:
+            text += self._explain_kill()
+        elif exitcode == -signal.SIGABRT and not raised:
+            _, found, words = self._stderr.get(worker.rank, "").rpartition("what():")
+            raised = _without_source_path(words.strip().partition("\n")[0]) if found else ""
+        text += self._describe_children(worker)
+        return f"{text}: {raised}" if raised else text
+
+    def _describe_children(self, worker: WorkerProcess) -> str:
+        if not (killed := self.evidence_of(worker).killed_children):
+            return ""
+        pid, signum = killed[0]
+        lack = " for lack of memory" if signum == signal.SIGKILL and oom_kills() > self._oom_kills else ""
+        return f" after its child process {pid} was killed by {signal_name(signum)}{lack}"
+
+    def _explain_kill(self) -> str:
+        """Worked out once, while the figures are near those at the kill."""
+        if not self._why_killed:
+            if oom_kills() > self._oom_kills:
+                self._why_killed = f": out of memory, by the OOM-kill count of its cgroup ({memory_in_use()})"
+            else:
+                self._why_killed = f", which elaunch did not send ({memory_in_use()})"
+        return self._why_killed
 
     def _caught_unwinding(self, worker: WorkerProcess) -> Failure | None:
         """It was asked after the round had failed, so any failure that is no follower ranks before it."""
-        evidence = self._evidence_of(worker)
+        evidence = self.evidence_of(worker)
         if folder.UNWINDING_SIGNAL not in worker.signals_sent or evidence.crash.exitcode:
             return None
         asked_at, status, raised, detail = evidence.unwinding
-        if not status or reports_lost_peer(detail):
+        if not status or self.symptom_of(worker):
             return None
-        summary = f"was handling an exception when its peers failed: {raised or 'SystemExit'}"
+        summary = f"was handling an exception{self._describe_children(worker)} when its peers failed"
+        summary += f": {raised or 'SystemExit'}"
         return self.failure_of(worker, status, summary, timestamp=asked_at, detail=shorten(detail))
 
     def _missing_result(self, worker: WorkerProcess) -> Failure | None:
-        evidence = self._evidence_of(worker)
+        evidence = self.evidence_of(worker)
         if not (self._context.program.returns_value and evidence.lacks_result):
             return None
         why = evidence.result_error
@@ -234,13 +275,19 @@ class Diagnosis:
         return self.failure_of(worker, 1, summary, fatal=True)
 
 
-def reports_lost_peer(text: str) -> bool:
-    return bool(_PEER_WENT_AWAY.search(text))
+def summarise(text: str, *, uncertain: bool = False) -> str:
+    """The doubt comes last, and is never cut off."""
+    doubt = symptoms.UNCERTAIN if uncertain else ""
+    return _clean(text)[: MAX_SUMMARY_LENGTH - len(doubt)] + doubt
 
 
 def shorten(detail: str) -> str:
     """Every node gets the text, so it is bounded. Tracebacks end with what matters, and stacks begin with it."""
-    detail, half = _clean(detail).rstrip(), MAX_DETAIL_LENGTH // 2
+    lines = _clean(detail).rstrip().split("\n")
+    detail = "\n".join(
+        line if len(line) <= MAX_LINE_LENGTH else f"{line[:MAX_LINE_LENGTH]}[…]" for line in lines
+    )
+    half = MAX_DETAIL_LENGTH // 2
     return detail if len(detail) <= MAX_DETAIL_LENGTH else f"{detail[:half]}\n[…]\n{detail[-half:]}"
 
 
@@ -249,7 +296,15 @@ def _clean(text: str) -> str:
 
 
 def _last_lines(lines: Iterable[str]) -> str:
-    return "\n".join([line for line in lines if line.strip()][-TAIL_LINES:])
+    """Without the frames of C++ backtraces, which would push out the error's own words."""
+    return "\n".join(
+        [line for line in lines if line.strip() and not line.startswith("frame #")][-TAIL_LINES:]
+    )
+
+
+def _without_source_path(words: str) -> str:
+    """As in "[enforce fail at /the/build/machine/pair.cc:456] op.preamble…"."""
+    return words.partition("] ")[2] if words.startswith("[enforce fail at ") else words
 
 
 def _read_error_files(workers: list[WorkerProcess], found: dict[int, Recorded]) -> None:

@@ -1,6 +1,7 @@
 """Reads what a worker left in its private folder. These calls block, so they run on a thread."""
 
 import os
+import re
 from typing import NamedTuple
 
 from elaunch.worker import folder
@@ -23,6 +24,7 @@ class Evidence(NamedTuple):
     fault_stack: str = ""
     lacks_result: bool = False
     result_error: str = ""
+    killed_children: tuple[tuple[int, int], ...] = ()  # each one's pid and signal
 
 
 def read_evidence(worker_folder: str) -> Evidence:
@@ -32,6 +34,12 @@ def read_evidence(worker_folder: str) -> Evidence:
         _read(worker_folder, folder.FAULT),
         not os.path.exists(os.path.join(worker_folder, folder.RESULT)),
         _read(worker_folder, folder.RESULT_ERROR),
+        tuple(
+            (int(pid), int(signum))
+            for pid, signum in re.findall(
+                r"(\d{1,9}) (\d{1,2})\n", _read(worker_folder, folder.KILLED_CHILDREN)
+            )
+        ),
     )
 
 

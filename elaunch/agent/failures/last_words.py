@@ -11,7 +11,8 @@ def last_words(job_id: str, job: Job) -> str:
     verdict, end = job.verdict, job.last_end
     assert verdict
     if not end or not end.failure:
-        return printable(f"job {job_id} was stopped: {verdict.why}")
+        what = "was stopped" if verdict.outcome == "stopped" else "failed"
+        return printable(f"job {job_id} {what}: {verdict.why}")
     failure = end.failure
     lines = [f"job {job_id} failed in round {end.round} with status {verdict.status}: {verdict.why}"]
     others = [
@@ -25,8 +26,11 @@ def last_words(job_id: str, job: Job) -> str:
         lines.append("this round was started warm; to rule that out, run with --warm off")
     if failure.follower and job.world_size > 1:
         lines.append(
-            "every failed rank only reports a lost peer, so look for a rank that exited early, or at the network"
+            "the cause is uncertain: every failed rank only reports trouble with a peer. Look for a rank that "
+            "exited early or fell behind, or at the network, which --preflight tests"
         )
+    elif failure.uncertain:
+        lines.append("the cause is uncertain, so it counts against no node")
     lines.append(f"root cause: rank {failure.rank} on {failure.host} (pid {failure.pid}) {failure.summary}")
     text = "\nelaunch: ".join(lines)
     if failure.detail:

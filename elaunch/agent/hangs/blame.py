@@ -26,6 +26,11 @@ def odd_ranks(views: Sequence[RankView], section: str | None = None) -> list[Ran
     return _odd_by_step(suspects) or (suspects if len(suspects) < len(views) else [])
 
 
+def is_certain(views: Sequence[RankView], odd: Sequence[RankView]) -> bool:
+    """Not when the odd ranks are on several nodes, and are most of the job."""
+    return bool(odd) and (len({view.node for view in odd}) == 1 or len(odd) <= len(views) / 2)
+
+
 def _is_late_in(view: RankView, section: str | None) -> bool:
     """Ranks enter a section moments apart, so the first to pass its limit is no more to blame than the next."""
     return view.section == section and (view.section_left_s or 0) < view.section_timeout_s / 2

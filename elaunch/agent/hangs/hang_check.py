@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 
-from elaunch.agent.failures.diagnosis import MAX_SUMMARY_LENGTH, shorten
+from elaunch.agent.failures.diagnosis import shorten, summarise
 from elaunch.agent.hangs import blame, stack_files
 from elaunch.agent.hangs.survey import Survey
 from elaunch.agent.inspection import stacks
@@ -107,6 +107,7 @@ class HangCheck:
         if path:
             self._node.say(f"the round hangs; the stacks of all ranks are in {path}")
         self._record("elaunch.hang", views, odd, sentence, path)
+        uncertain = not blame.is_certain(views, odd)
         self._node.declare_failure(
             self._round,
             Failure(
@@ -117,8 +118,9 @@ class HangCheck:
                 named.pid,
                 HANG_STATUS,
                 began_at,
-                summary[:MAX_SUMMARY_LENGTH],
+                summarise(summary, uncertain=uncertain),
                 shorten(blame.show_odd_first(views, odd, all_threads=False)),
+                uncertain=uncertain,
                 warm=any(worker.warm for worker in self._round.context.workers),
             ),
         )

@@ -41,7 +41,7 @@ async def capture(
         while waiting and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_S)
             waiting = await context.files.run(partial(_unanswered, waiting))
-        return await context.files.run(lambda: {w.rank: text for w in asked if (text := _read(w))})
+        return await context.files.run(lambda: {w.rank: text for w in asked if (text := read_dump(w))})
     except TimeoutError:
         return {}
     finally:
@@ -62,7 +62,9 @@ def _unanswered(workers: list[WorkerProcess]) -> list[WorkerProcess]:
 
 
 def _has_answered(worker: WorkerProcess) -> bool:
-    written = bool(_read(worker, 1))  # first, so that an unblocked signal means that the handler has returned
+    written = bool(
+        read_dump(worker, 1)
+    )  # first, so that an unblocked signal means that the handler has returned
     condition = condition_of(worker)
     return not condition.has_handler or (written and not condition.signal_blocked)
 
@@ -71,7 +73,7 @@ def _path(worker: WorkerProcess) -> str:
     return os.path.join(worker.folder, folder.STACKS)
 
 
-def _read(worker: WorkerProcess, limit: int = MAX_DUMP_BYTES) -> str:
+def read_dump(worker: WorkerProcess, limit: int = MAX_DUMP_BYTES) -> str:
     """The end of the file, where the main thread is."""
     try:
         with open(_path(worker), "rb", buffering=0) as file:

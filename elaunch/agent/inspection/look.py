@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from functools import partial
 from typing import Literal
 
 from msgspec.structs import replace
 
 from elaunch.agent.inspection import stacks
 from elaunch.agent.inspection.capture import capture
+from elaunch.agent.inspection.children import add_children
 from elaunch.agent.inspection.pace import Pace
 from elaunch.agent.inspection.views import NodeView, RankView
 from elaunch.agent.processes.condition import condition_of
@@ -81,6 +83,7 @@ async def _add_stacks(round: LocalRound, ranks: list[RankView], depth: Depth) ->
     for worker, view in zip(context.workers, ranks, strict=True):
         if not view.threads:
             view.no_stack = _why_no_stack(worker, view, bool(context.program.interpreter))
+    await asyncio.gather(*map(partial(add_children, context), context.workers, ranks))
     await _add_sources(ranks)
 
 

@@ -12,6 +12,7 @@ from elaunch.rendezvous.protocol.restart_policy import rank_ranges
 MAX_SOURCE_LENGTH = 120
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
+_TRACEBACK_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)', re.MULTILINE)
 _ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U000[0-9a-f]{5}")  # faulthandler writes only ASCII
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BOOTSTRAP = "/elaunch/worker/bootstrap.py"
@@ -42,6 +43,13 @@ def parse(dump: str) -> list[list[Frame]]:
     return threads
 
 
+def parse_traceback(text: str) -> list[Frame]:
+    """Of the last exception in a chain, with the innermost frame first."""
+    last = text.rpartition("Traceback (most recent call last):")[2]
+    frames = [Frame(file, int(line), function) for file, line, function in _TRACEBACK_FRAME.findall(last)]
+    return frames[::-1]
+
+
 def _unescape(text: str) -> str:
     return _SURROGATE.sub("?", _ESCAPE.sub(lambda match: chr(int(match[0][2:], 16)), text))
 
@@ -64,6 +72,10 @@ def read_sources(frames: Iterable[Frame]) -> dict[Frame, str]:
             linecache.checkcache(frame.file)
             sources[frame] = linecache.getline(frame.file, frame.line).strip()[:MAX_SOURCE_LENGTH]
     return sources
+
+
+def is_standard(frame: Frame) -> bool:
+    return bool(_STANDARD.search(frame.file))
 
 
 def _is_users(frame: Frame) -> bool:
@@ -121,9 +133,30 @@ def where(view: RankView) -> str:
     """The innermost line of the user's own code, as "train.py:12 in load"."""
     if not view.threads:
         return f"an unknown line ({view.no_stack})"
-    frame = next(filter(_is_users, view.threads[0]), view.threads[0][0])
+    return _describe(_users_frame(view.threads[0])) + _describe_child(view)
+
+
+def line_of(view: RankView) -> str:
+    """As "train.py:12". The view must have a stack."""
+    frame = _users_frame(view.threads[0])
+    return f"{os.path.basename(frame.file)}:{frame.line}{_describe_child(view)}"
+
+
+def _users_frame(stack: Sequence[Frame]) -> Frame:
+    return next(filter(_is_users, stack), stack[0])
+
+
+def _describe(frame: Frame) -> str:
     source = f" ({frame.source})" if frame.source else ""
     return f"{os.path.basename(frame.file)}:{frame.line} in {frame.function}{source}"
+
+
+def _describe_child(view: RankView) -> str:
+    if not view.children:
+        return ""
+    pid, stack = next(iter(view.children.items()))
+    doing = f"at {_describe(_users_frame(stack))}" if stack else "stopped or stuck in the kernel"
+    return f", with its child process {pid} {doing}"
 
 
 def show(groups: Iterable[Sequence[RankView]], all_threads: bool = True) -> str:
@@ -149,4 +182,9 @@ def _show_group(views: Sequence[RankView], all_threads: bool) -> str:
         for frame in stack:
             lines.append(f'{indent}File "{frame.file}", line {frame.line} in {frame.function}')
             lines += [f"{indent}  {frame.source}"] * bool(frame.source)
+    for pid, stack in first.children.items():
+        lines.append(f"  child process {pid} of rank {first.rank}:")
+        lines += [f'    File "{frame.file}", line {frame.line} in {frame.function}' for frame in stack]
+        if not stack:
+            lines.append("    no stack: it is stopped, or stuck in the kernel")
     return "\n".join(lines)

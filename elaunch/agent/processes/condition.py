@@ -23,7 +23,11 @@ class Condition(NamedTuple):
 
 
 def condition_of(worker: WorkerProcess) -> Condition:
-    fields = tree.status_of(worker.pid) if worker.pid and worker.exitcode is None else {}
+    return condition_of_pid(worker.pid) if worker.pid and worker.exitcode is None else Condition()
+
+
+def condition_of_pid(pid: int) -> Condition:
+    fields = tree.status_of(pid)
     state = fields.get(b"State", b"X")[:1].decode()
     masks = (
         bool(int(fields.get(name, b"0"), 16) & _SIGNAL_BIT) for name in (b"SigCgt", b"ShdPnd", b"SigBlk")

@@ -217,4 +217,6 @@ def _now() -> tuple[int, float]:
 def _stored(failure: Failure | None) -> records.Failure | None:
     if (f := failure) is None:
         return None
-    return records.Failure(f.rank, f.node, f.host, f.pid, f.exitcode, f.timestamp, f.summary, f.detail)
+    return records.Failure(
+        f.rank, f.node, f.host, f.pid, f.exitcode, f.timestamp, f.summary, f.detail, f.uncertain
+    )

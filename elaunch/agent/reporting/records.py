@@ -31,6 +31,7 @@ class Failure(Struct):
     time: Time
     summary: str
     detail: str = ""
+    uncertain: bool = False
 
 
 class Activity(Struct, omit_defaults=True):

@@ -61,6 +61,7 @@ class Failure(Record, frozen=True):
     follower: bool = False  # it only says that a peer went away
     fatal: bool = False  # no restart can mend it
     warm: bool = False
+    uncertain: bool = False  # another rank may be the cause, so it counts against no node
 
     @property
     def status(self) -> int:

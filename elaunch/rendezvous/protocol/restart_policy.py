@@ -29,7 +29,9 @@ STOPPED_STATUS = 128 + signal.SIGTERM.value
 
 def likeliest_cause(failures: Iterable[Failure]) -> Failure | None:
     """Clocks differ between nodes, so what a failure says counts before when it happened."""
-    return min(failures, key=lambda f: (not f.fatal, f.follower, f.timestamp, f.rank), default=None)
+    return min(
+        failures, key=lambda f: (not f.fatal, f.follower, f.uncertain, f.timestamp, f.rank), default=None
+    )
 
 
 def rank_ranges(ranks: Iterable[int]) -> str:
@@ -140,7 +142,7 @@ def _charge(job: Job, ledger: RestartHistory, cause: Failure, cool_down_s: float
         else (*(s for s in ledger.charged_at_s if s > now_s - window_s), now_s),
         quick_failures=quick,
         not_before_s=now_s + pause_s,
-        blamed=_strike(blamed, [cause.node], job, cool_down_s),
+        blamed=ledger.blamed if cause.uncertain else _strike(blamed, [cause.node], job, cool_down_s),
     )
 
 

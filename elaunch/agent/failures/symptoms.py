@@ -1,0 +1,58 @@
+"""Tells from an error's text whether it may only be the effect of what another rank did."""
+
+import re
+from typing import Literal
+
+Symptom = Literal["mismatch", "timeout", "lost peer"]
+
+# It ends the summary of such a failure. Other nodes know by it, too, that the cause is still to be found.
+UNCERTAIN = " (uncertain: the cause may be elsewhere)"
+
+# Not compiled here, since a job that goes well never needs them.
+_PATTERNS: dict[Symptom, str] = {
+    "mismatch": r"op\.preamble\.length|distributed collective mismatch|Detected mismatch between collectives",
+    "timeout": r"Watchdog caught collective|Timed out waiting \d+ms|failed to pass monitoredBarrier"
+    r"|\bDistStoreError\b|wait timeout after \d+ms|due to a collective timeout",
+    "lost peer": r"Connection (closed|reset) by (remote )?peer|Broken pipe|Connection was likely closed"
+    r"|Failed to recv, got 0 bytes|remote process exited|ncclRemoteError|NCCL communicator was aborted"
+    r"|\bDistNetworkError\b|connectFullMesh failed|\belaunch\.[\w.]*(Unavailable|PeerLost|Cancelled)\b",
+}
+_HANG = r"no rank made progress for |' passed its limit of "
+_FRAME_FILE = r'(?m)^  File "(.*)", line '
+# The other end of these is a child process or a server, and no rank.
+_NO_RANK = r"/(multiprocessing|torch/utils/data|http|urllib3?|requests|botocore|fsspec)/"
+_PLUMBING = r"/python3\.\d+t?/(socket|ssl)\.py$|/torch/_utils\.py$"
+_LAST_LINES_CHARACTERS = 2000
+
+
+def in_text(text: str) -> Symptom | None:
+    return next(
+        (kind for kind, pattern in _PATTERNS.items() if re.search(pattern, text, re.IGNORECASE)), None
+    )
+
+
+def of_exception(raised: str, traceback: str) -> Symptom | None:
+    """Of the last exception in a chain. `raised` is the beginning of its type and message."""
+    frames, _, message = traceback.rpartition(raised)
+    files = [file for file in re.findall(_FRAME_FILE, frames) if not re.search(_PLUMBING, file)]
+    if files and re.search(_NO_RANK, files[-1]):
+        return None
+    return in_text(raised + message)
+
+
+def of_stderr(stderr: str, *, aborted: bool) -> Symptom | None:
+    """C++ backtraces may follow the words of an abort, and earlier warnings may have done no harm."""
+    if aborted and "what():" in stderr:
+        return in_text(stderr[stderr.rindex("what():") :])
+    if aborted and (symptom := in_text(stderr)) in ("mismatch", "timeout"):
+        return symptom
+    return in_text(stderr[-_LAST_LINES_CHARACTERS:])
+
+
+def leaves_doubt(announced: str) -> bool:
+    """Whether the reason that a round ends for may not name its cause."""
+    return announced.endswith(UNCERTAIN) or bool(in_text(announced))
+
+
+def is_hang(announced: str) -> bool:
+    return bool(re.search(_HANG, announced))

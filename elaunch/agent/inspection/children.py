@@ -1,0 +1,75 @@
+"""The stacks of a worker's forked children, such as a data loader's. They inherit the worker's handler and file."""
+
+import contextlib
+import os
+import re
+import time
+
+from elaunch.agent.inspection import stacks
+from elaunch.agent.inspection.capture import read_dump
+from elaunch.agent.inspection.views import Frame, RankView
+from elaunch.agent.processes import tree
+from elaunch.agent.processes.condition import condition_of_pid
+from elaunch.agent.processes.context import ProcessContext, WorkerProcess
+from elaunch.worker import folder
+
+MAX_CHILDREN = 32  # of one worker
+MAX_SHOWN = 4
+TIMEOUT_S = 0.5  # for all of one worker's
+
+_POLL_S = 0.001
+_WAITS_FOR_CHILD = re.compile(r"/(multiprocessing|concurrent/futures|torch/utils/data)/")
+_PROCESS_START = re.compile(r"/multiprocessing/process\.py$")
+_BETWEEN_TASKS = ("_worker_loop",)  # torch's; the standard library's own pools have no frame outside it
+
+
+async def add_children(context: ProcessContext, worker: WorkerProcess, view: RankView) -> None:
+    """For a rank that seems to wait for them. The caller holds `context.taking_stacks`."""
+    if view.threads and any(_WAITS_FOR_CHILD.search(frame.file) for frame in view.threads[0]):
+        with contextlib.suppress(TimeoutError):
+            view.children = await context.files.run(lambda: _busy_children(worker))
+
+
+def _busy_children(worker: WorkerProcess) -> dict[int, list[Frame]]:
+    """One at a time, since they all write to one file."""
+    path, deadline = os.path.join(worker.folder, folder.STACKS), time.monotonic() + TIMEOUT_S
+    found: dict[int, list[Frame]] = {}
+    with contextlib.suppress(OSError):
+        fds = [fd for fd in os.listdir(f"/proc/{worker.pid}/fd") if _is_open_on(worker.pid, fd, path)]
+        for pid in tree.children(worker.pid or 0)[:MAX_CHILDREN]:
+            condition = condition_of_pid(pid)
+            # Without that file it is another program, or would write into whatever now has that descriptor.
+            if not (condition.has_handler and any(_is_open_on(pid, fd, path) for fd in fds)):
+                continue
+            if condition.stopped or condition.state == "D":
+                found[pid] = []
+            elif stack := _at_work(stacks.parse(_ask(worker, pid, path, deadline))):
+                found[pid] = stack
+            if len(found) == MAX_SHOWN or time.monotonic() >= deadline:
+                break
+    return found
+
+
+def _ask(worker: WorkerProcess, pid: int, path: str, deadline: float) -> str:
+    os.truncate(path, 0)
+    tree.send_signal(pid, folder.STACK_SIGNAL)
+    while time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+        if os.path.getsize(path) and not condition_of_pid(pid).signal_blocked:
+            break
+    return read_dump(worker)
+
+
+def _at_work(threads: list[list[Frame]]) -> list[Frame]:
+    """Without the frames that it inherited. Empty for a child that waits for its next task."""
+    stack = threads[0] if threads else []
+    end = next((depth for depth, frame in enumerate(stack) if _PROCESS_START.search(frame.file)), len(stack))
+    is_idle = all(stacks.is_standard(frame) or frame.function in _BETWEEN_TASKS for frame in stack[:end])
+    return [] if is_idle else stack[:end]
+
+
+def _is_open_on(pid: int | None, fd: str, path: str) -> bool:
+    try:
+        return os.readlink(f"/proc/{pid}/fd/{fd}") == os.path.realpath(path)
+    except OSError:
+        return False
