@@ -36,11 +36,12 @@ link.recv(1)
 raise SystemExit(1)
 """
 
-# The nodes before, what happens to the last of them, the nodes after, and the target in seconds.
+# The nodes before, what happens to them (the first leads), the nodes after, and the target in seconds.
 CHANGES = {
-    "Node killed": (2, lambda agent: agent.signal_node(signal.SIGKILL), 1, LEASE_S + 1.5),
-    "Node frozen": (2, lambda agent: agent.signal_node(signal.SIGSTOP), 1, LEASE_S + 1.5),
-    "Node leaves on SIGTERM": (2, lambda agent: agent.signal(signal.SIGTERM), 1, 1.0),
+    "Node killed": (2, lambda agents: agents[1].signal_node(signal.SIGKILL), 1, 1.0),
+    "The lead's node killed": (2, lambda agents: agents[0].signal_node(signal.SIGKILL), 1, 1.0),
+    "Node frozen": (2, lambda agents: agents[1].signal_node(signal.SIGSTOP), 1, LEASE_S + 1.5),
+    "Node leaves on SIGTERM": (2, lambda agents: agents[1].signal(signal.SIGTERM), 1, 1.0),
     "Node joins": (1, None, 2, 3.5),
     "First start below MAX": (0, None, 1, 3.5),
 }
@@ -60,12 +61,12 @@ def measure_s(command, change, wait_for_turn=lambda: time.sleep(1)):
             assert seconds_until_up(lab.agents, nodes, since, 300), lab.agents
         wait_for_turn()
         since = time.time()
-        fault(lab.agents[-1]) if fault else start()
+        fault(lab.agents) if fault else start()
         return seconds_until_up(lab.agents, after, since, LIMIT_S)
 
 
 def torchrun_times_s():
-    runs = [(change, tuned) for tuned in (False, True) for change in CHANGES]
+    runs = [(change, tuned) for tuned in (False, True) for change in CHANGES if "lead" not in change]
     all_up = threading.Barrier(len(runs), timeout=600)
 
     def one(place):
@@ -85,6 +86,9 @@ def run():
         }
     peer = torchrun_times_s()
     for change, (*_, limit_s) in CHANGES.items():
+        if (change, True) not in peer:  # torchrun's first node hosts its store, so the job would end with it
+            yield Row(change, "s", ours[change], limit=limit_s)
+            continue
         default_s, tuned_s = peer[change, False], peer[change, True]
         never = f"no recovery in {LIMIT_S} s"
         note = f"torchrun's defaults: {f'{default_s:.1f} s' if default_s else never}" + (

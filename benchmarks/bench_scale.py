@@ -1,39 +1,42 @@
-"""Forming one round on a real etcd, with default settings.
+"""Large jobs, with default settings. Every run counts, and each time is that of the slowest.
 
-Simulated agents run the real protocol, driver and etcd client, each with its own connections, and start no
-workers. They share two processes, and those share the cores with etcd. The time runs from the moment that all
-start until the last knows its rank. Requests count everything but keep-alives, which go by time.
+**First rounds** form on a real etcd. Simulated nodes run the real protocol, driver and etcd client, each with its
+own port and connections, and start no workers. They share a few processes, and those share the cores with etcd. The
+time runs from the moment that all start until the last knows its rank. Requests count everything but keep-alives,
+which go by time. A round that has not formed after three times its target counts as that long.
 
-Each figure is the median of 7 runs, and a round that has not formed after 30 s counts as 30 s. That happens when
-the cores fall so far behind that renewals are late: every member then asks every other to confirm the round, and
-two processes cannot ask a million questions.
+**The pause** stops etcd with SIGSTOP under real agents, each with a sleeping worker, and then waits two leases more.
+
+**Traffic** is counted in the simulator, through a restart and an outage of two leases. The bytes are the keys and
+values that the coordinator sends to a member other than the lead for the restart.
 """
 
 import asyncio
 import gc
 import multiprocessing
 import queue
-import random
+import signal
 import statistics
 import time
 
-from benchmarks.launchers import scratch_lab
+import psutil
+
+from benchmarks.launchers import OURS, QUICK, scratch_lab, workers_up
 from benchmarks.results import Row
 from elaunch.agent.host import lift_descriptor_limit
-from elaunch.endpoints import parse_endpoints
-from elaunch.etcd.gateway import Credentials
-from elaunch.net.calls import Peers
 from elaunch.rendezvous.coordinators.etcd import EtcdCoordinator
-from elaunch.rendezvous.driver import Driver
-from elaunch.rendezvous.protocol.messages import Prepare, Prepared, StartRound
-from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.records import Size
-from elaunch.rendezvous.protocol.settings import Settings
+from elaunch.rendezvous.protocol.settings import Settings, default_lease_ttl_s
+from tests.simulation.scale import measure
+from tests.support.agents import etcd_flags
 from tests.support.etcd import EtcdCluster
+from tests.support.nodes import BareNode
 
-PROCESSES = 2
-RUNS = 7
-PATIENCE_S = 30
+ROUNDS = {1024: (20, 6), 4096: (5, 40)}  # by nodes: the runs, and the target in seconds
+NODES_A_PROCESS = 1024  # each needs about a dozen descriptors
+AGENTS, PAUSE_S = 60, 30
+SLEEPER = """printf 'TOLD {"what": "up", "round": 0, "rank": %s, "world": %s, "pid": %s, "at": %s}\\n' \
+$RANK $WORLD_SIZE $$ $(date +%s.%N); exec sleep 1000"""
 
 
 class Counting(EtcdCoordinator):
@@ -48,28 +51,15 @@ class Counting(EtcdCoordinator):
         return super().watch(*arguments)
 
 
-def simulated_agent(endpoint, settings, seats):
-    def perform(command):
-        if isinstance(command, Prepare):
-            driver.post(Prepared("127.0.0.1", 1, 2, 3))  # nothing listens on these ports
-        elif isinstance(command, StartRound):
-            seats.put_nowait((command.job.round, command.group_rank))
-
-    coordinator = Counting(parse_endpoints(endpoint), Credentials())
-    driver = Driver(Participant(settings, random.Random()), coordinator, Peers(None, print), perform)
-    return driver
-
-
-async def join(endpoint, nodes, names, start_at, results):
-    seats = asyncio.Queue()
-    drivers = [
-        simulated_agent(endpoint, Settings("job", Size(nodes, nodes), "etcd", name=n), seats) for n in names
-    ]
-    await asyncio.sleep(start_at - time.time())
-    running = asyncio.gather(*(driver.run() for driver in drivers))
-    taken = [await seats.get() for _ in drivers]
-    results.put((time.time() - start_at, Counting.requests, taken))
-    await running  # the other process's nodes still need ours
+async def join(endpoint, size, names, all_loaded, results):
+    shared = {"size": Size(size, size), "coordinator": "etcd", "lease_ttl_s": default_lease_ttl_s(size)}
+    nodes = [BareNode(endpoint, Settings("job", name=name, **shared), Counting) for name in names]
+    all_loaded.wait()
+    began_at = time.time()
+    running = asyncio.gather(*(node.run() for node in nodes))
+    starts = [await node.starts.get() for node in nodes]
+    results.put((began_at, time.time(), Counting.requests, [(s.job.round, s.group_rank) for s in starts]))
+    await running  # the other processes' nodes still need ours
 
 
 def share(*arguments):
@@ -77,40 +67,82 @@ def share(*arguments):
     asyncio.run(join(*arguments))
 
 
-def form_round(nodes):
+def form_round(nodes, patience_s):
     """The seconds, and the requests a node. The latter is None if the round did not form."""
     lift_descriptor_limit()
-    context = multiprocessing.get_context("spawn")
+    context, count = multiprocessing.get_context("fork"), max(2, nodes // NODES_A_PROCESS)
     with scratch_lab() as lab, EtcdCluster(lab.folder) as etcd:
-        names, start_at, results = (
-            [f"gpu-node-{n:04}" for n in range(nodes)],
-            time.time() + 2.5,
-            context.Queue(),
-        )
+        names = [f"gpu-node-{n:04}" for n in range(nodes)]
+        all_loaded, results = context.Barrier(count), context.Queue()
         processes = [
-            context.Process(target=share, args=(etcd.endpoint, nodes, names[n::PROCESSES], start_at, results))
-            for n in range(PROCESSES)
+            context.Process(target=share, args=(etcd.endpoint, nodes, names[n::count], all_loaded, results))
+            for n in range(count)
         ]
         try:
             for process in processes:
                 process.start()
-            times_s, requests, seats = zip(*(results.get(timeout=PATIENCE_S) for _ in processes), strict=True)
+            began, ended, requests, ranks = zip(
+                *(results.get(timeout=patience_s) for _ in processes), strict=True
+            )
         except queue.Empty:
-            return PATIENCE_S, None
+            return patience_s, None
         finally:
             for process in processes:
                 process.kill()
-    assert sorted(seat for taken in seats for seat in taken) == [(0, rank) for rank in range(nodes)]
-    return max(times_s), sum(requests) / nodes
+    assert sorted(rank for taken in ranks for rank in taken) == [(0, rank) for rank in range(nodes)]
+    return max(ended) - min(began), sum(requests) / nodes
+
+
+def first_rounds(nodes):
+    runs, limit_s = ROUNDS[nodes]
+    times_s, requests = zip(
+        *(form_round(nodes, 3 * limit_s) for _ in range(1 if QUICK else runs)), strict=True
+    )
+    counts = list(filter(None, requests))
+    note = f"{len(counts)} of {len(times_s)} formed; median {statistics.median(times_s):.3g} s"
+    if counts:
+        note += f"; {statistics.median(counts):.1f} requests a node"
+    return Row(f"First round of {nodes:,} nodes", "s", max(times_s), limit=limit_s, note=note)
+
+
+def pause_of_etcd():
+    with scratch_lab() as lab, EtcdCluster(lab.folder) as etcd:
+        since, flags = (
+            time.time(),
+            [f"--nnodes={AGENTS}", *etcd_flags(etcd), "--no-python", "sh", "-c", SLEEPER],
+        )
+        agents = [lab.spawn(*OURS, *flags) for _ in range(AGENTS)]
+        workers = workers_up(agents, AGENTS, since, 300)
+        assert workers, agents[0]
+        etcd.members[0].process.send_signal(signal.SIGSTOP)
+        time.sleep(PAUSE_S)
+        sockets = sum(len(psutil.Process(agent.pid).net_connections()) for agent in agents)
+        etcd.members[0].process.send_signal(signal.SIGCONT)
+        time.sleep(2 * default_lease_ttl_s(AGENTS))
+        kept = sum(psutil.pid_exists(worker["pid"]) for worker in workers)
+    work = f"Workers of {AGENTS} real agents that outlive a {PAUSE_S} s pause of etcd"
+    return Row(
+        work, "workers", kept, higher_is_better=True, limit=AGENTS, note=f"{sockets} sockets at its end"
+    )
+
+
+def traffic():
+    nodes = 2000 if QUICK else 10_000
+    small, large = measure(1000), measure(nodes)
+    yield Row(
+        f"Messages from other nodes, on the busiest of {nodes:,}", "a second", large.busiest_second, limit=100
+    )
+    yield Row(
+        f"Bytes that a member receives for a round, at {nodes:,} nodes over those at 1,000",
+        "times",
+        large.round_bytes / small.round_bytes,
+        limit=1.1,
+        note=f"on average {large.round_bytes:,.0f} and {small.round_bytes:,.0f}; "
+        f"at most {large.most_round_bytes:,} and {small.most_round_bytes:,}",
+    )
 
 
 def run():
-    for nodes in (64, 256, 1024):
-        times_s, requests = zip(*(form_round(nodes) for _ in range(RUNS)), strict=True)
-        time_s, counts = statistics.median(times_s), list(filter(None, requests))
-        note = f"{len(counts)} of {RUNS} formed; slowest {max(times_s):.3g} s"
-        if counts:
-            note += f"; {statistics.median(counts):.1f} requests a node"
-        yield Row(
-            f"First round of {nodes:,} nodes", "s", time_s, limit=6 if nodes == 1024 else None, note=note
-        )
+    yield from map(first_rounds, ROUNDS)
+    yield pause_of_etcd()
+    yield from traffic()

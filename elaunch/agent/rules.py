@@ -5,7 +5,7 @@ import signal
 from collections import deque
 from typing import Literal
 
-from elaunch.rendezvous.protocol.messages import Answer, Message, Question, StartRound, StopRound, Turn
+from elaunch.rendezvous.protocol.messages import Message, StartRound, StopRound, Turn
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.records import Outcome, Reason, Report
 
@@ -104,9 +104,6 @@ class NodeRules:
         self._stop_at_call: int | None = None
         self._commands: deque[Message] = deque()
 
-    def answer(self, question: Question, now: float) -> Answer:
-        return self.participant.answer(question, now)
-
     def take(self, event: Message, now: float) -> None:
         match event:
             case Observed(outcome, detail) if self.stage == "running":
@@ -154,9 +151,9 @@ class NodeRules:
         if self.stage == "holding":
             if self._calls_counted and self._stop_at_call:
                 self._release(self._stop_at_call, "draining")
-            elif turn.reached(self._agree_by):
+            elif turn.wait_until(self._agree_by):
                 self._signal(signal.SIGTERM, turn.now)
-        if self.stage in ("holding", "draining", "signalled") and turn.reached(self._kill_at):
+        if self.stage in ("holding", "draining", "signalled") and turn.wait_until(self._kill_at):
             self._sweep(0, turn.now, overdue=True)
         self._time_sweep(turn)
         if (deadline := self.participant.keeper_deadline) != self._keeper_deadline:
@@ -166,7 +163,7 @@ class NodeRules:
             turn.do(self._commands.popleft())
 
     def _time_sweep(self, turn: Turn) -> None:
-        while self.stage == "sweeping" and turn.reached(self._sweep_step_ends_at):
+        while self.stage == "sweeping" and turn.wait_until(self._sweep_step_ends_at):
             if self._sweep_steps_left:
                 self._sweep_step_ends_at = turn.now + SWEEP_STEP_S
                 self._sweep_steps_left -= 1
@@ -223,6 +220,8 @@ class NodeRules:
 
     def _sweep(self, patience_s: float, now: float, overdue: bool = False) -> None:
         if self.stage != "idle":
+            # A second order must not give a sweep that hangs more time.
+            if self.stage != "sweeping" or self._sweep_steps_left == SWEEP_STEPS:
+                self._sweep_step_ends_at, self._sweep_steps_left = now + patience_s, SWEEP_STEPS
             self.stage = "sweeping"
-            self._sweep_step_ends_at, self._sweep_steps_left = now + patience_s, SWEEP_STEPS
             self._commands.append(Sweep(self._outcome, patience_s, overdue))

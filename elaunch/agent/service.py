@@ -3,7 +3,8 @@
 import signal
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import msgspec
@@ -15,6 +16,7 @@ from elaunch.agent.scope import Scope
 from elaunch.agent.snapshots import NodeFacts
 from elaunch.metrics import events
 from elaunch.net.calls import PeerError, Peers
+from elaunch.net.tree import Gathered, Q, Query, R, Tree
 from elaunch.rendezvous.coordinators.contract import Coordinator, Entry, Txn, Unreachable
 from elaunch.rendezvous.driver import Driver, clock
 from elaunch.rendezvous.protocol.messages import Finished
@@ -29,6 +31,7 @@ class LocalNode:
     host: Host
     secret: bytes | None
     peers: Peers  # for calls to other nodes; verbs are offered through `Service.serve`
+    _tree: Tree
     _state: SessionState
     _rules: NodeRules
     _driver: Driver
@@ -88,6 +91,10 @@ class LocalNode:
         if not self.is_leaving:
             self._driver.post(Signalled(signal.SIGTERM))
 
+    async def gather(self, query: Query[Q, R], request: Q, timeout_s: float) -> Gathered[R]:
+        """Asks every member of this node's last round, through its tree. Each must `Service.offer` the query."""
+        return await self._tree.gather(query, request, timeout_s)
+
     async def read_keys(self, prefixes: tuple[str, ...], timeout_s: float) -> tuple[Entry, ...]:
         """From the coordinator. Raises `Unreachable` or `ConfigError`."""
         if self._state.closing:  # a request now would open the coordinator again
@@ -145,8 +152,23 @@ class Service:
         on: Peers | None = None,
     ) -> None:
         """Offers a verb to other nodes. The handler refuses a call by raising `PeerError`."""
+        (on or self.node.peers).offer(verb, request_type, self._guard(handler))
 
-        async def guarded(request: Any) -> object:
+    def offer(self, query: Query[Any, Any]) -> None:
+        """Takes part in other nodes' `LocalNode.gather`."""
+        self.node._tree.offer(replace(query, answer=self._guard(query.answer)))
+
+    def offer_lazily(self, name: str, load: Callable[[], Awaitable[Query[Any, Any]]]) -> None:
+        """For a query whose code most jobs never need. `load` is called for each request."""
+
+        async def load_guarded(_: None) -> Query[Any, Any]:
+            query = await load()
+            return replace(query, answer=self._guard(query.answer))
+
+        self.node._tree.offer_lazily(name, partial(self._guard(load_guarded), None))
+
+    def _guard(self, handler: Callable[[Q], Awaitable[R]]) -> Callable[[Q], Awaitable[R]]:
+        async def guarded(request: Q) -> R:
             if self.scope.failed:
                 raise PeerError(f"{self.title} is not running on this node")
             try:
@@ -157,4 +179,4 @@ class Service:
                 self.scope.fail(error)
                 raise PeerError(f"{self.title} failed on this node") from None
 
-        (on or self.node.peers).offer(verb, request_type, guarded)
+        return guarded

@@ -15,10 +15,12 @@ from elaunch.agent.service import LocalNode
 from elaunch.agent.snapshots import NodeFacts
 from elaunch.errors import ConfigError
 from elaunch.net.calls import Peers
+from elaunch.net.tree import Tree
 from elaunch.rendezvous.config import Plan
 from elaunch.rendezvous.driver import Driver
-from elaunch.rendezvous.protocol.messages import Finished, JobChanged, Message, Prepare, Say
+from elaunch.rendezvous.protocol.messages import Finished, JobChanged, Message, Prepare, Say, StartRound
 from elaunch.rendezvous.protocol.participant import Participant
+from elaunch.rendezvous.protocol.placements import position_of
 from elaunch.rendezvous.protocol.records import Budget
 from elaunch.rendezvous.round_ports import Site
 
@@ -32,6 +34,7 @@ class Session:
         self.rules = rules = NodeRules(Participant(settings, random.Random()), host.grace_s)
         self.state = state = SessionState()
         peers, coordinator = Peers(plan.secret, self._say), plan.open_coordinator(self._say)
+        self._tree = Tree(peers)
         self.driver = driver = Driver(rules, coordinator, peers, self._perform)
         self._site = Site(replace(plan, local_addr=spec.local_addr or plan.local_addr), coordinator, peers)
         self.facts = facts = NodeFacts.of(host, settings, rules.participant.record.id, bool(plan.secret))
@@ -39,7 +42,16 @@ class Session:
             features,
             ReadOnlyNode(facts, host, state, rules, driver),
             LocalNode(
-                facts, host, plan.secret, peers, state, rules, driver, coordinator, self._check_workers
+                facts,
+                host,
+                plan.secret,
+                peers,
+                self._tree,
+                state,
+                rules,
+                driver,
+                coordinator,
+                self._check_workers,
             ),
         )
         self._runner = RoundRunner(host, state, rules, driver, self._site, monitor, self._extensions)
@@ -73,6 +85,9 @@ class Session:
                 self._host.keeper.kill_workers_at(deadline)
             case Prepare():
                 self.driver.start(self._prepare(command))
+            case StartRound(job, placement):
+                self._tree.position = position_of(job, placement)
+                self._runner.order(command)
             case _:
                 self._runner.order(command)
 

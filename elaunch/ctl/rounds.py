@@ -28,7 +28,7 @@ async def job_in_round(link: Link) -> Job:
 
 def member_of(job: Job, rank: int) -> Member:
     end = 0
-    for member in job.members:
+    for member in job.listed:
         end += member.workers
         if rank < end:
             return member

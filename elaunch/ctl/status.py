@@ -18,7 +18,7 @@ Document = dict[str, Any]
 async def read_status(link: Link) -> Document:
     records = await link.records()
     job, live = records.job, {node.id: node for node in records.nodes}
-    members = job.members if job and job.phase in ("running", "ending") else ()
+    members = job.listed if job and job.phase in ("running", "ending") else ()
     replies = await link.call_all(members, m.ListWorkers(), m.Workers)
     nodes, workers, problems = [], [], [records.problem] * bool(records.problem)
     restarts_left = job.restarts_left(job.clock_s) if job else None

@@ -92,7 +92,7 @@ def _node_named(job_id: str, nodes: list[Node], name: str) -> Node:
 async def _end_round(link: Link, job: Job, reason: Literal["restart", "stop"]) -> bool:
     """Any one member can ask for it. False when those that answered are past that."""
     refusals = []
-    members = sorted(job.members, key=lambda member: not link.is_local(member))[:_NODES_TO_TRY]
+    members = sorted(job.listed, key=lambda member: not link.is_local(member))[:_NODES_TO_TRY]
     for member in members:
         try:
             if await link.call(member, m.EndRound(job.round, reason, _who()), bool):

@@ -6,6 +6,7 @@ Bodies are the gateway's own JSON: keys and values in base64, int64 as strings, 
 import asyncio
 import contextlib
 import os
+import random
 import ssl
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ import msgspec
 
 from elaunch.endpoints import Endpoint, describe_network_error
 from elaunch.errors import ConfigError
-from elaunch.etcd.http import Connection
+from elaunch.etcd.http import Connection, NotHttp
 
 Json = dict[str, Any]
 
@@ -47,6 +48,10 @@ class EtcdError(RuntimeError):
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+    @property
+    def is_over_quota(self) -> bool:
+        return "database space exceeded" in str(self)  # its code is also that of "too many requests"
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,8 @@ class Gateway:
         self._endpoints, self._credentials = list(endpoints), credentials
         tls = credentials.tls or any(endpoint.scheme == "https" for endpoint in endpoints)
         self._tls = credentials.ssl_context() if tls else None
-        self._current = 0
+        # So that a job's nodes spread over the members. Programs often share a seed, hence the system's source.
+        self._current = random.SystemRandom().randrange(len(endpoints))
         self._token: str | None = None
         self._idle: list[Connection] = []  # these and the watches are to the current member
         self._watches: set[Connection] = set()
@@ -193,6 +199,8 @@ class Gateway:
             text = data[:200].decode(errors="replace").strip()
             if status >= 500:  # a proxy with no member behind it
                 raise self._unavailable(member, f"HTTP {status}") from None
+            if status == 404:
+                raise self._no_gateway(member, "HTTP 404") from None
             raise self._failure(member, _PERMISSION_DENIED, f"HTTP {status}, {text!r}") from None
         error = reply.get("error")
         if status != 200 or error:
@@ -214,7 +222,17 @@ class Gateway:
             )
         return self._unavailable(member, message) if code in _PASSING else EtcdError(code, message)
 
+    def _no_gateway(self, member: int, why: str) -> EtcdRefused:
+        self._unavailable(member, why)
+        return EtcdRefused(
+            f"{self._endpoints[member]} does not serve etcd's JSON gateway ({why}). Start etcd with "
+            "--enable-grpc-gateway=true, and give a member's client port, or the port of its "
+            "--listen-client-http-urls if it has that flag. A gRPC proxy serves no gateway."
+        )
+
     def _network_failure(self, member: int, error: OSError) -> Exception:
+        if isinstance(error, NotHttp):
+            return self._no_gateway(member, str(error))
         unavailable = self._unavailable(member, describe_network_error(error))
         if any(words in str(error) for words in _TLS_REFUSED_WORDS):
             with contextlib.suppress(ConfigError):  # a long job outlasts certificates: look for renewed ones

@@ -10,6 +10,10 @@ from elaunch.endpoints import Endpoint, probe_when_idle
 MAX_UNREAD_BYTES = 256 * 2**20
 
 
+class NotHttp(ConnectionError):
+    """Something answers on that port, but not in HTTP/1."""
+
+
 class Connection(asyncio.Protocol):
     """One request at a time. Any fault is an `OSError`."""
 
@@ -70,7 +74,8 @@ class Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.close("its answer is not HTTP")
+            self._error = self._error or NotHttp("its answer is not HTTP/1")
+            self.close()
         if len(self._body) > MAX_UNREAD_BYTES:
             self.close(f"its answer is over the limit of {MAX_UNREAD_BYTES} bytes")
         self._news.set()

@@ -27,12 +27,14 @@ _GATHER, _VOUCH = "gather", "vouch"
 _RELAY_SHARE = 0.9  # of its caller's time-out, so that a relay can still say who gave it no answer
 
 
-def parent_of(rank: int, fan_out: int = FAN_OUT) -> int | None:
-    return (rank - 1) // fan_out if rank else None
+def neighbours_of(rank: int, size: int, fan_out: int = FAN_OUT) -> list[int]:
+    """Its parent, unless it is the root, and then its children."""
+    parent = [(rank - 1) // fan_out] if rank else []
+    return [*parent, *range(rank * fan_out + 1, min(size, (rank + 1) * fan_out + 1))]
 
 
-def children_of(rank: int, size: int, fan_out: int = FAN_OUT) -> range:
-    return range(rank * fan_out + 1, min(size, (rank + 1) * fan_out + 1))
+def depth_of(rank: int, fan_out: int = FAN_OUT) -> int:
+    return 1 + depth_of((rank - 1) // fan_out, fan_out) if rank > 0 else 0
 
 
 class Neighbour(NamedTuple):

@@ -62,10 +62,10 @@ class BuiltinRendezvous(RendezvousHandler):
         self._member = self._member or _Member(self.plan)
         start, site = self._member.next_round()
         job = start.job
-        address = site.for_workers(job.members[0].address)
+        address = site.for_workers(job.first_member.address)
         store = TCPStore(address, job.store_port, key=site.round_key(job))
         return RendezvousInfo(
-            store, start.group_rank, len(job.members), RendezvousStoreInfo(address, job.master_port)
+            store, start.group_rank, job.node_count, RendezvousStoreInfo(address, job.master_port)
         )
 
     def num_nodes_waiting(self) -> int:

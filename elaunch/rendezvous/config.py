@@ -14,7 +14,7 @@ from elaunch.rendezvous.coordinators.contract import Coordinator
 from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator
 from elaunch.rendezvous.handler import RendezvousParameters
 from elaunch.rendezvous.protocol.records import Size
-from elaunch.rendezvous.protocol.settings import Settings
+from elaunch.rendezvous.protocol.settings import Settings, default_lease_ttl_s
 
 BACKENDS = ("static", "c10d", "etcd", "etcd-v2")
 PASSWORD_VARIABLE = "ELAUNCH_ETCD_PASSWORD"
@@ -86,7 +86,7 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan
         node_rank=node_rank,
         node_rank_is_required=backend == "static",  # under the others, torchrun ignores it
         prefix=conf.text("etcd_prefix") or defaults.prefix,
-        lease_ttl_s=conf.lease_ttl_s(defaults.lease_ttl_s),
+        lease_ttl_s=conf.lease_ttl_s(default_lease_ttl_s(size.max_nodes)),
         join_timeout_s=conf.seconds("join_timeout", defaults.join_timeout_s),
         quiet_window_s=conf.seconds("quiet_window", defaults.quiet_window_s),
         last_call_timeout_s=conf.seconds("last_call_timeout", defaults.last_call_timeout_s),

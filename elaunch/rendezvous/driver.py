@@ -9,32 +9,30 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from elaunch.endpoints import is_loopback
 from elaunch.errors import ConfigError
-from elaunch.net.calls import PeerError, Peers
-from elaunch.net.channel import WrongService
+from elaunch.net.calls import Peers
 from elaunch.rendezvous.backoff import Backoff
-from elaunch.rendezvous.coordinators.contract import Coordinator, Txn, Unreachable
+from elaunch.rendezvous.coordinators.contract import Coordinator, OverQuota, Txn, Unreachable
+from elaunch.rendezvous.peer_traffic import PeerTraffic
 from elaunch.rendezvous.protocol.messages import (
     RETRY_S,
-    Answer,
-    Answered,
     Ask,
     Changed,
     Commit,
     Finished,
     Grant,
     KeepAlive,
+    KeepLinks,
     Message,
-    Question,
+    PingLinks,
     Replied,
     Request,
     Revoke,
+    SendAnswer,
     Turn,
     Unwatch,
     Watch,
 )
-from elaunch.rendezvous.protocol.records import peer_endpoint
 
 T = TypeVar("T")
 
@@ -49,8 +47,6 @@ def clock() -> float:
 
 class Rules(Protocol):
     def take(self, event: Message, now: float) -> None: ...
-
-    def answer(self, question: Question, now: float) -> Answer: ...
 
     def advance(self, turn: Turn) -> None: ...
 
@@ -68,7 +64,7 @@ class Driver:
         self._watches: dict[str, asyncio.Task[None]] = {}
         self._backoffs: dict[tuple[type, float], Backoff] = defaultdict(Backoff)
         self._crash: BaseException | None = None
-        peers.offer("confirm", Question, self._confirm)
+        self._traffic = PeerTraffic(peers, coordinator, self.post, self.start)
 
     def post(self, event: Message) -> None:
         self._rules.take(event, clock())
@@ -89,6 +85,7 @@ class Driver:
         finished = None
         try:
             finished = await self._turn_until_finished()
+            self._traffic.say_goodbye()
             return finished
         finally:
             while self._tasks:  # one may start another as it ends
@@ -108,6 +105,7 @@ class Driver:
                 if isinstance(command, Finished):
                     return command
                 self._dispatch(command)
+            self._traffic.ask([command for command in turn.commands if isinstance(command, Ask)])
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(None if turn.wake_at == math.inf else turn.wake_at - clock()):
                     await self._woken.wait()
@@ -128,7 +126,9 @@ class Driver:
             case Unwatch(watch):
                 self._watches.pop(watch.prefix).cancel()
             case Ask():
-                self.start(self._ask(command))
+                pass  # a turn's questions go out together
+            case SendAnswer() | KeepLinks() | PingLinks():
+                self._traffic.perform(command)
             case _:
                 self._perform(command)
 
@@ -136,7 +136,8 @@ class Driver:
         try:
             result = await self._attempt(request, partial(self._send, request), request.timeout_s)
         except (Unreachable, ConfigError) as error:
-            self.post(Replied(request, error=str(error), misconfigured=isinstance(error, ConfigError)))
+            misconfigured, over_quota = isinstance(error, ConfigError), isinstance(error, OverQuota)
+            self.post(Replied(request, error=str(error), misconfigured=misconfigured, over_quota=over_quota))
         else:
             self.post(Replied(request, result))
 
@@ -163,32 +164,15 @@ class Driver:
         return result
 
     async def _watch(self, watch: Watch) -> None:
-        read = partial(self._coordinator.commit, Txn(reads=(watch.prefix,)))
+        read = partial(self._coordinator.commit, Txn(reads=(watch.prefix, *watch.also_read)))
         while True:
             began_at = clock()
             with contextlib.suppress(Unreachable, ConfigError):
                 snapshot = await self._attempt(watch, read, _SNAPSHOT_TIMEOUT_S)
-                self.post(Changed(watch, snapshot.entries, snapshot.revision))
+                self.post(Changed(watch, snapshot.entries, snapshot.revision, began_at))
                 async with contextlib.aclosing(
                     self._coordinator.watch(watch.prefix, snapshot.revision)
                 ) as stream:
                     async for changes in stream:
                         self.post(Changed(watch, tuple(changes)))
             await asyncio.sleep(began_at + RETRY_S - clock())
-
-    async def _ask(self, ask: Ask) -> None:
-        endpoint = peer_endpoint(ask.member)
-        answer: Answer | None = None
-        try:
-            answer = await self._peers.call(endpoint, "confirm", ask.question, Answer, ask.timeout_s)
-        except (ConnectionRefusedError, WrongService):
-            # Our own loopback says nothing about a node that published its own.
-            if not is_loopback(endpoint.host) or is_loopback(self._coordinator.local_address or ""):
-                answer = "gone"
-        except (OSError, PeerError):
-            pass
-        self.post(Answered(ask, answer))
-
-    async def _confirm(self, question: Question) -> Answer:
-        self.wake()
-        return self._rules.answer(question, clock())

@@ -114,7 +114,7 @@ class Storm:
         leader.kill()
         self.etcd.leader()
         leader.start()
-        wait_until(leader.status, "the member's return")
+        wait_until(leader.has_leader, "the member's return")
 
     def freeze_etcd_leader(self):
         self._freeze(self.etcd.leader().process.send_signal, self.rng.uniform(1, LEASE_S + 1))

@@ -6,15 +6,16 @@ import signal
 import time
 from pathlib import Path
 
+import msgspec
 import psutil
 import pytest
 
 from elaunch.agent.control.records import read_records
-from elaunch.agent.hangs.survey import Look
-from elaunch.agent.inspection.views import NodeView
+from elaunch.agent.hangs.survey import Findings, Look
 from elaunch.endpoints import Endpoint
 from elaunch.net.calls import PeerError, Peers
 from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator
+from elaunch.rendezvous.protocol.records import peer_endpoint
 from elaunch.rendezvous.protocol.settings import Keys
 from tests.support.agents import PRELUDE, UNTIL_DONE
 from tests.support.waiting import free_port, wait_until
@@ -190,19 +191,22 @@ def test_without_a_secret_only_members_get_stacks(lab, two_nodes):
     agents = two_nodes(lab.script(UNTIL_DONE), where=[f"--master-port={port}", "--rdzv-id=job"])
     agents[1].wait_told("up", 2)
 
-    async def ask(depth):
+    async def ask(query, depth):
+        """As if from group rank 0."""
         coordinator, peers = (
             EmbeddedCoordinator(Endpoint("127.0.0.1", port), None, False, print),
             Peers(None, print),
         )
         try:
             job = (await read_records(coordinator, Keys("/elaunch", "job"), 30)).job
-            second = Endpoint(job.members[1].address, job.members[1].peer_port)
-            return await peers.call(second, "watch", Look(job.run, 0, depth, 0, b"made up"), NodeView, 30)
+            call = (query, (job.run, 0), 0, b"made up", 30.0, Look(0, depth, 0))
+            findings, *_ = await peers.call(peer_endpoint(job.listed[1]), "gather", call, list, 30)
+            return msgspec.convert(findings, Findings).views.unpack()
         finally:
             await peers.close()
             await coordinator.close()
 
-    assert [view.rank for view in asyncio.run(ask("progress")).ranks] == [2, 3]
-    with pytest.raises(PeerError, match="only a node of this round"):
-        asyncio.run(ask("stacks"))
+    assert [view.rank for view in asyncio.run(ask("progress", "progress"))] in ([2], [3])
+    for query in ("progress", "stacks"):
+        with pytest.raises(PeerError, match="only a node of this round"):
+            asyncio.run(ask(query, "stacks"))

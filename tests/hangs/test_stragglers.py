@@ -3,7 +3,8 @@ import re
 
 import pytest
 
-from elaunch.agent.hangs.stragglers import find_straggler
+from elaunch.agent.hangs.stragglers import MAX_RANKS, Beats, combine_beats, find_straggler
+from elaunch.net.tree import Part
 
 SEEDS = range(100)
 
@@ -26,6 +27,24 @@ def test_a_slow_rank_is_found(lockstep, work_s):
         found = find_straggler(simulate(seed, work_s, lockstep))
         assert (found.rank, found.in_lockstep) == (work_s.index(0.15), lockstep)
         assert found.delay_s == pytest.approx(0.05, abs=0.01)
+
+
+@pytest.mark.parametrize("lockstep", [False, True])
+@pytest.mark.parametrize("slow", [None, 0, 333])
+def test_relays_pass_on_few_ranks_and_the_straggler_is_among_them(lockstep, slow):
+    work_s = [0.15 if rank == slow else 0.1 for rank in range(600)]
+    ranks = simulate(0, work_s, lockstep, starts_s=[0] * 600)
+
+    def relay(first):
+        """Its clock is `first` seconds behind."""
+        own = {
+            rank: {step: at - first for step, at in ranks[rank].items()} for rank in range(first, first + 100)
+        }
+        return Part(combine_beats([Part(Beats(own, dict.fromkeys(own, "host")))]), clock_offset_s=first)
+
+    beats = combine_beats([relay(first) for first in range(0, 600, 100)])
+    found = find_straggler(beats.ranks)
+    assert len(beats.ranks) <= MAX_RANKS and (found and found.rank) == slow
 
 
 def test_a_slow_rank_is_found_when_the_others_have_begun_a_step_number_anew():

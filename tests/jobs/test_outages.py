@@ -35,7 +35,7 @@ def test_a_job_goes_on_while_etcds_leader_is_killed_frozen_and_compacted(lab):
         leader.kill()
         restart_works(0)
         leader.start()
-        wait_until(leader.status, "the member's return")
+        wait_until(leader.has_leader, "the member's return")
 
         leader = cluster.leader()
         freeze(leader.process.pid)

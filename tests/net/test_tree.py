@@ -10,7 +10,7 @@ import pytest
 from elaunch.endpoints import Endpoint, listen
 from elaunch.net.calls import Peers
 from elaunch.net.links import Links
-from elaunch.net.tree import Neighbour, Position, Query, Tree, children_of, parent_of
+from elaunch.net.tree import Neighbour, Position, Query, Tree, neighbours_of
 
 SIZE = 12
 FAN_OUT = 2
@@ -38,7 +38,7 @@ async def members(secret=b"secret"):
         node.tree.offer(node.query)
         nodes.append(node)
     for rank, node in enumerate(nodes):
-        near = {parent_of(rank, FAN_OUT), *children_of(rank, SIZE, FAN_OUT)} - {None}
+        near = neighbours_of(rank, SIZE, FAN_OUT)
         node.tree.position = Position((1, 0), rank, [Neighbour(n, f"n{n}", nodes[n].endpoint) for n in near])
     yield nodes
     for node in nodes:

@@ -40,7 +40,7 @@ def test_a_restart_takes_two_job_writes_and_three_of_the_nodes():
 
 def test_workers_that_crash_because_a_node_died_cost_nothing():
     world, a, b, lost = running_job(1, 3, script=Script(follows=True))
-    lost.crash()
+    lost.crash(powered=False)
     world.run(2)
     assert a.crew.failure or b.crew.failure
     assert (world.job.phase, world.job.ending.reason) == ("ending", "failure")

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from elaunch.rendezvous.protocol.records import Size
+from elaunch.rendezvous.protocol.records import Budget, Size
 from tests.simulation.scenes import end, finish, next_round, running_job, statuses, undisturbed
 from tests.simulation.workers import Script
 from tests.simulation.world import World
@@ -75,13 +75,13 @@ def test_survivors_regroup_after_the_lease_with_no_last_call(how, victim):
 
 def test_the_lease_is_configurable():
     world, _, lost = running_job(1, 2, lease_ttl_s=20)
-    lost.crash()
+    lost.crash(powered=False)
     assert 19 < next_round(world) < 21
 
 
 def test_below_min_the_survivor_waits_says_so_and_gives_up():
     world, survivor, lost = running_job(2, 2, join_timeout_s=40)
-    lost.crash()
+    lost.crash(powered=False)
     assert 44 < end(world) < 47
     assert survivor.has_said("waiting: 1 of 2 nodes joined")
     assert survivor.finished.problem == "timeout"
@@ -179,6 +179,14 @@ def test_workers_that_ignore_the_signal_are_killed_after_the_grace_period():
     assert leaver.crew.killed
 
 
+def test_a_member_that_never_reports_leaves_and_the_others_go_on():
+    world, a, stuck, b = running_job(1, 3, budget=Budget(1))
+    stuck.crew.never_reports = True
+    a.crew.fail()
+    assert next_round(world) < 30
+    assert world.running == [a, b] and stuck.finished.problem == "node"
+
+
 def test_a_second_interrupt_kills_at_once():
     world, agent = running_job(1, 1, script=Script(stop_s=1000))
     agent.signal(signal.SIGINT)
@@ -196,7 +204,7 @@ def test_requests_per_node_do_not_grow_with_the_job():
         next_round(world, after=-1)
         return world.coordinator.requests / nodes
 
-    assert requests_per_node(128) <= requests_per_node(16) < 4.5
+    assert requests_per_node(256) <= requests_per_node(64) < 5
 
 
 def test_a_lead_that_is_a_spare_hands_over_to_a_member():

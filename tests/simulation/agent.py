@@ -6,17 +6,19 @@ import signal
 
 from elaunch.agent.rules import Fenced, KillWorkersAt, NodeRules, Signalled
 from elaunch.rendezvous.protocol.messages import (
-    Answered,
     Ask,
     Commit,
     Finished,
     Grant,
     JobChanged,
     KeepAlive,
+    KeepLinks,
+    PingLinks,
     Prepare,
     Prepared,
     Revoke,
     Say,
+    SendAnswer,
     StartRound,
     Turn,
     Unwatch,
@@ -24,6 +26,7 @@ from elaunch.rendezvous.protocol.messages import (
 )
 from elaunch.rendezvous.protocol.participant import Participant
 from tests.simulation.coordinator import Stream
+from tests.simulation.peers import PeerPort
 from tests.simulation.workers import Crew
 
 _REQUESTS = frozenset((Grant, KeepAlive, Revoke, Commit))
@@ -36,6 +39,8 @@ class Agent:
         self.participant = Participant(settings, random.Random(world.rng.getrandbits(32)))
         self.rules = NodeRules(self.participant, world.script.grace_s)
         self.id = self.participant.record.id
+        self.port = PeerPort(self)
+        self.clock_rate = 1 + world.drift * world.rng.choice((-1, 1))
         self.alive = True
         self.finished = None
         self.finished_at = math.inf
@@ -44,7 +49,9 @@ class Agent:
         self.followed_run = None
         self.healthy = True
         self.health_checks = 0
-        self.requests = 0
+        self.requests = self.node_writes = self.received_bytes = 0
+        self.rejections = 0
+        self.evicted_at = self.frozen_until = -math.inf
         self.frozen = self.cuts = self.peer_cuts = self.flaky = 0  # counts, since faults overlap
         self.refused = False  # whether a cut shows as a refusal or as silence
         self.powered = True  # a dead agent's host refuses connections; a dead host is silent
@@ -64,6 +71,14 @@ class Agent:
     def crew(self):
         return self.crews[-1] if self.crews else None
 
+    def clock(self):
+        return self.world.now * self.clock_rate
+
+    def world_time_of(self, time):
+        """The first moment at which this agent's clock shows that time."""
+        moment = time / self.clock_rate
+        return moment if moment * self.clock_rate >= time else math.nextafter(moment, math.inf)
+
     def has_said(self, phrase):
         return any(phrase in text for text in self.said)
 
@@ -77,6 +92,7 @@ class Agent:
             self._end()
 
     def freeze(self, duration_s):
+        self.frozen_until = max(self.frozen_until, self.world.now + duration_s)
         self._impair("frozen", "freezes", duration_s)
 
     def cut_from_coordinator(self, duration_s):
@@ -84,6 +100,15 @@ class Agent:
 
     def cut_from_peers(self, duration_s):
         self._impair("peer_cuts", "is cut off from its peers", duration_s)
+
+    def reject_from_peers(self, duration_s, notices=True):
+        self._impair("rejections", "is rejected by its peers' firewall", duration_s)
+        self.port.reject(notices)
+
+    def reject_from_everything(self, duration_s, notices=True):
+        self.refused = True
+        self.cut_from_coordinator(duration_s)
+        self.reject_from_peers(duration_s, notices)
 
     def isolate(self, duration_s):
         self.cut_from_coordinator(duration_s)
@@ -113,7 +138,7 @@ class Agent:
 
     def turn(self):
         world = self.world
-        turn = Turn(world.now)
+        turn = Turn(self.clock())
         self.rules.advance(turn)
         world.checks.turned(self, turn)
         for command in turn.commands:
@@ -125,12 +150,13 @@ class Agent:
                 self._perform(command)
         if turn.wake_at != self._wake_at:
             self._wake_at = turn.wake_at
-            world.at(turn.wake_at, self._wake, turn.wake_at)
+            if turn.wake_at < math.inf:
+                world.at(self.world_time_of(turn.wake_at), self._wake, turn.wake_at)
 
     def _take(self, event):
         if self.world.transcript is not None:
             self.world.note(self.name, event, "<")
-        self.rules.take(event, self.world.now)
+        self.rules.take(event, self.clock())
 
     def _wake(self, planned_at):
         if planned_at == self._wake_at and self.alive and not self.frozen:
@@ -150,7 +176,13 @@ class Agent:
             self.requests += 1
             world.send(world.coordinator.receive, self, command, world.now + command.timeout_s, self.requests)
         elif kind is Ask:
-            self._ask(command)
+            self.port.ask(command)
+        elif kind is SendAnswer:
+            self.port.send_answer(command)
+        elif kind is KeepLinks:
+            self.port.keep_links(command.members)
+        elif kind is PingLinks:
+            self.port.ping()
         elif kind is JobChanged:
             self.followed_run = command.job.run
         elif kind is Say:
@@ -172,7 +204,11 @@ class Agent:
         elif kind is KillWorkersAt:
             self.keeper_deadline = command.deadline
             if command.deadline < math.inf:
-                world.at(max(world.now, command.deadline), self._fence_by_keeper, command.deadline)
+                world.at(
+                    max(world.now, self.world_time_of(command.deadline)),
+                    self._fence_by_keeper,
+                    command.deadline,
+                )
         elif kind is Finished:
             self.finished, self.finished_at = command, world.now
             world.checks.finished(self, command)
@@ -192,26 +228,6 @@ class Agent:
         self._ports += 2
         healthy = self.healthy or not checked
         self.post(Prepared(self.name, 1, self._ports, self._ports + 1, self.hosts_coordinator, healthy))
-
-    def _ask(self, ask):
-        world = self.world
-        peer = world.checks.by_id[ask.member.id]
-        if self.peer_cuts or peer.peer_cuts or not peer.powered:
-            world.after(ask.timeout_s, self.post, Answered(ask, None))
-        elif peer.frozen:
-            peer.when_awake(peer._answer, ask)
-            world.after(ask.timeout_s, self.post, Answered(ask, None))
-        else:
-            world.send(peer._receive_question, self, ask)
-
-    def _receive_question(self, asker, ask):
-        answer = "gone" if not self.alive else None if self.frozen else self._answer(ask)
-        self.world.send(asker.post, Answered(ask, answer))
-
-    def _answer(self, ask):
-        answer = self.rules.answer(ask.question, self.world.now)
-        self.turn()
-        return answer
 
     def _impair(self, fault, what, duration_s):
         self.world.note(self.name, f"{what} for {duration_s:.1f} s", "!")
@@ -244,6 +260,7 @@ class Agent:
 
     def _end(self):
         self.alive = False
+        self.port.close()
         while self._streams:
             self._streams.popitem()[1].close()
         if self.crew:

@@ -4,8 +4,9 @@ import math
 
 import msgspec
 
-from elaunch.rendezvous.protocol.records import Job, Lead
+from elaunch.rendezvous.protocol.records import Job, Lead, Page
 
+REPORT_LIMIT_S = 30
 MAX_TURNS_A_SECOND = 150  # for one agent, and more for each node that it hears of
 
 
@@ -16,6 +17,10 @@ class Violation(AssertionError):
     def __init__(self, check, detail):
         super().__init__(f"{check}: {detail}")
         self.check = check
+
+
+def _seal_of(job):
+    return job.run, job.round, job.listed, job.roster
 
 
 class _ById(dict):
@@ -38,6 +43,8 @@ class Checks:
         self.crews = {}  # by (run, round), as are the next two
         self.verdicts = {}  # by run
         self._members = {}
+        self._rosters = {}  # the members, by the roster's id
+        self._running = {}  # the crews that may be alive, by round
         self._abandoned = set()  # rounds that the job may leave behind while they run
         self._keys = world.settings.keys
         self._stored = False
@@ -63,6 +70,39 @@ class Checks:
         for id in self._keyless_since:
             self._lose_key(id)
 
+    def coordinator_restored(self, entries):
+        self.coordinator_emptied()
+        self.verdicts.clear()
+        for entry in entries:
+            if entry.key == self._keys.job:
+                job = self.job = _decode_job(entry.value)
+                self._abandoned.update(key for key in self._members if key != (job.run, job.round))
+                self._latest[job.run], self._stored = job, True
+            elif entry.key == self._keys.lead:
+                self.lead = _decode_lead(entry.value).node
+
+    def revoking(self, agent, lease):
+        for key in lease.keys if lease else ():
+            if key.startswith(self._keys.live) and not key.endswith(agent.id):
+                self.by_id[key[len(self._keys.live) :]].evicted_at = self.world.now
+
+    def mistaken_for_gone(self, question):
+        self._abandoned.add((question.run, question.round))
+
+    def members_of(self, job):
+        """A large round's pages must all be stored by the time it is sealed."""
+        if not (roster := job.roster):
+            return job.listed
+        if roster.id not in self._rosters:
+            entries = self.world.coordinator.keys.entries
+            found = (entries.get(self._keys.page(roster.area, number)) for number in range(roster.pages))
+            pages = [msgspec.json.decode(entry.value, type=Page) for entry in found if entry]
+            placed = {p.rank: p.member for page in pages if page.roster == roster.id for p in page.placements}
+            if sorted(placed) != list(range(roster.nodes)):
+                raise Violation("one membership", f"round {job.round} is sealed without all of its pages")
+            self._rosters[roster.id] = tuple(placed[rank] for rank in range(roster.nodes))
+        return self._rosters[roster.id]
+
     def keys_changed(self, entries):
         keys = self._keys
         for entry in entries:
@@ -75,12 +115,15 @@ class Checks:
                 self._node_changed(key[len(keys.live) :], value)
 
     def round_started(self, agent, crew):
-        members, last = crew.job.members, agent.crew
-        if self._members.get(crew.round) != members and crew.job.run not in self._forgotten_runs:
+        members, last = self.members_of(crew.job), agent.crew
+        sealed = self._members.get(crew.round)
+        if sealed is not members and sealed != members and crew.job.run not in self._forgotten_runs:
             raise Violation(
                 "one membership", f"{agent} starts round {crew.job.round} with members never sealed"
             )
-        if members[crew.rank].id != agent.id:
+        if members[crew.rank].id != agent.id or any(
+            members[n] != member for n, member in crew.placement.neighbours
+        ):
             raise Violation(
                 "dense ranks", f"{agent} starts as rank {crew.rank}, which is {members[crew.rank].name}"
             )
@@ -89,10 +132,20 @@ class Checks:
                 "one round a node", f"{agent} starts round {crew.job.round} after {last.job.round}"
             )
         self.crews.setdefault(crew.round, []).append(crew)
+        self._running.setdefault(crew.round, []).append(crew)
         self._check_overlap(crew)
 
+    def report_withheld(self, crew):
+        self._disturbed.add(crew.round)
+        self.world.after(REPORT_LIMIT_S, self._check_out, crew.agent, self.world.now)
+
+    def _check_out(self, agent, since):
+        """An agent's own timers stand still with it."""
+        if agent.alive and agent.frozen_until < since:
+            raise Violation("no endless wait", f"{agent} has neither reported nor left in {REPORT_LIMIT_S} s")
+
     def calls_released(self, crew):
-        peers = [peer for peer in self.crews[crew.round] if peer.job.members == crew.job.members]
+        peers = [peer for peer in self.crews[crew.round] if peer.job.started_at_s == crew.job.started_at_s]
         calls = {peer.stopped_at_call for peer in peers} - {None}
         if crew.stopped_at_call <= crew.calls or (
             len(calls) > 1 and crew.job.run not in self._forgotten_runs
@@ -120,10 +173,11 @@ class Checks:
         if agent.id != id or number < self._last_write.get(id, 0):
             raise Violation("no stale write", f"request {number} of {agent} overwrote a later one")
         self._last_write[id], self._keyless_since[id] = number, math.inf
+        agent.node_writes += 1
 
     def _lose_key(self, id):
         self._keyless_since[id] = min(self._keyless_since[id], self.world.now)
-        if self.job and self.job.group_rank(id) is not None:
+        if self.job and any(member.id == id for member in self.members_of(self.job)):
             self._disturbed.add((self.job.run, self.job.round))
 
     def _lead_changed(self, node):
@@ -135,7 +189,7 @@ class Checks:
 
     def _job_changed(self, job):
         old, was_stored, self._stored = self.job, self._stored, job is not None
-        if old and (not job or (job.run, job.round, job.members) != (old.run, old.round, old.members)):
+        if old and (not job or _seal_of(job) != _seal_of(old)):
             self._leave_round(old)
         if job is None:
             self.world.note("coordinator", "the job record expires")
@@ -159,7 +213,7 @@ class Checks:
 
     def _leave_round(self, job):
         cut_off_by = self.world.now - self.world.settings.takeover_delay_s
-        if all(self._keyless_since[member.id] <= cut_off_by for member in job.members):
+        if all(self._keyless_since[member.id] <= cut_off_by for member in self.members_of(job)):
             self._abandoned.add((job.run, job.round))
 
     def _check_restored(self, latest, job):
@@ -178,7 +232,7 @@ class Checks:
         self.verdicts[job.run] = job.verdict
         if job.verdict and job.verdict.outcome == "succeeded":
             done = {crew.agent.id for crew in self.crews.get((job.run, job.round), ()) if crew.succeeded}
-            if not done >= {member.id for member in job.members}:
+            if not done >= {member.id for member in self.members_of(job)}:
                 raise Violation(
                     "one verdict", f"success, but only {len(done)} nodes finished round {job.round}"
                 )
@@ -197,30 +251,30 @@ class Checks:
             key in self._disturbed
             or (old.ending and old.ending.reason != "failure")
             or (job.verdict and job.verdict.outcome == "stopped")
-            or any(self.by_id[member.id].rules.exit_signal for member in old.members)
+            or any(self.by_id[member.id].rules.exit_signal for member in self.members_of(old))
             or any(crew.agent.has_said(f"killing the workers of round {old.round}:") for crew in crews)
         )
         if failed and not paid and not excused:
             raise Violation("charged once", f"round {old.round} failed on its own, and cost nothing")
 
     def _check_members(self, old, job):
-        if job.round == old.round and job.members == old.members:
+        if _seal_of(job) == _seal_of(old):
             if job.phase == "running" and old.phase != "running":
                 raise Violation("one membership", f"round {job.round} was sealed twice")
             return
         if job.round <= old.round:
             raise Violation("one membership", f"round {job.round} got new members after round {old.round}")
-        ids, size = [member.id for member in job.members], job.size
+        ids, size = [member.id for member in self.members_of(job)], job.size
         if (
             len(set(ids)) < len(ids)
             or not size.min_nodes <= len(ids) <= size.max_nodes
             or len(ids) % size.unit
         ):
-            raise Violation("dense ranks", f"{[member.name for member in job.members]} under {size}")
+            raise Violation("dense ranks", f"{[member.name for member in self.members_of(job)]} under {size}")
         key = (job.run, job.round)
-        self._members[key] = job.members
+        self._members[key] = self.members_of(job)
         for agent in map(self.by_id.__getitem__, ids):
-            if agent.crew and agent.crew.alive and job.run not in self._forgotten_runs:
+            if agent.crew and agent.crew.alive and agent.crew.job.run not in self._forgotten_runs:
                 raise Violation("one round a node", f"{agent} is sealed into round {job.round} with workers")
             if self._keyless_since[agent.id] < math.inf:
                 self._disturbed.add(key)
@@ -228,17 +282,20 @@ class Checks:
     def _check_overlap(self, crew):
         if not crew.alive or self.world.settings.size.max_nodes == 1:
             return
-        for agent in self.world.agents:
-            other = agent.crew
-            if other and other.alive and other.round != crew.round and not self._may_overlap(crew, other):
-                raise Violation(
-                    "one round at a time",
-                    f"{crew.agent} runs round {crew.job.round} while {agent} runs round {other.job.round}",
-                )
+        for round in [round for round in self._running if round != crew.round]:
+            self._running[round] = [other for other in self._running[round] if other.alive]
+            for other in self._running[round]:
+                if not self._may_overlap(crew, other):
+                    raise Violation(
+                        "one round at a time",
+                        f"{crew.agent} runs round {crew.job.round} while {other.agent} runs round {other.job.round}",
+                    )
 
     def _may_overlap(self, *crews):
         other_run = crews[0].job.run != crews[1].job.run
         return any(
-            crew.round in self._abandoned or (other_run and crew.job.run in self._forgotten_runs)
+            self.world.now < crew.agent.evicted_at + self.world.settings.lease_ttl_s
+            or crew.round in self._abandoned
+            or (other_run and crew.job.run in self._forgotten_runs)
             for crew in crews
         )

@@ -1,5 +1,6 @@
 """The coordinator and the network in front of it: the real `Keyspace`, with delays, losses and outages."""
 
+import copy
 import math
 
 from elaunch.rendezvous.coordinators.contract import Txn, Unreachable
@@ -10,11 +11,23 @@ EXPIRY_LAG_S = 0.5  # etcd ends leases up to this late
 LATE_COMMIT_S = 4.0
 
 
+def size_of(entries):
+    return sum(len(entry.key) + len(entry.value or b"") for entry in entries)
+
+
 class CompactableKeyspace(Keyspace):
     def compact(self):
         """Up to a write by another user of the cluster."""
         self.revision += 1
         self._history.clear()
+
+    def copy(self):
+        """Its data, without history or watchers."""
+        other = CompactableKeyspace()
+        for name in ("revision", "entries", "leases", "_lease_of", "_sorted_keys", "_expiries", "_bytes"):
+            value = getattr(self, name)
+            setattr(other, name, copy.deepcopy(value) if name == "leases" else copy.copy(value))
+        return other
 
 
 class Coordinator:
@@ -22,8 +35,8 @@ class Coordinator:
         self.world = world
         self.outages = 0
         self.hosted = not world.settings.embedded
-        self.compacting = 0
-        self.streams = []
+        self.compacting = self.full = 0
+        self.streams = {}
         self.requests = 0
         self._sweep_at = math.inf
         self._open(1)
@@ -48,6 +61,30 @@ class Coordinator:
         self.world.checks.coordinator_emptied()
         self._open(self.keys.revision + 1000)
         self.break_watches()
+
+    def restore(self, keys, down_s, other_writes=0):
+        """Stops, and starts from a copy. Other users of the cluster may then push its revision up."""
+
+        def start():
+            self.world.note("coordinator", "starts from a copy", "!")
+            self.keys, keys.revision = keys, keys.revision + other_writes
+            self.world.checks.coordinator_restored(keys.entries.values())
+            keys.watch("", keys.revision, self.world.checks.keys_changed)
+
+        self.break_watches()
+        self.world.after(down_s, start)
+        self.go_down(down_s)
+
+    def change_leaders(self, duration_s):
+        """Each new leader of etcd renews every lease, so none ends meanwhile."""
+        self.world.note("coordinator", f"changes its leader for {duration_s:.1f} s", "!")
+        for second in range(math.ceil(duration_s)):
+            self.world.after(second, lambda: self.keys.renew_all(self.world.now))
+
+    def fill(self, duration_s):
+        self.world.note("coordinator", f"is over its quota for {duration_s:.1f} s", "!")
+        self.full += 1
+        self.world.after(duration_s, self._make_room)
 
     def compact(self, duration_s):
         """Breaks every watch, and for a while keeps no history from which to resume."""
@@ -89,16 +126,21 @@ class Coordinator:
         keys, now, kind = self.keys, self.world.now, type(request)
         if kind is KeepAlive:
             return Replied(request, keys.keep_alive(request.lease, now))
+        if self.full and (kind is Grant or (kind is Commit and request.txn.puts)):
+            return Replied(request, error="database space exceeded", over_quota=True)
         if kind is Commit:
             self.world.checks.writer = (agent, number)
             try:
-                return Replied(request, keys.commit(request.txn))
+                result = keys.commit(request.txn)
+                agent.received_bytes += size_of(result.entries)
+                return Replied(request, result)
             except Unreachable as error:
                 return Replied(request, error=str(error))
         if kind is Grant:
             keys.grant(request.lease, request.ttl_s, now)
             self._sweep_by(now + request.ttl_s)
         else:
+            self.world.checks.revoking(agent, keys.leases.get(request.lease))
             keys.revoke(request.lease)
         return Replied(request)
 
@@ -112,6 +154,9 @@ class Coordinator:
             self.world.note("coordinator", "is back", "!")
             self.keys.renew_all(self.world.now)
             self._sweep(self._sweep_at)
+
+    def _make_room(self):
+        self.full -= 1
 
     def _stop_compacting(self):
         self.compacting -= 1
@@ -135,14 +180,14 @@ class Stream:
     def __init__(self, agent, watch):
         self.agent, self.watch, self.world = agent, watch, agent.world
         self._coordinator = agent.world.coordinator
-        self._coordinator.streams.append(self)
+        self._coordinator.streams[self] = None
         self._attempt = 0
         self._keys = None
-        self._last_arrival = 0.0
+        self._last_arrival = -math.inf
         self.world.send(self._read, 0)
 
     def close(self):
-        self._coordinator.streams.remove(self)
+        del self._coordinator.streams[self]
         self._detach()
 
     def snap(self):
@@ -158,13 +203,13 @@ class Stream:
     def _read(self, attempt):
         if attempt != self._attempt:
             return
-        if not self._coordinator.reachable_by(self.agent):
+        if not self._coordinator.reachable_by(self.agent) or self.world.now <= self._last_arrival:
             self.snap()
             return
         self._coordinator.requests += 1
-        found = self._coordinator.keys.commit(Txn(reads=(self.watch.prefix,)))
+        found = self._coordinator.keys.commit(Txn(reads=(self.watch.prefix, *self.watch.also_read)))
         by_key = tuple(sorted(found.entries, key=lambda entry: entry.key))  # as etcd lists them
-        self._forward(Changed(self.watch, by_key, found.revision))
+        self._forward(Changed(self.watch, by_key, found.revision, self.agent.clock()))
         self.world.send(self._follow, attempt, found.revision)
 
     def _follow(self, attempt, revision):
@@ -185,6 +230,7 @@ class Stream:
 
     def _forward(self, change):
         world = self.world
+        self.agent.received_bytes += size_of(change.entries)
         arrival = world.now + world.latency_s * world.rng.random()
         self._last_arrival = max(arrival, self._last_arrival, self.agent.watches_stall_until)
         world.at(self._last_arrival, self.agent.post, change)

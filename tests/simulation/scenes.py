@@ -4,13 +4,16 @@ import math
 
 from tests.simulation.world import World
 
+DEEP = {"fan_out": 2, "max_listed_nodes": 1, "page_nodes": 2}  # the rules for large jobs, with few nodes
 
-def running_job(min_nodes, max_nodes, nodes=None, **settings):
+
+def running_job(min_nodes, max_nodes, nodes=None, ranked=False, **settings):
     """A world in which round 0 runs, followed by its agents in order of arrival."""
     world = World(min_nodes, max_nodes, **settings)
     agents = []
     for number in range(nodes or max_nodes):
-        agents.append(world.start(hosts_coordinator=world.settings.embedded and number == 0))
+        hosts = world.settings.embedded and number == 0
+        agents.append(world.start(hosts_coordinator=hosts, node_rank=number if ranked else None))
         world.run(0.03)
     next_round(world, after=-1)
     return world, *agents

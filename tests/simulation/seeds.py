@@ -7,11 +7,13 @@ import signal
 
 from elaunch.agent.rules import Requested
 from elaunch.rendezvous.protocol.records import Budget
-from tests.simulation.checks import Violation
+from tests.simulation.checks import REPORT_LIMIT_S, Violation
 from tests.simulation.workers import Script
 from tests.simulation.world import World
 
 SIZES = [(1, 1), (1, 2), (1, 2), (1, 3), (2, 2), (2, 2), (2, 3), (2, 3), (2, 4), (2, 4, 2), (3, 3)]
+DEEP_SIZES = [(4, 4), (1, 4), (2, 5), (2, 7), (8, 8)]  # with two children a node: three levels, or four
+DRIFT = 0.01
 CONVERGENCE_LIMIT_S = 150
 _POLL_S = 0.5
 
@@ -44,10 +46,14 @@ class Storm:
             grace_s=rng.choice((0, 1, 1.5)) * ttl_s,
         )
         world = self.world = World(
-            *rng.choice(SIZES),
+            *rng.choice(DEEP_SIZES if rng.random() < 0.2 else SIZES),
             seed=seed,
             script=script,
             transcript=transcript,
+            drift=rng.choice((0, DRIFT)),
+            fan_out=2,
+            max_listed_nodes=rng.choice((1, 3, 32)),
+            page_nodes=2,
             embedded=rng.random() < 0.2,
             budget=Budget(rng.choice((0, 1, 9, 9)), rng.choice((None, 4.0)), (42,)),
             lease_ttl_s=ttl_s,
@@ -66,7 +72,7 @@ class Storm:
     def rage(self):
         rng, world, size = self.rng, self.world, self.world.settings.size
         self._start(hosts_coordinator=world.settings.embedded)
-        for _ in range(rng.randint(size.smallest, min(4, size.max_nodes + 1)) - 1):
+        for _ in range(rng.randint(size.smallest, size.max_nodes + (size.max_nodes != 4)) - 1):
             world.at(rng.random() ** 6 * self.ttl_s, self._start)
         self._lasts(self.ttl_s * 0.5)
         time = rng.uniform(0, 0.6) * self.ttl_s
@@ -82,23 +88,42 @@ class Storm:
         world.note("world", "the faults are over", "!")
 
     def drizzle(self):
-        """Only the coordinator has trouble, so a round of two or more must go on untouched."""
+        """Only the coordinator has trouble, or only a firewall, so a round of two or more must go on untouched."""
         rng, world, size = self.rng, self.world, self.world.settings.size
         world.script.ends_at = math.inf
         for _ in range(size.max_nodes):
             self._start()
         if world.run_until(self._is_whole, CONVERGENCE_LIMIT_S) == math.inf:
             raise Violation("converges", "the job never starts")
-        world.run(2 * world.latency_s)
+        faults = COORDINATOR_FAULTS
+        if rng.random() < 0.15:
+            faults, world.latency_s = [Storm._reject_from_peers], min(world.latency_s, 0.04)
+        elif rng.random() < 0.15:
+            self._go_back_a_round()
+        world.run(0.3)
         crews = [agent.crew for agent in world.running]
         if rng.random() < 0.6:
             self._start()
         for _ in range(rng.randint(1, 3)):
             world.run(rng.random() * self.ttl_s)
-            rng.choice(COORDINATOR_FAULTS)(self, rng.choice(world.alive))
+            rng.choice(faults)(self, rng.choice(world.alive))
         world.run(max(0, self.calm_at - world.now) + 2 * self.ttl_s)
         if any(crew.told or not crew.alive for crew in crews):
             raise Violation("no needless restart", "every member could confirm the round, and yet it ended")
+
+    def _go_back_a_round(self):
+        world = self.world
+        copy = world.coordinator.keys.copy()
+        world.running[-1].post(Requested("restart", "an operator asked"))
+        if world.run_until(lambda: world.job.round > 0 and world.running, CONVERGENCE_LIMIT_S) == math.inf:
+            raise Violation("converges", "the job never restarts")
+        job, crews = world.job, [agent.crew for agent in world.running]
+        self._restore(copy)
+        world.run(self.calm_at - world.now + 3 * self.ttl_s)
+        if (world.job.run, world.job.round) != (job.run, job.round) or any(crew.told for crew in crews):
+            raise Violation(
+                "no needless restart", "the coordinator was started from a copy, and the round ended"
+            )
 
     def converge(self):
         world = self.world
@@ -127,6 +152,8 @@ class Storm:
         company = [other for other in world.agents if other.finished_at >= time and other.finished]
         if problem == "config":
             excused = self._ranked
+        elif problem == "node":
+            excused = agent.crew.never_reports
         elif problem == "expired":
             excused = time < self.calm_at + 2 * self.ttl_s
         else:
@@ -198,6 +225,27 @@ class Storm:
     def _cut_from_peers(self, agent):
         agent.cut_from_peers(self._duration_s())
 
+    def _reject_from_peers(self, agent):
+        agent.reject_from_peers(self._duration_s(), notices=self.rng.random() < 0.5)
+
+    def _reject_from_everything(self, agent):
+        agent.reject_from_everything(self._duration_s(), notices=self.rng.random() < 0.5)
+
+    def _change_leaders(self, _):
+        self.world.coordinator.change_leaders(self._duration_s())
+
+    def _fill(self, _):
+        self.world.coordinator.fill(self._duration_s())
+
+    def _copy_and_restore(self, agent):
+        if not self.world.settings.embedded:
+            self.world.after(self._duration_s(), self._restore, self.world.coordinator.keys.copy())
+            self._fail_worker(agent)
+
+    def _restore(self, copy):
+        down_s = self._lasts(self.ttl_s * self.rng.uniform(0.2, 2))
+        self.world.coordinator.restore(copy, down_s, other_writes=self.rng.choice((0, 1000)))
+
     def _isolate(self, agent):
         agent.isolate(self._duration_s())
 
@@ -214,6 +262,16 @@ class Storm:
             for other in [*self.world.alive, self._start()]:
                 if other not in members and self.rng.random() < 0.7:
                     other.cut_from_peers(duration_s)
+
+    def _cut_branch(self, agent):
+        """A member and its parent keep each other. They lose the coordinator, and another neighbour of the parent."""
+        duration_s, members = self._duration_s(), self.world.running
+        if len(members) > 2:
+            parent = members[members[-1].crew.placement.neighbours[0][0]]
+            members[-1].cut_from_coordinator(duration_s)
+            parent.cut_from_coordinator(duration_s)
+            agent = members[parent.crew.placement.neighbours[0][0]]
+        agent.cut_from_peers(duration_s)
 
     def _outage(self, _):
         self.world.coordinator.go_down(self._duration_s())
@@ -235,6 +293,13 @@ class Storm:
             self.world.after(self._lasts(self.ttl_s * self.rng.random()), setattr, agent, "healthy", True)
             self._lasts(self.ttl_s + 5)
 
+    def _withhold_report(self, agent):
+        if agent.crew and agent.crew.alive:
+            self.world.note(agent.name, "will never report", "!")
+            agent.crew.never_reports = True
+            agent.post(Requested("restart", "an operator asked"))
+            self._lasts(self.world.script.grace_s + REPORT_LIMIT_S)
+
     def _request(self, agent):
         agent.post(Requested(self.rng.choice(("restart", "restart", "stop")), "an operator asked"))
 
@@ -247,13 +312,20 @@ COORDINATOR_FAULTS = [
     Storm._lose_messages,
     Storm._stall_watches,
     Storm._compact,
+    Storm._change_leaders,
+    Storm._fill,
 ]
 FAULTS = [
     *SUDDEN_FAULTS,
     *COORDINATOR_FAULTS,
-    *[Storm._fail_worker] * 5,
+    *[Storm._fail_worker] * 6,
     *[Storm._preempt, Storm._join, Storm._cut_round] * 2,
     Storm._crash_all,
     Storm._cut_from_peers,
+    Storm._cut_branch,
+    Storm._reject_from_peers,
+    Storm._reject_from_everything,
+    Storm._copy_and_restore,
     Storm._request,
+    Storm._withhold_report,
 ]

@@ -6,15 +6,17 @@ import textwrap
 import pytest
 
 from elaunch.agent.rules import NodeRules
-from elaunch.rendezvous.protocol import leader_decisions, restart_policy
+from elaunch.rendezvous.protocol import leader_decisions, restart_policy, run
+from elaunch.rendezvous.protocol.confirmations import Confirmations
 from elaunch.rendezvous.protocol.leader_election import LeaderElection
-from elaunch.rendezvous.protocol.membership import Membership
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.records import Size
 from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.shared_keys import SharedKeys
+from elaunch.rendezvous.protocol.suspicions import Suspicions
 from elaunch.rendezvous.protocol.takeover import Takeover
 from tests.simulation.checks import Violation
+from tests.simulation.scenes import DEEP, next_round, running_job
 from tests.simulation.seeds import run_seed
 
 SEEDS = 1500
@@ -31,13 +33,13 @@ BUGS = {
     "every node takes rank 0": (
         "dense ranks",
         Participant._follow,
-        "StartRound(job, rank,",
-        "StartRound(job, 0,",
+        "StartRound(job, placement,",
+        "StartRound(job, type(placement)(placement.member, 0, 0, 0, 1, ()),",
     ),
     "a node's writes are unconditional": (
         "no stale write",
         Registration._write,
-        '[Compare(self.key, "modified_at", self._modified)]',
+        '[Compare(self.key, "modified_at", self.modified)]',
         "[]",
     ),
     "shared writes are unconditional": (
@@ -49,8 +51,8 @@ BUGS = {
     "a round is judged before all have stopped": (
         "one round a node",
         leader_decisions.LeaderDecisions.decide,
-        "if any(node.id not in states.settled for node in states.live):",
-        "if not states.settled:",
+        "if census.unsettled:",
+        "if not census.settled:",
     ),
     "a failure costs two restarts": (
         "charged once",
@@ -68,8 +70,8 @@ BUGS = {
     "one node's success is the job's": (
         "one verdict",
         leader_decisions.LeaderDecisions.decide,
-        "len(states.succeeded) == len(job.members)",
-        "states.succeeded",
+        "len(census.succeeded) == job.node_count",
+        "census.succeeded",
     ),
     "an exit on request counts as success": (
         "one verdict",
@@ -91,16 +93,35 @@ BUGS = {
     ),
     "spares take over at once": (
         "one round at a time",
-        Takeover.allowed,
-        "if self.all_gone(job) or",
+        Takeover.wait,
+        "if self.all_gone or",
         "if True or",
     ),
-    "a promise is not kept": ("no needless restart", Membership.answer, "question.promise_s", "0"),
+    "a promise is not kept": ("no needless restart", Confirmations.promise, "now + self._promise_s", "now"),
+    "a suspect gets no time to object": ("no needless restart", Suspicions._accuse, "+ OBJECTION_S", ""),
+    "a round is sealed before its pages are stored": (
+        "one membership",
+        SharedKeys.finish_job_write,
+        "if draft.puts:",
+        "if False:",
+    ),
+    "a coordinator's copy is believed": (
+        "no needless restart",
+        run._is_behind,
+        "(from_a_copy or",
+        "(False or",
+    ),
     "a lost lead is never replaced": (
         "converges",
         LeaderElection._claim_delay_s,
         "rank * _CLAIM_STAGGER_S",
         "math.inf",
+    ),
+    "a node waits for its sweep for ever": (
+        "no endless wait",
+        NodeRules._time_sweep,
+        "self._sweep_steps_left -= 1",
+        "pass",
     ),
     "a write never counts as stored": (
         "no spin",
@@ -117,6 +138,22 @@ def plant(monkeypatch, function, right, wrong):
     scope = {}
     exec(source.replace(right, wrong), function.__globals__, scope)
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+
+
+def cut_a_branch_off():
+    """A leaf and its parent lose the coordinator and the rest of the tree. The seeds rarely hit upon it."""
+    world, *agents = running_job(1, 15, **DEEP)
+    agents[6].cut_from_coordinator(30)
+    agents[14].cut_from_coordinator(30)
+    agents[2].cut_from_peers(30)
+    next_round(world)
+
+
+def test_the_overlap_check_catches_a_relay_that_answers_only_for_itself(monkeypatch):
+    cut_a_branch_off()
+    plant(monkeypatch, Confirmations._answer, "*(side.promised_until for side in sides)", "")
+    with pytest.raises(Violation, match="one round at a time"):
+        cut_a_branch_off()
 
 
 @pytest.mark.parametrize("bug", BUGS)

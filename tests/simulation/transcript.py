@@ -16,6 +16,8 @@ _DULL_FIELDS = (
     "peer_port",
     "master_port",
     "store_port",
+    "lease",
+    "lease_ttl_s",
 )
 
 
@@ -28,19 +30,26 @@ def describe(what):
         case messages.Say(text):
             return f'"{text}"'
         case messages.Commit(txn):
-            return "Commit " + "; ".join(_put(put.key, put.value) for put in txn.puts)
+            puts = "; ".join(_put(put.key, put.value) for put in txn.puts)
+            return f"Commit {puts}" if puts else f"Read {_short(txn.reads[0])}"
         case messages.Replied(request, result, error):
             outcome = error or ("ok" if getattr(result, "succeeded", result) is not False else "refused")
             return f"{type(request).__name__}: {outcome}"
         case messages.Changed(_, entries, snapshot_at):
-            keys = (_short(entry.key) + " deleted" * (entry.value is None) for entry in entries)
+            keys = (_short(entry.key) if entry.value else f"{_short(entry.key)} deleted" for entry in entries)
             return f"{'Changed' if snapshot_at is None else 'Snapshot'} {', '.join(keys)}"
         case messages.Ask(member):
             return f"Ask {member.name}"
         case messages.Answered(ask, answer):
             return f"{ask.member.name} answers {answer}"
-        case messages.StartRound(job, group_rank):
-            return f"StartRound {job.round} as rank {group_rank}"
+        case messages.StartRound(job, placement):
+            return f"StartRound {job.round} as rank {placement.rank}"
+        case messages.KeepLinks(_, members):
+            return f"KeepLinks {' '.join(member.name for member in members)}"
+        case messages.Asked(question):
+            return f"Asked by rank {question.asker}"
+        case messages.SendAnswer(asked, answer):
+            return f"{answer} for rank {asked.question.asker}"
         case messages.JobChanged(job):
             return f"JobChanged to serial {job.serial}"
         case messages.Grant() | messages.KeepAlive() | messages.Revoke():
@@ -50,7 +59,8 @@ def describe(what):
 
 def _job(job):
     parts = [f"run {_tail(job.run)} serial {job.serial}: round {job.round} {job.phase}"]
-    parts.append(f"[{' '.join(member.name for member in job.members)}] restarts {job.ledger.restarts}")
+    members = f"{job.node_count} in pages" if job.roster else " ".join(member.name for member in job.listed)
+    parts.append(f"[{members}] restarts {job.ledger.restarts}")
     if end := job.ending or job.last_end:
         parts.append(f"({'now' if job.ending else 'last'}: {end.reason}, {end.detail})")
     return " ".join(parts) + (f" {job.verdict}" if job.verdict else "")
@@ -61,7 +71,7 @@ def _put(key, value):
         return _job(msgspec.json.decode(value, type=Job))
     if value is None:
         return f"delete {_short(key)}"
-    if "/ranks/" in key:
+    if "/ranks/" in key or "/members/" in key:
         return _short(key)
     fields = msgspec.json.decode(value)
     if fields.get("run"):

@@ -34,6 +34,7 @@ class Crew:
     def __init__(self, agent, start):
         self.agent, self.world, self.script = agent, agent.world, agent.world.script
         self.job, self.rank, self.restarts_left = start.job, start.group_rank, start.restarts_left
+        self.placement = start.placement
         self.round = (start.job.run, start.job.round)
         self.started_at, self.ended_at = self.world.now, math.inf
         self.alive = True
@@ -44,6 +45,7 @@ class Crew:
         self.calls = 0
         self.stopped_at_call = None
         self.report = None
+        self.never_reports = False  # as when its keeper is stopped
         self._sweeping = False
         if self.script.ends_at < math.inf:
             self.finish(max(0, self.script.ends_at - self.world.now) + self.world.rng.random() ** 4 * 3)
@@ -92,7 +94,7 @@ class Crew:
             self._take_signal(command.signum)
         elif kind is Sweep:
             if not self._sweeping:
-                self._sweeping, self.killed = True, self.alive
+                self._sweeping, self.killed = True, self.killed or self.alive
                 world.after(KILL_S * world.rng.random(), agent.when_awake, self._swept, command.outcome)
         else:
             raise TypeError(f"the simulator does not know the command {command!r}")
@@ -125,5 +127,8 @@ class Crew:
 
     def _swept(self, outcome):
         self.die()
+        if self.never_reports:
+            self.world.checks.report_withheld(self)
+            return
         self.report = Report(outcome, self.failure, (self.rank,) if self.failure else ())
         self.agent.post(Swept(self.report))

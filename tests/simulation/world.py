@@ -20,13 +20,16 @@ POLL_S = 0.05
 class World:
     """`settings` are those of `Settings`, for every node. All chance comes from `seed`."""
 
-    def __init__(self, min_nodes, max_nodes, unit=1, *, seed=0, script=None, transcript=None, **settings):
+    def __init__(
+        self, min_nodes, max_nodes, unit=1, *, seed=0, script=None, transcript=None, drift=0.0, **settings
+    ):
         self.rng = random.Random(seed)
         self.now = 0.0
         self.settings = Settings("job", Size(min_nodes, max_nodes, unit), "the coordinator", **settings)
         self.script = script or Script()
         self.transcript = transcript  # a list, or None to save the time
         self.latency_s = 0.004  # the most that a message takes one way
+        self.drift = drift  # each agent's clock is fast or slow by this share
         self.agents = []
         self.checks = Checks(self)
         self.coordinator = Coordinator(self)
@@ -88,8 +91,10 @@ class World:
         if not job or job.phase != "running":
             return []
         crews = self.checks.crews.get((job.run, job.round), ())
+        if len(crews) < job.node_count:
+            return []
         well = sorted((crew for crew in crews if crew.alive and not crew.told), key=lambda crew: crew.rank)
-        return [crew.agent for crew in well] if len(well) == len(job.members) else []
+        return [crew.agent for crew in well] if len(well) == job.node_count else []
 
     @property
     def lead(self):

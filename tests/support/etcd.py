@@ -1,5 +1,6 @@
 """Real etcd servers on loopback."""
 
+import base64
 import json
 import shutil
 import subprocess
@@ -38,15 +39,23 @@ class EtcdMember:
         with urllib.request.urlopen(request, timeout=5, context=self.ssl_context) as reply:
             return json.load(reply)
 
-    def status(self):
-        try:
-            return self.post("maintenance/status")
-        except OSError:
-            return {}
+    def has_leader(self):
+        return self._gauge("etcd_server_has_leader")
 
     def is_leader(self):
-        status = self.status()
-        return "leader" in status and status["leader"] == status["header"]["member_id"]
+        return self._gauge("etcd_server_is_leader")
+
+    def _gauge(self, name):
+        """Unlike the status call of etcd 3.5, the metrics need no token."""
+        try:
+            with urllib.request.urlopen(f"{self.url}/metrics", timeout=5, context=self.ssl_context) as reply:
+                return f"\n{name} 1\n" in reply.read().decode()
+        except OSError:
+            return False
+
+    def values(self):
+        found = self.post("kv/range", key="AA==", range_end="AA==")
+        return [base64.b64decode(entry.get("value", "")) for entry in found.get("kvs", ())]
 
     def compact(self):
         """Up to a write of its own, so that no watch can resume."""
@@ -71,7 +80,7 @@ class EtcdCluster:
     def start(self):
         for member in self.members:
             member.start()
-        wait_until(lambda: all("leader" in member.status() for member in self.members), "etcd's leader")
+        wait_until(lambda: all(member.has_leader() for member in self.members), "etcd's leader")
 
     def leader(self):
         return wait_until(lambda: next(filter(EtcdMember.is_leader, self.members), None), "etcd's leader")

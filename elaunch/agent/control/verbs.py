@@ -9,7 +9,7 @@ import msgspec
 from elaunch.agent.control import messages as m
 from elaunch.agent.control.address import VERB
 from elaunch.agent.control.feeds import Feeds
-from elaunch.agent.control.records import decode_records
+from elaunch.agent.control.records import decode_records, prefixes_of
 from elaunch.agent.control.usage import measure
 from elaunch.agent.inspection.look import look
 from elaunch.agent.inspection.pace import Pace
@@ -94,7 +94,7 @@ class Verbs:
             return remembered  # a request now would open the coordinator again
         try:
             keys = node.facts.settings.keys
-            records = decode_records(await node.read_keys((keys.job, keys.live), _RECORDS_TIMEOUT_S), keys)
+            records = decode_records(await node.read_keys(prefixes_of(keys), _RECORDS_TIMEOUT_S), keys)
         except (Unreachable, ConfigError) as error:
             remembered.problem = f"cannot read {node.facts.settings.coordinator} ({error})"
             return remembered

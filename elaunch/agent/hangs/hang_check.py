@@ -2,11 +2,12 @@
 
 import asyncio
 import math
+import random
 import time
 
 from elaunch.agent.failures.diagnosis import shorten, summarise
 from elaunch.agent.hangs import blame, stack_files
-from elaunch.agent.hangs.survey import Survey
+from elaunch.agent.hangs.survey import Concern, Survey, quiet_s_of
 from elaunch.agent.inspection import stacks
 from elaunch.agent.inspection.look import Depth
 from elaunch.agent.inspection.views import RankView
@@ -18,8 +19,8 @@ from elaunch.text import printable
 
 HANG_STATUS = 124  # as timeout(1) exits
 
-_FIRST_NODES = 4  # the others leave the work to these, so that not every node asks every other
 _RETRY_S = 5.0
+_SPREAD_S_PER_NODE = 0.002
 
 
 class HangCheck:
@@ -42,10 +43,11 @@ class HangCheck:
     async def _check(self, overdue: bool) -> float:
         """Returns how long there is no point in asking again."""
         retry_s = min(_RETRY_S, self._limit_s)
-        if await self._earlier_node_will_check(overdue):
+        concern = Concern(overdue, None if overdue else self._timeout_s)
+        if await self._other_node_will_check(concern):
             return retry_s
         if not overdue:
-            if not (views := await self._gather("progress", complete=True)):
+            if not (views := await self._gather("progress", concern)):
                 return retry_s
             quiet_s = _quiet_s(views)
             if quiet_s < self._limit_s:
@@ -53,7 +55,7 @@ class HangCheck:
             if time.monotonic() - quiet_s < self._warned_at:
                 return self._limit_s  # it is still the silence that we warned of
         failing = overdue or self._timeout_s is not None
-        if not (views := await self._gather("samples" if failing else "stacks", complete=not overdue)):
+        if not (views := await self._gather("samples" if failing else "stacks", concern)):
             return retry_s
         if overdue and (late := _most_overdue(views)):
             symptom = f"section {late.section!r} passed its limit of {late.section_timeout_s:g} s"
@@ -63,21 +65,31 @@ class HangCheck:
             await (self._fail(views, symptom, quiet_s) if failing else self._warn(views, symptom))
         return 0
 
-    async def _earlier_node_will_check(self, overdue: bool) -> bool:
-        for group_rank in range(min(_FIRST_NODES, self._round.start.group_rank)):
-            answer = await self._survey.ask(self._round, group_rank, "progress")
-            if answer and answer.view.state == "running":
-                view = answer.view
-                if _most_overdue(view.ranks) if overdue else view.hang_timeout_s == self._timeout_s:
-                    return True
-        return False
+    async def _other_node_will_check(self, concern: Concern) -> bool:
+        """In a hang every node has the same concern, and a survey by one of them is enough."""
+        if self._round.start.group_rank == 0:
+            return False
+        parent = await self._survey.ask_parent(self._round)
+        if parent and parent.state == "running":
+            shares_concern = (
+                _most_overdue(parent.ranks) if concern.overdue else parent.hang_timeout_s == self._timeout_s
+            )
+            if shares_concern:
+                return True
+        # Many nodes may get here at one moment. The first to ask is heard by the rest before they do.
+        await asyncio.sleep(
+            random.SystemRandom().uniform(
+                0, min(_RETRY_S, _SPREAD_S_PER_NODE * self._round.start.job.node_count)
+            )
+        )
+        return time.monotonic() < self._survey.asked_by_earlier_node_at(concern) + min(
+            _RETRY_S, self._limit_s
+        )
 
-    async def _gather(self, depth: Depth, complete: bool) -> list[RankView]:
-        """Empty while the round is starting or ending somewhere, or if `complete` and a node is missing."""
-        answers = await self._survey.ask_all(self._round, depth)
-        members = self._round.start.job.members
-        missing = [member for member, answer in zip(members, answers, strict=True) if not answer]
-        if missing and complete:
+    async def _gather(self, depth: Depth, concern: Concern) -> list[RankView]:
+        """Empty while the round is starting or ending somewhere, and for a silence if a node is missing."""
+        views, missing = await self._survey.ask_all(self._round, depth, concern)
+        if missing and not concern.overdue:
             # Its ranks may be the ones that make progress. If it is dead, its lease ends the round.
             if not self._said_unreachable and self._node.is_running:
                 self._said_unreachable = True
@@ -86,10 +98,7 @@ class HangCheck:
                     f"{name_nodes(missing)}. If a firewall is in the way, open a range and give it as --ports."
                 )
             return []
-        nodes = [answer.view for answer in answers if answer]
-        if any(node.state == "between" for node in nodes):
-            return []
-        return [view for node in nodes for view in node.ranks]
+        return views
 
     async def _fail(
         self, views: list[RankView], symptom: str, quiet_s: float, section: str | None = None
@@ -127,13 +136,8 @@ class HangCheck:
 
     async def _take_stacks_of_stopped(self, stopped: list[RankView]) -> None:
         """Only once the hang is certain and all other stacks are in, since the job may move when these ranks do."""
-        nodes = {view.node for view in stopped}
-        members = self._round.start.job.members
-        asked = (
-            self._survey.ask(self._round, n, "wake") for n, member in enumerate(members) if member.id in nodes
-        )
-        answers = [answer for answer in await asyncio.gather(*asked) if answer]
-        threads = {view.rank: view.threads for answer in answers for view in answer.view.ranks}
+        woken, _ = await self._survey.ask_all(self._round, "wake", only_nodes={view.node for view in stopped})
+        threads = {view.rank: view.threads for view in woken}
         for view in stopped:
             view.threads = threads.get(view.rank, [])
 
@@ -175,8 +179,7 @@ class HangCheck:
 
 
 def _quiet_s(views: list[RankView]) -> float:
-    """Others may well be waiting for a rank that is within a section's limit."""
-    return min(view.quiet_s if view.section_left_s is None else 0 for view in views)
+    return min(map(quiet_s_of, views))
 
 
 def _most_overdue(views: list[RankView]) -> RankView | None:

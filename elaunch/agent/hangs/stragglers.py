@@ -6,15 +6,19 @@ from itertools import pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
-from elaunch.agent.hangs.survey import Survey
+from msgspec import Struct
+
+from elaunch.agent.hangs.survey import CALL_TIMEOUT_S, Survey
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import LocalNode
+from elaunch.net.tree import Part, Query
 from elaunch.text import printable
 
 MIN_STEPS = 20
 MIN_SHARE = 0.2  # of a step's time: less is not worth a warning
 MIN_DELAY_S = 0.002  # less may be the scheduler's doing
 STEADY = 0.8  # the share of steps that must show it
+MAX_RANKS = 64  # whose times a node passes on
 
 _FIRST_INTERVAL_S = 1.0
 _MAX_INTERVAL_S = 60.0
@@ -101,6 +105,49 @@ def _mostly(facts: Sequence[bool]) -> bool:
     return sum(facts) >= STEADY * len(facts)
 
 
+class Beats(Struct):
+    ranks: dict[int, dict[int, float]]  # as `find_straggler` takes them, on the sender's clock
+    hosts: dict[int, str]
+    clock_error_s: float = 0.0
+
+
+def steps_query(node: LocalNode, survey: Survey) -> Query[tuple[int, str], Beats]:
+    """The request is the round's number and a role, since other roles do other work."""
+
+    async def answer(request: tuple[int, str]) -> Beats:
+        number, role = request
+        views = (await survey.look(number, "steps")).ranks if role == node.record.role else []
+        views = [view for view in views if view.exitcode is None]
+        return Beats(
+            {view.rank: dict(view.steps) for view in views}, {view.rank: view.host for view in views}
+        )
+
+    return Query("steps", tuple[int, str], Beats, answer, combine_beats)
+
+
+def combine_beats(parts: Sequence[Part[Beats]]) -> Beats:
+    ranks = {
+        rank: {step: at + part.clock_offset_s for step, at in times.items()}
+        for part in parts
+        for rank, times in part.value.ranks.items()
+        if len(times) >= MIN_STEPS
+    }
+    hosts = {rank: host for part in parts for rank, host in part.value.hosts.items()}
+    kept = _telling_ranks(ranks)
+    error_s = max(part.clock_error_s + part.value.clock_error_s for part in parts)
+    return Beats({rank: ranks[rank] for rank in kept}, {rank: hosts[rank] for rank in kept}, error_s)
+
+
+def _telling_ranks(ranks: Mapping[int, Times]) -> Collection[int]:
+    """A straggler and its closest rivals are among the slowest or the latest. A sample shows what is usual."""
+    if len(ranks) <= MAX_RANKS:
+        return ranks.keys()
+    steps, few = _shared_steps(ranks), MAX_RANKS // 8
+    slowest = sorted(ranks, key=lambda rank: median(_durations_s(ranks[rank])))[-few:]
+    latest = sorted(ranks, key=lambda rank: sum(ranks[rank][step] for step in steps))[-few:]
+    return {*slowest, *latest, *list(ranks)[:: len(ranks) // (MAX_RANKS - 2 * few) + 1]}
+
+
 class StragglerCheck:
     """One round's, on its first node. A rank is named once, when two checks in a row agree."""
 
@@ -116,17 +163,10 @@ class StragglerCheck:
     async def check(self) -> None:
         now = time.monotonic()
         self._due_at = now + min(_MAX_INTERVAL_S, max(_FIRST_INTERVAL_S, (now - self._began_at) / 4))
-        answers = [answer for answer in await self._survey.ask_all(self._round, "steps") if answer]
-        members = self._round.start.job.members
-        role = {member.id: member.role for member in members}
-        hosts = {view.rank: view.host for answer in answers for view in answer.view.ranks}
-        ranks = {
-            view.rank: {step: at + answer.clock_offset_s for step, at in view.steps}
-            for answer in answers
-            for view in answer.view.ranks
-            if view.exitcode is None and role.get(view.node) == members[0].role  # other roles do other work
-        }
-        found = find_straggler(ranks, max((answer.clock_error_s for answer in answers), default=0))
+        query, request = steps_query(self._node, self._survey), (self._round.number, self._node.record.role)
+        beats = (await self._node.gather(query, request, CALL_TIMEOUT_S)).value
+        ranks, hosts = beats.ranks, beats.hosts
+        found = find_straggler(ranks, beats.clock_error_s)
         if not found or found.rank in self._named:
             self._suspect = None
         elif not self._suspect or self._suspect[0] != found.rank:

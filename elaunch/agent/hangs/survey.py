@@ -1,103 +1,113 @@
-"""Asks the round's nodes about their workers."""
+"""Asks the round's nodes about their workers, through the round's tree."""
 
-import asyncio
-import os
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 
-import msgspec
 from msgspec import Struct
 
-from elaunch.agent.inspection.look import WITH_STACKS, Depth, look
-from elaunch.agent.inspection.views import NodeView
+from elaunch.agent.inspection.look import Depth, look
+from elaunch.agent.inspection.views import NodeView, PackedViews, RankView
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import LocalNode
 from elaunch.net.calls import PeerError
+from elaunch.net.tree import Gap, Part, Query
 from elaunch.rendezvous.protocol.records import peer_endpoint
 
-CALL_TIMEOUT_S = 15.0
-MAX_CALLS_AT_ONCE = 64
+CALL_TIMEOUT_S = 20.0
 
 
-class Look(Struct, tag=True):
-    run: int
+class Concern(Struct, frozen=True):
+    """Why a node asks: a section is overdue, or else its workers are silent."""
+
+    overdue: bool
+    hang_timeout_s: float | None
+
+
+class Look(Struct):
     round: int
     depth: Depth
     asker: int  # its group rank
-    ticket: bytes
+    concern: Concern | None = None
+    only_nodes: frozenset[str] | None = None
 
 
-class Vouch(Struct, tag=True):
-    """Did you send the `Look` with this ticket?"""
-
-    ticket: bytes
-
-
-class Answer(Struct):
-    """A node's view, and how to turn its clock into ours."""
-
-    view: NodeView
-    clock_offset_s: float = 0.0
-    clock_error_s: float = 0.0
+class Findings(Struct):
+    between: bool  # the round is starting or ending on some node
+    views: PackedViews
 
 
 class Survey:
     def __init__(self, node: LocalNode, verb: str, awake_since: Callable[[], float]) -> None:
         self._node, self._verb, self._awake_since = node, verb, awake_since
-        self._tickets: set[bytes] = set()
-        self._calls = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
+        self._asked_at: dict[bool, float] = {}  # by an earlier node that shares our limits, by `overdue`
+        self.progress_query = Query("progress", Look, Findings, self._answer_progress, _keep_least_quiet)
+        self.stacks_query = Query("stacks", Look, Findings, self._answer, _keep_all, members_only=True)
 
-    async def ask_all(self, round: LocalRound, depth: Depth) -> list[Answer | None]:
-        """By group rank. None for a node that gave no answer."""
-        members = range(len(round.start.job.members))
-        return await asyncio.gather(*(self.ask(round, group_rank, depth) for group_rank in members))
+    async def ask_all(
+        self,
+        round: LocalRound,
+        depth: Depth,
+        concern: Concern | None = None,
+        only_nodes: Collection[str] | None = None,
+    ) -> tuple[list[RankView], list[Gap]]:
+        """The views by rank, and the nodes that gave no answer. Of progress, only the least quiet rank's view comes.
 
-    async def ask(self, round: LocalRound, group_rank: int, depth: Depth) -> Answer | None:
-        if group_rank == round.start.group_rank:
-            return Answer(await self.look(round, depth))
-        request = Look(round.start.job.run, round.number, depth, round.start.group_rank, os.urandom(16))
-        self._tickets.add(request.ticket)
+        There are no views while the round is starting or ending somewhere.
+        """
+        query = self.progress_query if depth == "progress" else self.stacks_query
+        nodes = None if only_nodes is None else frozenset(only_nodes)
+        request = Look(round.number, depth, round.start.group_rank, concern, nodes)
+        findings, _, gaps = await self._node.gather(query, request, CALL_TIMEOUT_S)
+        between = nodes is None and (findings.between or any(gap.between_rounds for gap in gaps))
+        views = [] if between else sorted(findings.views.unpack(), key=lambda view: view.rank)
+        return views, [gap for gap in gaps if not gap.between_rounds]
+
+    async def ask_parent(self, round: LocalRound) -> NodeView | None:
+        _, parent = round.start.placement.neighbours[0]
         try:
-            async with self._calls:
-                sent_at = time.monotonic()
-                view = await self._node.peers.call(
-                    peer_endpoint(round.start.job.members[group_rank]),
-                    self._verb,
-                    request,
-                    NodeView,
-                    CALL_TIMEOUT_S,
-                )
+            view: NodeView = await self._node.peers.call(
+                peer_endpoint(parent), self._verb, round.number, NodeView, CALL_TIMEOUT_S
+            )
         except (OSError, PeerError):
             return None
-        finally:
-            self._tickets.remove(request.ticket)
-        error_s = (time.monotonic() - sent_at) / 2
-        return Answer(view, sent_at + error_s - view.clock, error_s)
+        return view
 
-    async def answer(self, body: msgspec.Raw) -> NodeView | bool:
-        request = msgspec.msgpack.decode(body, type=Look | Vouch)
-        if isinstance(request, Vouch):
-            return request.ticket in self._tickets
+    def asked_by_earlier_node_at(self, concern: Concern) -> float:
+        return self._asked_at.get(concern.overdue, -math.inf)
+
+    async def look(self, round_number: int, depth: Depth) -> NodeView:
         round = self._node.round
-        if not round or (round.start.job.run, round.number) != (request.run, request.round):
+        if not round or round.number != round_number:
             return NodeView("between")
-        if request.depth in WITH_STACKS and not await self._is_from_member(round, request):
-            raise PeerError("only a node of this round may ask for stacks")
-        return await self.look(round, request.depth)
-
-    async def look(self, round: LocalRound, depth: Depth) -> NodeView:
         return await look(self._node, round, depth, self._awake_since())
 
-    async def _is_from_member(self, round: LocalRound, request: Look) -> bool:
-        """Without a secret anyone can call us, so we call the member back at the address that it published."""
-        if self._node.secret:
-            return True
-        if not 0 <= request.asker < len(round.start.job.members):
-            return False
-        try:
-            endpoint = peer_endpoint(round.start.job.members[request.asker])
-            return bool(
-                await self._node.peers.call(endpoint, self._verb, Vouch(request.ticket), bool, CALL_TIMEOUT_S)
-            )
-        except OSError:
-            return False
+    async def _answer_progress(self, request: Look) -> Findings:
+        if request.depth != "progress":
+            raise PeerError("only a node of this round may ask for stacks")
+        return await self._answer(request)
+
+    async def _answer(self, request: Look) -> Findings:
+        node, concern = self._node, request.concern
+        is_ours = concern and (concern.overdue or concern.hang_timeout_s == node.host.group.spec.hang_timeout)
+        if concern and is_ours and request.asker < (node.record.group_rank or 0):
+            self._asked_at[concern.overdue] = time.monotonic()
+        if request.only_nodes is not None and node.record.id not in request.only_nodes:
+            return Findings(False, PackedViews.of(()))
+        view = await self.look(request.round, request.depth)
+        return Findings(view.state == "between", PackedViews.of(view.ranks))
+
+
+def quiet_s_of(view: RankView) -> float:
+    """Others may well be waiting for a rank that is within a section's limit."""
+    return view.quiet_s if view.section_left_s is None else 0
+
+
+def _keep_all(parts: Sequence[Part[Findings]]) -> Findings:
+    views = (view for part in parts for view in part.value.views.unpack())
+    return Findings(any(part.value.between for part in parts), PackedViews.of(views))
+
+
+def _keep_least_quiet(parts: Sequence[Part[Findings]]) -> Findings:
+    findings = _keep_all(parts)
+    return Findings(findings.between, PackedViews.of(sorted(findings.views.unpack(), key=quiet_s_of)[:1]))

@@ -7,8 +7,6 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from elaunch.agent.hangs import stack_files
 from elaunch.agent.inspection.capture import capture
 from elaunch.agent.inspection.pace import Pace
@@ -16,6 +14,7 @@ from elaunch.agent.rounds import LocalRound
 from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode, Service
 from elaunch.errors import ConfigError
+from elaunch.net.tree import Query
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Report
 from elaunch.rendezvous.protocol.restart_policy import rank_ranges
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from elaunch.agent.hangs.survey import Survey
 
 VERB = "watch"
+QUERIES = ("progress", "stacks", "steps")
 SILENCE_VARIABLE = "ELAUNCH_SILENCE_WARNING"
 DEFAULT_SILENCE_WARNING_S = 600.0
 SURVIVORS_TIMEOUT_S = 0.05  # only a worker that cannot answer makes a restart wait this long
@@ -52,7 +52,9 @@ class Watcher(Service):
 
     async def open(self) -> None:
         self._silence_warning_s = _silence_warning_s()
-        self.serve(VERB, msgspec.Raw, self._answer)
+        self.serve(VERB, int, self._answer)
+        for name in QUERIES:
+            self.offer_lazily(name, partial(self._load_query, name))
 
     def round_started(self, round: LocalRound) -> None:
         self._woke_at = self._ticked_at = time.monotonic()
@@ -81,8 +83,17 @@ class Watcher(Service):
         is_late = time.monotonic() - self._ticked_at > self._tick_s + _STALL_S
         return time.monotonic() if is_late else self._woke_at
 
-    async def _answer(self, request: msgspec.Raw) -> object:
-        return await (await self._load_survey()).answer(request)
+    async def _answer(self, round_number: int) -> object:
+        return await (await self._load_survey()).look(round_number, "progress")
+
+    async def _load_query(self, name: str) -> Query[Any, Any]:
+        survey = await self._load_survey()
+        if name == "steps":
+            await preload("elaunch.agent.hangs.stragglers")
+            from elaunch.agent.hangs.stragglers import steps_query
+
+            return steps_query(self.node, survey)
+        return survey.progress_query if name == "progress" else survey.stacks_query
 
     async def _load_survey(self) -> "Survey":
         await preload("elaunch.agent.hangs.survey")

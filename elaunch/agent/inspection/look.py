@@ -1,7 +1,6 @@
 """Looks at this node's workers: their progress, and if asked their stacks."""
 
 import asyncio
-import time
 from functools import partial
 from typing import Literal
 
@@ -37,7 +36,7 @@ async def look(node: LocalNode, round: LocalRound, depth: Depth, awake_since: fl
     if depth in WITH_STACKS:
         async with round.context.taking_stacks:
             await _add_stacks(round, ranks, depth)
-    return NodeView(_state(node, round), node.host.group.spec.hang_timeout, time.monotonic(), ranks)
+    return NodeView(_state(node, round), node.host.group.spec.hang_timeout, ranks)
 
 
 def _state(node: LocalNode, round: LocalRound) -> Literal["running", "finished", "between"]:

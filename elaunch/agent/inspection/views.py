@@ -1,8 +1,11 @@
 """What one agent tells another, or elaunchctl, about its workers."""
 
+from collections.abc import Iterable
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Frame(Struct, frozen=True, array_like=True):
@@ -12,7 +15,7 @@ class Frame(Struct, frozen=True, array_like=True):
     source: str = ""
 
 
-class RankView(Struct, omit_defaults=True):
+class RankView(Struct, omit_defaults=True, array_like=True):
     rank: int
     local_rank: int = 0
     host: str = ""
@@ -37,5 +40,24 @@ class RankView(Struct, omit_defaults=True):
 class NodeView(Struct):
     state: Literal["running", "finished", "between"]  # finished: every worker has exited with 0
     hang_timeout_s: float | None = None
-    clock: float = 0.0
     ranks: list[RankView] = []
+
+
+class PackedViews(Struct):
+    """The views of many ranks, with each distinct stack once. Most ranks of a job share theirs."""
+
+    stacks: list[list[list[Frame]]]
+    ranks: list[tuple[RankView, int]]  # without its threads, and their place in `stacks`
+
+    @classmethod
+    def of(cls, views: Iterable[RankView]) -> "PackedViews":
+        packed, places = cls([], []), dict[bytes, int]()
+        for view in views:
+            place = places.setdefault(msgspec.msgpack.encode(view.threads), len(places))
+            if place == len(packed.stacks):
+                packed.stacks.append(view.threads)
+            packed.ranks.append((replace(view, threads=[]), place))
+        return packed
+
+    def unpack(self) -> list[RankView]:
+        return [replace(view, threads=self.stacks[place]) for view, place in self.ranks]

@@ -19,15 +19,12 @@ def inherited_environment() -> dict[str, str]:
 
 
 def assign_ranks(group: WorkerGroup, start: StartRound, site: Site) -> None:
-    spec, members = group.spec, start.job.members
-    before = members[: start.group_rank]
-    group.group_rank, group.group_world_size = start.group_rank, len(members)
-    group.master_addr = spec.master_addr or site.for_workers(members[0].address)
-    group.master_port = spec.master_port or start.job.master_port
-    first_rank, world_size = sum(member.workers for member in before), start.job.world_size
-    first_in_role, role_size = (
-        sum(m.workers for m in nodes if m.role == spec.role) for nodes in (before, members)
-    )
+    spec, job, placement = group.spec, start.job, start.placement
+    group.group_rank, group.group_world_size = placement.rank, job.node_count
+    group.master_addr = spec.master_addr or site.for_workers(job.first_member.address)
+    group.master_port = spec.master_port or job.master_port
+    first_rank, world_size = placement.first_worker, job.world_size
+    first_in_role, role_size = placement.first_in_role, placement.role_size
     for worker in group.workers:
         worker.id = None
         worker.global_rank, worker.world_size = first_rank + worker.local_rank, world_size
@@ -49,7 +46,7 @@ def worker_variables(group: WorkerGroup, start: StartRound, site: Site, job_id: 
         "TORCHELASTIC_MAX_RESTARTS": job.budget.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,
         "ELAUNCH_ROUND": job.round,
-        "ELAUNCH_STORE": Endpoint(site.for_workers(job.members[0].address), job.store_port),
+        "ELAUNCH_STORE": Endpoint(site.for_workers(job.first_member.address), job.store_port),
         "ELAUNCH_LOCAL_ADDR": site.for_workers(site.address),
         **({"ELAUNCH_COORDINATOR": site.embedded_coordinator} if site.embedded_coordinator else {}),
         **({ROUND_KEY_VARIABLE: key.hex()} if key else {}),

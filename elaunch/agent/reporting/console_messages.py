@@ -54,8 +54,10 @@ class ConsoleMessages(Observer):
         if job.round == 0 and job.size.max_nodes == 1:
             return
         workers = round.workers
-        text = f"round {job.round} started: {count(job.world_size, 'worker')} on {count(len(job.members), 'node')}"
-        if len(job.members) > 1:
+        text = (
+            f"round {job.round} started: {count(job.world_size, 'worker')} on {count(job.node_count, 'node')}"
+        )
+        if job.node_count > 1:
             text += (
                 f", rank {workers[0].rank} here"
                 if len(workers) == 1
@@ -67,9 +69,9 @@ class ConsoleMessages(Observer):
             parts = ", ".join(f"{name} {time_s:.3f}" for name, time_s in times.items())
             text += f", after {sum(times.values()):.3f} s ({parts})"
         say(text)
-        if is_loopback(job.members[0].address) and not is_loopback(round.address):
+        if is_loopback(job.first_member.address) and not is_loopback(round.address):
             say(
-                f"node {job.members[0].name} published a loopback address, "
+                f"node {job.first_member.name} published a loopback address, "
                 "which other hosts cannot reach; give it --local-addr"
             )
 

@@ -68,7 +68,7 @@ class Recorder(Observer, EventHandler):
                 round.started_at,
                 round=round.number,
                 sealed_at=round.sealed_at,
-                nodes=len(job.members),
+                nodes=job.node_count,
                 world_size=job.world_size,
                 first_rank=workers[0].rank,
                 workers=len(workers),

@@ -97,11 +97,11 @@ class Series(Collector, MetricHandler, EventHandler):
         )
 
     def _of_job(self, job: Job) -> Iterator[Metric]:
-        members = () if job.phase == "forming" else job.members
+        members = 0 if job.phase == "forming" else job.node_count
         left = self._node.restarts_left or 0
         yield _by("phase", "phase", "1 for the job's phase.", {p: p == job.phase for p in get_args(Phase)})
         yield _gauge("round", "The latest round's number, or -1 before the first.", job.round)
-        yield _gauge("nodes", "Nodes in the round.", len(members))
+        yield _gauge("nodes", "Nodes in the round.", members)
         yield _gauge("world_size", "Workers in the round.", job.world_size if members else 0)
         yield CounterMetricFamily("elaunch_restarts", "Restarts that the job has spent.", job.ledger.restarts)
         yield _gauge("restarts_left", "Failed rounds that the job can still survive.", left)

@@ -84,7 +84,7 @@ class TorchMetrics(Observer):
     ) -> None:
         facts, job, round = self.node.facts, self.node.job, self._round
         details: dict[str, object] = {
-            "group_world_size": len(round.job.members) if round else None,
+            "group_world_size": round.job.node_count if round else None,
             "entry_point": facts.entrypoint_name.encode(errors="replace").decode(),
         }
         if worker:

@@ -106,7 +106,9 @@ class Exchange:
         """From any one member, so that many spares do not all ask the same."""
         node = self._node
         ourselves, role = node.record.id, node.record.role
-        if members := [member for member in job.members if member.role == role and member.id != ourselves]:
+        if members := [
+            member for member in job.some_members if member.role == role and member.id != ourselves
+        ]:
             member = random.choice(members)
             with contextlib.suppress(OSError, PeerError):
                 signature, data = await node.peers.call(

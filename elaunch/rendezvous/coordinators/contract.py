@@ -47,6 +47,10 @@ class Unreachable(Exception):
     """The request failed. It may have been carried out all the same, now or later."""
 
 
+class OverQuota(Unreachable):
+    """The coordinator is full. It takes no writes, but still renews leases."""
+
+
 class Coordinator(Protocol):
     """Calls raise `Unreachable`, or `ConfigError` when the settings are wrong."""
 

@@ -15,7 +15,15 @@ from elaunch.etcd.gateway import (
     Json,
     prefix_end,
 )
-from elaunch.rendezvous.coordinators.contract import Compare, Entry, Put, Txn, TxnResult, Unreachable
+from elaunch.rendezvous.coordinators.contract import (
+    Compare,
+    Entry,
+    OverQuota,
+    Put,
+    Txn,
+    TxnResult,
+    Unreachable,
+)
 
 # etcd sends nothing on an idle watch, so a fault beyond a proxy shows only as silence.
 WATCH_SILENCE_S = 60.0
@@ -68,7 +76,7 @@ class EtcdCoordinator:
         except EtcdError as error:
             if error.code == harmless:
                 return {}
-            raise Unreachable(str(error)) from None
+            raise (OverQuota if error.is_over_quota else Unreachable)(str(error)) from None
         except EtcdUnavailable as error:
             raise Unreachable(str(error)) from None
 

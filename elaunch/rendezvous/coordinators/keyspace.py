@@ -1,15 +1,18 @@
 """The embedded coordinator's data: keys with revisions and leases. No I/O and no clock of its own."""
 
+import bisect
+import heapq
+import itertools
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from elaunch.rendezvous.coordinators.contract import Compare, Entry, Txn, TxnResult, Unreachable
 
 Watcher = Callable[[list[Entry]], None]
 
-HISTORY_REVISIONS = 512
+HISTORY_REVISIONS = 4096
 MAX_BYTES = 256 * 2**20
 MAX_LEASES = 100_000
 _ENTRY_OVERHEAD_BYTES = 256
@@ -29,13 +32,20 @@ class Keyspace:
         self.leases: dict[int, _Lease] = {}
         self._lease_of: dict[str, int] = {}
         self._history: deque[list[Entry]] = deque(maxlen=HISTORY_REVISIONS)
-        self._watchers: dict[Watcher, str] = {}
+        self._sorted_keys: list[str] = []
+        self._expiries: list[
+            tuple[float, int]
+        ] = []  # a heap; a lease that was renewed is put back when it is due
+        self._prefix_of: dict[Watcher, str] = {}
+        self._watchers: dict[str, dict[Watcher, None]] = {}  # by prefix, of which a job has two
         self._bytes = 0
 
     def grant(self, lease: int, ttl_s: int, now: float) -> None:
         if len(self.leases) >= MAX_LEASES:
             raise Unreachable(f"the coordinator holds its limit of {MAX_LEASES} leases")
-        self.leases.setdefault(lease, _Lease(ttl_s, now + ttl_s))
+        if lease not in self.leases:
+            self.leases[lease] = _Lease(ttl_s, now + ttl_s)
+            heapq.heappush(self._expiries, (now + ttl_s, lease))
 
     def keep_alive(self, lease: int, now: float) -> bool:
         if held := self.leases.get(lease):
@@ -51,12 +61,18 @@ class Keyspace:
         if held := self.leases.get(lease):
             self._publish([self._write(key, None, 0) for key in list(held.keys)])
             del self.leases[lease]
+        if len(self._expiries) > 2 * MAX_LEASES:  # revoked leases stay in the heap until they are due
+            self._expiries = sorted((held.expires_at, lease) for lease, held in self.leases.items())
 
     def expire(self, now: float) -> float:
-        """Ends overdue leases, and says when the next is due."""
-        for lease in [lease for lease, held in self.leases.items() if held.expires_at <= now]:
-            self.revoke(lease)
-        return min((held.expires_at for held in self.leases.values()), default=math.inf)
+        """Ends overdue leases, and says when the next may be due."""
+        while self._expiries and self._expiries[0][0] <= now:
+            _, lease = heapq.heappop(self._expiries)
+            if (held := self.leases.get(lease)) and held.expires_at > now:
+                heapq.heappush(self._expiries, (held.expires_at, lease))
+            else:
+                self.revoke(lease)
+        return self._expiries[0][0] if self._expiries else math.inf
 
     def commit(self, txn: Txn) -> TxnResult:
         succeeded = all(map(self._holds, txn.compares))
@@ -67,30 +83,36 @@ class Keyspace:
                 raise Unreachable(f"the coordinator holds its limit of {MAX_BYTES} bytes")
             puts = [put for put in txn.puts if put.value is not None or put.key in self.entries]
             self._publish([self._write(put.key, put.value, put.lease) for put in puts])
-        found = (
-            [entry for key, entry in self.entries.items() if key.startswith(txn.reads)] if txn.reads else []
-        )
-        return TxnResult(succeeded, self.revision, tuple(found))
+        found = {entry.key: entry for prefix in txn.reads for entry in self._under(prefix)}
+        return TxnResult(succeeded, self.revision, tuple(found.values()))
 
     def watch(self, prefix: str, after_revision: int, watcher: Watcher) -> bool:
         """False when the history no longer reaches back that far."""
         if not self.revision - len(self._history) <= after_revision <= self.revision:
             return False
-        missed = [changes for changes in self._history if changes[0].modified > after_revision]
+        missed = list(itertools.islice(reversed(self._history), self.revision - after_revision))[::-1]
         if backlog := [entry for changes in missed for entry in changes if entry.key.startswith(prefix)]:
             watcher(backlog)
-        self._watchers[watcher] = prefix
+        self._prefix_of[watcher] = prefix
+        self._watchers.setdefault(prefix, {})[watcher] = None
         return True
 
     def unwatch(self, watcher: Watcher) -> None:
-        self._watchers.pop(watcher, None)
+        if (prefix := self._prefix_of.pop(watcher, None)) is not None:
+            del self._watchers[prefix][watcher]
+            if not self._watchers[prefix]:
+                del self._watchers[prefix]
+
+    def _under(self, prefix: str) -> Iterator[Entry]:
+        keys = self._sorted_keys
+        for place in range(bisect.bisect_left(keys, prefix), len(keys)):
+            if not keys[place].startswith(prefix):
+                return
+            yield self.entries[keys[place]]
 
     def _holds(self, compare: Compare) -> bool:
         if compare.test == "none_created_after":
-            return not any(
-                entry.created > compare.revision and key.startswith(compare.key)
-                for key, entry in self.entries.items()
-            )
+            return all(entry.created <= compare.revision for entry in self._under(compare.key))
         entry = self.entries.get(compare.key)
         if entry is None:
             return compare.revision == 0
@@ -103,7 +125,11 @@ class Keyspace:
         if old_lease := self._lease_of.pop(key, 0):
             del self.leases[old_lease].keys[key]
         if value is None:
+            if old:
+                del self._sorted_keys[bisect.bisect_left(self._sorted_keys, key)]
             return Entry(key, None, 0, revision)
+        if not old:
+            bisect.insort(self._sorted_keys, key)
         if lease:
             self._lease_of[key] = lease
             self.leases[lease].keys[key] = None
@@ -115,9 +141,10 @@ class Keyspace:
             return
         self.revision += 1
         self._history.append(changes)
-        for watcher, prefix in list(self._watchers.items()):
+        for prefix, watchers in list(self._watchers.items()):
             if matching := [entry for entry in changes if entry.key.startswith(prefix)]:
-                watcher(matching)
+                for watcher in list(watchers):
+                    watcher(matching)
 
 
 def _size(key: str, value: bytes | None) -> int:

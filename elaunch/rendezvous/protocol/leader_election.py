@@ -5,9 +5,10 @@ import random
 
 from msgspec.structs import replace
 
+from elaunch.rendezvous.protocol.census import Census
 from elaunch.rendezvous.protocol.leader_decisions import LeaderDecisions
 from elaunch.rendezvous.protocol.messages import Answered, Say, Turn
-from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job, Lead, RestartHistory
+from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job, Lead, Member, RestartHistory
 from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
@@ -15,7 +16,9 @@ from elaunch.rendezvous.protocol.shared_keys import SharedKeys
 
 _CLAIM_STAGGER_S = 0.05  # the first members claim a vacant lead in order of rank
 _CLAIM_PLACES = 8
-_COUNT_AFTER_QUIET_S = 0.5  # every node hears of each new count, so none is sent while nodes pour in
+# Every node hears of each write of the lead key, so none is made while nodes pour in, and few in a large job.
+_REWRITE_AFTER_QUIET_S = 0.5
+_REWRITE_PAUSE_S_PER_NODE = 0.005
 
 
 class LeaderElection:
@@ -23,14 +26,17 @@ class LeaderElection:
         self._settings, self._registration, self._run, self._rng = settings, registration, run, rng
         self._decisions: LeaderDecisions | None = None
         self._claim_at: float | None = None
+        self._sign_of_life_at: float | None = None
+        self._rewritten_at = -math.inf
         self._ignored = ""
 
     def take(self, event: Answered, now: float) -> None:
         if self._decisions and self._decisions.takeover:
             self._decisions.takeover.take(event, now)
 
-    def advance(self, turn: Turn) -> None:
+    def advance(self, turn: Turn, *, promising: bool) -> None:
         run, shared, node = self._run, self._run.shared, self._registration.record.id
+        run.awaits_takeover, run.older_with_keys = False, ()
         if not shared or not shared.view.revision or run.problem:
             return
         lead = shared.lead
@@ -40,6 +46,7 @@ class LeaderElection:
             self._claim_at = None
         if lead is None or lead.node != node:
             shared.unwatch_nodes(turn)
+            self._show_life(turn, shared, lead)
             return
         if shared.nodes is None or self._decisions is None:
             shared.watch_nodes(turn)
@@ -53,59 +60,99 @@ class LeaderElection:
         if run.id is None:
             self._start_run(turn, shared, self._decisions)
         elif run.job and run.current and not run.job.verdict:
-            self._lead(turn, shared, self._decisions, lead, run.job)
+            self._lead(turn, shared, self._decisions, lead, run.job, promising)
+            run.awaits_takeover = self._decisions.takeover is not None
 
     def _claim(self, turn: Turn, shared: SharedKeys) -> None:
         if self._claim_at is None:
             self._claim_at = turn.now + self._claim_delay_s()
-        if turn.reached(self._claim_at):
+        if turn.wait_until(self._claim_at):
             shared.write_lead(turn, Lead(FORMAT_VERSION, self._registration.record.id, self._run.id))
+
+    def _show_life(self, turn: Turn, shared: SharedKeys, lead: Lead | None) -> None:
+        """To a lead that has just come, and cannot tell our run from one that was killed."""
+        run, registration = self._run, self._registration
+        unaware = lead and run.id is not None and lead.run != run.id and run.job and run.job.node_count
+        if not unaware or registration.modified > shared.view.created(self._settings.keys.lead):
+            self._sign_of_life_at = None
+            return
+        if self._sign_of_life_at is None:
+            self._sign_of_life_at = turn.now + _REWRITE_AFTER_QUIET_S + self._claim_delay_s()
+        if turn.wait_until(self._sign_of_life_at) and registration.published:
+            registration.write_again()
 
     def _claim_delay_s(self) -> float:
         """Spares the coordinator a stampede: a few claim at once, and the rest only if those do not."""
-        job, nodes = self._run.job, self._settings.size.max_nodes
-        crowd_s = 0.0
+        job, rank, nodes = self._run.job, self._run.group_rank, self._settings.size.max_nodes
+        spread_s = crowd_s = 0.0
         if nodes > _CLAIM_PLACES:  # exponential, so that the number of claims within a round trip stays small
-            crowd_s = min(1.0, nodes / 256) * max(0.0, 1 + math.log(1 - self._rng.random(), nodes))
-        if not job or not job.members:
+            spread_s = min(1.0, nodes / 256)
+            crowd_s = spread_s * max(0.0, 1 + math.log(1 - self._rng.random(), nodes))
+        if not job or not job.node_count:
             return crowd_s
-        rank = job.group_rank(self._registration.record.id)
         if rank is not None and rank < _CLAIM_PLACES:
             return rank * _CLAIM_STAGGER_S
-        return _CLAIM_PLACES * _CLAIM_STAGGER_S + crowd_s
+        return _CLAIM_PLACES * _CLAIM_STAGGER_S + crowd_s + (spread_s if rank is None else 0)
 
-    def _lead(self, turn: Turn, shared: SharedKeys, decisions: LeaderDecisions, lead: Lead, job: Job) -> None:
-        shared.keep_run_lease(turn, job.run)
-        job = replace(job, clock_s=self._run.clock_s(turn.now))
-        if not turn.reached(turn.now + job.hold_until_s - job.clock_s):
+    def _lead(
+        self,
+        turn: Turn,
+        shared: SharedKeys,
+        decisions: LeaderDecisions,
+        lead: Lead,
+        stored: Job,
+        promising: bool,
+    ) -> None:
+        shared.keep_run_lease(turn, stored.run)
+        job, census = replace(stored, clock_s=self._run.clock_s(turn.now)), shared.take_census(turn, stored)
+        if not census or not turn.wait_until(turn.now + job.hold_until_s - job.clock_s):
             return
-        live, own = shared.live(), self._registration.record
-        if own.bridging and own.id in live:  # the write that says so may still be on its way
-            live[own.id] = replace(live[own.id], bridging=True)
-        if decided := decisions.decide(turn, job, live, shared.kept()):
-            absent = job.phase != "forming" and any(member.id not in live for member in job.members)
+        if not shared.finish_job_write(turn):
+            return
+        if decided := decisions.decide(turn, job, census, promising=promising):
+            absent = job.phase != "forming" and len(census.live) < job.node_count
             decided = replace(decided, serial=job.serial + 1, hold_until_s=0.0)
-            shared.write_job_as_lead(turn, decided, counts_nodes_absent=absent)
-        elif decisions.should_resign(turn, job, live):
+            shared.write_job_as_lead(turn, decided, self._rng, counts_nodes_absent=absent)
+        elif turn.wait_until(decisions.resign_at(job, census)):
             shared.write_lead(turn, None)
         else:
-            joined = decisions.ready_count if job.phase == "forming" else lead.joined
-            wanted = replace(lead, run=job.run, joined=joined)
-            if wanted != lead and turn.reached(decisions.last_arrival_at + _COUNT_AFTER_QUIET_S):
-                shared.write_lead(turn, wanted)
+            self._rewrite_lead(turn, shared, lead, census, decisions.last_arrival_at)
+
+    def _rewrite_lead(
+        self, turn: Turn, shared: SharedKeys, lead: Lead, census: Census, arrival_at: float
+    ) -> None:
+        """It tells waiting nodes how many they are, and shows a node that has just come that the run is alive."""
+        job, revision = census.job, shared.view.modified(self._settings.keys.lead)
+        wanted = replace(
+            lead, run=job.run, joined=len(census.ready) if job.phase == "forming" else lead.joined
+        )
+        if wanted == lead and census.stranger_came_at <= max(revision, shared.job_revision):
+            return
+        pause_s = _REWRITE_PAUSE_S_PER_NODE * max(job.node_count, len(census.ready))
+        due_at = max(arrival_at + _REWRITE_AFTER_QUIET_S, self._rewritten_at + pause_s)
+        if lead.run != job.run and job.node_count:
+            due_at = turn.now  # or the members would go on showing that they are alive
+        if turn.wait_until(due_at):
+            self._rewritten_at = turn.now
+            shared.write_lead(turn, wanted)
 
     def _start_run(self, turn: Turn, shared: SharedKeys, decisions: LeaderDecisions) -> None:
         """Once no node of an earlier run under this id is left."""
         settings, old = self._settings, shared.job
         last_round = settings.first_round - 1
-        if old and shared.has_nodes_of(old):
-            return
-        if old and old.phase in ("running", "ending"):
-            if not decisions.may_take_over(turn, old):
-                shared.keep_run_lease(turn, old.run)  # or its expiry would cut the wait short
+        if old:
+            census = shared.take_census(turn, old)
+            if census and census.older:
+                self._run.older_with_keys = list(map(Member.of, census.older.values()))
+            if not census or census.followers or census.older:
                 return
-            if decisions.takeover and not decisions.takeover.all_gone(old):
-                last_round = old.round  # the round number must go on fencing them
+            if old.phase in ("running", "ending"):
+                self._run.awaits_takeover = True
+                if not decisions.wait_for_takeover(turn, census):
+                    shared.keep_run_lease(turn, old.run)  # or its expiry would cut the wait short
+                    return
+                if decisions.takeover and not decisions.takeover.all_gone:
+                    last_round = old.round  # the round number must go on fencing them
         self._run.proposed = self._run.proposed or self._rng.randrange(1, 2**63)
         job = Job(
             FORMAT_VERSION,
@@ -117,4 +164,4 @@ class LeaderElection:
             round=last_round,
             ledger=RestartHistory(restarts=settings.restarts_spent),
         )
-        shared.write_job_as_lead(turn, job, counts_nodes_absent=old is not None)
+        shared.write_job_as_lead(turn, job, self._rng, counts_nodes_absent=old is not None)

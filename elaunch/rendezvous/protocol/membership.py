@@ -1,26 +1,37 @@
 """One node in one round, from the start of its workers until it is free for another."""
 
+from msgspec.structs import replace
+
+from elaunch.rendezvous.protocol.confirmations import Confirmations
 from elaunch.rendezvous.protocol.fence import Fence
-from elaunch.rendezvous.protocol.messages import Answer, Question, Say, StopRound, Turn
-from elaunch.rendezvous.protocol.records import Alarm, Job, Reason, Report
+from elaunch.rendezvous.protocol.messages import Answer, Asked, Say, StopRound, Turn
+from elaunch.rendezvous.protocol.records import Alarm, Job, Placement, Reason, Report
 from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
 
 _KILL = StopRound(None)
+# A worker that only lost a peer is named as the cause only if no other failed, so few nodes send its traceback.
+_NODES_WITH_FOLLOWERS_DETAIL = 32
 
 
 class Membership:
-    def __init__(self, settings: Settings, registration: Registration, job: Job, group_rank: int) -> None:
-        self.group_rank = group_rank
+    def __init__(
+        self, settings: Settings, registration: Registration, job: Job, placement: Placement
+    ) -> None:
+        self.group_rank = placement.rank
         self.has_workers = True
-        self.fence = Fence(settings, job, registration.record.id, registration.valid_until)
+        self.promising = False  # it has promised another member to stay
+        self.confirmations = Confirmations(settings, job, placement)
+        self.fence = Fence(settings, self.confirmations, registration.valid_until)
         self._settings, self._registration = settings, registration
         self._seal = _seal_of(job)
         self._stop: StopRound | None = None
         self._fenced = self._keeper_has_killed = False
         # The lead knows that a member it has just sealed in is busy, so this needs no write.
-        registration.note(round=job.round, alarm=None, stop_calls=None, report=None, free=False)
+        registration.note(
+            round=job.round, group_rank=placement.rank, alarm=None, stop_calls=None, report=None, free=False
+        )
 
     @property
     def stopping(self) -> bool:
@@ -28,20 +39,27 @@ class Membership:
 
     @property
     def over(self) -> bool:
-        """Whether the node has no workers, no wish to stay and no promise to keep."""
-        record = self._registration.record
-        return not self.has_workers and (self.stopping or record.leaving) and not record.bridging
+        """Whether the workers are gone, the round is ending or this node leaving, and every promise has ended."""
+        return (
+            not self.has_workers
+            and (self.stopping or self._registration.record.leaving)
+            and not self.promising
+        )
 
     def is_round_of(self, job: Job) -> bool:
         return _seal_of(job) == self._seal and job.phase != "forming"
 
-    def answer(self, question: Question, now: float) -> Answer:
-        if (question.run, question.round) != self.fence.round:
-            return "gone"
+    def answer(self, asked: Asked, now: float) -> Answer | None:
+        """None for a promise, whose answer follows once the other neighbours have given theirs."""
+        question = asked.question
+        if (question.run, question.round) != self.confirmations.round:
+            return Answer("gone")
         if self.stopping:
-            return "stopping" if self.has_workers else "gone"
-        self.fence.promise(now, question.promise_s)
-        return "running" if self.has_workers else "finished"
+            return Answer("stopping" if self.has_workers else "gone")
+        if not self.confirmations.is_neighbour(question.asker):
+            return Answer("running" if self.has_workers else "finished")
+        self.confirmations.promise(asked, now)
+        return None
 
     def raise_alarm(self, reason: Reason, detail: str) -> None:
         """Bad news replaces a polite request, since that decides how others stop."""
@@ -55,6 +73,8 @@ class Membership:
         if report.outcome == "succeeded" and not self._fenced:
             registration.update(report=report)
             return
+        if report.failure and report.failure.follower and self.group_rank >= _NODES_WITH_FOLLOWERS_DETAIL:
+            report = replace(report, failure=replace(report.failure, detail=""))
         registration.note(report=Report("fenced") if self._fenced else report)  # it goes out with `free`
         if not self._stop:
             reason: Reason = "failure" if report.failure else "restart"
@@ -69,7 +89,7 @@ class Membership:
             if self.has_workers:
                 turn.do(order)
 
-    def guard(self, turn: Turn, run: Run) -> None:
+    def guard(self, turn: Turn, run: Run, evicted_at: float) -> None:
         """Stops the workers when the round ends, and kills them when it may have ended unknown to us."""
         fence, job, registration = self.fence, run.job, self._registration
         if job and run.current and self.is_round_of(job):
@@ -83,15 +103,32 @@ class Membership:
         if self._keeper_has_killed:
             self._kill_workers(turn, "the agent stood still until its lease ran out")
         if self.has_workers and not self._fenced:
-            if fence.holds(turn):
-                run.in_touch_at = max(run.in_touch_at, turn.now)
-            else:
-                why = f"this node lost touch with {self._settings.coordinator} and the other nodes"
-                self._kill_workers(turn, why)
+            self._guard_workers(turn, run, evicted_at)
         elif not self.stopping:
-            fence.ask_when_due(turn)  # our workers are done, and the others must know that we are still here
-        if registration.record.bridging == turn.reached(fence.promised_until):
-            registration.update(bridging=not registration.record.bridging)
+            fence.ask_if_lease_is_low(
+                turn
+            )  # our workers are done, and the lead must know that we are still here
+        self.confirmations.relay(turn, self.has_workers)
+        self.promising = not turn.wait_until(self.confirmations.promised_until)
+
+    def _guard_workers(self, turn: Turn, run: Run, evicted_at: float) -> None:
+        coordinator, over_quota = self._settings.coordinator, self._registration.over_quota
+        if turn.wait_until(self.fence.kill_at):
+            if over_quota:
+                self._kill_workers(
+                    turn, f"{coordinator} is over its quota, and not every node confirms the round"
+                )
+            else:
+                self._kill_workers(turn, f"this node lost touch with {coordinator} and the other nodes")
+        elif turn.wait_until(evicted_at):
+            self._kill_workers(
+                turn, f"a connection to another node broke, and {coordinator} did not answer in time"
+            )
+        else:
+            run.in_touch_at = max(run.in_touch_at, turn.now)
+            self.fence.ask_if_lease_is_low(turn)
+            trouble = f"{coordinator} is over its quota" if over_quota else f"cannot reach {coordinator}"
+            self.fence.announce_outage(turn, trouble)
 
     def _kill_workers(self, turn: Turn, why: str) -> None:
         record = self._registration.record

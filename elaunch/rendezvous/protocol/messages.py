@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from elaunch.net.links import LinkState
 from elaunch.rendezvous.coordinators.contract import Entry, Txn
-from elaunch.rendezvous.protocol.records import Ending, Job, Member, Verdict
+from elaunch.rendezvous.protocol.records import Ending, Job, Member, Placement, Verdict
 
 RETRY_S = 0.25
 
@@ -46,12 +47,14 @@ class Replied(Message, frozen=True):
     result: Any = None
     error: str = ""
     misconfigured: bool = False
+    over_quota: bool = False
 
 
 class Watch(Message, frozen=True):
     """Send a snapshot of the prefix and then its changes, and start over after any break."""
 
     prefix: str
+    also_read: tuple[str, ...] = ()  # with each snapshot
 
 
 class Unwatch(Message, frozen=True):
@@ -62,18 +65,26 @@ class Changed(Message, frozen=True):
     watch: Watch
     entries: tuple[Entry, ...]
     snapshot_at: int | None = None
+    asked_at: float = -math.inf  # when the snapshot was requested
 
 
 class Question(Message, frozen=True):
-    """Is `node` still in this round, and will it stay for `promise_s`?"""
+    """Is `node` still in this round? A neighbour gives its rank, and so asks for promises too."""
 
     node: str
     run: int
     round: int
-    promise_s: float
+    asker: int | None = None
 
 
-Answer = Literal["running", "finished", "stopping", "gone"]  # the first two are promises
+class Answer(Message, frozen=True):
+    """To a neighbour it speaks for all members on this side of the tree, and "running" for any of them.
+
+    "absent" means that nothing listens on the node's port, or another program or agent does.
+    """
+
+    state: Literal["running", "finished", "stopping", "gone", "absent", "other version"]
+    promise_s: float = 0.0  # from the question's arrival: none of them becomes free before that
 
 
 class Ask(Message, frozen=True):
@@ -86,6 +97,33 @@ class Ask(Message, frozen=True):
 class Answered(Message, frozen=True):
     ask: Ask
     answer: Answer | None  # None: no answer in time
+
+
+class Asked(Message, frozen=True):
+    """Another node's question. It gets one `SendAnswer`, unless this node exits first."""
+
+    question: Question
+
+
+class SendAnswer(Message, frozen=True):
+    asked: Asked
+    answer: Answer
+
+
+class KeepLinks(Message, frozen=True):
+    """Accept links as `node`, hold one to each of these members and no others, and send `LinkChanged`."""
+
+    node: str
+    members: tuple[Member, ...]
+
+
+class PingLinks(Message, frozen=True):
+    pass
+
+
+class LinkChanged(Message, frozen=True):
+    node: str
+    state: LinkState
 
 
 class Prepare(Message, frozen=True):
@@ -105,8 +143,12 @@ class Prepared(Message, frozen=True):
 
 class StartRound(Message, frozen=True):
     job: Job
-    group_rank: int
+    placement: Placement
     restarts_left: int
+
+    @property
+    def group_rank(self) -> int:
+        return self.placement.rank
 
 
 class StopRound(Message, frozen=True):
@@ -139,9 +181,14 @@ class Turn:
         self.wake_at = math.inf
         self.commands: list[Message] = []
 
-    def reached(self, time: float) -> bool:
-        if self.now < time:
-            self.wake_at = min(self.wake_at, time)
+    def wake_by(self, time: float) -> None:
+        if self.now < time < self.wake_at:
+            self.wake_at = time
+
+    def wait_until(self, time: float) -> bool:
+        """Asks for a turn at that time. Returns whether it has come."""
+        if self.now < time < self.wake_at:
+            self.wake_at = time
         return self.now >= time
 
     def do(self, command: Message) -> None:
@@ -158,7 +205,7 @@ class Slot:
         self._retry_at = -math.inf
 
     def ready(self, turn: Turn) -> bool:
-        return self.request is None and turn.reached(self._retry_at)
+        return self.request is None and turn.wait_until(self._retry_at)
 
     def send(self, turn: Turn, request: Request) -> None:
         self.request, self.sent_at = request, turn.now

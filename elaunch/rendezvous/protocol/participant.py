@@ -4,20 +4,23 @@ import math
 import random
 from typing import Literal
 
+from elaunch.rendezvous.protocol.conflicts import Conflicts
 from elaunch.rendezvous.protocol.leader_election import LeaderElection
 from elaunch.rendezvous.protocol.membership import Membership
 from elaunch.rendezvous.protocol.messages import (
     Answer,
     Answered,
+    Asked,
     Changed,
     Finished,
     JobChanged,
+    LinkChanged,
     Message,
     Prepared,
-    Question,
     Replied,
     Revoke,
     Say,
+    SendAnswer,
     StartRound,
     Turn,
 )
@@ -26,6 +29,7 @@ from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Alarm, Job, Node
 from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
+from elaunch.rendezvous.protocol.suspicions import Suspicions
 from elaunch.rendezvous.protocol.waiting import Waiting
 
 GOODBYE_TIMEOUT_S = 1.0
@@ -37,12 +41,25 @@ class Participant:
     def __init__(self, settings: Settings, rng: random.Random) -> None:
         self.settings = s = settings
         id = f"{rng.getrandbits(48):012x}"
-        record = Node(FORMAT_VERSION, id, s.name, s.size, s.workers, s.role, s.token_mark, s.node_rank)
+        record = Node(
+            FORMAT_VERSION,
+            id,
+            s.name,
+            s.size,
+            s.workers,
+            s.role,
+            s.token_mark,
+            s.node_rank,
+            lease_ttl_s=s.lease_ttl_s,
+        )
         self._registration = Registration(settings, record, rng)
         self.run = Run(settings, self._registration)
         self.waiting = Waiting(settings, self._registration, self.run)
         self._election = LeaderElection(settings, self._registration, self.run, rng)
         self._readiness = Readiness(settings, self._registration)
+        self._suspicions = Suspicions(settings, self._registration)
+        self._conflicts = Conflicts(settings, self._registration, self.run, rng)
+        self._answers: list[SendAnswer] = []
         self._membership: Membership | None = None
         self._last_membership: Membership | None = None
         self._announced: Job | None = None
@@ -68,6 +85,7 @@ class Participant:
     def take(self, event: Message, now: float) -> None:
         if isinstance(event, Replied):
             self._registration.take(event, now)
+            self._suspicions.take_reply(event)
             self._ever_registered |= bool(self._registration.created)
             self._revoked |= event.request is self._revoke
             if event.misconfigured and not self._ever_registered:
@@ -76,17 +94,16 @@ class Participant:
             self._readiness.take(event, now, in_round=self._membership is not None)
         elif isinstance(event, Answered):
             self._election.take(event, now)
+            self._conflicts.take(event)
             if self._membership:
-                self._membership.fence.take(event)
+                self._membership.confirmations.take(event)
+        elif isinstance(event, Asked):
+            if answer := self._answer(event, now):
+                self._answers.append(SendAnswer(event, answer))
+        elif isinstance(event, LinkChanged):
+            self._suspicions.take_link(event, now)
         if self.run.shared and isinstance(event, (Replied, Changed)):
-            self.run.shared.take(event)
-
-    def answer(self, question: Question, now: float) -> Answer:
-        if question.node != self.record.id or not self._membership:
-            return "gone"
-        if self._result:
-            return "stopping" if self.has_workers else "gone"
-        return self._membership.answer(question, now)
+            self.run.shared.take(event, now)
 
     def raise_alarm(self, reason: Reason, detail: str) -> None:
         """Asks to end the round that this node is in."""
@@ -119,6 +136,9 @@ class Participant:
     def advance(self, turn: Turn) -> None:
         if self._finished:
             return
+        if self._answers:
+            turn.commands += self._answers
+            self._answers = []
         if self._result is None:
             self._take_part(turn)
         if self._result and not self.has_workers:
@@ -127,8 +147,18 @@ class Participant:
         if self._result and self._membership:
             self._membership.order_stop(turn)
         elif not self._result:
-            self._election.advance(turn)
+            self._election.advance(
+                turn, promising=self._membership is not None and self._membership.promising
+            )
+            self._conflicts.advance(turn)
         self._registration.advance(turn)
+
+    def _answer(self, asked: Asked, now: float) -> Answer | None:
+        if asked.question.node != self.record.id:
+            return Answer("absent")
+        if not self._membership or self._result:
+            return Answer("stopping" if self.has_workers else "gone")
+        return self._membership.answer(asked, now)
 
     def _take_part(self, turn: Turn) -> None:
         run = self.run
@@ -136,11 +166,13 @@ class Participant:
         job = run.job if run.current and run.id is not None else None
         if job and job is not self._announced:
             self._announce(turn, job)
-        if run.problem or (job and job.verdict):
-            self._result = run.problem or Finished(job.verdict if job else None)
+        problem = run.problem or self._conflicts.found
+        if problem or (job and job.verdict):
+            self._result = problem or Finished(job.verdict if job else None)
             return
+        self._suspicions.advance(turn, run.shared, job)
         if self._membership:
-            self._membership.guard(turn, run)
+            self._membership.guard(turn, run, self._suspicions.fence_at)
         self._readiness.advance(turn)
         if not self.has_workers:
             self._get_free()
@@ -154,6 +186,8 @@ class Participant:
 
     def _announce(self, turn: Turn, job: Job) -> None:
         last, self._announced = self._announced, job
+        if last and job.roster and job.restores != last.restores:
+            self._registration.write_again()  # the pages may be lost, and then the lead goes by our record
         if last and (last.run, last.serial) == (job.run, job.serial):
             return
         if job.replaces_run and job.round < 1 and not (last and last.run == job.run):
@@ -176,30 +210,44 @@ class Participant:
     def _follow(self, turn: Turn, job: Job | None) -> None:
         """For a node that is free: it says which run it belongs to, and enters a round that names it."""
         registration, record = self._registration, self.record
+        if job and self.run.reads_placement:
+            return
         run_id = job.run if job else None
         has_new_round = job and job.phase != "forming" and (job.round > record.round or run_id != record.run)
-        rank = job.group_rank(record.id) if job and has_new_round else None
+        placement = self.run.placement if has_new_round else None
         # Before the first round a run has nothing worth keeping, and each node is spared a write.
-        if run_id != record.run and (record.run or (job and job.members)):
-            write = registration.update if rank is None else registration.note
-            write(run=run_id, round=-1, alarm=None, report=None)
-        if job is None or rank is None:
+        if run_id != record.run and (record.run or (job and job.node_count)):
+            write = registration.update if placement is None else registration.note
+            write(run=run_id, round=-1, group_rank=None, alarm=None, report=None)
+        if job is None or placement is None:
             return
-        if job.phase == "ending" or record.leaving or not record.healthy:
+        # An etcd that is started from a copy can show a round that this node has been through.
+        been_in = self._last_membership is not None and self._last_membership.is_round_of(job)
+        if job.phase == "ending" or record.leaving or not record.healthy or been_in:
             alarm = Alarm("leave", f"node {record.name} left") if job.phase == "running" else None
-            registration.update(round=job.round, alarm=alarm, stop_calls=None, report=Report("stopped"))
+            registration.update(
+                round=job.round,
+                group_rank=placement.rank,
+                alarm=alarm,
+                stop_calls=None,
+                report=Report("stopped"),
+            )
         elif turn.now < registration.valid_until - self.settings.fence_margin_s:
-            self._membership = self._last_membership = Membership(self.settings, registration, job, rank)
-            self._membership.guard(turn, self.run)
-            turn.do(StartRound(job, rank, job.restarts_left(job.clock_s)))
+            self._membership = self._last_membership = Membership(self.settings, registration, job, placement)
+            self._suspicions.enter_round(job, placement)
+            self._suspicions.advance(turn, self.run.shared, job)
+            self._membership.guard(turn, self.run, self._suspicions.fence_at)
+            turn.do(StartRound(job, placement, job.restarts_left(job.clock_s)))
 
     def _wait(self, turn: Turn) -> Finished | None:
         registration, membership = self._registration, self._membership
         if not self.record.leaving:
-            return self.waiting.advance(turn, membership.fence.peer_running_at if membership else -math.inf)
+            return self.waiting.advance(
+                turn, membership.confirmations.peer_running_at if membership else -math.inf
+            )
         self._goodbye_by = min(self._goodbye_by, turn.now + GOODBYE_TIMEOUT_S)
         told = registration.published and not membership
-        return Finished() if told or not registration.created or turn.reached(self._goodbye_by) else None
+        return Finished() if told or not registration.created or turn.wait_until(self._goodbye_by) else None
 
     def _say_goodbye(self, turn: Turn, result: Finished) -> None:
         if self._registration.lease and self._revoke is None:

@@ -1,6 +1,6 @@
 """Who is in the next round, and at which rank."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from elaunch.rendezvous.protocol.records import Job, Node
 
@@ -10,9 +10,8 @@ def sits_out_until_s(job: Job, node: Node, is_member: bool) -> float:
     return max((strike.out_until_s for strike in strikes if strike), default=0.0)
 
 
-def seat(job: Job, ready: Sequence[Node], at_s: float) -> list[Node]:
+def assign_ranks(job: Job, old_rank: Mapping[str, int], ready: Sequence[Node], at_s: float) -> list[Node]:
     """The next round by group rank, or nothing when too few are ready. `ready` is in order of arrival."""
-    old_rank = {member.id: rank for rank, member in enumerate(job.members)}
     doubtful = {
         node.id for node in ready if node.resting or sits_out_until_s(job, node, node.id in old_rank) > at_s
     }
@@ -30,19 +29,19 @@ def seat(job: Job, ready: Sequence[Node], at_s: float) -> list[Node]:
         )
 
     chosen = sorted(ready, key=preference)[:size]
-    seats: list[Node | None] = [None] * size
+    by_rank: list[Node | None] = [None] * size
     if job.size.min_nodes == job.size.max_nodes:
-        chosen = _give_seats(seats, ((node, node.node_rank) for node in chosen))
-    movers = iter(_give_seats(seats, ((node, old_rank.get(node.id)) for node in chosen)))
-    return [node or next(movers) for node in seats]
+        chosen = _grant_wishes(by_rank, ((node, node.node_rank) for node in chosen))
+    movers = iter(_grant_wishes(by_rank, ((node, old_rank.get(node.id)) for node in chosen)))
+    return [node or next(movers) for node in by_rank]
 
 
-def _give_seats(seats: list[Node | None], wishes: Iterable[tuple[Node, int | None]]) -> list[Node]:
-    """Returns the nodes that are left standing."""
-    standing = []
+def _grant_wishes(by_rank: list[Node | None], wishes: Iterable[tuple[Node, int | None]]) -> list[Node]:
+    """Returns the nodes that did not get the rank they wished for."""
+    left_over = []
     for node, rank in wishes:
-        if rank is not None and rank < len(seats) and seats[rank] is None:
-            seats[rank] = node
+        if rank is not None and rank < len(by_rank) and by_rank[rank] is None:
+            by_rank[rank] = node
         else:
-            standing.append(node)
-    return standing
+            left_over.append(node)
+    return left_over

@@ -47,9 +47,9 @@ class Readiness:
             self._order
             and registration.lease
             and not registration.record.leaving
-            and turn.reached(self._order_at)
+            and turn.wait_until(self._order_at)
         ):
             turn.do(self._order)
             self._order = None
-        if registration.record.resting == turn.reached(self._resting_until):
+        if registration.record.resting == turn.wait_until(self._resting_until):
             registration.update(resting=not registration.record.resting)

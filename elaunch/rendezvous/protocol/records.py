@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from elaunch.endpoints import Endpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Phase = Literal["forming", "running", "ending", "done"]
 Reason = Literal["failure", "lost", "leave", "grow", "restart", "stop"]
@@ -34,7 +34,8 @@ class Size(Struct, frozen=True, array_like=True):
         return -(-self.min_nodes // self.unit) * self.unit
 
     def __str__(self) -> str:
-        return f"--nnodes {self.min_nodes}:{self.max_nodes}" + f" --node-unit {self.unit}" * (self.unit > 1)
+        nodes = f"--nnodes {self.min_nodes}:{self.max_nodes}"
+        return nodes if self.unit == 1 else f"{nodes} --node-unit {self.unit}"
 
 
 class Budget(Record, frozen=True):
@@ -100,20 +101,22 @@ class Node(Record, frozen=True):
     peer_port: int = 0
     master_port: int = 0  # this and the next are on offer for the next round
     store_port: int = 0
+    lease: int = 0
+    lease_ttl_s: int = 0
     run: int | None = None
     free: bool = False  # it has no workers, and no promise to keep
     healthy: bool = True
     resting: bool = False  # it failed a health check not long ago
     leaving: bool = False
-    bridging: bool = False  # members without a key may be alive: it has promised one of them to stay
     round: int = -1  # the round that the fields below speak of
+    group_rank: int | None = None
     alarm: Alarm | None = None
     stop_calls: int | None = None  # the most calls of should_stop() that any of its workers has begun
     report: Report | None = None
 
 
 class Member(Struct, frozen=True, array_like=True, gc=False):
-    """Every node gets the whole list, so it is kept short."""
+    """A node as a round lists it."""
 
     id: str
     name: str
@@ -121,6 +124,42 @@ class Member(Struct, frozen=True, array_like=True, gc=False):
     peer_port: int
     workers: int
     role: str
+
+    @classmethod
+    def of(cls, node: Node) -> "Member":
+        return cls(node.id, node.name, node.address, node.peer_port, node.workers, node.role)
+
+
+class Placement(Struct, frozen=True, array_like=True, gc=False):
+    """All that one member needs to know of a round's members."""
+
+    member: Member
+    rank: int  # its group rank
+    first_worker: int  # the global rank of its first worker
+    first_in_role: int
+    role_size: int  # in workers
+    neighbours: tuple[
+        tuple[int, Member], ...
+    ]  # its parent and children in the round's tree, with their ranks
+
+
+class Page(Record, frozen=True):
+    """The placements of those members of a large round whose ids fall on this page."""
+
+    version: int
+    roster: int
+    placements: tuple[Placement, ...]
+
+
+class Roster(Record, frozen=True):
+    """Stands for the members of a large round, which are in pages."""
+
+    id: int
+    area: int  # 0 or 1: the next round's pages are written to the other, while these are still needed
+    pages: int
+    nodes: int
+    world_size: int
+    sample: tuple[Member, ...]  # a few from all over the round, beginning with group rank 0
 
 
 def peer_endpoint(node: Member | Node) -> Endpoint:
@@ -179,12 +218,16 @@ class Job(Record, frozen=True):
     token_mark: str = ""  # tells secrets apart, and is too short to stand in for one
     replaces_run: int | None = None
     serial: int = 0
+    restores: int = 0  # how often a node has written the record back to a coordinator that had lost it
     clock_s: float = 0.0
     hold_until_s: float = 0.0  # a restored record waits for nodes that may know a later one
     phase: Phase = "forming"
     round: int = -1
     started_at_s: float = 0.0
-    members: tuple[Member, ...] = ()  # by group rank; while forming, those of the last round
+    # While a round forms, these three still describe the last one. Only one of the first two is set.
+    listed: tuple[Member, ...] = field(default=(), name="members")  # a small round's members, by group rank
+    roster: Roster | None = None
+    lease_ttl_s: int = 0  # the longest among the members
     master_port: int = 0
     store_port: int = 0
     ending: Ending | None = None
@@ -193,17 +236,27 @@ class Job(Record, frozen=True):
     verdict: Verdict | None = None
 
     @property
+    def node_count(self) -> int:
+        return self.roster.nodes if self.roster else len(self.listed)
+
+    @property
     def world_size(self) -> int:
-        return sum(member.workers for member in self.members)
+        return self.roster.world_size if self.roster else sum(member.workers for member in self.listed)
+
+    @property
+    def first_member(self) -> Member:
+        return self.some_members[0]
+
+    @property
+    def some_members(self) -> tuple[Member, ...]:
+        """For a node that needs any member. In a small round they are all."""
+        return self.roster.sample if self.roster else self.listed
 
     def restarts_left(self, at_s: float) -> int:
         window_s = self.budget.window_s
         recent = (when_s for when_s in self.ledger.charged_at_s if when_s > at_s - (window_s or 0))
         spent = self.ledger.restarts if window_s is None else len(list(recent))
         return max(0, self.budget.max_restarts - spent)
-
-    def group_rank(self, node: str) -> int | None:
-        return next((rank for rank, member in enumerate(self.members) if member.id == node), None)
 
 
 class Lead(Record, frozen=True):
@@ -213,3 +266,13 @@ class Lead(Record, frozen=True):
     node: str
     run: int | None = None
     joined: int = 0
+
+
+class Suspicion(Record, frozen=True):
+    """A member's word that a neighbour's connection was reset and its port refuses."""
+
+    version: int
+    node: str
+    run: int
+    round: int
+    state: Literal["open", "refuted", "upheld"] = "open"

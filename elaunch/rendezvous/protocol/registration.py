@@ -22,14 +22,19 @@ class Registration:
         self.lease = 0
         self.valid_until = -math.inf  # the coordinator cannot end the lease before this
         self.created = 0  # the record's first revision; 0 while unregistered
+        self.modified = 0
+        self.renewed_at = -math.inf  # when the last renewal that succeeded was sent
+        self.over_quota = False  # the coordinator takes no writes
         self.rank_taken_since: float | None = None
+        self.rank_holder: Entry | None = None  # the record of the node that has our rank
         self.shares_rank = False  # it went on without a claim, since another node had that
         self._copy: tuple[str, int] | None = None
         self._settings, self._rng = settings, rng
         self._rank_key = None if record.node_rank is None else f"{settings.keys.ranks}{record.node_rank}"
         self._lease_slot, self._write_slot = Slot(), Slot()
-        self._renewed_at = -math.inf
-        self._modified = self._rank_modified = 0
+        self._renew_after = self._stored_at = -math.inf
+        self._rank_modified = 0
+        self._rank_holder_key = ""
         self._changes = self._changes_sent = self._changes_stored = 0
 
     @property
@@ -49,25 +54,44 @@ class Registration:
         """A change that the lead can infer. It goes out with the next write, which saves one for each node."""
         self.record = msgspec.structs.replace(self.record, **fields)
 
+    def write_again(self) -> None:
+        self._changes += 1
+
+    def renew_now(self, now: float) -> None:
+        self._renew_after = now
+
     def keep(self, copy: tuple[str, int] | None) -> None:
         """Has each write also go to this key and lease, where it outlasts this node."""
         self._changes += copy not in (None, self._copy)
         self._copy = copy
 
-    def look_for_key(self, entries: Iterable[Entry]) -> None:
-        """Takes the result of a read that covered our key."""
-        if self.created and not any(entry.key == self.key for entry in entries):
-            self._lose_lease()
+    def check_own_key(self, entries: Iterable[Entry], asked_at: float) -> None:
+        """Takes the result of a read that covered our key. It is older than our write in a restored etcd."""
+        own = next((entry for entry in entries if entry.key == self.key), None)
+        if self.created and (own is None or (own.modified < self.modified and asked_at > self._stored_at)):
+            self.start_over()
+
+    def start_over(self) -> None:
+        """Gives up the lease, and with it all that was seen under it."""
+        self.lease = self.created = self.modified = self._rank_modified = 0
+        self.valid_until, self._copy = -math.inf, None
+        self._lease_slot, self._write_slot = Slot(), Slot()
 
     def take(self, reply: Replied, now: float) -> None:
+        if reply.request is self._write_slot.request:
+            self.over_quota = reply.over_quota
+        elif reply.over_quota and not self.over_quota:
+            self.over_quota = True
+            self.write_again()  # until one goes through, which ends this state
         if self._lease_slot.succeeded(reply):
             if isinstance(reply.request, Grant):
-                self.lease = reply.request.lease
+                self.lease, self.over_quota = reply.request.lease, False
+                self.note(lease=self.lease)
             elif not reply.result:
-                self._lose_lease()
+                self.start_over()
                 return
-            self._renewed_at = self._lease_slot.sent_at
-            self.valid_until = self._renewed_at + self._settings.lease_ttl_s
+            self.renewed_at = self._lease_slot.sent_at
+            self.valid_until = self.renewed_at + self._settings.lease_ttl_s
         elif self._write_slot.succeeded(reply):
             self._written(reply.result, now)
 
@@ -77,7 +101,11 @@ class Registration:
             if not self.lease:
                 lease = self._rng.randrange(1, 2**63)
                 self._lease_slot.send(turn, Grant(lease, settings.lease_ttl_s, settings.write_timeout_s))
-            elif turn.reached(self._renewed_at + settings.keep_alive_every_s):
+            elif self.over_quota:
+                pass  # a full etcd still renews leases, and ours ending is all that we can tell the others
+            elif self.renewed_at < self._renew_after or turn.wait_until(
+                self.renewed_at + settings.keep_alive_every_s
+            ):
                 self._lease_slot.send(turn, KeepAlive(self.lease, settings.keep_alive_timeout_s))
         if self.lease and self.record.address and not self.published and self._write_slot.ready(turn):
             self._changes_sent = self._changes
@@ -85,13 +113,13 @@ class Registration:
 
     def _write(self) -> Txn:
         value = msgspec.json.encode(self.record)
-        compares = [Compare(self.key, "modified_at", self._modified)]
+        compares = [Compare(self.key, "modified_at", self.modified)]
         puts = [Put(self.key, value, self.lease)]
         reads = [self.key]
         if self._rank_key and not self.created:
             compares.append(Compare(self._rank_key, "modified_at", self._rank_modified))
             puts.append(Put(self._rank_key, self.record.id.encode(), self.lease))
-            reads.append(self._rank_key)
+            reads += filter(None, (self._rank_key, self._rank_holder_key))
         if self._copy:
             puts.append(Put(self._copy[0], value, self._copy[1]))
         return Txn(tuple(compares), tuple(puts), tuple(reads))
@@ -100,20 +128,17 @@ class Registration:
         found = {entry.key: entry for entry in result.entries}
         own, claim = found.get(self.key), found.get(self._rank_key or "")
         if own is None and self.created:
-            self._lose_lease()
+            self.start_over()
             return
-        self._modified = own.modified if own else 0
+        self.modified, self._stored_at = own.modified if own else 0, now
         claim_is_ours = claim is not None and claim.value == self.record.id.encode()
         self._rank_modified = claim.modified if claim and claim_is_ours else 0
         if claim and not claim_is_ours and not self._settings.node_rank_is_required:
             self._rank_key, self.shares_rank = None, True
         elif claim and not claim_is_ours:
             self.rank_taken_since = now if self.rank_taken_since is None else self.rank_taken_since
+            self._rank_holder_key = self._settings.keys.live + (claim.value or b"").decode(errors="replace")
+            self.rank_holder = found.get(self._rank_holder_key)
             self._write_slot.pause(now)
         elif own and result.succeeded:
             self.created, self._changes_stored, self.rank_taken_since = own.created, self._changes_sent, None
-
-    def _lose_lease(self) -> None:
-        self.lease = self.created = self._modified = self._rank_modified = 0
-        self.valid_until, self._copy = -math.inf, None
-        self._lease_slot, self._write_slot = Slot(), Slot()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from elaunch.net.tree import Gap
 from elaunch.rendezvous.protocol.records import (
     Failure,
     Job,
@@ -24,6 +25,7 @@ MAX_BACKOFF_S = 60.0
 STRIKES_BEFORE_COOL_DOWN = 3
 STRIKES_FORGOTTEN_AFTER_S = 600.0
 MAX_STRUCK_NODES = 256
+MAX_RECORDED_SPANS = 32  # of ranks in the job record, which every node gets
 STOPPED_STATUS = 128 + signal.SIGTERM.value
 
 
@@ -34,16 +36,22 @@ def likeliest_cause(failures: Iterable[Failure]) -> Failure | None:
     )
 
 
-def rank_ranges(ranks: Iterable[int]) -> str:
+def rank_ranges(ranks: Iterable[int], most_spans: int | None = None) -> str:
     """[0, 1, 2, 5] as "0-2, 5"."""
     runs = itertools.groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])
-    spans = ([rank for _, rank in run] for _, run in runs)
-    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+    spans = [[rank for _, rank in run] for _, run in runs]
+    text = ", ".join(
+        f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans[:most_spans]
+    )
+    rest = 0 if most_spans is None else sum(map(len, spans[most_spans:]))
+    return f"{text} and {rest} more" if rest else text
 
 
-def name_nodes(nodes: Sequence[Member | Node]) -> str:
-    names = ", ".join(node.name for node in nodes[:3]) + f" and {len(nodes) - 3} more" * (len(nodes) > 3)
-    return f"node{'s' * (len(nodes) > 1)} {names}"
+def name_nodes(nodes: Sequence[Member | Node | Gap]) -> str:
+    if len(nodes) == 1:
+        return f"node {nodes[0].name}"
+    names = ", ".join(node.name for node in nodes[:3])
+    return f"nodes {names} and {len(nodes) - 3} more" if len(nodes) > 3 else f"nodes {names}"
 
 
 def growing_cool_down_s(first_s: float, repeats: int) -> float:
@@ -87,14 +95,16 @@ def _round_end(
             return RoundEnd(job.round, "leave", f"{name_nodes(left)} left")
         if end.reason != "failure" or cause is None:
             return end
+    followed = (rank for report in reports for rank in report.failed_ranks if rank != cause.rank)
+    stopped = (rank for report in reports for rank in report.stopped_ranks if rank != cause.rank)
     return RoundEnd(
         job.round,
         "failure",
         f"rank {cause.rank} on {cause.host} {cause.summary}",
         charged=True,
         failure=cause,
-        followed=rank_ranges(r for report in reports for r in report.failed_ranks if r != cause.rank),
-        stopped=rank_ranges(r for report in reports for r in report.stopped_ranks if r != cause.rank),
+        followed=rank_ranges(followed, MAX_RECORDED_SPANS),
+        stopped=rank_ranges(stopped, MAX_RECORDED_SPANS),
     )
 
 

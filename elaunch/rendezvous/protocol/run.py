@@ -1,11 +1,12 @@
 """Which run of the job a node belongs to, and what it knows of that run's record."""
 
 import math
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
-from elaunch.rendezvous.protocol.records import Job, Lead
+from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job, Lead, Member, Placement
 from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.protocol.shared_keys import SharedKeys
@@ -15,19 +16,43 @@ class Run:
     def __init__(self, settings: Settings, registration: Registration) -> None:
         self.id: int | None = None  # set once the run has proved to be alive
         self.job: Job | None = None  # the latest that we know
+        self.placement: Placement | None = None  # ours in `job`, once we know it
         self.current = False  # whether the coordinator holds `job`, as seen since we last registered
         self.in_touch_at = math.inf  # when we last knew that the run had not ended
         self.stale_verdict = False  # an earlier run under this id has yet to clear
+        self.older_with_keys: Sequence[Member] = ()  # only the lead sees these
+        self.awaits_takeover = False  # this node leads, and no member has a key
         self.problem: Finished | None = None
         self.shared: SharedKeys | None = None  # while we are registered
         self.proposed = 0  # the id of the run that we are about to start
         self._settings, self._registration = settings, registration
         self._clock_offset_s = 0.0
-        self._first_sight: tuple[float, int] | None = None  # the time, and the job record's revision
+        self._job_revision = 0
 
     @property
     def lead(self) -> Lead | None:
         return self.shared.lead if self.shared else None
+
+    @property
+    def older_agents(self) -> Sequence[Member]:
+        """Those of an earlier release that may still run a job under this id."""
+        stored = self.shared.job if self.shared else None
+        if stored is None or stored.version == FORMAT_VERSION or stored.verdict:
+            return ()
+        return self.older_with_keys or stored.listed
+
+    @property
+    def reads_placement(self) -> bool:
+        """Whether this node has yet to learn if `job` names it."""
+        return bool(self.shared and self.job and not self.shared.pages.has_read_placement(self.job))
+
+    @property
+    def group_rank(self) -> int | None:
+        """Ours in `job`. A member remembers it when the coordinator has lost the pages."""
+        job, record = self.job, self._registration.record
+        if job and job.roster and (record.run, record.round) == (job.run, job.round):
+            return record.group_rank
+        return self.placement.rank if self.placement else None
 
     def clock_s(self, now: float) -> float:
         return now + self._clock_offset_s
@@ -35,23 +60,26 @@ class Run:
     def observe(self, turn: Turn) -> None:
         """Brings `job`, `id` and `current` up to date with what the coordinator has told us."""
         shared = self._open_shared_keys(turn)
-        self.current = False
+        self.current, self.placement = False, None
         if not shared or not shared.view.revision or self.problem:
             return
         if shared.view.problem:
             self.problem = Finished(problem="config", why=shared.view.problem)
             return
         stored, known = shared.job, self.job
-        if self.id is not None and known and _is_behind(stored, known):
+        if (
+            self.id is not None
+            and known
+            and _is_behind(stored, known, shared.job_revision < self._job_revision)
+        ):
             self._restore(turn, shared, known)
             return
-        self._first_sight = self._first_sight or (turn.now, shared.job_revision)
         followed = known is not None and stored is not None and known.run == stored.run
         self.stale_verdict = stored is not None and stored.phase == "done" and not followed
         if self.stale_verdict and self.id is not None:
             self._expire("another run has ended under its id")
             return
-        if stored is None or self.stale_verdict:
+        if stored is None or self.stale_verdict or stored.version < FORMAT_VERSION:
             self.id = self.job = None
             return
         if not followed:
@@ -62,8 +90,9 @@ class Run:
             known.clock_s,
         ):
             self._clock_offset_s = stored.clock_s - turn.now
-        self.job, self.current = stored, True
-        if self.id is None and self._proves_alive(turn, shared, stored):
+        self.job, self.current, self._job_revision = stored, True, shared.job_revision
+        self.placement = None if stored.verdict else shared.pages.fetch_placement(turn, stored)
+        if self.id is None and self._look_for_life(turn, shared, stored):
             self._adopt(turn, stored)
         if self.id is not None:
             self.in_touch_at = max(self.in_touch_at, min(turn.now, self._registration.valid_until))
@@ -80,8 +109,12 @@ class Run:
         if turn.now - self.in_touch_at > self._settings.restorable_for_s:
             self._expire("its records have expired")
             return
-        now_s = self.clock_s(turn.now)
-        shared.restore_job(turn, replace(job, clock_s=now_s, hold_until_s=now_s + self._settings.lease_ttl_s))
+        now_s, restores = (
+            self.clock_s(turn.now),
+            max(job.restores, shared.job.restores if shared.job else 0) + 1,
+        )
+        hold_until_s = now_s + self._settings.lease_ttl_s
+        shared.restore_job(turn, replace(job, restores=restores, clock_s=now_s, hold_until_s=hold_until_s))
 
     def _expire(self, what: str) -> None:
         self.problem = Finished(
@@ -90,19 +123,15 @@ class Run:
             "so it may have ended. Start it again if it has not.",
         )
 
-    def _proves_alive(self, turn: Turn, shared: SharedKeys, job: Job) -> bool:
-        """A run that was killed looks alive for as long as its leases last."""
-        assert self._first_sight
-        seen_at, revision = self._first_sight
-        if job.run == self.proposed or shared.job_revision != revision:
+    def _look_for_life(self, turn: Turn, shared: SharedKeys, job: Job) -> bool:
+        """A killed run's keys may stay for any time, so only a write that came after our own is a sign of life."""
+        since, lead = shared.registered_at, shared.lead
+        if job.run == self.proposed or shared.job_revision > since or self.placement:
             return True
-        if job.group_rank(self._registration.record.id) is not None:
+        if lead and lead.run == job.run and shared.view.modified(self._settings.keys.lead) > since:
             return True
-        if not turn.reached(seen_at + self._settings.lease_lapse_s):
-            return False
-        if shared.sees_nodes:
-            return shared.has_nodes_of(job)
-        return shared.lead is not None and shared.lead.run == job.run
+        census = shared.take_census(turn, job)
+        return census is not None and census.follower_wrote_at > since
 
     def _adopt(self, turn: Turn, job: Job) -> None:
         if why := _disagreement(job, self._settings):
@@ -115,13 +144,17 @@ class Run:
         self.in_touch_at = -math.inf  # news may be old after a freeze, so only the lease says when
 
 
-def _is_behind(stored: Job | None, known: Job) -> bool:
+def _is_behind(stored: Job | None, known: Job, revision_fell: bool) -> bool:
     """Whether the coordinator has lost what we know, and nothing has been built on the loss yet."""
     if stored is None:
         return True
-    if stored.run == known.run:
-        return stored.serial < known.serial and stored.clock_s < stored.hold_until_s
-    return bool(known.members) and not stored.members and stored.replaces_run is None
+    if stored.run != known.run:
+        just_begun = not stored.node_count and stored.replaces_run is None
+        from_a_copy = revision_fell or stored.run == known.replaces_run
+        return from_a_copy or (just_begun and known.node_count > 0)
+    # A record that went back although nobody restored it comes from a copy of the coordinator's data.
+    from_a_copy = stored.restores <= known.restores and stored.round <= known.round and not stored.verdict
+    return stored.serial < known.serial and (from_a_copy or stored.clock_s < stored.hold_until_s)
 
 
 def _disagreement(job: Job, settings: Settings) -> str:

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import quote
 
+from elaunch.net.tree import FAN_OUT
 from elaunch.rendezvous.protocol.records import Budget, Size
+
+# Nodes that die together are accused in this many keys at a time, since every node hears of each.
+SUSPICION_KEYS = 16
+
+
+def default_lease_ttl_s(max_nodes: int) -> int:
+    """5 s up to 277 nodes, 10 s for 1,024 and 30 s from 10,000, which holds renewals to about 1,000 a second."""
+    return min(30, max(5, math.ceil(0.3 * math.sqrt(max_nodes))))
 
 
 class Keys:
@@ -15,11 +24,20 @@ class Keys:
         self.root = f"{prefix.rstrip('/')}/{quote(job_id, safe='', errors='surrogateescape')}/"
         self.shared = self.root + "shared/"
         self.job = self.shared + "job"
-        self.lead = self.shared + "lead"
+        self.lead = self.shared + "leader"  # not format 1's "lead", so that an older job's is left alone
+        self.suspicions = tuple(f"{self.shared}suspects/{number}" for number in range(SUSPICION_KEYS))
         self.nodes = self.root + "nodes/"
         self.live = self.nodes + "live/"  # by node id
         self.kept = self.nodes + "kept/"  # by group rank: reports that must outlast their node
         self.ranks = self.root + "ranks/"
+        self.members = self.root + "members/"
+        self.draft = self.members + "draft"
+
+    def pages(self, area: int) -> str:
+        return f"{self.members}{area}/"
+
+    def page(self, area: int, number: int) -> str:
+        return f"{self.pages(area)}{number:05}"
 
 
 @dataclass(frozen=True)
@@ -44,6 +62,10 @@ class Settings:
     cool_down_s: float = 30.0
     first_round: int = 0  # these two carry a job on across the rounds of another back end
     restarts_spent: int = 0
+    # Only the simulator changes these three, to reach the rules for large jobs with few nodes.
+    fan_out: int = FAN_OUT
+    max_listed_nodes: int = 32  # the members of a larger round are in pages
+    page_nodes: int = 8  # on average
 
     @cached_property
     def keys(self) -> Keys:
@@ -87,10 +109,6 @@ class Settings:
         return self.lease_ttl_s * 0.15
 
     @property
-    def promise_s(self) -> float:
-        return self.lease_ttl_s * 0.7
-
-    @property
     def lease_lapse_s(self) -> float:
-        """After this long, the keys of a node that died are surely gone."""
+        """The keys of a node that died are usually gone by then, but etcd may keep them for any time."""
         return self.lease_ttl_s + 1.5

@@ -1,12 +1,15 @@
-"""The keys that all nodes share, as one node reads and writes them: the job record and the lead."""
+"""The keys that all nodes share, as one node reads and writes them: the job record, the lead and suspicions."""
 
 import math
+import random
 
 import msgspec
 
 from elaunch.rendezvous.coordinators.contract import Compare, Put, Txn
-from elaunch.rendezvous.protocol.messages import Changed, Commit, Grant, KeepAlive, Replied, Slot, Turn
-from elaunch.rendezvous.protocol.records import Job, Lead, Node
+from elaunch.rendezvous.protocol.census import Census
+from elaunch.rendezvous.protocol.member_pages import Draft, MemberPages
+from elaunch.rendezvous.protocol.messages import Changed, Commit, Grant, KeepAlive, Replied, Slot, Turn, Watch
+from elaunch.rendezvous.protocol.records import Job, Lead, Node, Suspicion
 from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.protocol.view import View
@@ -18,10 +21,16 @@ class SharedKeys:
     def __init__(self, turn: Turn, settings: Settings, registration: Registration) -> None:
         self._settings, self._keys, self._registration = settings, settings.keys, registration
         self.registered_at = registration.created
-        kinds: dict[str, type] = {self._keys.job: Job, self._keys.lead: Lead}
-        self.view = View(turn, self._keys.shared, kinds.get)
+        keys = settings.keys
+        kinds: dict[str, type] = {keys.job: Job, keys.lead: Lead, **dict.fromkeys(keys.suspicions, Suspicion)}
+        self.view = View(turn, Watch(keys.shared, also_read=(registration.key,)), kinds.get)
         self.nodes: View | None = None  # only the lead watches them
+        self.pages = MemberPages(settings, registration.record.id)
+        self.evicted: dict[str, bytes] = {}  # the records of nodes against which our write upheld a suspicion
+        self._census: Census | None = None
+        self._draft: Draft | None = None
         self._job_slot, self._lead_slot, self._lease_slot = Slot(), Slot(), Slot()
+        self._suspicion_slot, self._objection_slot = Slot(), Slot()
         self._run_lease = 0  # known to exist
         self._renewed_at = -math.inf
 
@@ -43,43 +52,44 @@ class SharedKeys:
 
     @property
     def error(self) -> str:
-        return self._job_slot.error
+        return self._job_slot.error or self.pages.error
 
-    def live(self) -> dict[str, Node]:
-        """By node id, in order of arrival."""
-        return {node.id: node for node in self._nodes_under(self._keys.live)}
-
-    def kept(self) -> list[Node]:
-        return self._nodes_under(self._keys.kept)
-
-    def has_nodes_of(self, job: Job) -> bool:
-        live = self.live()
-        return any(node.run == job.run for node in live.values()) or any(m.id in live for m in job.members)
-
-    def take(self, event: Replied | Changed) -> None:
-        views = filter(None, (self.view, self.nodes))
+    def take(self, event: Replied | Changed, now: float) -> None:
+        views = [self.view, self.nodes] if self.nodes else [self.view]
         if isinstance(event, Changed):
             for view in views:
-                view.take(event)
-        elif not isinstance(event.request, Commit):
-            if self._lease_slot.succeeded(event):
-                alive = isinstance(event.request, Grant) or event.result
-                self._run_lease = event.request.lease if alive else 0
-                # Granting a lease that exists does not renew it, and the last lead may have let it run low.
-                self._renewed_at = -math.inf if isinstance(event.request, Grant) else self._lease_slot.sent_at
-        elif self._job_slot.succeeded(event) or self._lead_slot.succeeded(event):
-            self._registration.look_for_key(event.result.entries)
-            for view in views:
-                if view.watch.prefix in event.request.txn.reads:
-                    view.take_snapshot(event.result.entries, event.result.revision)
+                view.take(event, now)
+            if event.watch is self.view.watch and event.snapshot_at is not None:
+                self._registration.check_own_key(event.entries, event.asked_at)
+        elif isinstance(event.request, Commit):
+            self._take_result(event, event.request.txn, views, now)
+        elif self._lease_slot.succeeded(event):
+            alive = isinstance(event.request, Grant) or event.result
+            self._run_lease = event.request.lease if alive else 0
+            # Granting a lease that exists does not renew it, and the last lead may have let it run low.
+            self._renewed_at = -math.inf if isinstance(event.request, Grant) else self._lease_slot.sent_at
+        if any(view.contradicted for view in views) and self._registration.created:
+            self._registration.start_over()
+
+    def take_census(self, turn: Turn, job: Job) -> Census | None:
+        """For the lead. None until it has seen the nodes, and the members of `job`."""
+        if not self.nodes or not self.sees_nodes:
+            return None
+        if self._census and self._census.job is job:
+            self._census.update()
+        elif (members := self.pages.fetch_members(turn, job)) is not None:
+            self._census = Census(job, members, self.nodes, self._keys)
+        else:
+            self._census = None
+        return self._census
 
     def watch_nodes(self, turn: Turn) -> None:
-        self.nodes = self.nodes or View(turn, self._keys.nodes, lambda _: Node)
+        self.nodes = self.nodes or View(turn, Watch(self._keys.nodes), lambda _: Node)
 
     def unwatch_nodes(self, turn: Turn) -> None:
         if self.nodes:
             self.nodes.close(turn)
-            self.nodes = None
+            self.nodes = self._census = self._draft = None
 
     def close(self, turn: Turn) -> None:
         self.unwatch_nodes(turn)
@@ -89,16 +99,46 @@ class SharedKeys:
         value = None if lead is None else msgspec.json.encode(lead)
         self._write(turn, self._lead_slot, Put(self._keys.lead, value, self._registration.lease))
 
+    def write_suspicion(self, turn: Turn, key: str, suspicion: Suspicion) -> None:
+        put = Put(key, msgspec.json.encode(suspicion), self._registration.lease)
+        suspect = (self._keys.live + suspicion.node,) if suspicion.state == "upheld" else ()
+        self._write(turn, self._suspicion_slot, put, also_read=suspect)
+
+    def write_objection(self, turn: Turn, key: str, suspicion: Suspicion) -> None:
+        self._write(
+            turn, self._objection_slot, Put(key, msgspec.json.encode(suspicion), self._registration.lease)
+        )
+
     def restore_job(self, turn: Turn, job: Job) -> None:
         self._write_job(turn, job)
 
-    def write_job_as_lead(self, turn: Turn, job: Job, *, counts_nodes_absent: bool) -> None:
+    def write_job_as_lead(
+        self, turn: Turn, job: Job, rng: random.Random, *, counts_nodes_absent: bool
+    ) -> None:
         """A node that came back since we last looked may believe that its round goes on, so it voids the write."""
         assert self.nodes
-        compares = [Compare(self._keys.lead, "created_at", self.view.created(self._keys.lead))]
+        compares = [self._as_seen(self._keys.job), self._still_leading()]
         if counts_nodes_absent:
             compares.append(Compare(self._keys.live, "none_created_after", self.nodes.revision))
-        self._write_job(turn, job, *compares)
+        if len(job.listed) <= self._settings.max_listed_nodes:
+            self._write_job(turn, job, *compares[1:])
+        else:
+            last = self.job.roster if self.job else None
+            self._draft = self.pages.draft(job, last, rng.getrandbits(48), tuple(compares))
+            self.finish_job_write(turn)
+
+    def finish_job_write(self, turn: Turn) -> bool:
+        """Carries on with the lead's last decision. Returns whether it may take the next."""
+        draft, guards = self._draft, (self._as_seen(self._keys.job), self._still_leading())
+        if not draft or draft.compares[:2] != guards:
+            self._draft = None
+            return self._job_slot.ready(turn)
+        if draft.puts:
+            self.pages.write_batch(turn, draft, guards)
+        elif self._job_slot.ready(turn):
+            self._draft = None
+            self._write_job(turn, draft.job, *draft.compares[1:], self.pages.unchanged_since_last_batch())
+        return False
 
     def keep_run_lease(self, turn: Turn, run: int) -> bool:
         """Whether the lease is known to exist."""
@@ -106,7 +146,7 @@ class SharedKeys:
         if self._lease_slot.ready(turn):
             if self._run_lease != run:
                 self._lease_slot.send(turn, Grant(run, settings.run_ttl_s, settings.write_timeout_s))
-            elif turn.reached(self._renewed_at + settings.lease_ttl_s):
+            elif turn.wait_until(self._renewed_at + settings.lease_ttl_s):
                 self._lease_slot.send(turn, KeepAlive(run, settings.write_timeout_s))
         return self._run_lease == run
 
@@ -119,17 +159,37 @@ class SharedKeys:
                 turn, self._job_slot, Put(self._keys.job, msgspec.json.encode(job), job.run), *compares
             )
 
-    def _write(self, turn: Turn, slot: Slot, put: Put, *compares: Compare) -> None:
+    def _write(
+        self, turn: Turn, slot: Slot, put: Put, *compares: Compare, also_read: tuple[str, ...] = ()
+    ) -> None:
         """Reads back all that it compares, so that a retry never fails for the same reason."""
         if not slot.ready(turn):
             return
         keys, own_key = self._keys, self._registration.key
-        unchanged = Compare(put.key, "modified_at", self.view.modified(put.key))
-        registered = Compare(own_key, "created_at", self.registered_at)
-        reads = (keys.shared, keys.nodes if any(c.key == keys.live for c in compares) else own_key)
+        unchanged, registered = self._as_seen(put.key), Compare(own_key, "created_at", self.registered_at)
+        reads = (
+            keys.shared,
+            keys.nodes if any(c.key == keys.live for c in compares) else own_key,
+            *also_read,
+        )
         txn = Txn((unchanged, registered, *compares), (put,), reads)
         slot.send(turn, Commit(txn, self._settings.write_timeout_s))
 
-    def _nodes_under(self, prefix: str) -> list[Node]:
-        records = self.nodes.records if self.nodes else {}
-        return [node for key, node in records.items() if key.startswith(prefix)]
+    def _take_result(self, reply: Replied, txn: Txn, views: list[View], now: float) -> None:
+        self.pages.take(reply)
+        slots = (self._job_slot, self._lead_slot, self._suspicion_slot, self._objection_slot)
+        if not (slot := next((slot for slot in slots if slot.succeeded(reply)), None)):
+            return
+        entries = reply.result.entries
+        self._registration.check_own_key(entries, slot.sent_at)
+        for view in views:
+            if view.watch.prefix in txn.reads:
+                view.take_snapshot(entries, reply.result.revision, slot.sent_at, now)
+        if slot is self._suspicion_slot and reply.result.succeeded:
+            self.evicted |= {entry.key: entry.value for entry in entries if entry.key in txn.reads[2:]}
+
+    def _as_seen(self, key: str) -> Compare:
+        return Compare(key, "modified_at", self.view.modified(key))
+
+    def _still_leading(self) -> Compare:
+        return Compare(self._keys.lead, "created_at", self.view.created(self._keys.lead))

@@ -1,5 +1,6 @@
 """A node's copy of the keys under one prefix."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,14 +21,17 @@ class _Versioned(msgspec.Struct):
 class View:
     """Always the whole prefix as of one revision. Watches and replies overtake each other, so older news is dropped."""
 
-    def __init__(self, turn: Turn, prefix: str, kind_of: Callable[[str], type | None]) -> None:
-        self.watch = Watch(prefix)
+    def __init__(self, turn: Turn, watch: Watch, kind_of: Callable[[str], type | None]) -> None:
+        self.watch = watch
         self.revision = 0  # no change up to here is missing; 0 before the first snapshot
         self.records: dict[str, Any] = {}  # in order of creation
         self.problem = ""
+        self.contradicted = False  # the coordinator has lost history, as when it is started from a copy
         self._entries: dict[str, Entry] = {}
+        self._changed: dict[str, None] = {}
+        self._advanced_at = -math.inf
         self._kind_of = kind_of
-        turn.do(self.watch)
+        turn.do(watch)
 
     def close(self, turn: Turn) -> None:
         turn.do(Unwatch(self.watch))
@@ -38,29 +42,48 @@ class View:
     def modified(self, key: str) -> int:
         return self._entries[key].modified if key in self._entries else 0
 
-    def take(self, change: Changed) -> None:
+    def pop_changed_keys(self) -> Iterable[str]:
+        """Since the last call."""
+        changed, self._changed = self._changed, {}
+        return changed
+
+    def take(self, change: Changed, now: float) -> None:
         if change.watch is not self.watch:
             return
         if change.snapshot_at is not None:
-            self.take_snapshot(change.entries, change.snapshot_at)
+            self.take_snapshot(change.entries, change.snapshot_at, change.asked_at, now)
         else:
             self._apply(change.entries)
-            self._advance(change.entries[-1].modified)
+            self._advance(change.entries[-1].modified, now)
 
-    def take_snapshot(self, entries: Iterable[Entry], revision: int) -> None:
-        present = {entry.key: entry for entry in entries if entry.key.startswith(self.watch.prefix)}
+    def take_snapshot(self, entries: Iterable[Entry], revision: int, asked_at: float, now: float) -> None:
+        if revision < self.revision:
+            self.contradicted |= asked_at > self._advanced_at  # a read is never older than what preceded it
+            return
+        present = {
+            entry.key: entry
+            for entry in entries
+            if entry.key.startswith(self.watch.prefix) and self._kind_of(entry.key)
+        }
+        # Other users of a restored etcd may have pushed its revision past ours already.
+        self.contradicted |= any(
+            entry.modified <= self.revision and entry != self._entries.get(key)
+            for key, entry in present.items()
+        )
         self._apply([Entry(key, None, 0, revision) for key in self._entries if key not in present])
         self._apply(sorted(present.values(), key=lambda entry: entry.created))
-        self._advance(revision)
+        self._advance(revision, now)
 
-    def _advance(self, revision: int) -> None:
-        self.revision = max(self.revision, revision)
+    def _advance(self, revision: int, now: float) -> None:
+        if revision > self.revision:
+            self.revision, self._advanced_at = revision, now
 
     def _apply(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             kind = self._kind_of(entry.key)
             if entry.modified <= self.revision or kind is None:
                 continue
+            self._changed[entry.key] = None
             if entry.value is None or entry.created != self.created(entry.key):
                 self._entries.pop(entry.key, None)
                 self.records.pop(entry.key, None)

@@ -1,7 +1,9 @@
 """Says what an idle node waits for, and gives up at the join time-out."""
 
 import math
+from typing import Literal
 
+from elaunch.rendezvous.protocol.conflicts import VERSIONS_REMEDY, describe_versions
 from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
 from elaunch.rendezvous.protocol.rank_assignment import sits_out_until_s
 from elaunch.rendezvous.protocol.registration import Registration
@@ -34,30 +36,24 @@ class Waiting:
             self._warned_of_rank = True
             taken = f"another node has --node-rank {settings.node_rank} too"
             turn.do(Say(f"{taken}, so this one takes a free rank unless that one is gone"))
-        if (
-            registration.rank_taken_since is not None
-            and turn.now >= registration.rank_taken_since + settings.lease_lapse_s
-        ):
-            return Finished(
-                problem="config",
-                why=f"another node of job {settings.job_id} has --node-rank {settings.node_rank}. "
-                "Give each node its own, or leave the flag out.",
-            )
         error = registration.error or (run.shared.error if run.shared else "")
-        what, job_goes_on = (
-            (f"cannot reach {settings.coordinator} ({error})", False) if error else self._describe(turn)
-        )
+        if registration.over_quota:
+            what, job_goes_on = f"{settings.coordinator} is over its quota, and takes no writes", False
+        elif error:
+            what, job_goes_on = f"cannot reach {settings.coordinator} ({error})", False
+        else:
+            what, job_goes_on = self._describe(turn)
         if what != self.what:
             self.what, self._changed_at = what, turn.now
         if job_goes_on or self._stuck_since == math.inf:
             self._stuck_since = math.inf if job_goes_on else turn.now
-        if turn.reached(max(self._stuck_since, job_ran_at) + settings.join_timeout_s):
+        if turn.wait_until(max(self._stuck_since, job_ran_at) + settings.join_timeout_s):
             return self._give_up(bool(error))
         if what != self._said:
             due_at = max(max(self._said_at, self._idle_since) + _SILENT_FOR_S, self._changed_at + _SETTLED_S)
         else:
             due_at = math.inf if job_goes_on else self._said_at + _REPEAT_EVERY_S
-        if turn.reached(due_at):
+        if turn.wait_until(due_at):
             self._said, self._said_at = what, turn.now
             turn.do(Say(f"waiting: {what}"))
         return None
@@ -73,11 +69,19 @@ class Waiting:
             return "this node fails its health check", running
         if run.stale_verdict:
             return f"the nodes of an earlier run of {name} have yet to leave", False
-        if job is None or not run.current:
+        if run.older_agents:
+            return f"{describe_versions(settings.job_id)}; they may have been killed", False
+        if run.awaits_takeover and job:
+            return (
+                f"the nodes of round {job.round} of {name} may be cut off and still running; "
+                f"taking over when they are known to be gone, or after {settings.takeover_delay_s:g} s",
+                True,
+            )
+        if job is None or not run.current or run.reads_placement:
             return f"joining {name} at {settings.coordinator}", False
         now_s = run.clock_s(turn.now)
         if not running:
-            if not turn.reached(turn.now + job.ledger.not_before_s - now_s):
+            if not turn.wait_until(turn.now + job.ledger.not_before_s - now_s):
                 pause_s = job.ledger.not_before_s - job.clock_s
                 return (
                     f"{job.ledger.quick_failures} rounds in a row failed at once, "
@@ -94,27 +98,27 @@ class Waiting:
                 job.phase == "running" and record.report is not None and record.report.outcome == "succeeded"
             )
             return f"the other nodes have yet to {'finish' if finished else 'stop'} round {job.round}", True
-        if (
-            run.shared
-            and run.shared.sees_nodes
-            and run.shared.live().keys().isdisjoint(m.id for m in job.members)
-        ):
-            return (
-                f"the nodes of round {job.round} of {name} may be cut off and still running; "
-                f"taking over when they are known to be gone, or after {settings.takeover_delay_s:g} s",
-                True,
-            )
-        if record.resting or not turn.reached(turn.now + sits_out_until_s(job, record, False) - now_s):
+        if record.resting or not turn.wait_until(turn.now + sits_out_until_s(job, record, False) - now_s):
             return f"this node sits out a cool-down while {name} runs without it", True
         return (
-            f"{name} is in round {job.round} on {len(job.members)} of up to {job.size.max_nodes} nodes; "
+            f"{name} is in round {job.round} on {job.node_count} of up to {job.size.max_nodes} nodes; "
             "this node is a spare",
             True,
         )
 
     def _give_up(self, unreachable: bool) -> Finished:
         settings = self._settings
-        if not unreachable:
+        problem: Literal["config", "timeout", "unreachable"] = "unreachable" if unreachable else "timeout"
+        if self._registration.over_quota:
+            problem = "unreachable"
+            remedy = (
+                "Compact and defragment it or raise its --quota-backend-bytes, then run etcdctl alarm disarm."
+            )
+        elif self._run.older_agents and not unreachable:
+            problem, remedy = "config", VERSIONS_REMEDY
+        elif self._registration.rank_taken_since is not None and not unreachable:
+            problem, remedy = "config", "Give each node its own --node-rank, or leave the flag out."
+        elif not unreachable:
             remedy = (
                 "Start the missing nodes with the same id and endpoint, or raise join_timeout in --rdzv-conf."
             )
@@ -123,4 +127,4 @@ class Waiting:
         else:
             remedy = "Check --rdzv-endpoint, and that the coordinator runs and no firewall is in the way."
         why = f"gave up after {settings.join_timeout_s:g} s: {self.what}. {remedy}"
-        return Finished(problem="unreachable" if unreachable else "timeout", why=why)
+        return Finished(problem=problem, why=why)

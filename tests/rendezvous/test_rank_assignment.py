@@ -2,10 +2,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from elaunch.rendezvous.protocol.rank_assignment import seat
+from elaunch.rendezvous.protocol.rank_assignment import assign_ranks
 from elaunch.rendezvous.protocol.records import Budget, Job, Member, Node, RestartHistory, Size, Strike
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+
+
+def seat(job, ready, at_s):
+    return assign_ranks(job, {member.id: rank for rank, member in enumerate(job.listed)}, ready, at_s)
 
 
 def node(name, size, **fields):
@@ -22,7 +26,7 @@ def regroupings(draw):
     names = [name for name in old if draw(st.integers(0, 3))] + [
         f"new{n}" for n in range(draw(st.integers(0, 8)))
     ]
-    job = Job(1, 1, size, Budget(), members=tuple(Member(name, name, "", 0, 1, "default") for name in old))
+    job = Job(1, 1, size, Budget(), listed=tuple(Member(name, name, "", 0, 1, "default") for name in old))
     return job, [node(name, size) for name in draw(st.permutations(names))]
 
 
@@ -42,7 +46,7 @@ def test_the_round_is_the_largest_that_fits_and_seats_nobody_twice(case):
 def test_a_survivor_moves_only_if_its_rank_is_gone(case):
     job, ready = case
     seated = seat(job, ready, 0)
-    for rank, member in enumerate(job.members[: len(seated)]):
+    for rank, member in enumerate(job.listed[: len(seated)]):
         assert seated[rank].id == member.id or member.id not in {node.id for node in ready}
 
 
@@ -51,7 +55,7 @@ def test_a_survivor_moves_only_if_its_rank_is_gone(case):
 def test_survivors_come_first_and_then_newcomers_in_order_of_arrival(case):
     job, ready = case
     seated = seat(job, ready, 0)
-    newcomers = [node for node in ready if job.group_rank(node.id) is None]
+    newcomers = [node for node in ready if node.id.startswith("new")]
     places = max(0, len(seated) - (len(ready) - len(newcomers)))
     assert [node for node in seated if node in newcomers] == newcomers[:places]
 
