@@ -12,17 +12,20 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-MAX_REQUEUES=20 # after which a job that cannot form is not tried again
+LIMIT_S=${LIMIT_S:-14100} # five minutes less than --time
+GRACE_S=120               # the part of that in which the script saves
+MAX_RETRIES=20            # in a row, for a job that cannot form. Reaching the time limit is no retry.
+retries=.elaunch-retries-$SLURM_JOB_ID
 
 # srun hands the secret to every node.
 ELAUNCH_TOKEN=$(head -c 32 /dev/urandom | base64)
 export ELAUNCH_TOKEN
 
-# The warning reaches only this shell. SIGTERM to the step turns should_stop() true on every rank.
+# Slurm's warning comes first if the job was given a shorter --time. SIGTERM turns should_stop() true too.
 trap 'warned=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 
 # In the background, because bash runs no trap while it waits for a command in the foreground.
-srun elaunch --max-restarts 3 --shutdown-timeout 120 "$@" &
+srun elaunch --max-restarts 3 --time-limit "$LIMIT_S" --shutdown-timeout "$GRACE_S" "$@" &
 step=$!
 wait "$step"
 status=$?
@@ -31,8 +34,12 @@ if [ -n "$warned" ]; then # which cut the first wait short
     status=$?
 fi
 
-# 143: stopped by SIGTERM. 75: the job could not form, or lost its coordinator.
-if [[ ($status = 143 && -n $warned) || ($status = 75 && ${SLURM_RESTART_COUNT:-0} -lt $MAX_REQUEUES) ]]; then
+if [[ ($status = 75 && $SECONDS -ge $((LIMIT_S - GRACE_S))) || ($status = 143 && -n $warned) ]]; then
+    rm -f "$retries"
     scontrol requeue "$SLURM_JOB_ID"
+elif [[ $status = 75 ]] && echo >>"$retries" && [[ $(wc -l <"$retries") -le $MAX_RETRIES ]]; then
+    scontrol requeue "$SLURM_JOB_ID" # it could not form, lost its coordinator, or had a broken node
+else
+    rm -f "$retries"
 fi
 exit "$status"

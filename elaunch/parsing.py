@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,13 @@ MAX_SECONDS = 1e9  # over 30 years, and still within what the kernel's timers ta
 _TRUE = ("1", "true", "t", "yes", "y", "on")
 _FALSE = ("0", "false", "f", "no", "n", "off")
 _SHOWN_CHARACTERS = 40
+_NUMBER = r"(\d{1,12}(?:\.\d*)?)"
+# As Slurm writes it, with or without days.
+_CLOCK_DURATION = r"(?:(\d{1,5})-)?(\d{1,9}):([0-5]?\d):([0-5]?\d)"
+_UNIT_DURATION = "".join(
+    f"(?:{_NUMBER}(?:{unit}))?"
+    for unit in ("d|days?", "h|hrs?|hours?", "m|mins?|minutes?", "s|secs?|seconds?")
+)
 
 
 class ConfigWarning(UserWarning):
@@ -80,3 +88,16 @@ def parse_seconds(
             f"{source} is {quoted(value)}. Give a number of seconds from {least:g} to {most:.0f}, such as {example}."
         )
     return seconds
+
+
+def parse_duration(text: str, source: str) -> float:
+    """Seconds, from 3h50m, 03:50:00 or a plain number. 03:50 is refused, since people read it both ways."""
+    word = re.sub(r"(?<!\d)\s|\s(?!\d)", "", text.lower())
+    if re.fullmatch(_NUMBER, word):
+        return float(word)
+    if match := word and (re.fullmatch(_CLOCK_DURATION, word) or re.fullmatch(_UNIT_DURATION, word)):
+        return sum(
+            float(part or 0) * unit_s
+            for part, unit_s in zip(match.groups(), (86400, 3600, 60, 1), strict=True)
+        )
+    raise ConfigError(f"{source} is {quoted(text)}. Give a duration such as 3h50m or 03:50:00, or seconds.")

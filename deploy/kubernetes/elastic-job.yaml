@@ -14,8 +14,10 @@ spec:
       - action: Ignore # an eviction
         onPodConditions:
           - {type: DisruptionTarget, status: "True"}
+      - action: Ignore # --time-limit, or a fault outside the script: neither counts against backoffLimit
+        onExitCodes: {containerName: elaunch, operator: In, values: [75]}
       - action: FailJob # elaunch has spent its restarts, so another pod would not help
-        onExitCodes: {containerName: elaunch, operator: NotIn, values: [75, 137, 143]}
+        onExitCodes: {containerName: elaunch, operator: NotIn, values: [137, 143]}
   template:
     metadata:
       labels:

@@ -1,6 +1,6 @@
 """What the agent does beyond supervising. A feature is its folder and its line here."""
 
-from elaunch.agent import checks, control, hangs, reporting, warm
+from elaunch.agent import checks, control, hangs, notifications, reporting, warm
 from elaunch.agent.isolation import Feature
 
 FEATURES: tuple[Feature, ...] = (
@@ -9,4 +9,5 @@ FEATURES: tuple[Feature, ...] = (
     warm.parts,
     hangs.parts,
     control.parts,
+    notifications.parts,
 )

@@ -1,5 +1,6 @@
 """What an agent sets up once, and every round uses."""
 
+import math
 import os
 import resource
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Host:
     device_variables: list[dict[str, str]]  # by local rank, as is the next
     cpu_sets: list[set[int]]
     grace_s: float
+    time_limit_at: float = math.inf  # by the driver's clock
     caller_serves_health: bool = False  # on the port that torch's variable names
 
     @classmethod
@@ -42,6 +44,8 @@ class Host:
         spec = group.spec
         assert spec.entrypoint
         program = Program.of(spec.entrypoint, spec.args, scratch)
+        if spec.restart_args and program.returns_value:
+            raise ConfigError("restart_args is for commands. A function can read ELAUNCH_ROUND instead.")
         environment = inherited_environment() | {
             "TORCHELASTIC_SIGNALS_TO_HANDLE": signals,
             EXIT_TIMEOUT_VARIABLE: str(max(grace_s, 1)),

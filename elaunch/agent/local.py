@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import pickle
 import signal
 from collections.abc import Awaitable
@@ -28,6 +29,7 @@ from elaunch.metrics import dispatch, events
 from elaunch.rendezvous import RendezvousGracefulExitError, external_backend
 from elaunch.rendezvous.builtin import BuiltinRendezvous, error_of
 from elaunch.rendezvous.config import Plan
+from elaunch.rendezvous.driver import clock
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Verdict
 from elaunch.threads import FileCalls, in_thread, reserved_threads
@@ -75,6 +77,11 @@ class LocalElasticAgent:
         self._signalled = asyncio.Event()
         self._health_check_server = health_check_server
         self._used = False
+        if spec.time_limit is not None and spec.time_limit <= self._grace_s:
+            raise ConfigError(
+                f"--time-limit is {spec.time_limit:g} s, and includes the --shutdown-timeout of {self._grace_s:g} s. "
+                "Raise the first or lower the second."
+            )
 
     def get_worker_group(self, role: str = "default") -> WorkerGroup:
         return self._worker_group
@@ -129,6 +136,7 @@ class LocalElasticAgent:
 
     async def _set_up(self, console: Console, stack: contextlib.AsyncExitStack) -> Host:
         group, spec = self._worker_group, self._worker_group.spec
+        time_limit_at = clock() + (spec.time_limit or math.inf)
         keeper = Keeper(console.say)  # first, since it starts while the rest is set up
         scratch = Scratch(console.say, keeper.remove_at_end)
         stack.enter_context(reserved_threads())
@@ -156,7 +164,9 @@ class LocalElasticAgent:
         )
         if self._owns_process:
             keeper.adopt_orphans()  # only now, since it would reap the helper that counts GPUs
-        return replace(host, caller_serves_health=bool(self._health_check_server))
+        return replace(
+            host, time_limit_at=time_limit_at, caller_serves_health=bool(self._health_check_server)
+        )
 
     async def _unless_signalled(self, work: Awaitable[T]) -> T | None:
         """For a wait outside a session, which a file system or another back end may make long."""
@@ -245,7 +255,7 @@ class LocalElasticAgent:
         assert session and job
         self._last_words = last_words(session.facts.settings.job_id, job)
         failures = dict(round.diagnosis.final_failures) if round and in_last_round else {}
-        if not job.last_end or not (cause := job.last_end.failure):
+        if verdict.outcome == "stopped" or not job.last_end or not (cause := job.last_end.failure):
             return RunResult(WorkerState.STOPPED)
         with contextlib.suppress(TimeoutError):
             await FileCalls().run(partial(write_launcher_error_file, cause), FLUSH_TIMEOUT_S)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,13 +39,24 @@ class Supervision:
     preload: Sequence[str] = ()
     no_preload: Sequence[str] = ()
     hang_timeout: float | None = None
+    hold_on_failure: float | None = None
+    on_event: str | None = None
+    restart_args: str | None = None
+    time_limit: float | None = None
     metrics_port: int | None = None
     metrics_addr: str = "127.0.0.1"
 
     def __post_init__(self) -> None:
-        for name in ("restart_window", "health_check_timeout", "hang_timeout"):
+        for name in (
+            "restart_window",
+            "health_check_timeout",
+            "hang_timeout",
+            "hold_on_failure",
+            "time_limit",
+        ):
             if getattr(self, name) is not None:
                 check_number("--" + name.replace("_", "-"), getattr(self, name), 0.001)
+        split_restart_args(self.restart_args)
         for code in self.fatal_exit_codes:
             check_number("--fatal-exit-codes", code, 1, 255, whole=True)
         if self.stdin_rank is not None:
@@ -67,6 +79,15 @@ def check_number(
 
 def split_list(text: str) -> list[str]:
     return re.findall(r"[^,;\s]+", text)
+
+
+def split_restart_args(text: str | None) -> list[str]:
+    try:
+        return shlex.split(text or "")
+    except ValueError as error:
+        raise ConfigError(
+            f"--restart-args is {quoted(text)} ({str(error).lower()}). Quote it as for a shell."
+        ) from None
 
 
 def parse_signals(text: str) -> list[signal.Signals]:

@@ -6,12 +6,15 @@ import os
 import signal
 import time
 
+from msgspec.structs import replace
+
 from elaunch.agent import error_file
 from elaunch.agent.failures.diagnosis import Diagnosis
 from elaunch.agent.failures.unwinding import ask_for_exceptions
 from elaunch.agent.host import Host
 from elaunch.agent.isolation import Extensions
 from elaunch.agent.monitor import Monitor
+from elaunch.agent.options import split_restart_args
 from elaunch.agent.processes.cold_start import ColdStarter
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.processes.environment import assign_ranks, worker_variables
@@ -185,9 +188,10 @@ class RoundRunner:
             workers.append(
                 WorkerProcess(local_rank, ranks[local_rank], path, errors, variables, cpus, owns_stdin)
             )
+        program = host.program.with_arguments(split_restart_args(spec.restart_args) if job.round else [])
         return ProcessContext(
             host.keeper,
-            host.program,
+            program,
             host.environment,
             workers,
             output,
@@ -260,7 +264,7 @@ class RoundRunner:
         self._open = None
         await context.close()
         self._sweeping, round.swept_at = False, time.time()
-        report = round.diagnosis.report(order.outcome)
+        report = replace(round.diagnosis.report(order.outcome), progressed=round.has_progressed)
         self._host.group.state = WorkerState[report.outcome.upper()]
         await self._extensions.round_over(round, report)
         context.remove_folders()

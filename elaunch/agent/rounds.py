@@ -22,6 +22,11 @@ class LocalRound:
     swept_at: float = 0.0
     # Where the time since the previous round went: detect, stop, rendezvous, start. Empty in a node's first round.
     restart_times_s: dict[str, float] = field(default_factory=dict)
+    saved_checkpoint: bool = False
+
+    @property
+    def has_progressed(self) -> bool:
+        return self.saved_checkpoint or any(worker.progress.beats for worker in self.context.workers)
 
     @property
     def number(self) -> int:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from elaunch.rendezvous.protocol.messages import Message, StartRound, StopRound, Turn
 from elaunch.rendezvous.protocol.participant import Participant
-from elaunch.rendezvous.protocol.records import Outcome, Reason, Report
+from elaunch.rendezvous.protocol.records import Order, Outcome, Reason, Report
 
 AGREEMENT_TIMEOUT_S = 3.0  # for the nodes to agree on a call of should_stop()
 # What a worker started in its own process group may outlive it this long, to flush or clean up.
@@ -51,6 +51,12 @@ class Requested(Message, frozen=True):
     detail: str
 
 
+class Ordered(Message, frozen=True):
+    """An operator wants the job that stands by resumed or stopped."""
+
+    order: Order
+
+
 class Unfit(Message, frozen=True):
     """This node must leave the job, because of its settings or because it is broken."""
 
@@ -92,7 +98,8 @@ class Sweep(Message, frozen=True):
 
 
 class NodeRules:
-    def __init__(self, participant: Participant, grace_s: float) -> None:
+    def __init__(self, participant: Participant, grace_s: float, time_limit_at: float = math.inf) -> None:
+        self._time_limit_at = time_limit_at
         self.participant = participant
         self.exit_signal: int | None = None
         self.stage: Literal["idle", "running", "holding", "draining", "signalled", "sweeping"] = "idle"
@@ -131,6 +138,8 @@ class NodeRules:
                 self._take_signal(signum, now)
             case Requested(reason, detail):
                 self.participant.raise_alarm(reason, detail)
+            case Ordered(order):
+                self.participant.give_order(order)
             case Unfit(why, problem):
                 self.participant.fail(why, problem)
             case Fenced():
@@ -139,6 +148,7 @@ class NodeRules:
                 self.participant.take(event, now)
 
     def advance(self, turn: Turn) -> None:
+        self._enforce_time_limit(turn)
         self.participant.advance(turn)
         orders, turn.commands = turn.commands, []
         for order in orders:
@@ -161,6 +171,19 @@ class NodeRules:
             turn.commands.insert(0, KillWorkersAt(deadline))  # before any worker starts
         while self._commands:
             turn.do(self._commands.popleft())
+
+    def _enforce_time_limit(self, turn: Turn) -> None:
+        """The lead stops the whole job. If it is out of reach, this node still ends in time."""
+        stop_at = self._time_limit_at - self._grace_s
+        if not turn.wait_until(stop_at):
+            return
+        self.participant.run_out_of_time()
+        if self.stage == "running" and turn.wait_until(stop_at + min(AGREEMENT_TIMEOUT_S, self._grace_s / 2)):
+            self._hold(turn.now)
+        if turn.wait_until(self._time_limit_at) and self.stage not in ("idle", "sweeping"):
+            self._sweep(0, turn.now, overdue=True)
+        if turn.wait_until(self._time_limit_at + AGREEMENT_TIMEOUT_S):
+            self.participant.fail("this node reached its --time-limit", "timeout")
 
     def _time_sweep(self, turn: Turn) -> None:
         while self.stage == "sweeping" and turn.wait_until(self._sweep_step_ends_at):

@@ -5,13 +5,13 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
 from elaunch.agent.host import Host
 from elaunch.agent.rounds import LocalRound, SessionState
-from elaunch.agent.rules import NodeRules, Requested, Signalled
+from elaunch.agent.rules import NodeRules, Ordered, Requested, Signalled
 from elaunch.agent.scope import Scope
 from elaunch.agent.snapshots import NodeFacts
 from elaunch.metrics import events
@@ -20,7 +20,7 @@ from elaunch.net.tree import Gathered, Q, Query, R, Tree
 from elaunch.rendezvous.coordinators.contract import Coordinator, Entry, Txn, Unreachable
 from elaunch.rendezvous.driver import Driver, clock
 from elaunch.rendezvous.protocol.messages import Finished
-from elaunch.rendezvous.protocol.records import Failure, Job, Node, Reason, Report
+from elaunch.rendezvous.protocol.records import Failure, Job, Node, Order, Reason, Report
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,6 +80,12 @@ class LocalNode:
         self._driver.post(Requested(reason, detail))
         alarm = self.record.alarm
         return alarm is not None and alarm.reason == reason
+
+    def end_standby(self, action: Literal["resume", "stop"], detail: str) -> bool:
+        """Asks a job that is held or paused to go on, or to end. False if it is neither."""
+        if job := self.job if self.job and self.job.standby else None:
+            self._driver.post(Ordered(Order(job.run, job.round, action, detail)))
+        return job is not None
 
     def declare_failure(self, round: LocalRound, failure: Failure) -> None:
         """Fails the round for something that no exit shows, such as a hang. The rank may be another node's."""

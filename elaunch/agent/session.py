@@ -28,10 +28,17 @@ from elaunch.rendezvous.round_ports import Site
 class Session:
     def __init__(self, host: Host, plan: Plan, monitor: Monitor, features: Sequence[Feature]) -> None:
         spec = host.group.spec
-        budget = Budget(spec.max_restarts, spec.restart_window, tuple(sorted(set(spec.fatal_exit_codes))))
+        budget = Budget(
+            spec.max_restarts,
+            spec.restart_window,
+            tuple(sorted(set(spec.fatal_exit_codes))),
+            spec.hold_on_failure,
+        )
         settings = replace(plan.settings, budget=budget, workers=spec.local_world_size, role=spec.role)
         self._host, self._say = host, host.console.say
-        self.rules = rules = NodeRules(Participant(settings, random.Random()), host.grace_s)
+        self.rules = rules = NodeRules(
+            Participant(settings, random.Random()), host.grace_s, host.time_limit_at
+        )
         self.state = state = SessionState()
         peers, coordinator = Peers(plan.secret, self._say), plan.open_coordinator(self._say)
         self._tree = Tree(peers)

@@ -114,6 +114,18 @@ def restart(**flags: Any) -> int:
 
 
 @command.command(cls=_JobCommand)
+def pause(**flags: Any) -> int:
+    """Stop the workers politely, and keep the nodes until resume."""
+    return _on_job(flags, steering.pause)
+
+
+@command.command(cls=_JobCommand)
+def resume(**flags: Any) -> int:
+    """Go on with a job that is paused, or held after a failure."""
+    return _on_job(flags, steering.resume)
+
+
+@command.command(cls=_JobCommand)
 def stop(**flags: Any) -> int:
     """End the job on every node."""
     return _on_job(flags, steering.stop)

@@ -78,6 +78,13 @@ def _headline(status: Document) -> str:
     if verdict := status["verdict"]:
         why = f": {verdict['why']}" if verdict["why"] else ""
         return f"{job} {verdict['outcome']} in round {status['round']} with status {verdict['status']}{why}"
+    if standby := status["standby"]:
+        until = (
+            time.strftime(" until about %F %T", time.localtime(standby["until"])) if standby["until"] else ""
+        )
+        return (
+            f"{job} is {standby['state']} on {count(len(status['spares']), 'node')}{until}: {standby['why']}"
+        )
     wanted = str(low) if low == high else f"{low} to {high}"
     if status["nodes"]:
         size = f"{count(status['world_size'], 'worker')} on {count(len(status['nodes']), 'node')}"

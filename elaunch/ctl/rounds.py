@@ -17,6 +17,10 @@ async def job_in_round(link: Link) -> Job:
         job = (await link.records()).job
         if job and job.verdict:
             raise NoAnswer(f"job {link.job_id} has {job.verdict.outcome}. If it had a --log-dir, look there.")
+        if job and job.standby:
+            raise NoAnswer(
+                f"job {link.job_id} is {job.standby.state}, and runs no workers. See elaunchctl resume."
+            )
         if job and job.phase != "forming":
             return job
         if time.monotonic() > deadline:

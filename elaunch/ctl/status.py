@@ -50,6 +50,7 @@ async def read_status(link: Link) -> Document:
         "spares": others,
         "workers": workers,
         "ending": job.ending.detail if job and job.ending else None,
+        "standby": _standby(job),
         "last_end": _last_end(job),
         "last_failure": _last_failure(job, await _remembered_failure(link, job, members, replies)),
         "verdict": msgspec.structs.asdict(job.verdict) if job and job.verdict else None,
@@ -83,6 +84,14 @@ def _outsider_state(node: Node, job_runs: bool) -> str:
     if not node.healthy:
         return "unhealthy"
     return "resting" if node.resting else "spare" if job_runs else "waiting"
+
+
+def _standby(job: Job | None) -> Document | None:
+    if not job or not job.standby:
+        return None
+    failure = job.last_end.failure if job.last_end and job.standby.verdict else None
+    until = failure.timestamp + (job.budget.hold_s or 0) if failure else None
+    return {"state": job.standby.state, "why": job.standby.why, "until": until}
 
 
 def _last_end(job: Job | None) -> Document | None:

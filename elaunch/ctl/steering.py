@@ -1,10 +1,11 @@
-"""`restart`, `stop` and `drain`. Each returns the exit status."""
+"""`restart`, `pause`, `resume`, `stop` and `drain`. Each returns the exit status."""
 
 import asyncio
 import getpass
 import os
 import socket
 import time
+from collections.abc import Sequence
 from typing import Literal
 
 from elaunch.agent.control import messages as m
@@ -12,7 +13,7 @@ from elaunch.ctl.link import Link, NoAnswer
 from elaunch.ctl.printing import INCOMPLETE, abridged, note, say
 from elaunch.ctl.rounds import BETWEEN_ROUNDS_S, POLL_S, job_in_round
 from elaunch.errors import ConfigError
-from elaunch.rendezvous.protocol.records import Job, Node
+from elaunch.rendezvous.protocol.records import Job, Member, Node
 from elaunch.text import printable
 
 _NODES_TO_TRY = 8
@@ -26,6 +27,33 @@ async def restart(link: Link) -> int:
     return 0
 
 
+async def pause(link: Link) -> int:
+    job = await job_in_round(link)
+    if job.ending or not await _end_round(link, job, "pause"):
+        raise NoAnswer(f"round {job.round} of job {link.job_id} is ending already. Try again.")
+    say(f"job {link.job_id} is ending round {job.round}, and keeps its nodes until elaunchctl resume")
+    return 0
+
+
+async def resume(link: Link) -> int:
+    deadline = time.monotonic() + BETWEEN_ROUNDS_S
+    while True:
+        records = await link.records()
+        job = records.job
+        if job and job.standby and await _end_standby(link, records.nodes, "resume"):
+            say(
+                f"job {link.job_id} goes on, with a fresh budget of restarts"
+                if job.standby.verdict
+                else f"job {link.job_id} goes on"
+            )
+            return 0
+        if not job or not (job.standby or job.ending):
+            raise NoAnswer(f"job {link.job_id} is neither held nor paused. See elaunchctl status.")
+        if time.monotonic() > deadline:
+            raise NoAnswer(f"job {link.job_id} is still stopping its workers. Try again.")
+        await asyncio.sleep(POLL_S)
+
+
 async def stop(link: Link) -> int:
     deadline = time.monotonic() + BETWEEN_ROUNDS_S
     while True:
@@ -33,6 +61,9 @@ async def stop(link: Link) -> int:
         job = records.job
         if job and job.verdict:
             say(f"job {link.job_id} has {job.verdict.outcome} already")
+            return 0
+        if job and job.standby and await _end_standby(link, records.nodes, "stop"):
+            say(f"job {link.job_id} is ending")
             return 0
         if job and job.phase != "forming" and await _end_round(link, job, "stop"):
             say(f"job {link.job_id} is stopping")
@@ -89,19 +120,29 @@ def _node_named(job_id: str, nodes: list[Node], name: str) -> Node:
     )
 
 
-async def _end_round(link: Link, job: Job, reason: Literal["restart", "stop"]) -> bool:
+async def _end_round(link: Link, job: Job, reason: Literal["restart", "pause", "stop"]) -> bool:
     """Any one member can ask for it. False when those that answered are past that."""
+    members = sorted(job.listed, key=lambda member: not link.is_local(member))
+    return await _ask_until_one_agrees(link, members, m.EndRound(job.round, reason, _who()))
+
+
+async def _ask_until_one_agrees(link: Link, nodes: Sequence[Member | Node], request: m.NodeRequest) -> bool:
     refusals = []
-    members = sorted(job.listed, key=lambda member: not link.is_local(member))[:_NODES_TO_TRY]
-    for member in members:
+    for node in nodes[:_NODES_TO_TRY]:
         try:
-            if await link.call(member, m.EndRound(job.round, reason, _who()), bool):
+            if await link.call(node, request, bool):
                 return True
         except NoAnswer as error:
             refusals.append(error)
-    if len(refusals) == len(members):
+    if refusals and len(refusals) == len(nodes[:_NODES_TO_TRY]):
         raise refusals[0]
     return False
+
+
+async def _end_standby(link: Link, nodes: list[Node], action: Literal["resume", "stop"]) -> bool:
+    """Any one node can pass the order on."""
+    staying = sorted((node for node in nodes if not node.leaving), key=lambda node: not link.is_local(node))
+    return await _ask_until_one_agrees(link, staying, m.EndStandby(action, _who()))
 
 
 def _who() -> str:

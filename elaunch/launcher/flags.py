@@ -127,6 +127,14 @@ GROUPS: dict[str, list[click.Option]] = {
         flag(
             "hang-timeout", "SECONDS", "Fail the round when no rank makes progress for this long.", type=float
         ),
+        flag(
+            "hold-on-failure",
+            "SECONDS",
+            "Keep the nodes of a job that would fail this long, for elaunchctl resume.",
+        ),
+        flag(
+            "restart-args", "ARGS", "Append these to the script's arguments in every round after the first."
+        ),
         flag("health-check", "COMMAND", "A shell command to pass before joining, and after a failure here."),
         flag(
             "health-check-timeout", "SECONDS", "How long the health check may take.", type=float, default=300
@@ -141,6 +149,7 @@ GROUPS: dict[str, list[click.Option]] = {
         flag("no-preload", "MODULE,...", "Never preload these.", multiple=True),
     ],
     "Stopping": [
+        flag("time-limit", "DURATION", "Save and exit with 75 within this time, such as 3h50m or 03:50:00."),
         flag(
             "shutdown-timeout",
             "SECONDS",
@@ -172,6 +181,7 @@ GROUPS: dict[str, list[click.Option]] = {
         flag("duplicate-stderr-filters", "TEXT,...", "The same for stderr."),
     ],
     "Metrics": [
+        flag("on-event", "COMMAND", "A shell command that gets each restart, hold and verdict as JSON."),
         flag("metrics-port", "PORT", "Serve /metrics and /healthz.", type=int),
         flag("metrics-addr", "HOST", "The address to serve them on.", default="127.0.0.1"),
         flag("metrics-handler", "NAME", "console, otel, module:Class or an entry point.", default="null"),

@@ -12,7 +12,7 @@ from elaunch.agent.types import MAX_WORKERS
 from elaunch.endpoints import Endpoint, is_address
 from elaunch.errors import ConfigError
 from elaunch.launcher.config import LaunchConfig
-from elaunch.parsing import parse_whole, quoted
+from elaunch.parsing import parse_duration, parse_whole, quoted
 from elaunch.rendezvous.conf import MAX_NODES, parse_pairs
 from elaunch.rendezvous.config import BACKENDS
 
@@ -27,6 +27,7 @@ _SAME_NAME = (
     *("role", "max_restarts", "monitor_interval", "start_method", "local_addr", "event_log_handler"),
     *("signals_to_handle", "virtual_local_rank", "shutdown_timeout", "restart_window", "health_check"),
     *("health_check_timeout", "warm", "hang_timeout", "metrics_port", "metrics_addr", "metrics_handler"),
+    *("on_event", "restart_args"),
 )
 
 
@@ -83,6 +84,8 @@ def config_of(flags: Flags) -> LaunchConfig:
         stdin_rank=None
         if stdin_rank == "none"
         else parse_whole(stdin_rank, "--stdin-rank", 0, MAX_NODES * MAX_WORKERS),
+        hold_on_failure=_duration(flags["hold_on_failure"], "--hold-on-failure"),
+        time_limit=_duration(flags["time_limit"], "--time-limit"),
         preload=split_list(",".join(flags["preload"])),
         no_preload=split_list(",".join(flags["no_preload"])),
         **{name: flags[name] for name in _SAME_NAME},
@@ -142,6 +145,10 @@ def _workers(text: str) -> int:
     from elaunch.agent.hardware.counting import count_workers
 
     return count_workers(text)
+
+
+def _duration(text: str | None, flag: str) -> float | None:
+    return None if text is None else parse_duration(text, flag)
 
 
 def _numa(mode: str | None) -> "NumaOptions | None":

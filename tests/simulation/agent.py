@@ -4,7 +4,7 @@ import math
 import random
 import signal
 
-from elaunch.agent.rules import Fenced, KillWorkersAt, NodeRules, Signalled
+from elaunch.agent.rules import Fenced, KillWorkersAt, NodeRules, Ordered, Signalled
 from elaunch.rendezvous.protocol.messages import (
     Ask,
     Commit,
@@ -25,6 +25,7 @@ from elaunch.rendezvous.protocol.messages import (
     Watch,
 )
 from elaunch.rendezvous.protocol.participant import Participant
+from elaunch.rendezvous.protocol.records import Order
 from tests.simulation.coordinator import Stream
 from tests.simulation.peers import PeerPort
 from tests.simulation.workers import Crew
@@ -84,6 +85,18 @@ class Agent:
 
     def signal(self, signum=signal.SIGTERM):
         self.post(Signalled(signum))
+
+    def limit_time(self, duration_s):
+        """As if it had been started with a --time-limit that ends so long from now."""
+        self.world.note(self.name, f"has {duration_s:.1f} s left", "!")
+        self.rules._time_limit_at = self.clock() + duration_s
+        self.when_awake(self.turn)
+
+    def order(self, action):
+        """As elaunchctl does, once this node has heard that the job stands by."""
+        if (job := self.participant.run.job) and job.standby:
+            self.world.checks.orders.add((job.run, job.round, action))
+            self.post(Ordered(Order(job.run, job.round, action, "an operator asked")))
 
     def crash(self, powered=True):
         if self.alive:

@@ -45,6 +45,7 @@ class Checks:
         self._members = {}
         self._rosters = {}  # the members, by the roster's id
         self._running = {}  # the crews that may be alive, by round
+        self.orders = set()
         self._abandoned = set()  # rounds that the job may leave behind while they run
         self._keys = world.settings.keys
         self._stored = False
@@ -208,7 +209,10 @@ class Checks:
             )
         if latest:
             self._check_verdict(latest, job)
-            self._check_charge(latest, job)
+            if latest.standby:
+                self._check_end_of_standby(latest, job)
+            else:
+                self._check_charge(latest, job)
             self._check_members(latest, job)
 
     def _leave_round(self, job):
@@ -237,10 +241,26 @@ class Checks:
                     "one verdict", f"success, but only {len(done)} nodes finished round {job.round}"
                 )
 
+    def _check_end_of_standby(self, old, job):
+        held, key = old.standby.verdict, (old.run, old.round)
+        if job.verdict:
+            out_of_time = any(agent.participant.record.out_of_time for agent in self.world.agents)
+            expired = held and job.clock_s >= old.standby.until_s - 1e-6
+            allowed = (expired or out_of_time or (*key, "stop") in self.orders) and held in (
+                None,
+                job.verdict,
+            )
+        else:
+            fresh = not held or job.restarts_left(job.clock_s) == job.budget.max_restarts
+            allowed = (*key, "resume") in self.orders and job.phase == "forming" and fresh
+        if not allowed:
+            raise Violation("stands by", f"{old.standby} became {job.verdict or job.phase}")
+
     def _check_charge(self, old, job):
         key, spent = (old.run, old.round), job.ledger.restarts - old.ledger.restarts
         judged = old.phase == "ending" and job.phase != "ending"
-        paid = spent + bool(job.verdict and job.verdict.outcome == "failed")
+        verdict = job.standby.verdict if job.standby else job.verdict
+        paid = spent + bool(verdict and verdict.outcome == "failed")
         if not (judged or paid):
             return
         crews = self.crews.get(key, ())

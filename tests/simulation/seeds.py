@@ -37,6 +37,7 @@ class Storm:
     def __init__(self, seed, transcript):
         rng = self.rng = random.Random(seed)
         ttl_s = self.ttl_s = rng.choice((2, 5, 5))
+        self._operator_rng = random.Random(f"operator {seed}")
         script = Script(
             ends_at=rng.choice((math.inf, math.inf, rng.uniform(0, 3 * ttl_s))),
             step_s=rng.choice((None, 0.03, 0.3)),
@@ -55,7 +56,12 @@ class Storm:
             max_listed_nodes=rng.choice((1, 3, 32)),
             page_nodes=2,
             embedded=rng.random() < 0.2,
-            budget=Budget(rng.choice((0, 1, 9, 9)), rng.choice((None, 4.0)), (42,)),
+            budget=Budget(
+                rng.choice((0, 1, 9, 9)),
+                rng.choice((None, 4.0)),
+                (42,),
+                self._operator_rng.choice((None, None, None, ttl_s, 4 * ttl_s)),
+            ),
             lease_ttl_s=ttl_s,
             quiet_window_s=0.2 * ttl_s,
             last_call_timeout_s=ttl_s,
@@ -80,12 +86,35 @@ class Storm:
             world.at(time, self._strike)
             self.calm_at = max(self.calm_at, time)
             time += rng.choice((0.02, 0.3, 1.5)) * self.ttl_s * rng.random()
+        self._plan_operator()
         world.run(self.ttl_s)
         while world.now <= self.calm_at:
             world.run(self.calm_at - world.now + 0.001)
         for agent in world.agents:
             agent.fuse = None
         world.note("world", "the faults are over", "!")
+
+    def _plan_operator(self):
+        rng, world = self._operator_rng, self.world
+
+        def on_any_node(action):
+            if world.alive:
+                action(rng.choice(world.alive))
+
+        def give_orders():
+            on_any_node(lambda agent: agent.order(rng.choice(("resume", "resume", "resume", "stop"))))
+            if world.job and world.job.standby:
+                self._lasts(0)
+            world.after(2 * self.ttl_s * rng.random(), give_orders)
+
+        if pauses := rng.random() < 0.15:
+            pause = Requested("pause", "an operator asked")
+            world.at(self.calm_at * rng.random(), on_any_node, lambda agent: agent.post(pause))
+        if pauses or world.settings.budget.hold_s:
+            give_orders()
+        if rng.random() < 0.05:
+            left_s = self._lasts(self.calm_at + world.script.grace_s + 1) - self.calm_at * rng.random()
+            world.at(0.01, on_any_node, lambda agent: agent.limit_time(max(left_s, world.script.grace_s)))
 
     def drizzle(self):
         """Only the coordinator has trouble, or only a firewall, so a round of two or more must go on untouched."""
@@ -152,6 +181,8 @@ class Storm:
         company = [other for other in world.agents if other.finished_at >= time and other.finished]
         if problem == "config":
             excused = self._ranked
+        elif agent.participant.record.out_of_time:
+            excused = True
         elif problem == "node":
             excused = agent.crew.never_reports
         elif problem == "expired":

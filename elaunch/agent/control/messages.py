@@ -82,7 +82,14 @@ class EndRound(Struct, tag=True):
     """The reply says whether this node could ask for that."""
 
     round: int
-    reason: Literal["restart", "stop"]
+    reason: Literal["restart", "pause", "stop"]
+    who: str
+
+
+class EndStandby(Struct, tag=True):
+    """The reply says whether this node knows the job to be held or paused."""
+
+    action: Literal["resume", "stop"]
     who: str
 
 
@@ -92,7 +99,7 @@ class Drain(Struct, tag=True):
     who: str
 
 
-NodeRequest = ListWorkers | RecallFailure | TakeStacks | ReadOutput | EndRound | Drain
+NodeRequest = ListWorkers | RecallFailure | TakeStacks | ReadOutput | EndRound | EndStandby | Drain
 
 
 class ForNode(Struct, tag=True):

@@ -74,6 +74,8 @@ class Verbs:
                 if node.record.round != number:
                     return False
                 return node.end_round(reason, f"{_name(who)} asked for a {reason} with elaunchctl")
+            case m.EndStandby(action, who):
+                return node.end_standby(action, f"{_name(who)} asked for a {action} with elaunchctl")
             case m.Drain(who):
                 if not node.is_leaving:
                     node.say(f"leaving the job: {_name(who)} drained this node with elaunchctl")

@@ -1,4 +1,4 @@
-"""What the agent says last about a job that did not succeed."""
+"""What the agent says last about a job that did not succeed, or is held."""
 
 import textwrap
 
@@ -8,13 +8,14 @@ from elaunch.text import printable
 
 def last_words(job_id: str, job: Job) -> str:
     """The root cause comes last, where a terminal leaves it in view."""
-    verdict, end = job.verdict, job.last_end
+    verdict, end = job.standby.verdict if job.standby else job.verdict, job.last_end
     assert verdict
-    if not end or not end.failure:
+    if not end or not end.failure or verdict.outcome != "failed":
         what = "was stopped" if verdict.outcome == "stopped" else "failed"
         return printable(f"job {job_id} {what}: {verdict.why}")
     failure = end.failure
-    lines = [f"job {job_id} failed in round {end.round} with status {verdict.status}: {verdict.why}"]
+    failed = "would fail" if job.standby else "failed"
+    lines = [f"job {job_id} {failed} in round {end.round} with status {verdict.status}: {verdict.why}"]
     others = [
         f"{_ranks(ranks)} {what}"
         for ranks, what in ((end.followed, "failed after it"), (end.stopped, "stopped by elaunch"))

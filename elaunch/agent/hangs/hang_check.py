@@ -13,11 +13,10 @@ from elaunch.agent.inspection.look import Depth
 from elaunch.agent.inspection.views import RankView
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import LocalNode
+from elaunch.agent.types import HANG_STATUS
 from elaunch.rendezvous.protocol.records import Failure
 from elaunch.rendezvous.protocol.restart_policy import name_nodes, rank_ranges
 from elaunch.text import printable
-
-HANG_STATUS = 124  # as timeout(1) exits
 
 _RETRY_S = 5.0
 _SPREAD_S_PER_NODE = 0.002

@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
 
@@ -91,6 +91,9 @@ class Program:
                 _check_script(rest[0])
             return cls(interpreter, rest)
         return cls((), command)
+
+    def with_arguments(self, more: Sequence[str]) -> "Program":
+        return replace(self, arguments=(*self.arguments, *more))
 
     def arguments_of(self, local_rank: int) -> list[str]:
         return [word.replace("${local_rank}", str(local_rank)) for word in self.arguments]

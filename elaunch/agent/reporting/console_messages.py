@@ -2,6 +2,7 @@
 
 import textwrap
 
+from elaunch.agent.failures.last_words import last_words
 from elaunch.agent.observer import Observer, ReadOnlyNode
 from elaunch.agent.scope import Scope
 from elaunch.agent.snapshots import RoundSnapshot
@@ -27,7 +28,11 @@ class ConsoleMessages(Observer):
 
     def job_changed(self, job: Job) -> None:
         end, first_look, self._first_look = job.last_end, self._first_look, False
-        if end and end != self._told_end and not first_look and not job.verdict:
+        is_news = end != self._told_end and not first_look
+        if end and is_news and job.standby:
+            held = job.standby.verdict and last_words(self.node.facts.settings.job_id, job)
+            self.node.say(held or printable(f"round {end.round} ended: {end.detail}"))
+        elif end and is_news and not job.verdict:
             left = job.restarts_left(job.clock_s)
             cost = (
                 f"restarting ({left} of {job.budget.max_restarts} restarts left after this)"

@@ -100,6 +100,8 @@ class Series(Collector, MetricHandler, EventHandler):
         members = 0 if job.phase == "forming" else job.node_count
         left = self._node.restarts_left or 0
         yield _by("phase", "phase", "1 for the job's phase.", {p: p == job.phase for p in get_args(Phase)})
+        state = job.standby.state if job.standby else None
+        yield _by("state", "standby", "1 while the job is so.", {s: s == state for s in ("held", "paused")})
         yield _gauge("round", "The latest round's number, or -1 before the first.", job.round)
         yield _gauge("nodes", "Nodes in the round.", members)
         yield _gauge("world_size", "Workers in the round.", job.world_size if members else 0)

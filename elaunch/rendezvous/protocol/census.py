@@ -6,7 +6,7 @@ It is built once for each such version. After that a change of one record costs 
 from collections.abc import Sequence
 from typing import TypeVar
 
-from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Alarm, Job, Member, Node
+from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Alarm, Job, Member, Node, Order
 from elaunch.rendezvous.protocol.settings import Keys
 from elaunch.rendezvous.protocol.view import View
 
@@ -24,6 +24,8 @@ class Census:
         self.doubtful: dict[str, Node] = {}  # may have a cool-down to sit out
         self.older: dict[str, Node] = {}  # agents of an earlier release
         self.followers: dict[str, Node] = {}  # all that belong to this run
+        self.out_of_time: dict[str, Node] = {}
+        self.orders: dict[str, Order] = {}  # to the job as it stands by now
         self.follower_wrote_at = 0  # the revision of the latest write by any of them
         self.stranger_came_at = 0  # the revision at which the latest node of no run, or of another, came
         # The rest hold only members.
@@ -82,6 +84,9 @@ class Census:
         doubtful = node and (node.resting or id in job.ledger.blamed or node.name in job.ledger.flapping)
         _set(self.ready, id, ready)
         _set(self.newcomers, id, ready if rank is None else None)
+        order = node.order if node else None
+        _set(self.orders, id, order if order and (order.run, order.round) == (job.run, job.round) else None)
+        _set(self.out_of_time, id, node if node and node.out_of_time and _belongs(node, job) else None)
         _set(self.doubtful, id, node if doubtful else None)
         _set(self.older, id, node if node and node.version < FORMAT_VERSION else None)
         _set(self.followers, id, node if follows else None)
@@ -117,9 +122,13 @@ class Census:
 
 
 def is_ready(node: Node, job: Job) -> bool:
+    return _belongs(node, job) and node.free and node.healthy and not node.leaving
+
+
+def _belongs(node: Node, job: Job) -> bool:
     # A node that remembers another run may be about to restore it.
     fits = (node.version, node.size, node.token_mark) == (FORMAT_VERSION, job.size, job.token_mark)
-    return fits and node.run in (None, job.run) and node.free and node.healthy and not node.leaving
+    return fits and node.run in (None, job.run)
 
 
 def _set(group: dict[str, T], id: str, value: T | None) -> None:

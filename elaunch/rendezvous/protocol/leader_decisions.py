@@ -11,6 +11,7 @@ from elaunch.rendezvous.protocol.rank_assignment import assign_ranks, sits_out_u
 from elaunch.rendezvous.protocol.records import Ending, Job, Member, Node, Reason, Verdict
 from elaunch.rendezvous.protocol.restart_policy import judge, name_nodes
 from elaunch.rendezvous.protocol.settings import Settings
+from elaunch.rendezvous.protocol.standby import end_at_time_limit, leave_standby, stand_by_if_due
 from elaunch.rendezvous.protocol.takeover import Takeover
 
 
@@ -34,6 +35,10 @@ class LeaderDecisions:
         self._newcomers = len(census.newcomers)
         if job.phase == "forming":
             self.takeover = None
+            if census.out_of_time:
+                return end_at_time_limit(job, _time_is_up(census))
+            if job.standby:
+                return leave_standby(turn, job, list(census.orders.values()))
             return self._form(turn, job, census)
         if len(census.succeeded) == job.node_count:
             return replace(job, phase="done", ending=None, verdict=Verdict("succeeded", 0))
@@ -46,12 +51,17 @@ class LeaderDecisions:
             if census.missing and not promising and (self._node in census.ranks or not census.live):
                 lost = name_nodes(census.by_rank(census.missing))
                 return _end(job, "lost", f"{lost} stopped answering", polite=False)
+            if census.out_of_time and not census.urgent_alarms:
+                return _end(job, "time_limit", _time_is_up(census), polite=True)
             return _answer_alarms(job, census) or self._grow(turn, job, census, promising)
         if census.unsettled:
             return _guide_polite_stop(job, census)
         reporters, lost_members = census.by_rank(census.reporters), census.by_rank(census.missing)
         judged = judge(job, reporters, lost_members, self._settings.cool_down_s)
-        if judged.phase == "forming" and judged.ledger.not_before_s <= job.clock_s:
+        judged = stand_by_if_due(job, judged, reporters)
+        if judged.phase == "forming" and census.out_of_time:
+            return end_at_time_limit(judged, _time_is_up(census))
+        if judged.phase == "forming" and not judged.standby and judged.ledger.not_before_s <= job.clock_s:
             return _seal(judged, census) or judged  # survivors get no last call
         return judged
 
@@ -128,6 +138,10 @@ def _guide_polite_stop(job: Job, census: Census) -> Job | None:
     if ending.stop_at_call is None and len(counts) == job.node_count and any(counts):
         return replace(job, ending=replace(ending, stop_at_call=max(counts) + 1))
     return None
+
+
+def _time_is_up(census: Census) -> str:
+    return f"node {next(iter(census.out_of_time.values())).name} reached its --time-limit"
 
 
 def _end(job: Job, reason: Reason, detail: str, *, polite: bool) -> Job:

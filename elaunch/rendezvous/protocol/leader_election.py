@@ -111,7 +111,9 @@ class LeaderElection:
             return
         if decided := decisions.decide(turn, job, census, promising=promising):
             absent = job.phase != "forming" and len(census.live) < job.node_count
-            decided = replace(decided, serial=job.serial + 1, hold_until_s=0.0)
+            decided = replace(
+                decided, serial=job.serial + 1, decided_by=self._registration.record.id, hold_until_s=0.0
+            )
             shared.write_job_as_lead(turn, decided, self._rng, counts_nodes_absent=absent)
         elif turn.wait_until(decisions.resign_at(job, census)):
             shared.write_lead(turn, None)

@@ -25,7 +25,7 @@ from elaunch.rendezvous.protocol.messages import (
     Turn,
 )
 from elaunch.rendezvous.protocol.readiness import Readiness
-from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Alarm, Job, Node, Reason, Report
+from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Alarm, Job, Node, Order, Reason, Report
 from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
@@ -110,6 +110,13 @@ class Participant:
         if self._membership:
             self._membership.raise_alarm(reason, detail)
 
+    def give_order(self, order: Order) -> None:
+        self._registration.update(order=order)
+
+    def run_out_of_time(self) -> None:
+        """Asks to end the job, whether or not it is in a round."""
+        self._registration.update(out_of_time=True)
+
     def count_stop_calls(self, calls: int) -> None:
         self._registration.update(stop_calls=calls)
 
@@ -124,8 +131,8 @@ class Participant:
         if self.has_workers:
             self.raise_alarm("leave", f"node {self.record.name} left")
 
-    def fail(self, why: str, problem: Literal["config", "node"] = "config") -> None:
-        """Leaves because of this node's own settings, or because the node is broken."""
+    def fail(self, why: str, problem: Literal["config", "node", "timeout"] = "config") -> None:
+        """Leaves because of this node's own settings or time limit, or because the node is broken."""
         self._result = self._result or Finished(problem=problem, why=why)
 
     def fenced_by_keeper(self) -> None:

@@ -9,7 +9,7 @@ from elaunch.endpoints import Endpoint
 FORMAT_VERSION = 2
 
 Phase = Literal["forming", "running", "ending", "done"]
-Reason = Literal["failure", "lost", "leave", "grow", "restart", "stop"]
+Reason = Literal["failure", "lost", "leave", "grow", "restart", "pause", "stop", "time_limit"]
 Outcome = Literal["succeeded", "failed", "stopped", "fenced"]
 
 
@@ -44,6 +44,7 @@ class Budget(Record, frozen=True):
     max_restarts: int = 0
     window_s: float | None = None
     fatal_exit_codes: tuple[int, ...] = ()
+    hold_s: float | None = None  # how long a job that would fail keeps its nodes
 
 
 class Failure(Record, frozen=True):
@@ -76,12 +77,22 @@ class Report(Record, frozen=True):
     failure: Failure | None = None  # the likeliest cause among this node's
     failed_ranks: tuple[int, ...] = ()
     stopped_ranks: tuple[int, ...] = ()
+    progressed: bool = False  # a worker sent a heartbeat or saved a checkpoint
 
 
 class Alarm(Record, frozen=True):
     """A member's request to end the round."""
 
     reason: Reason
+    detail: str
+
+
+class Order(Record, frozen=True):
+    """An operator's word to the job that stands by after this round."""
+
+    run: int
+    round: int
+    action: Literal["resume", "stop"]
     detail: str
 
 
@@ -108,6 +119,8 @@ class Node(Record, frozen=True):
     healthy: bool = True
     resting: bool = False  # it failed a health check not long ago
     leaving: bool = False
+    out_of_time: bool = False  # its --time-limit is near, which ends the job
+    order: Order | None = None
     round: int = -1  # the round that the fields below speak of
     group_rank: int | None = None
     alarm: Alarm | None = None
@@ -191,6 +204,18 @@ class Verdict(Record, frozen=True):
     why: str = ""
 
 
+class Standby(Record, frozen=True):
+    """The job keeps its nodes and starts no round: it is held after a failure, or paused."""
+
+    why: str
+    verdict: Verdict | None = None  # the failure that is held
+    until_s: float = 0.0  # when that becomes the job's verdict
+
+    @property
+    def state(self) -> str:
+        return "held" if self.verdict else "paused"
+
+
 class Strike(Struct, frozen=True, array_like=True):
     count: int
     out_until_s: float
@@ -203,6 +228,11 @@ class RestartHistory(Record, frozen=True):
     not_before_s: float = 0.0
     blamed: dict[str, Strike] = {}  # by node id
     flapping: dict[str, Strike] = {}  # by node name, which outlasts an agent
+    forgiven: int = 0  # the restarts from before the last resume, which the budget leaves out
+    # Only under --hold-on-failure.
+    shows_progress: bool = False  # some round has made progress, so its lack means something
+    repeated_error: int = 0  # a fingerprint
+    repeats: int = 0
 
 
 class Job(Record, frozen=True):
@@ -218,6 +248,7 @@ class Job(Record, frozen=True):
     token_mark: str = ""  # tells secrets apart, and is too short to stand in for one
     replaces_run: int | None = None
     serial: int = 0
+    decided_by: str = ""  # the node that wrote this version
     restores: int = 0  # how often a node has written the record back to a coordinator that had lost it
     clock_s: float = 0.0
     hold_until_s: float = 0.0  # a restored record waits for nodes that may know a later one
@@ -233,6 +264,7 @@ class Job(Record, frozen=True):
     ending: Ending | None = None
     last_end: RoundEnd | None = None
     ledger: RestartHistory = RestartHistory()
+    standby: Standby | None = None  # only while forming
     verdict: Verdict | None = None
 
     @property
@@ -255,7 +287,7 @@ class Job(Record, frozen=True):
     def restarts_left(self, at_s: float) -> int:
         window_s = self.budget.window_s
         recent = (when_s for when_s in self.ledger.charged_at_s if when_s > at_s - (window_s or 0))
-        spent = self.ledger.restarts if window_s is None else len(list(recent))
+        spent = self.ledger.restarts - self.ledger.forgiven if window_s is None else len(list(recent))
         return max(0, self.budget.max_restarts - spent)
 
 

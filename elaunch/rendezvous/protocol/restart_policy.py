@@ -1,6 +1,7 @@
 """Why a round ended, who pays for it, and whether the job goes on."""
 
 import itertools
+import os
 import signal
 from collections.abc import Iterable, Sequence
 
@@ -83,7 +84,7 @@ def _round_end(
     cause = likeliest_cause(report.failure for report in reports if report.failure)
     if stop := next((node.alarm for node in nodes if node.alarm and node.alarm.reason == "stop"), None):
         return RoundEnd(job.round, "stop", stop.detail)
-    if end.reason == "stop":
+    if end.reason in ("stop", "time_limit"):
         return end
     if not (cause and cause.fatal):
         # Workers crash when a peer goes, and that is nobody's failure.
@@ -111,6 +112,8 @@ def _round_end(
 def _verdict(job: Job, end: RoundEnd) -> Verdict | None:
     if end.reason == "stop":
         return Verdict("stopped", STOPPED_STATUS, end.detail)
+    if end.reason == "time_limit":
+        return Verdict("stopped", os.EX_TEMPFAIL, end.detail)
     if not end.charged or not end.failure:
         return None
     budget, status = job.budget, end.failure.status

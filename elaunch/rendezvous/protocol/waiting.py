@@ -6,6 +6,7 @@ from typing import Literal
 from elaunch.rendezvous.protocol.conflicts import VERSIONS_REMEDY, describe_versions
 from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
 from elaunch.rendezvous.protocol.rank_assignment import sits_out_until_s
+from elaunch.rendezvous.protocol.records import Standby
 from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
@@ -65,6 +66,8 @@ class Waiting:
         running = job is not None and job.phase != "forming" and run.current
         if self._registration.rank_taken_since is not None:
             return f"--node-rank {settings.node_rank} is taken, perhaps by a node that just died", False
+        if job and job.standby and run.current:
+            return _describe_standby(name, job.standby, job.budget.hold_s), True
         if not record.healthy:
             return "this node fails its health check", running
         if run.stale_verdict:
@@ -128,3 +131,8 @@ class Waiting:
             remedy = "Check --rdzv-endpoint, and that the coordinator runs and no firewall is in the way."
         why = f"gave up after {settings.join_timeout_s:g} s: {self.what}. {remedy}"
         return Finished(problem=problem, why=why)
+
+
+def _describe_standby(name: str, standby: Standby, hold_s: float | None) -> str:
+    state = f"is held for up to {hold_s:g} s" if standby.verdict else f"is paused ({standby.why})"
+    return f"{name} {state}; go on with `elaunchctl resume`, or end it with `elaunchctl stop`"

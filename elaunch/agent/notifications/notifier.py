@@ -1,0 +1,106 @@
+"""The node that wrote a change of the job record runs the command for it, so it runs once for the whole job."""
+
+import asyncio
+import os
+import time
+
+import msgspec
+
+from elaunch import linux
+from elaunch.agent.notifications.events import Event, events_between
+from elaunch.agent.processes.shell import run_shell
+from elaunch.agent.scope import Scope
+from elaunch.agent.service import LocalNode, Service
+from elaunch.rendezvous.protocol.messages import Finished
+from elaunch.rendezvous.protocol.records import Job
+from elaunch.text import printable
+
+TIMEOUT_S = 60.0
+EXIT_WAIT_S = 10.0
+BURST = 5
+REFILL_S = 60.0  # after a burst, one event in so long
+
+_ORDER_WAIT_S = 2.0  # for the command before, so that events arrive in order unless it is slow
+
+
+class Notifier(Service):
+    title = "--on-event"
+
+    def __init__(self, node: LocalNode, scope: Scope) -> None:
+        super().__init__(node, scope)
+        self._job = node.job
+        # Commands outlast `scope`, which is closed as soon as there is a verdict.
+        self._commands = Scope(scope.fail)
+        self._running: list[asyncio.Task[None]] = []
+        self._credit, self._credit_at = float(BURST), time.monotonic()
+        self._delayed: Event | None = None
+        self._skipped = 0
+        self._complained = False
+
+    def job_changed(self, job: Job) -> None:
+        before, self._job = self._job, job
+        if job.decided_by == self.node.record.id and job != before:
+            for event in events_between(self.node.facts.settings.job_id, before, job):
+                self._offer(event)
+
+    async def close(self, finished: Finished | None) -> None:
+        if self._delayed:
+            self._send(self._delayed)
+        if self._running and (await asyncio.wait(self._running, timeout=EXIT_WAIT_S))[1]:
+            self._complain(f"did not end within {EXIT_WAIT_S:g} s of the job")
+        await self._commands.close(1)
+
+    def _offer(self, event: Event) -> None:
+        """In a crash loop only the latest event waits for its turn. A hold or a verdict never waits."""
+        was_waiting = self._delayed is not None
+        if was_waiting:
+            self._delayed, self._skipped = None, self._skipped + 1
+        if event.event in ("hold", "verdict") or (not was_waiting and self._refill() >= 1):
+            self._send(event)
+            return
+        self._delayed = event
+        if not was_waiting:
+            self.scope.start(self._send_delayed())
+
+    async def _send_delayed(self) -> None:
+        while self._delayed and (credit := self._refill()) < 1:
+            await asyncio.sleep((1 - credit) * REFILL_S)
+        if self._delayed:
+            self._send(self._delayed)
+
+    def _refill(self) -> float:
+        now = time.monotonic()
+        self._credit, self._credit_at = min(BURST, self._credit + (now - self._credit_at) / REFILL_S), now
+        return self._credit
+
+    def _send(self, event: Event) -> None:
+        event.skipped, self._skipped, self._delayed = self._skipped, 0, None
+        self._credit = max(0, self._refill() - 1)
+        earlier = [task for task in self._running if not task.done()]
+        self._running = [*earlier, self._commands.start(self._run(event, earlier))]
+
+    async def _run(self, event: Event, earlier: list["asyncio.Task[None]"]) -> None:
+        if earlier:
+            await asyncio.wait(earlier, timeout=_ORDER_WAIT_S)
+        host = self.node.host
+        assert host.group.spec.on_event
+        with open(linux.memfd_create("event"), "w+b", buffering=0) as stdin:
+            os.pwrite(stdin.fileno(), msgspec.json.encode(event) + b"\n", 0)
+            problem = await run_shell(
+                host.keeper,
+                host.group.spec.on_event,
+                host.environment,
+                TIMEOUT_S,
+                stdin.fileno(),
+                spared=True,
+            )
+        if problem:
+            self._complain(problem)
+        else:
+            self._complained = False
+
+    def _complain(self, problem: str) -> None:
+        """Once, until the command has worked again."""
+        if not self._complained:
+            self._complained = True
+            self.node.say(printable(f"the --on-event command {problem}"))
