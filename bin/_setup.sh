@@ -55,11 +55,40 @@ debian_chromium() (
     chmod +x chromium && ./chromium --version >&2 && mv chromium "$venv/bin/"
 )
 
+# conda_environment FOLDER PACKAGE...: makes it from conda-forge, once.
+conda_environment() {
+    local folder=$1 conda
+    shift
+    [ ! -e "$folder/complete" ] || return 0
+    conda=$(command -v micromamba || command -v mamba || command -v conda) || return 1
+    echo "elaunch: fetching $* into $folder" >&2
+    rm -rf "$folder"
+    "$conda" create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$@" >&2 &&
+        touch "$folder/complete"
+}
+
 conda_program() {
-    local conda
-    conda=$(command -v micromamba || command -v mamba || command -v conda) &&
-        "$conda" create --quiet --yes --prefix "$venv/conda-$1" --override-channels --channel conda-forge "$1" &&
-        ln -sf "$venv/conda-$1/bin/$1" "$venv/bin/"
+    conda_environment "$venv/conda-$1" "$1" && ln -sf "$venv/conda-$1/bin/$1" "$venv/bin/"
+}
+
+# conda_python FOLDER VERSION
+conda_python() {
+    conda_environment "$1" "python=$2" pip || {
+        echo "elaunch: the tests need conda-forge's Python $2, and could not fetch it. Put micromamba, mamba or conda on PATH." >&2
+        exit 1
+    }
+}
+
+# test_pythons VERSION...: conda-forge's builds, where tests/support/pythons.py looks for them.
+test_pythons() {
+    local version
+    for version in "$@"; do
+        conda_python "$root/.venv/conda-python-$version" "$version"
+    done
+}
+
+python_version() {
+    "$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_python_version())'
 }
 
 install_test_parts() {

@@ -7,6 +7,7 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@180
 #SBATCH --requeue
@@ -24,8 +25,13 @@ export ELAUNCH_TOKEN
 # Slurm's warning comes first if the job was given a shorter --time. SIGTERM turns should_stop() true too.
 trap 'warned=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 
+# A node's workers share the CPUs of one task, and by default Slurm may bind a task to a single CPU. So the task gets
+# sbatch's --cpus-per-task, or else as many as the smallest node has. Slurm lists those as in 64(x3),48.
+smallest=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -n 1)
+cpus=${SLURM_CPUS_PER_TASK:-$smallest}
+
 # In the background, because bash runs no trap while it waits for a command in the foreground.
-srun elaunch --max-restarts 3 --time-limit "$LIMIT_S" --shutdown-timeout "$GRACE_S" "$@" &
+srun --cpus-per-task="$cpus" elaunch --max-restarts 3 --time-limit "$LIMIT_S" --shutdown-timeout "$GRACE_S" "$@" &
 step=$!
 wait "$step"
 status=$?

@@ -25,6 +25,11 @@ def _run(module_name: str) -> None:
         cli = importlib.import_module(module_name)
     except KeyboardInterrupt:
         sys.exit(130)
+    except (MemoryError, ImportError) as error:
+        if isinstance(error, ImportError) and "failed to map segment" not in str(error):
+            raise
+        print("elaunch: there is too little memory to start. Raise ulimit -v or ulimit -d.", file=sys.stderr)
+        sys.exit(75)
     gc.freeze()
     gc.enable()
     cli.main()

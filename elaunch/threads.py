@@ -37,13 +37,12 @@ class _Pool:
             self._changed.notify()
         self._serve_queue()
 
-    def reserve(self, change: int) -> None:
-        """Raises or lowers the number of idle threads that stay."""
+    def reserve(self, change: int) -> bool:
+        """Raises or lowers the number of idle threads that stay. False if one could not be started."""
         with self._changed:
             self._reserved += change
             self._changed.notify_all()
-        for _ in range(change):
-            self._start_thread()
+        return all(self._start_thread() for _ in range(change))
 
     def _serve_queue(self) -> None:
         with self._changed:
@@ -101,8 +100,9 @@ class _Executor(ThreadPoolExecutor):
 def reserved_threads() -> Iterator[None]:
     """Keeps threads ready for the running loop, since the workers may leave no room to start one later."""
     asyncio.get_running_loop().set_default_executor(_Executor())
-    _pool.reserve(_RESERVED_THREADS)
     try:
+        if not _pool.reserve(_RESERVED_THREADS):
+            raise RuntimeError("can't start new thread")
         yield
     finally:
         _pool.reserve(-_RESERVED_THREADS)

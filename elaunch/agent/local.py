@@ -14,6 +14,7 @@ from elaunch.agent.error_file import write_launcher_error_file
 from elaunch.agent.failures.last_words import last_words
 from elaunch.agent.features import FEATURES
 from elaunch.agent.host import Host, lift_descriptor_limit, open_standard_streams
+from elaunch.agent.limits import check_limits, naming_limits
 from elaunch.agent.monitor import Monitor, failed_result
 from elaunch.agent.options import DEFAULT_SIGNALS, parse_signals, shutdown_timeout_s
 from elaunch.agent.output import Console, DefaultLogsSpecs, JobOutput
@@ -94,7 +95,7 @@ class LocalElasticAgent:
         open_standard_streams()
         console, handler = self._make_console(), self._worker_group.spec.rdzv_handler
         try:
-            with contextlib.closing(asyncio.new_event_loop()) as loop:
+            with naming_limits(), contextlib.closing(asyncio.new_event_loop()) as loop:
                 return loop.run_until_complete(self._run(console))
         finally:
             try:
@@ -137,6 +138,7 @@ class LocalElasticAgent:
     async def _set_up(self, console: Console, stack: contextlib.AsyncExitStack) -> Host:
         group, spec = self._worker_group, self._worker_group.spec
         time_limit_at = clock() + (spec.time_limit or math.inf)
+        check_limits(spec.local_world_size, lifts_own=self._owns_process)
         keeper = Keeper(console.say)  # first, since it starts while the rest is set up
         scratch = Scratch(console.say, keeper.remove_at_end)
         stack.enter_context(reserved_threads())

@@ -29,7 +29,7 @@ Examples:
   elaunch --nproc-per-node 4 --max-restarts 3 train.py --lr 0.1
   elaunch --nnodes 2 --nproc-per-node gpu --rdzv-endpoint node1:29500 train.py
   elaunch --nnodes 2:8 --rdzv-backend etcd --rdzv-endpoint etcd1,etcd2,etcd3 --rdzv-id run7 train.py
-  srun --ntasks-per-node 1 elaunch --nproc-per-node gpu train.py
+  srun --ntasks-per-node 1 --cpus-per-task 64 elaunch --nproc-per-node gpu train.py
   elaunch --hosts node1,node2 --nproc-per-node 8 train.py
   elaunch --nproc-per-node 2 --no-python ./serve --shard '${local_rank}'
 

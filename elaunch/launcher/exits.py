@@ -1,6 +1,7 @@
 """How the commands end: one message, no traceback, and a status that says what kind of end it was."""
 
 import os
+import re
 import signal
 import sys
 from typing import NoReturn
@@ -9,6 +10,7 @@ import click
 from click.core import ParameterSource
 
 from elaunch.agent import SignalException
+from elaunch.agent.limits import naming_limits
 from elaunch.agent.local import FLUSH_TIMEOUT_S
 from elaunch.agent.output import Console
 from elaunch.errors import ConfigError, NodeError
@@ -20,7 +22,8 @@ BAD_USAGE = 2
 def run_command(command: click.Command, name: str) -> NoReturn:
     """The command returns its exit status, or nothing for 0."""
     try:
-        sys.exit(command.main(prog_name=name, standalone_mode=False))
+        with naming_limits():
+            sys.exit(command.main(prog_name=name, standalone_mode=False))
     except click.UsageError as error:
         message, status = _explain(error, name), BAD_USAGE
     except (NodeError, RendezvousError) as error:
@@ -31,6 +34,7 @@ def run_command(command: click.Command, name: str) -> NoReturn:
         message, status = str(error), 128 + error.sigval
     except (click.Abort, KeyboardInterrupt):
         sys.exit(128 + signal.SIGINT)
+    message = re.sub(r"(\d{40})\d+", r"\1...", message)  # click repeats a value, however long
     console = Console()  # which gives up on a stalled terminal
     console.stderr.announce(f"{name}: {message}\n".encode(errors="backslashreplace"))
     console.close(FLUSH_TIMEOUT_S)

@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from elaunch.auth import derive_key, read_secret_file
 from elaunch.endpoints import LOOPBACK, Endpoint, is_loopback, parse_endpoint, parse_endpoints
@@ -25,6 +26,7 @@ _C10D_PORT = 29400
 _ETCD_PORT = 2379
 
 Opener = Callable[[Callable[[str], None]], Coordinator]
+_Parsed = TypeVar("_Parsed")
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,11 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan
     if on_etcd:
         if not job_id:
             raise ConfigError("a job on etcd needs a name that its nodes share. Give --rdzv-id.")
-        endpoints = parse_endpoints(params.endpoint, _ETCD_PORT)
+        endpoints = _endpoint_flag(parse_endpoints, params.endpoint, _ETCD_PORT)
         where, opener = f"etcd at {','.join(map(str, endpoints))}", _etcd(endpoints, conf)
     else:
-        endpoint = parse_endpoint(
-            params.endpoint, None if backend == "static" and params.endpoint else _C10D_PORT
-        )
+        default_port = None if backend == "static" and params.endpoint else _C10D_PORT
+        endpoint = _endpoint_flag(parse_endpoint, params.endpoint, default_port)
         is_host = conf.switch("is_host")
         # No other node can mean to join such a job, so it must not meet another job by accident.
         alone = size.max_nodes == 1 and (backend == "static" or not (job_id and params.endpoint))
@@ -100,6 +101,15 @@ def check_name(flag: str, name: str) -> None:
     """For text that goes into records."""
     if len(name) > MAX_NAME_LENGTH or not name.isprintable():  # which also finds bytes that were not UTF-8
         raise ConfigError(f"{flag} is {name[:40]!r}. Give up to {MAX_NAME_LENGTH} printable characters.")
+
+
+def _endpoint_flag(
+    parse: Callable[[str, int | None], _Parsed], text: str, default_port: int | None
+) -> _Parsed:
+    try:
+        return parse(text, default_port)
+    except ConfigError as error:
+        raise ConfigError(f"--rdzv-endpoint: {error}") from None
 
 
 def _hosts_static_job(is_host: bool | None, node_rank: int) -> bool | None:

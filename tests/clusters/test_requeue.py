@@ -11,12 +11,12 @@ from tests.support.waiting import free_port
 @pytest.fixture
 def batch(lab):
     """Runs the example, and gives its status and whether it asked to be queued again."""
-    for name, body in {"srun": 'exec "$@"', "scontrol": 'echo "scontrol $*"'}.items():
+    for name, body in {"srun": 'shift; exec "$@"', "scontrol": 'echo "scontrol $*"'}.items():
         (lab.folder / lab.script(body, name, prelude="#!/bin/sh\n")).chmod(0o755)
     path = f"{lab.folder}:{os.path.dirname(ELAUNCH)}:{os.environ['PATH']}"
 
     def run(*arguments, **variables):
-        env = {"PATH": path, "SLURM_JOB_ID": "7"} | variables
+        env = {"PATH": path, "SLURM_JOB_ID": "7", "SLURM_JOB_CPUS_PER_NODE": "2"} | variables
         job = lab.spawn("bash", ROOT / "deploy/train.sbatch", *arguments, env=env)
         return job.wait(), "scontrol requeue 7" in job.stdout
 

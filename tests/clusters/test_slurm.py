@@ -123,6 +123,13 @@ def test_a_launch_typed_into_an_interactive_shell_stays_on_one_node(lab, start):
     assert (lab.folder / "world").read_text() == "1 True\n"
 
 
+@pytest.mark.parametrize(("options", "cpus"), [([], "2"), (["--cpus-per-task=1"], "1")])
+def test_the_example_gives_each_task_its_cpus(lab, options, cpus):
+    _, job = submit(lab, lab.script("tell('up', cpus=os.environ['SLURM_CPUS_PER_TASK'])"), options=options)
+    assert [worker["cpus"] for worker in job.wait_told("up", 2)] == [cpus, cpus]
+    job.wait()
+
+
 def test_several_tasks_on_a_node_are_refused(lab):
     srun = lab.spawn("srun", "-N1", "-n2", "elaunch", lab.script("pass"))
     assert srun.wait() == 2

@@ -141,11 +141,11 @@ def plant(monkeypatch, function, right, wrong):
 
 
 def cut_a_branch_off():
-    """A leaf and its parent lose the coordinator and the rest of the tree. The seeds rarely hit upon it."""
+    """A leaf and its parent lose the coordinator just as the round ends. The seeds rarely hit upon it."""
     world, *agents = running_job(1, 15, **DEEP)
     agents[6].cut_from_coordinator(30)
     agents[14].cut_from_coordinator(30)
-    agents[2].cut_from_peers(30)
+    agents[1].signal()
     next_round(world)
 
 

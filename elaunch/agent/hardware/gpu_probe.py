@@ -9,9 +9,31 @@ import sys
 
 # CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE and CUDA_ERROR_INVALID_DEVICE.
 _CUDA_SEES_NOTHING = (34, 100, 101)
+_NVML_VALUE_NOT_AVAILABLE = 2**64 - 1
+_NVML_MAX_PROCESSES = 1024
 _ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES = 3
 _ZE_DEVICE_TYPE_GPU = 1
 _ZE_DEVICE_PROPERTY_FLAG_INTEGRATED = 1
+
+
+class _NvmlPciInfo(ctypes.Structure):
+    _fields_ = (
+        ("legacy_name", ctypes.c_char * 16),
+        ("domain", ctypes.c_uint),
+        ("bus", ctypes.c_uint),
+        ("device", ctypes.c_uint),
+        ("unread", ctypes.c_char * 256),
+    )
+
+
+class _NvmlMemory(ctypes.Structure):
+    _fields_ = (("total", ctypes.c_ulonglong), ("free", ctypes.c_ulonglong), ("used", ctypes.c_ulonglong))
+
+
+class _NvmlProcess(ctypes.Structure):
+    """The first version, which every driver has and none has changed."""
+
+    _fields_ = (("pid", ctypes.c_uint), ("used", ctypes.c_ulonglong))
 
 
 class _ZeDeviceProperties(ctypes.Structure):
@@ -40,6 +62,39 @@ def cuda_devices(driver: ctypes.CDLL) -> list[str]:
         _check(driver.cuDeviceGetPCIBusId(address, len(address), device))
         addresses.append(address.value.decode().lower())
     return addresses
+
+
+def nvml_devices(nvml: ctypes.CDLL) -> list[str]:
+    """As JSON, each GPU's PCI address, index, used bytes and (pid, bytes) pairs, whatever CUDA would show.
+
+    A GPU that does not tell is left out: one that is lost, another job's, or one that MIG has split.
+    """
+    count = ctypes.c_uint()
+    _check(nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(ctypes.pointer(count)))
+    lines = []
+    for index in range(count.value):
+        device, pci, memory = ctypes.c_void_p(), _NvmlPciInfo(), _NvmlMemory()
+        if not (
+            nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.pointer(device))
+            or nvml.nvmlDeviceGetPciInfo_v3(device, ctypes.pointer(pci))
+            or nvml.nvmlDeviceGetMemoryInfo(device, ctypes.pointer(memory))
+        ):
+            address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+            lines.append(f'["{address}", {index}, {memory.used}, {_nvml_processes(nvml, device)}]')
+    return lines
+
+
+def _nvml_processes(nvml: ctypes.CDLL, device: ctypes.c_void_p) -> list[list[int]]:
+    found = []
+    for kind in ("Compute", "Graphics"):
+        processes, count = (_NvmlProcess * _NVML_MAX_PROCESSES)(), ctypes.c_uint(_NVML_MAX_PROCESSES)
+        if not getattr(nvml, f"nvmlDeviceGet{kind}RunningProcesses")(
+            device, ctypes.pointer(count), processes
+        ):
+            found += [
+                [p.pid, p.used] for p in processes[: count.value] if p.used != _NVML_VALUE_NOT_AVAILABLE
+            ]
+    return found
 
 
 def level_zero_devices(loader: ctypes.CDLL) -> list[str]:
@@ -73,6 +128,7 @@ def _check(status: int) -> None:
 def main(api: str) -> None:
     library, list_devices = {
         "CUDA": ("libcuda.so.1", cuda_devices),
+        "NVML": ("libnvidia-ml.so.1", nvml_devices),
         "Level Zero": ("libze_loader.so.1", level_zero_devices),
     }[api]
     try:

@@ -11,9 +11,13 @@ PROBE_TIMEOUT_S = 120.0
 _PROBE = Path(__file__).with_name("gpu_probe.py")
 
 
+def has_nvidia_driver(root: Path = Path("/")) -> bool:
+    return (root / "dev/nvidiactl").exists()
+
+
 def visible_gpus(root: Path) -> list[str]:
     """The PCI address of each NVIDIA or AMD GPU, by the index that torch.cuda gives it."""
-    has_nvidia = (root / "dev/nvidiactl").exists() or (root / "dev/dxg").exists()  # The latter is WSL's.
+    has_nvidia = has_nvidia_driver(root) or (root / "dev/dxg").exists()  # the latter is WSL's
     return (_ask_driver("CUDA") if has_nvidia else []) or _amd_gpus(root)
 
 
@@ -37,25 +41,34 @@ def listed_devices(text: str) -> list[str]:
     return devices
 
 
+def probe_command(api: str) -> list[str]:
+    return [sys.executable, "-I", "-S", str(_PROBE), api]
+
+
+def devices_in(output: str) -> list[str]:
+    """The probe's lines, without what a driver printed."""
+    return [line.removeprefix("device ") for line in output.splitlines() if line.startswith("device ")]
+
+
 def _ask_driver(api: str) -> list[str]:
     import subprocess
 
     probe = subprocess.Popen(
-        [sys.executable, "-I", "-S", _PROBE, api],
+        probe_command(api),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         errors="replace",
     )
     try:
-        lines = probe.communicate(timeout=PROBE_TIMEOUT_S)[0].splitlines()
+        output = probe.communicate(timeout=PROBE_TIMEOUT_S)[0]
     except subprocess.TimeoutExpired:
         probe.kill()  # Not waited for: a process that is stuck in the driver may never die.
         problem = f"no answer in {PROBE_TIMEOUT_S:g} s"
     else:
         if probe.returncode == 0:
-            return [line.removeprefix("device ") for line in lines if line.startswith("device ")]
-        problem = lines[-1] if lines else f"status {probe.returncode}"
+            return devices_in(output)
+        problem = output.strip().rpartition("\n")[2] or f"status {probe.returncode}"
     raise NodeError(
         f"the {api} driver could not list this node's GPUs ({problem}): repair the driver, "
         "or give --nproc-per-node a number and leave out the other GPU options"

@@ -1,14 +1,12 @@
 """The node that wrote a change of the job record runs the command for it, so it runs once for the whole job."""
 
 import asyncio
-import os
 import time
 
 import msgspec
 
-from elaunch import linux
 from elaunch.agent.notifications.events import Event, events_between
-from elaunch.agent.processes.shell import run_shell
+from elaunch.agent.processes.commands import run_shell
 from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode, Service
 from elaunch.rendezvous.protocol.messages import Finished
@@ -84,16 +82,10 @@ class Notifier(Service):
             await asyncio.wait(earlier, timeout=_ORDER_WAIT_S)
         host = self.node.host
         assert host.group.spec.on_event
-        with open(linux.memfd_create("event"), "w+b", buffering=0) as stdin:
-            os.pwrite(stdin.fileno(), msgspec.json.encode(event) + b"\n", 0)
-            problem = await run_shell(
-                host.keeper,
-                host.group.spec.on_event,
-                host.environment,
-                TIMEOUT_S,
-                stdin.fileno(),
-                spared=True,
-            )
+        stdin = msgspec.json.encode(event) + b"\n"
+        problem = await run_shell(
+            host.keeper, host.group.spec.on_event, host.environment, TIMEOUT_S, stdin=stdin, spared=True
+        )
         if problem:
             self._complain(problem)
         else:

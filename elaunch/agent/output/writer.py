@@ -79,6 +79,11 @@ class Writer:
         with self._changed:
             while self._tasks:
                 self._start_thread()
+                if not self._running:  # the last message may be the one that says why no thread starts
+                    task, size_bytes = self._tasks.popleft()
+                    self._queued_bytes -= size_bytes
+                    task()
+                    continue
                 left_s = self._progress_at + stall_s - time.monotonic()
                 if left_s <= 0:
                     return False

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from signal import SIGCONT, SIGKILL
 
+from elaunch.agent.limits import with_remedy
 from elaunch.agent.output import RoundOutput
 from elaunch.agent.processes.keeper import Keeper, SpawnError
 from elaunch.agent.processes.program import Program
@@ -82,7 +83,7 @@ class ProcessContext:
                     command, self.environment | worker.variables, fds, cpus=worker.cpus
                 )
         except (SpawnError, OSError) as error:
-            worker.start_error = str(error)
+            worker.start_error = with_remedy(error)
             self._exited(worker, 127)
         else:
             self.adopt(worker, pid)

@@ -12,6 +12,7 @@ from types import FunctionType
 from typing import Any
 
 import elaunch.worker
+from elaunch.agent.processes.debugger import with_debugger
 from elaunch.agent.processes.scratch import Scratch
 from elaunch.errors import ConfigError
 
@@ -99,9 +100,8 @@ class Program:
         return [word.replace("${local_rank}", str(local_rank)) for word in self.arguments]
 
     def command(self, local_rank: int) -> list[str]:
-        if self.interpreter:
-            return [*self.interpreter, BOOTSTRAP, *self.arguments_of(local_rank)]
-        return self.arguments_of(local_rank)
+        start = [*self.interpreter, BOOTSTRAP] if self.interpreter else []
+        return with_debugger([*start, *self.arguments_of(local_rank)])
 
 
 def _check_executable(program: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from elaunch.agent.processes import debugger
 from elaunch.agent.service import LocalNode, Service
 from elaunch.errors import ConfigError
 
@@ -12,6 +13,8 @@ def parts(node: LocalNode) -> Iterator[type[Service]]:
         for name in [f"{names!r}, not a list"] if isinstance(names, str) else names:
             if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
                 raise ConfigError(f"{flag} has {name}. Name modules as `import` does, such as torch.nn.")
+    if debugger.follows_children():  # it would not see a worker that is forked from the template
+        return
     has_later_rounds = spec.max_restarts > 0 or size.min_nodes < size.max_nodes
     if spec.warm == "always" and not is_python:
         node.say("workers start cold: --warm always needs a Python script, module or function")
