@@ -23,7 +23,7 @@ def run():
     for link, words, min_ratios in [
         ("shared", "", (3, 1, 1)),
         ("tcp", ", TCP only", (1 / 1.5,) * 3),
-        ("curve", ", encrypted TCP", (None,) * 3),
+        ("encrypted", ", encrypted TCP", (None, None, 1 / 1.75)),
     ]:
         for (size, size_bytes), min_ratio in zip(SIZES.items(), min_ratios, strict=True):
             ours, gloo = (times_us[f"{name} {size_bytes}"] / 1000 for name in (link, "gloo"))

@@ -7,8 +7,12 @@ warm-up, and a figure is the median of its turns.
 The small call adds two integers. "Pipelined" makes 2,000 such calls with `rpc_async` and then waits for all.
 The array is a 64 MiB tensor, sent as an argument to a function that returns its last element.
 
+The training step runs two layers of 256 by 256, one on each worker, on a batch of 32 with one compute thread:
+forward, distributed backward, and SGD through the distributed optimizer. After 20 steps the weights of both sides
+must equal, bit for bit, those of the same model in one process.
+
 On one host torch uses its default channels. "TCP only" gives it the `uv` transport and the `basic` channel,
-and turns off elaunch's shared memory, Unix sockets and encryption. The CURVE rows turn encryption back on, as
+and turns off elaunch's shared memory, Unix sockets and encryption. The encrypted rows turn encryption back on, as
 it is by default between hosts; torch's side of them is its unencrypted TCP.
 
 Idle CPU is the callee's over one second without traffic. The kill is a SIGKILL of the callee, on TCP.
@@ -30,7 +34,7 @@ from elaunch.rendezvous.ports import PortClaim
 OURS, TORCH = "elaunch.rpc", "torch.distributed.rpc"
 PIPELINED_CALLS = 2000
 TURNS = 3
-WORKS = ("round_trip", "pipelined", "remote", "array", "idle")
+WORKS = ("round_trip", "pipelined", "remote", "array", "training", "idle")
 TCP_WORKS = ("round_trip", "array")
 
 
@@ -68,7 +72,7 @@ def in_turns(*sides):
 
 def run():
     def row(title, work, ours, peer, min_ratio=None):
-        unit, scale = ("ms", 1e3) if work == "array" else ("µs", 1e6)
+        unit, scale = ("ms", 1e3) if work in ("array", "training") else ("µs", 1e6)
         return Row(title, unit, ours[work] * scale, peer[work] * scale, "torch RPC", min_ratio=min_ratio)
 
     ours, peer = in_turns(lambda: measure(OURS, WORKS), lambda: measure(TORCH, WORKS))
@@ -77,6 +81,7 @@ def run():
     yield Row("RPC, pipelined calls", "calls/s", *rates, "torch RPC", higher_is_better=True, min_ratio=10)
     yield row("RPC, remote + to_here", "remote", ours, peer, 1.5)
     yield row("RPC, 64 MiB array, one host", "array", ours, peer, 2)
+    yield row("RPC, training step over two workers", "training", ours, peer, 1.5)
     yield Row(
         "RPC, CPU of an idle worker",
         "% of a core",
@@ -86,13 +91,13 @@ def run():
         limit=1,
     )
 
-    ours, peer, curve = in_turns(
+    ours, peer, encrypted = in_turns(
         lambda: measure(OURS, TCP_WORKS, tcp_only=True, encrypt=False),
         lambda: measure(TORCH, TCP_WORKS, _transports=["uv"], _channels=["basic"]),
         lambda: measure(OURS, (*TCP_WORKS, "kill"), tcp_only=True, encrypt=True),
     )
     yield row("RPC round trip, TCP only", "round_trip", ours, peer)
     yield row("RPC, 64 MiB array, TCP only", "array", ours, peer, 1.25)
-    yield row("RPC round trip, TCP with CURVE", "round_trip", curve, peer)
-    yield row("RPC, 64 MiB array, TCP with CURVE", "array", curve, peer)
-    yield Row("RPC, killed callee to failed call", "ms", 1e3 * curve["kill"], limit=1000)
+    yield row("RPC round trip, encrypted TCP", "round_trip", encrypted, peer)
+    yield row("RPC, 64 MiB array, encrypted TCP", "array", encrypted, peer, 1)
+    yield Row("RPC, killed callee to failed call", "ms", 1e3 * encrypted["kill"], limit=1000)

@@ -17,7 +17,7 @@ from elaunch.store import PrefixStore, TCPStore
 
 BLOCKS = 7
 REPEATS = {2**12: 200, 2**20: 30, 2**26: 1}  # in a block, by size in bytes
-LINKS = {"shared": ("0", "0"), "tcp": ("1", "0"), "curve": ("1", "1")}  # TCP only, encrypted
+LINKS = {"shared": ("0", "0"), "tcp": ("1", "0"), "encrypted": ("1", "1")}  # TCP only, encrypted
 KEY = os.urandom(32)
 fork = multiprocessing.get_context("fork")
 
@@ -39,8 +39,6 @@ def time_all_reduces(rank, calls, line_up):
         blocks = {name: [] for name in calls}
         for block in range(BLOCKS + 1):
             for name, all_reduce in calls.items():
-                if name == "curve" and block > 3:
-                    continue  # slow, and it has no target
                 tensor.fill_(2.0**-120 * (rank + 1))  # doubles with each call, and stays a normal number
                 line_up()
                 started = time.perf_counter()

@@ -13,6 +13,15 @@ import torch
 BULK_BYTES = 64 << 20
 PIPELINED_CALLS = 2000
 SAMPLE_S = 2.0
+WIDTH, BATCH, CHECKED_STEPS = 256, 32, 20
+TRAINING_MODULES = {
+    "elaunch.rpc": ("elaunch.rpc.autograd", "elaunch.rpc.optim", "elaunch.rpc.nn"),
+    "torch.distributed.rpc": (
+        "torch.distributed.autograd",
+        "torch.distributed.optim",
+        "torch.distributed.nn",
+    ),
+}
 
 
 def add(a, b):
@@ -57,6 +66,36 @@ def median_s(action, budget_s):
     return statistics.median(times)
 
 
+def half_of_the_model(seed):
+    torch.set_num_threads(1)
+    torch.manual_seed(seed)
+    return torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.Tanh())
+
+
+def training_step_s(rpc):
+    autograd, optim, nn = map(importlib.import_module, TRAINING_MODULES[rpc.__name__])
+    first, second = half_of_the_model(1), nn.RemoteModule("callee", half_of_the_model, (2,))
+    parameters = [*map(rpc.RRef, first.parameters()), *second.remote_parameters()]
+    optimizer = optim.DistributedOptimizer(torch.optim.SGD, parameters, lr=0.1)
+    whole = torch.nn.Sequential(half_of_the_model(1), half_of_the_model(2))
+    reference = torch.optim.SGD(whole.parameters(), lr=0.1)
+    inputs, targets = torch.randn(2, BATCH, WIDTH)
+
+    def step():
+        with autograd.context() as context_id:
+            autograd.backward(context_id, [torch.nn.functional.mse_loss(second(first(inputs)), targets)])
+            optimizer.step(context_id)
+
+    for _ in range(CHECKED_STEPS):
+        step()
+        reference.zero_grad()
+        torch.nn.functional.mse_loss(whole(inputs), targets).backward()
+        reference.step()
+    for ours, expected in zip(parameters, whole.parameters(), strict=True):
+        assert torch.equal(ours.to_here(), expected), "the weights differ from those of one process"
+    return median_s(step, SAMPLE_S)
+
+
 def measure(rpc, works):
     bulk = torch.arange(BULK_BYTES // 8)
 
@@ -74,7 +113,7 @@ def measure(rpc, works):
         assert rpc.rpc_sync("callee", last_element, (bulk,)) == len(bulk) - 1
 
     actions = {action.__name__: action for action in (round_trip, pipelined, remote, array)}
-    probes = {"idle": idle_cpu_share, "kill": kill_to_error_s}
+    probes = {"training": training_step_s, "idle": idle_cpu_share, "kill": kill_to_error_s}
     return {
         work: probes[work](rpc) if work in probes else median_s(actions[work], SAMPLE_S) for work in works
     }

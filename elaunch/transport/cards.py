@@ -12,7 +12,7 @@ import msgspec
 from elaunch.auth import derive_key
 from elaunch.errors import ConfigError
 
-FORMAT = 2
+FORMAT = 3
 _SIGNATURE_BYTES = 32
 
 
@@ -26,6 +26,7 @@ class Card(msgspec.Struct, frozen=True):
     network: str  # equal where Unix sockets connect; empty to say "TCP only"
     processes: str  # equal where process ids mean the same
     pid: int
+    public_key: bytes  # X25519, new with each mesh
     format: int = FORMAT
 
     def sign(self, key: bytes) -> bytes:
@@ -46,6 +47,9 @@ class Card(msgspec.Struct, frozen=True):
 
     def shares_network(self, other: "Card") -> bool:
         return bool(self.network) and self.network == other.network
+
+    def encrypts_with(self, other: "Card") -> bool:
+        return (self.encrypted or other.encrypted) and not self.shares_network(other)
 
     def shares_processes(self, other: "Card") -> bool:
         return self.shares_network(other) and self.processes == other.processes

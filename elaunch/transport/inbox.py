@@ -13,6 +13,7 @@ import zmq
 from elaunch.errors import ConfigError
 from elaunch.transport import security, wire
 from elaunch.transport.cards import tcp_endpoint, unix_endpoint
+from elaunch.transport.encryption import Decryptor, Tampered
 from elaunch.transport.errors import MeshClosed, PeerLost
 from elaunch.transport.poller import Poller
 from elaunch.transport.ring import RingReader
@@ -22,6 +23,7 @@ from elaunch.transport.wire import ACK_BYTES, PREFIX
 _BODY = PREFIX.size
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _MAX_DRAIN_S = 0.25
+_TAMPERED = "a message from it was altered, repeated or lost on the way"
 
 
 class Message(NamedTuple):
@@ -34,6 +36,7 @@ class Message(NamedTuple):
 class _Source:
     rank: int
     ring: RingReader | None
+    decryptor: Decryptor | None
     acknowledged: int = 0
 
 
@@ -48,7 +51,7 @@ def listen(
     channel: int,
     address: str,
     *,
-    encrypted: bool,
+    curve: bool,
     unix: bool,
 ) -> tuple[Socket, int]:
     """A socket that only holders of the key can reach, and its TCP port."""
@@ -59,9 +62,9 @@ def listen(
     socket.handshake_ivl = 600_000  # the authenticator needs the GIL, which the program may hold for long
     socket.ipv6 = ":" in address
     if unix:
-        security.demand(socket, key, incarnation, encrypted=False)
+        security.demand(socket, key, incarnation, curve=False)
         socket.bind(unix_endpoint(incarnation, channel))
-    security.demand(socket, key, incarnation, encrypted)
+    security.demand(socket, key, incarnation, curve)
     try:
         socket.bind(tcp_endpoint(address, "*"))
     except zmq.ZMQError as error:
@@ -75,14 +78,16 @@ class Inbox:
     def __init__(
         self,
         socket: Socket,
-        greet: Callable[[bytes], int | None],
+        greet: Callable[[bytes], tuple[int, Decryptor | None] | None],
         take_ring: Callable[[int], RingReader | None],
         acknowledge: Callable[[int, int], None],
+        drop: Callable[[int, str], None],
     ) -> None:
         self._socket = socket
         self._greet = greet
         self._take_ring = take_ring
         self._acknowledge = acknowledge
+        self._drop = drop
         self._lock = threading.Lock()
         self._sources: dict[int, _Source] = {}
         self._reported: set[int] = set()
@@ -152,6 +157,9 @@ class Inbox:
                 ring.count_bytes()
                 queued = self._turns.count(source) + self._backlog.count(source)
                 self._backlog.extendleft([source] * (ring.num_unread - queued))
+        for source in self._sources.values():
+            if source.decryptor is not None:
+                source.decryptor.allow_gap()
         while self._socket.rcvmore:
             self._socket.recv()
         self._socket_ready, self._woken = True, False
@@ -170,6 +178,14 @@ class Inbox:
         link_id, end, size, kind = PREFIX.unpack_from(frame)
         if (source := self._sources.get(link_id)) is None:
             return None
+        if kind in (wire.FRAMED, wire.LENT) and not framed:  # its sender was interrupted between the two
+            return None
+        if source.decryptor is not None:
+            try:
+                frame, framed = source.decryptor.decrypt(frame, framed)
+            except Tampered:
+                self._drop(source.rank, _TAMPERED)
+                return self._retire(PeerLost(source.rank, _TAMPERED))
         if kind == wire.END:
             return self._retire(PeerLost(source.rank, "it has shut down", orderly=True))
         self._advance(source, end, at_once=kind == wire.LENT)
@@ -212,12 +228,14 @@ class Inbox:
 
     def _admit(self, hello: bytes) -> None:
         link_id = PREFIX.unpack_from(hello)[0]
-        rank, ring = self._greet(hello[_BODY:]), self._take_ring(link_id)
-        if rank is None or rank in self._reported:
+        if link_id in self._sources:  # a replay would start the link's numbers over
+            return
+        greeted, ring = self._greet(hello), self._take_ring(link_id)
+        if greeted is None or greeted[0] in self._reported:
             if ring is not None:
                 ring.close()
             return
-        self._sources[link_id] = source = _Source(rank, ring)
+        self._sources[link_id] = source = _Source(greeted[0], ring, greeted[1])
         if ring is not None:
             self._pipes[ring.pipe_fd] = source
             self._poller.add(ring.pipe_fd)

@@ -14,6 +14,7 @@ import zmq.utils.garbage
 
 from elaunch.transport import security, wire
 from elaunch.transport.cards import Card, unix_endpoint
+from elaunch.transport.encryption import Encryptor, LinkKeys
 from elaunch.transport.ring import RingWriter
 from elaunch.transport.security import Socket
 from elaunch.transport.wire import PREFIX, SMALL_BYTES, WINDOW_BYTES, Buffer, cost_of
@@ -40,14 +41,25 @@ class OutgoingLink:
         peer: Card,
         channel: int,
         heartbeat_s: float | None = None,
+        link_keys: LinkKeys | None = None,
     ) -> None:
-        """With `heartbeat_s` the link is for watching the peer, and carries no bulk data."""
+        """With `heartbeat_s` the link is for watching the peer, and carries no bulk data.
+
+        Any other link between hosts that encrypt needs `link_keys`.
+        """
         self.established = False
         self._id = secrets.randbits(64)
         self._lock = threading.Lock()
         self._room = threading.Condition(self._lock)
         self._position = self._acknowledged = self._lent_until = 0
         self._failure: Callable[[], Exception] | None = None
+        self._hello = security.hello_proof(
+            key, own.incarnation, peer.incarnation, channel, self._id
+        ) + own.sign(key)
+        self._encryptor: Encryptor | None = None
+        if heartbeat_s is None and own.encrypts_with(peer):
+            assert link_keys is not None
+            self._encryptor = Encryptor(link_keys.for_link(peer, own, peer, channel, self._id))
         self._ring: RingWriter | None = None
         if heartbeat_s is None and own.shares_processes(peer):
             with contextlib.suppress(OSError):  # the socket serves instead
@@ -66,7 +78,7 @@ class OutgoingLink:
         else:
             socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 60  # firewalls forget quiet connections
         nearby = own.shares_network(peer)
-        if peer.encrypted and not nearby:
+        if heartbeat_s is not None and peer.encrypted and not nearby:
             security.present_curve(socket, key, peer.incarnation)
         else:
             fds = (self._ring.memory_fd, self._ring.pipe_fd) if self._ring else (-1, -1)
@@ -74,8 +86,11 @@ class OutgoingLink:
         self.monitor = socket.get_monitor_socket(ESTABLISHED | REFUSED | _BROKEN, f"inproc://link-{self._id}")
         socket.connect(unix_endpoint(peer.incarnation, channel) if nearby else peer.tcp_endpoint(channel))
 
+    def introduce(self) -> None:
+        self.signal(wire.HELLO, body=self._hello)
+
     def signal(self, kind: int, position: int = 0, number: int = 0, body: bytes = b"") -> None:
-        """Sends one of the transport's own messages, outside the window. It cannot fail or block."""
+        """Sends one of the transport's own messages as it is, outside the window. It cannot fail or block."""
         with self._lock:
             if self._failure is None:
                 self._put(PREFIX.pack(self._id, position, number, kind) + body)
@@ -98,10 +113,10 @@ class OutgoingLink:
                 return True
             self._position = end = self._position + cost
             if size <= SMALL_BYTES:
-                self._put(b"".join((PREFIX.pack(self._id, end, size, wire.INLINE), data, header)))
+                self._put_message(PREFIX.pack(self._id, end, size, wire.INLINE), b"".join((data, header)))
             else:
                 kind = wire.LENT if lend else wire.FRAMED
-                self._put_pair(PREFIX.pack(self._id, end, size, kind) + header, data, lend)
+                self._put_message(PREFIX.pack(self._id, end, size, kind), header, data, lend)
                 if lend:
                     self._lent_until = end
         return True
@@ -119,6 +134,20 @@ class OutgoingLink:
 
     def _has_room(self, cost: int) -> bool:
         return self._failure is not None or self._position + cost - self._acknowledged <= WINDOW_BYTES
+
+    def _put_message(
+        self, prefix: bytes, body: bytes, data: Buffer | None = None, lend: bool = False
+    ) -> None:
+        if (encryptor := self._encryptor) is None:
+            first, second = prefix + body, data
+        else:
+            (first, second), lend = encryptor.encrypt(prefix, body, data), True  # nobody else has this copy
+        if second:
+            self._put_pair(first, second, lend)
+        else:
+            self._put(first)
+        if encryptor is not None:
+            encryptor.mark_sent()
 
     def _put(self, frame: Buffer, flags: int = _NOBLOCK, copy: bool = True) -> bool:
         try:
@@ -154,7 +183,7 @@ class OutgoingLink:
                 self._ring.write_end(self._position)
                 os.write(self._ring.pipe_fd, b"\0")
             elif end:
-                self._put(PREFIX.pack(self._id, 0, 0, wire.END))
+                self._put_message(PREFIX.pack(self._id, 0, 0, wire.END), b"")
             linger_s = 0.5 if self.established else _HANDSHAKE_LINGER_S
             linger_s += (self._position - self._acknowledged) / _SLOWEST_BYTES_PER_S
             self._socket.disable_monitor()  # first: ZeroMQ would block on an event that nobody can receive

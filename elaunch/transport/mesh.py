@@ -15,6 +15,7 @@ import zmq
 
 from elaunch.errors import ConfigError
 from elaunch.transport.cards import Card, check_reachable, host_identity, local_address
+from elaunch.transport.encryption import LinkKeys
 from elaunch.transport.errors import ForkedError, MeshClosed, PeerLost
 from elaunch.transport.event_loop import EventLoop
 from elaunch.transport.inbox import Inbox, Message, listen
@@ -92,20 +93,39 @@ class Mesh:
         self._context.set(zmq.MAX_SOCKETS, min(self._context.get(zmq.SOCKET_LIMIT), 1024 + 16 * num_peers))
         self._context.linger = 0
         self._authenticator = Authenticator(self._context, self._key, incarnation, self._attach_ring)
-        bind = partial(listen, self._context, self._key, incarnation, encrypted=encrypted, unix=bool(network))
+        bind = partial(listen, self._context, self._key, incarnation, unix=bool(network))
         try:
-            sockets, ports = zip(*(bind(channel, address) for channel in range(channels + 1)), strict=True)
+            bound = [bind(channel, address, curve=False) for channel in range(channels)]
+            sockets, ports = zip(*bound, bind(channels, address, curve=encrypted), strict=True)
         except ConfigError:
             self._context.destroy()
             raise
-        self.card = Card(rank, incarnation, info, address, ports, encrypted, network, processes, os.getpid())
+        link_keys = LinkKeys(self._key)
+        self.card = Card(
+            rank,
+            incarnation,
+            info,
+            address,
+            ports,
+            encrypted,
+            network,
+            processes,
+            os.getpid(),
+            link_keys.public,
+        )
 
         self._loop = EventLoop()
         self._peers = peers = PeerTable(
-            self._context, self._key, self.card, options.heartbeat_timeout_s, self._loop
+            self._context, self._key, link_keys, self.card, options.heartbeat_timeout_s, self._loop
         )
         self._inboxes = peers.inboxes = [
-            Inbox(socket, peers.greet, self._take_ring, partial(peers.acknowledge, channel))
+            Inbox(
+                socket,
+                partial(peers.greet, channel),
+                self._take_ring,
+                partial(peers.acknowledge, channel),
+                peers.drop,
+            )
             for channel, socket in enumerate(sockets[:-1])
         ]
         self._signals = sockets[-1]

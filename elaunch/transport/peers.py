@@ -1,5 +1,6 @@
 """The peers that a mesh has pinned, their links, and the rules by which one is lost."""
 
+import hmac
 import os
 import threading
 from dataclasses import dataclass, field
@@ -8,8 +9,9 @@ from functools import partial
 import zmq
 
 from elaunch import linux
-from elaunch.transport import wire
+from elaunch.transport import security, wire
 from elaunch.transport.cards import Card
+from elaunch.transport.encryption import Decryptor, LinkKeys
 from elaunch.transport.errors import MeshClosed, PeerLost
 from elaunch.transport.event_loop import EventLoop
 from elaunch.transport.inbox import Inbox
@@ -32,13 +34,20 @@ class Peer:
 
 
 class PeerTable:
-    """Methods named `_on_*` and `_lose` run on the watch thread; the public ones on any."""
+    """Methods with an underscore run on the watch thread; the public ones on any."""
 
     def __init__(
-        self, context: zmq.Context[Socket], key: bytes, own: Card, heartbeat_s: float, loop: EventLoop
+        self,
+        context: zmq.Context[Socket],
+        key: bytes,
+        link_keys: LinkKeys,
+        own: Card,
+        heartbeat_s: float,
+        loop: EventLoop,
     ) -> None:
         self._context = context
         self._key = key
+        self._link_keys = link_keys
         self._own = own
         self._heartbeat_s = heartbeat_s
         self._loop = loop
@@ -46,9 +55,8 @@ class PeerTable:
         self._lock = threading.RLock()
         self._closed = False
         self._watchers: dict[int, Peer] = {}  # by the id of their link to our watch channel
-        self._notices: dict[
-            tuple[int, bool], OutgoingLink
-        ] = {}  # by rank, and whether for the pinned incarnation
+        # By rank, and whether it is for the pinned incarnation.
+        self._notices: dict[tuple[int, bool], OutgoingLink] = {}
         self.inboxes: list[Inbox] = []
         self.pinned: dict[int, Peer] = {}
 
@@ -74,16 +82,22 @@ class PeerTable:
             if peer.loss is not None:
                 raise PeerLost(*peer.loss.args)
             heartbeat_s = self._heartbeat_s if channel == self._watch_channel else None
-            link = OutgoingLink(self._context, self._key, self._own, peer.card, channel, heartbeat_s)
-            link.signal(wire.HELLO, body=self._own.sign(self._key))
+            link = OutgoingLink(
+                self._context, self._key, self._own, peer.card, channel, heartbeat_s, self._link_keys
+            )
+            link.introduce()
             peer.links[channel] = link
             self._loop.call(partial(self._on_new_link, peer, link))
             return link
 
-    def greet(self, signed_card: bytes) -> int | None:
-        """The rank of a link's sender; None if we do not listen to it."""
-        card = Card.verify(self._key, signed_card)
-        if card is None or len(card.ports) != len(self._own.ports) or self._closed:
+    def greet(self, channel: int, hello: bytes) -> tuple[int, Decryptor | None] | None:
+        """The rank of a link's sender, and what opens its messages; None if we do not listen to it."""
+        own, link_id, body = self._own, wire.PREFIX.unpack_from(hello)[0], hello[wire.PREFIX.size :]
+        card = Card.verify(self._key, body[security.PROOF_BYTES :])
+        if card is None or len(card.ports) != len(own.ports) or self._closed:
+            return None
+        proof = security.hello_proof(self._key, card.incarnation, own.incarnation, channel, link_id)
+        if not hmac.compare_digest(proof, body[: security.PROOF_BYTES]):
             return None
         try:
             peer = self.pin(card)
@@ -93,7 +107,14 @@ class PeerTable:
         # A lost peer ignored its first notice if it did not know us yet.
         if not is_pinned or (peer.loss is not None and not peer.loss.orderly):
             self._loop.call(partial(self._tell_dropped, card))
-        return card.rank if is_pinned else None
+        if not is_pinned:
+            return None
+        if channel == self._watch_channel or not own.encrypts_with(card):
+            return card.rank, None
+        return card.rank, Decryptor(self._link_keys.for_link(card, card, own, channel, link_id))
+
+    def drop(self, rank: int, reason: str) -> None:
+        self._loop.call(partial(self._give_up, self.pinned[rank], reason))
 
     def acknowledge(self, channel: int, rank: int, position: int) -> None:
         self.pinned[rank].links[self._watch_channel].signal(wire.ACK, position, channel)
@@ -104,8 +125,8 @@ class PeerTable:
             return
         link_id, position, number, kind = wire.PREFIX.unpack_from(frame)
         if kind == wire.HELLO:
-            if (rank := self.greet(frame[wire.PREFIX.size :])) is not None:
-                self._watchers[link_id] = self.pinned[rank]
+            if (greeted := self.greet(self._watch_channel, frame)) is not None:
+                self._watchers[link_id] = self.pinned[greeted[0]]
         elif kind == wire.DROPPED:
             with self._lock:  # the notice can come before the `pin` that provoked it has returned
                 dropper = self.pinned.get(number)
@@ -158,9 +179,9 @@ class PeerTable:
                 reason = f"its connection closed, or it was silent for {self._heartbeat_s:g} s"
             else:
                 reason = f"it cannot be reached at {peer.card.address}"
-            self._loop.after(_LAST_MESSAGES_S, partial(self._on_silence, peer, reason))
+            self._loop.after(_LAST_MESSAGES_S, partial(self._give_up, peer, reason))
 
-    def _on_silence(self, peer: Peer, reason: str) -> None:
+    def _give_up(self, peer: Peer, reason: str) -> None:
         if peer.loss is None:
             self._lose(peer, reason)
             self._tell_dropped(peer.card)
@@ -185,12 +206,21 @@ class PeerTable:
     def _tell_dropped(self, card: Card) -> None:
         """A peer that thaws must not wait for us. The notice waits in a new link until it does."""
         addressee = (card.rank, card.incarnation == self.pinned[card.rank].card.incarnation)
-        if old := self._notices.pop(addressee, None):
-            old.close(_closed)
+        self._close_notice(addressee)
         self._notices[addressee] = link = OutgoingLink(
             self._context, self._key, self._own, card, self._watch_channel, heartbeat_s=0
         )
         link.signal(wire.DROPPED, self._own.incarnation, self._own.rank)
+        self._loop.add_reader(link.monitor, partial(self._on_notice_event, addressee))
+
+    def _on_notice_event(self, addressee: tuple[int, bool]) -> None:
+        if self._notices[addressee].next_event() != ESTABLISHED:  # nobody is left to tell
+            self._close_notice(addressee)
+
+    def _close_notice(self, addressee: tuple[int, bool]) -> None:
+        if link := self._notices.pop(addressee, None):
+            self._loop.remove_reader(link.monitor)
+            link.close(_closed)
 
     def _close_pidfd(self, peer: Peer) -> None:
         if peer.pidfd is not None:

@@ -3,8 +3,9 @@
 Links are one-way, so the connecting side never reads what a false listener might say. Every credential is
 derived from the key and the listener's incarnation, so none outlives the listener.
 
-An encrypted link uses CURVE. Any other shows a ticket through PLAIN: a MAC of the link's random id, good for
-one connection. Whoever overhears a ticket learns nothing of the key and cannot use the ticket again.
+A link shows a ticket through PLAIN: a MAC of the link's random id, good for one connection. Whoever overhears a
+ticket learns nothing of the key and cannot use the ticket again. `encryption` then protects its data. The watch
+link between hosts uses CURVE instead, which is slow for bulk data but also covers ZeroMQ's own heartbeats.
 """
 
 import hmac
@@ -21,6 +22,7 @@ log = logging.getLogger("elaunch.transport")
 
 Socket = zmq.Socket[bytes]
 ZAP_ENDPOINT = "inproc://zeromq.zap.01"
+PROOF_BYTES = 32
 _CLAIM = struct.Struct("<Qiii")  # link id; the sender's pid, and its ring's two descriptors or -1
 
 
@@ -31,6 +33,11 @@ def _curve_pair(key: bytes, incarnation: int, side: str) -> tuple[bytes, bytes]:
 
 def _ticket(key: bytes, incarnation: int, claim: bytes) -> bytes:
     return derive_key(key, "ticket", incarnation, claim.hex()).hex().encode()
+
+
+def hello_proof(key: bytes, sender: int, listener: int, channel: int, link_id: int) -> bytes:
+    """Ties a card to one link. Else one that was overheard could pass a stranger off as a peer on this host."""
+    return derive_key(key, "hello", sender, listener, channel, link_id)
 
 
 def present_curve(socket: Socket, key: bytes, listener: int) -> None:
@@ -46,10 +53,10 @@ def present_ticket(
     socket.plain_password = _ticket(key, listener, claim)
 
 
-def demand(socket: Socket, key: bytes, incarnation: int, encrypted: bool) -> None:
+def demand(socket: Socket, key: bytes, incarnation: int, curve: bool) -> None:
     """Sets what the socket's next `bind` asks of those who connect."""
     socket.zap_domain = b"elaunch"
-    if encrypted:
+    if curve:
         socket.curve_secretkey = _curve_pair(key, incarnation, "server")[1]
         socket.curve_server = True
     else:

@@ -15,14 +15,17 @@ ACK_BYTES = 2 << 20
 _MESSAGE_COST_BYTES = 320  # what queueing a message costs, beyond its content
 CHUNKS_AHEAD = 8  # full chunks that fit in the window whatever is unacknowledged or lost to wrapping
 
-# OutgoingLink id, position after this message, data size, kind. 32 bytes keep the data behind it aligned.
+# Link id, position after this message, data size, kind. 32 bytes keep the data behind it aligned.
 PREFIX = struct.Struct("<QQIB11x")
 KIND_OFFSET = 20
+# An encrypted link fills the prefix's end: how many messages just before this may not have gone, and its number.
+SEAL = struct.Struct("<HQ")
+SEAL_OFFSET = PREFIX.size - SEAL.size
 
 INLINE = 0  # prefix, data, header
 FRAMED = 1  # prefix, header; the data is the next frame
 LENT = 2  # the same, and the sender waits for this one's acknowledgement
-HELLO = 3  # first on every link: the sender's signed card
+HELLO = 3  # first on every link: proof of who opened it, and the sender's signed card
 END = 4  # last on a link that closes in order
 WAKE = 5  # from this process: makes `receive` look up
 

@@ -80,7 +80,7 @@ except rpc.WorkerLost as error:
 
 
 @(pytest.mark.optin if os.geteuid() else lambda test: test)  # network namespaces need root
-def test_hosts_talk_through_curve_and_a_cut_cable_fails_their_calls(lab):
+def test_hosts_talk_encrypted_and_a_cut_cable_fails_their_calls(lab):
     with Network(["a", "b"]) as network:
         arguments = ["--nnodes=2", "--nproc-per-node=2", *embedded_flags(network.address["a"])]
         arguments.append("--rdzv-conf=lease_ttl=120")  # or the agents may kill the workers first

@@ -10,7 +10,7 @@ KEY = b"the key of this round"
 ROUTES = {
     "shared": LinkOptions(tcp_only=False),
     "tcp": LinkOptions(tcp_only=True, encrypt=False),
-    "curve": LinkOptions(tcp_only=True, encrypt=True),
+    "encrypted": LinkOptions(tcp_only=True, encrypt=True),
 }
 every_route = pytest.mark.parametrize("route", ROUTES)
 

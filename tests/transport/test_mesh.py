@@ -64,7 +64,7 @@ def test_an_unread_channel_holds_up_its_sender_and_loses_nothing(make, route, si
     assert take(receiver)[1] == b"last"
 
 
-@pytest.mark.parametrize("route", ["tcp", "curve"])
+@pytest.mark.parametrize("route", ["tcp", "encrypted"])
 def test_a_loan_ends_when_the_peer_has_read_it_or_is_lost(make, route):
     sender, receiver = pair(make, route)
     data = bytes(CHUNK_BYTES)
@@ -137,7 +137,7 @@ def test_the_socket_serves_where_shared_memory_is_refused(make, rings):
 
 
 def test_ipv6(make):
-    sender, receiver = pair(make, "curve", address="::1")
+    sender, receiver = pair(make, "encrypted", address="::1")
     sender.send(1, 0, b"six")
     assert take(receiver)[1] == b"six"
 
@@ -164,7 +164,7 @@ def test_bad_settings_name_their_remedy(make, monkeypatch):
     with pytest.raises(TimeoutError, match="rank 2 did not join"):
         make(0, "tcp").connect(2, 0.01)
     with pytest.raises(ConfigError, match="ELAUNCH_LINK_ENCRYPT the same"):
-        make(1, "curve").connect(0, 5)
+        make(1, "encrypted").connect(0, 5)
     with pytest.raises(ConfigError, match="outside a world of 3"):
         make(3)
     with pytest.raises(ConfigError, match="Set ELAUNCH_LOCAL_ADDR"):

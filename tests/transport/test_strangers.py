@@ -13,16 +13,17 @@ from elaunch.transport import (
     security,
     wire,
 )
+from elaunch.transport.encryption import LinkKeys
 from elaunch.transport.link import OutgoingLink
 from tests.transport.meshes import KEY, every_route, pair, take
 
 
 def test_a_mesh_without_a_key_works_but_not_with_one_that_has_a_key(make):
-    sender, receiver = pair(make, "curve", key=None)
+    sender, receiver = pair(make, "encrypted", key=None)
     sender.send(1, 0, b"open")
     assert take(receiver)[1] == b"open"
     with pytest.raises(ConfigError, match="same ELAUNCH_TOKEN"):
-        make(2, "curve").connect(0, 5)
+        make(2, "encrypted").connect(0, 5)
 
 
 @every_route
@@ -35,8 +36,8 @@ def test_a_link_with_wrong_credentials_is_refused_and_service_goes_on(make, rout
     else:  # as if the port had been reused
         card = msgspec.structs.replace(card, incarnation=card.incarnation + 1, network="")
     with zmq.Context() as context:
-        link = OutgoingLink(context, key, sender.card, card, 0)
-        link.signal(wire.HELLO, body=sender.card.sign(KEY))
+        link = OutgoingLink(context, key, sender.card, card, 0, link_keys=LinkKeys(key))
+        link.introduce()
         link.send(b"stranger", b"", 0)
         assert link.monitor.poll(30_000) and link.next_event() != zmq.EVENT_HANDSHAKE_SUCCEEDED
         link.close(MeshClosed)
@@ -46,7 +47,7 @@ def test_a_link_with_wrong_credentials_is_refused_and_service_goes_on(make, rout
     assert receiver.receive(0, 0.05) is None
 
 
-@pytest.mark.parametrize("route", ["tcp", "curve"])
+@pytest.mark.parametrize("route", ["tcp", "encrypted"])
 def test_clients_that_do_not_authenticate_get_nothing_through(make, route):
     sender, receiver = pair(make, route)
     with socket.create_connection(("127.0.0.1", receiver.card.ports[0]), 30) as browser:
@@ -101,14 +102,15 @@ def relay(port, seen):
         yield listener.getsockname()[1]
 
 
-@pytest.mark.parametrize("route", ["tcp", "curve"])
-def test_the_key_never_travels_and_curve_hides_the_data(make, route):
+@pytest.mark.parametrize("route", ["tcp", "encrypted"])
+def test_the_key_never_travels_and_encryption_hides_the_data(make, route):
     sender, receiver, seen = make(0, route), make(1, route), bytearray()
     with relay(receiver.card.ports[0], seen) as port:
         detour = msgspec.structs.replace(receiver.card, ports=(port, *receiver.card.ports[1:]))
         make.store.set("card/1", detour.sign(KEY))
         sender.connect(1, 5)
-        sender.send(1, 0, b"", b"private words")
-        assert take(receiver)[2] == b"private words"
+        for data in (b"private words", b"private words" * 10_000):
+            sender.send(1, 0, b"private words", data)
+            assert take(receiver) == (0, b"private words", data)
     assert (b"private words" in seen) == (route == "tcp")
     assert KEY not in seen and KEY.hex().encode() not in seen
