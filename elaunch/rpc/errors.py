@@ -22,6 +22,10 @@ class WorkerLost(RuntimeError):
     """The worker has died, frozen or shut down."""
 
 
+class MissingCode(AttributeError, RuntimeError):
+    """A message names a function or class that this worker lacks. Programs for torch catch either type."""
+
+
 class BackwardAborted(RuntimeError):
     """A distributed backward pass has failed on another worker, which reports the cause."""
 
@@ -66,4 +70,6 @@ class Failure(NamedTuple):
                 if self.text.partition("\n")[0] not in str(error):  # the type words its own message
                     error.add_note(self.text)
                 return error
+        if self.pickled_type:
+            return RuntimeError(f"Its type cannot be made here. Original exception on remote side was {self.text}")
         return RuntimeError(self.text)

@@ -67,21 +67,21 @@ class RemoteModule(torch.nn.Module):  # type: ignore[misc]
         self.on, self.device, self.module_rref = on, device, module_rref
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return api.rpc_sync(self.on, _forward, (self.module_rref, self.device, args, kwargs))
+        return api.rpc_sync(self.module_rref.owner(), _forward, (self.module_rref, self.device, args, kwargs))
 
     def forward_async(self, *args: Any, **kwargs: Any) -> Future[Any]:
-        return api.rpc_async(self.on, _forward, (self.module_rref, self.device, args, kwargs))
+        return api.rpc_async(self.module_rref.owner(), _forward, (self.module_rref, self.device, args, kwargs))
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[Any]]:
         """A reference to each parameter, as `DistributedOptimizer` takes them."""
-        rrefs: list[RRef[Any]] = api.rpc_sync(self.on, _parameter_rrefs, (self.module_rref, recurse))
+        rrefs: list[RRef[Any]] = api.rpc_sync(self.module_rref.owner(), _parameter_rrefs, (self.module_rref, recurse))
         return rrefs
 
     def get_module_rref(self) -> RRef[Any]:
         return self.module_rref
 
     def train(self, mode: bool = True) -> Self:
-        api.rpc_sync(self.on, _train, (self.module_rref, mode))
+        api.rpc_sync(self.module_rref.owner(), _train, (self.module_rref, mode))
         self.training = mode
         return self
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from elaunch.rpc.arrays import reduce_array, reduce_torch
+from elaunch.rpc.errors import MissingCode
 from elaunch.rpc.tracking import Tracked
 
 Dumped = tuple[bytes, Sequence[Any], Sequence[Any]]  # the pickle, its buffers and its RRefs
@@ -74,7 +75,7 @@ class Pickler:
         try:
             return pickle.loads(data, buffers=buffers)
         except (AttributeError, ModuleNotFoundError) as error:
-            raise AttributeError(
+            raise MissingCode(
                 f"{error}. The RPC pickler does not serialize code: define each function and class in a "
                 "module that both workers can import."
             ) from error

@@ -43,7 +43,7 @@ class RRefAgent(AgentCore):
 
 
 def format_id(identity: Id) -> str:
-    return f"GloballyUniqueId({identity[0]}, {identity[1]})"
+    return f"GloballyUniqueId(created_on={identity[0]}, local_id={identity[1]})"
 
 
 class RRef(Generic[T]):

@@ -442,7 +442,7 @@ def test_strict_mode_reports_what_is_still_held(world):
     for rank in (2, 3):
         world.start(rank, rpc.shutdown)
     reports = world.run_on([0, 1], error_of, rpc.shutdown)
-    assert "Leaking RRef GloballyUniqueId(0, 0)" in reports[0] and "GloballyUniqueId(1, 0)" in reports[1]
+    assert "Leaking RRef GloballyUniqueId(created_on=0, local_id=0)" in reports[0] and "GloballyUniqueId(created_on=1, local_id=0)" in reports[1]
     assert [world.result(rank) for rank in (2, 3)] == [None, None]
 
     world.init(strict_rrefs=True).run(0, hold_one, False)

@@ -53,10 +53,11 @@ def test_what_a_reference_says_about_itself():
     local = rpc.RRef([1])
     assert local.is_owner() and local.confirmed_by_owner() and local.owner() == rpc.get_worker_info()
     assert local.local_value() is local.to_here() and local.future().wait() is None
-    assert str(local) == "OwnerRRef(GloballyUniqueId(0, 0))"
+    assert str(local) == "OwnerRRef(GloballyUniqueId(created_on=0, local_id=0))"
 
     rref = rpc.remote(1, wait_at_gate, ("create", "made"))
-    assert str(rref) == "UserRRef(RRefId = GloballyUniqueId(0, 1), ForkId = GloballyUniqueId(0, 2))"
+    first, second = (f"GloballyUniqueId(created_on=0, local_id={number})" for number in (1, 2))
+    assert str(rref) == f"UserRRef(RRefId = {first}, ForkId = {second})"
     assert (rref.is_owner(), rref.owner_name(), rref.owner().id) == (False, "worker1", 1)
     assert not rref.confirmed_by_owner() and not rref.future().done()
     with pytest.raises(RuntimeError, match="Call it on worker1"):
@@ -65,10 +66,10 @@ def test_what_a_reference_says_about_itself():
         rref.to_here(0.02)
     rpc.rpc_sync(1, open_gate, ("create",))
     assert rref.future().wait() is None and rref.confirmed_by_owner() and rref.to_here() == "made"
-    assert rpc.rpc_sync(1, str, (rref,)) == "OwnerRRef(GloballyUniqueId(0, 1))"
+    assert rpc.rpc_sync(1, str, (rref,)) == "OwnerRRef(GloballyUniqueId(created_on=0, local_id=1))"
     assert rpc.rpc_sync(1, rpc.RRef.local_value, (rref,)) == "made"
     assert re.fullmatch(
-        r"UserRRef\(RRefId = GloballyUniqueId\(0, 1\), ForkId = .*\)", rpc.rpc_sync(2, str, (rref,))
+        r"UserRRef\(RRefId = GloballyUniqueId\(created_on=0, local_id=1\), ForkId = .*\)", rpc.rpc_sync(2, str, (rref,))
     )
     for reference in (local, rref):
         for copier in (pickle.dumps, copy.deepcopy):
