@@ -37,7 +37,7 @@ def time_all_reduces(rank, calls, line_up):
     for size_bytes, repeats in REPEATS.items():
         tensor = torch.empty(size_bytes // 4)
         blocks = {name: [] for name in calls}
-        for block in range(BLOCKS + 1):
+        for _ in range(BLOCKS + 1):
             for name, all_reduce in calls.items():
                 tensor.fill_(2.0**-120 * (rank + 1))  # doubles with each call, and stays a normal number
                 line_up()

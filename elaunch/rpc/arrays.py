@@ -17,7 +17,17 @@ from numpy.typing import NDArray
 IN_BAND_BYTES = 32 << 10  # smaller arrays are copied into the pickle
 
 
-def _carry(raw: NDArray[np.uint8]) -> bytearray | pickle.PickleBuffer:
+_NUMPY_DTYPES = {
+    "torch.float32",
+    "torch.float64",
+    "torch.float16",
+    "torch.int64",
+    "torch.int32",
+    "torch.uint8",
+}
+
+
+def _carry(raw: NDArray[Any]) -> bytearray | pickle.PickleBuffer:
     return bytearray(raw.data) if raw.nbytes <= IN_BAND_BYTES else pickle.PickleBuffer(raw.data)
 
 
@@ -75,7 +85,7 @@ def rebuild_array(
 
 def reduce_torch(torch: Any, value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        if value.device.type != "cpu":
+        if not value.is_cpu:
             raise RuntimeError(
                 "RPC backend only supports CPU tensors. Move it with .cpu() before sending it. "
                 f"Found tensor on device: {value.device}"
@@ -94,6 +104,10 @@ def reduce_torch(torch: Any, value: Any) -> Any:
 
 def _reduce_tensor(torch: Any, tensor: Any) -> Any:
     requires_grad = tensor.requires_grad
+    # Each of torch's operators costs more than pickling a small array, and this way needs the fewest.
+    if tensor.is_contiguous() and str(tensor.dtype) in _NUMPY_DTYPES and tensor.numel():
+        array = tensor.numpy(force=True)
+        return rebuild_dense_tensor, (_carry(array), array.dtype.char, array.shape, requires_grad)
     tensor = tensor.detach().resolve_conj().resolve_neg()
     content, order, gaps = None, None, False
     if not tensor.is_contiguous():
@@ -104,6 +118,13 @@ def _reduce_tensor(torch: Any, tensor: Any) -> Any:
     if count := tensor.numel():
         content = _carry(tensor.as_strided((count,), (1,)).view(torch.uint8).numpy())
     return rebuild_tensor, (content, tensor.dtype, tuple(tensor.shape), order, gaps, requires_grad)
+
+
+def rebuild_dense_tensor(content: Any, dtype: str, shape: tuple[int, ...], requires_grad: bool) -> Any:
+    import torch
+
+    tensor = torch.from_numpy(np.ndarray(shape, dtype, _writable(content)))
+    return tensor.requires_grad_() if requires_grad else tensor
 
 
 def rebuild_tensor(

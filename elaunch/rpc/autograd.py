@@ -4,7 +4,6 @@ import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -135,22 +134,17 @@ def _pass(found: Context, key: _PassKey) -> BackwardPass:
         if found.released:
             raise BackwardAborted("The backward pass was stopped: its autograd context was released.")
         if key not in found.passes:
-            found.passes[key] = BackwardPass(found, partial(_send_gradients, found.id, key))
+            found.passes[key] = BackwardPass(found, key, current.get().calls.pushes)
         backward_pass = found.passes[key]
     assert isinstance(backward_pass, BackwardPass)
     return backward_pass
 
 
-def _existing_pass(context_id: int, key: _PassKey) -> BackwardPass | None:
-    agent: AgentCore = current.get()
-    found = agent.contexts.find(context_id)
-    backward_pass = found and found.passes.get(key)
-    return backward_pass if isinstance(backward_pass, BackwardPass) else None
-
-
 def _forget(found: Context, key: _PassKey) -> None:
     with found.lock:
-        found.passes.pop(key, None)
+        backward_pass = found.passes.pop(key, None)
+    if backward_pass is not None:
+        backward_pass.abort("it failed on another worker")  # no effect on one that has run to its end
 
 
 def _run_here(backward_pass: BackwardPass, roots: Sequence[Any], retain_graph: bool) -> None:
@@ -162,15 +156,6 @@ def _run_here(backward_pass: BackwardPass, roots: Sequence[Any], retain_graph: b
         raise RuntimeError(f"Error on Node {current.get().info.id}: {error}") from error
 
 
-def _send_gradients(
-    context_id: int, key: _PassKey, sender: int, message: int, gradients: Sequence[Any]
-) -> Future[Any] | None:
-    if sender != current.get().rank:
-        return _call(sender, _deliver, context_id, key, message, gradients)
-    _deliver(context_id, key, message, gradients)
-    return None
-
-
 # The other workers are called with these.
 
 
@@ -180,7 +165,7 @@ def _explore(context_id: int, key: _PassKey, tensors: list[Sent]) -> Reached:
 
 def _run(context_id: int, key: _PassKey, retain_graph: bool) -> None:
     found = _find(context_id)
-    if (backward_pass := _existing_pass(context_id, key)) is None:
+    if not isinstance(backward_pass := found.passes.get(key), BackwardPass):
         raise BackwardAborted("The backward pass was stopped before it began on this worker.")
     try:
         _run_here(backward_pass, (), retain_graph)
@@ -188,15 +173,10 @@ def _run(context_id: int, key: _PassKey, retain_graph: bool) -> None:
         _forget(found, key)
 
 
-def _deliver(context_id: int, key: _PassKey, message: int, gradients: Sequence[Any]) -> None:
-    if (backward_pass := _existing_pass(context_id, key)) is not None:
-        backward_pass.deliver(message, gradients)
-
-
 def _abort(context_id: int, key: _PassKey) -> None:
-    if (backward_pass := _existing_pass(context_id, key)) is not None:
-        backward_pass.abort("it failed on another worker")
-        _forget(_find(context_id), key)
+    agent: AgentCore = current.get()
+    if (found := agent.contexts.find(context_id)) is not None:
+        _forget(found, key)
 
 
 def _backward_from_value(rref: Any, context_id: int, retain_graph: bool) -> None:

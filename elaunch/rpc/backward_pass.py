@@ -9,27 +9,26 @@ first. That cannot deadlock: of all the messages being waited for, the latest de
 """
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from elaunch.rpc import graph_nodes, leaf_gradients
 from elaunch.rpc.contexts import Context
-from elaunch.rpc.errors import BackwardAborted
-from elaunch.rpc.futures import Future, wait_all
+from elaunch.rpc.errors import BackwardAborted, Failure
+from elaunch.rpc.futures import Future
+from elaunch.rpc.pushes import Pushes
 
 Sent = tuple[int, int]  # a message's number, and a tensor's place in it
 Reached = dict[int, list[Sent]]  # by sender
 
 
 class BackwardPass:
-    def __init__(
-        self, context: Context, send: Callable[[int, int, Sequence[Any]], Future[Any] | None]
-    ) -> None:
-        """`send(sender, message, gradients)` starts a call of `deliver` on that worker."""
+    def __init__(self, context: Context, key: tuple[int, int], pushes: Pushes) -> None:
         self._context = context
-        self._send = send
+        self._key = key
+        self._pushes = pushes
         self._lock = threading.Lock()
         self._abort_reason: str | None = None
         self._seen: set[Any] = set()
@@ -37,8 +36,7 @@ class BackwardPass:
         self._accumulators: list[Any] = []
         self._stand_ins: dict[Sent, Any] = {}
         self._sent_by_node: dict[Any, Sent] = {}
-        self._arrivals: dict[int, Future[list[Any]]] = {}  # by message
-        self._deliveries: list[Future[Any]] = []
+        self._arrivals: dict[int, Future[Any]] = {}  # by message
 
     def explore_from_roots(self, roots: Iterable[Any]) -> Reached:
         return self._explore([(root.grad_fn, root.output_nr) for root in roots])
@@ -50,7 +48,8 @@ class BackwardPass:
             for message, index in tensors:
                 self._stand_ins[message, index] = stand_in = self._context.sent[message][index]
                 self._sent_by_node[stand_in.grad_fn] = (message, index)
-                self._arrivals.setdefault(message, Future())
+                if message not in self._arrivals:
+                    self._arrivals[message] = self._pushes.expect((*self._key, message))
                 edges.append((stand_in.grad_fn, 0))
         return self._explore(edges)
 
@@ -89,7 +88,7 @@ class BackwardPass:
         return reached
 
     def run(self, roots: Sequence[Any], retain_graph: bool) -> None:
-        """Returns once this worker has its gradients, and the other workers have theirs from it."""
+        """Returns once this worker has its gradients, and has sent the others theirs."""
         self._check_not_aborted()
         roots = [*roots, *self._in_turn()]
         outer, graph_nodes.this_thread.running = graph_nodes.this_thread.running, self
@@ -102,7 +101,6 @@ class BackwardPass:
                 torch.autograd.backward(roots, retain_graph=retain_graph)
         finally:
             graph_nodes.this_thread.running = outer
-        wait_all(self._deliveries)
 
     def _in_turn(self) -> list[Any]:
         """A root that lets the engine at the sent tensors one by one, each time that it runs out of work."""
@@ -117,18 +115,16 @@ class BackwardPass:
 
     def take_gradient(self, node: Any) -> Any:
         message, index = self._sent_by_node[node]
-        gradients = self._arrivals[message].wait()
+        arrival = self._arrivals[message]
+        if not arrival.done():
+            arrival._wait(0)
         self._check_not_aborted()
+        gradients = arrival.value()
         gradient, gradients[index] = gradients[index], None
         return gradient
 
     def return_gradients(self, sender: int, message: int, gradients: Sequence[Any]) -> None:
-        if (delivery := self._send(sender, message, gradients)) is not None:
-            self._deliveries.append(delivery)
-            delivery._watch(self.abort_if_failed)
-
-    def deliver(self, message: int, gradients: Sequence[Any]) -> None:
-        self._arrivals[message]._settle(list(gradients), None)
+        self._pushes.send(sender, (*self._key, message), list(gradients))
 
     def abort_if_failed(self, call: Future[Any]) -> None:
         if call._has_failed():
@@ -137,13 +133,10 @@ class BackwardPass:
     def abort(self, reason: str) -> None:
         with self._lock:
             self._abort_reason = self._abort_reason or reason
-            arrivals = list(self._arrivals.values())
-        for arrival in arrivals:
-            arrival._settle([], None)
+            messages = list(self._arrivals)
+        for message in messages:
+            self._pushes.cancel((*self._key, message), Failure.saying(reason))
 
     def _check_not_aborted(self) -> None:
         if self._abort_reason is not None:
-            for delivery in self._deliveries:
-                if delivery._has_failed():
-                    delivery.value()
             raise BackwardAborted(f"The backward pass was stopped: {self._abort_reason}.")

@@ -17,6 +17,7 @@ from elaunch.rpc.errors import Failure, WorkerLost, timed_out
 from elaunch.rpc.futures import run_callbacks
 from elaunch.rpc.options import UNSET_TIMEOUT
 from elaunch.rpc.pool import blocking, this_thread
+from elaunch.rpc.pushes import Pushes
 from elaunch.rpc.reader import ReplyReader
 from elaunch.rpc.references import References
 from elaunch.rpc.rref import RRef
@@ -45,6 +46,7 @@ class Calls:
         self._crowded = False
         self._reassembler = Reassembler()
         self.reader = ReplyReader(agent, self._live, self._on_message, self._on_interruption)
+        self.pushes = Pushes(agent, self.reader)
 
     def add_peer(self, peer: int) -> None:
         with self._lock:
@@ -232,6 +234,7 @@ class Calls:
     def _on_interruption(self) -> None:
         """Nobody knows which replies the reader had in hand, and no call may wait for one that is lost."""
         self._barriers.on_replies_lost()
+        self.pushes.cancel_all(_INTERRUPTED)
         for peer in list(self._pending):
             self._reassembler.forget(peer)
             self._fail_pending(peer, _INTERRUPTED)
@@ -242,6 +245,8 @@ class Calls:
             if kind > protocol.FAILURE:
                 if kind == protocol.ABORT:
                     self._reassembler.abort(peer, number)
+                elif kind == protocol.PUSH:
+                    self.pushes.on_packet(result, body, buffers)
                 elif (call := pending.get(number)) is not None:
                     call.record.remote_events = result
                 continue

@@ -71,5 +71,7 @@ class Failure(NamedTuple):
                     error.add_note(self.text)
                 return error
         if self.pickled_type:
-            return RuntimeError(f"Its type cannot be made here. Original exception on remote side was {self.text}")
+            return RuntimeError(
+                f"Its type cannot be made here. Original exception on remote side was {self.text}"
+            )
         return RuntimeError(self.text)

@@ -70,11 +70,15 @@ class RemoteModule(torch.nn.Module):  # type: ignore[misc]
         return api.rpc_sync(self.module_rref.owner(), _forward, (self.module_rref, self.device, args, kwargs))
 
     def forward_async(self, *args: Any, **kwargs: Any) -> Future[Any]:
-        return api.rpc_async(self.module_rref.owner(), _forward, (self.module_rref, self.device, args, kwargs))
+        return api.rpc_async(
+            self.module_rref.owner(), _forward, (self.module_rref, self.device, args, kwargs)
+        )
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[Any]]:
         """A reference to each parameter, as `DistributedOptimizer` takes them."""
-        rrefs: list[RRef[Any]] = api.rpc_sync(self.module_rref.owner(), _parameter_rrefs, (self.module_rref, recurse))
+        rrefs: list[RRef[Any]] = api.rpc_sync(
+            self.module_rref.owner(), _parameter_rrefs, (self.module_rref, recurse)
+        )
         return rrefs
 
     def get_module_rref(self) -> RRef[Any]:

@@ -44,8 +44,13 @@ class DistributedOptimizer:
             steps = [
                 api.rpc_async(optimizer.owner(), _step, (optimizer, context_id))
                 for optimizer in self.remote_optimizers
+                if not optimizer.is_owner()
             ]
-        _wait_for_each(steps)
+        try:
+            for optimizer in filter(RRef.is_owner, self.remote_optimizers):
+                _step(optimizer, context_id)
+        finally:
+            _wait_for_each(steps)
 
 
 def _wait_for_each(calls: list[Future[Any]]) -> list[Any]:

@@ -20,6 +20,7 @@ MEMBERSHIP = 10  # a step in joining or leaving
 RELEASE = 11  # 0; which autograd contexts are closed
 SUBSCRIPTION = 12  # the number of an autograd context whose release the sender wants to hear of
 PROFILE = 13  # call id; what the callee ran, ahead of its reply
+PUSH = 14  # 0; the key under which the receiver expects it
 Packet = tuple[int, int, Any, Sequence[Any], Any, Sequence[Any]]
 
 # A call in an autograd context or under torch's legacy profiler has a dict as its `detail`, with these keys.

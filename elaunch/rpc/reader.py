@@ -36,6 +36,7 @@ class ReplyReader:
         """Both callbacks run on one thread at a time. After the second, one message may be missing."""
         self._agent = agent
         self._pending = pending
+        self.expected: dict[tuple[int, ...], Any] = {}  # the futures of pushes
         self._handle = handle
         self._on_interruption = on_interruption
         self.delivered = False  # `handle` sets it when it answers a call
@@ -98,16 +99,19 @@ class ReplyReader:
             self._wakeups.put(None)
 
     def tick(self, now: float, quiet: bool) -> None:
-        if quiet or any(self._pending) or now - self._read_at > _MAX_UNREAD_S:
+        if quiet or self._is_due() or now - self._read_at > _MAX_UNREAD_S:
             self.wake()
 
     def close(self) -> None:
         self._wakeups.put(None)
 
+    def _is_due(self) -> bool:
+        return any(self._pending) or bool(self.expected)
+
     def _stop_reading(self) -> None:
         self._read_at = time.monotonic()
         del self._turn[None]
-        if self._sleepers and any(self._pending):
+        if self._sleepers and self._is_due():
             self.wake()
         self._agent.ticker.arm()
 
@@ -120,7 +124,7 @@ class ReplyReader:
             try:
                 # Step back after the last reply, so that the next sync call reads its own.
                 self.delivered = False
-                while not self.delivered or any(self._pending):
+                while not self.delivered or self._is_due():
                     if (message := agent.mesh.receive(protocol.REPLIES)) is not None:
                         self._handle(message)
                         del message  # it keeps its ring mapped

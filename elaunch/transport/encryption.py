@@ -1,4 +1,4 @@
-"""Encryption of the data links between hosts: AES-256-GCM, with a key for each link.
+"""Encryption of the data links between hosts: AES-128-GCM, with a key for each link.
 
 A link is one-way. Its key comes from the mesh's key and an X25519 exchange between the two ends, whose key pairs
 last as long as their meshes: a secret that leaks later does not open recorded traffic. Messages are numbered, and
@@ -17,6 +17,7 @@ from elaunch.transport.wire import PREFIX, SEAL, SEAL_OFFSET, Buffer
 
 _NONCE = struct.Struct("<QI")  # the message's number, and the frame's
 _MESSAGES_PER_KEY = 1 << 16  # so that a key covers little more than 64 GiB
+_KEY_BYTES = 16
 _MAX_UNSURE = 0xFFFF
 
 
@@ -51,7 +52,7 @@ class _End:
         if (epoch := number // _MESSAGES_PER_KEY) != self._current[0]:
             from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-            self._current = epoch, AESGCM(derive_key(self._key, epoch))
+            self._current = epoch, AESGCM(derive_key(self._key, epoch)[:_KEY_BYTES])
         return self._current[1]
 
 

@@ -16,7 +16,7 @@ import zmq
 from elaunch import rpc
 from elaunch.auth import derive_key
 from elaunch.rpc import backend_registry, protocol
-from elaunch.transport import MeshClosed, wire
+from elaunch.transport import MeshClosed
 from elaunch.transport.link import OutgoingLink
 from tests.rpc.world import (
     TOKEN,
@@ -213,24 +213,25 @@ def test_a_worker_with_another_secret_is_refused_and_the_others_go_on(world):
     assert world.run(3, rpc.rpc_sync, 0, my_name) == "worker0"
 
 
-def my_card_and_key():
-    return rpc.current.agent.mesh.card, rpc.startup.require_key()
-
-
-@pytest.mark.parametrize("options", [{}, {"tcp_only": True}, {"tcp_only": True, "encrypt": False}], ids=str)
-def test_a_call_with_another_rounds_key_is_never_run(world, options):
-    (sender, key), (receiver, _) = world.init(**options).run_on([0, 1], my_card_and_key)
+def call_with_each_key():
+    mesh, key = rpc.current.agent.mesh, rpc.startup.require_key()
+    sender, receiver = msgspec.structs.replace(mesh.card, processes=""), mesh.pinned(1)
     with zmq.Context() as context:
         # The same packet with the right key does run, so the test would notice.
         for name, link_key in [("stale", derive_key(key, "an earlier round")), ("current", key)]:
             packet = (protocol.CALL, 0, pickle.dumps((keep, (name, True), None)), (), None, ())
             link = OutgoingLink(
-                context, link_key, msgspec.structs.replace(sender, processes=""), receiver, protocol.REQUESTS
+                context, link_key, sender, receiver, protocol.REQUESTS, None, mesh._peers._link_keys
             )
-            link.signal(wire.HELLO, body=sender.sign(key))
+            link.introduce()
             link.send(b"", msgspec.msgpack.encode([packet]), 0)
             assert link.monitor.poll(60_000)
             link.close(MeshClosed, flush=link.next_event() == zmq.EVENT_HANDSHAKE_SUCCEEDED)
+
+
+@pytest.mark.parametrize("options", [{}, {"tcp_only": True}, {"tcp_only": True, "encrypt": False}], ids=str)
+def test_a_call_with_another_rounds_key_is_never_run(world, options):
+    world.init(**options).run(0, call_with_each_key)
     wait_until(lambda: world.run(0, rpc.rpc_sync, 1, get_kept, ("current",)))
     assert world.run(0, rpc.rpc_sync, 1, get_kept, ("stale",)) is None
 
@@ -442,7 +443,10 @@ def test_strict_mode_reports_what_is_still_held(world):
     for rank in (2, 3):
         world.start(rank, rpc.shutdown)
     reports = world.run_on([0, 1], error_of, rpc.shutdown)
-    assert "Leaking RRef GloballyUniqueId(created_on=0, local_id=0)" in reports[0] and "GloballyUniqueId(created_on=1, local_id=0)" in reports[1]
+    assert (
+        "Leaking RRef GloballyUniqueId(created_on=0, local_id=0)" in reports[0]
+        and "GloballyUniqueId(created_on=1, local_id=0)" in reports[1]
+    )
     assert [world.result(rank) for rank in (2, 3)] == [None, None]
 
     world.init(strict_rrefs=True).run(0, hold_one, False)

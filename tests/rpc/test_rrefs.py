@@ -69,7 +69,8 @@ def test_what_a_reference_says_about_itself():
     assert rpc.rpc_sync(1, str, (rref,)) == "OwnerRRef(GloballyUniqueId(created_on=0, local_id=1))"
     assert rpc.rpc_sync(1, rpc.RRef.local_value, (rref,)) == "made"
     assert re.fullmatch(
-        r"UserRRef\(RRefId = GloballyUniqueId\(created_on=0, local_id=1\), ForkId = .*\)", rpc.rpc_sync(2, str, (rref,))
+        r"UserRRef\(RRefId = GloballyUniqueId\(created_on=0, local_id=1\), ForkId = .*\)",
+        rpc.rpc_sync(2, str, (rref,)),
     )
     for reference in (local, rref):
         for copier in (pickle.dumps, copy.deepcopy):

@@ -16,7 +16,17 @@ import click
 from torch.testing._internal.common_utils import TestCase
 
 from tests.torch_rpc import shim
-from tests.torch_rpc.expected import DIFFERENCES, FAILED, GPU, NOT_RUN, PASSED, PRIVATE, SCRIPT, SKIPPED, WORDING
+from tests.torch_rpc.expected import (
+    DIFFERENCES,
+    FAILED,
+    GPU,
+    NOT_RUN,
+    PASSED,
+    PRIVATE,
+    SCRIPT,
+    SKIPPED,
+    WORDING,
+)
 
 LIMIT_S = 90
 fork = multiprocessing.get_context("fork")
@@ -119,7 +129,9 @@ def main(pattern):
     not_run |= dict.fromkeys(lists.GENERIC_CUDA_TESTS + lists.TENSORPIPE_CUDA_TESTS, GPU)
     counts = Counter()
     for suite in [*lists.GENERIC_TESTS, *lists.TENSORPIPE_TESTS, *not_run]:
-        case = type(suite.__name__, (suite, fixture.TensorPipeRpcAgentTestFixture, Case), {"__module__": __name__})
+        case = type(
+            suite.__name__, (suite, fixture.TensorPipeRpcAgentTestFixture, Case), {"__module__": __name__}
+        )
         globals()[suite.__name__] = case  # some tests send themselves
         for name in sorted(name for name in dir(suite) if name.startswith("test_")):
             if not re.search(pattern, title := f"{suite.__name__}.{name}"):

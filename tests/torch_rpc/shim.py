@@ -64,7 +64,9 @@ def load():
             for name, value in list(vars(module).items()):
                 if id(value) in by_identity:
                     setattr(module, name, by_identity[id(value)])
-                elif str(getattr(value, "__module__", "")).startswith(_THEIR_RPC) and name not in _PURE_HELPERS:
+                elif (
+                    str(getattr(value, "__module__", "")).startswith(_THEIR_RPC) and name not in _PURE_HELPERS
+                ):
                     setattr(module, name, refusal(name))
     for module in (api, package, gradients):
         sys.modules[module.__name__] = module
