@@ -1,12 +1,13 @@
 """What the agent does beyond supervising. A feature is its folder and its line here."""
 
-from elaunch.agent import checks, control, hangs, notifications, reporting, warm
+from elaunch.agent import checks, control, flight_recorder, hangs, notifications, reporting, warm
 from elaunch.agent.isolation import Feature
 
 FEATURES: tuple[Feature, ...] = (
     reporting.parts,
     checks.parts,
     warm.parts,
+    flight_recorder.parts,  # before hangs, which wakes stopped workers for their stacks
     hangs.parts,
     control.parts,
     notifications.parts,

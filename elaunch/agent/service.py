@@ -118,6 +118,7 @@ class Service:
     title: ClassVar[str]  # as a message names it
     check_timeout_s = 120.0  # for `check_node`
     start_timeout_s = 30.0  # for `start_workers`
+    stop_timeout_s = 1.5  # for `before_stop`
 
     def __init__(self, node: LocalNode, scope: Scope) -> None:
         self.node, self.scope = node, scope
@@ -142,7 +143,7 @@ class Service:
         """Every worker has been started."""
 
     async def before_stop(self, round: LocalRound) -> None:
-        """The round failed, and its surviving workers are about to be signalled. It gets about a second."""
+        """The round failed, and its surviving workers are about to be signalled. The restart waits."""
 
     async def round_over(self, round: LocalRound, report: Report) -> None:
         """No process of the round is left. It gets about a second, and then the workers' folders are removed."""

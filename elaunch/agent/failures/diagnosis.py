@@ -98,12 +98,10 @@ class Diagnosis:
             **values,
         )
 
-    def failures(self, *, declared: bool = True) -> dict[int, Failure]:
+    def failures(self) -> dict[int, Failure]:
         """By global rank. Workers that merely died of our stopping them are left out."""
         found = {worker.rank: self._judge(worker) for worker in self._context.workers}
-        return {rank: failure for rank, failure in found.items() if failure} | (
-            self._declared if declared else {}
-        )
+        return {rank: failure for rank, failure in found.items() if failure} | self._declared
 
     def cause_is_unknown(self, announced: str) -> bool:
         """Whether every failure so far, here and in the announced reason, may only be an effect."""
@@ -112,6 +110,11 @@ class Diagnosis:
         if announced:
             followers.append(symptoms.leaves_doubt(announced))
         return bool(followers) and all(followers)
+
+    def has_own_failure(self) -> bool:
+        """Whether a worker has failed, or is handling an exception, for a reason that is no other rank's."""
+        found = (self._judge(worker) or self._caught_unwinding(worker) for worker in self._context.workers)
+        return any(failure and not failure.follower for failure in found)
 
     def evidence_of(self, worker: WorkerProcess) -> Evidence:
         return self._evidence.get(worker.rank, Evidence())

@@ -63,7 +63,8 @@ class Watcher(Service):
 
     async def before_stop(self, round: LocalRound) -> None:
         context = round.context
-        dumps = await capture(context, context.running(), SURVIVORS_TIMEOUT_S, wake=True)
+        async with context.taking_stacks:
+            dumps = await capture(context, context.running(), SURVIVORS_TIMEOUT_S, wake=True)
         if dumps:
             self._survivors = round.number, stack_files.save(round, "survivors", partial(_grouped, dumps))
 

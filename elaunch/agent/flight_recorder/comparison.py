@@ -1,0 +1,272 @@
+"""Which rank the records point at. It does no I/O."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from elaunch.agent.flight_recorder.records import Call, Log, Rank, Records
+from elaunch.rendezvous.protocol.restart_policy import rank_ranges
+
+HARMLESS_AFTER_CALLS = 16  # a difference after which every rank got through this many calls did no harm
+
+_MAX_CONTEXT = 256
+_MAX_SHOWN_SHAPES = 3
+_MAX_SHOWN_SIDES = 8
+
+
+class Finding(NamedTuple):
+    rank: Rank
+    summary: str  # completes "rank 3 on host …"
+    detail: str
+    certain: bool = True
+    is_mismatch: bool = True
+
+
+@dataclass
+class _Side:
+    """The ranks that made the same call under one number."""
+
+    call: Call
+    ranks: list[int] = field(default_factory=list)
+
+
+class _Group:
+    def __init__(self, logs: Sequence[tuple[Log, list[int]]]) -> None:
+        self.key, self.title = logs[0][0].group, logs[0][0].title
+        self.logs = [(log.by_number(), ranks) for log, ranks in logs]
+        self.last = {rank: log.numbers[-1] for log, ranks in logs for rank in ranks}
+        self.returned = min(log.returned for log, _ in logs)
+        self.memberships = {log.members for log, _ in logs if log.members}
+        spans = (span for members in self.memberships for span in members)
+        self.members = {rank for first, last in spans for rank in range(first, last + 1)} | self.last.keys()
+
+    def sides(self, number: int) -> list[_Side]:
+        """The largest first."""
+        sides: dict[Hashable, _Side] = {}
+        for calls, ranks in self.logs:
+            if call := calls.get(number):
+                sides.setdefault(call.signature, _Side(call)).ranks.extend(ranks)
+        return sorted(sides.values(), key=lambda side: (-len(side.ranks), min(side.ranks)))
+
+    def first_mismatch(self) -> int | None:
+        found = None
+        for number in sorted({number for calls, _ in self.logs for number in calls}, reverse=True):
+            if min(found or self.returned, self.returned) - number > HARMLESS_AFTER_CALLS:
+                break
+            if len(self.sides(number)) > 1:
+                found = number
+        return found
+
+    def expected(self, number: int) -> Hashable | None:
+        """The call that came next in earlier steps, after the longest run of calls like those before `number`.
+
+        None when the earlier steps do not tell, or do not agree.
+        """
+        calls = max((calls for calls, _ in self.logs), key=lambda calls: sum(n < number for n in calls))
+        past = [call.signature for n, call in calls.items() if n < number]
+        places = range(1, len(past))  # those whose context matches so far
+        matching: Sequence[int] = []
+        for length in range(1, min(len(past), _MAX_CONTEXT)):
+            longer = [p for p in matching or places if p >= length and past[p - length] == past[-length]]
+            if not longer:
+                break
+            matching = longer
+        followers = {past[place] for place in matching}
+        return followers.pop() if len(followers) == 1 else None
+
+    def name(self, number: int) -> str:
+        return f"collective {number}" + (f" of group {self.title}" if self.title else "")
+
+
+def compare(records: Records, world_size: int, *, hung: bool) -> Finding | None:
+    ranks = {rank.rank: rank for rank in records.ranks}
+    if records.own_failure:
+        return None
+    by_key: dict[str, list[tuple[Log, list[int]]]] = {}
+    for log, holders in records.logs:
+        by_key.setdefault(log.group, []).append((log, holders))
+    # Groups that only share a name cannot be compared.
+    groups = [group for group in map(_Group, by_key.values()) if len(group.memberships) < 2]
+    findings = [finding for group in groups if (finding := _mismatch(group, ranks))]
+    if findings:
+        return max(findings, key=lambda finding: finding.certain)
+    if any(rank.state == "mismatch" for rank in ranks.values()):
+        return _mismatch_without_record(groups, ranks)
+    if len(ranks) < world_size:  # a rank that we know nothing of may be what the others wait for
+        return None
+    # Only after a long wait is a rank that is behind more than a little slow.
+    stalled = hung or any(rank.state == "timeout" for rank in ranks.values())
+    return _absent(groups, ranks, stalled) or _crossed(groups, ranks, stalled)
+
+
+def _mismatch(group: _Group, ranks: dict[int, Rank]) -> Finding | None:
+    if (number := group.first_mismatch()) is None:
+        return None
+    sides = group.sides(number)
+    unknown = len(group.members) - sum(len(side.ranks) for side in sides)
+    detail = _table(group, number, ranks)
+    if len(sides[0].ranks) > len(sides[1].ranks) + unknown:
+        return _odd_call(group, number, sides, sides[0], ranks, "", detail)
+    expected = group.expected(number)
+    usual = next((side for side in sides if side.call.signature == expected), None)
+    if usual and len(usual.ranks) + unknown >= len(sides[0].ranks):
+        return _odd_call(group, number, sides, usual, ranks, " as in earlier steps", detail)
+    first, second = (ranks[min(side.ranks)] for side in sides[:2])
+    summary = (
+        f"called {_show(sides[0].call, sides[1].call)}{_at(group, number, first)} as {group.name(number)}, "
+        f"and rank {second.rank} called {_show(sides[1].call, sides[0].call)}{_at(group, number, second)}"
+    )
+    return Finding(first, summary, detail, certain=False)
+
+
+def _odd_call(
+    group: _Group,
+    number: int,
+    sides: list[_Side],
+    usual: _Side,
+    ranks: dict[int, Rank],
+    why: str,
+    detail: str,
+) -> Finding:
+    odd = min((side for side in sides if side is not usual), key=lambda side: len(side.ranks))
+    rank = ranks[min(odd.ranks)]
+    others = "the others" if len(usual.ranks) > 1 and len(sides) == 2 else _name(usual.ranks)
+    company = f" (so did {_name(sorted(odd.ranks)[1:])})" if len(odd.ranks) > 1 else ""
+    summary = (
+        f"called {_show(odd.call, usual.call)}{_at(group, number, rank)} as {group.name(number)}{company}, "
+        f"where {others} called {_show(usual.call, odd.call)}{why}"
+    )
+    return Finding(rank, summary, detail)
+
+
+def _mismatch_without_record(groups: Sequence[_Group], ranks: dict[int, Rank]) -> Finding | None:
+    """gloo aborts a rank that is sent too much, and that rank leaves no record. The others' calls all agree."""
+    aborted = [rank for rank in ranks.values() if rank.state == "mismatch"]
+    open_in = {rank.last_group for rank in ranks.values() if rank.waits}
+    shared = [g for g in groups if g.key in open_in and all(rank.rank in g.members for rank in aborted)]
+    if len(shared) != 1:
+        return None
+    group = shared[0]
+    number = max(group.last.values())
+    (side,), detail = group.sides(number), _table(group, number, ranks)
+    silent = [ranks[member] for member in sorted(group.members - group.last.keys()) if member in ranks]
+    call, expected = side.call, group.expected(number)
+    is_usual = len(side.ranks) > len(group.members) / 2 or call.signature == expected
+    if is_usual and len(silent) == 1 and silent == aborted and len(group.members) == len(group.last) + 1:
+        rank = silent[0]
+        others = "the others" if len(side.ranks) > 1 else _name(side.ranks)
+        summary = (
+            f"was aborted{' at ' + rank.where if rank.where else ''} because its {group.name(number)} did not fit: "
+            f"{others} called {_show(call)}{' as in earlier steps' if call.signature == expected else ''}"
+        )
+        return Finding(rank, summary, detail)
+    rank = ranks[min(side.ranks)]
+    summary = f"called {_show(call)}{_at(group, number, rank)} as {group.name(number)}"
+    if expected is not None and not is_usual and len(side.ranks) == 1:
+        usual = next(c for calls, _ in group.logs for c in calls.values() if c.signature == expected)
+        return Finding(rank, f"{summary}, where earlier steps had {_show(usual, call)}", detail)
+    summary += (
+        f", which did not fit the call of {_name(r.rank for r in aborted)}, of which there is no record"
+    )
+    return Finding(rank, summary, detail, certain=False)
+
+
+def _absent(groups: Sequence[_Group], ranks: dict[int, Rank], stalled: bool) -> Finding | None:
+    """A rank that waits in another group is a victim too, so only those that wait for nobody count."""
+    idle = {r.rank for r in ranks.values() if r.state == "finished" or (stalled and r.state == "busy")}
+    for group in groups:
+        number = max(group.last.values())
+        waiting = [rank for rank, last in group.last.items() if last == number and ranks[rank].waits]
+        absent = sorted(rank for rank in group.members & idle if group.last.get(rank, 0) < number)
+        if absent and any(stalled or ranks[rank].last_group == group.key for rank in waiting):
+            rank = ranks[absent[0]]
+            missed = min(
+                n for calls, _ in group.logs for n in calls if n > group.last.get(rank.rank, number - 1)
+            )
+            side = group.sides(missed)[0]
+            company = f" (nor did {_name(absent[1:])})" if absent[1:] else ""
+            summary = (
+                f"{_doing(rank)} and never called {group.name(missed)}{company}, "
+                f"the {_show(side.call)} of {_name(side.ranks)}"
+            )
+            certain = len(absent) <= len(group.members) / 2
+            return Finding(rank, summary, _table(group, missed, ranks), certain, is_mismatch=False)
+    not_waiting = [rank for rank in ranks.values() if not rank.waits]
+    if stalled and len(not_waiting) == 1 < len(ranks):
+        summary = f"{_doing(not_waiting[0])} while all the others waited for a peer"
+        return Finding(not_waiting[0], summary, "", is_mismatch=False)
+    return None
+
+
+def _crossed(groups: Sequence[_Group], ranks: dict[int, Rank], stalled: bool) -> Finding | None:
+    """Every rank waits, but in different groups, each of which lacks a rank that waits in another."""
+    if not stalled or any(not rank.waits for rank in ranks.values()):
+        return None
+    by_key, waits = {group.key: group for group in groups}, []
+    for group in groups:
+        number = max(group.last.values())
+        if absent := [r for r, last in group.last.items() if last < number and ranks[r].last_group in by_key]:
+            waits.append((group, number, sorted(absent), group.sides(number)[0]))
+    if len(waits) < 2:
+        return None
+    group, number, absent, side = min(waits, key=lambda wait: len(wait[2]) - len(wait[3].ranks))
+    rank = ranks[absent[0]]
+    other = by_key[rank.last_group]
+    own = other.last[rank.rank]
+    summary = (
+        f"called {other.name(own)}{_at(other, own, rank)}, while {_name(side.ranks)} waited for it "
+        f"in {group.name(number)}, {_show(side.call)}"
+    )
+    detail = "\n\n".join(_table(group, number, ranks) for group, number, *_ in waits[:_MAX_SHOWN_SIDES])
+    return Finding(rank, summary, detail, certain=len(absent) == 1 < len(side.ranks))
+
+
+def _table(group: _Group, number: int, ranks: dict[int, Rank]) -> str:
+    """The ranks' calls, side by side."""
+    sides, rows = group.sides(number), []
+    for side in sides[:_MAX_SHOWN_SIDES]:
+        place = _at(group, number, ranks[min(side.ranks)])
+        rows.append((_name(side.ranks), f"{_show(side.call, with_dtypes=True)}{place}"))
+    rest = group.members.difference(*(side.ranks for side in sides))
+    recorded = {rank for rank in rest if rank in ranks and ranks[rank].has_record}
+    for some, what in ((recorded, "not called"), (rest - recorded, "no record")):
+        if some:
+            where = ranks[min(some)].where if min(some) in ranks else ""
+            rows.append((_name(some), f"{what}; last seen at {where}" if where else what))
+    width = max(len(who) for who, _ in rows)
+    return "\n".join(
+        [f"{group.name(number).capitalize()}:", *(f"  {who:<{width}}  {text}" for who, text in rows)]
+    )
+
+
+def _at(group: _Group, number: int, rank: Rank) -> str:
+    """The recorder gives no line, so the rank's stack does, if the rank is still in that call."""
+    if not rank.where:
+        return ""
+    if rank.in_call and rank.last_group == group.key and group.last.get(rank.rank) == number:
+        return f" at {rank.where}"
+    return f" before {rank.where}"
+
+
+def _doing(rank: Rank) -> str:
+    if rank.state == "finished":
+        return "exited early"
+    return f"was at {rank.where}" if rank.where else "gave no stack"
+
+
+def _show(call: Call, unlike: Call | None = None, *, with_dtypes: bool = False) -> str:
+    """Types are shown where they are the difference."""
+    if not call.shapes:
+        return call.name
+    shapes = [str(list(shape)) for shape in call.shapes[:_MAX_SHOWN_SHAPES]]
+    if len(call.shapes) > _MAX_SHOWN_SHAPES:
+        shapes.append("…")
+    text = f"{call.name} of {', '.join(shapes)}"
+    if with_dtypes or (unlike and unlike.dtypes and set(unlike.dtypes) != set(call.dtypes)):
+        text += " " + "/".join(dict.fromkeys(call.dtypes))
+    return text
+
+
+def _name(ranks: Iterable[int]) -> str:
+    text = rank_ranges(ranks)
+    return f"rank {text}" if text.isdigit() else f"ranks {text}"

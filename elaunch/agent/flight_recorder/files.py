@@ -1,0 +1,36 @@
+"""The agent's end of `elaunch.worker.flight_recorder`. These calls block, so they run on a thread."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+
+from elaunch.agent.processes.context import WorkerProcess
+from elaunch.worker import folder
+
+MAX_FILE_BYTES = 64 * 2**20  # a dump of the default 2,000 entries has about 1 MB
+
+
+def ring(worker: WorkerProcess) -> bool:
+    """Asks a worker for its record. False if it has no thread that listens, as without torch."""
+    try:
+        os.close(os.open(os.path.join(worker.folder, folder.COLLECTIVES_WANTED), os.O_WRONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def has_file(worker: WorkerProcess) -> bool:
+    return os.path.exists(os.path.join(worker.folder, folder.COLLECTIVES))
+
+
+def read_files(workers: Iterable[WorkerProcess]) -> dict[int, bytes]:
+    """By rank."""
+    found = {}
+    for worker in workers:
+        with (
+            contextlib.suppress(OSError),
+            open(os.path.join(worker.folder, folder.COLLECTIVES), "rb") as file,
+        ):
+            if os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES:
+                found[worker.rank] = file.read()
+    return found
