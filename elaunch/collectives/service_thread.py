@@ -21,7 +21,7 @@ _encode = msgpack.Encoder().encode
 _decode = msgpack.Decoder(Record).decode
 
 
-class Service(Protocol):
+class RecordHandler(Protocol):
     def on_record(self, peer: int, record: Record, data: memoryview) -> None: ...
 
     def on_loss(self, loss: PeerLost) -> None: ...
@@ -39,7 +39,7 @@ class ServiceThread:
         # Records that met a full link. The limit on pending transfers bounds them.
         self._held: dict[int, deque[bytes]] = {}
 
-    def start(self, services: Sequence[Service], on_crash: Callable[[BaseException], None]) -> None:
+    def start(self, services: Sequence[RecordHandler], on_crash: Callable[[BaseException], None]) -> None:
         threading.Thread(
             target=self._run, args=(services, on_crash), name="elaunch-group", daemon=True
         ).start()
@@ -84,7 +84,7 @@ class ServiceThread:
                     del self._held[peer]
             return bool(self._held)
 
-    def _run(self, services: Sequence[Service], on_crash: Callable[[BaseException], None]) -> None:
+    def _run(self, services: Sequence[RecordHandler], on_crash: Callable[[BaseException], None]) -> None:
         try:
             with suppress(MeshClosed):
                 while True:
@@ -93,7 +93,7 @@ class ServiceThread:
             on_crash(error)
             raise
 
-    def _step(self, services: Sequence[Service]) -> None:
+    def _step(self, services: Sequence[RecordHandler]) -> None:
         wait_s = min(service.work() for service in services) - time.monotonic()
         if self._held and self._send_held():
             wait_s = min(wait_s, RETRY_S)

@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 import elaunch
-from elaunch.ctl import showing, steering, tailing
+from elaunch.ctl import control_commands, inspect_commands, logs_command
+from elaunch.ctl.console import INCOMPLETE, note
 from elaunch.ctl.link import Link, NoAnswer, open_link
-from elaunch.ctl.printing import INCOMPLETE, note
 from elaunch.ctl.report_command import report
 from elaunch.launcher.exits import run_command
 from elaunch.launcher.flags import RENDEZVOUS
@@ -68,14 +68,14 @@ def command(context: click.Context) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
 def status(watch: bool, interval: float, as_json: bool, **flags: Any) -> int:
     """Show the round, the nodes, each worker and the last failure."""
-    return _on_job(flags, lambda link: showing.status(link, as_json, interval if watch else None))
+    return _on_job(flags, lambda link: inspect_commands.status(link, as_json, interval if watch else None))
 
 
 @command.command()
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
 def jobs(as_json: bool) -> int:
     """List your jobs on this host."""
-    return _run(showing.jobs(as_json))
+    return _run(inspect_commands.jobs(as_json))
 
 
 @command.command(cls=_JobCommand)
@@ -83,7 +83,7 @@ def jobs(as_json: bool) -> int:
 @click.option("--threads", is_flag=True, help="Show every thread, not only the main one.")
 def stacks(rank: int | None, threads: bool, **flags: Any) -> int:
     """Show the workers' Python stacks, with equal ones grouped."""
-    return _on_job(flags, lambda link: showing.show_stacks(link, rank, threads))
+    return _on_job(flags, lambda link: inspect_commands.show_stacks(link, rank, threads))
 
 
 @command.command(cls=_JobCommand)
@@ -93,7 +93,7 @@ def stacks(rank: int | None, threads: bool, **flags: Any) -> int:
 @click.option("-f", "--follow", is_flag=True, help="Go on, across restarts, until the job ends.")
 def logs(rank: int, follow: bool, **flags: Any) -> int:
     """Print a rank's latest output."""
-    return _on_job(flags, lambda link: tailing.logs(link, rank, follow))
+    return _on_job(flags, lambda link: logs_command.logs(link, rank, follow))
 
 
 @command.command(cls=_JobCommand)
@@ -104,31 +104,31 @@ def drain(node: str, force: bool, **flags: Any) -> int:
 
     NODE is a name, an address or an id, as status shows them.
     """
-    return _on_job(flags, lambda link: steering.drain(link, node, force))
+    return _on_job(flags, lambda link: control_commands.drain(link, node, force))
 
 
 @command.command(cls=_JobCommand)
 def restart(**flags: Any) -> int:
     """Restart all workers, without spending a restart."""
-    return _on_job(flags, steering.restart)
+    return _on_job(flags, control_commands.restart)
 
 
 @command.command(cls=_JobCommand)
 def pause(**flags: Any) -> int:
     """Stop the workers politely, and keep the nodes until resume."""
-    return _on_job(flags, steering.pause)
+    return _on_job(flags, control_commands.pause)
 
 
 @command.command(cls=_JobCommand)
 def resume(**flags: Any) -> int:
     """Go on with a job that is paused, or held after a failure."""
-    return _on_job(flags, steering.resume)
+    return _on_job(flags, control_commands.resume)
 
 
 @command.command(cls=_JobCommand)
 def stop(**flags: Any) -> int:
     """End the job on every node."""
-    return _on_job(flags, steering.stop)
+    return _on_job(flags, control_commands.stop)
 
 
 command.add_command(report)

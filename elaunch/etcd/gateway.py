@@ -16,7 +16,7 @@ import msgspec
 
 from elaunch.endpoints import Endpoint, describe_network_error
 from elaunch.errors import ConfigError
-from elaunch.etcd.http import Connection, NotHttp
+from elaunch.etcd.http import HttpConnection, NotHttp
 
 Json = dict[str, Any]
 
@@ -96,8 +96,8 @@ class Gateway:
         # So that a job's nodes spread over the members. Programs often share a seed, hence the system's source.
         self._current = random.SystemRandom().randrange(len(endpoints))
         self._token: str | None = None
-        self._idle: list[Connection] = []  # these and the watches are to the current member
-        self._watches: set[Connection] = set()
+        self._idle: list[HttpConnection] = []  # these and the watches are to the current member
+        self._watches: set[HttpConnection] = set()
 
     async def post(self, path: str, body: Json, timeout_s: float) -> Json:
         """One attempt on the current member. After `EtcdUnavailable`, the next call tries the next member."""
@@ -165,11 +165,11 @@ class Gateway:
             token = self._token = reply.get("token", "")
         return headers | {"Authorization": token} if token else headers
 
-    async def _connection(self, member: int) -> Connection:
+    async def _connection(self, member: int) -> HttpConnection:
         while self._idle and member == self._current:
             if (connection := self._idle.pop()).usable:
                 return connection
-        connection = await Connection.open(self._endpoints[member], self._tls)
+        connection = await HttpConnection.open(self._endpoints[member], self._tls)
         self.local_address = self.local_address or connection.local_address
         return connection
 

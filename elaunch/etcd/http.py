@@ -14,7 +14,7 @@ class NotHttp(ConnectionError):
     """Something answers on that port, but not in HTTP/1."""
 
 
-class Connection(asyncio.Protocol):
+class HttpConnection(asyncio.Protocol):
     """One request at a time. Any fault is an `OSError`."""
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -27,7 +27,7 @@ class Connection(asyncio.Protocol):
         self._news = asyncio.Event()
 
     @classmethod
-    async def open(cls, endpoint: Endpoint, tls: ssl.SSLContext | None) -> "Connection":
+    async def open(cls, endpoint: Endpoint, tls: ssl.SSLContext | None) -> "HttpConnection":
         loop = asyncio.get_running_loop()
         return (await loop.create_connection(lambda: cls(endpoint), endpoint.host, endpoint.port, ssl=tls))[1]
 

@@ -14,7 +14,7 @@ from elaunch.rpc.calls import Args, Calls, Kwargs
 from elaunch.rpc.contexts import Contexts
 from elaunch.rpc.errors import RpcConfigError, RpcTimeout
 from elaunch.rpc.futures import Future
-from elaunch.rpc.membership import Membership, card_info, read_card, take_mesh_rank
+from elaunch.rpc.open_group import OpenGroup, card_info, read_card, take_mesh_rank
 from elaunch.rpc.options import RpcBackendOptions, to_limit
 from elaunch.rpc.pool import Pool, blocking, this_thread
 from elaunch.rpc.references import References
@@ -70,7 +70,7 @@ class Agent(RRefAgent):
         self.barriers = Barriers(self)
         self.references = References(self)
         self.calls = Calls(self, self.references, self.barriers)
-        self.membership = Membership(self, self.calls, store) if world_size is None else None
+        self.membership = OpenGroup(self, self.calls, store) if world_size is None else None
         self.server = Server(self, self.references, self.barriers, self.membership)
         self.pool = Pool(
             options.num_worker_threads, options.max_blocked_handlers, self.server.receive, self.ticker.arm

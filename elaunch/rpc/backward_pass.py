@@ -16,7 +16,7 @@ import torch
 
 from elaunch.rpc import graph_nodes, leaf_gradients
 from elaunch.rpc.contexts import Context
-from elaunch.rpc.errors import BackwardAborted, Failure
+from elaunch.rpc.errors import BackwardAborted, CapturedError
 from elaunch.rpc.futures import Future
 from elaunch.rpc.pushes import Pushes
 
@@ -135,7 +135,7 @@ class BackwardPass:
             self._abort_reason = self._abort_reason or reason
             messages = list(self._arrivals)
         for message in messages:
-            self._pushes.cancel((*self._key, message), Failure.saying(reason))
+            self._pushes.cancel((*self._key, message), CapturedError.saying(reason))
 
     def _check_not_aborted(self) -> None:
         if self._abort_reason is not None:

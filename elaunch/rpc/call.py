@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from elaunch.rpc import pickling, profiler
-from elaunch.rpc.errors import Failure
+from elaunch.rpc.errors import CapturedError
 from elaunch.rpc.futures import Future, not_done
 from elaunch.rpc.reader import ReplyReader
 
@@ -44,7 +44,7 @@ class Call(Future[Any]):
             raise not_done()
         if self._reply is not None:
             self._unpickle()
-        if type(self._value) is Failure:
+        if type(self._value) is CapturedError:
             raise self._value.rebuild()  # anew each time: a stored exception would keep its raiser's frames
         return Future.value(self)
 
@@ -58,7 +58,7 @@ class Call(Future[Any]):
                 self._reply = None
 
     def _has_failed(self) -> bool:
-        return type(self._value) is Failure or self._error is not None
+        return type(self._value) is CapturedError or self._error is not None
 
     def _wait(self, limit_s: float) -> bool:
         return self._reader.wait(self, limit_s)

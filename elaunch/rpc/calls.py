@@ -13,7 +13,7 @@ from elaunch.rpc.barriers import Barriers
 from elaunch.rpc.batching import Reassembler
 from elaunch.rpc.call import Call
 from elaunch.rpc.core import AgentCore
-from elaunch.rpc.errors import Failure, WorkerLost, timed_out
+from elaunch.rpc.errors import CapturedError, WorkerLost, timed_out
 from elaunch.rpc.futures import run_callbacks
 from elaunch.rpc.options import UNSET_TIMEOUT
 from elaunch.rpc.pool import blocking, this_thread
@@ -27,7 +27,9 @@ from elaunch.transport import MeshClosed, Message, PeerLost
 Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None
 
-_INTERRUPTED = Failure.saying("The call was interrupted, by Ctrl-C or a signal handler. It may have run.")
+_INTERRUPTED = CapturedError.saying(
+    "The call was interrupted, by Ctrl-C or a signal handler. It may have run."
+)
 
 
 class Calls:
@@ -39,7 +41,7 @@ class Calls:
         self._live: list[dict[int, Call]] = []  # the same, without the workers that are gone
         self._ids = itertools.count(1)
         self.last_id = 0
-        self._refusals: dict[int, Failure] = {}  # by rank
+        self._refusals: dict[int, CapturedError] = {}  # by rank
         self._lock = threading.Lock()
         self._next_deadline = math.inf
         self._room = threading.Condition()
@@ -141,7 +143,7 @@ class Calls:
             if time.monotonic() >= call.deadline:
                 if creates is not None:
                     self._references.abandon(peer, (agent.rank, creates))
-                self._complete(call, Failure.local(self._timeout_error(peer, call)))
+                self._complete(call, CapturedError.local(self._timeout_error(peer, call)))
                 return call
         self._send(peer, call, body, buffers, rrefs, detail, urgent=mode == "sync" or not num_pending)
         return call
@@ -206,7 +208,7 @@ class Calls:
             error = self._loss_error(peer, error.reason)
         elif isinstance(error, MeshClosed):
             error = current.not_initialized()
-        self._finish(peer, number, Failure.local(error))
+        self._finish(peer, number, CapturedError.local(error))
 
     def _wait_for_room(self, peer: int, deadline: float) -> None:
         # Handlers get as much again, or a flood from the program could starve the calls that serve it.
@@ -225,7 +227,7 @@ class Calls:
     def _on_message(self, message: Message | PeerLost) -> None:
         if isinstance(message, PeerLost):
             self._reassembler.forget(message.rank)
-            self._refuse(message.rank, Failure.local(self._loss_error(message.rank, message.reason)))
+            self._refuse(message.rank, CapturedError.local(self._loss_error(message.rank, message.reason)))
             self._references.on_channel_lost(message.rank)
         else:
             self._deliver(message.peer, self._reassembler.packets(message))
@@ -273,7 +275,7 @@ class Calls:
         if callbacks:
             self._agent.pool.submit(run_callbacks, call, callbacks)
 
-    def _finish(self, peer: int, number: int, failure: Failure) -> None:
+    def _finish(self, peer: int, number: int, failure: CapturedError) -> None:
         if (call := self._pending[peer].get(number)) is not None:
             self._complete(call, failure)
             self._pending[peer].pop(number, None)
@@ -284,7 +286,7 @@ class Calls:
                 self._crowded = False
                 self._room.notify_all()
 
-    def _refuse(self, peer: int, failure: Failure) -> None:
+    def _refuse(self, peer: int, failure: CapturedError) -> None:
         with self._lock:
             self._refusals.setdefault(peer, failure)
         self._fail_pending(peer, failure)
@@ -293,9 +295,9 @@ class Calls:
 
     def refuse_new(self, peer: int, reason: str) -> None:
         """Later calls to the peer fail. Those under way go on."""
-        self._refusals.setdefault(peer, Failure.local(self._loss_error(peer, reason)))
+        self._refusals.setdefault(peer, CapturedError.local(self._loss_error(peer, reason)))
 
-    def _fail_pending(self, peer: int, failure: Failure) -> None:
+    def _fail_pending(self, peer: int, failure: CapturedError) -> None:
         for number in list(self._pending.get(peer, ())):
             self._finish(peer, number, failure)
         self._announce_room()
@@ -330,7 +332,7 @@ class Calls:
         self._expire_by(max(earliest, now + len(calls) * 2e-6))
         expired = [entry for entry in calls if entry[2].deadline <= now]
         for peer, number, call in expired:
-            self._finish(peer, number, Failure.local(self._timeout_error(peer, call)))
+            self._finish(peer, number, CapturedError.local(self._timeout_error(peer, call)))
         if expired:
             self._announce_room()
 
@@ -348,7 +350,7 @@ class Calls:
 
     def close(self) -> None:
         for peer in list(self._pending):
-            self._refuse(peer, Failure.saying("RPC was shut down before the call was answered."))
+            self._refuse(peer, CapturedError.saying("RPC was shut down before the call was answered."))
         self.reader.close()
 
 

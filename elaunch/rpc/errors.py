@@ -36,14 +36,14 @@ def timed_out(what: str, limit_s: float) -> RpcTimeout:
     )
 
 
-class Failure(NamedTuple):
+class CapturedError(NamedTuple):
     """An exception without its frames, which would keep the call's arguments alive."""
 
     pickled_type: bytes
     text: str
 
     @classmethod
-    def of(cls, error: BaseException, worker: object) -> "Failure":
+    def of(cls, error: BaseException, worker: object) -> "CapturedError":
         pickled_type = b""
         # A callee's SystemExit must not end the caller.
         if isinstance(error, Exception):
@@ -55,12 +55,12 @@ class Failure(NamedTuple):
         return cls(pickled_type, text)
 
     @classmethod
-    def local(cls, error: BaseException) -> "Failure":
+    def local(cls, error: BaseException) -> "CapturedError":
         """For an error of RPC's own, whose traceback would tell the program nothing."""
         return cls(pickle.dumps(type(error)), str(error))
 
     @classmethod
-    def saying(cls, text: str) -> "Failure":
+    def saying(cls, text: str) -> "CapturedError":
         return cls(b"", text)
 
     def rebuild(self) -> Exception:

@@ -11,7 +11,7 @@ from typing import Any
 from elaunch.rpc import pickling, protocol
 from elaunch.rpc.call import Call
 from elaunch.rpc.core import AgentCore
-from elaunch.rpc.errors import Failure
+from elaunch.rpc.errors import CapturedError
 from elaunch.rpc.reader import ReplyReader
 from elaunch.transport import PeerLost
 
@@ -36,11 +36,11 @@ class Pushes:
         call = self._expected[key] = Call(self._reader, protocol.PUSH, None, 0, 0)
         return call
 
-    def cancel(self, key: Key, failure: Failure) -> None:
+    def cancel(self, key: Key, failure: CapturedError) -> None:
         if (call := self._expected.pop(key, None)) is not None:
             call._settle(failure, None)
 
-    def cancel_all(self, failure: Failure) -> None:
+    def cancel_all(self, failure: CapturedError) -> None:
         for key in list(self._expected):
             self.cancel(key, failure)
 

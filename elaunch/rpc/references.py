@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from elaunch.rpc import protocol, refcounts
-from elaunch.rpc.errors import Failure
+from elaunch.rpc.errors import CapturedError
 from elaunch.rpc.futures import Future, run_callbacks
 from elaunch.rpc.ordered_delivery import OrderedDelivery
 from elaunch.rpc.refcounts import Id, Note, RefCounts
@@ -18,8 +18,10 @@ Fork = tuple[int, Id, Id]  # owner, RRef, fork
 
 _ACK_DELAY_S = 0.01
 _RETRY_S = 0.1
-_SHUT_DOWN = Failure.saying("RPC was shut down before the RRef had its value.")
-_NEVER_CREATED = Failure.saying("The RRef has no value: its creator was lost, or could not send the call.")
+_SHUT_DOWN = CapturedError.saying("RPC was shut down before the RRef had its value.")
+_NEVER_CREATED = CapturedError.saying(
+    "The RRef has no value: its creator was lost, or could not send the call."
+)
 
 
 class References:

@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from elaunch.rpc import current, pickling, porting, torch_profiler
 from elaunch.rpc.call import Call
 from elaunch.rpc.core import AgentCore
-from elaunch.rpc.errors import Failure, timed_out
+from elaunch.rpc.errors import CapturedError, timed_out
 from elaunch.rpc.futures import Future
 from elaunch.rpc.methods import call_method, lacks_method
 from elaunch.rpc.options import UNSET_TIMEOUT
@@ -125,7 +125,7 @@ class RRef(Generic[T]):
             return value
         self._await(slot, limit_s, started)
         value = slot.value()
-        if isinstance(value, Failure):
+        if isinstance(value, CapturedError):
             raise value.rebuild()
         return value
 
@@ -210,7 +210,7 @@ class RRef(Generic[T]):
 
 
 def _report_creation(value: object, created: Future[None]) -> None:
-    if isinstance(value, Failure):
+    if isinstance(value, CapturedError):
         created.set_exception(value.rebuild())
     else:
         created.set_result(None)

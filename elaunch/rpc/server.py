@@ -10,13 +10,13 @@ from elaunch.rpc import contexts, pickling, profiler, protocol
 from elaunch.rpc.barriers import Barriers
 from elaunch.rpc.batching import Reassembler
 from elaunch.rpc.core import AgentCore
-from elaunch.rpc.errors import BackwardAborted, Failure
+from elaunch.rpc.errors import BackwardAborted, CapturedError
 from elaunch.rpc.failure_log import FailureLog
 from elaunch.rpc.functions import ASYNC_MARK
 from elaunch.rpc.futures import Future, collect_all, run_callbacks
 from elaunch.rpc.gil import GilMeter
-from elaunch.rpc.membership import Membership
 from elaunch.rpc.methods import Deferred
+from elaunch.rpc.open_group import OpenGroup
 from elaunch.rpc.pool import Task
 from elaunch.rpc.references import References, Slot
 from elaunch.rpc.rref import RRef
@@ -37,7 +37,7 @@ class _Scope:
 
 class Server:
     def __init__(
-        self, agent: AgentCore, references: References, barriers: Barriers, membership: Membership | None
+        self, agent: AgentCore, references: References, barriers: Barriers, membership: OpenGroup | None
     ) -> None:
         self.failure_log = FailureLog()
         self._membership = membership
@@ -159,9 +159,9 @@ class Server:
                     stack.enter_context(scope.recording.running())
             return stack.pop_all()
 
-    def _failure(self, peer: int, error: BaseException) -> Failure:
+    def _failure(self, peer: int, error: BaseException) -> CapturedError:
         agent = self._agent
-        failure = Failure.of(error, agent.info)
+        failure = CapturedError.of(error, agent.info)
         if not agent.closed and not isinstance(error, BackwardAborted):
             self.failure_log.add(agent.workers.infos[peer].name, failure.text)
         return failure
@@ -178,7 +178,7 @@ class Server:
             self._reply(peer, number, result, scope)
             return
         fetches = slot._settle(result, None)
-        self._reply(peer, number, result if type(result) is Failure else None, scope)
+        self._reply(peer, number, result if type(result) is CapturedError else None, scope)
         run_callbacks(slot, fetches or ())
 
     def _fetch(
@@ -186,10 +186,10 @@ class Server:
     ) -> None:
         def answer(filled: Slot) -> None:
             value = filled.value()
-            self._reply(peer, number, value if wants_value or type(value) is Failure else None, scope)
+            self._reply(peer, number, value if wants_value or type(value) is CapturedError else None, scope)
 
         if slot is None:
-            gone = Failure.saying(f"{self._agent.info.name} no longer has the RRef's value.")
+            gone = CapturedError.saying(f"{self._agent.info.name} no longer has the RRef's value.")
             self._reply(peer, number, gone, None)
         else:
             slot.add_done_callback(answer)
@@ -215,7 +215,7 @@ class Server:
         self, peer: int, number: int, result: Any, context: contexts.Context | None
     ) -> protocol.Packet:
         agent = self._agent
-        if type(result) is not Failure:
+        if type(result) is not CapturedError:
             if context is not None:
                 result = Tracked(result, context, agent.rank)
             try:

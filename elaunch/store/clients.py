@@ -26,7 +26,7 @@ class Client(ABC):
             self.answer(self.withdraw())
 
 
-class Budget:
+class ByteBudget:
     def __init__(self, capacity_bytes: int) -> None:
         self._capacity_bytes = capacity_bytes
         self._used_bytes = 0

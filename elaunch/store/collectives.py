@@ -3,7 +3,7 @@
 from functools import partial
 
 from elaunch.store.base import MAX_MESSAGE_BYTES, StoreError, too_large
-from elaunch.store.clients import ENTRY_BYTES, Budget, Client
+from elaunch.store.clients import ENTRY_BYTES, ByteBudget, Client
 from elaunch.store.requests import DONE, CollectiveCall, Reply, pack_int, unpack_int
 
 _FROM_ROOT = ("broadcast", "scatter")
@@ -59,7 +59,7 @@ class _Collective:
 class OpenCollectives:
     """A collective is forgotten as soon as its last rank has been served."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: ByteBudget) -> None:
         self._budget = budget
         # Several under one key when a rank, with a new instance, is ahead of the others.
         self._open: dict[str, list[_Collective]] = {}

@@ -12,7 +12,7 @@ from elaunch.store.base import (
     add_to_counter,
     too_large,
 )
-from elaunch.store.clients import ENTRY_BYTES, Budget, Client
+from elaunch.store.clients import ENTRY_BYTES, ByteBudget, Client
 from elaunch.store.collectives import OpenCollectives
 from elaunch.store.requests import DONE, Reply
 
@@ -25,7 +25,7 @@ class Table:
         self._waits: dict[str, dict[Client, _KeyWait]] = {}
         self._joined = 0
         self._join_waits: dict[Client, int] = {}
-        self._budget = Budget(capacity_bytes)
+        self._budget = ByteBudget(capacity_bytes)
         self._handlers: dict[type, Callable[[Any, Client], Reply | None]] = {
             requests.Get: self._read,
             requests.Wait: self._read,

@@ -23,7 +23,7 @@ class RootCause(Struct):
     detail: str
 
 
-class Event(Struct):
+class Notification(Struct):
     version: int
     event: Kind
     job_id: str
@@ -37,7 +37,7 @@ class Event(Struct):
     skipped: int = 0  # events that were left out just before this one
 
 
-def events_between(job_id: str, before: Job | None, job: Job) -> list[Event]:
+def events_between(job_id: str, before: Job | None, job: Job) -> list[Notification]:
     """What one change of the job record means: first the cause, if it has a name, and then what follows from it."""
     end, events = job.last_end, []
     has_ended = end is not None and before is not None and before.last_end != end
@@ -47,7 +47,7 @@ def events_between(job_id: str, before: Job | None, job: Job) -> list[Event]:
         if verdict and end and failure:
             message += f"; root cause: {end.detail}"
         number = end.round if end and has_ended else job.round
-        event = Event(FORMAT_VERSION, kind, job_id, number, time.time(), message, _root_cause(failure))
+        event = Notification(FORMAT_VERSION, kind, job_id, number, time.time(), message, _root_cause(failure))
         if verdict:
             event.outcome, event.status = verdict.outcome, verdict.status
         events.append(event)

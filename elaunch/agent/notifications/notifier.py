@@ -5,7 +5,7 @@ import time
 
 import msgspec
 
-from elaunch.agent.notifications.events import Event, events_between
+from elaunch.agent.notifications.events import Notification, events_between
 from elaunch.agent.processes.commands import run_shell
 from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode, Service
@@ -31,7 +31,7 @@ class Notifier(Service):
         self._commands = Scope(scope.fail)
         self._running: list[asyncio.Task[None]] = []
         self._credit, self._credit_at = float(BURST), time.monotonic()
-        self._delayed: Event | None = None
+        self._delayed: Notification | None = None
         self._skipped = 0
         self._complained = False
 
@@ -48,7 +48,7 @@ class Notifier(Service):
             self._complain(f"did not end within {EXIT_WAIT_S:g} s of the job")
         await self._commands.close(1)
 
-    def _offer(self, event: Event) -> None:
+    def _offer(self, event: Notification) -> None:
         """In a crash loop only the latest event waits for its turn. A hold or a verdict never waits."""
         was_waiting = self._delayed is not None
         if was_waiting:
@@ -71,13 +71,13 @@ class Notifier(Service):
         self._credit, self._credit_at = min(BURST, self._credit + (now - self._credit_at) / REFILL_S), now
         return self._credit
 
-    def _send(self, event: Event) -> None:
+    def _send(self, event: Notification) -> None:
         event.skipped, self._skipped, self._delayed = self._skipped, 0, None
         self._credit = max(0, self._refill() - 1)
         earlier = [task for task in self._running if not task.done()]
         self._running = [*earlier, self._commands.start(self._run(event, earlier))]
 
-    async def _run(self, event: Event, earlier: list["asyncio.Task[None]"]) -> None:
+    async def _run(self, event: Notification, earlier: list["asyncio.Task[None]"]) -> None:
         if earlier:
             await asyncio.wait(earlier, timeout=_ORDER_WAIT_S)
         host = self.node.host

@@ -55,14 +55,14 @@ def _pickle_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> by
     main = sys.modules["__main__"]
     defined: dict[str, object] = {}
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class FunctionPickler(cloudpickle.FunctionPickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
             name = value.__name__ if isinstance(value, type | FunctionType) else ""
             if name in vars(main) and vars(main)[name] is value:
                 defined[name] = value
             return super().reducer_override(value)
 
-    pickler = Pickler(buffer := io.BytesIO())
+    pickler = FunctionPickler(buffer := io.BytesIO())
     pickler.dump((function, arguments))
     pickler.dump(dict(defined))
     return buffer.getvalue()

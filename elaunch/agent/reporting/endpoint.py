@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 
 from elaunch.agent.observer import Observer, ReadOnlyNode
 from elaunch.agent.reporting.series import Series
-from elaunch.agent.reporting.server import Reply, Server
+from elaunch.agent.reporting.server import HttpReply, HttpServer
 from elaunch.agent.scope import Scope
 from elaunch.agent.snapshots import RoundSnapshot
 from elaunch.agent.types import HEALTH_PORT_VARIABLE
@@ -32,7 +32,7 @@ class MetricsEndpoint(Observer):
         self._loop = asyncio.get_running_loop()
         self._series = Series(node)
         self._unsubscribe = dispatch.subscribe(self._series)
-        self._server: Server | None = None
+        self._server: HttpServer | None = None
         self._probe: tuple[float, Future[str]] | None = None
         self._probing = threading.Lock()
 
@@ -43,7 +43,7 @@ class MetricsEndpoint(Observer):
         if port is None:
             source, port = HEALTH_PORT_VARIABLE, _port_of(os.environ[HEALTH_PORT_VARIABLE].strip())
         try:
-            self._server = Server(host, port, {"/metrics": self._metrics, "/healthz": self._health})
+            self._server = HttpServer(host, port, {"/metrics": self._metrics, "/healthz": self._health})
         except (OSError, UnicodeError) as error:
             cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
             raise ConfigError(
@@ -69,10 +69,10 @@ class MetricsEndpoint(Observer):
         if self._probe:
             self._probe[1].cancel()
 
-    def _metrics(self) -> Reply:
-        return Reply(200, generate_latest(self._series), _TEXT_FORMAT)
+    def _metrics(self) -> HttpReply:
+        return HttpReply(200, generate_latest(self._series), _TEXT_FORMAT)
 
-    def _health(self) -> Reply:
+    def _health(self) -> HttpReply:
         """Requests share one probe, so that none piles up in a stuck loop."""
         with self._probing:
             if self._probe is None or self._probe[1].done():
@@ -83,8 +83,8 @@ class MetricsEndpoint(Observer):
             asked_at, probe = self._probe
         if wait([probe], max(0, asked_at + STUCK_AFTER_S - clock())).done:
             problem = "the agent is ending" if probe.cancelled() else probe.result()
-            return Reply(503, f"{problem}\n".encode()) if problem else Reply(200, b"ok\n")
-        return Reply(503, f"the agent's loop has not turned for {clock() - asked_at:.0f} s\n".encode())
+            return HttpReply(503, f"{problem}\n".encode()) if problem else HttpReply(200, b"ok\n")
+        return HttpReply(503, f"the agent's loop has not turned for {clock() - asked_at:.0f} s\n".encode())
 
 
 def _port_of(text: str) -> int:

@@ -13,14 +13,14 @@ _CLIENT_TIMEOUT_S = 10.0
 _RETRY_S = 0.1
 
 
-class Reply(NamedTuple):
+class HttpReply(NamedTuple):
     status: int
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
 
 
-class Server:
-    def __init__(self, host: str, port: int, pages: Mapping[str, Callable[[], Reply]]) -> None:
+class HttpServer:
+    def __init__(self, host: str, port: int, pages: Mapping[str, Callable[[], HttpReply]]) -> None:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         self._listener = socket.create_server(address, family=family, dualstack_ipv6=host == "::")
         self.port: int = self._listener.getsockname()[1]
@@ -71,7 +71,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         pages = self.server.pages
         page = pages.get(self.path.partition("?")[0].rstrip("/"))
-        reply = page() if page else Reply(404, f"elaunch serves {' and '.join(pages)}\n".encode())
+        reply = page() if page else HttpReply(404, f"elaunch serves {' and '.join(pages)}\n".encode())
         self.send_response(reply.status)
         self.send_header("Content-Type", reply.content_type)
         self.send_header("Content-Length", str(len(reply.body)))

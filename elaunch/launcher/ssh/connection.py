@@ -21,7 +21,7 @@ from elaunch.auth import TOKEN_VARIABLE
 from elaunch.errors import ConfigError
 from elaunch.launcher.ssh import frames
 from elaunch.launcher.ssh.frames import Kind
-from elaunch.launcher.ssh.hosts import Host
+from elaunch.launcher.ssh.hosts import SshHost
 from elaunch.parsing import parse_seconds
 from elaunch.threads import within
 
@@ -47,7 +47,7 @@ class Ssh:
         timeout_s = parse_seconds(timeout, "ELAUNCH_SSH_TIMEOUT", 60, least=1, most=1e6)
         return cls(command, os.environ.get("ELAUNCH_SSH_PYTHON", "").strip() or sys.executable, timeout_s)
 
-    def command_for(self, host: Host) -> list[str]:
+    def command_for(self, host: SshHost) -> list[str]:
         """ssh keeps the first value of an option, so those in ELAUNCH_SSH win."""
         options = [
             "BatchMode=yes",
@@ -63,8 +63,10 @@ class Ssh:
         return [*self.command, "-T", *(f"-o{option}" for option in options), "--", host.name, remote]
 
 
-class Connection:
-    def __init__(self, host: Host, ssh: Ssh, console: Console, say: Callable[[Host, str], None]) -> None:
+class SshConnection:
+    def __init__(
+        self, host: SshHost, ssh: Ssh, console: Console, say: Callable[[SshHost, str], None]
+    ) -> None:
         self.host = host
         self.offer: dict[str, Any] | None = None  # the address, host name and port that the remote has
         self.verdict: dict[str, Any] | None = None

@@ -11,9 +11,9 @@ from elaunch.agent.output import Console
 from elaunch.agent.signals import handling_signals
 from elaunch.errors import ConfigError
 from elaunch.launcher.exits import BAD_USAGE
-from elaunch.launcher.ssh.connection import SSH_FAILED, Connection, Ssh
+from elaunch.launcher.ssh.connection import SSH_FAILED, Ssh, SshConnection
 from elaunch.launcher.ssh.frames import Kind
-from elaunch.launcher.ssh.hosts import Host
+from elaunch.launcher.ssh.hosts import SshHost
 from elaunch.launcher.ssh.orders import Orders
 from elaunch.launcher.translate import Flags
 from elaunch.parsing import collecting_warnings
@@ -36,11 +36,11 @@ def launch_on_hosts(flags: Flags, given: Collection[str], script: str, args: Seq
 class _Fleet:
     def __init__(self, orders: Orders, ssh: Ssh, console: Console) -> None:
         self._orders, self._ssh, self._console = orders, ssh, console
-        self._connections = [Connection(host, ssh, console, self._say_once) for host in orders.hosts]
-        self._started: list[Connection] = []
+        self._connections = [SshConnection(host, ssh, console, self._say_once) for host in orders.hosts]
+        self._started: list[SshConnection] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._logins = asyncio.Semaphore(_LOGINS_AT_ONCE)
-        self._first_said_by: dict[str, Host] = {}
+        self._first_said_by: dict[str, SshHost] = {}
         self._exit_signal: int | None = None
         self._gave_up: tuple[int, str] | None = None  # the status, and why
 
@@ -56,7 +56,7 @@ class _Fleet:
             self._console.say(last_words)
         return status
 
-    async def _attend(self, connection: Connection) -> None:
+    async def _attend(self, connection: SshConnection) -> None:
         try:
             async with asyncio.TaskGroup() as group:
                 async with self._logins:
@@ -86,7 +86,7 @@ class _Fleet:
             for connection, order in zip(ready, orders, strict=True):
                 connection.send(Kind.START, order)
 
-    def _cannot_start(self, failed: Sequence[Connection]) -> str:
+    def _cannot_start(self, failed: Sequence[SshConnection]) -> str:
         problem = f"cannot start on {_names(failed)}"
         if failed[0].status == SSH_FAILED:
             return f"{problem}. Check that `ssh {failed[0].host.name} true` works without asking anything."
@@ -94,7 +94,7 @@ class _Fleet:
             return problem
         return f"{problem}. Install elaunch there for {self._ssh.python}, or set ELAUNCH_SSH_PYTHON."
 
-    def _agent_ended(self, connection: Connection) -> None:
+    def _agent_ended(self, connection: SshConnection) -> None:
         if self._ending():
             return
         if connection.verdict:
@@ -112,7 +112,7 @@ class _Fleet:
         else:
             self._console.say(f"{what}; the job goes on")
 
-    def _status_after(self, connection: Connection) -> int:
+    def _status_after(self, connection: SshConnection) -> int:
         return BAD_USAGE if connection.status == BAD_USAGE else os.EX_TEMPFAIL
 
     def _ending(self) -> bool:
@@ -137,7 +137,7 @@ class _Fleet:
         for connection in self._started:
             connection.send(Kind.SIGNAL, signum)
 
-    def _say_once(self, host: Host, text: str) -> None:
+    def _say_once(self, host: SshHost, text: str) -> None:
         """Every agent tells of the job's events, and the user needs to hear of each only once."""
         if self._first_said_by.setdefault(text, host) == host:
             self._console.say(f"[{host.name}] {text}")
@@ -153,6 +153,6 @@ class _Fleet:
         return self._gave_up
 
 
-def _names(connections: Sequence[Connection]) -> str:
+def _names(connections: Sequence[SshConnection]) -> str:
     more = f" and {len(connections) - 3} more" if len(connections) > 3 else ""
     return ", ".join(connection.host.name for connection in connections[:3]) + more

@@ -22,16 +22,16 @@ _SETTING = re.compile(r"(?:(?P<key>slots?|cpus?|count|max[-_]slots)=)?(?P<number
 _FORM = "Write HOST, HOST:N or HOST slots=N, and start a comment with #."
 
 
-class Host(NamedTuple):
+class SshHost(NamedTuple):
     name: str  # as ssh takes it
     slots: int | None = None
 
 
-def parse_hosts(text: str) -> list[Host]:
+def parse_hosts(text: str) -> list[SshHost]:
     return _merged((host for entry in _words(text) for host in _hosts_of(entry, "--hosts")), "--hosts")
 
 
-def read_hostfile(path: str) -> list[Host]:
+def read_hostfile(path: str) -> list[SshHost]:
     lines = enumerate(read_text(path, "host file", MAX_FILE_CHARACTERS).splitlines(), 1)
     return _merged((host for n, line in lines for host in _hosts_of_line(line, f"line {n} of {path}")), path)
 
@@ -40,7 +40,7 @@ def _words(text: str) -> list[str]:
     return split_hosts(re.sub("[\"']", "", text))
 
 
-def _hosts_of_line(line: str, where: str) -> Iterator[Host]:
+def _hosts_of_line(line: str, where: str) -> Iterator[SshHost]:
     line = line.partition("#")[0].strip()
     if len(line) > MAX_ENTRY_CHARACTERS:
         raise ConfigError(f"{where} is too long. Put one host on each line.")
@@ -57,16 +57,16 @@ def _hosts_of_line(line: str, where: str) -> Iterator[Host]:
     for host in _hosts_of(words[0], where):
         if host.slots and False in counts:
             raise ConfigError(f"{where} gives the slots twice. {_FORM} An ssh port belongs in ~/.ssh/config.")
-        yield Host(host.name, host.slots or counts.get(False) or counts.get(True))
+        yield SshHost(host.name, host.slots or counts.get(False) or counts.get(True))
 
 
-def _hosts_of(entry: str, where: str) -> Iterator[Host]:
+def _hosts_of(entry: str, where: str) -> Iterator[SshHost]:
     for text in expand_hosts(entry):
         match = _ENTRY.fullmatch(f"[{text}]" if ":" in text and is_address(text) else text)
         if not match or (match["name"] or "").isdecimal():
             raise ConfigError(f"{where} has {text[:80]!r}, which is not a host. {_FORM}")
         name = (match["user"] or "") + (match["ipv6"] or match["name"])
-        yield Host(name, _slots(match["slots"], where) if match["slots"] else None)
+        yield SshHost(name, _slots(match["slots"], where) if match["slots"] else None)
 
 
 def _slots(digits: str, where: str) -> int:
@@ -78,12 +78,12 @@ def _slots(digits: str, where: str) -> int:
     return int(digits)
 
 
-def _merged(hosts: Iterable[Host], source: str) -> list[Host]:
+def _merged(hosts: Iterable[SshHost], source: str) -> list[SshHost]:
     """As in MPI, a host that is named again gains slots. PBS writes its node files that way."""
-    merged: dict[str, Host] = {}
+    merged: dict[str, SshHost] = {}
     for count, host in enumerate(hosts, 1):
         if earlier := merged.get(host.name.lower()):
-            host = Host(earlier.name, _slots(str((earlier.slots or 1) + (host.slots or 1)), source))
+            host = SshHost(earlier.name, _slots(str((earlier.slots or 1) + (host.slots or 1)), source))
         merged[host.name.lower()] = host
         if len(merged) > MAX_NODES or count > 16 * MAX_NODES:
             raise ConfigError(f"{source} names too many hosts. Give up to {MAX_NODES}.")

@@ -9,7 +9,7 @@ from elaunch.agent.options import shutdown_timeout_s, split_list
 from elaunch.auth import TOKEN_VARIABLE, load_secret
 from elaunch.endpoints import is_loopback
 from elaunch.errors import ConfigError
-from elaunch.launcher.ssh.hosts import Host, parse_hosts, read_hostfile
+from elaunch.launcher.ssh.hosts import SshHost, parse_hosts, read_hostfile
 from elaunch.launcher.translate import Flags, embedded_without_endpoint, parse_nodes
 from elaunch.rendezvous.conf import parse_ports
 from elaunch.rendezvous.config import PASSWORD_VARIABLE
@@ -49,7 +49,7 @@ class Orders:
             "token_file": None,
         }
 
-    def for_hosts(self, ready: Sequence[tuple[Host, Offer]]) -> list[dict[str, Any]]:
+    def for_hosts(self, ready: Sequence[tuple[SshHost, Offer]]) -> list[dict[str, Any]]:
         flags = dict(self._flags)
         if self.coordinator_on_first_host:
             offers = [offer for _, offer in ready]
@@ -65,7 +65,7 @@ class Orders:
         return orders
 
 
-def _hosts(flags: Flags) -> list[Host]:
+def _hosts(flags: Flags) -> list[SshHost]:
     if flags["hostfile"] is None:
         return parse_hosts(flags["hosts"])
     if flags["hosts"] is not None:

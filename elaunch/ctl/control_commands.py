@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from elaunch.agent.control import messages as m
+from elaunch.ctl.console import INCOMPLETE, abridged, note, say
 from elaunch.ctl.link import Link, NoAnswer
-from elaunch.ctl.printing import INCOMPLETE, abridged, note, say
 from elaunch.ctl.rounds import BETWEEN_ROUNDS_S, POLL_S, job_in_round
 from elaunch.errors import ConfigError
 from elaunch.rendezvous.protocol.records import Job, Member, Node

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from elaunch.agent.types import describe_exit
-from elaunch.ctl.printing import abridged
+from elaunch.ctl.console import abridged
 from elaunch.ctl.status import Document
 from elaunch.report.wording import duration
 from elaunch.text import count, printable

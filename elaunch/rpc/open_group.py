@@ -41,7 +41,7 @@ def read_card(card: Card) -> tuple[WorkerInfo, int | None]:
     return WorkerInfo(name, rank), world_size
 
 
-class Membership:
+class OpenGroup:
     def __init__(self, agent: AgentCore, calls: Calls, store: Store) -> None:
         self._agent = agent
         self._calls = calls

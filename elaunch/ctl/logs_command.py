@@ -4,8 +4,8 @@ import asyncio
 import sys
 
 from elaunch.agent.control import messages as m
+from elaunch.ctl.console import note
 from elaunch.ctl.link import Link, NoAnswer
-from elaunch.ctl.printing import note
 from elaunch.ctl.rounds import POLL_S, job_in_round, member_of
 from elaunch.rendezvous.protocol.records import Job, Member
 

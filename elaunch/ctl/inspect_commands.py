@@ -8,8 +8,8 @@ import click
 from elaunch.agent.control import messages as m
 from elaunch.agent.inspection import stacks
 from elaunch.agent.inspection.views import NodeView
+from elaunch.ctl.console import INCOMPLETE, abridged, note, say
 from elaunch.ctl.link import Link, NoAnswer, local_jobs
-from elaunch.ctl.printing import INCOMPLETE, abridged, note, say
 from elaunch.ctl.rounds import job_in_round, member_of
 from elaunch.ctl.status import FORMAT_VERSION, read_status
 
@@ -34,9 +34,9 @@ async def jobs(as_json: bool) -> int:
     if as_json:
         click.echo(json.dumps({"version": FORMAT_VERSION, "jobs": rows}))
     elif rows:
-        from elaunch.ctl import display
+        from elaunch.ctl import render
 
-        display.show(display.make_console(), display.jobs_view(rows))
+        render.show(render.make_console(), render.jobs_view(rows))
     elif not silent:
         note("no job of this user runs on this host")
     for pid in silent:
@@ -48,9 +48,9 @@ async def status(link: Link, as_json: bool, interval_s: float | None) -> int:
     """With an interval, it goes on until the job has ended."""
     from rich.live import Live
 
-    from elaunch.ctl import display
+    from elaunch.ctl import render
 
-    console, document = display.make_console(), await read_status(link)
+    console, document = render.make_console(), await read_status(link)
     live = (
         Live(console=console, auto_refresh=False)
         if interval_s and console.is_terminal and not as_json
@@ -60,11 +60,11 @@ async def status(link: Link, as_json: bool, interval_s: float | None) -> int:
         while True:
             if live:
                 live.start()
-                live.update(display.status_view(document), refresh=True)
+                live.update(render.status_view(document), refresh=True)
             elif as_json:
                 click.echo(json.dumps(document))
             else:
-                display.show(console, display.status_view(document))
+                render.show(console, render.status_view(document))
                 click.echo("\n" * bool(interval_s), nl=False)
             if not interval_s or document["verdict"]:
                 return INCOMPLETE if document["problems"] else 0
