@@ -20,4 +20,4 @@ def note(text: str) -> None:
 def abridged(problems: list[str]) -> list[str]:
     """Of one problem for each node."""
     more = len(problems) - _MAX_PROBLEMS_SHOWN
-    return problems[:_MAX_PROBLEMS_SHOWN] + [f"and {more} more nodes"] * (more > 0)
+    return [*problems[:_MAX_PROBLEMS_SHOWN], f"and {more} more nodes"] if more > 0 else problems

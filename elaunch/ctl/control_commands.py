@@ -114,7 +114,9 @@ def _node_named(job_id: str, nodes: list[Node], name: str) -> Node:
     if found:
         ids = ", ".join(node.id for node in found[:5])
         raise ConfigError(f"{len(found)} nodes go by {name}. Give the id of one ({ids}); status lists them.")
-    names = printable(", ".join(node.name for node in nodes[:5])) + ", …" * (len(nodes) > 5)
+    names = printable(", ".join(node.name for node in nodes[:5]))
+    if len(nodes) > 5:
+        names += ", …"
     raise ConfigError(
         f"job {job_id} has no node {name}. Give a name or an id from status: {names or 'none'}."
     )

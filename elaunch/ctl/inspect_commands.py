@@ -65,7 +65,8 @@ async def status(link: Link, as_json: bool, interval_s: float | None) -> int:
                 click.echo(json.dumps(document))
             else:
                 render.show(console, render.status_view(document))
-                click.echo("\n" * bool(interval_s), nl=False)
+                if interval_s:
+                    click.echo()
             if not interval_s or document["verdict"]:
                 return INCOMPLETE if document["problems"] else 0
             await asyncio.sleep(interval_s)

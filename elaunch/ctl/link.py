@@ -218,12 +218,11 @@ def _no_single_job(
         choose = "its --rdzv-endpoint too" if job_id else "--rdzv-id"
         return ConfigError(f"{len(matches)} jobs run on this host ({names}). Choose one with {choose}.")
     if silent:
-        return NoAnswer(
-            f"the agent with pid {', '.join(silent)} does not answer; it may be stopped."
-            + f" To mean another job ({names}), give --rdzv-id." * bool(names)
-        )
+        others = f" To mean another job ({names}), give --rdzv-id." if names else ""
+        return NoAnswer(f"the agent with pid {', '.join(silent)} does not answer; it may be stopped.{others}")
+    job, others = f"job {job_id}" if job_id else "job", f", only {names}" if names else ""
     return NoAnswer(
-        f"no job {job_id + ' ' if job_id else ''}of this user runs on this host{f', only {names}' * bool(names)}. "
+        f"no {job} of this user runs on this host{others}. "
         "For a job elsewhere, give its --rdzv-backend, --rdzv-endpoint and --rdzv-id."
     )
 

@@ -89,8 +89,10 @@ def _headline(status: Document) -> str:
     if status["nodes"]:
         size = f"{count(status['world_size'], 'worker')} on {count(len(status['nodes']), 'node')}"
         text = f"{job}: round {status['round']} {status['phase']}, {size}"
-        text += f" (of {wanted})" * bool(low != high)
-        text += f", {count(len(status['spares']), 'spare')}" * bool(status["spares"])
+        if low != high:
+            text += f" (of {wanted})"
+        if status["spares"]:
+            text += f", {count(len(status['spares']), 'spare')}"
     else:
         text = f"{job}: forming a round, with {len(status['spares'])} of {wanted} nodes"
     if status["restarts_left"] is not None:
@@ -110,7 +112,7 @@ def _failure_text(failure: Document) -> str:
 
 
 def _node_row(node: Document, ranks: str) -> list[str]:
-    state = node["state"] + ", hosts the coordinator" * node["hosts_coordinator"]
+    state = f"{node['state']}, hosts the coordinator" if node["hosts_coordinator"] else node["state"]
     return [node["name"], node["id"], node["address"] or "-", ranks, state]
 
 

@@ -66,7 +66,7 @@ def _figures(history: History) -> Html:
     spent = sum(bool(round.ending and round.ending.charged) for round in restarts)
     sizes = sorted({round.world_size for round in history.rounds})
     workers = count(sizes[-1], "worker") if sizes else "no round formed"
-    bound = "≤ " * bool(history.goodput and not history.has_heartbeats)
+    bound = "≤ " if history.goodput and not history.has_heartbeats else ""
     figures = [
         (
             "Goodput",
@@ -139,11 +139,10 @@ def _timeline(history: History) -> list[Html]:
         ),
     )
     hint = "Nodes with nothing of note are drawn thin. Point at a lane for its name."
-    return [
-        legend,
-        Timeline(history).draw(),
-        *[tag("p.quiet", hint)] * (len(history.lanes) > MAX_ROOMY_LANES),
-    ]
+    parts = [legend, Timeline(history).draw()]
+    if len(history.lanes) > MAX_ROOMY_LANES:
+        parts.append(tag("p.quiet", hint))
+    return parts
 
 
 def _rounds(history: History) -> list[Html]:
@@ -209,9 +208,10 @@ def _failures(history: History) -> list[Html]:
 
 def _failure(failure: Failure, when: str, ending: RoundEnded | None, shown: bool, id: str | None) -> Html:
     facts = [wording.moment(failure.time), f"pid {failure.pid}"]
-    if ending:
-        facts += [f"ranks that failed after it: {ending.followed}"] * bool(ending.followed)
-        facts += [f"ranks stopped by elaunch: {ending.stopped}"] * bool(ending.stopped)
+    if ending and ending.followed:
+        facts.append(f"ranks that failed after it: {ending.followed}")
+    if ending and ending.stopped:
+        facts.append(f"ranks stopped by elaunch: {ending.stopped}")
     return tag(
         "details.card",
         tag("summary", tag("b", when), wording.blame(failure)),

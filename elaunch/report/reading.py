@@ -100,7 +100,8 @@ def _nothing_found(places: Sequence[Path], wanted: str | None, runs: list[_Found
 
 def _list(runs: list[_Found]) -> str:
     more = len(runs) - _MAX_LISTED_RUNS
-    return ", ".join(map(str, runs[:_MAX_LISTED_RUNS])) + f" and {more} more" * (more > 0)
+    listed = ", ".join(map(str, runs[:_MAX_LISTED_RUNS]))
+    return f"{listed} and {more} more" if more > 0 else listed
 
 
 def _find_runs(places: Sequence[Path], notes: list[str]) -> list[_Found]:

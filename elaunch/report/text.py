@@ -14,7 +14,7 @@ JSON_VERSION = 1
 
 def text_of(history: History) -> str:
     wall_s = history.end - history.start
-    bound = "at most " * bool(history.goodput and not history.has_heartbeats)
+    bound = "at most " if history.goodput and not history.has_heartbeats else ""
     lines = [
         f"Job {history.job_id} (run {history.run}) {wording.outcome(history)}",
         f"Began {wording.moment(history.start)}; {duration(wall_s)}, {count(len(history.rounds), 'round')}, "

@@ -86,7 +86,7 @@ class Timeline:
             mark.kind == "failure" or mark.time < self._history.end - self._slack_s for mark in lane.marks
         )
         thin = crowded and not eventful
-        kind = "node" + ".thin" * thin + ".eventful" * (crowded and eventful)
+        kind = "node.thin" if thin else "node.eventful" if crowded else "node"
         if thin and self._has_room_for_name(place):
             kind += ".named"
         return self._row(

@@ -49,15 +49,13 @@ def outcome(history: History) -> str:
     """Completes "the job …"."""
     words = _STATES.get(history.state, history.state)
     if history.state in ("running", "killed"):
-        missing = ", and left no verdict" * (history.state == "killed")
+        missing = ", and left no verdict" if history.state == "killed" else ""
         return f"{words}{missing}; its last sign of life was at {moment(history.end)}"
     if history.state == "unfinished":
         return f"{words}: its last node left with status {history.status} ({history.why})"
-    return (
-        words
-        + f" with status {history.status}" * bool(history.status)
-        + f": {history.why}" * bool(history.why)
-    )
+    if history.status:
+        words += f" with status {history.status}"
+    return f"{words}: {history.why}" if history.why else words
 
 
 def cause(round: Round) -> str:

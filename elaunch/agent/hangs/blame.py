@@ -57,14 +57,14 @@ def explain(views: Sequence[RankView], odd: Sequence[RankView], symptom: str) ->
         )
         return running[0], f"hung with all the others, and no rank stands out: {symptom}; {places}"
     first, rest = odd[0], odd[1:]
-    company = f", as {'do' if len(rest) > 1 else 'does'} {stacks.name_ranks(rest)}" if rest else ""
+    company = f", as {'do' if len(rest) > 1 else 'does'} {stacks.name_ranks(rest)}," if rest else ""
     if first.exitcode is not None:
         also = f" (so did {stacks.name_ranks(rest)})" if rest else ""
         return first, f"exited early{also} and left the others waiting: {symptom}"
     if first.stopped:
         also = f" (so {'are' if len(rest) > 1 else 'is'} {stacks.name_ranks(rest)})" if rest else ""
         return first, f"is stopped{also} at {stacks.where(first)}: {symptom}"
-    return first, f"hangs{company + ',' * bool(rest)} at {stacks.where(first)}: {symptom}"
+    return first, f"hangs{company} at {stacks.where(first)}: {symptom}"
 
 
 def show_odd_first(views: Sequence[RankView], odd: Sequence[RankView], all_threads: bool) -> str:

@@ -126,7 +126,7 @@ def group(views: Iterable[RankView]) -> list[list[RankView]]:
 
 
 def name_ranks(views: Sequence[RankView]) -> str:
-    return f"rank{'s' * (len(views) > 1)} {rank_ranges(view.rank for view in views)}"
+    return f"{'ranks' if len(views) > 1 else 'rank'} {rank_ranges(view.rank for view in views)}"
 
 
 def where(view: RankView) -> str:
@@ -166,8 +166,12 @@ def show(groups: Iterable[Sequence[RankView]], all_threads: bool = True) -> str:
 
 def _show_group(views: Sequence[RankView], all_threads: bool) -> str:
     first, hosts = views[0], list(dict.fromkeys(view.host for view in views))
-    notes = ["stopped"] * first.stopped + ["in a loop"] * bool(first.moving_frames)
-    notes += ["waiting for others"] * is_waiting(first)
+    states = {
+        "stopped": first.stopped,
+        "in a loop": first.moving_frames,
+        "waiting for others": is_waiting(first),
+    }
+    notes = [state for state, holds in states.items() if holds]
     if steps := sorted({view.step for view in views if view.step is not None}):
         notes.append(f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}")
     if first.section:
@@ -178,10 +182,12 @@ def _show_group(views: Sequence[RankView], all_threads: bool) -> str:
         lines.append(f"  no stack: {first.no_stack}")
     for number, stack in enumerate(first.threads[: None if all_threads else 1]):
         indent = "    " if number else "  "
-        lines += [f"  another thread of rank {first.rank}:"] * bool(number)
+        if number:
+            lines.append(f"  another thread of rank {first.rank}:")
         for frame in stack:
             lines.append(f'{indent}File "{frame.file}", line {frame.line} in {frame.function}')
-            lines += [f"{indent}  {frame.source}"] * bool(frame.source)
+            if frame.source:
+                lines.append(f"{indent}  {frame.source}")
     for pid, stack in first.children.items():
         lines.append(f"  child process {pid} of rank {first.rank}:")
         lines += [f'    File "{frame.file}", line {frame.line} in {frame.function}' for frame in stack]
