@@ -85,7 +85,7 @@ async def status(link: Link, as_json: bool, interval_s: float | None) -> int:
 async def show_stacks(link: Link, rank: int | None, all_threads: bool) -> int:
     job = await job_in_round(link)
     members = job.listed if rank is None else [member_of(job, rank)]
-    replies = await link.call_all(members, m.TakeStacks(), NodeView)
+    replies = await link.call_members(members, m.TakeStacks(), NodeView)
     problems = [str(reply) for reply in replies if isinstance(reply, NoAnswer)]
     views = [
         v for reply in replies if isinstance(reply, NodeView) for v in reply.ranks if rank in (None, v.rank)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import os
+import random
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
@@ -10,24 +10,22 @@ from typing import Any, NamedTuple
 import msgspec
 
 from elaunch.agent.control import messages as m
-from elaunch.agent.control.address import VERB, local_addresses, peer_uid
+from elaunch.agent.control.address import VERB, is_own_user, local_addresses
 from elaunch.agent.control.records import read_records
 from elaunch.errors import ConfigError
 from elaunch.launcher.translate import DEFAULT_MASTER_ADDR, Flags, embedded_without_endpoint, rendezvous_of
-from elaunch.net.calls import SERVICE, PeerError, Peers
+from elaunch.net.calls import SERVICE, PeerError, Peers, call_each
 from elaunch.net.channel import Channel, WrongSecret
 from elaunch.rendezvous import RendezvousParameters
 from elaunch.rendezvous.config import BACKENDS, Plan, make_plan
 from elaunch.rendezvous.coordinators.contract import Unreachable
 from elaunch.rendezvous.protocol.records import Member, Node, peer_endpoint
 
-MAX_CALLS_AT_ONCE = 64
-
 _IDENTIFY_TIMEOUT_S = 5.0
 _NEEDS_TOKEN = "Give the job's secret as ELAUNCH_TOKEN or --token-file, or run elaunchctl on one of its nodes"
 
 
-class NoAnswer(Exception):
+class NoAnswer(PeerError):
     """The job, or one of its nodes, could not be reached or turned the request down."""
 
 
@@ -39,7 +37,6 @@ class LocalAgent(NamedTuple):
 class Link(ABC):
     def __init__(self, job_id: str) -> None:
         self.job_id = job_id
-        self._calls = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
 
     @abstractmethod
     async def records(self) -> m.Records: ...
@@ -52,8 +49,7 @@ class Link(ABC):
 
     async def call(self, node: Member | Node, request: m.NodeRequest, reply_type: Any) -> Any:
         try:
-            async with self._calls:
-                return await self._call(node, m.ForNode(node.id, request), reply_type)
+            return await self._call(node, m.ForNode(node.id, request), reply_type)
         except NoAnswer as error:
             raise NoAnswer(f"node {node.name}: {error}") from None
 
@@ -61,14 +57,28 @@ class Link(ABC):
         self, nodes: Sequence[Member | Node], request: m.NodeRequest, reply_type: Any
     ) -> list[Any]:
         """A node's place holds a `NoAnswer` if it gave none."""
+        return await call_each(nodes, lambda node: self.call(node, request, reply_type))
 
-        async def call(node: Member | Node) -> Any:
-            try:
-                return await self.call(node, request, reply_type)
-            except NoAnswer as error:
-                return error
-
-        return await asyncio.gather(*map(call, nodes))
+    async def call_members(
+        self, members: Sequence[Member], request: m.ListWorkers | m.TakeStacks, reply_type: Any
+    ) -> list[Any]:
+        """As `call_all`, but through the round's tree. Only those that the tree leaves out are asked directly."""
+        replies: dict[str, Any] = {}
+        if len(members) > 1:
+            entry = next(filter(self.is_local, members), None) or random.choice(members)
+            with contextlib.suppress(NoAnswer, msgspec.DecodeError):
+                tree: m.RoundReplies = await self.call(entry, m.AskRound(request), m.RoundReplies)
+                for node, reply in tree.by_node.items():
+                    replies[node] = msgspec.msgpack.decode(reply, type=reply_type)
+                for gap in tree.gaps:
+                    for member in members[gap.rank : gap.rank + 1]:
+                        if member.name == gap.name and not gap.between_rounds:
+                            replies.setdefault(member.id, NoAnswer(f"node {gap.name}: no answer ({gap.why})"))
+        rest = [member for member in members if member.id not in replies]
+        replies |= zip(
+            (member.id for member in rest), await self.call_all(rest, request, reply_type), strict=True
+        )
+        return [replies[member.id] for member in members]
 
 
 class _LocalLink(Link):
@@ -146,8 +156,8 @@ async def _call_local(address: str, request: object, reply_type: Any) -> Any:
     """Raises `OSError` or `NoAnswer`."""
     async with asyncio.timeout(m.CALL_TIMEOUT_S + 2):  # a relay says better what went wrong
         with contextlib.closing(Channel(*await asyncio.open_unix_connection(address))) as channel:
-            if peer_uid(channel.socket) != os.geteuid():
-                raise ConnectionError("another user has taken this name")
+            if not is_own_user(channel.socket):
+                raise ConnectionError("this name belongs to another user, or to another container")
             await channel.shake_hands(SERVICE, None, dialled=True)
             channel.send((VERB, request))
             error, body = await channel.receive(tuple[str, msgspec.Raw])

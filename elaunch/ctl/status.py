@@ -19,7 +19,7 @@ async def read_status(link: Link) -> Document:
     records = await link.records()
     job, live = records.job, {node.id: node for node in records.nodes}
     members = job.listed if job and job.phase in ("running", "ending") else ()
-    replies = await link.call_all(members, m.ListWorkers(), m.Workers)
+    replies = await link.call_members(members, m.ListWorkers(), m.Workers)
     nodes, workers, problems = [], [], [records.problem] if records.problem else []
     restarts_left = job.restarts_left(job.clock_s) if job else None
     for group_rank, (member, reply) in enumerate(zip(members, replies, strict=True)):

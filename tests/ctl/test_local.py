@@ -8,6 +8,7 @@ import pty
 import re
 import signal
 import socket
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +17,9 @@ from elaunch.agent.control import address, messages, server
 from elaunch.agent.scope import Scope
 from elaunch.ctl import link
 from elaunch.net.calls import Peers
-from tests.support.agents import UNTIL_DONE, embedded_flags
+from elaunch.net.tree import Tree
+from tests.ctl.conftest import ELAUNCHCTL
+from tests.support.agents import ELAUNCH, UNTIL_DONE, embedded_flags
 from tests.support.waiting import freeze, wait_until
 
 
@@ -177,14 +180,21 @@ def test_both_ends_of_the_local_socket_check_the_user(lab, monkeypatch):
     monkeypatch.setenv("ELAUNCH_SCOPE", lab.mark)
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        assert address.peer_uid(ours) == os.geteuid()
+        assert address.is_own_user(ours)
+        other_uid = os.geteuid() + 1
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "geteuid", lambda: other_uid)
+            assert not address.is_own_user(ours)
 
     async def identify_as_stranger_to(module):
-        control = server.ControlServer(SimpleNamespace(say=print, peers=Peers(None, print)), Scope(print))
+        peers = Peers(None, print)
+        control = server.ControlServer(
+            SimpleNamespace(say=print, peers=peers, _tree=Tree(peers)), Scope(print)
+        )
         await control.open()
         try:
             with monkeypatch.context() as patch:
-                patch.setattr(module, "peer_uid", lambda _: os.geteuid() + 1)
+                patch.setattr(module, "is_own_user", lambda _: False)
                 (name,) = wait_until(address.local_addresses)
                 await link._call_local(name, messages.Identify(), messages.Identity)
         finally:
@@ -194,3 +204,33 @@ def test_both_ends_of_the_local_socket_check_the_user(lab, monkeypatch):
         asyncio.run(identify_as_stranger_to(server))
     with pytest.raises(ConnectionError, match="another user"):
         asyncio.run(identify_as_stranger_to(link))
+
+
+CARELESS_CLIENT = """
+    import asyncio
+    from elaunch.agent.control import address, messages
+    from elaunch.ctl import link
+
+    link.is_own_user = lambda _: True
+    (name,) = address.local_addresses()
+    asyncio.run(link._call_local(name, messages.Identify(), messages.Identity))
+"""
+
+
+@(pytest.mark.optin if os.geteuid() else lambda test: test)  # pid namespaces need root
+@pytest.mark.parametrize(("agent_inside", "caller_inside"), [(True, True), (True, False), (False, True)])
+def test_containers_that_share_a_network_and_a_uid_cannot_steer_each_other(
+    lab, ctl, agent_inside, caller_inside
+):
+    def spawn(inside, *command):
+        container = ["unshare", "--pid", "--mount-proc", "--kill-child"]
+        return lab.spawn(*(container if inside else []), *command)
+
+    agent = spawn(agent_inside, ELAUNCH, lab.script(UNTIL_DONE))
+    agent.wait_told("up")
+    stop = spawn(caller_inside, ELAUNCHCTL, "stop")
+    assert stop.wait() == 1 and "no job of this user" in stop.stderr
+    careless = spawn(caller_inside, sys.executable, lab.script(CARELESS_CLIENT, "client.py", prelude=""))
+    assert careless.wait() == 1 and re.search("another container's|BrokenPipe", careless.stderr)
+    lab.touch("done")
+    assert agent.wait() == 0

@@ -2,8 +2,10 @@
 
 import re
 
+import psutil
+
 from tests.support.agents import UNTIL_DONE, embedded_flags, etcd_flags
-from tests.support.waiting import free_port
+from tests.support.waiting import free_port, freeze
 
 TOKEN = {"ELAUNCH_TOKEN": "secret"}
 
@@ -79,3 +81,24 @@ def test_a_job_that_is_not_there_gets_one_message(ctl, etcd):
     port = free_port()
     message = ctl("status", f"--rdzv-endpoint=127.0.0.1:{port}", status=1).stderr
     assert f"cannot reach the coordinator at 127.0.0.1:{port}" in message
+
+
+def test_status_travels_through_the_tree_and_around_a_node_that_is_frozen(lab, ctl, etcd):
+    """Rank 17 is the only child of rank 1."""
+    flags = ["--nnodes=18", *etcd_flags(etcd), "--rdzv-conf=lease_ttl=120", "--no-python", "sleep", "300"]
+    agents = [lab.start(f"--node-name=n{n}", *flags, env=ctl.host(n) | TOKEN) for n in range(18)]
+    status = ctl.status(env=ctl.host(0), until=lambda status: len(status["workers"]) == 18)
+    by_rank = [int(node["name"][1:]) for node in status["nodes"]]
+    leaf = psutil.Process(agents[by_rank[17]].pid)
+
+    def callees():
+        return {connection.raddr.port for connection in leaf.net_connections("tcp") if connection.raddr}
+
+    before = callees()
+    assert len(ctl.status(env=ctl.host(by_rank[17]))["workers"]) == 18
+    assert len(callees() - before) <= 2  # its parent, and perhaps etcd
+
+    freeze(agents[by_rank[1]].pid)
+    status = ctl.status(env=ctl.host(by_rank[0]))
+    assert [worker["rank"] for worker in status["workers"]] == [0, *range(2, 18)]
+    assert len(status["problems"]) == 1 and f"node n{by_rank[1]}: no answer" in status["problems"][0]

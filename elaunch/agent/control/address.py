@@ -14,16 +14,28 @@ def new_address() -> str:
 
 
 def local_addresses() -> list[str]:
-    """Anyone can take such a name, so check `peer_uid` after connecting."""
+    """Anyone can take such a name, so check `is_own_user` after connecting."""
     start = "@" + _prefix()
     with open("/proc/net/unix", errors="replace") as table:
         names = {fields[7] for line in table if len(fields := line.split()) == 8}
     return sorted("\0" + name[1:] for name in names if name.startswith(start))
 
 
-def peer_uid(sock: socket.socket) -> int:
-    _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return int(uid)
+def is_own_user(sock: socket.socket) -> bool:
+    """Containers can share a network namespace and a uid, so the peer must also be in our pid namespace."""
+    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    # The kernel gives a pid only for a process of this namespace, or of one nested in it.
+    if uid != os.geteuid() or not pid:
+        return False
+    try:
+        return _namespace_depth(pid) == _namespace_depth("self")
+    except OSError:
+        return False
+
+
+def _namespace_depth(pid: int | str) -> int:
+    with open(f"/proc/{pid}/status", "rb") as status:
+        return sum(len(line.split()) for line in status if line.startswith(b"NSpid:"))
 
 
 def _prefix() -> str:

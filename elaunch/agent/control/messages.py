@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
+from elaunch.net.tree import Gap
 from elaunch.rendezvous.protocol.records import Job, Node
 
 
@@ -99,7 +100,18 @@ class Drain(Struct, tag=True):
     who: str
 
 
-NodeRequest = ListWorkers | RecallFailure | TakeStacks | ReadOutput | EndRound | EndStandby | Drain
+class AskRound(Struct, tag=True):
+    """Passes a request to the round's members, through their tree. The reply is `RoundReplies`."""
+
+    request: ListWorkers | TakeStacks
+
+
+class RoundReplies(Struct):
+    by_node: dict[str, Raw] = {}  # nodes beyond a gap, and those whose replies did not fit, are missing
+    gaps: list[Gap] = []
+
+
+NodeRequest = ListWorkers | RecallFailure | TakeStacks | ReadOutput | EndRound | EndStandby | Drain | AskRound
 
 
 class ForNode(Struct, tag=True):

@@ -1,19 +1,19 @@
 """The service that listens for elaunchctl. It loads the verbs at the first request."""
 
-import os
 import socket
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from elaunch.agent.control.address import VERB, new_address, peer_uid
+from elaunch.agent.control.address import VERB, is_own_user, new_address
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode, Service
 from elaunch.net.calls import SERVICE, Peers
 from elaunch.net.channel import Channel
 from elaunch.net.listener import Listener
+from elaunch.net.tree import Query
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Report, RoundEnd
 from elaunch.threads import preload
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from elaunch.agent.control.verbs import Verbs
 
 _LINGER_S = 0.5  # for a follower to fetch a rank's last output
+_NOT_YOURS = "this job is another user's, or another container's. Give its rendezvous flags and its token."
 
 
 class ControlServer(Service):
@@ -37,6 +38,7 @@ class ControlServer(Service):
     async def open(self) -> None:
         self.serve(VERB, msgspec.Raw, partial(self._answer, local=False))
         self.serve(VERB, msgspec.Raw, partial(self._answer, local=True), on=self._local)
+        self.offer_lazily(VERB, self._load_query)
         sock = socket.socket(socket.AF_UNIX)
         try:
             sock.bind(new_address())
@@ -59,14 +61,20 @@ class ControlServer(Service):
         self.node.peers.hang_up()  # a relay may have dialled since the driver closed them
 
     async def _serve_own_user(self, channel: Channel) -> None:
-        if peer_uid(channel.socket) == os.geteuid():
+        if is_own_user(channel.socket):
             await self._local.serve(channel)
         else:
-            channel.send(("this job is another user's. Give its rendezvous flags and its token.", None))
+            channel.send((_NOT_YOURS, None))
 
     async def _answer(self, body: msgspec.Raw, local: bool) -> object:
+        return await (await self._load_verbs()).answer(body, local)
+
+    async def _load_query(self) -> Query[Any, Any]:
+        return (await self._load_verbs()).query
+
+    async def _load_verbs(self) -> "Verbs":
         await preload("elaunch.agent.control.verbs")
         from elaunch.agent.control.verbs import Verbs
 
         self._verbs = self._verbs or Verbs(self.node, lambda: self._last_failed_end)
-        return await self._verbs.answer(body, local)
+        return self._verbs

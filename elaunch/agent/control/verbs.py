@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -20,6 +20,8 @@ from elaunch.agent.service import LocalNode
 from elaunch.endpoints import Endpoint
 from elaunch.errors import ConfigError
 from elaunch.net.calls import PeerError
+from elaunch.net.channel import MAX_MESSAGE_BYTES
+from elaunch.net.tree import Part, Query
 from elaunch.rendezvous.coordinators.contract import Unreachable
 from elaunch.rendezvous.protocol.records import RoundEnd
 from elaunch.text import printable
@@ -31,6 +33,7 @@ NO_SECRET = (
 )
 
 _RECORDS_TIMEOUT_S = 3.0
+_TREE_TIMEOUT_S = 0.9 * m.CALL_TIMEOUT_S
 _MAX_WHO_LENGTH = 100
 
 
@@ -38,6 +41,9 @@ class Verbs:
     def __init__(self, node: LocalNode, last_failed_end: Callable[[], RoundEnd | None]) -> None:
         self.feeds = Feeds()
         self._node, self._last_failed_end = node, last_failed_end
+        self.query: Query[m.ListWorkers | m.TakeStacks, dict[str, msgspec.Raw]] = Query(
+            VERB, m.ListWorkers | m.TakeStacks, dict[str, msgspec.Raw], self._answer_round, _as_many_as_fit
+        )
 
     async def answer(self, body: msgspec.Raw, local: bool) -> object:
         request = msgspec.msgpack.decode(
@@ -52,15 +58,31 @@ class Verbs:
                 return await self._relay(request)
         if request.node != self._node.record.id:
             raise PeerError("it is gone, and another agent has its port")
-        if not (local or self._node.secret or isinstance(request.request, m.ListWorkers)):
-            raise PeerError(NO_SECRET)
+        if not local:
+            self._check_allowed(request.request)
         return await self._carry_out(request.request)
+
+    def _check_allowed(self, request: m.NodeRequest) -> None:
+        """For a caller from the network."""
+        if isinstance(request, m.AskRound):
+            request = request.request
+        if not (self._node.secret or isinstance(request, m.ListWorkers)):
+            raise PeerError(NO_SECRET)
+
+    async def _answer_round(self, request: m.ListWorkers | m.TakeStacks) -> dict[str, msgspec.Raw]:
+        self._check_allowed(request)
+        return {self._node.record.id: msgspec.Raw(msgspec.msgpack.encode(await self._carry_out(request)))}
 
     async def _carry_out(self, request: m.NodeRequest) -> object:
         node = self._node
         match request:
             case m.ListWorkers():
                 return await self._workers()
+            case m.AskRound():
+                if not node.round:
+                    return m.RoundReplies()
+                by_node, _, gaps = await node.gather(self.query, request.request, _TREE_TIMEOUT_S)
+                return m.RoundReplies(by_node, gaps)
             case m.RecallFailure():
                 return self._last_failed_end()
             case m.TakeStacks():
@@ -137,6 +159,16 @@ class Verbs:
             )
         restarts_left, failed = self._node.restarts_left or 0, self._last_failed_end()
         return m.Workers(round.number, restarts_left, workers, failed.round if failed else -1)
+
+
+def _as_many_as_fit(parts: Sequence[Part[dict[str, msgspec.Raw]]]) -> dict[str, msgspec.Raw]:
+    """elaunchctl asks the rest one by one."""
+    kept, room_bytes = {}, MAX_MESSAGE_BYTES // 2
+    for part in parts:
+        for node, reply in part.value.items():
+            if (room_bytes := room_bytes - len(node) - len(reply)) >= 0:
+                kept[node] = reply
+    return kept
 
 
 def _began_at(round: LocalRound) -> float:
