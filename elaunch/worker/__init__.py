@@ -1,6 +1,7 @@
 """What a script can ask of its agent. Outside elaunch, these calls do nothing."""
 
 from elaunch.worker.progress import heartbeat, section
+from elaunch.worker.restart_point import restart_from_here
 from elaunch.worker.stopping import should_stop
 
-__all__ = ["heartbeat", "section", "should_stop"]
+__all__ = ["heartbeat", "restart_from_here", "section", "should_stop"]

@@ -27,22 +27,41 @@ _FAILING_SIGNAL = __import__("_signal").SIGURG
 _FILE = __file__
 _MODULE = sys.modules[__name__]  # keeps our globals alive once the script is __main__
 
+_pid, _folder, _logs_faults = 0, "", False
+_journal: Any = None  # restart_from_here() looks for it here
+_store_hook: Any = None
+_frozen_files: list[Any] = []
+
 
 def watch_for_faults(folder: str) -> None:
+    global _pid, _folder, _logs_faults
+    _pid, _folder = os.getpid(), folder
+
     def appender(name: str) -> int:
         return os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
-    if not faulthandler.is_enabled():
+    if not faulthandler.is_enabled() or _logs_faults:
         faulthandler.enable(appender("fault"))
+        _logs_faults = True
 
     def record_unwinding(*_: object) -> None:
         error, trace = sys.exc_info()[1:]
         _record(error or SystemExit(0), trace, os.path.join(folder, "unwinding"))
 
     if os.environ.get("WORLD_SIZE", "1") != "1":
-        _load("flight_recorder").attach(folder)
+        recorder = _load("flight_recorder").attach(folder)
+        if _journal:
+            _journal.on_reveal = recorder.note_modules
     __import__("_signal").signal(UNWINDING_SIGNAL, record_unwinding)
     faulthandler.register(STACK_SIGNAL, appender("stacks"))  # last: the agent takes it as a sign of both
+
+
+def begin_again(assignment: dict[str, Any], frozen_files: list[Any]) -> None:
+    """In a worker that has been forked at restart_from_here()."""
+    _frozen_files[:] = frozen_files
+    if _store_hook:
+        _store_hook.note_round(assignment["variables"])
+    watch_for_faults(assignment["folder"])
 
 
 def prepare_main(argv: list[str]) -> None:
@@ -62,23 +81,22 @@ def prepare_main(argv: list[str]) -> None:
         main.__dict__.update(__file__=path, __cached__=None, __loader__=loader("__main__", path))
 
 
-def run_main(argv: list[str], folder: str) -> None:
+def run_main(argv: list[str]) -> None:
     """Returns or raises as the script does, so that the interpreter ends in its usual way."""
-    pid = os.getpid()
     _set_arguments(argv)
     try:
         _execute(argv, sys.modules["__main__"].__dict__)
     except BaseException as error:
         trace = _without_our_frames(error.__traceback__)
-        if os.getpid() == pid:  # a forked child of the script ends here too
-            status = _record(error, trace, os.path.join(folder, "crash"))
+        if os.getpid() == _pid:  # a forked child of the script ends here too
+            status = _record(error, trace, os.path.join(_folder, "crash"))
             if status:
                 os.kill(os.getppid(), _FAILING_SIGNAL)  # so that the other workers stop while this one does
                 try:  # noqa: SIM105 - contextlib is slow to import
                     _thread.start_new_thread(_exit_anyway, (status,))
                 except RuntimeError:  # `ulimit -u` is used up
                     pass
-            if status and not isinstance(error, KeyboardInterrupt):  # which ends with its signal
+            if status > 0:
                 _exit_quickly(status)
         if not isinstance(error, SystemExit):
             _show_later(trace)
@@ -86,7 +104,9 @@ def run_main(argv: list[str], folder: str) -> None:
 
 
 def _set_arguments(argv: list[str]) -> None:
-    sys.argv[:] = ["-m", *argv[2:]] if argv[0] == "-m" else argv
+    wanted = ["-m", *argv[2:]] if argv[0] == "-m" else argv
+    if sys.argv != wanted:  # or a warm worker would take it for a change that the script has made
+        sys.argv[:] = wanted
     if hasattr(sys, "orig_argv"):
         sys.orig_argv[:] = [sys.executable, *["-u"] * ("-u" in sys.orig_argv[:2]), *argv]
 
@@ -153,16 +173,14 @@ def _show_later(trace: TracebackType | None) -> None:
 
 
 def _exit_quickly(status: int) -> None:
-    path = os.path.join(os.path.dirname(_FILE), "quick_exit.py")
-    module = type(sys)("quick_exit")
-    sys.modules["_frozen_importlib_external"].SourceFileLoader("quick_exit", path).exec_module(module)
-    module.atexit.register(module.finish, status, [])
+    module = _load("quick_exit")
+    module.atexit.register(module.finish, status, _frozen_files)
 
 
 def _exit_anyway(status: int) -> None:
     """A thread or an exit handler that never ends would keep a crashed worker, and so the whole job, waiting."""
     time.sleep(float(os.environ.get("ELAUNCH_EXIT_TIMEOUT", 30)))
-    os._exit(status)
+    os._exit(status if status > 0 else 128 - status)
 
 
 def _cut(part: str) -> str:
@@ -183,6 +201,8 @@ def _record(error: BaseException, trace: TracebackType | None, path: str) -> int
             else:
                 import traceback
 
+                if type(error) is KeyboardInterrupt:  # Python then ends itself with SIGINT
+                    status = -2
                 summary = traceback.format_exception_only(type(error), error)[
                     -1 if isinstance(error, SyntaxError) else 0
                 ]
@@ -202,14 +222,16 @@ if __name__ == "__main__":
         del sys.path[0]
     arguments = sys.argv[1:]
     if arguments == ["--template"]:
-        arguments = _borrow("server").serve(prepare_main)
+        arguments, _journal, _store_hook = _borrow("server").serve(prepare_main)
     else:
-        wanted = os.path.exists(os.path.join(os.environ["ELAUNCH_WORKER_DIR"], "imports"))
-        journal = _borrow("journal") if wanted and sys.version_info >= (3, 8) else None
         if "ELAUNCH_COORDINATOR" in os.environ and sys.version_info >= (3, 8):
-            _borrow("store_hook").StoreHook()
+            _store_hook = _borrow("store_hook").StoreHook()
+        wanted = os.path.exists(os.path.join(os.environ["ELAUNCH_WORKER_DIR"], "imports"))
+        module = _borrow("journal") if wanted and sys.version_info >= (3, 8) else None
         prepare_main(arguments)
-        if journal:
-            journal.begin(os.environ["ELAUNCH_WORKER_DIR"])
+        if module:
+            _journal = module.begin(os.environ["ELAUNCH_WORKER_DIR"])
+    if _journal:
+        _journal.note_main()
     watch_for_faults(os.environ["ELAUNCH_WORKER_DIR"])
-    run_main(arguments, os.environ["ELAUNCH_WORKER_DIR"])
+    run_main(arguments)

@@ -19,13 +19,14 @@ _C10D = "torch.distributed.distributed_c10d"
 _DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json", "_dump_xccl_trace_json")
 
 
-def attach(folder: str) -> None:
+def attach(folder: str) -> _Recorder:
     """A program that never imports torch gets no thread."""
     recorder = _Recorder(folder)
     if _C10D in sys.modules:
         recorder.start()
     else:
         sys.meta_path.insert(0, recorder)
+    return recorder
 
 
 class _Recorder:
@@ -38,6 +39,11 @@ class _Recorder:
         """It finds nothing. It stays on `sys.meta_path`, since the import system is walking that list."""
         if name == _C10D and not self._started and os.getpid() == self._pid:
             self.start()
+
+    def note_modules(self, names: list[str]) -> None:
+        """A warm worker gets these without a finder."""
+        if _C10D in names:
+            self.find_spec(_C10D)
 
     def start(self) -> None:
         """A thread, because a rank that waits in a collective runs no signal handler of Python's."""

@@ -12,6 +12,7 @@ COLLECTIVES_WANTED = "collectives-wanted"  # a FIFO: opening it has the worker w
 STOP = "stop"  # two int64: calls of should_stop() begun, and the call from which it is true
 PROGRESS = "progress"  # heartbeats and sections: see elaunch.worker.progress
 IMPORTS = "imports"  # the journal of imports, which a worker keeps only if the agent has made the file
+RESTART_POINT = "restart-point"  # where the agent listens, if it would keep one
 RESULT = "result"  # a function's pickled value
 RESULT_ERROR = "result-error"  # why there is none
 

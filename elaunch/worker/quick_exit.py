@@ -27,10 +27,13 @@ def open_files() -> list[Any]:
 
 
 def finish(status: int, frozen_files: list[Any]) -> None:
-    """Call it as the first exit handler. By then Python has shown the error and joined the threads."""
+    """Call it as the first exit handler. By then Python has shown the error and joined the threads.
+
+    `frozen_files` are weak references.
+    """
     atexit.unregister(finish)
     atexit._run_exitfuncs()
-    files = sorted(open_files() + frozen_files, key=_depth)
+    files = sorted(open_files() + [reference() for reference in frozen_files], key=_depth)
     for file in files:
         _try(file, "flush")
         if type(file).__module__ != "_io" and not isinstance(file, _io._TextIOBase):

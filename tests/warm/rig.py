@@ -7,6 +7,7 @@ import textwrap
 
 import psutil
 
+from tests.support.agents import ELAUNCH
 from tests.support.waiting import wait_until
 
 READY = "warm starts are ready"
@@ -38,7 +39,8 @@ def script(lab, body, facts=""):
     ending = f"""
 os.environ.pop("SETTING", None)
 import marker
-preloaded = [name for name, module in sys.modules.items() if getattr(module, "IMPORTED_BY", 0) not in (0, os.getpid())]
+def stamp_of(module): return vars(module).get("IMPORTED_BY", 0) if type(module) is type(sys) else 0
+preloaded = [name for name, module in sys.modules.items() if stamp_of(module) not in (0, os.getpid())]
 tell("up", preloaded=sorted(preloaded), {facts})
 wait_for("done")
 """
@@ -46,9 +48,9 @@ wait_for("done")
 
 
 class Job:
-    def __init__(self, lab, *arguments, workers=2, **options):
+    def __init__(self, lab, *arguments, workers=2, launcher=(ELAUNCH,), **options):
         self.lab, self.workers, self.round, self.template = lab, workers, 0, None
-        self.agent = lab.start("--nproc-per-node", workers, "--max-restarts", 20, *arguments, **options)
+        self.agent = lab.spawn(*launcher, "--nproc-per-node", workers, "--max-restarts", 20, *arguments, **options)
 
     def up(self):
         return self.agent.wait_told("up", self.workers, round=self.round)

@@ -78,9 +78,9 @@ def test_a_library_that_looks_ahead_in_sys_modules_is_no_divergence(lab):
 def test_a_worker_that_has_met_its_peers_is_not_started_again(lab):
     install(lab, late=READER)
     body = "import socket; peer = socket.socket(); os.environ['SETTING'] = str(ROUND); import late"
-    job = Job(lab, script(lab, body), workers=1).ready()
-    job.restart()
-    job.agent.wait_said("rank 0 cannot start again, and keeps the preloaded one: the script set SETTING")
+    job = Job(lab, script(lab, body, "seen=late.SEEN"), workers=1).ready()
+    assert seen(job.restart()) == [("1", [])]
+    job.agent.wait_said("rank 0 imported a preloaded module afresh: the script set SETTING")
     job.finish()
 
 

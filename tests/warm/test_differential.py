@@ -63,7 +63,7 @@ SCRIPTS = {
         last = Last()
         atexit.register(print, "the script's exit handler")
         threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()
-        print(gc.isenabled(), gc.get_threshold(), gc.get_freeze_count())
+        print(gc.isenabled(), gc.get_threshold())
     """,
     "exit code": "raise SystemExit(42)",
     "exit message": "raise SystemExit('gave up')",

@@ -154,6 +154,18 @@ def test_each_warm_worker_gets_its_own_arguments(lab):
     job.finish()
 
 
+@pytest.mark.parametrize(
+    ("flags", "arguments", "expected"),
+    [([], ["${local_rank}"], [["0"], ["1"]]), (["--restart-args=--resume"], [], [["--resume"]] * 2)],
+)
+def test_a_module_that_reads_the_arguments_stays_cold_if_they_vary(lab, flags, arguments, expected):
+    install(lab, library="", parses="import sys; SAW = sys.argv[1:]")
+    job = Job(lab, *flags, script(lab, "import library, parses", "saw=parses.SAW"), *arguments).ready()
+    warm = job.restart()
+    assert [(worker["saw"], worker["preloaded"]) for worker in warm] == [(saw, ["library"]) for saw in expected]
+    job.finish()
+
+
 def test_a_function_restarts_warm_and_returns_its_value(lab):
     install(lab, library="", marker=MARKER)
     body = """

@@ -18,6 +18,10 @@ def parts(node: LocalNode) -> Iterator[type[Service]]:
     has_later_rounds = spec.max_restarts > 0 or size.min_nodes < size.max_nodes
     if spec.warm == "always" and not is_python:
         node.say("workers start cold: --warm always needs a Python script, module or function")
+    elif spec.warm == "auto" and has_later_rounds and not is_python:
+        node.say(
+            "restarts will be cold: warm starts need a Python script, module or function (--warm off hides this)"
+        )
     elif is_python and (spec.warm == "always" or (spec.warm == "auto" and has_later_rounds)):
         from elaunch.agent.warm.policy import WarmStarts
 

@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable
 
 from elaunch.agent.host import Host
-from elaunch.agent.warm.imports import Imports
-from elaunch.agent.warm.template import Template, TemplateError
+from elaunch.agent.warm.forking import TemplateError
+from elaunch.agent.warm.imports import Imports, contradicts
+from elaunch.agent.warm.template import Template
 
 _MAX_ATTEMPTS = 12
 _NEWSWORTHY_GROWTH = 1.1
-_NAMED_COLD_MODULES = 4
+_NAMED_COLD_MODULES = 400
 
 
 class Builder:
@@ -35,7 +36,12 @@ class Builder:
 
     def drop_if_contradicted(self, imports: Imports) -> None:
         loaded = self.ready.loaded if self.ready else {}
-        if any(imports.get(name, changes) != changes for name, changes in loaded.items()):
+        pairs = {
+            (id(old), id(imports[name])): (old, imports[name])
+            for name, old in loaded.items()
+            if name in imports
+        }
+        if any(contradicts(old, new) for old, new in pairs.values()):
             self.discard()
 
     async def build(self, imports: Imports, in_a_hurry: bool) -> None:
@@ -63,8 +69,9 @@ class Builder:
         self._announce(successor, time.monotonic() - began_at)
 
     async def _grow(self, base: Template, wanted: Imports, in_a_hurry: bool) -> Template:
+        suspects: set[str] = set()
         for _ in range(_MAX_ATTEMPTS):
-            if successor := await base.successor(wanted, self._cold, in_a_hurry):
+            if successor := await base.successor(wanted, self._cold, suspects, in_a_hurry):
                 return successor
         raise TemplateError(f"{_MAX_ATTEMPTS} attempts at a template each found another unsafe module")
 

@@ -17,9 +17,9 @@ from elaunch.agent.warm.imports import MAX_MODULES, Changes, Imports, Learner
 from elaunch.auth import derive_key
 from elaunch.net.calls import PeerError
 from elaunch.rendezvous.protocol.records import Job, peer_endpoint
-from elaunch.worker.template.surroundings import VARIES
+from elaunch.worker.template.surroundings import FOLDER, PATH, VARIES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has the same layout, and knows only variables, the path and the folder
 
 _VERB = "imports"
 _CALL_TIMEOUT_S = 5.0
@@ -37,12 +37,16 @@ class _Stored(msgspec.Struct):
 def encode(imports: Imports) -> bytes:
     """A script may put a credential in a variable, so only values that look like settings or paths leave."""
     numbers: dict[tuple[tuple[bytes, bytes | None], ...], int] = {}
-    modules = [(name, numbers.setdefault(tuple(c.items()), len(numbers))) for name, c in imports.items()]
+    distinct = {id(changes): changes for changes in imports.values()}
+    number_of = {key: numbers.setdefault(tuple(c.items()), len(numbers)) for key, c in distinct.items()}
+    modules = [(name, number_of[id(changes)]) for name, changes in imports.items()]
     changes = [{key: value if _may_leave(key, value) else VARIES for key, value in c} for c in numbers]
     return msgspec.msgpack.encode(_Stored(FORMAT_VERSION, changes, modules))
 
 
 def _may_leave(key: bytes, value: bytes | None) -> bool:
+    if key.startswith(b"=") and key not in (PATH, FOLDER):  # a fingerprint, or a setting of the interpreter's
+        return True
     return value is None or bool(not _SECRET_NAME.search(key) and _PLAIN_VALUE.fullmatch(value))
 
 
@@ -50,7 +54,7 @@ def decode(data: bytes) -> Imports:
     """Empty for a damaged list, or one in another format: it is simply learned again."""
     with contextlib.suppress(msgspec.DecodeError, UnicodeError, IndexError):
         stored = msgspec.msgpack.decode(data, type=_Stored)
-        if stored.version == FORMAT_VERSION:
+        if 1 <= stored.version <= FORMAT_VERSION:
             return {name: stored.changes[number] for name, number in stored.modules}
     return {}
 

@@ -11,7 +11,8 @@ from typing import Any
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.threads import FileCalls
 from elaunch.worker import folder
-from elaunch.worker.template.surroundings import VARIES
+from elaunch.worker.template.change_keys import CODE, SETTING, STARTED_AGAIN, names_under
+from elaunch.worker.template.surroundings import VARIES, only_surroundings
 
 Changes = dict[bytes, bytes | None]
 Imports = dict[str, Changes]  # in order, each module with what had been changed by the time it was imported
@@ -51,10 +52,10 @@ class JournalReader:
 
 
 class Learner:
-    """`on_divergence(worker, module, keys, started_again)`: the script no longer does what the list says."""
+    """`on_divergence(worker, module, keys, outcome)`: the script no longer does what the list says."""
 
     def __init__(
-        self, per_worker: set[str], on_divergence: Callable[[WorkerProcess, str, list[bytes], bool], None]
+        self, per_worker: set[str], on_divergence: Callable[[WorkerProcess, str, list[bytes], str], None]
     ) -> None:
         self.imports: Imports = {}
         self.version = 0  # goes up whenever `imports` changes
@@ -102,7 +103,7 @@ class Learner:
                 if kind == "imported":
                     self._learn(reader.worker, fields[0])
                 elif kind == "diverged":
-                    reader.open_imports += fields[-1]  # if it starts again
+                    reader.open_imports += fields[-1] == STARTED_AGAIN
                     self._on_divergence(reader.worker, *fields)
         return active
 
@@ -117,12 +118,15 @@ class Learner:
             self.imports, self.version = {}, self.version + 1
         self.is_own = True
         raw: Changes | None = None
+        other: Changes | None = None
         for name, recorded in entries:
-            if recorded != raw:
-                raw, replayable = recorded, self._replayable(recorded)
+            if recorded is not raw:  # thousands of modules in a row share one, so each pair is merged once
+                raw, replayable, other = recorded, self._replayable(recorded), None
             if len(self.imports) >= MAX_MODULES:
                 return
-            changes = self._this_round[name] = _common(self._this_round.get(name, replayable), replayable)
+            if (earlier := self._this_round.get(name, replayable)) is not other:
+                other, changes = earlier, _common(earlier, replayable)
+            self._this_round[name] = changes
             if self.imports.get(name) != changes:
                 self.imports[name], self.version = changes, self.version + 1
 
@@ -133,6 +137,13 @@ class Learner:
             for key, value in changes.items()
             if os.fsdecode(key) not in self._per_worker
         }
+
+
+def contradicts(old: Changes, new: Changes) -> bool:
+    """Whether a module that was preloaded after `old` has to be preloaded again. Fingerprints vary, and may."""
+    if only_surroundings(old) != only_surroundings(new) or not new.keys() <= old.keys() | {CODE}:
+        return True
+    return names_under(SETTING, old) != names_under(SETTING, new)
 
 
 def _common(one: Changes, other: Changes) -> Changes:

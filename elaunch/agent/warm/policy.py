@@ -11,23 +11,32 @@ from elaunch.agent.rounds import LocalRound
 from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode, Service
 from elaunch.agent.warm.builder import Builder
+from elaunch.agent.warm.forking import TemplateError
 from elaunch.agent.warm.import_cache import Cache, Exchange, script_of
 from elaunch.agent.warm.imports import Learner
-from elaunch.agent.warm.template import TemplateError
+from elaunch.agent.warm.restart_points import RestartPoints
 from elaunch.agent.warm.variables import per_worker_names
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Report
 from elaunch.threads import in_thread, within
+from elaunch.worker.template.change_keys import IMPORTED_AFRESH, KEPT, STARTED_AGAIN
 from elaunch.worker.template.surroundings import describe
 
 QUICK_FAILURE_S = 10.0
+JOIN_DELAY_S = 60.0
 
 _QUIET_S = 0.3  # without an import, after which a template no longer competes with the workers' own start
 _MAX_UNQUIET_S = 60.0  # a script that never stops importing gets a template too
 _MIN_PAUSE_S, _MAX_PAUSE_S = 0.1, 5.0
 _MAX_FAILED_BUILDS = 3
 _CACHE_TIMEOUT_S = 2.0
+_NAMED_CHANGES = 5
 _THREAD_PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+_OUTCOMES = {
+    STARTED_AGAIN: "started again, cold",
+    IMPORTED_AFRESH: "imported a preloaded module afresh",
+    KEPT: "cannot start again, and keeps the preloaded one",
+}
 
 
 class WarmStarts(Service):
@@ -39,6 +48,7 @@ class WarmStarts(Service):
         self._say, self._spec, host = node.say, node.host.group.spec, node.host
         self._learner = Learner(per_worker_names(host), self._diverged)
         self._builder = Builder(host, node.say)
+        self._restart_points = RestartPoints(scope, node.say)
         self._cache = Cache(host.program.interpreter[0], script_of(node))
         self._exchange = Exchange(self, node.secret, self._learner) if node.secret else None
         self._impossible = _why_impossible(host)
@@ -48,9 +58,26 @@ class WarmStarts(Service):
         self._building = asyncio.Lock()
         self._woken = asyncio.Event()
         self._last_round: LocalRound | None = None
-        self._in_round = self._has_diverged = self._cache_read = False
+        self._in_round = self._has_diverged = self._has_offered = self._cache_read = False
         self._active_at = self._quiet_at = time.monotonic()
         scope.start(self._prepare_forever())
+
+    async def check_node(self, thorough: bool) -> str:
+        """A node that joins a running job stops it, so it gets warm first. It waits only while the job runs."""
+        if self._has_offered or self._impossible or not self._job_would_stop_for_us():
+            return ""
+        self._has_offered = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(JOIN_DELAY_S):
+                await self._find_list()
+                if self._learner.imports or self._spec.preload:
+                    self._say(
+                        f"the job is running, so this node gets warm first, for up to {JOIN_DELAY_S:g} s"
+                    )
+                    building = self.scope.start(self._build(in_a_hurry=True))
+                    while not building.done() and self._job_would_stop_for_us():
+                        await asyncio.wait([building], timeout=_MIN_PAUSE_S)
+        return ""
 
     async def start_workers(self, round: LocalRound) -> None:
         """Leaves the workers that it does not start without a pid."""
@@ -62,8 +89,11 @@ class WarmStarts(Service):
             # As a task, so that the build goes on if this round ends meanwhile.
             await asyncio.wait([self.scope.start(self._build(in_a_hurry=True))])
         if not self._impossible:
-            await self._learner.follow(context)
-        if always or number > 0:
+            await asyncio.gather(self._learner.follow(context), self._restart_points.listen(context))
+        forbidden = (failure := self._quick_failure()) and f"{failure} after it began"
+        if why_from_the_top := await self._restart_points.start_workers(context, forbidden):
+            self._say(f"round {number} starts from the top of the script: {why_from_the_top}")
+        if (always or number > 0) and any(worker.pid is None for worker in context.workers):
             why_cold = self._impossible or self._why_last_round_forbids() or await self._start_warm(context)
             if why_cold:
                 self._say(f"round {number} starts cold: {why_cold}")
@@ -77,12 +107,15 @@ class WarmStarts(Service):
     async def round_over(self, round: LocalRound, report: Report) -> None:
         await self._learner.read()
         self._learner.stop_following()
+        await self._restart_points.stop_listening()
         self._in_round, self._last_round = False, round
         if self._built_version != self._learner.version:
             self._builder.drop_if_contradicted(self._learner.imports)
 
     async def close(self, finished: Finished | None) -> None:
         self._builder.discard()
+        self._restart_points.discard()
+        await self._restart_points.stop_listening()
         await self._save()
 
     async def _start_warm(self, context: ProcessContext) -> str:
@@ -97,27 +130,39 @@ class WarmStarts(Service):
                 return str(error)
         return ""
 
+    def _job_would_stop_for_us(self) -> bool:
+        job = self.node.job
+        if not job or self._last_round or self.node.is_leaving:
+            return False
+        return job.phase == "running" and len(job.members) < job.size.max_nodes
+
     def _why_last_round_forbids(self) -> str:
+        job = self.node.job
+        if (failure := self._quick_failure()) and job and job.last_end and job.last_end.failure:
+            return (
+                f"{failure} after a warm start, which may be the cause" if job.last_end.failure.warm else ""
+            )
+        return ""
+
+    def _quick_failure(self) -> str:
         """Goes by the root cause, so every node decides alike, and ranks that only followed do not count."""
         last, job = self._last_round, self.node.job
         end = job.last_end if job else None
         if not last or not end or end.round != last.number or end.reason != "failure" or not end.failure:
             return ""
         lasted_s = max(0.0, (last.context.told_at or last.swept_at) - last.started_at)
-        if end.failure.warm and end.failure.exitcode != -signal.SIGKILL and lasted_s < QUICK_FAILURE_S:
-            return f"round {last.number} failed {lasted_s:.1f} s after a warm start, which may be the cause"
+        if end.failure.exitcode != -signal.SIGKILL and lasted_s < QUICK_FAILURE_S:
+            return f"round {last.number} failed {lasted_s:.1f} s"
         return ""
 
-    def _diverged(self, worker: WorkerProcess, module: str, keys: list[bytes], started_again: bool) -> None:
-        worker.warm = not started_again
+    def _diverged(self, worker: WorkerProcess, module: str, keys: list[bytes], outcome: str) -> None:
+        worker.warm = outcome != STARTED_AGAIN
         if self._has_diverged:
             return
         self._has_diverged = True
-        what = f"the script set {', '.join(sorted(map(describe, keys)))} otherwise than before importing {module}"
-        outcome = (
-            "started again, cold" if started_again else "cannot start again, and keeps the preloaded one"
-        )
-        self._say(f"rank {worker.rank} {outcome}: {what}")
+        names = ", ".join(sorted(map(describe, keys))[:_NAMED_CHANGES])
+        what = f"the script set {names} otherwise than before importing {module}"
+        self._say(f"rank {worker.rank} {_OUTCOMES[outcome]}: {what}")
         if self._learner.start_over(keys):
             self._builder.exclude(module, "is imported after a change that varies")
         self._discard("the imports are being learned again")
@@ -135,11 +180,9 @@ class WarmStarts(Service):
             self._woken.clear()
             if await self._learner.read() or self._learner.is_importing():
                 self._active_at = time.monotonic()
-            now, job = time.monotonic(), self.node.job
+            now = time.monotonic()
             if not self._in_round and not self._learner.is_own:
-                await self._read_cache()
-                if self._exchange and job and (shared := await self._exchange.fetch(job)):
-                    self._learner.adopt(shared)
+                await self._find_list()
             busy = now - self._active_at < _QUIET_S and now - self._quiet_at < _MAX_UNQUIET_S
             if busy and not self._last_round:  # a job that keeps restarting might never be quiet
                 continue
@@ -165,6 +208,11 @@ class WarmStarts(Service):
             if self._builder.ready:
                 self._built_version, self._failed_builds, self._why_no_template = version, 0, ""
             self._woken.set()  # the workers may have imported more meanwhile
+
+    async def _find_list(self) -> None:
+        await self._read_cache()
+        if self._exchange and self.node.job and (shared := await self._exchange.fetch(self.node.job)):
+            self._learner.adopt(shared)
 
     async def _read_cache(self) -> None:
         if not self._cache_read:

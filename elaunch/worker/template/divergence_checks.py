@@ -1,68 +1,117 @@
-"""Checks in a warm worker that the script reaches each import in the surroundings in which it was preloaded.
+"""Checks in a warm worker that the script reaches each import as it did when the list was learned.
 
-They were the same when the list was learned. But the script may have been edited since, or may set a variable
-from its arguments, its rank or the round.
+The script may have been edited since, or may set a variable from its arguments, its rank or the round.
 """
 
 from __future__ import annotations
 
-import sys
-from opcode import opmap
+import os
 
-from .surroundings import is_package
+from . import resources, settings, surroundings
+from .change_keys import BY_LIBRARY, CODE, IMPORTED_AFRESH, KEPT, SETTING, SIGNALS, STARTED_AGAIN
+from .preconditions import key_of
+from .surroundings import FOLDER, PATH
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from .surroundings import Changes
-
-_IMPORT_NAME = opmap["IMPORT_NAME"]
-_MACHINERY = ("importlib", "importlib._bootstrap", "_frozen_importlib")
+    from .hidden_modules import Record, Step
+    from .journal import Journal
+    from .preloader import Preloader
+    from .surroundings import Snapshot
 
 
 class DivergenceChecks:
-    def __init__(self) -> None:
-        self.on_import: Callable[[str, Changes, bool], None] | None = None  # set in a worker
-        self._list: list[_Check] = []
-        self._passed = 0
+    def __init__(self, preloader: Preloader, origin: Snapshot, journal: Journal, command: list[str]) -> None:
+        self._preloader, self._origin, self._journal, self._command = preloader, origin, journal, command
 
-    def add(self, name: str, changes: Changes, specs: list[Any]) -> None:
-        """`specs` are those of the modules that importing `name` loaded.
+    def check(self, records: list[Record]) -> None:
+        """Before these modules are revealed."""
+        self._journal.note_main()
+        steps: dict[Step, Record] = {}
+        for record in records:
+            if record.is_package and record.step.checked:
+                steps.setdefault(record.step, record)
+        if not steps or not self._journal.is_this_process():
+            return
+        by_script, by_library = self._differences(list(steps.values()), records)
+        by_script |= self._differences_after_an_edit(next(iter(steps.values())))
+        readers = {record.name for record in records if record.reads & (by_script | by_library)}
+        if not by_script and not readers:
+            return
+        keys = sorted(by_script or {key for record in records for key in record.reads & by_library})
+        if by_script and _is_alone():
+            self._journal.write("diverged", records[0].name, keys, STARTED_AGAIN)
+            os.chdir(self._origin[FOLDER])
+            os.execvpe(self._command[0], self._command, surroundings.environment_of(self._origin))
+        self._journal.write(
+            "diverged", records[0].name, keys, IMPORTED_AFRESH if self._drop(readers) else KEPT
+        )
 
-        `from package import module` runs no check of a module that is already an attribute of its package, so
-        a submodule shares the check before it where it can.
-        """
-        if not ("." in name and self._list and self._list[-1].changes == changes):
-            self._list.append(_Check(self, len(self._list), name, changes))
-        for spec in specs:
-            spec._initializing = self._list[-1]
+    def _drop(self, readers: set[str]) -> bool:
+        """A module written in C cannot be loaded twice."""
+        hidden = self._preloader.hidden
+        dropped = hidden.importers_of(readers)
+        if not dropped or any(hidden.records[name].is_native for name in dropped):
+            return False
+        hidden.drop(dropped)
+        return True
 
-    def run(self, check: _Check) -> None:
-        if self.on_import and check.number >= self._passed:
-            frame = sys._getframe(2)  # a failed attribute look-up on the module comes here too
-            code = frame.f_code
-            if code.co_name == "_find_and_load" or code.co_code[frame.f_lasti] == _IMPORT_NAME:
-                while frame.f_back and frame.f_globals.get("__name__") in _MACHINERY:
-                    frame = frame.f_back
-                by_library = is_package(frame.f_code.co_filename)
-                if by_library:  # perhaps out of turn, so the checks before it stay
-                    check.number = -1
+    def _differences(self, firsts: list[Record], records: list[Record]) -> tuple[set[bytes], set[bytes]]:
+        """Those that the user's code made or no longer makes, and those of libraries."""
+        preloader, now = self._preloader, surroundings.snapshot()
+        by_script, by_library = set(), set()
+        for first in firsts:
+            for key in surroundings.difference(first.surroundings, now).keys() - preloader.per_worker:
+                if key == PATH:
+                    if self._path_matters(first.surroundings[PATH], now[PATH], records):
+                        by_script.add(key)
+                elif key in self._journal.preconditions.by_library or self._was_a_librarys(key, first, now):
+                    if first is firsts[0] or key not in preloader.recorder.own_variables:
+                        by_library.add(key)
                 else:
-                    self._passed = check.number + 1
-                self.on_import(check.name, check.changes, by_library)
+                    by_script.add(key)
+        return by_script, by_library
 
+    def _was_a_librarys(self, key: bytes, record: Record, now: Snapshot) -> bool:
+        """It had been set when the module was preloaded, and nobody has set it in this worker."""
+        was_set = BY_LIBRARY + key in record.step.changes or key in self._preloader.recorder.own_variables
+        return was_set and now.get(key) == self._origin.get(key)
 
-class _Check:
-    """Stands in for False as a spec's `_initializing`, which every import of a loaded module tests."""
-
-    def __init__(self, checks: DivergenceChecks, number: int, name: str, changes: Changes) -> None:
-        self._checks, self.number, self.name, self.changes = checks, number, name, changes
-
-    def __bool__(self) -> bool:
-        self._checks.run(self)
+    def _path_matters(self, expected: bytes, actual: bytes, records: list[Record]) -> bool:
+        """Libraries add folders of their own, so only one that holds a module of the same name counts."""
+        names = {record.name.partition(".")[0] for record in records} | self._preloader.recorder.missed
+        for folder in set(surroundings.split_path(expected)) ^ set(surroundings.split_path(actual)):
+            try:
+                entries = os.listdir(folder or ".")
+            except OSError:
+                continue
+            if not surroundings.is_package(folder) and any(
+                entry.partition(".")[0] in names for entry in entries
+            ):
+                return True
         return False
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return bool, ()
+    def _differences_after_an_edit(self, record: Record) -> set[bytes]:
+        """Looking at all shared state would double the time of a warm start, so code that is unchanged is trusted."""
+        preconditions, step = self._journal.preconditions, record.step
+        if step.changes.get(CODE) == preconditions.code:
+            return set()
+        by_imports = {
+            key_of((*part.path, name) if name else part.path)
+            for part, name in self._preloader.recorder.written
+        }
+        keys = {key for key in preconditions.current() if not key.startswith(SETTING)}
+        keys -= {CODE, *step.changes, *by_imports, *self._preloader.given_changes}
+        if self._preloader.recorder.sets_signal_handlers:
+            keys.discard(SIGNALS)
+        for name, value in settings.current().items():
+            if step.settings.get(name, value) != value:
+                keys.add(SETTING + name.encode())
+        return keys
+
+
+def _is_alone() -> bool:
+    """Once it has met its peers or started processes, starting again would break the round."""
+    return not resources.children() and not any(
+        fd > 2 and resources.is_socket(target) for fd, target in resources.descriptors()
+    )

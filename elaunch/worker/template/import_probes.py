@@ -6,7 +6,8 @@ import os
 import sys
 
 from . import surroundings
-from .randomness import bit_generators_seeded_with
+from .interception import Patches
+from .randomness import UnseededGenerators
 from .resources import read
 
 TYPE_CHECKING = False
@@ -16,83 +17,57 @@ if TYPE_CHECKING:
 
 # Its folder only holds generated code, under names that depend on nothing else. Older torch always imports it.
 _MAY_SHARE_A_FOLDER = "torch.distributed.nn.jit.instantiator"
+# They only build paths under /proc with it, to see which files this kernel has.
+_MAY_READ_THE_PID = ("psutil._pslinux",)
+_GPU_CALLS = ("_cuda_getDeviceCount", "_cuda_init", "_xpu_getDeviceCount", "_xpu_init")
 
 
 class ImportProbes:
     """`report(reason, certain)` is called from within the import. `--preload` overrules what is not certain."""
 
-    def __init__(self, is_per_worker: Callable[[str], bool], report: Callable[[str, bool], None]) -> None:
-        self.unseeded: dict[int, Any] = {}  # each `random.Random` that took its seed from the system
-        self.unseeded_numpy: list[Any] = []  # and each of numpy's bit generators
-        self._numpy_seeds: set[int] = set()
-        self._is_per_worker, self._report = is_per_worker, report
-        self._installed: dict[str, tuple[Any, str, Any]] = {}
-        self._active = False
+    def __init__(self, on_read: Callable[[bytes], None], report: Callable[[str, bool], None]) -> None:
+        self.unseeded = UnseededGenerators()
+        self._on_read, self._report = on_read, report
+        self._patches = Patches()
 
     def install(self) -> None:
         """Call it again after each import, for the modules that have come since."""
-        self._active = True
-        self._probe("os", "_Environ.__getitem__", self._read_variable)
-        self._probe("os", "getpid", self._read_pid)
-        self._probe("random", "Random.seed", self._seed)
-        self._probe("tempfile", "mkdtemp", self._make_folder)
-        for call in ("_cuda_getDeviceCount", "_cuda_init", "_xpu_getDeviceCount", "_xpu_init"):
-            self._probe("torch._C", call, self._ask_for_gpus)
-        if not _is_importing("numpy.random"):  # whose global generator is reseeded anyway
-            self._probe("numpy.random.bit_generator", "randbits", keep=self._numpy_seeds.add)
+        wrap = self._patches.wrap
+        wrap(type(os.environ), "__getitem__", self._read_variable)
+        wrap(os, "getcwd", self._read_folder)
+        wrap(os, "getpid", self._read_pid)
+        wrap(sys.modules.get("tempfile"), "mkdtemp", self._make_folder)
+        for call in _GPU_CALLS:
+            wrap(sys.modules.get("torch._C"), call, self._ask_for_gpus)
+        self.unseeded.install(self._patches)
 
     def remove(self) -> None:
-        """A probe that a module has copied with `from … import` stays there, and only passes calls on."""
-        self._active = False
-        while self._installed:
-            setattr(*self._installed.popitem()[1])
-        if self._numpy_seeds:
-            self.unseeded_numpy += bit_generators_seeded_with(self._numpy_seeds)
-            self._numpy_seeds.clear()
+        self._patches.remove()
+        self.unseeded.find_numpys()
 
-    def _probe(self, module: str, path: str, notice: Any = None, keep: Any = None) -> None:
-        if path in self._installed:
-            return
-        holder, _, name = path.rpartition(".")
-        owner = getattr(sys.modules.get(module), holder, None) if holder else sys.modules.get(module)
-        if (original := getattr(owner, name, None)) is None:
-            return
+    def _read_variable(self, call: Any, environment: object, key: Any) -> Any:
+        """The per-worker ones are unset in a template, so walking the environment does not come here for them."""
+        if isinstance(key, (str, bytes)):
+            self._on_read(os.fsencode(key))
+        return call(environment, key)
 
-        def probe(*arguments: Any, **options: Any) -> Any:
-            if self._active and notice:
-                notice(*arguments, *options.values())
-            result = original(*arguments, **options)
-            if self._active and keep:
-                keep(result)
-            return result
+    def _read_folder(self, call: Any) -> Any:
+        self._on_read(surroundings.FOLDER)
+        return call()
 
-        probe.__name__ = probe.__qualname__ = name
-        self._installed[path] = (owner, name, original)
-        setattr(owner, name, probe)
-
-    def _read_variable(self, _: object, key: object) -> None:
-        """These variables are unset in a template, so walking the environment does not come here for them."""
-        if isinstance(key, (str, bytes)) and self._is_per_worker(name := os.fsdecode(key)):
-            self._report(f"reads {name}", True)
-
-    def _read_pid(self) -> None:
+    def _read_pid(self, call: Any) -> Any:
         """Code that speaks of forks keeps the id in order to notice one."""
-        caller = sys._getframe(2).f_code.co_filename
-        if surroundings.is_package(caller) and b"fork" not in read(caller):
+        caller = sys._getframe(2)
+        path, module = caller.f_code.co_filename, caller.f_globals.get("__name__")
+        if surroundings.is_package(path) and module not in _MAY_READ_THE_PID and b"fork" not in read(path):
             self._report("reads the process id", False)
+        return call()
 
-    def _seed(self, generator: object, seed: object = None, *_: object) -> None:
-        self.unseeded.pop(id(generator), None)
-        if seed is None:
-            self.unseeded[id(generator)] = generator
-
-    def _ask_for_gpus(self, *_: object) -> None:
+    def _ask_for_gpus(self, call: Any) -> Any:
         self._report("touches a GPU", True)
+        return call()
 
-    def _make_folder(self, *_: object) -> None:
-        if not _is_importing(_MAY_SHARE_A_FOLDER):
+    def _make_folder(self, call: Any, *arguments: Any, **options: Any) -> Any:
+        if not surroundings.is_importing(_MAY_SHARE_A_FOLDER):
             self._report("makes a temporary folder", False)
-
-
-def _is_importing(name: str) -> bool:
-    return bool(getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False))
+        return call(*arguments, **options)

@@ -26,3 +26,33 @@ def as_import_machinery(function: Any) -> Any:
     """Tracebacks and the `stacklevel` of warnings pass over frames that carry this file name."""
     function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
     return function
+
+
+class Patches:
+    """Functions that stand in for others for a while."""
+
+    def __init__(self) -> None:
+        self._originals: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Has each call go to `around(original, ...)`. Nothing happens if there is no such function yet."""
+        key = (id(owner), name)
+        if key in self._originals or (original := getattr(owner, "__dict__", {}).get(name)) is None:
+            return
+
+        def stand_in(*arguments: Any, **options: Any) -> Any:
+            if self._originals:
+                return around(original, *arguments, **options)
+            return original(*arguments, **options)
+
+        stand_in.__name__ = stand_in.__qualname__ = name
+        stand_in.__doc__, stand_in.__module__ = original.__doc__, original.__module__
+        self._originals[key] = (owner, original, stand_in)
+        setattr(owner, name, as_import_machinery(stand_in))
+
+    def remove(self) -> None:
+        """A stand-in that a module has copied or wrapped stays there, and only passes calls on."""
+        while self._originals:
+            (_, name), (owner, original, stand_in) = self._originals.popitem()
+            if vars(owner).get(name) is stand_in:
+                setattr(owner, name, original)

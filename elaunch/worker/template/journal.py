@@ -1,40 +1,76 @@
 """A worker's record of what it imports, written as it goes, since it may be killed at any moment.
 
 The file is a series of marshalled tuples:
-("started",), ("importing",), ("imported", [(module, changes), ...]) and ("diverged", module, keys, started_again).
+("started",), ("importing",), ("imported", [(module, changes), ...]) and ("diverged", module, keys, outcome).
 """
 
 from __future__ import annotations
 
 import marshal
 import os
+import sys
+import time
 from _thread import get_ident
 
-from . import surroundings
+from . import preconditions, surroundings
+from .change_keys import BY_LIBRARY, LOADER
 from .interception import as_import_machinery, intercept_loads
+from .preconditions import Preconditions
+from .randomness import UnseededGenerators
+from .set_up import SetUp
+from .shared_state import SharedState
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Container
     from typing import Any
 
     from .surroundings import Changes, Snapshot
 
+# Looking at the shared state takes some 20 ms once torch is loaded. That is always spent when the user's code has
+# moved on since the last import, and otherwise only within this allowance.
+_ALLOWANCE_S, _ALLOWANCE_SHARE = 0.05, 0.01
+_SAME_CALL_S = 0.2
+
 
 class Journal:
-    def __init__(self, folder: str, origin: Snapshot) -> None:
-        self._path, self._pid = os.path.join(folder, "imports"), os.getpid()
-        self._cut_short = False  # by a full disk: a later record would be read as the rest of that one
-        self._origin = self._last = origin
+    """`known` are the modules that a warm worker need not report again."""
+
+    def __init__(
+        self,
+        folder: str,
+        origin: Snapshot,
+        state: SharedState | None = None,
+        known: Container[str] = (),
+        unseeded: UnseededGenerators | None = None,
+    ) -> None:
+        self.preconditions = Preconditions(state or SharedState())
+        self.set_up = SetUp(unseeded or UnseededGenerators())
+        self.on_reveal: Callable[[list[str]], None] = lambda _: (
+            None
+        )  # of preloaded modules, which no finder sees
+        self.move_to(folder)
+        self.origin, self._last = origin, dict(origin)
+        self._known, self._knows_main = known, False
         self._changes: Changes = {}
+        self._observed: Changes = {}
+        self._began_at, self._observing_s, self._idle_since = time.monotonic(), 0.0, 0.0
+        self._place: object = None  # in the user's code, at the last look
         self._tried: set[str] = set()  # an import that fails at every step must not fill the disk
         self._unwritten: dict[int, dict[str, Changes]] = {}  # by thread, in the order that imports began
         intercept_loads(self._load)
+
+    def move_to(self, folder: str) -> None:
+        self._path, self._pid = os.path.join(folder, "imports"), os.getpid()
+        self._cut_short = False  # by a full disk: a later record would be read as the rest of that one
         self.write("started")
+
+    def is_this_process(self) -> bool:
+        return os.getpid() == self._pid
 
     def write(self, *record: Any) -> None:
         """The file is not kept open, since a script may close descriptors that it does not know."""
-        if self._cut_short or os.getpid() != self._pid:  # or this is a fork of the worker
+        if self._cut_short or not self.is_this_process():  # or this is a fork of the worker
             return
         try:
             fd = os.open(self._path, os.O_WRONLY | os.O_APPEND)
@@ -46,35 +82,90 @@ class Journal:
         except OSError:
             pass  # the next start is colder, and the script is unharmed
 
+    def note_revealed(self, names: list[str]) -> None:
+        self.preconditions.note_revealed(names)
+        self.set_up.watch()
+        self.on_reveal(names)
+
+    def note_main(self) -> None:
+        """Under -m, its file is known only once it runs."""
+        if not self._knows_main and (path := getattr(sys.modules["__main__"], "__file__", None)):
+            self._knows_main = True
+            self._note_code(path)
+
+    def _note_code(self, path: str) -> None:
+        self._place = None
+        self.set_up.note_code(path, self.preconditions.note_code(path))
+
+    @as_import_machinery
     def _load(self, spec: Any, load: Callable[[Any], Any]) -> Any:
+        self.note_main()
         place, thread = surroundings.place_of(spec), get_ident()
         is_package = surroundings.is_package(place)
-        if spec.name in self._tried or not (is_package or surroundings.is_standard(place)):
+        if not is_package and not surroundings.is_standard(place):
+            self._note_code(place)
+            return load(spec)
+        if spec.name in self._tried or not self.is_this_process():
             return load(spec)
         self._tried.add(spec.name)
         outermost = thread not in self._unwritten
         if outermost:
             self.write("importing")
+            modules_before = set(sys.modules)
         imports = self._unwritten.setdefault(thread, {})
-        imports[spec.name] = self._changes_so_far() if is_package else {}
+        is_news = is_package and spec.name not in self._known
+        if is_news and not any(imports.values()):
+            self._observe()
+        imports[spec.name] = self._changes_for(spec) if is_news else {}
         try:
-            return load(spec)
+            module = load(spec)
+            self.preconditions.state.add_common(spec.name)
+            self.set_up.watch()
+            return module
         except BaseException:
             imports.pop(spec.name, None)
             raise
         finally:
             if outermost:
-                self.write("imported", list(self._unwritten.pop(thread).items()))
+                self.preconditions.imported |= sys.modules.keys() - modules_before  # such as `cython_runtime`
+                self._finish(self._unwritten.pop(thread))
 
-    def _changes_so_far(self) -> Changes:
+    def _finish(self, imports: dict[str, Changes]) -> None:
+        self.write("imported", [entry for entry in imports.items() if entry[0] not in self._known])
+        try:
+            self.preconditions.note_imported(list(imports))
+        except Exception:
+            self._cut_short = True  # what cannot be watched is not learned, and the script is unharmed
+        self._idle_since = time.monotonic()
+
+    def _observe(self) -> None:
+        now, place = time.monotonic(), _users_call_into_a_library()
+        is_due = place is None or place != self._place or now - self._idle_since > _SAME_CALL_S
+        if is_due or self._observing_s < _ALLOWANCE_S + _ALLOWANCE_SHARE * (now - self._began_at):
+            try:
+                self._place, self._observed, self._last = place, self.preconditions.current(), {}
+            except Exception:
+                self._cut_short = True
+            self._observing_s += time.monotonic() - now
+
+    def _changes_for(self, spec: Any) -> Changes:
         now = surroundings.snapshot()
         if now != self._last:
-            self._last, self._changes = now, surroundings.difference(self._origin, now)
-        return self._changes
+            changes = surroundings.difference(self.origin, now)
+            writers = {BY_LIBRARY + key: b"" for key in changes.keys() & self.preconditions.by_library}
+            self._last, self._changes = now, {**changes, **writers, **self._observed}
+        loader = preconditions.loader_of(spec)
+        return {**self._changes, LOADER: loader} if loader else self._changes
 
 
-as_import_machinery(Journal._load)
+def _users_call_into_a_library() -> object:
+    """The same for every import that a library makes during one call. None if the user's code imports by itself."""
+    frame, by_library = sys._getframe(3), False
+    while frame.f_back and surroundings.is_installed(frame.f_code.co_filename):
+        by_library |= surroundings.is_package(frame.f_code.co_filename)
+        frame = frame.f_back
+    return (frame.f_code, frame.f_lasti) if by_library else None
 
 
-def begin(folder: str) -> None:
-    Journal(folder, surroundings.snapshot())
+def begin(folder: str) -> Journal:
+    return Journal(folder, surroundings.snapshot())

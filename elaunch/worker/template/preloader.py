@@ -10,21 +10,24 @@ import gc
 import os
 import sys
 
-from . import gpus, resources, surroundings
-from .divergence_checks import DivergenceChecks
+from . import gpus, preconditions, randomness, resources, settings, surroundings
+from .change_keys import BY_LIBRARY, IMPORT_HOOK, LOADER, SEEDED, SETTING, names_under
+from .conflicts import Conflicts
 from .freshness import Freshness
+from .hidden_modules import HiddenModules, Step
 from .import_probes import ImportProbes
 from .interception import as_import_machinery, intercept_loads
 from .pacing import Pacing
-from .randomness import GlobalGenerators
-from .surroundings import FOLDER, PATH, VARIES
+from .recorder import Recorder
+from .shared_state import SharedState
+from .surroundings import PATH, VARIES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from .surroundings import Changes, Snapshot
+    from .surroundings import Changes
 
 
 class _StaysCold(BaseException):
@@ -32,145 +35,205 @@ class _StaysCold(BaseException):
 
 
 class Preloader:
-    def __init__(self, per_worker: list[str], forced: list[str]) -> None:
+    def __init__(self, per_worker: list[str], forced: list[str], arguments_vary: bool) -> None:
         self.origin = surroundings.snapshot()
-        self.own_changes: Changes = {}  # made by preloaded modules, so a worker starts with them
-        self.own_folders: list[str] = []  # which they added to sys.path
-        self.loaded: list[str] = []
-        self.freshness, self.checks = Freshness(), DivergenceChecks()
-        self.probes = ImportProbes(self.is_per_worker, self._report)
-        self._per_worker, self._forced = set(per_worker), forced
+        self.per_worker = set(map(os.fsencode, per_worker))
+        # What differs between this process and a worker, whatever the script does.
+        self.given_changes: Changes = {preconditions.key_of(("sys", "argv")): VARIES} if arguments_vary else {}
+        self.listed: set[str] = set()  # whether or not they stay cold
+        self.freshness, self.hidden, self.state = Freshness(), HiddenModules(), SharedState()
+        self.recorder = Recorder(self.hidden, self.state, lambda deed: self._report(deed, True))
+        self.probes = ImportProbes(self._note_read, self._report)
+        self._conflicts = Conflicts(self.state, self.recorder.written, lambda deed: self._report(deed, False))
+        self._forced = forced
+        self._defaults = settings.current()
+        self._own_folders: list[str] = []  # which preloaded modules added to sys.path
         self.freshness.note_search_path()
-
-    def is_per_worker(self, variable: str) -> bool:
-        return variable in self._per_worker
 
     def preload(
         self, imports: dict[str, Changes], cold: list[str], in_a_hurry: bool, tell: Callable[..., None]
     ) -> bool:
         """Whether this process is still fit to fork from."""
         self._imports, self._cold, self._tell = imports, set(cold), tell
-        self._stack: list[str] = []
         self._spoiled = self._driver_started = False
-        self._generators, self._pacing = GlobalGenerators(), None if in_a_hurry else Pacing()
-        self._generators.newly_seeded()
+        self._pacing = None if in_a_hurry else Pacing()
+        self.listed.update(imports)
+        gc.unfreeze()
+        self.hidden.show_all()
+        self._generators = randomness.GlobalGenerators()
         self.probes.install()
+        self.recorder.install()
+        self.state.changes(save=True)
         stop_intercepting = intercept_loads(self._load)
+        passed_over: list[str] = []
         for name, changes in imports.items():
             if name not in sys.modules and not self._is_cold(name):
                 tell("importing", name)
-                self._import(name, changes)
+                self._import(name, changes, passed_over)
+            if "." not in name and name not in sys.modules and changes:
+                passed_over.append(name)
         stop_intercepting()
+        self.recorder.remove()
         self.probes.remove()
-        surroundings.restore(surroundings.changed(self.origin, self.own_changes))
-        for folder in [folder for folder in sys.path_importer_cache if not _is_installed(folder + "/")]:
-            del sys.path_importer_cache[folder]
         if not self._spoiled:
-            gc.collect()  # or every worker would, and copy each page that it touches
+            self._tidy_up()
         if self._pacing:
             self._pacing.end()
         return not self._spoiled
 
-    def _import(self, name: str, changes: Changes) -> None:
-        usual = surroundings.changed(self.origin, self.own_changes)
-        self._before = surroundings.changed(usual, {k: v for k, v in changes.items() if v != VARIES})
-        self._specs: list[Any] = []
+    def _tidy_up(self) -> None:
+        self.state.changes(save=True)
+        surroundings.restore(self.origin)
+        settings.restore(self._defaults)
+        for folder in [one for one in sys.path_importer_cache if not _is_installed(one + "/")]:
+            del sys.path_importer_cache[folder]
+        gc.collect()
+        self.hidden.hide()
+        gc.freeze()  # or every collection in a worker would walk the template, and copy each page that it touches
+
+    def _import(self, name: str, changes: Changes, passed_over: list[str]) -> None:
+        self._loaded_any = False
+        self._seeded = {
+            generator: randomness.position_of(generator) for generator in names_under(SEEDED, changes)
+        }
         shared_memory = resources.shared_memory()
         try:
-            surroundings.restore(self._before)
-            self.freshness.note_search_path()
-            __import__(name)
+            self._replay(changes)
+            self._conflicts.watch({**changes, **self.given_changes}, passed_over)
+            self.recorder.begin_step(Step(changes, settings.current(), checked=not self._is_forced(name)))
+            try:
+                __import__(name)
+            finally:
+                self._conflicts.probes.remove()
+                self.recorder.end_step()
         except BaseException as error:
             self._keep_out(name, f"cannot be imported ({type(error).__name__}: {error})")
-            self._spoiled |= bool(self._specs)
+            self._spoiled |= self._loaded_any
             # What is left of a package that failed would let its importers through.
             for orphan in [module for module in sys.modules if self._spoiled and self._is_cold(module)]:
                 del sys.modules[orphan]
             return
-        problem = self._keep_own_changes(usual)
-        if problem or resources.shared_memory() - shared_memory:
-            self._keep_out(name, f"{problem or 'maps shared memory'} at import")
+        self._defaults = {**settings.current(), **self._defaults}
+        self._own_folders += [
+            str(one) for one in sys.path if one not in surroundings.split_path(self._before[PATH])
+        ]
+        if resources.shared_memory() - shared_memory:
+            self._keep_out(name, "maps shared memory at import")
             self._spoiled = True
-        packages = [spec for spec in self._specs if surroundings.is_package(surroundings.place_of(spec))]
-        if packages and not self._is_forced(name):
-            self.checks.add(name, surroundings.difference(self.origin, self._before), packages)
 
-    def _keep_own_changes(self, usual: Snapshot) -> str:
-        """Or says why a worker cannot simply start with them."""
-        made = surroundings.difference(self._before, surroundings.snapshot())
-        if made.pop(PATH, None) is not None:
-            before, path = surroundings.split_path(self._before[PATH]), surroundings.split_path(usual[PATH])
-            for index, folder in enumerate(map(str, sys.path)):
-                if folder not in before:
-                    self.own_folders.append(folder)
-                    path.insert(index if index < len(before) else len(path), folder)
-            self.own_changes[PATH] = surroundings.join_path(path)
-        for key in made:
-            if key == FOLDER or self._before.get(key) != usual.get(key):  # the script would overwrite it
-                return f"changes {surroundings.describe(key)}"
-        self.own_changes.update(made)
-        return ""
+    def _replay(self, changes: Changes) -> None:
+        """What a library sets as it is imported may be its own in each process, so the template's value stands."""
+        own = self.recorder.own_variables
+        wanted = surroundings.only_surroundings(changes)
+        self._before = surroundings.changed(self.origin, {k: v for k, v in wanted.items() if v != VARIES})
+        for key in own.keys() & wanted.keys() if changes else own:
+            if not changes or BY_LIBRARY + key in changes:
+                self._before = surroundings.changed(self._before, {key: own[key]})
+        path = surroundings.split_path(self._before[PATH])
+        self._before[PATH] = surroundings.join_path(
+            path + [one for one in self._own_folders if one not in path]
+        )
+        surroundings.restore(self._before)
+        replayed = {
+            name: value for name, value in names_under(SETTING, changes).items() if value and value != VARIES
+        }
+        settings.restore({**self._defaults, **replayed})
+        self.freshness.note_search_path()
 
+    @as_import_machinery
     def _load(self, spec: Any, load: Callable[[Any], Any]) -> Any:
         name, place = spec.name, surroundings.place_of(spec)
-        if objection := self._objection(name, place):
+        if objection := self._objection(spec, place):
             self._keep_out(name, objection)
         if self._is_cold(name):
             self._keep_importers_out(name)
             raise _StaysCold(name)
         self._check_generators()
-        self.freshness.note_file(place)
-        self._specs.append(spec)
+        self._conflicts.probes.forget_cached_lookups()
+        self.freshness.note_module(name, place)
+        self._loaded_any, loaded = True, False
         held = resources.Resources()
-        self._stack.append(name)
+        self.recorder.begin_module(spec)
         try:
             module = load(spec)
+            loaded = True
             self._check_generators()
-            if name not in self._cold and (gained := held.gained() or self._gpu_use()):
+            if name not in self._cold and (gained := held.gained() or self._gpu_use(place)):
                 self._report(gained, True)
         finally:
-            self._stack.pop()
+            self.recorder.end_module(loaded)
         if name in self._cold:
             sys.modules.pop(name, None)
             raise _StaysCold(name)
-        self.loaded.append(name)
         self.probes.install()
-        if self._pacing:
-            self._pacing.give_way()
         return module
 
-    def _objection(self, name: str, place: str) -> str:
-        if self._is_forced(name):
+    def _objection(self, spec: Any, place: str) -> str:
+        if self._is_forced(spec.name):
             return ""
         if os.path.exists(place) and not _is_installed(place):
             return "is your own code"
-        varying = {key for key, value in self._imports.get(name, {}).items() if value == VARIES}
-        if varying:
-            varying -= {*self.own_changes, *surroundings.difference(self._before, surroundings.snapshot())}
-        if varying:
+        if not (changes := self._imports.get(spec.name)):
+            return ""
+        if IMPORT_HOOK in changes or changes.get(LOADER) not in (None, preconditions.loader_of(spec)):
+            return "is imported through a hook that the template lacks"
+        if varying := self._varying(changes, is_native=place.endswith(".so")):
             return f"is imported after a change to {surroundings.describe(min(varying))} that may vary"
         return ""
 
-    def _gpu_use(self) -> str:
+    def _varying(self, changes: Changes, is_native: bool) -> set[bytes]:
+        """What a library has set counts only for a module that reads it, or that is written in C and so might."""
+        if VARIES not in changes.values():
+            return set()
+        varying = {key for key, value in changes.items() if value == VARIES}
+        found = {key for key in varying if key.startswith(SETTING)}
+        for key in surroundings.only_surroundings(dict.fromkeys(varying)):
+            if key == PATH:
+                is_own = bool(self._own_folders) or self._before[PATH] != surroundings.join_path(sys.path)
+            else:
+                is_own = key in self.recorder.own_variables or os.environb.get(key) != self._before.get(key)
+                is_own = BY_LIBRARY + key in changes and (is_own or not is_native)
+            if not is_own:
+                found.add(key)
+        return found
+
+    def _note_read(self, key: bytes) -> None:
+        self.recorder.note_read(key)
+        if key in self.per_worker:
+            self._report(f"reads {surroundings.describe(key)}", True)
+        elif (stack := self.recorder.stack) and key not in self.recorder.own_variables:
+            varies = stack[-1].step.changes.get(key) == VARIES
+            if varies:
+                self._report(f"reads {surroundings.describe(key)}, which may vary,", False)
+
+    def _gpu_use(self, place: str) -> str:
         """Only the first module to start the driver can be told. The next attempt finds the next."""
-        if self._driver_started or not gpus.driver_was_started():
+        if self._driver_started or surroundings.is_standard(place) or not gpus.driver_was_started():
             return ""
         self._driver_started = True
         return "touches a GPU"
 
     def _check_generators(self) -> None:
-        if generator := self._generators.newly_seeded():
+        for generator in self._generators.newly_seeded():
             self._report(f"seeds {generator}'s global generator", True)
+        for generator, before in self._seeded.items():
+            self._seeded[generator] = now = randomness.position_of(generator)
+            if before is not None and now != before:
+                self._report(
+                    f"draws from {generator}'s global generator, which has been seeded by then,", True
+                )
 
     def _report(self, deed: str, certain: bool) -> None:
-        if self._stack and (certain or not self._is_forced(self._stack[-1])):
-            self._keep_out(self._stack[-1], f"{deed} at import")
-            self._keep_importers_out(self._stack[-1])
+        if stack := self.recorder.stack:
+            name = stack[-1].name
+            if certain or not self._is_forced(name):
+                self._keep_out(name, f"{deed} at import")
+                self._keep_importers_out(name)
 
     def _keep_importers_out(self, name: str) -> None:
-        for importer in self._stack:
+        for importer in self.recorder.stack:
             self._spoiled = True
-            self._keep_out(importer, f"imports {name}")
+            self._keep_out(importer.name, f"imports {name}")
 
     def _keep_out(self, name: str, reason: str) -> None:
         if not self._is_cold(name):
@@ -183,9 +246,6 @@ class Preloader:
     def _is_forced(self, name: str) -> bool:
         """Also the packages around a forced module, without which it cannot be imported."""
         return any(forced in _lineage(name) or name in _lineage(forced) for forced in self._forced)
-
-
-as_import_machinery(Preloader._load)
 
 
 def _lineage(name: str) -> list[str]:

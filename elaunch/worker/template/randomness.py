@@ -1,4 +1,4 @@
-"""Fresh interpreters draw different numbers, unless a module seeds a generator. Forks must do the same."""
+"""Fresh interpreters draw different numbers, unless something seeds a generator. Forks must do the same."""
 
 from __future__ import annotations
 
@@ -6,46 +6,74 @@ import gc
 import os
 import sys
 
+from . import surroundings
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import random
     from typing import Any
+
+    from .interception import Patches
 else:
     import _random as random
 
 _WORDS = 624  # in the state of a Mersenne Twister, which both `random` and numpy's global generator are
 _MAX_TWISTS = 256
+_HOMES = {
+    "random": ("random", "_inst"),
+    "numpy": ("numpy.random.mtrand", "_rand"),
+    "torch": ("torch._C", "default_generator"),
+}
+
+
+def global_generator(name: str) -> Any:
+    module, attribute = _HOMES[name]
+    return getattr(sys.modules.get(module), attribute, None)
 
 
 class GlobalGenerators:
-    """Tells a module that seeds one, which reseeding would undo, from one that only draws from it."""
+    """Tells code that seeds one, which reseeding would undo, from code that only draws from it."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, Any] = {}
+        self._seen = _seeds()
 
-    def newly_seeded(self) -> str:
-        """The generator that was seeded since the last call, if any."""
-        before, self._seen = self._seen, _states()
-        for name, state in self._seen.items():
-            if before.get(name, state) != state and (name == "torch" or not _follows(before[name], state)):
-                return name
-        return ""
+    def has_new_ones(self) -> bool:
+        return any(name not in self._seen and global_generator(name) for name in _HOMES)
 
-
-def _states() -> dict[str, Any]:
-    states = {}
-    if generator := _global_of("random", "_inst"):
-        states["random"] = generator.getstate()[1][:_WORDS]
-    if generator := _global_of("numpy.random.mtrand", "_rand"):
-        states["numpy"] = tuple(_key_of(generator))
-    if generator := _global_of("torch._C", "default_generator"):
-        states["torch"] = generator.initial_seed()
-    return states
+    def newly_seeded(self) -> list[str]:
+        """Since the last call. A great many draws look the same."""
+        before, self._seen = self._seen, _seeds()
+        return [
+            name
+            for name, state in self._seen.items()
+            if before.get(name, state) != state and (name == "torch" or not _follows(before[name], state))
+        ]
 
 
-def _key_of(generator: Any) -> Any:
-    key = generator.get_state(legacy=False)["state"].get("key")
-    return () if key is None else key.tolist()
+def position_of(name: str) -> object:
+    """It changes with every draw from that global generator."""
+    if not (generator := global_generator(name)):
+        return None
+    if name == "numpy":
+        state = generator.get_state(legacy=False)
+        return _key_of(state), state["state"].get("pos"), state["has_gauss"]
+    return generator.getstate() if name == "random" else generator.get_state().tolist()
+
+
+def _seeds() -> dict[str, Any]:
+    seeds = {}
+    if generator := global_generator("random"):
+        seeds["random"] = generator.getstate()[1][:_WORDS]
+    if generator := global_generator("numpy"):
+        seeds["numpy"] = _key_of(generator.get_state(legacy=False))
+    if generator := global_generator("torch"):
+        seeds["torch"] = generator.initial_seed()
+    return seeds
+
+
+def _key_of(state: Any) -> tuple[int, ...]:
+    key = state["state"].get("key")
+    return () if key is None else tuple(key.tolist())
 
 
 def _follows(earlier: tuple[int, ...], later: tuple[int, ...]) -> bool:
@@ -60,26 +88,58 @@ def _follows(earlier: tuple[int, ...], later: tuple[int, ...]) -> bool:
     return False
 
 
-def bit_generators_seeded_with(seeds: set[int]) -> list[Any]:
-    """numpy makes them in C, where no probe sees more than the seed."""
-    kind = _global_of("numpy.random.bit_generator", "BitGenerator")
-    found = [thing for thing in gc.get_objects() if kind in type(thing).__mro__]
-    return [one for one in found if any(getattr(one._seed_seq, "entropy", None) is seed for seed in seeds)]
+def reseed_global(name: str) -> None:
+    if not (generator := global_generator(name)):
+        return
+    generator.seed()
+    if name == "numpy":
+        # A new generator stands at another place in its key than a seeded one, and `datasets` takes a seed from there.
+        generator._bit_generator.__init__()
 
 
-def reseed(unseeded: list[Any], unseeded_numpy: list[Any]) -> None:
-    """`random` reseeds its global generator after a fork by itself."""
-    for generator in unseeded:
-        generator.seed()
-    for generator in unseeded_numpy:
-        generator.__init__()
-    if generator := _global_of("numpy.random.mtrand", "_rand"):
-        generator.seed(memoryview(os.urandom(32)).cast("I").tolist())
-    if generator := _global_of("torch._C", "default_generator"):
-        generator.seed()
-    if process := _global_of("multiprocessing.process", "_current_process"):
+def renew_authkey() -> None:
+    if process := getattr(sys.modules.get("multiprocessing.process"), "_current_process", None):
         process.authkey = os.urandom(32)
 
 
-def _global_of(module: str, name: str) -> Any:
-    return getattr(sys.modules.get(module), name, None)
+class UnseededGenerators:
+    """Each `random.Random`, and each of numpy's bit generators, that took its seed from the system."""
+
+    def __init__(self) -> None:
+        self._pythons: dict[int, Any] = {}
+        self._numpys: list[Any] = []
+        self._numpy_seeds: dict[int, int] = {}  # by id
+
+    def install(self, patches: Patches) -> None:
+        """Call it again after each import."""
+        patches.wrap(getattr(sys.modules.get("random"), "Random", None), "seed", self._seed)
+        if not surroundings.is_importing("numpy.random"):  # whose global generator is dealt with apart
+            patches.wrap(sys.modules.get("numpy.random.bit_generator"), "randbits", self._make_numpy_seed)
+
+    def find_numpys(self) -> None:
+        """numpy makes them in C, where no probe sees more than the seed."""
+        if self._numpy_seeds:
+            kind = sys.modules["numpy.random.bit_generator"].BitGenerator
+            found = [thing for thing in gc.get_objects() if kind in type(thing).__mro__]
+            seeds, self._numpy_seeds = self._numpy_seeds, {}
+            self._numpys += [one for one in found if id(getattr(one._seed_seq, "entropy", None)) in seeds]
+
+    def reseed_pythons(self) -> None:
+        for generator in list(self._pythons.values()):
+            generator.seed()
+
+    def reseed_numpys(self) -> None:
+        for generator in self._numpys:
+            if generator._seed_seq is not None:  # or `RandomState.seed()` has been called since
+                generator.__init__()
+
+    def _seed(self, call: Any, generator: Any, a: object = None, *arguments: Any, **options: Any) -> Any:
+        self._pythons.pop(id(generator), None)
+        if a is None:
+            self._pythons[id(generator)] = generator
+        return call(generator, a, *arguments, **options)
+
+    def _make_numpy_seed(self, call: Any, bits: int) -> Any:
+        seed = call(bits)
+        self._numpy_seeds[id(seed)] = seed
+        return seed

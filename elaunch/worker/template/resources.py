@@ -8,6 +8,8 @@ import time
 
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg", "/dev/accel")
+# pyarrow's allocator returns memory from this thread, and in a fork does so from the others.
+_DISPENSABLE_THREADS = (b"jemalloc_bg_thd\n",)
 _THREAD_EXIT_S = 0.1  # the kernel lists a thread for a moment after it has been joined
 
 
@@ -51,7 +53,11 @@ def is_socket(target: str) -> bool:
 
 
 def threads() -> set[str]:
-    return set(os.listdir("/proc/self/task"))
+    """Without those that a fork is known not to miss."""
+    found = os.listdir("/proc/self/task")
+    if len(found) == 1:
+        return set(found)
+    return {thread for thread in found if read(f"/proc/self/task/{thread}/comm") not in _DISPENSABLE_THREADS}
 
 
 def descriptors() -> set[tuple[int, str]]:

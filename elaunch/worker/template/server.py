@@ -11,6 +11,7 @@ import sys
 
 from . import gpus, kernel, resources, wire
 from .after_fork import become_worker
+from .forking import fork_workers, reaped
 from .preloader import Preloader
 
 TYPE_CHECKING = False
@@ -18,9 +19,12 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from .journal import Journal
+    from .store_hook import StoreHook
 
-def serve(prepare_main: Callable[[list[str]], None]) -> list[str]:
-    """Returns only in a worker, with its arguments. The template ends without running anybody's exit handlers."""
+
+def serve(prepare_main: Callable[[list[str]], None]) -> tuple[list[str], Journal, StoreHook]:
+    """Returns only in a worker, with its arguments first. The template ends without running anybody's exit handlers."""
     try:
         return _Template(prepare_main).serve()
     except ConnectionError:  # the agent has no more use for this process
@@ -37,10 +41,10 @@ class _Template:
         settings = wire.receive(self._channel)[0]
         self._script = settings["arguments"][0]
         self._real_script = os.path.realpath(self._script)
-        self._devices = settings.get("devices", {})
+        self._devices = settings["devices"]
         gpus.hide()
         prepare_main(settings["arguments"])
-        self._preloader = Preloader(settings["per_worker"], settings["forced"])
+        self._preloader = Preloader(settings["per_worker"], settings["forced"], settings["arguments_vary"])
         self._successors: list[int] = []
         opened = [target for fd, target in resources.descriptors() if fd > wire.AGENT_FD]
         if opened or len(resources.threads()) > 1:
@@ -49,21 +53,23 @@ class _Template:
         else:
             self._tell("ready", [])
 
-    def serve(self) -> list[str]:
+    def serve(self) -> tuple[list[str], Journal, StoreHook]:
         while True:
             (verb, *arguments), fds = wire.receive(self._channel)
-            self._successors = [pid for pid in self._successors if not _reaped(pid, os.WNOHANG)]
+            self._successors = [pid for pid in self._successors if not reaped(pid, os.WNOHANG)]
             if verb == "grow":
                 self._fork_successor(fds[0], arguments)
             elif parent := os.fork():
                 for fd in fds:
                     os.close(fd)
                 problem = self._problem()  # meanwhile, as the forks do nothing until the agent has our answer
-                _reaped(parent, 0)
-                self._tell(*(("unfit", problem) if problem else ("forked",)))
+                reaped(parent, 0)
+                self._tell(
+                    *(("unfit", f"the template is out of date: {problem}") if problem else ("forked",))
+                )
             else:
                 self._channel.close()
-                return become_worker(_fork_workers(fds), self._preloader)
+                return become_worker(fork_workers(fds), self._preloader)
 
     def _problem(self) -> str:
         if len(resources.threads()) > 1:
@@ -89,30 +95,9 @@ class _Template:
         if gpus.forks_lose_the_gpus(self._devices):
             self._tell("unfit", "CUDA does not start in a fork of the template")
             os._exit(0)
-        for stream in (sys.stdout, sys.stderr):  # or each worker would print what the imports left there
-            stream.flush()
         kernel.use_huge_pages()
         kernel.outlive_parent()
-        self._tell("ready", self._preloader.loaded)
+        self._tell("ready", list(self._preloader.hidden.records))
 
     def _tell(self, *message: object) -> None:
         wire.send(self._channel, message)
-
-
-def _fork_workers(channel_fds: list[int]) -> int:
-    """Returns in each worker, with its channel. Their parent exits, which makes them children of the keeper."""
-    while channel_fds:
-        fd = channel_fds.pop(0)
-        if os.fork() == 0:
-            for other in channel_fds:
-                os.close(other)
-            return fd
-        os.close(fd)
-    os._exit(0)
-
-
-def _reaped(pid: int, options: int) -> bool:
-    try:
-        return os.waitpid(pid, options)[0] != 0
-    except ChildProcessError:  # a module ignores SIGCHLD
-        return True

@@ -25,13 +25,9 @@ _MIN_PAUSE_S, _MAX_PAUSE_S = 0.001, 0.05
 
 
 class StoreHook:
-    def __init__(self, preloaded: object = None) -> None:
-        """`preloaded` is torch's module, in a worker that will not load it."""
+    def __init__(self) -> None:
         self.note_round(os.environ)
-        if preloaded:
-            self._patch(preloaded)
-        else:
-            intercept_loads(self._load)
+        intercept_loads(self._load)
 
     def note_round(self, variables: Any) -> None:
         """Before the script runs, since it may overwrite them."""
@@ -43,10 +39,10 @@ class StoreHook:
     def _load(self, spec: Any, load: Callable[[Any], Any]) -> Any:
         module = load(spec)
         if spec.name == MODULE:
-            self._patch(module)
+            self.patch(module)
         return module
 
-    def _patch(self, module: object) -> None:
+    def patch(self, module: object) -> None:
         if (create := vars(module).get("_create_c10d_store")) is None:
             return
 

@@ -7,6 +7,8 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     Snapshot = dict[bytes, bytes]
     Changes = dict[bytes, bytes | None]  # None: removed
 
@@ -57,7 +59,22 @@ def split_path(joined: bytes) -> list[str]:
 
 
 def describe(key: bytes) -> str:
-    return key.lstrip(b"=").decode(errors="replace")
+    text = key.decode(errors="replace")
+    kind, _, name = text.partition(" ")
+    if kind == "=seeded":
+        return f"the seed of {name}"
+    if kind in ("=state", "=setting"):
+        return name.replace("\t", ".")
+    return text.lstrip("=")
+
+
+def only_surroundings(changes: Changes) -> Changes:
+    """Without the other preconditions of an import, which the journal keeps beside them."""
+    return {key: value for key, value in changes.items() if key[:1] != b"=" or key in (PATH, FOLDER)}
+
+
+def environment_of(snapshot: Snapshot) -> Snapshot:
+    return {key: value for key, value in snapshot.items() if key not in (PATH, FOLDER)}
 
 
 def is_package(path: str) -> bool:
@@ -66,9 +83,24 @@ def is_package(path: str) -> bool:
 
 
 def is_standard(path: str) -> bool:
-    if path in ("built-in", "frozen"):
+    if path in ("built-in", "frozen") or path.startswith("<frozen "):
         return True
     return (path.startswith(_STANDARD_LIBRARY + "/") or "/lib-dynload/" in path) and not is_package(path)
+
+
+def is_installed(path: str) -> bool:
+    return is_package(path) or is_standard(path)
+
+
+def is_called_by_a_library(frame: Any) -> bool:
+    """Going by the nearest caller outside the standard library. A package that runs with -m is the user's code."""
+    while frame.f_back and is_standard(frame.f_code.co_filename):
+        frame = frame.f_back
+    return is_package(frame.f_code.co_filename) and frame.f_globals.get("__name__") != "__main__"
+
+
+def is_importing(name: str) -> bool:
+    return bool(getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False))
 
 
 def place_of(spec: object) -> str:

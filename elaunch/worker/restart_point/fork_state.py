@@ -1,0 +1,72 @@
+"""What a fork would share with the worker before it, or lose, and how each new worker gets it back."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import queue
+import socket
+import stat
+import threading
+import weakref
+from typing import Any
+
+from elaunch.worker import quick_exit
+from elaunch.worker.restart_point import hazards
+from elaunch.worker.template import randomness, resources
+
+_SEMAPHORE_BYTES = 32
+
+
+class ForkState:
+    """Make it just before the fork. `seeded` names the global generators whose state is to be kept."""
+
+    def __init__(self, seeded: set[str], unseeded: randomness.UnseededGenerators) -> None:
+        files = quick_exit.open_files()
+        for file in files:  # or every round would write what is buffered
+            with contextlib.suppress(Exception):
+                file.flush()
+        self.files: list[Any] = [weakref.ref(file) for file in files]
+        self._seeded, self._unseeded = seeded, unseeded
+        self._random_state = randomness.position_of("random")
+        self._executors = hazards.idle_executors()
+        self._read_offsets = {
+            fd: os.lseek(fd, 0, os.SEEK_CUR)
+            for fd, _ in resources.descriptors()
+            if fd > 2 and _is_being_read(fd)
+        }
+        starts = [int(m.partition(b"-")[0], 16) for m in resources.shared_memory() if hazards.is_semaphore(m)]
+        self._semaphores = {start: ctypes.string_at(start, _SEMAPHORE_BYTES) for start in starts}
+
+    def detach(self) -> None:
+        """In the paused fork, which must not hold the worker's streams or connections open."""
+        self._unseeded.find_numpys()
+        with open(os.devnull, "r+b") as nothing:
+            for fd in range(3):
+                os.dup2(nothing.fileno(), fd)
+        for fd in hazards.web_connections():
+            closed, peer = socket.socketpair()
+            with closed, peer:
+                os.dup2(closed.fileno(), fd, inheritable=False)
+
+    def restore(self) -> None:
+        """In a new worker. The last round's is dead, and may have died holding a lock."""
+        for fd, offset in self._read_offsets.items():
+            os.lseek(fd, offset, os.SEEK_SET)
+        for start, data in self._semaphores.items():
+            ctypes.memmove(start, data, len(data))
+        for executor in self._executors:
+            executor._threads.clear()
+            executor._work_queue, executor._idle_semaphore = queue.SimpleQueue(), threading.Semaphore(0)
+        if "random" in self._seeded:  # it reseeds itself after every fork
+            randomness.global_generator("random").setstate(self._random_state)
+        for name in {"numpy", "torch"} - self._seeded:
+            randomness.reseed_global(name)
+        self._unseeded.reseed_pythons()
+        self._unseeded.reseed_numpys()
+        vars(threading.main_thread())["_native_id"] = os.getpid()
+
+
+def _is_being_read(fd: int) -> bool:
+    """A file that is being written goes on from where the last round stopped."""
+    return stat.S_ISREG(os.fstat(fd).st_mode) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY

@@ -1,0 +1,134 @@
+"""Forks the worker, and has the fork wait for the agent to ask for the next round's."""
+
+import contextlib
+import gc
+import os
+import socket
+from typing import Any
+
+from elaunch.worker import folder, progress, stopping
+from elaunch.worker.restart_point import hazards
+from elaunch.worker.restart_point.fork_state import ForkState
+from elaunch.worker.template import forking, kernel, randomness, surroundings, wire
+from elaunch.worker.template.freshness import Freshness
+
+# A script that has copied the whole environment is taken to depend on every variable but these.
+_NEW_IN_EACH_ROUND = frozenset(
+    {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"}
+)
+
+
+def offer(bootstrap: dict[str, Any], worker_folder: str) -> None:
+    """Returns in this worker, and once more in each later one. `bootstrap` is that module's globals."""
+    journal = bootstrap["_journal"]
+    read = journal.set_up.end() - {folder.VARIABLE}
+    problem = hazards.find()
+    state = None if problem else ForkState(_seeded(journal), journal.set_up.unseeded)
+    try:
+        channel = _connect(worker_folder)
+    except OSError:  # the round is ending
+        return
+    with channel, contextlib.suppress(ConnectionError):
+        if not state:
+            wire.send(channel, ("unfit", f"the script could not be forked there, since {problem}"))
+            return
+        try:
+            child = os.fork()
+        except OSError as error:
+            wire.send(channel, ("unfit", f"the script could not be forked there ({error.strerror})"))
+            return
+        if child:
+            forking.reaped(child, 0)
+            return
+        try:
+            _RestartPoint(bootstrap, read, state).serve(channel)
+        except BaseException:
+            os._exit(1)  # without the script's exit handlers
+
+
+class _RestartPoint:
+    def __init__(self, bootstrap: dict[str, Any], read: set[str], state: ForkState) -> None:
+        self._bootstrap, self._journal, self._read, self._state = (
+            bootstrap,
+            bootstrap["_journal"],
+            read,
+            state,
+        )
+
+    def serve(self, channel: socket.socket) -> None:
+        """Returns only in a new worker."""
+        os.setsid()
+        self._state.detach()
+        if os.fork():  # so that the script has no child that it does not know
+            os._exit(0)
+        wire.send(channel, ("ready", os.getpid()))
+        collects = gc.isenabled()
+        gc.disable()  # a finaliser might remove a file that the running worker still needs
+        gc.freeze()
+        self._freshness = Freshness(self._journal.set_up.code)
+        while True:
+            (arguments, variables), (worker_fd,) = wire.receive(channel)
+            if problem := self._problem(arguments, variables):
+                wire.send(channel, ("unfit", problem))
+                os._exit(0)
+            if not (parent := os.fork()):
+                break
+            os.close(worker_fd)
+            forking.reaped(parent, 0)
+            wire.send(channel, ("forked",))
+        channel.close()
+        self._become_worker(forking.take_assignment(forking.fork_workers([worker_fd])))
+        if collects:
+            gc.enable()
+
+    def _problem(self, arguments: list[str], variables: dict[str, str]) -> str:
+        if arguments != self._bootstrap["arguments"]:
+            return "the script's arguments have changed"
+        for name, value in variables.items():
+            is_copied = name not in _NEW_IN_EACH_ROUND and not name.startswith("ELAUNCH_")
+            was_read = name in self._read or (self._journal.set_up.may_have_read_all and is_copied)
+            if was_read and self._journal.origin.get(os.fsencode(name)) != os.fsencode(value):
+                return f"the set-up read {name}, which has changed"
+        return self._freshness.outdated()
+
+    def _become_worker(self, assignment: dict[str, Any]) -> None:
+        origin = self._journal.origin
+        for name, value in assignment["variables"].items():
+            key = os.fsencode(name)
+            if os.environb.get(key) == origin.get(key):  # or the set-up has put its own there
+                os.environ[name] = value
+            origin[key] = os.fsencode(value)
+        kernel.present_as(assignment["command"], surroundings.environment_of(origin))
+        self._state.restore()
+        self._journal.move_to(assignment["folder"])
+        self._bootstrap["begin_again"](assignment, self._state.files)
+        for module in (progress, stopping):
+            vars(module)["_cells"].cache_clear()
+
+
+def _seeded(journal: Any) -> set[str]:
+    """Whatever can tell it for certain overrules the journal, to which a great many draws look like seeding."""
+    journal.preconditions.note_seeding()
+    seeded: set[str] = journal.preconditions.seeded - {"numpy"}
+    if journal.set_up.seeded_random is False:
+        seeded.discard("random")
+    if (generator := randomness.global_generator("numpy")) and generator._bit_generator._seed_seq is None:
+        seeded.add("numpy")
+    return seeded
+
+
+def _connect(worker_folder: str) -> socket.socket:
+    """Through a descriptor, since the folder's path may be too long for a socket's."""
+    channel, directory = (
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET),
+        os.open(worker_folder, os.O_PATH),
+    )
+    try:
+        channel.setblocking(True)
+        channel.connect(f"/proc/self/fd/{directory}/{folder.RESTART_POINT}")
+    except OSError:
+        channel.close()
+        raise
+    finally:
+        os.close(directory)
+    return channel

@@ -1,0 +1,100 @@
+"""Finds the modules whose import looks at something that the script had changed, and the template has not."""
+
+from __future__ import annotations
+
+import sys
+from opcode import opmap
+
+from . import preconditions, shared_state
+from .change_keys import MODULE, SIGNALS, STATE, names_under
+from .effects import is_ours
+from .lookup_probes import LookupProbes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from .shared_state import Part, Path, SharedState
+    from .surroundings import Changes
+
+_IMPORT_NAME = opmap["IMPORT_NAME"]
+
+
+class Conflicts:
+    """`written` is what the template's own imports have changed. `report(reason)` is called from within an import."""
+
+    def __init__(
+        self, state: SharedState, written: set[tuple[Part, str]], report: Callable[[str], None]
+    ) -> None:
+        self.probes = LookupProbes()
+        self._state, self._written, self._report = state, written, report
+
+    def watch(self, changes: Changes, cold: list[str]) -> None:
+        """Until the probes are removed. `cold` are packages that a worker has imported by now, and we have not."""
+        wanted: dict[Part, dict[str, Callable[[], None]]] = {}
+        for name, fingerprint in names_under(STATE, changes).items():
+            path = tuple(name.split("\t"))
+            for part, attribute in self._ways_to(path, fingerprint):
+                wanted.setdefault(part, {})[attribute] = self._notice(f"uses {describe(path)}")
+        if changes.get(SIGNALS, same := preconditions.signals_fingerprint()) != same:
+            notice = self._notice("uses the signal handlers")
+            wanted[self._state.parts["_signal",]] = {"signal": notice, "getsignal": notice}
+        for part, notices in wanted.items():
+            self.probes.add(part.items, part.owner, notices)
+        if any(part.path[0] == "logging" for part in wanted):
+            sys.modules["logging"].root.manager._clear_cache()
+        modules = {name: self._notice_of_module(name) for name in cold}
+        for name in names_under(MODULE, changes):
+            modules[name] = self._notice(f"uses the module {name}")
+        if modules:
+            self.probes.add(sys.modules, None, modules)
+
+    def _ways_to(self, path: Path, fingerprint: bytes | None) -> list[tuple[Part, str]]:
+        """The attributes through which a module would reach it. None if it is here as it was in the worker."""
+        state = self._state
+        if (
+            path[0] == "logging"
+            and len(path) == 3
+            and path[:2] not in state.parts
+            and "logging" in sys.modules
+        ):
+            sys.modules["logging"].getLogger(path[1])
+            state.add_new_loggers()
+        holder, container = state.parts.get(path[:-1]), state.parts.get(path)
+        ways = [(holder, path[-1])] if holder and holder.owner is not None else []
+        keys = [(holder, path[-1])]
+        if container and container.owner is None:
+            ways += container.holders
+            keys.append((container, ""))
+        is_written = any(key in self._written for key in keys)
+        return [] if is_written and shared_state.fingerprint(state.value_at(path)) == fingerprint else ways
+
+    def _notice(self, deed: str) -> Callable[[], None]:
+        def notice() -> None:
+            if not _is_our_own_lookup(sys._getframe(2)):
+                self._report(f"{deed}, which has been changed by then,")
+
+        return notice
+
+    def _notice_of_module(self, name: str) -> Callable[[], None]:
+        """Importing it is dealt with elsewhere, and asking whether it is installed has the same answer here."""
+
+        def notice() -> None:
+            frame = sys._getframe(2)
+            is_import = frame.f_code.co_code[frame.f_lasti] == _IMPORT_NAME
+            if not (is_import or is_ours(frame) or "importlib" in frame.f_code.co_filename):
+                self._report(f"looks for {name} in sys.modules")
+
+        return notice
+
+
+def describe(path: Path) -> str:
+    if path[0] == "logging" and len(path) == 3:
+        return f"the {path[2]} of the logger {path[1]}"
+    return ".".join(path)
+
+
+def _is_our_own_lookup(frame: Any) -> bool:
+    """The recorder's stand-in for `__import__` looks modules up for whoever called it."""
+    return is_ours(frame) and frame.f_code.co_name != "_import"

@@ -1,0 +1,66 @@
+"""What a script has depended on so far, for `restart_from_here()`."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import surroundings
+from .freshness import stamp
+from .interception import Patches
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .randomness import UnseededGenerators
+
+# Every worker has it and no script asks for it, so whoever reads it is walking the whole environment.
+_NEVER_WANTED = b"ELAUNCH_EXIT_TIMEOUT"
+
+
+class SetUp:
+    """Its probes are installed only once a file of the user's mentions that function."""
+
+    def __init__(self, unseeded: UnseededGenerators) -> None:
+        self.unseeded = unseeded
+        self.code: dict[str, object] = {}  # the user's files, as they were when they were loaded
+        self.may_have_read_all = True
+        self.seeded_random: bool | None = None  # None: nobody was looking
+        self._reads: dict[bytes, int] = {}
+        self._patches, self._watching, self._ended = Patches(), False, False
+
+    def note_code(self, path: str, source: bytes) -> None:
+        self.code.setdefault(os.path.abspath(path), stamp(path))
+        if not self._watching and not self._ended and b"restart_from_here" in source:
+            self._watching = True
+            if len(self.code) == 1:
+                self.may_have_read_all = self.seeded_random = False
+            self.watch()
+
+    def watch(self) -> None:
+        """Call it again after each import."""
+        if self._watching:
+            self._patches.wrap(type(os.environ), "__getitem__", self._read)
+            self._patches.wrap(sys.modules.get("random"), "seed", self._seed)
+            self._patches.wrap(sys.modules.get("random"), "setstate", self._seed)
+            self.unseeded.install(self._patches)
+
+    def end(self) -> set[str]:
+        """Returns the variables that were asked for by name."""
+        self._watching, self._ended = False, True
+        self._patches.remove()
+        walks = self._reads.get(_NEVER_WANTED, 0)
+        return {os.fsdecode(name) for name, count in self._reads.items() if count > walks}
+
+    def _read(self, call: Any, environment: object, key: Any) -> Any:
+        if isinstance(key, (str, bytes)):
+            name = os.fsencode(key)
+            self._reads[name] = self._reads.get(name, 0) + 1
+            if name == _NEVER_WANTED and not surroundings.is_called_by_a_library(sys._getframe(2)):
+                self.may_have_read_all = True
+        return call(environment, key)
+
+    def _seed(self, call: Any, a: object = None, *arguments: Any, **options: Any) -> Any:
+        self.seeded_random = a is not None
+        return call(a, *arguments, **options)
