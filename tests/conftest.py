@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.agents import Lab, embedded_flags, etcd_flags
+from tests.support.ctl import Ctl
 from tests.support.etcd import EtcdCluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -34,6 +35,11 @@ def lab(tmp_path):
             lab.wait_empty()
     finally:
         lab.close()
+
+
+@pytest.fixture
+def ctl(lab):
+    return Ctl(lab)
 
 
 @pytest.fixture(params=["etcd", "embedded"])

@@ -1,11 +1,12 @@
 """What the agent does beyond supervising. A feature is its folder and its line here."""
 
-from elaunch.agent import checks, control, flight_recorder, hangs, notifications, reporting, warm
+from elaunch.agent import checkpoints, checks, control, flight_recorder, hangs, notifications, reporting, warm
 from elaunch.agent.isolation import Feature
 
 FEATURES: tuple[Feature, ...] = (
     reporting.parts,
     checks.parts,
+    checkpoints.parts,  # before the template is started, which must have its variable
     warm.parts,
     flight_recorder.parts,  # before hangs, which wakes stopped workers for their stacks
     hangs.parts,

@@ -26,8 +26,6 @@ MAX_SERVICE_RESTARTS = 3
 RESTART_PAUSE_S = 1.0
 
 _OPEN_TIMEOUT_S = 60.0
-_ROUND_OVER_TIMEOUT_S = 1.5  # every node's restart waits for it
-_CLOSE_TIMEOUT_S = 40.0  # the event log may have a slow disk to wait for
 _CANCEL_TIMEOUT_S = 1.0
 
 
@@ -129,26 +127,19 @@ class Extensions:
             observer.call(lambda part: part.workers_checked(state, duration_s, restarts_left))
 
     async def before_stop(self, round: LocalRound) -> None:
-        await asyncio.gather(
-            *(
-                slot.wait(
-                    lambda part: part.before_stop(round), slot.kind.stop_timeout_s, late_is_failure=False
-                )
-                for slot in self._services
-            )
+        await self._tell_services(lambda part: part.before_stop(round), lambda kind: kind.stop_timeout_s)
+
+    async def before_planned_stop(self, round: LocalRound) -> None:
+        await self._tell_services(
+            lambda part: part.before_planned_stop(round), lambda _: self._node.host.grace_s
         )
 
     async def round_over(self, round: LocalRound, report: Report) -> None:
         snapshot = RoundSnapshot.of(round, self._node.host.group)
         for observer in self._observers:
             observer.call(lambda part: part.round_over(snapshot, report))
-        await asyncio.gather(
-            *(
-                slot.wait(
-                    lambda part: part.round_over(round, report), _ROUND_OVER_TIMEOUT_S, late_is_failure=False
-                )
-                for slot in self._services
-            )
+        await self._tell_services(
+            lambda part: part.round_over(round, report), lambda kind: kind.round_over_timeout_s
         )
 
     async def close(self, finished: Finished | None) -> None:
@@ -177,6 +168,12 @@ class Extensions:
             raise
         except Exception as error:
             part.scope.fail(error)
+
+    async def _tell_services(
+        self, hook: Callable[[Service], Awaitable[None]], timeout_s: Callable[[type[Service]], float]
+    ) -> None:
+        waits = (slot.wait(hook, timeout_s(slot.kind), late_is_failure=False) for slot in self._services)
+        await asyncio.gather(*waits)
 
     def _observer_failed(self, slot: _Slot[Observer], part: Observer, error: BaseException) -> None:
         self._node.say(f"{_describe(part.title, error)}. It is switched off, and the job goes on.")
@@ -214,7 +211,7 @@ class Extensions:
 async def _close(part: Observer | Service, finished: Finished | None) -> Exception | None:
     await part.scope.close(_CANCEL_TIMEOUT_S)
     try:
-        async with asyncio.timeout(_CLOSE_TIMEOUT_S):
+        async with asyncio.timeout(part.close_timeout_s):
             await part.close(finished)
     except Exception as error:
         return error

@@ -3,6 +3,7 @@
 import asyncio
 from typing import ClassVar
 
+from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.host import Host
 from elaunch.agent.rounds import SessionState
 from elaunch.agent.rules import NodeRules
@@ -40,6 +41,10 @@ class ReadOnlyNode:
         """The signal that is ending this agent."""
         return self._rules.exit_signal
 
+    @property
+    def checkpoints(self) -> CheckpointStatus | None:
+        return self._state.checkpoints
+
     def round_snapshot(self) -> RoundSnapshot | None:
         """Of the current round, or the last."""
         round = self._state.round
@@ -64,6 +69,7 @@ class Observer:
     """Hooks run on the agent's loop, so they must not block or touch files. One that raises is switched off."""
 
     title: ClassVar[str]  # as a message names it
+    close_timeout_s = 40.0  # the event log may have a slow disk to wait for
 
     def __init__(self, node: ReadOnlyNode, scope: Scope) -> None:
         self.node, self.scope = node, scope

@@ -45,6 +45,9 @@ class Supervision:
     time_limit: float | None = None
     metrics_port: int | None = None
     metrics_addr: str = "127.0.0.1"
+    checkpoint_dir: str | None = None
+    checkpoint_every: float = 300.0
+    checkpoint_copies: int = 2
 
     def __post_init__(self) -> None:
         for name in (
@@ -63,8 +66,19 @@ class Supervision:
             check_number("--stdin-rank", self.stdin_rank, 0, whole=True)
         if self.metrics_port is not None:
             check_number("--metrics-port", self.metrics_port, 0, 65535, whole=True)
+        self.checkpoint_dir = _checkpoint_folder(self.checkpoint_dir)
+        check_number("--checkpoint-every", self.checkpoint_every, 0)
+        check_number("--checkpoint-copies", self.checkpoint_copies, 1, 16, whole=True)
         if self.warm not in WARM_MODES:
             raise ConfigError(f"--warm is {quoted(self.warm)}. Choose from {', '.join(WARM_MODES)}.")
+
+
+def _checkpoint_folder(given: str | None) -> str | None:
+    """Without touching it, since it may hang."""
+    folder = os.fspath(given or os.environ.get("ELAUNCH_CHECKPOINT_DIR", "")).strip()
+    if "://" in folder or "\0" in folder:
+        raise ConfigError(f"--checkpoint-dir is {folder!r}. Give a folder that every node has mounted.")
+    return os.path.abspath(os.path.expanduser(folder)) if folder else None
 
 
 def check_number(

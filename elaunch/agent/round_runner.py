@@ -23,8 +23,10 @@ from elaunch.agent.rules import (
     CallsCounted,
     HoldCalls,
     NodeRules,
+    ReadyToStop,
     ReleaseCalls,
     Requested,
+    SaveFirst,
     SignalWorkers,
     Sweep,
     Swept,
@@ -233,6 +235,8 @@ class RoundRunner:
         if not (isinstance(order, Sweep) and order.outcome == "succeeded"):
             context.mark_told()
         match order:
+            case SaveFirst():  # beside the queue, which a failure or a second signal may need
+                self._driver.start(self._save_first(round))
             case HoldCalls(signum):
                 calls = await context.hold_calls()
                 context.ask_to_exit([w for w in context.workers if not calls[w.local_rank]], signum)
@@ -247,6 +251,11 @@ class RoundRunner:
                 context.ask_to_exit(context.workers, signum)
             case Sweep():
                 await self._end_round(round, order)
+
+    async def _save_first(self, round: LocalRound) -> None:
+        await self._extensions.before_planned_stop(round)
+        if round is self._open:
+            self._driver.post(ReadyToStop())
 
     async def _look_at_survivors(self, round: LocalRound) -> None:
         await round.diagnosis.gather()

@@ -1,7 +1,9 @@
 """This node's share of a round."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
+from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.failures.diagnosis import Diagnosis
 from elaunch.agent.processes.context import ProcessContext
 from elaunch.rendezvous.protocol.messages import StartRound
@@ -50,6 +52,8 @@ class SessionState:
 
     job: Job | None = None  # as last announced
     round: LocalRound | None = None  # the current one, or the last
+    checkpoints: CheckpointStatus | None = None
+    save_checkpoint: Callable[[], Awaitable[str]] | None = None
     closing: bool = False
 
 

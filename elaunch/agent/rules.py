@@ -9,6 +9,7 @@ from elaunch.rendezvous.protocol.messages import Message, StartRound, StopRound,
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.records import Order, Outcome, Reason, Report
 
+SAVING_SHARE = 2 / 3  # of the grace period may go to a last checkpoint
 AGREEMENT_TIMEOUT_S = 3.0  # for the nodes to agree on a call of should_stop()
 # What a worker started in its own process group may outlive it this long, to flush or clean up.
 PATIENCE_AFTER_SUCCESS_S = 2.0
@@ -17,6 +18,8 @@ PATIENCE_AFTER_STOP_S = 0.25
 # in steps, so that a node that was suspended during a sweep does not give up when it wakes.
 SWEEP_STEP_S = 5.0
 SWEEP_STEPS = 5
+
+Stage = Literal["idle", "running", "saving", "holding", "draining", "signalled", "sweeping"]
 
 
 class Observed(Message, frozen=True):
@@ -74,6 +77,14 @@ class KillWorkersAt(Message, frozen=True):
     deadline: float
 
 
+class SaveFirst(Message, frozen=True):
+    """Let the services prepare for a planned stop, and send `ReadyToStop`."""
+
+
+class ReadyToStop(Message, frozen=True):
+    pass
+
+
 class HoldCalls(Message, frozen=True):
     """Keep should_stop() from returning, signal the workers that never called it, and send `CallsCounted`."""
 
@@ -102,10 +113,12 @@ class NodeRules:
         self._time_limit_at = time_limit_at
         self.participant = participant
         self.exit_signal: int | None = None
-        self.stage: Literal["idle", "running", "holding", "draining", "signalled", "sweeping"] = "idle"
+        self.stage: Stage = "idle"
+        self.saves_first = False  # in this round, a planned stop begins with a last checkpoint
         self._grace_s = grace_s
         self._outcome: Outcome = "stopped"
-        self._kill_at = self._agree_by = self._keeper_deadline = self._sweep_step_ends_at = math.inf
+        self._kill_at = self._save_by = self._agree_by = math.inf
+        self._keeper_deadline = self._sweep_step_ends_at = math.inf
         self._sweep_steps_left = 0
         self._calls_counted = False
         self._stop_at_call: int | None = None
@@ -120,12 +133,14 @@ class NodeRules:
                 else:
                     self.participant.raise_alarm("failure", detail)
                     self._signal(signal.SIGTERM, now, after_failure=True)
-            case WorkersExited() if self.stage in ("holding", "draining", "signalled"):
+            case WorkersExited() if self.stage in ("saving", "holding", "draining", "signalled"):
                 # When a wrapper script dies of the signal, the program beneath it may still be saving.
                 leaving = self.exit_signal is not None
                 self._sweep(
                     max(0, self._kill_at - now) if leaving else min(PATIENCE_AFTER_STOP_S, self._grace_s), now
                 )
+            case ReadyToStop() if self.stage == "saving":
+                self._hold(now)
             case CallsCounted(calls) if self.stage == "holding":
                 self.participant.count_stop_calls(calls)
                 self._calls_counted = True
@@ -157,7 +172,10 @@ class NodeRules:
                 continue
             if isinstance(order, StartRound):
                 self.stage, self._outcome, self._kill_at = "running", "stopped", math.inf
+                self.saves_first = False
             turn.do(order)
+        if self.stage == "saving" and turn.wait_until(self._save_by):
+            self._hold(turn.now)
         if self.stage == "holding":
             if self._calls_counted and self._stop_at_call:
                 self._release(self._stop_at_call, "draining")
@@ -179,7 +197,7 @@ class NodeRules:
             return
         self.participant.run_out_of_time()
         if self.stage == "running" and turn.wait_until(stop_at + min(AGREEMENT_TIMEOUT_S, self._grace_s / 2)):
-            self._hold(turn.now)
+            self._begin_planned_stop(turn.now)
         if turn.wait_until(self._time_limit_at) and self.stage not in ("idle", "sweeping"):
             self._sweep(0, turn.now, overdue=True)
         if turn.wait_until(self._time_limit_at + AGREEMENT_TIMEOUT_S):
@@ -202,11 +220,11 @@ class NodeRules:
         if ending is None:
             self._sweep(0, now)
         elif not ending.polite:
-            if self.stage in ("running", "holding", "draining"):
+            if self.stage in ("running", "saving", "holding", "draining"):
                 self._signal(signal.SIGTERM, now, after_failure=ending.reason in ("failure", "lost"))
         else:
             if self.stage == "running":
-                self._hold(now)
+                self._begin_planned_stop(now)
             self._stop_at_call = ending.stop_at_call
 
     def _take_signal(self, signum: int, now: float) -> None:
@@ -218,13 +236,20 @@ class NodeRules:
         if signum == signal.SIGKILL or (signum == signal.SIGINT and not first):
             self._sweep(0, now)
         elif signum == signal.SIGTERM and self.stage == "running":
-            self._hold(now)
-        elif not (signum == signal.SIGTERM and first and self.stage in ("holding", "draining")):
+            self._begin_planned_stop(now)
+        elif not (signum == signal.SIGTERM and first and self.stage in ("saving", "holding", "draining")):
             self._signal(signum, now)
 
+    def _begin_planned_stop(self, now: float) -> None:
+        self._kill_at, self._stop_at_call = now + self._grace_s, None
+        if self.saves_first:
+            self.stage, self._save_by = "saving", now + SAVING_SHARE * self._grace_s
+            self._commands.append(SaveFirst())
+        else:
+            self._hold(now)
+
     def _hold(self, now: float) -> None:
-        self.stage, self._calls_counted, self._stop_at_call = "holding", False, None
-        self._kill_at = now + self._grace_s
+        self.stage, self._calls_counted = "holding", False
         self._agree_by = now + min(AGREEMENT_TIMEOUT_S, self._grace_s / 2)
         self._commands.append(HoldCalls(signal.SIGTERM))
 
@@ -233,7 +258,7 @@ class NodeRules:
         self._commands.append(ReleaseCalls(stop_at_call))
 
     def _signal(self, signum: int, now: float, after_failure: bool = False) -> None:
-        if self.stage == "holding":
+        if self.stage in ("saving", "holding"):
             self.participant.count_stop_calls(0)
             self._release(None, "signalled")
         if self.stage != "sweeping":

@@ -1,14 +1,17 @@
 """Services act on the node through `LocalNode`: health checks, warm starts, hang detection and elaunchctl."""
 
 import signal
+import socket
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
 import msgspec
 
+from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.host import Host
 from elaunch.agent.rounds import LocalRound, SessionState
 from elaunch.agent.rules import NodeRules, Ordered, Requested, Signalled
@@ -31,6 +34,7 @@ class LocalNode:
     host: Host
     secret: bytes | None
     peers: Peers  # for calls to other nodes; verbs are offered through `Service.serve`
+    listen: Callable[[], AbstractContextManager[socket.socket]]  # on another port that other nodes reach
     _tree: Tree
     _state: SessionState
     _rules: NodeRules
@@ -66,6 +70,11 @@ class LocalNode:
         """Under --restart-window, restarts come back as time passes."""
         return self.job.restarts_left(self._rules.participant.run.clock_s(clock())) if self.job else None
 
+    @property
+    def checkpoints(self) -> CheckpointStatus | None:
+        """None in a job that has not used them."""
+        return self._state.checkpoints
+
     def say(self, text: str) -> None:
         self.host.console.say(text)
 
@@ -91,6 +100,18 @@ class LocalNode:
         """Fails the round for something that no exit shows, such as a hang. The rank may be another node's."""
         round.diagnosis.declare(failure)
         self._check_workers()
+
+    def delay_planned_stop(self) -> None:
+        """Has a planned stop of the running round begin with `Service.before_planned_stop`."""
+        self._rules.saves_first = True
+
+    def show_checkpoints(self, status: CheckpointStatus, save_now: Callable[[], Awaitable[str]]) -> None:
+        self._state.checkpoints, self._state.save_checkpoint = status, save_now
+
+    async def save_checkpoint(self) -> str:
+        """Has the workers save once, and waits until that is safe. Gives the reason why it could not, or nothing."""
+        save = self._state.save_checkpoint
+        return await save() if save else "its workers have not called elaunch.checkpoint.due()"
 
     def leave(self) -> None:
         """As SIGTERM does. A second call would cut the grace period short, so it does nothing."""
@@ -119,6 +140,8 @@ class Service:
     check_timeout_s = 120.0  # for `check_node`
     start_timeout_s = 30.0  # for `start_workers`
     stop_timeout_s = 1.5  # for `before_stop`
+    round_over_timeout_s = 1.5  # every node's restart waits for it
+    close_timeout_s = 40.0
 
     def __init__(self, node: LocalNode, scope: Scope) -> None:
         self.node, self.scope = node, scope
@@ -144,6 +167,9 @@ class Service:
 
     async def before_stop(self, round: LocalRound) -> None:
         """The round failed, and its surviving workers are about to be signalled. The restart waits."""
+
+    async def before_planned_stop(self, round: LocalRound) -> None:
+        """Only after `delay_planned_stop`. The workers run on until it returns, for most of the grace period."""
 
     async def round_over(self, round: LocalRound, report: Report) -> None:
         """No process of the round is left. It gets about a second, and then the workers' folders are removed."""

@@ -53,6 +53,7 @@ class Session:
                 host,
                 plan.secret,
                 peers,
+                self._site.listen,
                 self._tree,
                 state,
                 rules,

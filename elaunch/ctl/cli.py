@@ -114,6 +114,12 @@ def restart(**flags: Any) -> int:
 
 
 @command.command(cls=_JobCommand)
+def checkpoint(**flags: Any) -> int:
+    """Have the workers save now, and wait until that checkpoint is safe."""
+    return _on_job(flags, steering.checkpoint)
+
+
+@command.command(cls=_JobCommand)
 def pause(**flags: Any) -> int:
     """Stop the workers politely, and keep the nodes until resume."""
     return _on_job(flags, control_commands.pause)

@@ -1,4 +1,4 @@
-"""`restart`, `pause`, `resume`, `stop` and `drain`. Each returns the exit status."""
+"""`restart`, `checkpoint`, `pause`, `resume`, `stop` and `drain`. Each returns the exit status."""
 
 import asyncio
 import getpass
@@ -24,6 +24,20 @@ async def restart(link: Link) -> int:
     if job.ending or not await _end_round(link, job, "restart"):
         raise NoAnswer(f"round {job.round} of job {link.job_id} is ending already. See elaunchctl status.")
     say(f"job {link.job_id} is ending round {job.round} and will start anew; no restart is spent")
+    return 0
+
+
+async def checkpoint(link: Link) -> int:
+    job = await job_in_round(link)
+    member = min(job.listed, key=lambda member: not link.is_local(member))
+    request, told = m.SaveCheckpoint(os.urandom(8).hex()), False
+    while not (outcome := await link.call(member, request, m.SaveOutcome | None)):
+        if not told:
+            told = True
+            note("waiting for the workers to call checkpoint.due() and save")
+    if outcome.problem:
+        raise NoAnswer(f"job {link.job_id} made no checkpoint: {printable(outcome.problem)}")
+    say(printable(outcome.checkpoint.describe()))
     return 0
 
 

@@ -8,6 +8,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.types import describe_exit
 from elaunch.ctl.console import abridged
 from elaunch.ctl.status import Document
@@ -37,6 +38,8 @@ def status_view(status: Document) -> RenderableType:
     parts: list[RenderableType] = [_text(_headline(status), "bold")]
     if status["ending"]:
         parts.append(_text(f"the round is ending: {status['ending']}"))
+    if status["checkpoint"]:
+        parts.append(_text(f"checkpoint: {CheckpointStatus(**status['checkpoint']).describe()}"))
     first_rank, rows = 0, []
     for node in status["nodes"]:
         last_rank = first_rank + node["workers"] - 1

@@ -12,6 +12,8 @@ from elaunch.rendezvous.protocol.records import Job, Member, Node, RoundEnd
 
 FORMAT_VERSION = 1
 
+_NODES_TO_ASK = 8
+
 Document = dict[str, Any]
 
 
@@ -51,6 +53,7 @@ async def read_status(link: Link) -> Document:
         "workers": workers,
         "ending": job.ending.detail if job and job.ending else None,
         "standby": _standby(job),
+        "checkpoint": await _checkpoint(link, replies, records.nodes),
         "last_end": _last_end(job),
         "last_failure": _last_failure(job, await _remembered_failure(link, job, members, replies)),
         "verdict": msgspec.structs.asdict(job.verdict) if job and job.verdict else None,
@@ -92,6 +95,14 @@ def _standby(job: Job | None) -> Document | None:
     failure = job.last_end.failure if job.last_end and job.standby.verdict else None
     until = failure.timestamp + (job.budget.hold_s or 0) if failure else None
     return {"state": job.standby.state, "why": job.standby.why, "until": until}
+
+
+async def _checkpoint(link: Link, replies: list[m.Workers | NoAnswer], nodes: list[Node]) -> Document | None:
+    """A round's members all say the same. Without a round, the nodes of the latest one know best."""
+    replies = replies or await link.call_all(nodes[:_NODES_TO_ASK], m.ListWorkers(), m.Workers)
+    knowing = [reply for reply in replies if isinstance(reply, m.Workers) and reply.checkpoint]
+    newest = max(knowing, key=lambda reply: reply.round, default=None)
+    return msgspec.to_builtins(newest.checkpoint) if newest else None
 
 
 def _last_end(job: Job | None) -> Document | None:

@@ -148,6 +148,17 @@ GROUPS: dict[str, list[click.Option]] = {
         flag("preload", "MODULE,...", "Also preload these for warm starts.", multiple=True),
         flag("no-preload", "MODULE,...", "Never preload these.", multiple=True),
     ],
+    "Checkpoints": [
+        flag(
+            "checkpoint-dir", "FOLDER", "Also keep elaunch.checkpoint's saves here. All nodes must share it."
+        ),
+        flag(
+            "checkpoint-every", "SECONDS", "How often the newest is written there.", type=float, default=300
+        ),
+        flag(
+            "checkpoint-copies", "N", "How many nodes keep each rank's save in memory.", type=int, default=2
+        ),
+    ],
     "Stopping": [
         flag("time-limit", "DURATION", "Save and exit with 75 within this time, such as 3h50m or 03:50:00."),
         flag(

@@ -27,7 +27,7 @@ _SAME_NAME = (
     *("role", "max_restarts", "monitor_interval", "start_method", "local_addr", "event_log_handler"),
     *("signals_to_handle", "virtual_local_rank", "shutdown_timeout", "restart_window", "health_check"),
     *("health_check_timeout", "warm", "hang_timeout", "metrics_port", "metrics_addr", "metrics_handler"),
-    *("on_event", "restart_args"),
+    *("on_event", "restart_args", "checkpoint_dir", "checkpoint_every", "checkpoint_copies"),
 )
 
 

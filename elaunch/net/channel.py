@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import socket
+from socket import socket as Socket
 from typing import Any
 
 import msgspec
@@ -103,6 +104,12 @@ class Channel:
             return msgspec.msgpack.decode(body, type=kind)
         except (msgspec.DecodeError, RecursionError) as error:
             raise ConnectionError(f"a message is malformed: {error}") from None
+
+    def detach(self) -> tuple[Socket, bytes, bytes]:
+        """Hands over the connection, with new keys to send and to receive. Nothing may be on its way to this end."""
+        sock = self.socket.dup()
+        self._writer.close()
+        return sock, derive_key(self._send_key, "detached"), derive_key(self._receive_key, "detached")
 
     def close(self) -> None:
         self._writer.close()

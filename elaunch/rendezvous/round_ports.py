@@ -1,9 +1,11 @@
 """What a node offers to a round: its address, its ports, and on group rank 0 the workers' store."""
 
 import asyncio
+import contextlib
 import importlib
 import os
 import socket
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -91,6 +93,16 @@ class Site:
     @property
     def embedded_coordinator(self) -> Endpoint | None:
         return self._coordinator.endpoint
+
+    @contextlib.contextmanager
+    def listen(self) -> Iterator[socket.socket]:
+        """A further port for other nodes, after `prepare`."""
+        claim = PortClaim.take(self._plan.ports)
+        try:
+            with _listen(self._bind_host(self.address), claim.port) as sock:
+                yield sock
+        finally:
+            claim.release()
 
     def for_workers(self, address: str) -> str:
         """The workers of a single-node job stay on loopback, unless told otherwise."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.reporting import records
 from elaunch.report.history import History, Lane, Mark, Notice, Round, Span, Use, seconds_by_use
 from elaunch.report.reading import NodeLog, RunFiles, read_run
@@ -25,6 +26,7 @@ def read_history(places: Sequence[Path], run: str | None = None) -> History:
     if history.state == "failed" and history.rounds and not history.root_cause:
         history.root_cause = history.rounds[-1].failure
     history.notices = _once(notice for log in files.logs for notice in _notices(log))
+    history.checkpoint = _checkpoint(files.logs)
     history.lanes = _lanes(history, files.logs, rounds)
     history.notes = [*_caveats(history, files.logs, rounds), *files.notes]
     return history
@@ -138,9 +140,24 @@ def _price_restarts(history: History, rounds: dict[int, Evidence]) -> None:
         round.cost = {use: time_s for use, time_s in seconds_by_use(spans).items() if time_s}
 
 
+def _checkpoint(logs: Sequence[NodeLog]) -> CheckpointStatus | None:
+    """The last word of the nodes that were in the latest round, since a spare's is out of date."""
+    known: dict[tuple[int, float], CheckpointStatus] = {}
+    for log in logs:
+        round = max((started.round for started in log.of(records.RoundStarted)), default=-1)
+        signs: list[records.Alive | records.AgentEnded] = [
+            *log.of(records.Alive),
+            *log.of(records.AgentEnded),
+        ]
+        known |= {(round, log.at(sign.time)): sign.checkpoint for sign in signs if sign.checkpoint}
+    return known[max(known)] if known else None
+
+
 def _notices(log: NodeLog) -> list[Notice]:
     notices = []
     for record in log.of(records.Notice):
+        if record.name == "elaunch.checkpoint":  # these are routine
+            continue
         facts = {key: str(value) for key, value in record.metadata.items() if value not in (None, "")}
         saved = "stacks_file" in facts and f"The stacks of all threads are in {facts['stacks_file']}"
         detail = "\n\n".join(filter(None, (facts.get("stacks"), saved or "")))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.reporting.records import Failure, RoundEnded
 
 
@@ -88,6 +89,7 @@ class History:
     entrypoint: str = ""
     root_cause: Failure | None = None
     has_heartbeats: bool = False
+    checkpoint: CheckpointStatus | None = None
     spans: list[Span] = field(default_factory=list)  # they cover start to end, without gap or overlap
     rounds: list[Round] = field(default_factory=list)
     lanes: list[Lane] = field(default_factory=list)

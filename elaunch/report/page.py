@@ -54,6 +54,7 @@ def _header(history: History) -> Html:
         tag("h1", tag("span", history.job_id), tag(f"span.state.is-{state}", state)),
         tag("p.quiet", " · ".join(facts)),
         tag("p", f"The job {wording.outcome(history)}.") if state != "succeeded" else "",
+        tag("p", wording.checkpoint(history)) if history.checkpoint else "",
         tag("p.cause", tag("a", "Root cause", href="#failures"), f": {wording.blame(cause)}")
         if cause
         else "",

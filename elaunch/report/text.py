@@ -25,6 +25,8 @@ def text_of(history: History) -> str:
     for use, time_s in seconds_by_use(history.spans).items():
         if time_s:
             lines.append(f"  {use:<11}{duration(time_s):>12}{time_s / wall_s:>8.1%}  {wording.MEANINGS[use]}")
+    if history.checkpoint:
+        lines += ["", wording.checkpoint(history)]
     restarts = history.restarts
     lines += ["", f"Restarts: {len(restarts)}"]
     for round in restarts:
@@ -79,6 +81,7 @@ def json_of(history: History) -> str:
             }
             for round in history.rounds
         ],
+        "checkpoint": history.checkpoint,
         "root_cause": history.root_cause,
         "notices": [notice._asdict() for notice in history.notices],
         "notes": list(map(printable, history.notes)),

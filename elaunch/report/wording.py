@@ -58,6 +58,11 @@ def outcome(history: History) -> str:
     return f"{words}: {history.why}" if history.why else words
 
 
+def checkpoint(history: History) -> str:
+    assert history.checkpoint
+    return f"Checkpoint: {history.checkpoint.describe(memory_is_gone=history.state != 'running')}"
+
+
 def cause(round: Round) -> str:
     if round.ending:
         return round.ending.detail

@@ -18,5 +18,6 @@ RESULT_ERROR = "result-error"  # why there is none
 
 STACK_SIGNAL = 41  # SIGRTMIN + 7 with glibc
 UNWINDING_SIGNAL = 42
+CHECKPOINT_SOCKET_VARIABLE = "ELAUNCH_CHECKPOINT_SOCKET"  # the holder's name in the abstract namespace
 EXIT_TIMEOUT_VARIABLE = "ELAUNCH_EXIT_TIMEOUT"  # the seconds that a crashed worker has to exit
 NOT_RUNNABLE = "cannot be run: "  # begins the summary of a crash when the module is not found

@@ -7,14 +7,18 @@ import re
 import signal
 import time
 
+import numpy as np
 import psutil
+from safetensors.numpy import load_file
 
+from tests.checkpoints.rig import holder_of, metrics
 from tests.support.agents import ROOT, etcd_flags
 from tests.support.waiting import wait_until
 
 EXAMPLE = ROOT / "examples/elastic_ddp.py"
 NODES = 3
 LEASE_S = 3
+PLACES = ("memory", "storage")
 RECOVERY_TIMEOUT_S = 180
 
 
@@ -24,10 +28,11 @@ class Storm:
         self._flags = [
             *(f"--nnodes=1:{NODES}", "--max-restarts=1000", "--shutdown-timeout=10", *etcd_flags(etcd)),
             f"--rdzv-conf=lease_ttl={LEASE_S},quiet_window=0.5,cool_down=1,takeover_delay=10",
+            *("--checkpoint-dir=saved", "--checkpoint-every=5", "--metrics-port=0"),
         ]
         self._names = (f"n{number}" for number in itertools.count())
         self.nodes = []
-        self._long_freezes = 0
+        self._promises = []  # before each fault: the round, and the step that one fault cannot undo
         lab.env |= {"ELAUNCH_TOKEN": "chaos", "OMP_NUM_THREADS": "1"}
 
     def faults(self):
@@ -36,6 +41,7 @@ class Storm:
             self.kill_worker: 6,
             self.crash_worker: 2,
             self.kill_two_workers_in_a_row: 2,
+            self.kill_holder: 1,
             self.kill_agent: 1,
             self.kill_node: 1,
             self.drain_node: 2,
@@ -48,36 +54,46 @@ class Storm:
         }
 
     def run(self, count, log):
-        """Returns the last saved step."""
         self._refill()
         self._wait_for_progress()
         for number in range(1, count + 1):
             [fault] = self.rng.choices(list(self.faults()), self.faults().values())
             began = time.monotonic()
+            self._note_promise()
             fault()
             self._refill()
             self._wait_for_progress()
             log(
-                f"{number:4} {fault.__name__:28} step {self.saved_step():6} after {time.monotonic() - began:5.1f} s"
+                f"{number:4} {fault.__name__:28} step {self.safe_step():6} after {time.monotonic() - began:5.1f} s"
             )
         for node in self.nodes:
             node.signal(signal.SIGTERM)
         assert [node.wait() for node in self.nodes] == [143] * NODES, self.nodes
         self.lab.wait_empty()
-        return self.saved_step()
 
-    def saved_step(self):
-        return max((int(path.stem[5:]) for path in self.lab.folder.glob("saved/step-*")), default=0)
+    def safe_step(self):
+        return max(self._newest_status().get(f'checkpoint_step{{place="{place}"}}', 0) for place in PLACES)
 
-    def lost_steps(self):
-        """Every step is saved, so a round that starts before the last saved one announces some a second time."""
+    def broken_promises(self):
+        """The rounds that began further back than the job had said that they could."""
         text = "".join(agent.stdout for agent in self.lab.agents)
-        saved = sorted(map(int, re.findall(r"saved step (\d+):", text)))
-        repeated = [step for step, following in itertools.pairwise(saved) if step == following]
-        # A rank that wakes from a freeze may finish saving one step after its successor has redone it.
-        redone_after_freeze = {int(step) + 1 for step in re.findall(r"start at step (\d+)", text)}
-        excused = [step for step in repeated if step in redone_after_freeze][: self._long_freezes]
-        return [step for step in repeated if step not in excused]
+        broken = []
+        for round, step in re.findall(r"round (\d+): \d+ workers start at step (\d+)", text):
+            promised = [0, *(safe for made_in, safe in self._promises if made_in < int(round))][-1]
+            if int(step) < promised:
+                broken.append(f"round {round} began at step {step}, when step {promised} was safe")
+        return broken
+
+    def _note_promise(self):
+        status = self._newest_status()
+        place = "memory" if status.get("checkpoint_copies", 0) > 1 else "storage"
+        self._promises.append((status["round"], status.get(f'checkpoint_step{{place="{place}"}}', 0)))
+
+    def _newest_status(self):
+        """The series of a node that runs workers in the latest round."""
+        lines = (re.findall(r"^elaunch_(\S+) (\S+)$", metrics(node), re.MULTILINE) for node in self.nodes)
+        statuses = [{"round": -1} | {name: int(float(value)) for name, value in each} for each in lines]
+        return max(statuses, key=lambda status: (status["round"], status["workers_running"]))
 
     def kill_worker(self, signum=signal.SIGKILL):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -90,6 +106,10 @@ class Storm:
         self.kill_worker()
         time.sleep(self.rng.uniform(0, 0.3))  # so that the second lands anywhere in the restart
         self.kill_worker()
+
+    def kill_holder(self):
+        holders = wait_until(lambda: list(filter(None, map(holder_of, self.nodes))), "a holder")
+        self.rng.choice(holders).kill()
 
     def kill_agent(self):
         self._take_node().signal(signal.SIGKILL)
@@ -106,7 +126,6 @@ class Storm:
         self._freeze(self.rng.choice(self.nodes).signal_node, self.rng.uniform(0.1, LEASE_S / 2))
 
     def freeze_node_past_its_lease(self):
-        self._long_freezes += 1
         self._freeze(self.rng.choice(self.nodes).signal_node, LEASE_S + self.rng.uniform(0, 2))
 
     def kill_etcd_leader(self):
@@ -149,32 +168,40 @@ class Storm:
         while len(self.nodes) < NODES:
             name = f"--node-name={next(self._names)}"
             self.nodes.append(
-                self.lab.start(*self._flags, name, EXAMPLE, "saved", "--steps=1000000000", "--save-every=1")
+                self.lab.start(*self._flags, name, EXAMPLE, "--steps=1000000000", "--save-every-step")
             )
 
     def _wait_for_progress(self):
-        goal = self.saved_step() + 10
+        """Twice, since what was saved before a fault may become safe after it."""
+        for _ in range(2):
+            self._wait_for_step(self.safe_step() + 10)
 
-        def progressed():
+    def _wait_for_step(self, goal):
+        def reached():
             assert all(node.process.poll() is None for node in self.nodes), self.nodes
-            return self.saved_step() >= goal
+            time.sleep(0.1)  # a scrape takes CPU from the job
+            return self.safe_step() >= goal
 
-        wait_until(progressed, lambda: f"step {goal} from {self.nodes}", RECOVERY_TIMEOUT_S)
+        wait_until(reached, lambda: f"step {goal} from {self.nodes}", RECOVERY_TIMEOUT_S)
+
+
+def newest_stored(folder):
+    newest = max(folder.glob("step-*/rank-0.safetensors"))
+    return int(newest.parent.name.split("-")[1]), load_file(newest)
 
 
 def survive(lab, etcd, faults, seed, log):
-    """Fails unless the job lost no saved step, left no process, and ended with an undisturbed run's weights."""
-    import torch
-
+    """Fails unless the job lost no safe step, left no process, and ended with an undisturbed run's weights."""
     storm = Storm(lab, etcd, seed)
-    step = storm.run(faults, log)
-    assert storm.lost_steps() == []
-    undisturbed = lab.start(EXAMPLE, "undisturbed", f"--steps={step}", f"--save-every={step}")
+    storm.run(faults, log)
+    assert storm.broken_promises() == []
+    step, ours = newest_stored(lab.folder / "saved")
+    undisturbed = lab.start("--checkpoint-dir=undisturbed", EXAMPLE, f"--steps={step}")
     assert undisturbed.wait(600) == 0, undisturbed
-    ours, wanted = (
-        torch.load(lab.folder / name / f"step-{step:09}.pt")["model"] for name in ("saved", "undisturbed")
-    )
-    torch.testing.assert_close(ours, wanted, rtol=1e-6, atol=1e-8)
+    _, wanted = newest_stored(lab.folder / "undisturbed")
+    assert ours.keys() == wanted.keys() and "model.0.weight" in ours
+    for name in ours:
+        np.testing.assert_allclose(ours[name], wanted[name], rtol=1e-6, atol=1e-8)
     log(
-        f"{faults} faults, {step} steps: no saved step lost, no process left, weights as in an undisturbed run"
+        f"{faults} faults, {step} steps: no safe step lost, no process left, weights as in an undisturbed run"
     )

@@ -20,7 +20,17 @@ EXAMPLES = {
     for path, text in PAGES.items()
     for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE), 1)
 }
-PUBLIC = ["", ".rendezvous", ".worker", ".store", ".collectives", ".rpc", ".metrics", ".metrics.events"]
+PUBLIC = [
+    "",
+    ".rendezvous",
+    ".worker",
+    ".checkpoint",
+    ".store",
+    ".collectives",
+    ".rpc",
+    ".metrics",
+    ".metrics.events",
+]
 
 
 @pytest.mark.parametrize(

@@ -165,8 +165,9 @@ def test_a_host_that_returns_finds_the_job_and_its_count_again(lab):
 
 
 def test_the_numpy_example_loses_no_step_to_resizes_and_ends_as_if_undisturbed(lab, etcd):
-    example = [ROOT / "examples/elastic_numpy.py", "saved", "--save-every=100", "--steps=100000000"]
+    example = [ROOT / "examples/elastic_numpy.py", "--steps=100000000"]
     flags = ["--nnodes=1:2", QUICK, *etcd_flags(etcd)]
+    lab.env["ELAUNCH_TOKEN"] = "a secret of this test"
     first = lab.start(*flags, *example)
 
     def saves_with(workers, times):
@@ -185,4 +186,4 @@ def test_the_numpy_example_loses_no_step_to_resizes_and_ends_as_if_undisturbed(l
     assert len(handovers) == 2 and all(saved == resumed for saved, resumed in handovers)
     last = first.stdout.splitlines()[-1]
     steps = re.search(r"\d+", last)[0]
-    assert lab.run(example[0], "undisturbed", f"--steps={steps}").stdout.splitlines()[-1] == last
+    assert lab.run(example[0], f"--steps={steps}").stdout.splitlines()[-1] == last

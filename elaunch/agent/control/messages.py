@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
+from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.net.tree import Gap
 from elaunch.rendezvous.protocol.records import Job, Node
 
@@ -53,6 +54,7 @@ class Workers(Struct):
     restarts_left: int | None = None
     workers: list[WorkerStatus] = []
     failed_round: int = -1  # the last that this node saw fail
+    checkpoint: CheckpointStatus | None = None
 
 
 class RecallFailure(Struct, tag=True):
@@ -111,7 +113,20 @@ class RoundReplies(Struct):
     gaps: list[Gap] = []
 
 
-NodeRequest = ListWorkers | RecallFailure | TakeStacks | ReadOutput | EndRound | EndStandby | Drain | AskRound
+class SaveCheckpoint(Struct, tag=True):
+    """The reply is `SaveOutcome`, or nothing after a while: then ask again, with the same ticket."""
+
+    ticket: str
+
+
+class SaveOutcome(Struct):
+    problem: str
+    checkpoint: CheckpointStatus | None
+
+
+NodeRequest = (
+    ListWorkers | RecallFailure | TakeStacks | ReadOutput | EndRound | EndStandby | Drain | AskRound | SaveCheckpoint
+)
 
 
 class ForNode(Struct, tag=True):

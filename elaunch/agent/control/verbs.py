@@ -1,5 +1,6 @@
 """Carries out elaunchctl's requests, and decides who may make which."""
 
+import asyncio
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -35,6 +36,7 @@ NO_SECRET = (
 _RECORDS_TIMEOUT_S = 3.0
 _TREE_TIMEOUT_S = 0.9 * m.CALL_TIMEOUT_S
 _MAX_WHO_LENGTH = 100
+_REMEMBERED_SAVES = 16
 
 
 class Verbs:
@@ -44,6 +46,7 @@ class Verbs:
         self.query: Query[m.ListWorkers | m.TakeStacks, dict[str, msgspec.Raw]] = Query(
             VERB, m.ListWorkers | m.TakeStacks, dict[str, msgspec.Raw], self._answer_round, _as_many_as_fit
         )
+        self._saves: dict[str, asyncio.Task[str]] = {}
 
     async def answer(self, body: msgspec.Raw, local: bool) -> object:
         request = msgspec.msgpack.decode(
@@ -103,6 +106,19 @@ class Verbs:
                     node.say(f"leaving the job: {_name(who)} drained this node with elaunchctl")
                     node.leave()
                 return True
+            case m.SaveCheckpoint(ticket):
+                return await self._save_checkpoint(ticket)
+
+    async def _save_checkpoint(self, ticket: str) -> m.SaveOutcome | None:
+        if ticket not in self._saves:
+            if len(self._saves) >= _REMEMBERED_SAVES:
+                self._saves.pop(next(iter(self._saves))).cancel()
+            self._saves[ticket] = asyncio.create_task(self._node.save_checkpoint())
+        saving = self._saves[ticket]
+        await asyncio.wait([saving], timeout=m.CALL_TIMEOUT_S / 2)
+        if not saving.done() or saving.cancelled():
+            return None
+        return m.SaveOutcome(saving.result(), self._node.checkpoints)
 
     def _identity(self) -> m.Identity:
         node = self._node
@@ -135,7 +151,7 @@ class Verbs:
     async def _workers(self) -> m.Workers:
         round, job = self._node.round, self._node.job
         if not round or not round.started_at or not job:
-            return m.Workers()
+            return m.Workers(checkpoint=self._node.checkpoints)
         pids = [worker.pid for worker in round.context.running() if worker.pid]
         usages = await in_thread(lambda: measure(pids))
         await round.context.read_progress()
@@ -158,7 +174,8 @@ class Verbs:
                 )
             )
         restarts_left, failed = self._node.restarts_left or 0, self._last_failed_end()
-        return m.Workers(round.number, restarts_left, workers, failed.round if failed else -1)
+        failed_round = failed.round if failed else -1
+        return m.Workers(round.number, restarts_left, workers, failed_round, self._node.checkpoints)
 
 
 def _as_many_as_fit(parts: Sequence[Part[dict[str, msgspec.Raw]]]) -> dict[str, msgspec.Raw]:

@@ -113,7 +113,9 @@ class Recorder(Observer, EventHandler):
         if self._files is None:
             return
         result = self._result(finished)
-        self._files.append(records.AgentEnded(*_now(), result.verdict, result.status, result.why))
+        self._files.append(
+            records.AgentEnded(*_now(), result.verdict, result.status, result.why, self.node.checkpoints)
+        )
         self._files.write_result(result)
         if not self._running:
             self._files.remove_alive_mark()
@@ -160,7 +162,7 @@ class Recorder(Observer, EventHandler):
             await self.node.read_progress()
             round = self.node.round_snapshot() if self._running else None
             number, activity = (round.number, self._activity(round)) if round else (None, Activity())
-            self._files.mark_alive(records.Alive(*_now(), number, activity))
+            self._files.mark_alive(records.Alive(*_now(), number, activity, self.node.checkpoints))
             if round and round.group_rank == 0 and not round.told_at:
                 self._files.retract_result()
             delay_s = min(2 * delay_s, records.ALIVE_EVERY_S)

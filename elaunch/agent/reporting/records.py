@@ -10,6 +10,8 @@ from typing import Annotated, Any
 import psutil
 from msgspec import Meta, Struct
 
+from elaunch.agent.checkpoint_status import CheckpointStatus
+
 FORMAT_VERSION = 1
 
 RESULT_FILE = "result.json"
@@ -98,12 +100,14 @@ class Notice(Record, tag="notice"):
 class Alive(Record, tag="alive"):
     round: int | None
     activity: Activity
+    checkpoint: CheckpointStatus | None = None
 
 
 class AgentEnded(Record, tag="agent_ended"):
     verdict: str | None  # None: this node left without one
     status: int
     why: str
+    checkpoint: CheckpointStatus | None = None
 
 
 class Result(Struct):

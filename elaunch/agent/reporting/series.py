@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 import elaunch
+from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.observer import ReadOnlyNode
 from elaunch.agent.processes.progress import read_progress
 from elaunch.agent.rounds import run_name
@@ -68,6 +69,8 @@ class Series(Collector, MetricHandler, EventHandler):
             yield from self._of_job(job)
         if round:
             yield from self._of_workers(round)
+        if checkpoints := self._node.checkpoints:
+            yield from _of_checkpoints(checkpoints)
 
     def _running_s(self) -> float:
         earlier_s, since = self._ran
@@ -132,6 +135,13 @@ class Series(Collector, MetricHandler, EventHandler):
             if owner in ranks:
                 own.add_metric([_label(group), _label(name), str(owner)], value)
         yield own
+
+
+def _of_checkpoints(status: CheckpointStatus) -> Iterator[Metric]:
+    steps = {"memory": status.safe_step if status.copies else None, "storage": status.stored_step}
+    known = {place: step for place, step in steps.items() if step is not None}
+    yield _by("place", "checkpoint_step", "The newest safe checkpoint there.", known)
+    yield _gauge("checkpoint_copies", "Copies in memory of the newest safe checkpoint.", status.copies)
 
 
 def _running(round: RoundSnapshot) -> list[WorkerSnapshot]:

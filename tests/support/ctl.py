@@ -2,8 +2,6 @@ import json
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.support.waiting import wait_until
 
 ELAUNCHCTL = str(Path(sys.executable).with_name("elaunchctl"))
@@ -36,8 +34,3 @@ class Ctl:
             return process.stdout and until(status := json.loads(process.stdout)) and status
 
         return wait_until(read, lambda: self._lab.agents[-1])
-
-
-@pytest.fixture
-def ctl(lab):
-    return Ctl(lab)

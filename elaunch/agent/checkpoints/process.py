@@ -1,0 +1,106 @@
+"""The agent's end of one holder process."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+
+from elaunch.agent.checkpoints import messages as m
+from elaunch.agent.host import Host
+from elaunch.agent.processes.keeper import SpawnError
+from elaunch.net.channel import Channel
+
+# Silence is counted in ticks, so that a node that was suspended does not blame its holder.
+TICK_S = 1.0
+TICKS_BEFORE_SIGCONT = 3
+TICKS_BEFORE_SIGKILL = 20
+
+_START_TIMEOUT_S = 120.0
+
+
+class HolderProcess:
+    def __init__(self, host: Host, on_notice: Callable[[m.Notice], None]) -> None:
+        self.pid = 0
+        self._host, self._on_notice = host, on_notice
+        self._channel: Channel | None = None
+        self._unsent: list[tuple[int, m.Instruction]] = []
+        self._numbers = itertools.count()
+        self._replies: dict[int, asyncio.Future[str]] = {}
+        self._silent_ticks = 0
+        self._ended = False
+
+    def send(self, order: m.Instruction) -> "asyncio.Future[str]":
+        """Gives the holder's error, or nothing, when it is done."""
+        reply: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        if self._ended:
+            reply.set_result("the checkpoint holder has died")
+            return reply
+        self._replies[number := next(self._numbers)] = reply
+        if self._channel:
+            self._channel.send((number, order))
+        else:
+            self._unsent.append((number, order))
+        return reply
+
+    async def run(self, listeners: list[socket.socket]) -> str:
+        """Returns when the process has ended, with what became of it."""
+        ours, theirs = socket.socketpair()
+        channel = Channel(*await asyncio.open_connection(sock=ours))
+        watching = None
+        try:
+            async with asyncio.timeout(_START_TIMEOUT_S):
+                await self._spawn(theirs, listeners)
+                await channel.shake_hands(m.LINK_SERVICE, None, dialled=True)
+            self._channel, watching = channel, asyncio.create_task(self._watch())
+            while self._unsent:
+                channel.send(self._unsent.pop(0))
+            while True:
+                self._take(await channel.receive(m.Notice))
+        except (SpawnError, TimeoutError) as error:
+            return f"could not be started ({str(error) or 'it took too long'})"
+        except OSError:
+            return "did not answer, and was killed" if self._silent_ticks > TICKS_BEFORE_SIGKILL else "died"
+        finally:
+            self._ended = True
+            channel.close()
+            self._signal(signal.SIGKILL)
+            if watching:
+                watching.cancel()
+            while self._replies:
+                self._resolve(next(iter(self._replies)), "the checkpoint holder has died")
+
+    async def _spawn(self, link: socket.socket, listeners: list[socket.socket]) -> None:
+        # Our own path, since elaunch may have been found in a way that a fresh interpreter does not know.
+        start = "import sys; sys.path[:] = sys.argv[1:]; from elaunch.agent.checkpoints import holder; holder.main()"
+        command = [sys.executable, "-c", start, *filter(None, sys.path)]
+        with link, open(os.devnull, "r+b") as nothing:
+            fds = [nothing.fileno(), nothing.fileno(), 2, *(sock.fileno() for sock in (link, *listeners))]
+            self.pid = await self._host.keeper.spawn(command, self._host.environment, fds, spared=True)
+
+    def _take(self, notice: m.Notice) -> None:
+        self._silent_ticks = 0
+        if isinstance(notice, m.Done):
+            self._resolve(notice.number, notice.error)
+        else:
+            self._on_notice(notice)
+
+    def _resolve(self, number: int, error: str) -> None:
+        with contextlib.suppress(KeyError, asyncio.InvalidStateError):
+            self._replies.pop(number).set_result(error)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            self._silent_ticks += 1
+            if self._silent_ticks == 1:
+                self.send(m.Ping())
+            elif self._silent_ticks > TICKS_BEFORE_SIGCONT:
+                self._signal(signal.SIGKILL if self._silent_ticks > TICKS_BEFORE_SIGKILL else signal.SIGCONT)
+
+    def _signal(self, signum: int) -> None:
+        if self.pid:
+            self._host.keeper.signal([self.pid], signum, whole_group=False)

@@ -1,0 +1,150 @@
+"""The calls that a script makes."""
+
+import contextlib
+import operator
+import os
+import time
+from collections.abc import Iterator
+
+from elaunch.checkpoint import objects
+from elaunch.checkpoint.backend import CheckpointBackend
+from elaunch.checkpoint.client import HolderClient
+from elaunch.checkpoint.files import Files
+from elaunch.checkpoint.pieces import Payload, Piece
+from elaunch.checkpoint.records import CheckpointError
+from elaunch.checkpoint.saved import Saved
+from elaunch.checkpoint.standalone import Standalone
+from elaunch.checkpoint.storage import DIR_VARIABLE
+from elaunch.worker import folder
+
+# A process that is forked for a later round gets other values, and so starts afresh.
+_PLACE_VARIABLES = (folder.VARIABLE, "RANK", "WORLD_SIZE", DIR_VARIABLE)
+
+
+class _Process:
+    """This rank's calls so far. Ranks pair their saves by counting them."""
+
+    def __init__(self, place: list[str | None]) -> None:
+        self.place = place
+        rank, world_size = _number("RANK", 0), _number("WORLD_SIZE", 1)
+        if rank >= world_size:
+            raise CheckpointError(f"RANK is {rank} and WORLD_SIZE is {world_size}. Set both, or neither.")
+        self.backend: CheckpointBackend
+        if os.environ.get(folder.CHECKPOINT_SOCKET_VARIABLE) and os.environ.get(folder.VARIABLE):
+            self.backend = HolderClient(rank, world_size, _number("ELAUNCH_ROUND", 0))
+        else:
+            self.backend = Standalone(rank, world_size)
+        self._saves = self._calls = 0
+        self._next_ask = 1
+        self._latest: list[Saved | None] = []  # the answer since the last save
+        self._due_at: float | None = None
+        self._last = False
+
+    def latest(self) -> Saved | None:
+        if not self._latest:
+            found = self.backend.latest(self._saves)
+            self._latest = [found and Saved(self.backend, found)]
+        return self._latest[0]
+
+    def due(self) -> bool:
+        self._calls += 1
+        self._due_at = None
+        if self._calls < self._next_ask:
+            return False
+        decision = self.backend.decide(self._calls, self._saves)
+        self._next_ask, self._last = decision.next_call, decision.last
+        if decision.due:
+            self._due_at = time.monotonic()
+        return decision.due
+
+    def begin_save(self) -> tuple[int, float]:
+        """Counts the save even if it then fails, so that this rank's later ones still pair with the others'."""
+        self._saves += 1
+        # What the script does between due() and save(), such as gathering its state, is part of the stall.
+        began_at, self._due_at = self._due_at or time.monotonic(), None
+        return self._saves, began_at
+
+    def finish_save(self, serial: int, step: int, blobs: dict[str, list[Piece]], began_at: float) -> None:
+        for saved in filter(None, self._latest):
+            saved._superseded = True
+        last, self._last, self._latest = self._last, False, []
+        self.backend.save(serial, step, Payload(self.backend.rank, blobs), began_at, last)
+
+
+_process: _Process | None = None
+
+
+def _current() -> _Process:
+    global _process
+    place = [os.environ.get(name) for name in _PLACE_VARIABLES]
+    if _process is None or _process.place != place:
+        _process = _Process(place)
+    return _process
+
+
+def _after_fork() -> None:
+    """Or a data loader's process would keep buffers alive that the holder has given up."""
+    if _process and isinstance(_process.backend, HolderClient):
+        _process.backend.forget_mappings()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def latest() -> Saved | None:
+    """The newest checkpoint that is whole and has been verified, or None. Every rank gets the same answer."""
+    return _current().latest()
+
+
+def due() -> bool:
+    """Whether to save now. Call it equally often on every rank, such as once a step; all get the same answers.
+
+    It keeps the time lost to saves near 1%. It is also true once after `elaunchctl checkpoint`, and once before a
+    planned stop.
+    """
+    return _current().due()
+
+
+def save(step: int, state: object) -> None:
+    """Saves this rank's state: anything that pickles, with arrays and tensors anywhere inside.
+
+    Every rank calls it with the same step, and gives None if it has nothing to add. The state has been copied when
+    this returns.
+    """
+    process, step = _current(), _checked(step)
+    serial, began_at = process.begin_save()
+    blobs = {} if state is None else objects.encode(state, process.backend.rank)
+    process.finish_save(serial, step, blobs, began_at)
+
+
+@contextlib.contextmanager
+def writing(step: int) -> Iterator[Files]:
+    """Saves the files that the block writes under `files.path` or `files.url`, unless it raises.
+
+    Every rank enters it with the same step, whether or not it writes anything.
+    """
+    process, step = _current(), _checked(step)
+    serial, began_at = process.begin_save()
+    files = Files(process.backend)
+    try:
+        yield files
+        process.finish_save(serial, step, files._collect(), began_at)
+    finally:
+        files._discard()
+
+
+def _checked(step: int) -> int:
+    with contextlib.suppress(TypeError):
+        if 0 <= (number := operator.index(step)) < 2**63:
+            return number
+    shown = repr(step) if isinstance(step, int | float | str | None) else f"a {type(step).__name__}"
+    raise CheckpointError(
+        f"the step is {shown[:50]}. Give a whole number of 0 or more, as in save(step, state)."
+    )
+
+
+def _number(variable: str, default: int) -> int:
+    text = os.environ.get(variable, "").strip() or str(default)
+    if not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise CheckpointError(f"{variable} is {text!r}. Set it to a whole number, or unset it.")
+    return int(text)

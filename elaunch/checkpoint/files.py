@@ -1,0 +1,164 @@
+"""The files that a script writes inside `with checkpoint.writing(step)`."""
+
+import contextlib
+import io
+import os
+import shutil
+import tempfile
+import threading
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from elaunch import linux
+from elaunch.checkpoint.backend import CheckpointBackend
+from elaunch.checkpoint.pieces import FilePiece, Piece
+from elaunch.checkpoint.records import FILES, MAX_FILES, CheckpointError
+
+_MAX_FILES_IN_MEMORY = 64  # each takes a descriptor
+_ROOM_STEP_BYTES = 32 * 2**20
+_TORCH_SAVE_THREAD = "AsyncCheckpointExecutor"
+
+
+class Files:
+    """Where this rank writes its files, by either way or both. `path` is an empty folder of its own."""
+
+    def __init__(self, backend: CheckpointBackend) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="writing-", dir=backend.scratch()))
+        self._staged = StagedFiles(self.path, backend)
+        self._earlier_threads = set(threading.enumerate())
+
+    @cached_property
+    def url(self) -> str:
+        """An fsspec URL, valid in this process. What is written through it stays in memory while there is room."""
+        from elaunch.checkpoint import filesystem
+
+        return filesystem.mount(self._staged)
+
+    def _collect(self) -> dict[str, list[Piece]]:
+        for thread in set(threading.enumerate()) - self._earlier_threads:
+            # dcp.async_save may not have opened a file yet.
+            if thread.name.startswith(_TORCH_SAVE_THREAD):
+                thread.join()
+        if unfinished := self._staged.open_names() or _open_for_writing(self.path):
+            raise CheckpointError(
+                f"{unfinished[0]} is still open. Close it, and wait for any write in the background, "
+                "inside the `with checkpoint.writing()` block."
+            )
+        paths = self._staged.paths()
+        for name, path in paths.items():
+            if not path.is_file() or not name.isprintable():
+                raise CheckpointError(
+                    f"{name!r} cannot be saved. Write ordinary files, with printable names."
+                )
+        return {FILES + name: [FilePiece(path)] for name, path in sorted(paths.items())}
+
+    def _discard(self) -> None:
+        if "url" in vars(self):
+            from elaunch.checkpoint import filesystem
+
+            filesystem.unmount(self.url)
+        self._staged.close()
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+class StagedFiles:
+    """The folder's files, and beside them those in memory, where fsync costs nothing."""
+
+    def __init__(self, folder: Path, backend: CheckpointBackend) -> None:
+        self._folder, self._backend = folder, backend
+        self._in_memory: dict[str, int] = {}
+        self._writers: dict[_Writer, str] = {}
+
+    def paths(self) -> dict[str, Path]:
+        found = {name: Path(f"/proc/self/fd/{fd}") for name, fd in self._in_memory.copy().items()}
+        for parent, folders, names in os.walk(self._folder):
+            links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
+            for path in (Path(parent, name) for name in names + links):
+                found[str(path.relative_to(self._folder))] = path
+            if len(found) > MAX_FILES:
+                raise CheckpointError(
+                    f"a rank may save {MAX_FILES} files at most. Pack them into an archive."
+                )
+        return found
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {}
+        for name, path in self.paths().items():
+            with contextlib.suppress(FileNotFoundError):  # another thread has renamed it
+                sizes[name] = path.stat().st_size
+        return sizes
+
+    def open_names(self) -> list[str]:
+        return [name for writer, name in self._writers.items() if not writer.closed]
+
+    def open(self, name: str, mode: str) -> Any:
+        if mode == "wb" and len(self._in_memory) < _MAX_FILES_IN_MEMORY and self._backend.has_room(0):
+            with contextlib.suppress(FileNotFoundError):
+                self.remove(name)
+            self._in_memory[name] = linux.memfd_create("elaunch-file")
+            writer = _Writer(self, name, self._in_memory[name], self._backend)
+            self._writers[writer] = name
+            return io.BufferedWriter(writer)
+        if mode == "rb" and name in self._in_memory:
+            return open(f"/proc/self/fd/{self._in_memory[name]}", mode)
+        return open(self.move_to_folder(name), mode)
+
+    def move_to_folder(self, name: str) -> Path:
+        path = self._folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if name in self._in_memory:
+            shutil.copyfile(f"/proc/self/fd/{self._in_memory[name]}", path)
+            os.close(self._in_memory.pop(name))
+        return path
+
+    def rename(self, name: str, new_name: str) -> None:
+        if name != new_name:
+            with contextlib.suppress(FileNotFoundError):
+                self.remove(new_name)
+        if name in self._in_memory:
+            self._in_memory[new_name] = self._in_memory.pop(name)
+        else:
+            (self._folder / name).replace(self.move_to_folder(new_name))
+
+    def remove(self, name: str) -> None:
+        if name in self._in_memory:
+            os.close(self._in_memory.pop(name))
+        else:
+            (self._folder / name).unlink()
+
+    def close(self) -> None:
+        while self._in_memory:
+            os.close(self._in_memory.popitem()[1])
+
+
+class _Writer(io.FileIO):
+    """A file in memory that moves to the folder when memory runs short."""
+
+    def __init__(self, files: StagedFiles, name: str, fd: int, backend: CheckpointBackend) -> None:
+        super().__init__(os.dup(fd), "wb")
+        self._files, self._name, self._backend = files, name, backend
+        self._allowed: int | None = 2**20  # None once it has moved
+
+    def write(self, data: Any) -> int:
+        size = memoryview(data).nbytes
+        if self._allowed is not None and self.tell() + size > self._allowed:
+            if self._backend.has_room(size + _ROOM_STEP_BYTES):
+                self._allowed = self.tell() + size + _ROOM_STEP_BYTES
+            else:
+                with open(self._files.move_to_folder(self._name), "r+b", buffering=0) as moved:
+                    moved.seek(self.tell())
+                    os.dup2(moved.fileno(), self.fileno(), inheritable=False)
+                self._allowed = None
+        return super().write(data)
+
+
+def _open_for_writing(folder: Path) -> list[str]:
+    found, prefix = [], os.path.join(os.path.realpath(folder), "")
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            link = f"/proc/self/fd/{fd}"
+            # The link's mode shows how the file was opened.
+            if (target := os.readlink(link)).startswith(prefix) and os.lstat(link).st_mode & 0o200:
+                found.append(target.removeprefix(prefix))
+    return found

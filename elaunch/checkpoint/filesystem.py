@@ -1,0 +1,123 @@
+"""`elaunch://NUMBER/...`: the files of a checkpoint that this process is writing or reading, for fsspec."""
+
+import errno
+import itertools
+import os
+import posixpath
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol
+
+import fsspec
+
+from elaunch.checkpoint.records import CheckpointError
+
+PROTOCOL = "elaunch"
+
+
+class Mounted(Protocol):
+    """Files by name. A folder exists for as long as a file is in it."""
+
+    def sizes(self) -> dict[str, int]: ...
+
+    def open(self, name: str, mode: str) -> Any: ...
+
+    def rename(self, name: str, new_name: str) -> None: ...
+
+    def remove(self, name: str) -> None: ...
+
+
+class ReadOnlyFiles:
+    def __init__(self, sizes: dict[str, int], open_file: Callable[[str], Any]) -> None:
+        self._sizes, self._open_file = sizes, open_file
+
+    def sizes(self) -> dict[str, int]:
+        return self._sizes
+
+    def open(self, name: str, mode: str) -> Any:
+        if mode != "rb":
+            self.remove(name)
+        if name not in self._sizes:
+            raise _not_found(name)
+        return self._open_file(name)
+
+    def rename(self, name: str, new_name: str) -> NoReturn:
+        self.remove(name)
+
+    def remove(self, name: str) -> NoReturn:
+        raise PermissionError(errno.EROFS, "a saved checkpoint cannot be changed", name)
+
+
+_mounts: dict[str, Mounted] = {}
+_numbers = itertools.count(1)
+
+
+def mount(files: Mounted) -> str:
+    _mounts[number := str(next(_numbers))] = files
+    return f"{PROTOCOL}://{number}"
+
+
+def unmount(url: str) -> None:
+    del _mounts[url.removeprefix(f"{PROTOCOL}://")]
+
+
+class CheckpointFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
+    protocol = PROTOCOL
+
+    def _open(self, path: str, mode: str = "rb", **_: Any) -> Any:
+        files, name = self._find(path)
+        return files.open(name, mode)
+
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        (files, name), path = self._find(path), self._strip_protocol(path)
+        sizes = files.sizes()
+        if name in sizes:
+            return {"name": path, "size": sizes[name], "type": "file"}
+        if not name or any(each.startswith(name + "/") for each in sizes):
+            return {"name": path, "size": 0, "type": "directory"}
+        raise _not_found(path)
+
+    def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
+        (files, name), path = self._find(path), self._strip_protocol(path)
+        entries, prefix = {}, name and name + "/"
+        for each, size in files.sizes().items():
+            if each.startswith(prefix):
+                child, deeper, _rest = each.removeprefix(prefix).partition("/")
+                kind = {"size": 0, "type": "directory"} if deeper else {"size": size, "type": "file"}
+                entries[child] = {"name": f"{path}/{child}", **kind}
+        listed = list(entries.values()) if entries or not name else [self.info(path)]
+        return listed if detail else [entry["name"] for entry in listed]
+
+    def mv(self, path1: str, path2: str, **_: Any) -> None:
+        (files, old), (others, new) = self._find(path1), self._find(path2)
+        if files is not others:
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV), path2)
+        names = [name for name in files.sizes() if name == old or name.startswith(old + "/")]
+        if not names:
+            raise _not_found(path1)
+        for name in names:
+            files.rename(name, new + name.removeprefix(old))
+
+    def cp_file(self, path1: str, path2: str, **_: Any) -> None:
+        if self.isfile(path1):
+            self.pipe_file(path2, self.cat_file(path1))
+
+    def rm_file(self, path: str) -> None:
+        files, name = self._find(path)
+        if not self.isdir(path):
+            files.remove(name)
+
+    def _find(self, path: str) -> tuple[Mounted, str]:
+        number, _, name = posixpath.normpath(self._strip_protocol(path)).partition("/")
+        if number not in _mounts:
+            raise CheckpointError(
+                f"{PROTOCOL}://{number} is not open in this process. Use files.url only inside its `with` block, "
+                "and give other processes files.path."
+            )
+        return _mounts[number], name
+
+
+def _not_found(path: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+
+
+fsspec.register_implementation(PROTOCOL, CheckpointFileSystem, clobber=True)

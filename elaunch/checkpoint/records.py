@@ -1,0 +1,105 @@
+"""What describes a checkpoint, in memory and in storage. New fields need defaults; other changes, a new version."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated
+
+import xxhash
+from msgspec import Meta, Struct
+
+FORMAT_VERSION = 1
+FILES = "files/"  # begins the name of each blob that the script wrote as a file
+MAX_FILES = 10_000  # of one rank
+CHUNK_BYTES = 2**20
+
+_ALIGNMENT = 64
+
+Count = Annotated[int, Meta(ge=0)]
+RunId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{8}\Z")]
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be saved or read. The message names the cause and the remedy."""
+
+
+class Damaged(CheckpointError):
+    """One copy is not what was saved."""
+
+
+class CheckpointId(Struct, frozen=True, order=True, array_like=True):
+    """Names one checkpoint, and sorts by when it was saved. A step does neither, since steps can be done again."""
+
+    generation: Count  # of its run
+    round: Count
+    serial: Count  # 1 for a round's first save
+    run: RunId
+    step: Count
+    world_size: Annotated[int, Meta(ge=1, le=2**20)]
+
+
+class WritingRun(Struct, frozen=True):
+    """Who writes. Runs that resume one another form a series, and a run leaves other series alone."""
+
+    id: RunId
+    generation: Count  # above that of every run that it found
+    job: str
+    series: RunId
+    follows: CheckpointId | None = None  # the newest of its series when it began
+
+    def includes(self, checkpoint: CheckpointId, series: str) -> bool:
+        """Whether this run may load that checkpoint, and delete it when it is old."""
+        inherited = series == self.series and self.follows is not None and checkpoint <= self.follows
+        return inherited or checkpoint.run == self.id
+
+
+class Blob(Struct, frozen=True):
+    name: str
+    size: Count
+    digest: str = ""  # XXH3-128
+
+    def __post_init__(self) -> None:
+        if "\0" in self.name or any(part in ("", ".", "..") for part in self.name.split("/")):
+            raise ValueError(f"{self.name!r} is not a path inside a checkpoint")
+
+
+class RankShare(Struct, frozen=True):
+    """What one rank saved."""
+
+    rank: Count
+    blobs: tuple[Blob, ...] = ()
+
+    def layout(self) -> Iterator[tuple[Blob, int]]:
+        """Each blob, and where it begins in a buffer."""
+        offset = 0
+        for blob in self.blobs:
+            yield blob, offset
+            offset += -(-blob.size // _ALIGNMENT) * _ALIGNMENT
+
+    @property
+    def size(self) -> int:
+        return max((offset + blob.size for blob, offset in self.layout()), default=0)
+
+    def find(self, name: str) -> Blob | None:
+        return next((blob for blob in self.blobs if blob.name == name), None)
+
+
+def arrays_name(rank: int) -> str:
+    return f"rank-{rank}.safetensors"
+
+
+def pickle_name(rank: int) -> str:
+    return f"rank-{rank}.pickle"
+
+
+def digest_of(chunks: Iterable[bytes | memoryview]) -> str:
+    digest = xxhash.xxh3_128()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def in_chunks(data: memoryview) -> Iterator[memoryview]:
+    return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
+
+
+def describe_size(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

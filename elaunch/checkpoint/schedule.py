@@ -1,0 +1,54 @@
+"""When `due()` is true. One process decides for all ranks, and says at which call they are to ask again."""
+
+import statistics
+from collections import deque
+
+from msgspec import Struct
+
+STALL_SHARE = 0.01
+MIN_INTERVAL_S = 1.0
+ASK_EVERY_S = 0.5
+
+_MAX_CALLS_BETWEEN_ASKS = 1024
+_UNMEASURED_INTERVAL_S = 10.0  # for a script that was told to save, and has not
+
+
+class Decision(Struct, frozen=True, array_like=True):
+    due: bool
+    next_call: int  # those before it are false
+    last: bool = False  # the round ends after this save
+
+
+class Schedule:
+    """It does no I/O. `cost_s` is what a save cost in an earlier round."""
+
+    def __init__(self, cost_s: float | None = None) -> None:
+        self._costs_s = deque([] if cost_s is None else [cost_s], maxlen=3)
+        self._saved_at: float | None = None
+        self._asked: tuple[int, float] | None = None
+        self._stride = 1
+
+    @property
+    def cost_s(self) -> float | None:
+        return statistics.median_low(self._costs_s) if self._costs_s else None
+
+    def saved(self, cost_s: float, at: float) -> None:
+        self._costs_s.append(cost_s)
+        self._saved_at = max(at, self._saved_at or at)
+
+    def decide(self, call: int, now: float, wanted: bool = False, last: bool = False) -> Decision:
+        if self._asked and call > self._asked[0]:
+            call_s = max(1e-9, (now - self._asked[1]) / (call - self._asked[0]))
+            # It grows slowly, so that a few quick calls do not put the next ask many slow steps away.
+            self._stride = max(1, min(2 * self._stride, int(ASK_EVERY_S / call_s), _MAX_CALLS_BETWEEN_ASKS))
+        self._asked, cost_s = (call, now), self.cost_s
+        if self._saved_at is None:
+            due, self._saved_at = cost_s is None, now  # the first save measures the cost
+        else:
+            interval_s = (
+                _UNMEASURED_INTERVAL_S if cost_s is None else max(MIN_INTERVAL_S, cost_s / STALL_SHARE)
+            )
+            due = now - self._saved_at >= interval_s
+        if due := due or wanted or last:
+            self._saved_at = now
+        return Decision(due, call + self._stride, last)

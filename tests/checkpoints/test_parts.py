@@ -1,0 +1,71 @@
+"""Placement, the schedule, the memory that may be taken, and what travels between holders."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from elaunch.agent.checkpoints import memory, transfer
+from elaunch.agent.checkpoints.placement import partners
+from elaunch.checkpoint.schedule import Schedule
+
+
+@given(st.lists(st.sampled_from("abcdef"), min_size=1, max_size=12), st.integers(1, 4))
+def test_copies_go_to_as_many_hosts_as_there_are(hosts, copies):
+    for node in range(len(hosts)):
+        keepers = {node, *partners(hosts, node, copies)}
+        assert len(keepers) == min(copies, len(hosts))
+        assert len({hosts[each] for each in keepers}) == min(copies, len(set(hosts)))
+
+
+def test_hosts_copy_in_pairs():
+    assert [partners("abcd", node, 2) for node in range(4)] == [[1], [0], [3], [2]]
+
+
+@pytest.mark.parametrize(("step_s", "cost_s"), [(0.001, 0.02), (0.3, 0.05), (2, 1)])
+def test_stalls_stay_near_one_percent(step_s, cost_s):
+    schedule, now, stalled_s, call = Schedule(), 0.0, 0.0, 1
+    while now < 10_000 * cost_s:
+        decision = schedule.decide(call, now)
+        if decision.due:
+            now, stalled_s = now + cost_s, stalled_s + cost_s
+            schedule.saved(cost_s, now)
+        now, call = now + step_s * (decision.next_call - call), decision.next_call
+    assert 0.007 < stalled_s / now < 0.0105
+
+
+def test_a_cgroups_limit_counts_and_its_file_cache_does_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory.cgroups, "cgroup_folders", lambda *_: [str(tmp_path)])
+    stat = "anon 5\nactive_file 100\ninactive_file 200\nshmem 50"
+    for name, text in {"memory.max": "10000", "memory.current": "6000", "memory.stat": stat}.items():
+        (tmp_path / name).write_text(text + "\n")
+    assert memory.spare_bytes() == 9000 - 6000 + 300
+    with pytest.raises(MemoryError):
+        memory.Buffer(4000)
+
+
+def test_a_copy_is_encrypted_and_any_change_on_the_way_is_refused():
+    key, data = bytes(32), b"a secret weight " * 140_000
+
+    def receive(stream, key=key):
+        ours, theirs = socket.socketpair()
+        with ours, ThreadPoolExecutor() as pool:
+            received = pool.submit(transfer._receive, theirs, key, memoryview(target := bytearray(len(data))))
+            pool.submit(lambda: (ours.sendall(stream), ours.shutdown(socket.SHUT_WR)))
+            received.result()
+        return target
+
+    ours, theirs = socket.socketpair()
+    with ours, ThreadPoolExecutor() as pool, ours.makefile("rb") as file:
+        pool.submit(transfer._send, theirs, key, memoryview(data))
+        stream = file.read()
+    assert b"secret" not in stream and receive(stream) == data
+    chunk = 2**20 + 16
+    swapped = stream[chunk : 2 * chunk] + stream[:chunk] + stream[2 * chunk :]
+    for changed in (stream[:-1] + bytes([stream[-1] ^ 1]), stream[:-1], swapped):
+        with pytest.raises(ConnectionError):
+            receive(changed)
+    with pytest.raises(ConnectionError):
+        receive(stream, key=b"k" * 32)
