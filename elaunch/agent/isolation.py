@@ -14,7 +14,7 @@ from elaunch.agent.service import LocalNode, Service
 from elaunch.agent.snapshots import RoundSnapshot
 from elaunch.agent.types import WorkerState
 from elaunch.errors import ConfigError
-from elaunch.rendezvous.protocol.messages import Finished
+from elaunch.rendezvous.protocol.messages import Finished, RunPairTest
 from elaunch.rendezvous.protocol.records import Job, Report
 from elaunch.text import printable
 
@@ -109,6 +109,10 @@ class Extensions:
             ):
                 return problem
         return ""
+
+    def test_pair(self, order: RunPairTest) -> None:
+        for service in self._services:
+            service.call(lambda part: part.test_pair(order))
 
     async def start_workers(self, round: LocalRound) -> None:
         for slot in self._services:

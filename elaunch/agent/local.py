@@ -27,7 +27,7 @@ from elaunch.agent.signals import handling_signals
 from elaunch.agent.types import RunResult, SignalException, WorkerGroup, WorkerSpec, WorkerState, signal_name
 from elaunch.errors import ConfigError
 from elaunch.metrics import dispatch, events
-from elaunch.rendezvous import RendezvousGracefulExitError, external_backend
+from elaunch.rendezvous import RendezvousClosedError, RendezvousGracefulExitError, external_backend
 from elaunch.rendezvous.builtin import BuiltinRendezvous, error_of
 from elaunch.rendezvous.config import Plan
 from elaunch.rendezvous.driver import clock
@@ -255,7 +255,10 @@ class LocalElasticAgent:
                 WorkerState.SUCCEEDED, self._monitor.return_values if self._monitor and in_last_round else {}
             )
         assert session and job
-        self._last_words = last_words(session.facts.settings.job_id, job)
+        words = last_words(session.facts.settings.job_id, job)
+        if verdict.outcome == "failed" and not job.last_end:  # preflight left too few nodes for a first round
+            raise RendezvousClosedError(words)
+        self._last_words = words
         failures = dict(round.diagnosis.final_failures) if round and in_last_round else {}
         if verdict.outcome == "stopped" or not job.last_end or not (cause := job.last_end.failure):
             return RunResult(WorkerState.STOPPED)

@@ -34,6 +34,8 @@ class Supervision:
     fatal_exit_codes: Sequence[int] = ()
     health_check: str | None = None
     health_check_timeout: float = 300.0
+    preflight: bool = False
+    preflight_command: str | None = None
     stdin_rank: int | None = 0
     warm: str = "auto"
     preload: Sequence[str] = ()
@@ -71,6 +73,10 @@ class Supervision:
         check_number("--checkpoint-copies", self.checkpoint_copies, 1, 16, whole=True)
         if self.warm not in WARM_MODES:
             raise ConfigError(f"--warm is {quoted(self.warm)}. Choose from {', '.join(WARM_MODES)}.")
+        if self.preflight_command is not None and not self.preflight_command.strip():
+            raise ConfigError(
+                "--preflight-command is empty. Give a command, or --preflight for the built-in checks."
+            )
 
 
 def _checkpoint_folder(given: str | None) -> str | None:

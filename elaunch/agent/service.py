@@ -1,10 +1,8 @@
 """Services act on the node through `LocalNode`: health checks, warm starts, hang detection and elaunchctl."""
 
 import signal
-import socket
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -22,8 +20,9 @@ from elaunch.net.calls import PeerError, Peers
 from elaunch.net.tree import Gathered, Q, Query, R, Tree
 from elaunch.rendezvous.coordinators.contract import Coordinator, Entry, Txn, Unreachable
 from elaunch.rendezvous.driver import Driver, clock
-from elaunch.rendezvous.protocol.messages import Finished
-from elaunch.rendezvous.protocol.records import Failure, Job, Node, Order, Reason, Report
+from elaunch.rendezvous.protocol.messages import Finished, PairTested, RunPairTest
+from elaunch.rendezvous.protocol.records import Failure, Job, Node, Order, PairResult, Reason, Report
+from elaunch.rendezvous.round_ports import Site
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,7 +33,7 @@ class LocalNode:
     host: Host
     secret: bytes | None
     peers: Peers  # for calls to other nodes; verbs are offered through `Service.serve`
-    listen: Callable[[], AbstractContextManager[socket.socket]]  # on another port that other nodes reach
+    site: Site
     _tree: Tree
     _state: SessionState
     _rules: NodeRules
@@ -78,9 +77,9 @@ class LocalNode:
     def say(self, text: str) -> None:
         self.host.console.say(text)
 
-    def publish(self, round: LocalRound, name: str, facts: Mapping[str, Any]) -> None:
+    def publish(self, round: LocalRound | None, name: str, facts: Mapping[str, Any]) -> None:
         """Sends a finding to the event log and the event handlers."""
-        metadata = {"run_id": self.facts.settings.job_id, "round": round.number, **facts}
+        metadata = {"run_id": self.facts.settings.job_id, "round": round.number if round else None, **facts}
         event = events.Event(name, events.EventSource.AGENT, int(time.time() * 1000), metadata)
         events.record(event, self.facts.event_log_handler)
 
@@ -112,6 +111,9 @@ class LocalNode:
         """Has the workers save once, and waits until that is safe. Gives the reason why it could not, or nothing."""
         save = self._state.save_checkpoint
         return await save() if save else "its workers have not called elaunch.checkpoint.due()"
+
+    def report_pair_test(self, result: PairResult) -> None:
+        self._driver.post(PairTested(result))
 
     def leave(self) -> None:
         """As SIGTERM does. A second call would cut the grace period short, so it does nothing."""
@@ -158,6 +160,9 @@ class Service:
         `thorough` is true at first, after a failure on this node, and every few seconds while it sits out.
         """
         return ""
+
+    def test_pair(self, order: RunPairTest) -> None:
+        """Under --preflight, the lead has ordered a test. The node has no workers."""
 
     async def start_workers(self, round: LocalRound) -> None:
         """May give workers a process. The rest are started cold. It is cancelled if the round ends meanwhile."""

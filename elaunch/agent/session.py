@@ -18,7 +18,15 @@ from elaunch.net.calls import Peers
 from elaunch.net.tree import Tree
 from elaunch.rendezvous.config import Plan
 from elaunch.rendezvous.driver import Driver
-from elaunch.rendezvous.protocol.messages import Finished, JobChanged, Message, Prepare, Say, StartRound
+from elaunch.rendezvous.protocol.messages import (
+    Finished,
+    JobChanged,
+    Message,
+    Prepare,
+    RunPairTest,
+    Say,
+    StartRound,
+)
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.placements import position_of
 from elaunch.rendezvous.protocol.records import Budget
@@ -34,7 +42,14 @@ class Session:
             tuple(sorted(set(spec.fatal_exit_codes))),
             spec.hold_on_failure,
         )
-        settings = replace(plan.settings, budget=budget, workers=spec.local_world_size, role=spec.role)
+        settings = replace(
+            plan.settings,
+            budget=budget,
+            workers=spec.local_world_size,
+            role=spec.role,
+            preflight="command" if spec.preflight_command else "built-in" if spec.preflight else "",
+            preflight_timeout_s=spec.health_check_timeout,
+        )
         self._host, self._say = host, host.console.say
         self.rules = rules = NodeRules(
             Participant(settings, random.Random()), host.grace_s, host.time_limit_at
@@ -53,7 +68,7 @@ class Session:
                 host,
                 plan.secret,
                 peers,
-                self._site.listen,
+                self._site,
                 self._tree,
                 state,
                 rules,
@@ -93,6 +108,8 @@ class Session:
                 self._host.keeper.kill_workers_at(deadline)
             case Prepare():
                 self.driver.start(self._prepare(command))
+            case RunPairTest():
+                self._extensions.test_pair(command)
             case StartRound(job, placement):
                 self._tree.position = position_of(job, placement)
                 self._runner.order(command)

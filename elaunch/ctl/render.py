@@ -18,7 +18,7 @@ from elaunch.text import count, printable
 DETAIL_LINES = 8
 
 _NUMERIC = ("RANK", "PID", "CPU", "MEMORY", "STEP", "WORKERS", "ROUND")
-_WORRYING = ("no answer", "unhealthy", "stopped", "was killed")
+_WORRYING = ("no answer", "unhealthy", "failed preflight", "stopped", "was killed")
 
 
 def make_console() -> Console:
@@ -53,6 +53,8 @@ def status_view(status: Document) -> RenderableType:
     if status["workers"]:
         headings = ("RANK", "NODE", "PID", "STATE", "CPU", "MEMORY", "STEP", "LAST PROGRESS")
         parts += ["", _table(headings, map(_worker_row, status["workers"]))]
+    if bad_nodes := status["preflight"]:
+        parts += ["", _text("\n".join(abridged([node["summary"] for node in bad_nodes])), "yellow")]
     end, failure = status["last_end"], status["last_failure"]
     if end and not (failure and failure["round"] == end["round"]):
         parts += ["", _text(f"round {end['round']} ended: {end['detail']}")]

@@ -8,7 +8,7 @@ import msgspec
 
 from elaunch.agent.control import messages as m
 from elaunch.ctl.link import Link, NoAnswer
-from elaunch.rendezvous.protocol.records import Job, Member, Node, RoundEnd
+from elaunch.rendezvous.protocol.records import BadNode, Job, Member, Node, RoundEnd
 
 FORMAT_VERSION = 1
 
@@ -34,7 +34,7 @@ async def read_status(link: Link) -> Document:
             restarts_left = reply.restarts_left
             place = {"node": member.name, "node_id": member.id}
             workers += [msgspec.to_builtins(worker) | place for worker in reply.workers]
-    others = [_node(node, node, _outsider_state(node, bool(members))) for node in live.values()]
+    others = [_node(node, node, _outsider_state(node, job, bool(members))) for node in live.values()]
     size = job.size if job else records.nodes[0].size
     return {
         "version": FORMAT_VERSION,
@@ -54,6 +54,7 @@ async def read_status(link: Link) -> Document:
         "ending": job.ending.detail if job and job.ending else None,
         "standby": _standby(job),
         "checkpoint": await _checkpoint(link, replies, records.nodes),
+        "preflight": [_bad_node(id, bad) for id, bad in job.bad_nodes.items()] if job else [],
         "last_end": _last_end(job),
         "last_failure": _last_failure(job, await _remembered_failure(link, job, members, replies)),
         "verdict": msgspec.structs.asdict(job.verdict) if job and job.verdict else None,
@@ -81,12 +82,18 @@ def _member_state(node: Node | None, reply: m.Workers | NoAnswer) -> str:
     return "finished" if reply.workers and all(w.exitcode == 0 for w in reply.workers) else "running"
 
 
-def _outsider_state(node: Node, job_runs: bool) -> str:
+def _outsider_state(node: Node, job: Job | None, job_runs: bool) -> str:
     if node.leaving:
         return "leaving"
     if not node.healthy:
         return "unhealthy"
+    if job and node.id in job.bad_nodes:
+        return "failed preflight"
     return "resting" if node.resting else "spare" if job_runs else "waiting"
+
+
+def _bad_node(id: str, bad: BadNode) -> Document:
+    return {"name": bad.name, "id": id, "summary": str(bad), "slow": bad.slow, "uncertain": bad.uncertain}
 
 
 def _standby(job: Job | None) -> Document | None:

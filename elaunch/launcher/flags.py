@@ -137,7 +137,15 @@ GROUPS: dict[str, list[click.Option]] = {
         ),
         flag("health-check", "COMMAND", "A shell command to pass before joining, and after a failure here."),
         flag(
-            "health-check-timeout", "SECONDS", "How long the health check may take.", type=float, default=300
+            "preflight", None, "Test the nodes in pairs first, and leave out those that are broken or slow."
+        ),
+        flag("preflight-command", "COMMAND", "Test each pair with this shell command instead."),
+        flag(
+            "health-check-timeout",
+            "SECONDS",
+            "How long a health check or preflight test may take.",
+            type=float,
+            default=300,
         ),
         _choice(
             "warm",

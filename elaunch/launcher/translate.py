@@ -28,6 +28,7 @@ _SAME_NAME = (
     *("signals_to_handle", "virtual_local_rank", "shutdown_timeout", "restart_window", "health_check"),
     *("health_check_timeout", "warm", "hang_timeout", "metrics_port", "metrics_addr", "metrics_handler"),
     *("on_event", "restart_args", "checkpoint_dir", "checkpoint_every", "checkpoint_copies"),
+    *("preflight", "preflight_command"),
 )
 
 

@@ -48,8 +48,8 @@ def _without_effect(flags: Flags) -> Iterator[tuple[str, str]]:
         yield "node_rank", f"with the back end {backend}, which ranks the nodes itself"
     if not flags["max_restarts"]:
         yield "restart_window", "without --max-restarts"
-    if not flags["health_check"]:
-        yield "health_check_timeout", "without --health-check"
+    if not (flags["health_check"] or flags["preflight"] or flags["preflight_command"]):
+        yield "health_check_timeout", "without --health-check or --preflight"
     if not flags["checkpoint_dir"] and not os.environ.get("ELAUNCH_CHECKPOINT_DIR"):
         yield "checkpoint_every", "without --checkpoint-dir"
     if flags["warm"] == "off":

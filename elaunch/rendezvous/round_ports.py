@@ -119,6 +119,15 @@ class Site:
         if self._current and group_rank == 0:
             self._current.serve_store(self.round_key(job))
 
+    def open_test_ports(self, job: Job) -> tuple[int, int]:
+        """A master port and a store for a small job between rounds. They take the place of the last round's."""
+        if self._current:
+            self._current.close()
+            self._current = None
+        ports = self._current = _RoundPorts(self._plan.ports, self._bind_host(self.for_workers(self.address)))
+        ports.serve_store(self.round_key(job))
+        return ports.master.port, ports.store.port
+
     def close(self) -> None:
         for ports in filter(None, (self._current, self._next)):
             ports.close()

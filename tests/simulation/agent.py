@@ -13,10 +13,12 @@ from elaunch.rendezvous.protocol.messages import (
     JobChanged,
     KeepAlive,
     KeepLinks,
+    PairTested,
     PingLinks,
     Prepare,
     Prepared,
     Revoke,
+    RunPairTest,
     Say,
     SendAnswer,
     StartRound,
@@ -25,7 +27,7 @@ from elaunch.rendezvous.protocol.messages import (
     Watch,
 )
 from elaunch.rendezvous.protocol.participant import Participant
-from elaunch.rendezvous.protocol.records import Order
+from elaunch.rendezvous.protocol.records import Order, PairResult
 from tests.simulation.coordinator import Stream
 from tests.simulation.peers import PeerPort
 from tests.simulation.workers import Crew
@@ -50,6 +52,9 @@ class Agent:
         self.followed_run = None
         self.healthy = True
         self.health_checks = 0
+        self.defect = None  # what preflight finds: "slow", "wrong", "cut off" or "mute"
+        self.tested_with = []  # for each pass, its partner or None
+        self._pass_id = None
         self.requests = self.node_writes = self.received_bytes = 0
         self.rejections = 0
         self.evicted_at = self.frozen_until = -math.inf
@@ -207,7 +212,10 @@ class Agent:
         elif kind is Prepare:
             checked = command.check_health and world.script.health_check_s is not None
             world.after(world.script.health_check_s if checked else 0.001, self._prepared, checked)
+        elif kind is RunPairTest:
+            self._test_pair(command)
         elif kind is StartRound:
+            self._pass_id = None
             crew = Crew(self, command)
             if self.keeper_deadline <= world.now:  # the agent froze just before it started them
                 crew.told, crew.alive = True, False
@@ -241,6 +249,24 @@ class Agent:
         self._ports += 2
         healthy = self.healthy or not checked
         self.post(Prepared(self.name, 1, self._ports, self._ports + 1, self.hosts_coordinator, healthy))
+
+    def _test_pair(self, order):
+        self.world.checks.test_began(self)
+        agents = [self.world.checks.by_id[node.id] for node in order.pair]
+        partner = next((agent for agent in agents if agent is not self), None)
+        defects, self._pass_id = {agent.defect for agent in agents}, order.pass_id
+        self.tested_with.append(partner)
+        result = PairResult(order.pass_id, 2.0 if "slow" in defects else self.world.rng.uniform(0.1, 0.5))
+        if self.defect == "wrong":
+            result = PairResult(order.pass_id, 0.1, "its sum is wrong", local=True)
+        elif partner and ("cut off" in defects or any(a.peer_cuts or not a.alive for a in agents)):
+            result = PairResult(order.pass_id, 3.0, f"it cannot reach {partner.name}")
+        if self.defect != "mute":
+            self.world.after(result.seconds, self.when_awake, self._end_test, result)
+
+    def _end_test(self, result):
+        if result.pass_id == self._pass_id:
+            self.post(PairTested(result))
 
     def _impair(self, fault, what, duration_s):
         self.world.note(self.name, f"{what} for {duration_s:.1f} s", "!")

@@ -136,6 +136,10 @@ class Checks:
         self._running.setdefault(crew.round, []).append(crew)
         self._check_overlap(crew)
 
+    def test_began(self, agent):
+        if agent.crew and agent.crew.alive:
+            raise Violation("tested first", f"{agent} begins a test while its workers run")
+
     def report_withheld(self, crew):
         self._disturbed.add(crew.round)
         self.world.after(REPORT_LIMIT_S, self._check_out, crew.agent, self.world.now)
@@ -260,7 +264,7 @@ class Checks:
         key, spent = (old.run, old.round), job.ledger.restarts - old.ledger.restarts
         judged = old.phase == "ending" and job.phase != "ending"
         verdict = job.standby.verdict if job.standby else job.verdict
-        paid = spent + bool(verdict and verdict.outcome == "failed")
+        paid = spent + bool(verdict and verdict.outcome == "failed" and job.node_count)
         if not (judged or paid):
             return
         crews = self.crews.get(key, ())
@@ -296,6 +300,10 @@ class Checks:
         for agent in map(self.by_id.__getitem__, ids):
             if agent.crew and agent.crew.alive and agent.crew.job.run not in self._forgotten_runs:
                 raise Violation("one round a node", f"{agent} is sealed into round {job.round} with workers")
+            if job.preflight and (
+                (agent.defect in ("wrong", "mute") and not agent.crews) or not agent.tested_with
+            ):
+                raise Violation("tested first", f"{agent} is sealed into round {job.round} without a pass")
             if self._keyless_since[agent.id] < math.inf:
                 self._disturbed.add(key)
 

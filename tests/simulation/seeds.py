@@ -68,6 +68,8 @@ class Storm:
             join_timeout_s=rng.choice((2, 6)) * ttl_s,
             takeover_delay_s=rng.choice((1.5, 3)) * ttl_s,
             cool_down_s=ttl_s,
+            preflight="built-in" if seed % 8 == 7 else "",
+            preflight_timeout_s=ttl_s,
         )
         world.latency_s = rng.choice((0.004, 0.004, 0.02 * ttl_s))
         world.note("settings", f"{world.settings} {script}")
@@ -87,12 +89,19 @@ class Storm:
             self.calm_at = max(self.calm_at, time)
             time += rng.choice((0.02, 0.3, 1.5)) * self.ttl_s * rng.random()
         self._plan_operator()
+        if world.settings.preflight:
+            world.at(rng.random() * self.ttl_s / 4, self._spoil_a_node)
         world.run(self.ttl_s)
         while world.now <= self.calm_at:
             world.run(self.calm_at - world.now + 0.001)
         for agent in world.agents:
             agent.fuse = None
         world.note("world", "the faults are over", "!")
+
+    def _spoil_a_node(self):
+        """One that no test has seen yet, so that none can have passed it."""
+        if untested := [agent for agent in self.world.alive if not agent.tested_with]:
+            self.rng.choice(untested).defect = self.rng.choice((None, "slow", "wrong", "cut off"))
 
     def _plan_operator(self):
         rng, world = self._operator_rng, self.world
@@ -172,9 +181,10 @@ class Storm:
     def _is_whole(self):
         """Whether the job runs on as many nodes as it can, or there is nothing left to wait for."""
         world = self.world
-        staying = [agent for agent in world.alive if not agent.rules.exit_signal]
+        bad = world.job.bad_nodes if world.job else ()
+        staying = [agent for agent in world.alive if not agent.rules.exit_signal and agent.id not in bad]
         size = world.settings.size.fit(len(staying))
-        return not size or world.script.ends_at < math.inf or len(world.running) == size
+        return not size or world.script.ends_at < math.inf or len(world.running) >= size
 
     def _check_giving_up(self, agent):
         world, time, problem = self.world, agent.finished_at, agent.finished.problem
@@ -190,7 +200,9 @@ class Storm:
         else:
             recent = time < self.calm_at + 3 * self.ttl_s + 2
             too_few = not world.settings.size.fit(sum(not other.rules.exit_signal for other in company))
-            excused = recent or too_few or not world.coordinator.hosted
+            excused = (
+                recent or too_few or "failed preflight" in agent.finished.why or not world.coordinator.hosted
+            )
         if not excused:
             raise Violation("converges", f"{agent} gave up in the calm: {agent.finished.why}")
 

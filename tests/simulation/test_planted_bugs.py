@@ -10,6 +10,7 @@ from elaunch.rendezvous.protocol import leader_decisions, restart_policy, run
 from elaunch.rendezvous.protocol.confirmations import Confirmations
 from elaunch.rendezvous.protocol.leader_election import LeaderElection
 from elaunch.rendezvous.protocol.participant import Participant
+from elaunch.rendezvous.protocol.preflight_lead import PreflightLead
 from elaunch.rendezvous.protocol.records import Size
 from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.shared_keys import SharedKeys
@@ -25,11 +26,17 @@ SEEDS = 1500
 BUGS = {
     "a round number is used again": (
         "one membership",
-        leader_decisions._seal,
+        leader_decisions.LeaderDecisions._seal,
         "for node in nodes)) + 1",
         "for node in nodes), 0)",
     ),
     "a round may be too small": ("dense ranks", Size.fit, "size >= self.min_nodes", "size >= 1"),
+    "a node that failed preflight is sealed": (
+        "tested first",
+        PreflightLead.admit,
+        "not findings.is_broken(node.id)",
+        "True",
+    ),
     "every node takes rank 0": (
         "dense ranks",
         Participant._follow,
@@ -50,7 +57,7 @@ BUGS = {
     ),
     "a round is judged before all have stopped": (
         "one round a node",
-        leader_decisions.LeaderDecisions.decide,
+        leader_decisions.LeaderDecisions._decide,
         "if census.unsettled:",
         "if not census.settled:",
     ),
@@ -69,7 +76,7 @@ BUGS = {
     ),
     "one node's success is the job's": (
         "one verdict",
-        leader_decisions.LeaderDecisions.decide,
+        leader_decisions.LeaderDecisions._decide,
         "len(census.succeeded) == job.node_count",
         "census.succeeded",
     ),

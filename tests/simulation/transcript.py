@@ -71,7 +71,7 @@ def _put(key, value):
         return _job(msgspec.json.decode(value, type=Job))
     if value is None:
         return f"delete {_short(key)}"
-    if "/ranks/" in key or "/members/" in key:
+    if "/ranks/" in key or "/members/" in key or "/preflight/" in key:
         return _short(key)
     fields = msgspec.json.decode(value)
     if fields.get("run"):

@@ -1,12 +1,14 @@
 /* A stand-in for libcuda and NVML, with three GPUs on the PCI buses 0xa0, 0xa1 and 0xa2.
 
    The file gpu<N> in the working directory holds GPU N's memory, one "PID MIB" on each line. Pid 0 is memory that
-   the driver lists under no process. A GPU without its file is lost, and while the file gpus-hang exists, NVML hangs. */
+   the driver lists under no process. A GPU without its file is lost, and while the file gpus-hang exists, NVML hangs.
+   The file gpu<N>-errors gives GPU N two uncorrected errors. GPU 2 has no ECC. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { GPUS = 3, NVML_ERROR_GPU_IS_LOST = 15, CUDA_ERROR_NO_DEVICE = 100, CUDA_ERROR_SYSTEM_DRIVER_MISMATCH = 803 };
+enum { GPUS = 3, NVML_ERROR_NOT_SUPPORTED = 3, NVML_ERROR_GPU_IS_LOST = 15 };
+enum { CUDA_ERROR_NO_DEVICE = 100, CUDA_ERROR_SYSTEM_DRIVER_MISMATCH = 803 };
 typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char name[32]; } PciInfo;
 typedef struct { unsigned long long total, free, used; } Memory;
 typedef struct { unsigned pid; unsigned long long used; } Process;
@@ -52,3 +54,10 @@ int nvmlDeviceGetComputeRunningProcesses(long gpu, unsigned *count, Process *pro
     return read_gpu(gpu, &(Memory){0}, count, processes);
 }
 int nvmlDeviceGetGraphicsRunningProcesses(long gpu, unsigned *count, Process *processes) { *count = 0; return 0; }
+int nvmlDeviceGetTotalEccErrors(long gpu, int uncorrected, int lifetime, unsigned long long *count) {
+    char path[32];
+    if (gpu == 2) return NVML_ERROR_NOT_SUPPORTED;
+    snprintf(path, sizeof path, "gpu%ld-errors", gpu);
+    *count = !uncorrected || lifetime ? 7 : access(path, F_OK) ? 0 : 2; /* a sound GPU may have the other kinds */
+    return 0;
+}

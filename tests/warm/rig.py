@@ -50,7 +50,9 @@ wait_for("done")
 class Job:
     def __init__(self, lab, *arguments, workers=2, launcher=(ELAUNCH,), **options):
         self.lab, self.workers, self.round, self.template = lab, workers, 0, None
-        self.agent = lab.spawn(*launcher, "--nproc-per-node", workers, "--max-restarts", 20, *arguments, **options)
+        self.agent = lab.spawn(
+            *launcher, "--nproc-per-node", workers, "--max-restarts", 20, *arguments, **options
+        )
 
     def up(self):
         return self.agent.wait_told("up", self.workers, round=self.round)

@@ -38,7 +38,10 @@ LIBRARIES = {
         "lightgbm.train({'verbose': -1}, lightgbm.Dataset(numpy.eye(50), range(50) + numpy.ones(50))).num_trees()",
     ),
     "lightning": ("import lightning", "lightning.seed_everything(3)"),
-    "loguru": ("from loguru import logger", "logger.add(sys.stdout, format='{message}'), logger.info('hello')"),
+    "loguru": (
+        "from loguru import logger",
+        "logger.add(sys.stdout, format='{message}'), logger.info('hello')",
+    ),
     "matplotlib": ("import matplotlib.pyplot as plt", "plt.plot([1, 2])[0].get_color(), plt.get_backend()"),
     "numba": ("import numba", "numba.njit(lambda x: x + 1)(1)"),
     "numpy": ("import numpy.random", "numpy.random.get_state()[2], numpy.random.default_rng(1).random()"),
@@ -52,7 +55,10 @@ LIBRARIES = {
     "rich": ("import rich.progress", "list(rich.progress.track(range(2), disable=True))"),
     "safetensors": ("import safetensors.numpy, numpy", "safetensors.numpy.save({'x': numpy.eye(2)}).hex()"),
     "scipy": ("import scipy.stats", "scipy.stats.norm.rvs(size=2, random_state=1).tolist()"),
-    "sentencepiece": ("import sentencepiece", "sentencepiece.SentencePieceProcessor().serialized_model_proto()"),
+    "sentencepiece": (
+        "import sentencepiece",
+        "sentencepiece.SentencePieceProcessor().serialized_model_proto()",
+    ),
     "sklearn": (
         "from sklearn.linear_model import Ridge",
         "Ridge().fit([[0], [1]], [0, 1]).predict([[2]]).tolist()",

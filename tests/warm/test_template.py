@@ -162,7 +162,9 @@ def test_a_module_that_reads_the_arguments_stays_cold_if_they_vary(lab, flags, a
     install(lab, library="", parses="import sys; SAW = sys.argv[1:]")
     job = Job(lab, *flags, script(lab, "import library, parses", "saw=parses.SAW"), *arguments).ready()
     warm = job.restart()
-    assert [(worker["saw"], worker["preloaded"]) for worker in warm] == [(saw, ["library"]) for saw in expected]
+    assert [(worker["saw"], worker["preloaded"]) for worker in warm] == [
+        (saw, ["library"]) for saw in expected
+    ]
     job.finish()
 
 

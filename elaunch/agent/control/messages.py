@@ -125,7 +125,15 @@ class SaveOutcome(Struct):
 
 
 NodeRequest = (
-    ListWorkers | RecallFailure | TakeStacks | ReadOutput | EndRound | EndStandby | Drain | AskRound | SaveCheckpoint
+    ListWorkers
+    | RecallFailure
+    | TakeStacks
+    | ReadOutput
+    | EndRound
+    | EndStandby
+    | Drain
+    | AskRound
+    | SaveCheckpoint
 )
 
 

@@ -9,6 +9,9 @@ import sys
 
 # CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE and CUDA_ERROR_INVALID_DEVICE.
 _CUDA_SEES_NOTHING = (34, 100, 101)
+# NVML_ERROR_NOT_SUPPORTED and NVML_ERROR_NO_PERMISSION: it has no ECC, is split by MIG, or is another job's.
+_NVML_DOES_NOT_TELL = (3, 4)
+_NVML_UNCORRECTED_ERRORS, _NVML_SINCE_DRIVER_LOAD = 1, 0
 _NVML_VALUE_NOT_AVAILABLE = 2**64 - 1
 _NVML_MAX_PROCESSES = 1024
 _ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES = 3
@@ -79,9 +82,31 @@ def nvml_devices(nvml: ctypes.CDLL) -> list[str]:
             or nvml.nvmlDeviceGetPciInfo_v3(device, ctypes.pointer(pci))
             or nvml.nvmlDeviceGetMemoryInfo(device, ctypes.pointer(memory))
         ):
-            address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
-            lines.append(f'["{address}", {index}, {memory.used}, {_nvml_processes(nvml, device)}]')
+            lines.append(f'["{_address(pci)}", {index}, {memory.used}, {_nvml_processes(nvml, device)}]')
     return lines
+
+
+def nvml_health(nvml: ctypes.CDLL) -> list[str]:
+    """As JSON, each GPU's PCI address if known, index, error code, used and total bytes, and uncorrected errors."""
+    count = ctypes.c_uint()
+    _check(nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(ctypes.pointer(count)))
+    lines = []
+    for index in range(count.value):
+        device, pci, memory, errors = ctypes.c_void_p(), _NvmlPciInfo(), _NvmlMemory(), ctypes.c_ulonglong()
+        status = nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.pointer(device))
+        status = status or nvml.nvmlDeviceGetPciInfo_v3(device, ctypes.pointer(pci))
+        address, statuses = "" if status else _address(pci), [status]
+        if address:
+            kind = (_NVML_UNCORRECTED_ERRORS, _NVML_SINCE_DRIVER_LOAD)
+            statuses.append(nvml.nvmlDeviceGetMemoryInfo(device, ctypes.pointer(memory)))
+            statuses.append(nvml.nvmlDeviceGetTotalEccErrors(device, *kind, ctypes.pointer(errors)))
+        error = next((code for code in statuses if code and code not in _NVML_DOES_NOT_TELL), 0)
+        lines.append(f'["{address}", {index}, {error}, {memory.used}, {memory.total}, {errors.value}]')
+    return lines
+
+
+def _address(pci: _NvmlPciInfo) -> str:
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
 
 
 def _nvml_processes(nvml: ctypes.CDLL, device: ctypes.c_void_p) -> list[list[int]]:
@@ -129,6 +154,7 @@ def main(api: str) -> None:
     library, list_devices = {
         "CUDA": ("libcuda.so.1", cuda_devices),
         "NVML": ("libnvidia-ml.so.1", nvml_devices),
+        "NVML health": ("libnvidia-ml.so.1", nvml_health),
         "Level Zero": ("libze_loader.so.1", level_zero_devices),
     }[api]
     try:

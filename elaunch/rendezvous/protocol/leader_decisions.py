@@ -1,24 +1,28 @@
 """The lead's decisions: from the job record and the census of the nodes to the next job record."""
 
 import math
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from elaunch.rendezvous.protocol.census import Census
 from elaunch.rendezvous.protocol.messages import Turn
 from elaunch.rendezvous.protocol.rank_assignment import assign_ranks, sits_out_until_s
-from elaunch.rendezvous.protocol.records import Ending, Job, Member, Node, Reason, Verdict
+from elaunch.rendezvous.protocol.records import Ending, Job, Member, Reason, Verdict
 from elaunch.rendezvous.protocol.restart_policy import judge, name_nodes
 from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.protocol.standby import end_at_time_limit, leave_standby, stand_by_if_due
 from elaunch.rendezvous.protocol.takeover import Takeover
 
+if TYPE_CHECKING:
+    from elaunch.rendezvous.protocol.preflight_lead import PreflightLead
+
 
 class LeaderDecisions:
     """What it remembers only delays decisions, so another node can take over with an empty one."""
 
-    def __init__(self, settings: Settings, node: str, now: float) -> None:
+    def __init__(self, settings: Settings, node: str, now: float, preflight: "PreflightLead | None") -> None:
+        self.preflight = preflight
         self.takeover: Takeover | None = None
         self.last_arrival_at = -math.inf
         self._settings, self._node, self._began_at = settings, node, now
@@ -28,6 +32,12 @@ class LeaderDecisions:
 
     def decide(self, turn: Turn, job: Job, census: Census, *, promising: bool) -> Job | None:
         """`job.clock_s` is now. `promising`: this node has promised to stay, so a member without a key may be alive."""
+        if not self.preflight:
+            return self._decide(turn, job, census, promising)
+        self.preflight.follow(job, census)
+        return self.preflight.record(job, self._decide(turn, job, census, promising))
+
+    def _decide(self, turn: Turn, job: Job, census: Census, promising: bool) -> Job | None:
         if job.serial != self._serial:
             self._serial, self._viable_since = job.serial, None
         if len(census.newcomers) > self._newcomers:
@@ -62,7 +72,9 @@ class LeaderDecisions:
         if judged.phase == "forming" and census.out_of_time:
             return end_at_time_limit(judged, _time_is_up(census))
         if judged.phase == "forming" and not judged.standby and judged.ledger.not_before_s <= job.clock_s:
-            return _seal(judged, census) or judged  # survivors get no last call
+            if self.preflight and self.preflight.wants_tests_first(judged, census):
+                return judged
+            return self._seal(judged, census) or judged  # survivors get no last call
         return judged
 
     def wait_for_takeover(self, turn: Turn, census: Census) -> bool:
@@ -80,13 +92,24 @@ class LeaderDecisions:
         return self._began_at + self._settings.lease_ttl_s / 5
 
     def _form(self, turn: Turn, job: Job, census: Census) -> Job | None:
-        if not self._wait_for_last_call(turn, job, job.size.fit(len(census.ready))):
+        gathered = self._wait_for_last_call(turn, job, job.size.fit(len(census.ready)))
+        if preflight := self.preflight:
+            preflight.test_before_round(turn, job, census, gathered=gathered)
+            if preflight.holds_up_round:
+                return None
+            quiet_at = self.last_arrival_at + self._settings.quiet_window_s
+            no_spare_comes = job.size.max_nodes == 1 or turn.wait_until(quiet_at)
+            if no_spare_comes and (ended := preflight.end_if_hopeless(job, census)):
+                return ended
+        if not gathered:
             return None
         if not turn.wait_until(turn.now + job.ledger.not_before_s - job.clock_s):
             return None
-        return _seal(job, census)
+        return self._seal(job, census)
 
     def _grow(self, turn: Turn, job: Job, census: Census, promising: bool) -> Job | None:
+        if self.preflight and not self.preflight.test_newcomers(turn, job, census, self.last_arrival_at):
+            return None
         unwelcome = {
             id
             for id, node in census.doubtful.items()
@@ -98,6 +121,10 @@ class LeaderDecisions:
                 )
             )
         }
+        if self.preflight:
+            unwelcome.update(
+                id for id in self.preflight.bad_nodes if id in census.newcomers or id in census.live
+            )
         size = job.size.fit(len(census.live) + len(census.newcomers) - len(unwelcome))
         # A job that has begun to finish, or has members cut off, would only lose by a resize.
         worthwhile = size > job.node_count and not (census.succeeded or promising or census.missing)
@@ -116,6 +143,26 @@ class LeaderDecisions:
         quiet_at = self.last_arrival_at + self._settings.quiet_window_s
         return size == job.size.fit(job.size.max_nodes) or turn.wait_until(
             min(quiet_at, self._viable_since + self._settings.last_call_timeout_s)
+        )
+
+    def _seal(self, job: Job, census: Census) -> Job | None:
+        """The result lists every member. If they are many, they go into pages as it is written."""
+        ready, preflight = census.ready_by_arrival(), self.preflight
+        if preflight:
+            ready = preflight.admit(census, ready)
+        nodes = assign_ranks(job, census.ranks, ready, job.clock_s, preflight.bad_nodes if preflight else ())
+        if not nodes:
+            return None
+        return replace(
+            job,
+            phase="running",
+            round=max(job.round, *(node.round for node in nodes)) + 1,
+            started_at_s=job.clock_s,
+            listed=tuple(map(Member.of, nodes)),
+            roster=None,
+            lease_ttl_s=max(node.lease_ttl_s for node in nodes),
+            master_port=nodes[0].master_port,
+            store_port=nodes[0].store_port,
         )
 
 
@@ -146,21 +193,3 @@ def _time_is_up(census: Census) -> str:
 
 def _end(job: Job, reason: Reason, detail: str, *, polite: bool) -> Job:
     return replace(job, phase="ending", ending=Ending(reason, detail, job.clock_s, polite))
-
-
-def _seal(job: Job, census: Census) -> Job | None:
-    """The result lists every member. If they are many, they go into pages as it is written."""
-    nodes: Sequence[Node] = assign_ranks(job, census.ranks, census.ready_by_arrival(), job.clock_s)
-    if not nodes:
-        return None
-    return replace(
-        job,
-        phase="running",
-        round=max(job.round, *(node.round for node in nodes)) + 1,
-        started_at_s=job.clock_s,
-        listed=tuple(map(Member.of, nodes)),
-        roster=None,
-        lease_ttl_s=max(node.lease_ttl_s for node in nodes),
-        master_port=nodes[0].master_port,
-        store_port=nodes[0].store_port,
-    )

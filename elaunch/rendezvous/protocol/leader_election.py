@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from elaunch.rendezvous.protocol.census import Census
 from elaunch.rendezvous.protocol.leader_decisions import LeaderDecisions
-from elaunch.rendezvous.protocol.messages import Answered, Say, Turn
+from elaunch.rendezvous.protocol.messages import Answered, Replied, Say, Turn
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job, Lead, Member, RestartHistory
 from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.run import Run
@@ -29,10 +29,19 @@ class LeaderElection:
         self._sign_of_life_at: float | None = None
         self._rewritten_at = -math.inf
         self._ignored = ""
+        self._preflight_type = None
+        if settings.preflight:  # imported now, since no file may be opened once the node has joined
+            from elaunch.rendezvous.protocol.preflight_lead import PreflightLead
+
+            self._preflight_type = PreflightLead
 
     def take(self, event: Answered, now: float) -> None:
         if self._decisions and self._decisions.takeover:
             self._decisions.takeover.take(event, now)
+
+    def take_reply(self, reply: Replied) -> None:
+        if self._decisions and self._decisions.preflight:
+            self._decisions.preflight.writer.take(reply)
 
     def advance(self, turn: Turn, *, promising: bool) -> None:
         run, shared, node = self._run, self._run.shared, self._registration.record.id
@@ -50,7 +59,8 @@ class LeaderElection:
             return
         if shared.nodes is None or self._decisions is None:
             shared.watch_nodes(turn)
-            self._decisions = LeaderDecisions(self._settings, node, turn.now)
+            preflight = self._preflight_type(self._settings, self._rng) if self._preflight_type else None
+            self._decisions = LeaderDecisions(self._settings, node, turn.now, preflight)
         elif shared.nodes.problem != self._ignored:
             self._ignored = shared.nodes.problem
             if self._ignored:
@@ -62,6 +72,8 @@ class LeaderElection:
         elif run.job and run.current and not run.job.verdict:
             self._lead(turn, shared, self._decisions, lead, run.job, promising)
             run.awaits_takeover = self._decisions.takeover is not None
+            if self._decisions.preflight:
+                self._decisions.preflight.writer.advance(turn, shared.still_leading())
 
     def _claim(self, turn: Turn, shared: SharedKeys) -> None:
         if self._claim_at is None:
@@ -118,20 +130,19 @@ class LeaderElection:
         elif turn.wait_until(decisions.resign_at(job, census)):
             shared.write_lead(turn, None)
         else:
-            self._rewrite_lead(turn, shared, lead, census, decisions.last_arrival_at)
+            self._rewrite_lead(turn, shared, lead, census, decisions)
 
     def _rewrite_lead(
-        self, turn: Turn, shared: SharedKeys, lead: Lead, census: Census, arrival_at: float
+        self, turn: Turn, shared: SharedKeys, lead: Lead, census: Census, decisions: LeaderDecisions
     ) -> None:
         """It tells waiting nodes how many they are, and shows a node that has just come that the run is alive."""
         job, revision = census.job, shared.view.modified(self._settings.keys.lead)
-        wanted = replace(
-            lead, run=job.run, joined=len(census.ready) if job.phase == "forming" else lead.joined
-        )
+        joined = len(census.ready) - (decisions.preflight.count_broken(census) if decisions.preflight else 0)
+        wanted = replace(lead, run=job.run, joined=joined if job.phase == "forming" else lead.joined)
         if wanted == lead and census.stranger_came_at <= max(revision, shared.job_revision):
             return
         pause_s = _REWRITE_PAUSE_S_PER_NODE * max(job.node_count, len(census.ready))
-        due_at = max(arrival_at + _REWRITE_AFTER_QUIET_S, self._rewritten_at + pause_s)
+        due_at = max(decisions.last_arrival_at + _REWRITE_AFTER_QUIET_S, self._rewritten_at + pause_s)
         if lead.run != job.run and job.node_count:
             due_at = turn.now  # or the members would go on showing that they are alive
         if turn.wait_until(due_at):
@@ -165,5 +176,6 @@ class LeaderElection:
             replaces_run=old.run if old else None,
             round=last_round,
             ledger=RestartHistory(restarts=settings.restarts_spent),
+            preflight=settings.preflight,
         )
         shared.write_job_as_lead(turn, job, self._rng, counts_nodes_absent=old is not None)

@@ -18,6 +18,16 @@ _BATCH_BYTES = 2**19
 _SAMPLE = 8
 
 
+def next_batch(puts: Sequence[Put]) -> list[Put]:
+    """As many of the first as one transaction takes."""
+    batch, size = [], 0
+    for put in puts[:_BATCH_PAGES]:
+        if size < _BATCH_BYTES:
+            batch.append(put)
+            size += len(put.value or b"")
+    return batch
+
+
 class _PageRead:
     """One read for each roster, and another after a restore, which may have cost the pages."""
 
@@ -119,11 +129,7 @@ class MemberPages:
     def write_batch(self, turn: Turn, draft: Draft, compares: tuple[Compare, ...]) -> None:
         if not self._write_slot.ready(turn):
             return
-        batch, size = [Put(self._keys.draft, b"{}", draft.job.run)], 0
-        for put in draft.puts[:_BATCH_PAGES]:
-            if size < _BATCH_BYTES:
-                batch.append(put)
-                size += len(put.value or b"")
+        batch = [Put(self._keys.draft, b"{}", draft.job.run), *next_batch(draft.puts)]
         txn = Txn((self.unchanged_since_last_batch(), *compares), tuple(batch), (self._keys.draft,))
         self._sending = draft
         self._write_slot.send(turn, Commit(txn, self._settings.write_timeout_s))

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from elaunch.net.links import LinkState
 from elaunch.rendezvous.coordinators.contract import Entry, Txn
-from elaunch.rendezvous.protocol.records import Ending, Job, Member, Placement, Verdict
+from elaunch.rendezvous.protocol.records import Ending, Job, Member, Pair, PairResult, Placement, Verdict
 
 RETRY_S = 0.25
 
@@ -139,6 +139,17 @@ class Prepared(Message, frozen=True):
     store_port: int
     hosts_coordinator: bool = False
     healthy: bool = True
+
+
+class RunPairTest(Message, frozen=True):
+    """Do this node's part in a pass of preflight, in place of any earlier one, and send `PairTested`."""
+
+    pass_id: int
+    pair: Pair
+
+
+class PairTested(Message, frozen=True):
+    result: PairResult
 
 
 class StartRound(Message, frozen=True):

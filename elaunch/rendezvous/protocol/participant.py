@@ -16,6 +16,7 @@ from elaunch.rendezvous.protocol.messages import (
     JobChanged,
     LinkChanged,
     Message,
+    PairTested,
     Prepared,
     Replied,
     Revoke,
@@ -51,6 +52,7 @@ class Participant:
             s.token_mark,
             s.node_rank,
             lease_ttl_s=s.lease_ttl_s,
+            preflight=s.preflight,
         )
         self._registration = Registration(settings, record, rng)
         self.run = Run(settings, self._registration)
@@ -59,6 +61,11 @@ class Participant:
         self._readiness = Readiness(settings, self._registration)
         self._suspicions = Suspicions(settings, self._registration)
         self._conflicts = Conflicts(settings, self._registration, self.run, rng)
+        self._pair_watcher = None
+        if s.preflight:
+            from elaunch.rendezvous.protocol.preflight_pages import PairWatcher
+
+            self._pair_watcher = PairWatcher(settings, id)
         self._answers: list[SendAnswer] = []
         self._membership: Membership | None = None
         self._last_membership: Membership | None = None
@@ -86,6 +93,7 @@ class Participant:
         if isinstance(event, Replied):
             self._registration.take(event, now)
             self._suspicions.take_reply(event)
+            self._election.take_reply(event)
             self._ever_registered |= bool(self._registration.created)
             self._revoked |= event.request is self._revoke
             if event.misconfigured and not self._ever_registered:
@@ -102,6 +110,10 @@ class Participant:
                 self._answers.append(SendAnswer(event, answer))
         elif isinstance(event, LinkChanged):
             self._suspicions.take_link(event, now)
+        elif isinstance(event, PairTested):
+            self._registration.update(pair_result=event.result)
+        elif isinstance(event, Changed) and self._pair_watcher:
+            self._pair_watcher.take(event, now)
         if self.run.shared and isinstance(event, (Replied, Changed)):
             self.run.shared.take(event, now)
 
@@ -186,6 +198,8 @@ class Participant:
             self._keep_report(job)
         if not self._membership and run.current:
             self._follow(turn, job)
+        if self._pair_watcher:
+            self._pair_watcher.advance(turn, self.record, self._registration.created)
         if self.has_workers:
             self.waiting.reset()
         else:

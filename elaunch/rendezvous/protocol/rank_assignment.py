@@ -1,6 +1,6 @@
 """Who is in the next round, and at which rank."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from elaunch.rendezvous.protocol.records import Job, Node
 
@@ -10,10 +10,14 @@ def sits_out_until_s(job: Job, node: Node, is_member: bool) -> float:
     return max((strike.out_until_s for strike in strikes if strike), default=0.0)
 
 
-def assign_ranks(job: Job, old_rank: Mapping[str, int], ready: Sequence[Node], at_s: float) -> list[Node]:
+def assign_ranks(
+    job: Job, old_rank: Mapping[str, int], ready: Sequence[Node], at_s: float, slow: Container[str] = ()
+) -> list[Node]:
     """The next round by group rank, or nothing when too few are ready. `ready` is in order of arrival."""
     doubtful = {
-        node.id for node in ready if node.resting or sits_out_until_s(job, node, node.id in old_rank) > at_s
+        node.id
+        for node in ready
+        if node.resting or node.id in slow or sits_out_until_s(job, node, node.id in old_rank) > at_s
     }
     size = job.size.fit(len(ready) - len(doubtful)) or job.size.fit(min(len(ready), job.size.smallest))
     last = job.size.max_nodes

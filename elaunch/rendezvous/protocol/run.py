@@ -168,4 +168,10 @@ def _disagreement(job: Job, settings: Settings) -> str:
             f"job {settings.job_id} has another token than this node. "
             "Give every node the same ELAUNCH_TOKEN or --token-file, or choose another --rdzv-id."
         )
+    if job.preflight != settings.preflight:
+        flags = {"": "no preflight", "built-in": "--preflight", "command": "--preflight-command"}
+        return (
+            f"job {settings.job_id} runs with {flags[job.preflight]}, but this node was given "
+            f"{flags[settings.preflight]}. Give every node the same."
+        )
     return ""

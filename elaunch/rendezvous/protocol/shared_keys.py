@@ -117,7 +117,7 @@ class SharedKeys:
     ) -> None:
         """A node that came back since we last looked may believe that its round goes on, so it voids the write."""
         assert self.nodes
-        compares = [self._as_seen(self._keys.job), self._still_leading()]
+        compares = [self._as_seen(self._keys.job), self.still_leading()]
         if counts_nodes_absent:
             compares.append(Compare(self._keys.live, "none_created_after", self.nodes.revision))
         if len(job.listed) <= self._settings.max_listed_nodes:
@@ -129,7 +129,7 @@ class SharedKeys:
 
     def finish_job_write(self, turn: Turn) -> bool:
         """Carries on with the lead's last decision. Returns whether it may take the next."""
-        draft, guards = self._draft, (self._as_seen(self._keys.job), self._still_leading())
+        draft, guards = self._draft, (self._as_seen(self._keys.job), self.still_leading())
         if not draft or draft.compares[:2] != guards:
             self._draft = None
             return self._job_slot.ready(turn)
@@ -191,5 +191,5 @@ class SharedKeys:
     def _as_seen(self, key: str) -> Compare:
         return Compare(key, "modified_at", self.view.modified(key))
 
-    def _still_leading(self) -> Compare:
+    def still_leading(self) -> Compare:
         return Compare(self._keys.lead, "created_at", self.view.created(self._keys.lead))

@@ -8,6 +8,7 @@ from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
 from elaunch.rendezvous.protocol.rank_assignment import sits_out_until_s
 from elaunch.rendezvous.protocol.records import Standby
 from elaunch.rendezvous.protocol.registration import Registration
+from elaunch.rendezvous.protocol.restart_policy import describe_bad_nodes
 from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
 
@@ -92,6 +93,10 @@ class Waiting:
                     True,
                 )
             joined = run.lead.joined if run.lead and run.lead.run == job.run else 0
+            if job.preflight and joined >= job.size.smallest:
+                return f"preflight tests the nodes of {name}", True
+            if joined < job.size.smallest and (bad := describe_bad_nodes(job.bad_nodes)):
+                return f"{name} has {joined} of {job.size.smallest} good nodes, since {bad}", False
             count = max(1, joined)
             wanted = job.size.smallest if count < job.size.smallest else f"up to {job.size.max_nodes}"
             text = f"{count} of {wanted} nodes joined {name} at {settings.coordinator}"
@@ -101,6 +106,8 @@ class Waiting:
                 job.phase == "running" and record.report is not None and record.report.outcome == "succeeded"
             )
             return f"the other nodes have yet to {'finish' if finished else 'stop'} round {job.round}", True
+        if record.id in job.bad_nodes:
+            return f"this node sits out until it passes preflight, while {name} runs without it", True
         if record.resting or not turn.wait_until(turn.now + sits_out_until_s(job, record, False) - now_s):
             return f"this node sits out a cool-down while {name} runs without it", True
         return (
@@ -121,6 +128,8 @@ class Waiting:
             problem, remedy = "config", VERSIONS_REMEDY
         elif self._registration.rank_taken_since is not None and not unreachable:
             problem, remedy = "config", "Give each node its own --node-rank, or leave the flag out."
+        elif self._run.job and describe_bad_nodes(self._run.job.bad_nodes) and not unreachable:
+            remedy = "Repair or replace the nodes that failed."
         elif not unreachable:
             remedy = (
                 "Start the missing nodes with the same id and endpoint, or raise join_timeout in --rdzv-conf."

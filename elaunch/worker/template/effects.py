@@ -88,7 +88,9 @@ class MakeLoggers:
 
 
 class RegisterExitHandler:
-    def __init__(self, register: Any, handler: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    def __init__(
+        self, register: Any, handler: Any, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
         self._register, self.handler, self._arguments, self._options = register, handler, arguments, options
 
     def apply(self) -> None:

@@ -39,7 +39,9 @@ class Preloader:
         self.origin = surroundings.snapshot()
         self.per_worker = set(map(os.fsencode, per_worker))
         # What differs between this process and a worker, whatever the script does.
-        self.given_changes: Changes = {preconditions.key_of(("sys", "argv")): VARIES} if arguments_vary else {}
+        self.given_changes: Changes = (
+            {preconditions.key_of(("sys", "argv")): VARIES} if arguments_vary else {}
+        )
         self.listed: set[str] = set()  # whether or not they stay cold
         self.freshness, self.hidden, self.state = Freshness(), HiddenModules(), SharedState()
         self.recorder = Recorder(self.hidden, self.state, lambda deed: self._report(deed, True))
