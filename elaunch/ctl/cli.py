@@ -116,7 +116,7 @@ def restart(**flags: Any) -> int:
 @command.command(cls=_JobCommand)
 def checkpoint(**flags: Any) -> int:
     """Have the workers save now, and wait until that checkpoint is safe."""
-    return _on_job(flags, steering.checkpoint)
+    return _on_job(flags, control_commands.checkpoint)
 
 
 @command.command(cls=_JobCommand)

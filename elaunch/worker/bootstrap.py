@@ -108,7 +108,8 @@ def _set_arguments(argv: list[str]) -> None:
     if sys.argv != wanted:  # or a warm worker would take it for a change that the script has made
         sys.argv[:] = wanted
     if hasattr(sys, "orig_argv"):
-        sys.orig_argv[:] = [sys.executable, *["-u"] * ("-u" in sys.orig_argv[:2]), *argv]
+        options = ["-u"] if "-u" in sys.orig_argv[:2] else []
+        sys.orig_argv[:] = [sys.executable, *options, *argv]
 
 
 def _execute(argv: list[str], namespace: dict[str, Any]) -> None:

@@ -70,7 +70,8 @@ def test_the_command_is_a_job_in_which_torch_and_groups_work_and_it_leaves_nothi
         dist.barrier()
         dist.destroy_process_group()
     """
-    command = f"--preflight-command=setsid sleep 600 & echo $! > pid$RANK; {sys.executable} {lab.script(test, 'test.py')}"
+    lab.script(test, "test.py")
+    command = f"--preflight-command=setsid sleep 600 & echo $! > pid$RANK; {sys.executable} test.py"
     worker = """
         from elaunch.store import connect
         assert not connect().check(["from the test"])

@@ -194,7 +194,7 @@ CASES = {
     ),
     "an import warns": (
         {
-            "warns": "import warnings; warnings.warn('old', FutureWarning); warnings.simplefilter('ignore', UnicodeWarning)"
+            "warns": "import warnings as w; w.warn('old', FutureWarning); w.simplefilter('ignore', UnicodeWarning)"
         },
         """
         import warnings

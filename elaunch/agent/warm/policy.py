@@ -134,7 +134,7 @@ class WarmStarts(Service):
         job = self.node.job
         if not job or self._last_round or self.node.is_leaving:
             return False
-        return job.phase == "running" and len(job.members) < job.size.max_nodes
+        return job.phase == "running" and job.node_count < job.size.max_nodes
 
     def _why_last_round_forbids(self) -> str:
         job = self.node.job

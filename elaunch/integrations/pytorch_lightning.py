@@ -1,0 +1,11 @@
+"""Checkpoints, heartbeats and planned stops for the `Trainer` of `pytorch_lightning`."""
+
+from pytorch_lightning import Callback
+
+from elaunch.integrations.lightning_hooks import LightningHooks
+
+__all__ = ["CheckpointCallback"]
+
+
+class CheckpointCallback(LightningHooks, Callback):  # type: ignore[misc]
+    """With this among its `callbacks`, `trainer.fit()` saves, and resumes by itself."""
