@@ -263,6 +263,7 @@ class RoundRunner:
         if round.diagnosis.cause_is_unknown(job.ending.detail if job and job.ending else ""):
             await ask_for_exceptions(round.context)
         await self._extensions.before_stop(round)
+        await round.diagnosis.gather()
 
     async def _end_round(self, round: LocalRound, order: Sweep) -> None:
         context, self._sweeping = round.context, True

@@ -1,7 +1,5 @@
 """Where torch opens or dials its store: the wait for rank 0, and the coordinator's address."""
 
-import socket
-
 import pytest
 
 from tests.support.waiting import free_port
@@ -35,17 +33,18 @@ def test_a_rank_does_not_dial_before_rank_0_listens(lab):
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 def test_only_the_coordinators_address_is_sent_to_the_rounds_own(lab, host):
     install(lab, torch="", torch__distributed="", torch__distributed__rendezvous=RENDEZVOUS)
-    with socket.create_server(("127.0.0.1", 0)) as coordinator:
-        taken, other = coordinator.getsockname()[1], free_port()
-        body = f"""
-            import torch.distributed.rendezvous as rendezvous
-            master = int(os.environ.pop("MASTER_PORT"))
-            stores = [rendezvous._create_c10d_store("{host}", port, RANK, WORLD) for port in ({taken}, {other})]
-            ports = [(store.getpeername() if RANK else store.getsockname())[1] for store in stores]
-        """
-        program = script(lab, body, "ports=ports, master=master")
-        job = Job(lab, program, env={"ELAUNCH_COORDINATOR": f"127.0.0.1:{taken}"}).ready()
-        for worker in job.up() + job.restart():
-            assert worker["ports"] == [worker["master"], other]
+    taken, other = free_port(), free_port()
+    body = f"""
+        import torch.distributed.rendezvous as rendezvous
+        master = int(os.environ.pop("MASTER_PORT"))
+        stores = [rendezvous._create_c10d_store("{host}", port, RANK, WORLD) for port in ({taken}, {other})]
+        ports = [(store.getpeername() if RANK else store.getsockname())[1] for store in stores]
+    """
+    flags = ["--nnodes=1:2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{taken}", "--rdzv-id=job"]
+    job = Job(
+        lab, *flags, "--rdzv-conf=quiet_window=0.1", script(lab, body, "ports=ports, master=master")
+    ).ready()
+    for worker in job.up() + job.restart():
+        assert worker["ports"] == [worker["master"], other]
     assert job.started_warm()
     job.finish()

@@ -5,9 +5,10 @@ under the dead pid, or under none. Other jobs may use the GPU too, so what count
 no such job owns.
 """
 
-import json
 import os
 from dataclasses import dataclass
+
+import msgspec
 
 from elaunch.agent.hardware import gpus
 from elaunch.agent.host import Host
@@ -60,7 +61,7 @@ class GpuMemory:
         failure, devices = await self._ask_driver("NVML")
         usage = {
             address: Usage(index, used, dict(processes))
-            for address, index, used, processes, *_ in map(json.loads, devices)
+            for address, index, used, processes, *_ in map(msgspec.json.decode, devices)
         }
         return failure, usage
 

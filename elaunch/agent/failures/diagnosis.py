@@ -187,6 +187,8 @@ class Diagnosis:
             summary = f"could not be started: {worker.start_error}"
             return self.failure_of(worker, 127, summary, fatal=self._first_round)
         failed_at, intended, raised, detail = self.evidence_of(worker).crash
+        if raised and folder.UNWINDING_SIGNAL in worker.signals_sent:
+            told_at = worker.asked_to_exit_at  # it may have closed its connections first, and raised only now
         if worker.rank in self._announced and failed_at < told_at:
             exitcode = exitcode or intended or 1
         elif exitcode is None or worker.rank not in self._gathered:

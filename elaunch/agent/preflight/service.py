@@ -58,8 +58,9 @@ class Preflight(Service):
             summary = f"warning: {bad}. The job cannot do without it, so it runs."
         else:
             summary = str(bad) if job.verdict else f"{bad}. It sits out."
+        summary = printable(summary)
         if not job.verdict:  # which names it
-            self.node.say(printable(summary))
+            self.node.say(summary)
         self.node.publish(self.node.round, "elaunch.preflight", {"summary": summary, "host": bad.name})
 
     async def _meet(self, pass_id: int) -> partner.Ports | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import shutil
 import time
@@ -37,6 +38,7 @@ class WorkerProcess:
     start_error: str = ""
     exitcode: int | None = None
     exited_at: float = 0.0  # seconds since the epoch, as all times here
+    asked_to_exit_at: float = math.inf
     signals_sent: set[int] = field(default_factory=set)
     progress: ProgressFile = field(default_factory=ProgressFile)  # as of the last `read_progress`
 
@@ -115,6 +117,8 @@ class ProcessContext:
         self.keeper.signal([worker.pid for worker in chosen if worker.pid], signum, whole_group=whole_group)
 
     def ask_to_exit(self, workers: list[WorkerProcess], signum: int) -> None:
+        for worker in workers:
+            worker.asked_to_exit_at = min(worker.asked_to_exit_at, time.time())
         self.signal(signum, workers)
         self.signal(SIGCONT, workers)  # a stopped worker would sit out the whole grace period
 

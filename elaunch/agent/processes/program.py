@@ -55,7 +55,7 @@ def _pickle_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> by
     main = sys.modules["__main__"]
     defined: dict[str, object] = {}
 
-    class FunctionPickler(cloudpickle.FunctionPickler):  # type: ignore[misc]
+    class FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
             name = value.__name__ if isinstance(value, type | FunctionType) else ""
             if name in vars(main) and vars(main)[name] is value:
