@@ -1,11 +1,11 @@
-"""An unmodified DDP script with two workers loses one to SIGKILL, under elaunch and under torchrun.
+"""An unmodified DDP script with two workers loses one to SIGKILL or to an exception, under elaunch and under torchrun.
 
 The script trains a small model over gloo, saves a checkpoint every 50 steps and resumes from it. A restart is
 timed from the kill until every rank has finished its next optimizer step. The ranks are killed in turn: 50 times
 under elaunch, once its template is ready, and 15 times under torchrun. A restart is clean when it took one round
 and was blamed on the kill. Two nodes are two agents on this host, with one worker each: elaunch's meet in etcd,
 and torchrun's in its own c10d store. torchrun polls every 10 ms and has `TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1`,
-without which most of its restarts fail.
+without which most of its restarts fail. Exceptions are raised 5 times under each launcher, and timed from the `raise`.
 
 The first round is timed from launch to the first step, 15 times in turns with `--warm off`. Memory is RSS, of all of a
 node's templates together, beside that of one worker that was started cold.
@@ -24,6 +24,7 @@ from benchmarks.warm_job import running
 from tests.support.etcd import EtcdCluster
 
 KILLS, PEER_KILLS = (10, 1) if QUICK else (50, 15)
+EXCEPTIONS = 1 if QUICK else 5
 LAUNCHES = 1 if QUICK else 15
 BETWEEN_KILLS_S = 0.3
 
@@ -55,6 +56,20 @@ def restarts(where, nodes, min_ratio, etcd=None):
     yield Row(f"Clean DDP restarts, {where}", f"of {KILLS}", clean, higher_is_better=True, limit=KILLS)
 
 
+def exceptions():
+    times_ms = {}
+    for launcher in ("elaunch", "torchrun"):
+        with running(launcher) as job:
+            if launcher == "elaunch":
+                job.wait_for_templates()
+            times_ms[launcher] = [job.raise_exception() * 1e3 for _ in range(EXCEPTIONS)]
+    ours, peer = map(median, times_ms.values())
+    note = f"slowest {max(times_ms['elaunch']):,.0f} ms"
+    yield Row(
+        "Exception to next DDP step, one node, median", "ms", ours, peer, "torchrun", min_ratio=15, note=note
+    )
+
+
 def memory():
     with running("elaunch") as job:
         job.wait_for_templates()
@@ -84,7 +99,8 @@ def first_round():
 
 
 def run():
-    yield from restarts("one node", 1, 20)
+    yield from restarts("one node", 1, 35)
+    yield from exceptions()
     with tempfile.TemporaryDirectory() as folder, EtcdCluster(Path(folder)) as etcd:
         yield from restarts("two nodes", 2, 10, etcd)
     yield from memory()

@@ -1,15 +1,16 @@
 """A Trainer fine-tune of all-MiniLM-L6-v2, with `datasets`, a loader worker and checkpoints. It trains for ever.
 
-It reports through files in its folder, as warm_worker.py does. With --restart-from-here, it calls that function
-after its set-up; otherwise it knows nothing of either launcher.
+Without --restart-from-here and --callback, it knows nothing of either launcher.
 """
 
+import argparse
 import os
 import random
-import sys
 import time
+from pathlib import Path
 
 import pyarrow
+import reports
 from datasets import Dataset
 from transformers import (
     AutoModelForSequenceClassification,
@@ -23,7 +24,6 @@ from transformers import (
 
 IMPORTED_AT = time.monotonic()
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-CHECKPOINT_STEPS = 10
 WORDS = ("the film plot music was felt rather very quite long new old", "dull poor weak", "great fine clever")
 
 
@@ -35,32 +35,36 @@ def reviews(count):
         yield {"text": " ".join(words), "label": label}
 
 
-def latest_checkpoint():
-    """The Trainer does not write one atomically, so a link names the last that is whole."""
-    return os.path.realpath("latest") if os.path.exists("latest") else None
+def wait_for_storage(folder, began_at):
+    if options.storage_rate:
+        size = sum(path.stat().st_size for path in Path(folder).iterdir())
+        time.sleep(max(0, began_at + size / options.storage_rate - time.monotonic()))
 
 
 class Progress(TrainerCallback):
-    reported = False
-
     def on_step_end(self, args, state, control, **_):
-        if not self.reported:
-            self.reported = True
-            with open("first-steps", "a") as file:
-                file.write(f"{args.process_index} {os.getpid()} {time.monotonic()} {IMPORTED_AT}\n")
-        if os.path.exists(f"raise-in-{os.getpid()}"):
-            with open("raised-at", "w") as file:
-                file.write(str(time.monotonic()))
-            raise RuntimeError("a bad batch")
+        self.step_ended_at = time.monotonic()
+        if args.process_index == 0:
+            with open("steps", "a") as file:
+                file.write(f"{state.global_step} {self.step_ended_at}\n")
+        reports.step_done(state.global_step, IMPORTED_AT)
 
-    def on_step_begin(self, args, state, control, **_):
-        saved = f"{args.output_dir}/checkpoint-{state.global_step - 1}"
-        if args.process_index == 0 and os.path.exists(saved) and state.global_step % CHECKPOINT_STEPS == 1:
-            if os.path.lexists("partial"):
-                os.unlink("partial")
-            os.symlink(saved, "partial")
-            os.replace("partial", "latest")
+    def on_save(self, args, state, control, **_):
+        """The Trainer does not save atomically, so a link names the last checkpoint that is whole."""
+        if args.process_index == 0:
+            wait_for_storage(saved := f"out/checkpoint-{state.global_step}", self.step_ended_at)
+            os.symlink(saved, link := f"link-{os.getpid()}")
+            os.replace(link, "latest")
 
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--restart-from-here", action="store_true")
+parser.add_argument(
+    "--callback", action="store_true", help="save with elaunch's, in place of the Trainer's saves"
+)
+parser.add_argument("--save-steps", type=int, default=10)
+parser.add_argument("--storage-rate", type=float, help="in bytes a second")
+options = parser.parse_args()
 
 set_seed(0)
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
@@ -68,7 +72,7 @@ model = AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=2)
 data = Dataset(pyarrow.Table.from_pylist(list(reviews(4000))), fingerprint="reviews")
 data = data.map(lambda batch: tokenizer(batch["text"], truncation=True), batched=True, remove_columns="text")
 
-if "--restart-from-here" in sys.argv:
+if options.restart_from_here:
     from elaunch.worker import restart_from_here
 
     restart_from_here()
@@ -79,11 +83,18 @@ arguments = TrainingArguments(
     ddp_backend="gloo",
     per_device_train_batch_size=8,
     max_steps=10**6,
-    save_steps=CHECKPOINT_STEPS,
+    save_strategy="no" if options.callback else "steps",
+    save_steps=options.save_steps,
     save_total_limit=3,
     dataloader_num_workers=1,
     report_to=[],
     disable_tqdm=True,
 )
 trainer = Trainer(model, arguments, DataCollatorWithPadding(tokenizer), data, callbacks=[Progress()])
-trainer.train(resume_from_checkpoint=latest_checkpoint())
+if options.callback:
+    from elaunch.integrations.transformers import CheckpointCallback
+
+    trainer.add_callback(CheckpointCallback(trainer))
+if latest := os.path.exists("latest") and os.path.realpath("latest"):
+    wait_for_storage(latest, time.monotonic())
+trainer.train(resume_from_checkpoint=latest)

@@ -22,7 +22,11 @@ RESULTS, PAGE, CHART = (
 TITLES = {
     "launch": "Launch",
     "warm": "Warm restarts",
+    "real_jobs": "Warm restarts of real jobs",
     "goodput": "Goodput",
+    "checkpoint": "Checkpoints",
+    "lost_time": "Time lost by a fine-tune",
+    "preflight": "Preflight",
     "elastic": "Elastic membership",
     "scale": "Scale",
     "watch": "Watching a job",

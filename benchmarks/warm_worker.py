@@ -1,12 +1,14 @@
-"""The DDP script of bench_warm. It knows nothing of either launcher, and reports through files in its folder."""
+"""The DDP script of bench_warm. It knows nothing of either launcher."""
 
 import os
 import time
 
+import reports
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+IMPORTED_AT = time.monotonic()
 CHECKPOINT_STEPS = 50
 
 dist.init_process_group("gloo")
@@ -21,7 +23,6 @@ if os.path.exists("checkpoint"):
     optimizer.load_state_dict(saved["optimizer"])
     step = saved["step"]
 parallel = DistributedDataParallel(model)
-progress, first_step = os.open("progress", os.O_WRONLY | os.O_CREAT), step + 1
 while True:
     inputs = torch.randn(256, 64)
     loss = torch.nn.functional.mse_loss(parallel(inputs), inputs.sin().sum(1, keepdim=True))
@@ -29,13 +30,9 @@ while True:
     loss.backward()
     optimizer.step()
     step += 1
-    if step == first_step:
-        with open("first-steps", "a") as file:
-            file.write(f"{rank} {os.getpid()} {time.monotonic()}\n")
-    if rank == 0:
-        os.pwrite(progress, step.to_bytes(8), 0)
-        if step % CHECKPOINT_STEPS == 0:
-            torch.save(
-                {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, "partial"
-            )
-            os.replace("partial", "checkpoint")
+    reports.step_done(step, IMPORTED_AT)
+    if rank == 0 and step % CHECKPOINT_STEPS == 0:
+        torch.save(
+            {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, "partial"
+        )
+        os.replace("partial", "checkpoint")

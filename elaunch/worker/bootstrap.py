@@ -232,7 +232,7 @@ if __name__ == "__main__":
         prepare_main(arguments)
         if module:
             _journal = module.begin(os.environ["ELAUNCH_WORKER_DIR"])
-    if _journal:
-        _journal.note_main()
     watch_for_faults(os.environ["ELAUNCH_WORKER_DIR"])
+    if _journal:
+        _journal.note_main()  # last, since variables that are read from now on count as the script's
     run_main(arguments)

@@ -11,7 +11,7 @@ from elaunch.agent.warm.template import Template
 
 _MAX_ATTEMPTS = 12
 _NEWSWORTHY_GROWTH = 1.1
-_NAMED_COLD_MODULES = 400
+_NAMED_COLD_MODULES = 4
 
 
 class Builder:
