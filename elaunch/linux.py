@@ -14,6 +14,7 @@ __all__: list[str] = []
 
 _MFD_CLOEXEC = 1
 _SYS_PIDFD_OPEN = 434  # calls from 424 up have one number on every architecture but Alpha and MIPS
+_MADV_HUGEPAGE = 14
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -46,6 +47,12 @@ def signal_at_parent_death(signum: int) -> None:
 def become_subreaper() -> None:
     """Orphans among this process's descendants become its children."""
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """For memory that is about to be filled. A kernel that refuses is merely slower."""
+    slack = address % os.sysconf("SC_PAGESIZE")
+    libc.madvise(ctypes.c_ulong(address - slack), ctypes.c_size_t(size + slack), _MADV_HUGEPAGE)
 
 
 def close_from(first_fd: int) -> None:

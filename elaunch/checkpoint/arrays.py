@@ -6,8 +6,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from elaunch import linux
 from elaunch.checkpoint.records import in_chunks
 
+_HUGE_PAGE_BYTES = 2 * 2**20
 _SAFETENSORS_TYPES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
@@ -113,6 +115,8 @@ def allocate(library: str, dtype: Any, shape: tuple[int, ...]) -> Allocated:
     import torch
 
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if tensor.nbytes >= _HUGE_PAGE_BYTES:  # as numpy does. Page faults would take most of a load's time.
+        linux.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return Allocated(tensor, _bytes_at(tensor.data_ptr(), tensor.nbytes))
 
 

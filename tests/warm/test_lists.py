@@ -111,3 +111,13 @@ def test_a_spare_warms_up_from_the_jobs_list_only_if_it_is_signed(lab, etcd, tok
     assert spare.wait_told("up")[0]["preloaded"] == (["library"] if token else [])
     lab.touch("done")
     assert spare.wait() == 0
+
+
+def test_a_joining_node_gets_warm_before_it_stops_the_job(lab, etcd):
+    install(lab, library="")
+    flags = ["--nnodes=1:2", "--rdzv-conf=quiet_window=0.1", *etcd_flags(etcd), script(lab, "import library")]
+    lab.env["ELAUNCH_TOKEN"] = "a secret that is long enough"
+    complete_template(lab, lab.start(*flags))
+    newcomer = lab.start(*flags, env={"XDG_CACHE_HOME": str(lab.folder / "other-cache")})
+    assert newcomer.wait_told("up", world=2)[0]["preloaded"] == ["library"]
+    assert "this node gets warm first" in newcomer.stderr

@@ -100,7 +100,7 @@ class _RestartPoint:
             origin[key] = os.fsencode(value)
         kernel.present_as(assignment["command"], surroundings.environment_of(origin))
         self._state.restore()
-        self._journal.move_to(assignment["folder"])
+        self._journal.resume_in(assignment["folder"])
         self._bootstrap["begin_again"](assignment, self._state.files)
         for module in (progress, stopping):
             vars(module)["_cells"].cache_clear()

@@ -46,10 +46,10 @@ class Journal:
     ) -> None:
         self.preconditions = Preconditions(state or SharedState())
         self.set_up = SetUp(unseeded or UnseededGenerators())
-        self.on_reveal: Callable[[list[str]], None] = lambda _: (
-            None
-        )  # of preloaded modules, which no finder sees
-        self.move_to(folder)
+        # For preloaded modules, which no finder sees.
+        self.on_reveal: Callable[[list[str]], None] = lambda _: None
+        self._is_learning = True
+        self._open(folder)
         self.origin, self._last = origin, dict(origin)
         self._known, self._knows_main = known, False
         self._changes: Changes = {}
@@ -60,7 +60,12 @@ class Journal:
         self._unwritten: dict[int, dict[str, Changes]] = {}  # by thread, in the order that imports began
         intercept_loads(self._load)
 
-    def move_to(self, folder: str) -> None:
+    def resume_in(self, folder: str) -> None:
+        """At a restart point. The first worker has noted the imports that follow, and doing so again is slow."""
+        self._is_learning = False
+        self._open(folder)
+
+    def _open(self, folder: str) -> None:
         self._path, self._pid = os.path.join(folder, "imports"), os.getpid()
         self._cut_short = False  # by a full disk: a later record would be read as the rest of that one
         self.write("started")
@@ -99,6 +104,8 @@ class Journal:
 
     @as_import_machinery
     def _load(self, spec: Any, load: Callable[[Any], Any]) -> Any:
+        if not self._is_learning:
+            return load(spec)
         self.note_main()
         place, thread = surroundings.place_of(spec), get_ident()
         is_package = surroundings.is_package(place)

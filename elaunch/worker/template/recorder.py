@@ -29,9 +29,8 @@ class Recorder:
 
     def __init__(self, hidden: HiddenModules, state: SharedState, report: Callable[[str], None]) -> None:
         self.stack: list[Record] = []
-        self.written: set[tuple[Part, str]] = (
-            set()
-        )  # by imports: each part, with the attribute if it has those
+        # What imports have changed: each part, with the attribute if it has those.
+        self.written: set[tuple[Part, str]] = set()
         self.own_variables: dict[bytes, bytes | None] = {}
         self.missed: set[str] = set()  # modules that were asked for, and are not there
         self._hidden, self._state, self._report = hidden, state, report

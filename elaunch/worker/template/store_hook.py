@@ -52,9 +52,8 @@ class StoreHook:
             try:
                 return create(*arguments, **options)
             except BaseException as error:
-                error.__traceback__ = (
-                    error.__traceback__ and error.__traceback__.tb_next
-                )  # without this frame
+                trace = error.__traceback__
+                error.__traceback__ = trace and trace.tb_next  # without this frame
                 raise
 
         vars(module)["_create_c10d_store"] = _create_c10d_store
