@@ -4,6 +4,8 @@ The jobs run in a network namespace without a route, since trackers would call t
 """
 
 import re
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -72,10 +74,20 @@ LIBRARIES = {
         "from transformers import BertConfig, BertModel, Trainer",
         "BertModel(BertConfig(hidden_size=12, intermediate_size=4)).num_parameters()",
     ),
-    "wandb": ("import wandb", "wandb.init(mode='disabled', config={'lr': 1}).config.lr"),
+    "wandb": (
+        "import numpy, wandb",
+        "wandb.init(mode='disabled', config={'lr': 1}).config.lr, os.path.exists(wandb.Html('<p>')._path)",
+    ),
+    "wandb before numpy": ("import wandb, numpy", "numpy.eye(2).sum()"),
 }
-# These read their rank as they are imported, or hook later imports.
-MAY_STAY_COLD = {"comet_ml", "lightning", "torchmetrics"}
+MAY_STAY_COLD = {
+    "comet_ml": "hooks later imports",
+    "lightning": "reads its rank",
+    "PIL": "has plug-ins that look at each other's entries",
+    "polars": "starts a thread",
+    "torchmetrics": "reads its rank",
+    "wandb before numpy": "loads numpy lazily",
+}
 
 BEFORE = {
     "imports first": "import logging, random, warnings",
@@ -115,9 +127,17 @@ sys.addaudithook(lambda event, details: event == "exec" and loaded.append(getatt
 
 
 @pytest.fixture(scope="module")
-def offline():
+def offline(tmp_path_factory):
+    """matplotlib logs a line when it has no cache yet, and comet tosses a coin to report errors."""
     with Network(["host"]) as network:
-        yield [*network.on("host"), ELAUNCH]
+        prefix = [
+            *network.on("host"),
+            "env",
+            "COMET_ERROR_TRACKING_ENABLE=false",
+            f"MPLCONFIGDIR={tmp_path_factory.mktemp('matplotlib')}",
+        ]
+        subprocess.run([*prefix, sys.executable, "-c", "import matplotlib.pyplot"], check=True, timeout=300)
+        yield [*prefix, ELAUNCH]
 
 
 def cold_and_warm(lab, launcher, body, facts, workers=1):
@@ -146,7 +166,7 @@ def test_a_warm_round_sees_and_computes_what_the_cold_one_did(lab, offline, libr
             assert warm["seen"][moment][part] == value, f"{part}, {moment}"
     assert (warm["draws"], warm["result"]) == (cold["draws"], cold["result"])
     first, second, _ = re.split("TOLD .*\n", agent.stdout)
-    assert second == first
+    assert second == first and "reloaded" not in agent.stderr
     print(f"{library}, {before}: the warm round ran {warm['files']} of {cold['files']} files")
     if before == "imports first" and library not in MAY_STAY_COLD:
         assert warm["files"] <= 0.1 * cold["files"], agent.stderr

@@ -301,6 +301,21 @@ CASES = {
         [0.844, 0.758, 0.549, 0.715],
         ["draws", "draws_numpy"],
     ),
+    "a module leaves another to be loaded at its first use": (
+        {
+            "postpones": """
+                import importlib.util as util, sys
+                spec = util.find_spec("postponed")
+                spec.loader = util.LazyLoader(spec.loader)
+                spec.loader.exec_module(sys.modules.setdefault("postponed", util.module_from_spec(spec)))
+            """,
+            "postponed": "from postponed import part; part.LOADS += 1",
+            "postponed__part": "LOADS = 0",
+        },
+        "import postpones, postponed; seen = postponed.part.LOADS",
+        1,
+        ["postpones", "postponed", "postponed.part"],
+    ),
     "the script hooks every import": (
         {"observed": ""},
         """

@@ -98,6 +98,16 @@ class RegisterExitHandler:
             self._register(self.handler, *self._arguments, **self._options)
 
 
+class Call:
+    """One that the template left out."""
+
+    def __init__(self, function: Any, /, *arguments: Any, **options: Any) -> None:
+        self._function, self._arguments, self._options = function, arguments, options
+
+    def apply(self) -> None:
+        self._function(*self._arguments, **self._options)
+
+
 class Print:
     def __init__(self, fd: int, data: bytes) -> None:
         self._fd, self._data = fd, data

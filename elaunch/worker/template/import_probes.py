@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import surroundings
+from . import effects, surroundings
 from .interception import Patches
 from .randomness import UnseededGenerators
 from .resources import read
@@ -17,17 +17,24 @@ if TYPE_CHECKING:
 
 # Its folder only holds generated code, under names that depend on nothing else. Older torch always imports it.
 _MAY_SHARE_A_FOLDER = "torch.distributed.nn.jit.instantiator"
-# They only build paths under /proc with it, to see which files this kernel has.
-_MAY_READ_THE_PID = ("psutil._pslinux",)
+# They use it to try out the system, with a path under /proc or a semaphore, and keep nothing.
+_MAY_READ_THE_PID = ("psutil._pslinux", "joblib._multiprocessing_helpers")
+# They ask their `TemporaryDirectory` for its name at each use, so each worker can have a new one.
+_MAY_GET_A_NEW_FOLDER = ("wandb.sdk.data_types._private", "wandb.sdk.artifacts.artifact")
 _GPU_CALLS = ("_cuda_getDeviceCount", "_cuda_init", "_xpu_getDeviceCount", "_xpu_init")
 
 
 class ImportProbes:
     """`report(reason, certain)` is called from within the import. `--preload` overrules what is not certain."""
 
-    def __init__(self, on_read: Callable[[bytes], None], report: Callable[[str, bool], None]) -> None:
+    def __init__(
+        self,
+        on_read: Callable[[bytes], None],
+        on_effect: Callable[[Any], None],
+        report: Callable[[str, bool], None],
+    ) -> None:
         self.unseeded = UnseededGenerators()
-        self._on_read, self._report = on_read, report
+        self._on_read, self._on_effect, self._report = on_read, on_effect, report
         self._patches = Patches()
 
     def install(self) -> None:
@@ -37,6 +44,7 @@ class ImportProbes:
         wrap(os, "getcwd", self._read_folder)
         wrap(os, "getpid", self._read_pid)
         wrap(sys.modules.get("tempfile"), "mkdtemp", self._make_folder)
+        wrap(getattr(sys.modules.get("tempfile"), "TemporaryDirectory", None), "__init__", self._hold_folder)
         for call in _GPU_CALLS:
             wrap(sys.modules.get("torch._C"), call, self._ask_for_gpus)
         self.unseeded.install(self._patches)
@@ -66,6 +74,12 @@ class ImportProbes:
     def _ask_for_gpus(self, call: Any) -> Any:
         self._report("touches a GPU", True)
         return call()
+
+    def _hold_folder(self, call: Any, folder: Any, *arguments: Any, **options: Any) -> None:
+        if sys._getframe(2).f_globals.get("__name__") in _MAY_GET_A_NEW_FOLDER:
+            self._on_effect(effects.Call(call, folder, *arguments, **options))
+        else:
+            call(folder, *arguments, **options)
 
     def _make_folder(self, call: Any, *arguments: Any, **options: Any) -> Any:
         if not surroundings.is_importing(_MAY_SHARE_A_FOLDER):

@@ -45,7 +45,7 @@ class Preloader:
         self.listed: set[str] = set()  # whether or not they stay cold
         self.freshness, self.hidden, self.state = Freshness(), HiddenModules(), SharedState()
         self.recorder = Recorder(self.hidden, self.state, lambda deed: self._report(deed, True))
-        self.probes = ImportProbes(self._note_read, self._report)
+        self.probes = ImportProbes(self._note_read, self.recorder.note_effect, self._report)
         self._conflicts = Conflicts(self.state, self.recorder.written, lambda deed: self._report(deed, False))
         self._forced = forced
         self._defaults = settings.current()
@@ -60,6 +60,7 @@ class Preloader:
         self._spoiled = self._driver_started = False
         self._pacing = None if in_a_hurry else Pacing()
         self.listed.update(imports)
+        self._parents = {name.rpartition(".")[0] for name, changes in imports.items() if changes}
         gc.unfreeze()
         self.hidden.show_all()
         self._generators = randomness.GlobalGenerators()
@@ -175,6 +176,8 @@ class Preloader:
             return ""
         if os.path.exists(place) and not _is_installed(place):
             return "is your own code"
+        if spec.name in self._parents and spec.name not in self._imports and os.path.isfile(place):
+            return "is loaded lazily by another module (import it before that one)"
         if not (changes := self._imports.get(spec.name)):
             return ""
         if IMPORT_HOOK in changes or changes.get(LOADER) not in (None, preconditions.loader_of(spec)):

@@ -94,6 +94,11 @@ class Recorder:
                 self.stack[-1].aliases += record.aliases
                 self.stack[-1].reads |= record.reads
             return
+        if inner := self._hidden.records.get(record.name):  # cv2 loads its C module under its own name
+            record.events += inner.events
+            record.aliases += inner.aliases
+            record.reads |= inner.reads
+            record.is_native |= inner.is_native
         self._hidden.records[record.name] = record
         self._loaded += (record.name, *record.aliases)
         self._state.add_common(record.name)
@@ -103,6 +108,9 @@ class Recorder:
     def note_read(self, key: bytes) -> None:
         if self.stack:
             self.stack[-1].reads.add(key)
+
+    def note_effect(self, effect: Any) -> None:
+        self.stack[-1].events.append(effect)
 
     def _bind_to_parent(self, record: Record) -> None:
         """A module that its own package's import loads is revealed with that package, and needs none of this."""
@@ -143,6 +151,8 @@ class Recorder:
             added = now_known - self._known - {importer.name for importer in self.stack}
             record.aliases += [name for name in added if type(name) is not ProbeKey]
             self._known = now_known
+            for name in filter(_is_lazy, added):
+                self._report(f"leaves {name} to be loaded at its first use")
 
     def _note_output(self, record: Record) -> None:
         for fd, stream in zip((1, 2), _STREAMS):
@@ -218,3 +228,9 @@ class Recorder:
         )
         if self.stack:
             self.stack[-1].events.append(effects.Warn(warning, module))
+
+
+def _is_lazy(name: str) -> bool:
+    """As from `importlib.util.LazyLoader`. It would be loaded where no import shows what it does."""
+    kind = type(sys.modules.get(name))
+    return kind is not type(sys) and issubclass(kind, type(sys)) and "__getattribute__" in vars(kind)
