@@ -140,9 +140,10 @@ class Checks:
         if agent.crew and agent.crew.alive:
             raise Violation("tested first", f"{agent} begins a test while its workers run")
 
-    def report_withheld(self, crew):
+    def report_withheld(self, crew, patience_s):
+        """`patience_s` is what is left of the grace period of a node that leaves."""
         self._disturbed.add(crew.round)
-        self.world.after(REPORT_LIMIT_S, self._check_out, crew.agent, self.world.now)
+        self.world.after(patience_s + REPORT_LIMIT_S, self._check_out, crew.agent, self.world.now)
 
     def _check_out(self, agent, since):
         """An agent's own timers stand still with it."""
@@ -220,7 +221,7 @@ class Checks:
             self._check_members(latest, job)
 
     def _leave_round(self, job):
-        cut_off_by = self.world.now - self.world.settings.takeover_delay_s
+        cut_off_by = self.world.now - self.world.settings.takeover_delay_s / (1 + self.world.drift)
         if all(self._keyless_since[member.id] <= cut_off_by for member in self.members_of(job)):
             self._abandoned.add((job.run, job.round))
 
@@ -233,6 +234,11 @@ class Checks:
         # What only nodes out of reach remember is lost with the coordinator's memory.
         self._abandoned.update(key for key in self._members if key[0] == job.run and key[1] > job.round)
         self.verdicts[job.run] = job.verdict
+        if any(
+            self._keyless_since[member.id] < math.inf
+            for member in self._members.get((job.run, job.round), ())
+        ):
+            self._disturbed.add((job.run, job.round))
 
     def _check_verdict(self, old, job):
         if old.verdict:

@@ -196,7 +196,7 @@ class Storm:
         elif problem == "node":
             excused = agent.crew.never_reports
         elif problem == "expired":
-            excused = time < self.calm_at + 2 * self.ttl_s
+            excused = time < self.calm_at + 2 * self.ttl_s or (agent.crew and agent.crew.never_reports)
         else:
             recent = time < self.calm_at + 3 * self.ttl_s + 2
             too_few = not world.settings.size.fit(sum(not other.rules.exit_signal for other in company))

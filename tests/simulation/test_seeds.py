@@ -17,7 +17,7 @@ def test_every_check_holds(first):
             raise
 
 
-@pytest.mark.parametrize("seed", [72305, 82614])
+@pytest.mark.parametrize("seed", [4149, 35181, 51809, 53720, 72305, 82614])
 def test_a_node_that_wakes_after_the_verdict_has_expired_does_not_bring_the_run_back(seed):
     assert run_seed(seed).checks.history
 

@@ -95,7 +95,7 @@ class Crew:
         elif kind is Sweep:
             if not self._sweeping:
                 self._sweeping, self.killed = True, self.killed or self.alive
-                world.after(KILL_S * world.rng.random(), agent.when_awake, self._swept, command.outcome)
+                world.after(KILL_S * world.rng.random(), agent.when_awake, self._swept, command)
         else:
             raise TypeError(f"the simulator does not know the command {command!r}")
         if not self.alive and kind is not Sweep:
@@ -125,10 +125,10 @@ class Crew:
         if not self._sweeping:
             self.agent.post(WorkersExited())
 
-    def _swept(self, outcome):
+    def _swept(self, order):
         self.die()
         if self.never_reports:
-            self.world.checks.report_withheld(self)
+            self.world.checks.report_withheld(self, order.patience_s)
             return
-        self.report = Report(outcome, self.failure, (self.rank,) if self.failure else ())
+        self.report = Report(order.outcome, self.failure, (self.rank,) if self.failure else ())
         self.agent.post(Swept(self.report))

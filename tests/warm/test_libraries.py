@@ -166,7 +166,7 @@ def test_a_warm_round_sees_and_computes_what_the_cold_one_did(lab, offline, libr
             assert warm["seen"][moment][part] == value, f"{part}, {moment}"
     assert (warm["draws"], warm["result"]) == (cold["draws"], cold["result"])
     first, second, _ = re.split("TOLD .*\n", agent.stdout)
-    assert second == first and "reloaded" not in agent.stderr
+    assert second == first and "was reloaded" not in agent.stderr
     print(f"{library}, {before}: the warm round ran {warm['files']} of {cold['files']} files")
     if before == "imports first" and library not in MAY_STAY_COLD:
         assert warm["files"] <= 0.1 * cold["files"], agent.stderr

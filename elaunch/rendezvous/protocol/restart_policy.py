@@ -101,6 +101,8 @@ def _round_end(
             return RoundEnd(job.round, "lost", f"{name_nodes(fenced)} lost touch with the job")
         if left := [n for n in nodes if n.leaving and n.report and n.report.outcome != "succeeded"]:
             return RoundEnd(job.round, "leave", f"{name_nodes(left)} left")
+        if late := [n for n in nodes if n.out_of_time and n.report and n.report.outcome == "stopped"]:
+            return RoundEnd(job.round, "time_limit", f"{name_nodes(late)} reached its --time-limit")
         if end.reason != "failure" or cause is None:
             return end
     followed = (rank for report in reports for rank in report.failed_ranks if rank != cause.rank)

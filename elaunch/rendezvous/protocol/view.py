@@ -30,6 +30,7 @@ class View:
         self._entries: dict[str, Entry] = {}
         self._changed: dict[str, None] = {}
         self._advanced_at = -math.inf
+        self._watched_revision = 0  # how far the watch itself has come; replies may be ahead of it
         self._kind_of = kind_of
         turn.do(watch)
 
@@ -51,10 +52,17 @@ class View:
         if change.watch is not self.watch:
             return
         if change.snapshot_at is not None:
+            self.contradicted |= change.snapshot_at < self._watched_revision
+            self._watched_revision = change.snapshot_at
             self.take_snapshot(change.entries, change.snapshot_at, change.asked_at, now)
         else:
+            # We have seen past such a change, and still hold the version before it.
+            self.contradicted |= any(
+                0 < self.modified(e.key) < e.modified <= self.revision for e in change.entries
+            )
+            self._watched_revision = change.entries[-1].modified
             self._apply(change.entries)
-            self._advance(change.entries[-1].modified, now)
+            self._advance(self._watched_revision, now)
 
     def take_snapshot(self, entries: Iterable[Entry], revision: int, asked_at: float, now: float) -> None:
         if revision < self.revision:
