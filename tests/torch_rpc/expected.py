@@ -27,6 +27,10 @@ DIFFERENCES = {
     "RpcTest.test_use_rref_after_shutdown": PRIVATE,
     # torch._C.Future
     "RpcTest.test_rref_get_future": PRIVATE,
+    # _wait_all_workers
+    "RpcTest.test_wait_all_workers_timeout": PRIVATE,
+    # _get_current_rpc_agent
+    "TensorPipeAgentRpcTest.test_infer_backend_from_options": PRIVATE,
     # _ignore_rref_leak
     "RpcTest.test_rref_leak": PRIVATE,
     # _REMOTE_MODULE_PICKLED_ATTRIBUTES
