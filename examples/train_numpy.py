@@ -3,12 +3,15 @@
     elaunch --nproc_per_node 4 --max_restarts 1 examples/train_numpy.py
 
 Each worker fits a small network to its own batches, and all of them average their gradients. In the first
-round one worker crashes on purpose. The launcher restarts them all, and they go on from the checkpoint.
+round one worker kills itself, as the OOM killer might. The launcher restarts them all, and they go
+on from the checkpoint.
 """
 
 import os
+import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +61,8 @@ def train(group, restarted):
     for step in range(done + 1, STEPS + 1):
         if step == CRASH_AT and not restarted and group.rank == group.world_size - 1:
             print(f"rank {group.rank} crashes on purpose at step {step}", flush=True)
-            os._exit(1)
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(0.01)  # stands for a larger model
         loss, gradient = loss_and_gradient(weights, *make_batch([step, group.rank]))
         weights -= LEARNING_RATE * group.all_reduce(gradient, "mean")
         if step % CHECKPOINT_EVERY == 0:

@@ -28,6 +28,9 @@ PUBLIC = [
     ".store",
     ".collectives",
     ".rpc",
+    ".rpc.autograd",
+    ".rpc.optim",
+    ".rpc.nn",
     ".metrics",
     ".metrics.events",
 ]
@@ -47,10 +50,12 @@ def test_python_examples_run(lab, name):
 def test_the_readmes_job_crashes_and_recovers_as_shown(lab):
     readme = PAGES[ROOT / "README.md"]
     *flags, script = shlex.split(re.search(r"^bin/elaunch (.*)", readme, re.MULTILINE)[1])
-    agent = lab.run(*flags, ROOT / script)
+    agent = lab.run(
+        *flags, ROOT / script, env={"PET_WARM": "always"}
+    )  # a busy machine may be late with its template
     shown = re.search(r"```text\n(.*?)```", readme, re.DOTALL)[1].splitlines()
     assert [line for line in shown if not line.startswith("elaunch:")] == agent.stdout.splitlines()
-    assert "round 1 started" in agent.stderr
+    assert re.search("round 1 started.*warm", agent.stderr)
 
 
 def test_commands_in_the_manual_use_flags_that_exist():
