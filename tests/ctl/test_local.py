@@ -12,7 +12,6 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from tests.ctl.conftest import ELAUNCHCTL
 
 from elaunch.agent.control import address, messages, server
 from elaunch.agent.scope import Scope
@@ -20,6 +19,7 @@ from elaunch.ctl import link
 from elaunch.net.calls import Peers
 from elaunch.net.tree import Tree
 from tests.support.agents import ELAUNCH, UNTIL_DONE, embedded_flags
+from tests.support.ctl import ELAUNCHCTL
 from tests.support.waiting import freeze, wait_until
 
 

@@ -194,7 +194,7 @@ def test_a_worker_that_uses_up_the_users_threads_is_restarted(lab):
     script = """
         import threading
         threading.stack_size(2**16)
-        while ROUND == 0:
+        for _ in range(1000 if ROUND == 0 else 0):
             try:
                 threading.Thread(target=time.sleep, args=[100], daemon=True).start()
             except RuntimeError:
