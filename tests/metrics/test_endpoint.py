@@ -52,7 +52,8 @@ def test_series_follow_the_job(lab):
     assert {key: series.get(key) for key in expected} == expected and series[own] == 0.5
     assert series["elaunch_worker_resident_memory_bytes", "0"] > 10**6
     assert series["elaunch_last_restart_seconds", "start"] > 0
-    assert {key[0] for key in series} == set(
+    only_with_checkpoints = {"elaunch_checkpoint_step", "elaunch_checkpoint_copies"}
+    assert {key[0] for key in series} | only_with_checkpoints == set(
         re.findall(r"`(elaunch_\w+)", (ROOT / "docs/metrics.md").read_text())
     )
     listening = [c.laddr for c in psutil.Process(agent.pid).net_connections() if c.laddr.port == port]

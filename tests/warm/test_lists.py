@@ -121,3 +121,18 @@ def test_a_joining_node_gets_warm_before_it_stops_the_job(lab, etcd):
     newcomer = lab.start(*flags, env={"XDG_CACHE_HOME": str(lab.folder / "other-cache")})
     assert newcomer.wait_told("up", world=2)[0]["preloaded"] == ["library"]
     assert "this node gets warm first" in newcomer.stderr
+
+
+def test_a_joining_node_stops_getting_warm_when_the_job_needs_it(lab, etcd):
+    install(
+        lab,
+        library="import os, sys, time\nwhile os.environ.get('SLOW') and '--template' in sys.orig_argv: time.sleep(0.1)",
+    )
+    flags = ["--nnodes=1:2", "--rdzv-conf=quiet_window=0.1", *etcd_flags(etcd), script(lab, "import library")]
+    lab.env["ELAUNCH_TOKEN"] = "a secret that is long enough"
+    complete_template(lab, first := lab.start(*flags))
+    newcomer = lab.start(*flags, env={"SLOW": "1"})
+    newcomer.wait_said("this node gets warm first")
+    assert "ended" not in first.stderr
+    first.signal(signal.SIGTERM)
+    assert newcomer.wait_told("up", world=1)[0]["preloaded"] == []

@@ -7,7 +7,6 @@ KILLS, STEPS_A_ROUND = 10, 7
 TRAINING = f"""
     import hashlib, torch, torch.distributed as dist
     unseeded = torch.rand(1).item()
-    preloaded = "torch._dynamo" in sys.modules
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Dropout(0.2), torch.nn.Linear(32, 1))
@@ -26,10 +25,10 @@ TRAINING = f"""
         if step % 5 == 0:
             torch.save([model.state_dict(), optimizer.state_dict(), torch.get_rng_state(), step], checkpoint)
         if sys.argv[1] == "killed" and ROUND < {KILLS} and step == (ROUND + 1) * {STEPS_A_ROUND}:
-            tell("up", unseeded=unseeded, preloaded=preloaded)
+            tell("up", unseeded=unseeded)
             wait_for("never")
     weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy().tobytes()
-    tell("up", unseeded=unseeded, preloaded=preloaded, weights=hashlib.sha256(weights).hexdigest())
+    tell("up", unseeded=unseeded, weights=hashlib.sha256(weights).hexdigest())
     dist.barrier()
     dist.destroy_process_group()
 """
@@ -46,5 +45,5 @@ def test_ddp_killed_ten_times_ends_with_the_same_weights(lab):
     assert [worker["weights"] for worker in rounds[-1]] == [worker["weights"] for worker in calm]
     workers = [worker for round in rounds for worker in round]
     assert job.agent.stderr.count(", warm, after") == KILLS
-    assert all(worker["preloaded"] for worker in workers)
+    assert "stay cold" not in job.agent.stderr
     assert len({worker["unseeded"] for worker in workers}) == len(workers)

@@ -14,6 +14,7 @@ from elaunch.agent.warm.builder import Builder
 from elaunch.agent.warm.forking import TemplateError
 from elaunch.agent.warm.import_cache import Cache, Exchange, script_of
 from elaunch.agent.warm.imports import Learner
+from elaunch.agent.warm.joining import job_that_would_stop
 from elaunch.agent.warm.restart_points import RestartPoints
 from elaunch.agent.warm.variables import per_worker_names
 from elaunch.rendezvous.protocol.messages import Finished
@@ -30,6 +31,7 @@ _MAX_UNQUIET_S = 60.0  # a script that never stops importing gets a template too
 _MIN_PAUSE_S, _MAX_PAUSE_S = 0.1, 5.0
 _MAX_FAILED_BUILDS = 3
 _CACHE_TIMEOUT_S = 2.0
+_JOIN_POLL_S = 0.5
 _NAMED_CHANGES = 5
 _THREAD_PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _OUTCOMES = {
@@ -58,25 +60,24 @@ class WarmStarts(Service):
         self._building = asyncio.Lock()
         self._woken = asyncio.Event()
         self._last_round: LocalRound | None = None
-        self._in_round = self._has_diverged = self._has_offered = self._cache_read = False
+        self._in_round = self._has_diverged = self._was_checked = self._cache_read = False
         self._active_at = self._quiet_at = time.monotonic()
         scope.start(self._prepare_forever())
 
     async def check_node(self, thorough: bool) -> str:
         """A node that joins a running job stops it, so it gets warm first. It waits only while the job runs."""
-        if self._has_offered or self._impossible or not self._job_would_stop_for_us():
+        was_checked, self._was_checked = self._was_checked, True
+        if was_checked or self._impossible or not (job := await job_that_would_stop(self.node)):
             return ""
-        self._has_offered = True
+        limit_s = min(JOIN_DELAY_S, self.node.facts.settings.join_timeout_s / 2)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(JOIN_DELAY_S):
-                await self._find_list()
+            async with asyncio.timeout(limit_s):
+                await self._find_list(job)
                 if self._learner.imports or self._spec.preload:
-                    self._say(
-                        f"the job is running, so this node gets warm first, for up to {JOIN_DELAY_S:g} s"
-                    )
+                    self._say(f"the job is running, so this node gets warm first, for up to {limit_s:g} s")
                     building = self.scope.start(self._build(in_a_hurry=True))
-                    while not building.done() and self._job_would_stop_for_us():
-                        await asyncio.wait([building], timeout=_MIN_PAUSE_S)
+                    while not building.done() and await job_that_would_stop(self.node):
+                        await asyncio.wait([building], timeout=_JOIN_POLL_S)
         return ""
 
     async def start_workers(self, round: LocalRound) -> None:
@@ -130,12 +131,6 @@ class WarmStarts(Service):
                 return str(error)
         return ""
 
-    def _job_would_stop_for_us(self) -> bool:
-        job = self.node.job
-        if not job or self._last_round or self.node.is_leaving:
-            return False
-        return job.phase == "running" and job.node_count < job.size.max_nodes
-
     def _why_last_round_forbids(self) -> str:
         job = self.node.job
         if (failure := self._quick_failure()) and job and job.last_end and job.last_end.failure:
@@ -182,7 +177,7 @@ class WarmStarts(Service):
                 self._active_at = time.monotonic()
             now = time.monotonic()
             if not self._in_round and not self._learner.is_own:
-                await self._find_list()
+                await self._find_list(self.node.job)
             busy = now - self._active_at < _QUIET_S and now - self._quiet_at < _MAX_UNQUIET_S
             if busy and not self._last_round:  # a job that keeps restarting might never be quiet
                 continue
@@ -209,9 +204,9 @@ class WarmStarts(Service):
                 self._built_version, self._failed_builds, self._why_no_template = version, 0, ""
             self._woken.set()  # the workers may have imported more meanwhile
 
-    async def _find_list(self) -> None:
+    async def _find_list(self, job: Job | None) -> None:
         await self._read_cache()
-        if self._exchange and self.node.job and (shared := await self._exchange.fetch(self.node.job)):
+        if self._exchange and job and (shared := await self._exchange.fetch(job)):
             self._learner.adopt(shared)
 
     async def _read_cache(self) -> None:

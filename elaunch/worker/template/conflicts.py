@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from .surroundings import Changes
 
 _IMPORT_NAME = opmap["IMPORT_NAME"]
+# This module makes the world's group a default argument. In a template that is None, which means the same group.
+# Every optimizer imports it through torch._dynamo, mostly after init_process_group.
+_HARMLESS = ("torch.distributed.nn.functional", "uses torch.distributed.distributed_c10d._world._default_pg")
 
 
 class Conflicts:
@@ -72,7 +75,8 @@ class Conflicts:
 
     def _notice(self, deed: str) -> Callable[[], None]:
         def notice() -> None:
-            if not _is_our_own_lookup(sys._getframe(2)):
+            frame = sys._getframe(2)
+            if not _is_our_own_lookup(frame) and (_module_that_runs(frame), deed) != _HARMLESS:
                 self._report(f"{deed}, which has been changed by then,")
 
         return notice
@@ -98,3 +102,9 @@ def describe(path: Path) -> str:
 def _is_our_own_lookup(frame: Any) -> bool:
     """The recorder's stand-in for `__import__` looks modules up for whoever called it."""
     return is_ours(frame) and frame.f_code.co_name != "_import"
+
+
+def _module_that_runs(frame: Any) -> str:
+    while frame.f_back and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__"))
