@@ -14,7 +14,7 @@ from .surroundings import FOLDER, PATH
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .hidden_modules import Record, Step
+    from .hidden_modules import Plan, Record
     from .journal import Journal
     from .preloader import Preloader
     from .surroundings import Snapshot
@@ -24,17 +24,16 @@ class DivergenceChecks:
     def __init__(self, preloader: Preloader, origin: Snapshot, journal: Journal, command: list[str]) -> None:
         self._preloader, self._origin, self._journal, self._command = preloader, origin, journal, command
 
-    def check(self, records: list[Record]) -> None:
-        """Before these modules are revealed."""
+    def check(self, plan: Plan) -> None:
+        """Before its modules are revealed."""
         self._journal.note_main()
-        steps: dict[Step, Record] = {}
-        for record in records:
-            if record.is_package and record.step.checked:
-                steps.setdefault(record.step, record)
-        if not steps or not self._journal.is_this_process():
+        records, firsts = plan.records, list(plan.checked.values())
+        if not firsts or not self._journal.is_this_process():
             return
-        by_script, by_library = self._differences(list(steps.values()), records)
-        by_script |= self._differences_after_an_edit(next(iter(steps.values())))
+        by_script, by_library = self._differences(firsts, records)
+        by_script |= self._differences_after_an_edit(firsts[0])
+        if not by_script and not by_library:
+            return
         readers = {record.name for record in records if record.reads & (by_script | by_library)}
         if not by_script and not readers:
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 import sys
 
@@ -12,6 +13,7 @@ class Freshness:
     def __init__(self, stamps: dict[str, object] | None = None) -> None:
         self._names: set[str] = set()  # of the preloaded modules
         self._files: dict[str, object] = dict(stamps or {})
+        self._packed = b""
         self._folders: dict[str, tuple[object, set[str]]] = {}
         for name, module in list(sys.modules.items()):  # `sitecustomize`, and what .pth files import
             self.note_module(name, surroundings.place_of(getattr(module, "__spec__", None)))
@@ -20,17 +22,27 @@ class Freshness:
         self._names.add(name)
         if os.path.isfile(path):
             self._files.setdefault(os.path.abspath(path), stamp(path))
+            self._packed = b""
 
     def note_search_path(self) -> None:
         for folder in map(os.path.abspath, sys.path):
             if folder not in self._folders:
                 self._folders[folder] = (stamp(folder), _entries(folder))
 
+    def pack(self) -> bytes:
+        """After a fork, using thousands of scattered objects would copy a page for each."""
+        folders: dict[str, dict[str, object]] = {}
+        for path, known in self._files.items():
+            folder, name = os.path.split(path)
+            folders.setdefault(folder, {})[name] = known
+        self._packed = marshal.dumps(folders)  # type: ignore[arg-type]
+        return self._packed
+
     def outdated(self) -> str:
         """What has changed, or nothing."""
-        for path, known in self._files.items():
-            if stamp(path) != known:
-                return f"{path} has changed"
+        for folder, files in marshal.loads(self._packed or self.pack()).items():
+            if name := _first_changed(folder, files):
+                return f"{os.path.join(folder, name)} has changed"
         for folder, (known, entries) in self._folders.items():
             if stamp(folder) == known:
                 continue
@@ -50,9 +62,21 @@ def _shadows_a_module(path: str, names: set[str]) -> bool:
     return path.endswith((".py", ".pyc", ".so")) or os.path.exists(os.path.join(path, "__init__.py"))
 
 
-def stamp(path: str) -> object:
+def _first_changed(folder: str, files: dict[str, object]) -> str:
+    """The kernel walks the folder's path only once."""
     try:
-        status = os.stat(path)
+        fd = os.open(folder, os.O_PATH)
+    except OSError:
+        return next(iter(files))
+    try:
+        return next((name for name, known in files.items() if stamp(name, fd) != known), "")
+    finally:
+        os.close(fd)
+
+
+def stamp(path: str, folder_fd: int | None = None) -> object:
+    try:
+        status = os.stat(path, dir_fd=folder_fd)
     except OSError:
         return None
     return status.st_mtime_ns, status.st_size, status.st_ino

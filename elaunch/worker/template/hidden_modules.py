@@ -39,26 +39,48 @@ class Record:
         self.aliases: list[str] = []  # what else it put into sys.modules
 
 
+class Plan:
+    """The hidden modules that importing one would load, and their effects, in the order of a real import."""
+
+    def __init__(
+        self, records: list[Record], effects: list[Any], names: list[str], assumed: list[str]
+    ) -> None:
+        self.records, self.effects = records, effects
+        self.names = names  # with the aliases
+        self.assumed = assumed  # what they import that was in sight already
+        self.checked: dict[Step, Record] = {}  # the first installed module of each step that is checked
+        self.steps: dict[Step, None] = {}  # those whose own effects are due
+        for record in records:
+            if record.is_package and record.step.checked:
+                self.checked.setdefault(record.step, record)
+            if record.is_package or record is records[0]:
+                self.steps[record.step] = None
+
+
 class HiddenModules:
     """An effect has `apply()`, and `undo()` if it took place in the template."""
 
     def __init__(self) -> None:
         self.records: dict[str, Record] = {}
+        self.outermost: list[str] = []  # in the order of their imports
         self.modules: dict[str, Any] = {}  # those that are hidden
         self.history: list[Any] = []  # the effects that took place, in order
-        self.check: Callable[[list[Record]], None] = lambda _: None  # it may drop some
+        self.check: Callable[[Plan], None] = lambda _: None  # it may drop some
         self.on_reveal: Callable[[list[str]], None] | None = None  # set once this is a worker
         self._postponed: list[tuple[list[str], list[Any]]] = []
+        self._plans: dict[str, Plan] = {}
         self._find_and_load = MACHINERY["_find_and_load_unlocked"]
 
     def hide(self) -> None:
         for effect in reversed(self.history):
             effect.undo()
         _forget_cached_decisions()
+        # The names are copied so that they lie together: a worker copies each page on which it uses an object.
         for record in self.records.values():
             for name in (record.name, *record.aliases):
                 if name in sys.modules:
-                    self.modules[name] = sys.modules.pop(name)
+                    self.modules[f"{name} "[:-1]] = sys.modules.pop(name)
+        self._plan_ahead()
         MACHINERY["_find_and_load_unlocked"] = self._import
 
     def show_all(self) -> None:
@@ -115,40 +137,60 @@ class HiddenModules:
         return name in self.modules and name in self.records and name not in sys.modules
 
     def _reveal(self, name: str) -> None:
-        records, effects = self._plan(name)
-        if records:
-            self.check(records)
-        if not records or any(record.name not in self.modules for record in records):
+        plan = self._plans.get(name)
+        if not plan or not self._holds(plan.names) or any(map(self._is_hidden, plan.assumed)):
+            plan = self._plan(name, self._is_hidden)
+        if not plan.records:
             return
-        names = []
-        for record in records:
-            if (record.is_package or record is records[0]) and not record.step.applied:
-                record.step.applied = True
-                effects += record.step.effects
-            names.append(record.name)
-            names += [alias for alias in record.aliases if alias in self.modules]
-        for revealed in dict.fromkeys(names):
+        self.check(plan)
+        if name not in self.modules:  # the check has dropped it, as an importer of what it dropped
+            return
+        effects = list(plan.effects)
+        for step in plan.steps:
+            if not step.applied:
+                step.applied = True
+                effects += step.effects
+        for revealed in plan.names:
             sys.modules.setdefault(revealed, self.modules.pop(revealed))
         if self.on_reveal:
-            self._take_effect(names, effects)
+            self._take_effect(plan.names, effects)
         else:
-            self._postponed.append((names, effects))
+            self._postponed.append((plan.names, effects))
 
-    def _plan(self, name: str) -> tuple[list[Record], list[Any]]:
-        """The hidden modules that importing this one would load, and their effects, in the order of a real import."""
+    def _holds(self, names: list[str]) -> bool:
+        return all(map(self.modules.__contains__, names)) and sys.modules.keys().isdisjoint(names)
+
+    def _plan_ahead(self) -> None:
+        """For a worker that imports in the order that was learned. Planning torch takes 8 ms in a fork."""
+        copies, self._plans = {name: name for name in self.modules}, {}
+        hidden = self.modules.keys() & self.records.keys()
+        for name in self.outermost:
+            plan = self._plans[name] = self._plan(name, hidden.__contains__)
+            plan.names = [copies[one] for one in plan.names]
+            plan.assumed = [copies[one] for one in plan.assumed]
+            hidden.difference_update(plan.names)
+
+    def _plan(self, name: str, is_hidden: Callable[[str], bool]) -> Plan:
         records: dict[str, Record] = {}
-        effects, stack = [], [iter([name])]
+        effects, assumed, stack = [], set(), [iter([name])]
         while stack:
             for event in stack[-1]:
                 if type(event) is not str:
                     effects.append(event)
-                elif event not in records and self._is_hidden(event):
+                elif event in records:
+                    continue
+                elif is_hidden(event):
                     records[event] = self.records[event]
                     stack.append(iter(records[event].events))
                     break
+                elif event in self.modules:
+                    assumed.add(event)
             else:
                 stack.pop()
-        return list(records.values()), effects
+        names = dict.fromkeys(one for record in records.values() for one in (record.name, *record.aliases))
+        return Plan(
+            list(records.values()), effects, [one for one in names if one in self.modules], list(assumed)
+        )
 
     def _take_effect(self, names: list[str], effects: list[Any]) -> None:
         """A warning that the script has made an error is raised last, so that nothing is left half done."""

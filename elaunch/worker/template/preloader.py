@@ -91,6 +91,7 @@ class Preloader:
         for folder in [one for one in sys.path_importer_cache if not _is_installed(one + "/")]:
             del sys.path_importer_cache[folder]
         gc.collect()
+        self.freshness.pack()
         self.hidden.hide()
         gc.freeze()  # or every collection in a worker would walk the template, and copy each page that it touches
 

@@ -100,6 +100,8 @@ class Recorder:
             record.reads |= inner.reads
             record.is_native |= inner.is_native
         self._hidden.records[record.name] = record
+        if not self.stack:
+            self._hidden.outermost.append(record.name)
         self._loaded += (record.name, *record.aliases)
         self._state.add_common(record.name)
         self._watch_standard_modules()
