@@ -35,7 +35,7 @@ class Freshness:
         for path, known in self._files.items():
             folder, name = os.path.split(path)
             folders.setdefault(folder, {})[name] = known
-        self._packed = marshal.dumps(folders)  # type: ignore[arg-type]
+        self._packed = marshal.dumps(folders)
         return self._packed
 
     def outdated(self) -> str:
