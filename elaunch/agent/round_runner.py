@@ -37,7 +37,7 @@ from elaunch.agent.types import WorkerState
 from elaunch.rendezvous.driver import Driver
 from elaunch.rendezvous.protocol.messages import Message, StartRound
 from elaunch.rendezvous.protocol.restart_policy import rank_ranges
-from elaunch.rendezvous.round_ports import Site
+from elaunch.rendezvous.round_ports import NodeEndpoints
 from elaunch.worker import folder
 
 _LATE_START_S = 1.0  # how long an order to stop waits for workers that are still being started
@@ -50,12 +50,12 @@ class RoundRunner:
         state: SessionState,
         rules: NodeRules,
         driver: Driver,
-        site: Site,
+        endpoints: NodeEndpoints,
         monitor: Monitor,
         extensions: Extensions,
     ) -> None:
         self._host, self._state, self._rules, self._driver = host, state, rules, driver
-        self._site, self._monitor, self._extensions = site, monitor, extensions
+        self._endpoints, self._monitor, self._extensions = endpoints, monitor, extensions
         self._cold_starter = ColdStarter(host.program)
         self._orders: asyncio.Queue[Message] = asyncio.Queue()  # a handful a round
         self._open: LocalRound | None = None  # the round whose processes may still be there
@@ -133,8 +133,8 @@ class RoundRunner:
 
     async def _start_round(self, start: StartRound) -> None:
         group, previous, sealed_at = self._host.group, self._state.round, time.time()
-        self._site.enter_round(start.job, start.group_rank)
-        assign_ranks(group, start, self._site)
+        self._endpoints.enter_round(start.job, start.group_rank)
+        assign_ranks(group, start, self._endpoints)
         assigned_at = time.time()
         context = await self._make_context(start)
         diagnosis = Diagnosis(
@@ -143,7 +143,7 @@ class RoundRunner:
             first_round=start.job.round == 0,
             world_size=start.job.world_size,
         )
-        round = LocalRound(start, context, diagnosis, self._site.address, sealed_at, assigned_at)
+        round = LocalRound(start, context, diagnosis, self._endpoints.address, sealed_at, assigned_at)
         self._open = self._state.round = round
         self._monitor.attach(round)
         await self._start_workers(round)
@@ -179,7 +179,7 @@ class RoundRunner:
         paths = await host.scratch.open_round(f"{run_name(job)}-{job.round}", len(ranks))
         output = await host.output.open_round(job_id, run_name(job), job.round, spec.role, ranks)
         workers = []
-        for local_rank, variables in enumerate(worker_variables(host.group, start, self._site, job_id)):
+        for local_rank, variables in enumerate(worker_variables(host.group, start, self._endpoints, job_id)):
             path = paths[local_rank]
             errors = os.path.join(output.rank_folder(local_rank) or path, "error.json")
             variables |= host.device_variables[local_rank] | {

@@ -22,7 +22,7 @@ from elaunch.rendezvous.coordinators.contract import Coordinator, Entry, Txn, Un
 from elaunch.rendezvous.driver import Driver, clock
 from elaunch.rendezvous.protocol.messages import Finished, PairTested, RunPairTest
 from elaunch.rendezvous.protocol.records import Failure, Job, Node, Order, PairResult, Reason, Report
-from elaunch.rendezvous.round_ports import Site
+from elaunch.rendezvous.round_ports import NodeEndpoints
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +33,7 @@ class LocalNode:
     host: Host
     secret: bytes | None
     peers: Peers  # for calls to other nodes; verbs are offered through `Service.serve`
-    site: Site
+    endpoints: NodeEndpoints
     _tree: Tree
     _state: SessionState
     _rules: NodeRules

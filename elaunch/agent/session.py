@@ -30,7 +30,7 @@ from elaunch.rendezvous.protocol.messages import (
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.placements import position_of
 from elaunch.rendezvous.protocol.records import Budget
-from elaunch.rendezvous.round_ports import Site
+from elaunch.rendezvous.round_ports import NodeEndpoints
 
 
 class Session:
@@ -58,7 +58,9 @@ class Session:
         peers, coordinator = Peers(plan.secret, self._say), plan.open_coordinator(self._say)
         self._tree = Tree(peers)
         self.driver = driver = Driver(rules, coordinator, peers, self._perform)
-        self._site = Site(replace(plan, local_addr=spec.local_addr or plan.local_addr), coordinator, peers)
+        self._endpoints = NodeEndpoints(
+            replace(plan, local_addr=spec.local_addr or plan.local_addr), coordinator, peers
+        )
         self.facts = facts = NodeFacts.of(host, settings, rules.participant.record.id, bool(plan.secret))
         self._extensions = Extensions(
             features,
@@ -68,7 +70,7 @@ class Session:
                 host,
                 plan.secret,
                 peers,
-                self._site,
+                self._endpoints,
                 self._tree,
                 state,
                 rules,
@@ -77,7 +79,7 @@ class Session:
                 self._check_workers,
             ),
         )
-        self._runner = RoundRunner(host, state, rules, driver, self._site, monitor, self._extensions)
+        self._runner = RoundRunner(host, state, rules, driver, self._endpoints, monitor, self._extensions)
         self._problem = ""
 
     async def run(self) -> Finished:
@@ -91,7 +93,7 @@ class Session:
         finally:
             self.state.closing = True
             await self._runner.close()
-            self._site.close()
+            self._endpoints.close()
             await self._extensions.close(finished)
 
     def _check_workers(self) -> None:
@@ -124,6 +126,6 @@ class Session:
             self._say(problem or "the health check passes again")
         self._problem = problem
         try:
-            self.driver.post(await self._site.prepare(healthy=not problem))
+            self.driver.post(await self._endpoints.prepare(healthy=not problem))
         except ConfigError as error:
             self.driver.post(Unfit(str(error), "config"))

@@ -26,7 +26,7 @@ from elaunch.rendezvous.handler import (
 from elaunch.rendezvous.protocol.messages import Finished, Message, Prepare, StartRound, StopRound
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.records import Reason, Report
-from elaunch.rendezvous.round_ports import Site
+from elaunch.rendezvous.round_ports import NodeEndpoints
 
 _PROBLEMS: dict[str | None, type[Exception]] = {
     "config": ConfigError,
@@ -60,10 +60,10 @@ class BuiltinRendezvous(RendezvousHandler):
         if self._closed:
             raise error_of(Finished())
         self._member = self._member or _Member(self.plan)
-        start, site = self._member.next_round()
+        start, endpoints = self._member.next_round()
         job = start.job
-        address = site.for_workers(job.first_member.address)
-        store = TCPStore(address, job.store_port, key=site.round_key(job))
+        address = endpoints.for_workers(job.first_member.address)
+        store = TCPStore(address, job.store_port, key=endpoints.round_key(job))
         return RendezvousInfo(
             store, start.group_rank, job.node_count, RendezvousStoreInfo(address, job.master_port)
         )
@@ -102,7 +102,7 @@ class _Member:
         self._thread.start()
         self._running.wait()
 
-    def next_round(self) -> tuple[StartRound, Site]:
+    def next_round(self) -> tuple[StartRound, NodeEndpoints]:
         with self._news:
             self._start, self.should_regroup = None, False
             self.end_round("restart", "asked for a new round")
@@ -110,7 +110,7 @@ class _Member:
             if self._error:
                 raise self._error
             assert self._start
-            return self._start, self._site
+            return self._start, self._endpoints
 
     def is_closed(self) -> bool:
         job = self._participant.run.job
@@ -149,13 +149,13 @@ class _Member:
     async def _run(self) -> Finished:
         coordinator = self._plan.open_coordinator(lambda _: None)
         peers = Peers(self._plan.secret, lambda _: None)
-        self._site = Site(self._plan, coordinator, peers)
+        self._endpoints = NodeEndpoints(self._plan, coordinator, peers)
         self._driver = Driver(self._participant, coordinator, peers, self._perform)
         self._running.set()
         try:
             return await self._driver.run()
         finally:
-            self._site.close()
+            self._endpoints.close()
 
     def _perform(self, command: Message) -> None:
         if isinstance(command, Prepare):
@@ -163,10 +163,10 @@ class _Member:
         elif isinstance(command, StopRound):
             self.should_regroup = True
         elif isinstance(command, StartRound):
-            self._site.enter_round(command.job, command.group_rank)
+            self._endpoints.enter_round(command.job, command.group_rank)
             with self._news:
                 self._start = command
                 self._news.notify_all()
 
     async def _prepare(self) -> None:
-        self._driver.post(await self._site.prepare())
+        self._driver.post(await self._endpoints.prepare())

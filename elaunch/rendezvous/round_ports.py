@@ -65,7 +65,7 @@ class _RoundPorts:
         self.store.release()
 
 
-class Site:
+class NodeEndpoints:
     def __init__(self, plan: Plan, coordinator: Coordinator, peers: Peers) -> None:
         self.address = ""
         self._plan, self._coordinator, self._peers = plan, coordinator, peers

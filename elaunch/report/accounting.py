@@ -9,9 +9,9 @@ from pathlib import Path
 
 from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.reporting import records
-from elaunch.report.history import History, Lane, Mark, Notice, Round, Span, Use, seconds_by_use
+from elaunch.report.history import History, Incident, Mark, NodeRow, Period, Round, Use, seconds_by_use
 from elaunch.report.reading import NodeLog, RunFiles, read_run
-from elaunch.report.rounds import Evidence, divide, gather
+from elaunch.report.rounds import RoundRecords, divide, gather
 
 SILENT_AFTER_S = 6 * records.ALIVE_EVERY_S  # NFS may hide a new file for half of this
 
@@ -68,11 +68,11 @@ def _is_alive(log: NodeLog) -> bool:
     return time.time() - log.at(log.last_sign) < SILENT_AFTER_S
 
 
-def _account(history: History, rounds: dict[int, Evidence], logs: dict[str, NodeLog]) -> None:
-    def spend(use: Use, until: float) -> list[Span]:
+def _account(history: History, rounds: dict[int, RoundRecords], logs: dict[str, NodeLog]) -> None:
+    def spend(use: Use, until: float) -> list[Period]:
         since = history.spans[-1].end if history.spans else history.start
         until = min(until, history.end)
-        spans = [Span(use, since, until)] if until > since else []
+        spans = [Period(use, since, until)] if until > since else []
         history.spans += spans
         return spans
 
@@ -122,7 +122,7 @@ def _goes_on(history: History) -> bool:
     return not (history.state == "unfinished" and ending.reason == "leave")
 
 
-def _price_restarts(history: History, rounds: dict[int, Evidence]) -> None:
+def _price_restarts(history: History, rounds: dict[int, RoundRecords]) -> None:
     """A restart costs all from the end of one round's progress to the next round's first new progress."""
     waits = [span for span in history.spans if span.use is Use.WAITING]
     wait_ends = [span.end for span in waits]
@@ -153,7 +153,7 @@ def _checkpoint(logs: Sequence[NodeLog]) -> CheckpointStatus | None:
     return known[max(known)] if known else None
 
 
-def _notices(log: NodeLog) -> list[Notice]:
+def _notices(log: NodeLog) -> list[Incident]:
     notices = []
     for record in log.of(records.Notice):
         if record.name == "elaunch.checkpoint":  # these are routine
@@ -166,30 +166,30 @@ def _notices(log: NodeLog) -> list[Notice]:
         )
         kind = record.name.removeprefix("elaunch.")
         at, about = log.at(record.time), facts.get("host", "")
-        notices.append(Notice(kind, at, record.round, log.agent.node, about, summary, detail))
+        notices.append(Incident(kind, at, record.round, log.agent.node, about, summary, detail))
     return notices
 
 
-def _once(notices: Iterable[Notice]) -> list[Notice]:
+def _once(notices: Iterable[Incident]) -> list[Incident]:
     """In order of time. Every node writes down what preflight found, so that one node's log is enough."""
-    firsts: dict[object, Notice] = {}
+    firsts: dict[object, Incident] = {}
     for place, notice in enumerate(sorted(notices, key=lambda notice: notice.time)):
         firsts.setdefault(notice.summary if notice.kind == "preflight" else place, notice)
     return list(firsts.values())
 
 
-def _lanes(history: History, logs: Sequence[NodeLog], rounds: dict[int, Evidence]) -> list[Lane]:
-    by_name: dict[str, list[Lane]] = {}
-    by_id: dict[str, Lane] = {}
+def _lanes(history: History, logs: Sequence[NodeLog], rounds: dict[int, RoundRecords]) -> list[NodeRow]:
+    by_name: dict[str, list[NodeRow]] = {}
+    by_id: dict[str, NodeRow] = {}
     for log in sorted(logs, key=lambda log: log.at(log.agent.time)):
         name, start = log.agent.node, log.at(log.agent.time)
         end = max(start, min(history.end, log.at(log.last_sign)))
         namesakes = by_name.setdefault(name, [])
         lane = next((lane for lane in namesakes if lane.end <= start), None)
         if lane is None:
-            namesakes.append(lane := Lane(f"{name} ({len(namesakes) + 1})" if namesakes else name, end))
+            namesakes.append(lane := NodeRow(f"{name} ({len(namesakes) + 1})" if namesakes else name, end))
         lane.end, by_id[log.agent.node_id] = end, lane
-        lane.spans.append(Span(Use.WAITING, start, end))  # the rounds are drawn over it
+        lane.spans.append(Period(Use.WAITING, start, end))  # the rounds are drawn over it
         if log.ended and not log.ended.verdict:
             lane.marks.append(Mark("left", end, f"left: {log.ended.why}"))
         elif not log.ended and not _is_alive(log):
@@ -203,7 +203,7 @@ def _lanes(history: History, logs: Sequence[NodeLog], rounds: dict[int, Evidence
             # A node that is still running has only not written its next sign of life yet.
             end = round.end if share.stopped is None and _is_alive(share.log) else share.end
             spans = (
-                Span(span.use, span.start, min(span.end, end)) for span in round.spans if span.start < end
+                Period(span.use, span.start, min(span.end, end)) for span in round.spans if span.start < end
             )
             by_id[share.log.agent.node_id].spans += spans
         if (failure := round.failure) and failure.node_id in by_id:
@@ -216,7 +216,7 @@ def _in_natural_order(name: str) -> str:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)
 
 
-def _caveats(history: History, logs: Sequence[NodeLog], rounds: dict[int, Evidence]) -> list[str]:
+def _caveats(history: History, logs: Sequence[NodeLog], rounds: dict[int, RoundRecords]) -> list[str]:
     notes = []
     if not logs:
         notes.append("There is a result.json but no event log, so the time cannot be accounted for.")

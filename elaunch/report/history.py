@@ -21,13 +21,13 @@ class Use(StrEnum):
     UNSEEN = "unseen"
 
 
-class Span(NamedTuple):
+class Period(NamedTuple):
     use: Use
     start: float
     end: float
 
 
-def seconds_by_use(spans: Iterable[Span]) -> dict[Use, float]:
+def seconds_by_use(spans: Iterable[Period]) -> dict[Use, float]:
     totals = dict.fromkeys(Use, 0.0)
     for span in spans:
         totals[span.use] += span.end - span.start
@@ -43,7 +43,7 @@ class Round:
     start: float
     end: float = 0.0  # when its workers were gone, or last seen
     interrupted_at: float = 0.0
-    spans: list[Span] = field(default_factory=list)
+    spans: list[Period] = field(default_factory=list)
     ending: RoundEnded | None = None
     failure: Failure | None = None  # the root cause, or one node's own failure if the job never named one
     cost: dict[Use, float] | None = None  # of the restart after it, if there was one
@@ -58,16 +58,16 @@ class Mark(NamedTuple):
 
 
 @dataclass
-class Lane:
+class NodeRow:
     """One node. A new agent under an earlier one's name carries its lane on."""
 
     name: str
     end: float
-    spans: list[Span] = field(default_factory=list)
+    spans: list[Period] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
 
 
-class Notice(NamedTuple):
+class Incident(NamedTuple):
     kind: str
     time: float
     round: int | None
@@ -90,10 +90,10 @@ class History:
     root_cause: Failure | None = None
     has_heartbeats: bool = False
     checkpoint: CheckpointStatus | None = None
-    spans: list[Span] = field(default_factory=list)  # they cover start to end, without gap or overlap
+    spans: list[Period] = field(default_factory=list)  # they cover start to end, without gap or overlap
     rounds: list[Round] = field(default_factory=list)
-    lanes: list[Lane] = field(default_factory=list)
-    notices: list[Notice] = field(default_factory=list)
+    lanes: list[NodeRow] = field(default_factory=list)
+    notices: list[Incident] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -5,7 +5,7 @@ from importlib.resources import files
 
 from elaunch.agent.reporting.records import Failure, RoundEnded
 from elaunch.report import wording
-from elaunch.report.history import History, Notice, Round, Use, seconds_by_use
+from elaunch.report.history import History, Incident, Round, Use, seconds_by_use
 from elaunch.report.markup import Html, tag
 from elaunch.report.timeline import MARKS, MAX_ROOMY_LANES, Timeline
 from elaunch.report.wording import duration, percent
@@ -222,7 +222,7 @@ def _failure(failure: Failure, when: str, ending: RoundEnded | None, shown: bool
     )
 
 
-def _notice(history: History, notice: Notice) -> Html:
+def _notice(history: History, notice: Incident) -> Html:
     where = f"at {duration(max(0, notice.time - history.start))}, found by {notice.node}"
     return tag(
         "details.card.warning",

@@ -35,7 +35,7 @@ class Share:
 
 
 @dataclass
-class Evidence:
+class RoundRecords:
     shares: list[Share] = field(default_factory=list)
     ending: RoundEnded | None = None
     judged_at: float = float("inf")
@@ -75,9 +75,9 @@ class Evidence:
         return early_at + (step - early_step) * step_s
 
 
-def gather(logs: Sequence[NodeLog]) -> dict[int, Evidence]:
+def gather(logs: Sequence[NodeLog]) -> dict[int, RoundRecords]:
     """By round, in order. Also sets each log's clock offset."""
-    rounds: dict[int, Evidence] = {}
+    rounds: dict[int, RoundRecords] = {}
     for log in logs:
         shares = {started.round: Share(log, started) for started in log.of(RoundStarted)}
         for alive in log.of(Alive):
@@ -87,7 +87,7 @@ def gather(logs: Sequence[NodeLog]) -> dict[int, Evidence]:
             if share := shares.get(stopped.round):
                 share.stopped, share.activity = stopped, stopped.activity
         for number, share in shares.items():
-            rounds.setdefault(number, Evidence()).shares.append(share)
+            rounds.setdefault(number, RoundRecords()).shares.append(share)
     rounds = dict(sorted(rounds.items()))
     _align_clocks(list(rounds.values()))
     for log in logs:
@@ -97,7 +97,7 @@ def gather(logs: Sequence[NodeLog]) -> dict[int, Evidence]:
     return rounds
 
 
-def _align_clocks(rounds: Sequence[Evidence]) -> None:
+def _align_clocks(rounds: Sequence[RoundRecords]) -> None:
     """All nodes hear of a round's sealing at about the same moment, so a large difference is one of clocks."""
     aligned: set[str] = set()
     for evidence in rounds:
@@ -111,7 +111,7 @@ def _align_clocks(rounds: Sequence[Evidence]) -> None:
 
 
 def divide(
-    evidence: Evidence, failed_at: float | None, has_heartbeats: bool, best_step: int | None
+    evidence: RoundRecords, failed_at: float | None, has_heartbeats: bool, best_step: int | None
 ) -> list[tuple[Use, float]]:
     """Each use in order, with the time at which it ends. `best_step` is the furthest of the earlier rounds."""
     work_ends_at, stop_begins_at = _end_of_work(evidence, failed_at)
@@ -129,7 +129,7 @@ def divide(
     ]
 
 
-def _end_of_work(evidence: Evidence, failed_at: float | None) -> tuple[float, float]:
+def _end_of_work(evidence: RoundRecords, failed_at: float | None) -> tuple[float, float]:
     """When progress ended, and when the workers began to stop."""
     over_at, last_beat_at = evidence.over_at, max(evidence.times("last_beat_at"), default=None)
     stops = [(share.log, share.stopped) for share in evidence.shares if share.stopped]

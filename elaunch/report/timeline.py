@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from elaunch.report import wording
-from elaunch.report.history import History, Lane, Mark, Round, Span, Use
+from elaunch.report.history import History, Mark, NodeRow, Period, Round, Use
 from elaunch.report.markup import Html, tag
 from elaunch.text import count
 
@@ -80,7 +80,7 @@ class Timeline:
             style=f"left:{left:.3%};width:{width:.3%}",
         )
 
-    def _lane(self, lane: Lane, crowded: bool, place: int) -> Html:
+    def _lane(self, lane: NodeRow, crowded: bool, place: int) -> Html:
         """In a crowd, only the nodes with a story keep their full height."""
         eventful = any(
             mark.kind == "failure" or mark.time < self._history.end - self._slack_s for mark in lane.marks
@@ -102,7 +102,7 @@ class Timeline:
         neighbours = self._history.lanes[place + 1 : place + 3]
         return place % _NAME_EVERY == 0 and not any(lane.marks for lane in neighbours if not self._slack_s)
 
-    def _bar(self, spans: Iterable[Span]) -> Html:
+    def _bar(self, spans: Iterable[Period]) -> Html:
         """One path for each use. Later ones are drawn on top."""
         shapes: dict[Use, list[list[int]]] = {use: [] for use in (Use.WAITING, Use.PRODUCTIVE, *Use)}
         for span in spans:

@@ -6,7 +6,7 @@ import pytest
 
 from elaunch.agent.flight_recorder.comparison import compare
 from elaunch.agent.flight_recorder.dumps import Dump, activity_of
-from elaunch.agent.flight_recorder.records import Rank, Records, merge
+from elaunch.agent.flight_recorder.records import FlightRecords, Rank, merge
 
 CALLS = {
     "g": ("all_reduce", [[20]]),
@@ -55,7 +55,7 @@ def records_of(*ranks):
             state != "busy",
         )
         logs = [(log, [number]) for log in seen.logs] if seen else []
-        parts.append(Records([Rank(number, 0, "id", "host", 1, *facts)], logs))
+        parts.append(FlightRecords([Rank(number, 0, "id", "host", 1, *facts)], logs))
     return merge(parts)
 
 

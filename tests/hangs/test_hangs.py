@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from elaunch.agent.control.records import read_records
-from elaunch.agent.hangs.survey import Findings, Look
+from elaunch.agent.hangs.survey import Look, SurveyResult
 from elaunch.endpoints import Endpoint
 from elaunch.net.calls import PeerError, Peers
 from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator
@@ -201,7 +201,7 @@ def test_without_a_secret_only_members_get_stacks(lab, two_nodes):
             job = (await read_records(coordinator, Keys("/elaunch", "job"), 30)).job
             call = (query, (job.run, 0), 0, b"made up", 30.0, Look(0, depth, 0))
             findings, *_ = await peers.call(peer_endpoint(job.listed[1]), "gather", call, list, 30)
-            return msgspec.convert(findings, Findings).views.unpack()
+            return msgspec.convert(findings, SurveyResult).views.unpack()
         finally:
             await peers.close()
             await coordinator.close()

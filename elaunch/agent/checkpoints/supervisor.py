@@ -50,7 +50,7 @@ class Supervisor:
         )
         # The sockets are ours, so that callers wait in their backlogs while a holder starts.
         self._stack = contextlib.ExitStack()
-        self._listeners = [for_workers, self._stack.enter_context(node.site.listen())]
+        self._listeners = [for_workers, self._stack.enter_context(node.endpoints.listen())]
         self.port: int = self._listeners[1].getsockname()[1]
         self._round: LocalRound | None = None
         self._gathering: asyncio.Task[None] | None = None

@@ -20,12 +20,12 @@ _MAX_OUTPUT_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Usage:
+class GpuUsage:
     index: int  # as nvidia-smi shows it
     used_bytes: int
     bytes_by_pid: dict[int, int]
 
-    def unowned_bytes(self, before: "Usage") -> int:
+    def unowned_bytes(self, before: "GpuUsage") -> int:
         """In a container the pids may be the host's, so one that was there before the round counts as alive."""
         return self.used_bytes - sum(
             size
@@ -37,7 +37,7 @@ class Usage:
 class GpuMemory:
     def __init__(self, host: Host, timeout_s: float) -> None:
         self._host, self._timeout_s = host, timeout_s
-        self._before: dict[str, Usage] | None = None  # by PCI address, when the GPUs were last found clean
+        self._before: dict[str, GpuUsage] | None = None  # by PCI address, when the GPUs were last found clean
         self._ours: list[str] | None = None
 
     async def problem(self) -> str:
@@ -57,10 +57,10 @@ class GpuMemory:
         self._before = now
         return ""
 
-    async def _read_usage(self) -> tuple[str, dict[str, Usage]]:
+    async def _read_usage(self) -> tuple[str, dict[str, GpuUsage]]:
         failure, devices = await self._ask_driver("NVML")
         usage = {
-            address: Usage(index, used, dict(processes))
+            address: GpuUsage(index, used, dict(processes))
             for address, index, used, processes, *_ in map(msgspec.json.decode, devices)
         }
         return failure, usage
@@ -86,7 +86,7 @@ class GpuMemory:
         return f"a call to {api} {problem}" + (f" ({last_line})" if last_line else ""), []
 
 
-def _describe_change(before: Usage, now: Usage | None) -> str:
+def _describe_change(before: GpuUsage, now: GpuUsage | None) -> str:
     if now is None:
         return f"GPU {before.index} no longer answers"
     held = now.unowned_bytes(before) - before.unowned_bytes(before)

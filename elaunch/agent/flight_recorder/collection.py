@@ -9,8 +9,8 @@ from functools import partial
 
 from elaunch.agent import user_cache
 from elaunch.agent.flight_recorder import files
-from elaunch.agent.flight_recorder.dumps import Activity, Dump, activity_of, for_analyser
-from elaunch.agent.flight_recorder.records import Rank, Records, State, merge
+from elaunch.agent.flight_recorder.dumps import Dump, RecordedCollectives, activity_of, for_analyser
+from elaunch.agent.flight_recorder.records import FlightRecords, Rank, State, merge
 from elaunch.agent.inspection import stacks
 from elaunch.agent.inspection.capture import capture
 from elaunch.agent.inspection.children import add_children
@@ -33,7 +33,7 @@ class Collection:
     ) -> None:
         self._node, self._round, self._views = node, round, {view.rank: view for view in views}
         self._dumps = {rank: dump for rank, text in data.items() if (dump := Dump.parse(text))}
-        self.records = Records()
+        self.records = FlightRecords()
 
     @classmethod
     async def take(cls, node: LocalNode, round: LocalRound) -> "Collection":
@@ -84,7 +84,7 @@ class Collection:
         self.records.own_failure = self._round.diagnosis.has_own_failure()
         return self
 
-    def _records_of(self, worker: WorkerProcess, activity: Activity | None) -> Records:
+    def _records_of(self, worker: WorkerProcess, activity: RecordedCollectives | None) -> FlightRecords:
         view, state = self._views[worker.rank], self._state(worker, activity)
         rank = Rank(
             worker.rank,
@@ -98,9 +98,9 @@ class Collection:
             last_group=activity.last_group if activity else "",
             in_call=stacks.is_waiting(view),
         )
-        return Records([rank], [(log, [worker.rank]) for log in activity.logs] if activity else [])
+        return FlightRecords([rank], [(log, [worker.rank]) for log in activity.logs] if activity else [])
 
-    def _state(self, worker: WorkerProcess, activity: Activity | None) -> State:
+    def _state(self, worker: WorkerProcess, activity: RecordedCollectives | None) -> State:
         diagnosis, view, dump = self._round.diagnosis, self._views[worker.rank], self._dumps.get(worker.rank)
         if symptom := diagnosis.symptom_of(worker):
             return "waiting" if symptom == "lost peer" else symptom

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from elaunch.agent.flight_recorder.records import Call, Log, Rank, Records
+from elaunch.agent.flight_recorder.records import CollectiveCall, FlightRecords, Log, Rank
 from elaunch.rendezvous.protocol.restart_policy import rank_ranges
 
 HARMLESS_AFTER_CALLS = 16  # a difference after which every rank got through this many calls did no harm
@@ -26,7 +26,7 @@ class Finding(NamedTuple):
 class _Side:
     """The ranks that made the same call under one number."""
 
-    call: Call
+    call: CollectiveCall
     ranks: list[int] = field(default_factory=list)
 
 
@@ -78,7 +78,7 @@ class _Group:
         return f"collective {number}" + (f" of group {self.title}" if self.title else "")
 
 
-def compare(records: Records, world_size: int, *, hung: bool) -> Finding | None:
+def compare(records: FlightRecords, world_size: int, *, hung: bool) -> Finding | None:
     ranks = {rank.rank: rank for rank in records.ranks}
     if records.own_failure:
         return None
@@ -254,7 +254,7 @@ def _doing(rank: Rank) -> str:
     return f"was at {rank.where}" if rank.where else "gave no stack"
 
 
-def _show(call: Call, unlike: Call | None = None, *, with_dtypes: bool = False) -> str:
+def _show(call: CollectiveCall, unlike: CollectiveCall | None = None, *, with_dtypes: bool = False) -> str:
     """Types are shown where they are the difference."""
     if not call.shapes:
         return call.name

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from elaunch.agent.flight_recorder.records import Call, Log
+from elaunch.agent.flight_recorder.records import CollectiveCall, Log
 
 MAX_CALLS = 1000  # of each group, which bounds what a node sends
 
@@ -62,13 +62,13 @@ class Dump:
 
 
 @dataclass
-class Activity:
+class RecordedCollectives:
     logs: list[Log]
     last_group: str
     has_open_call: bool
 
 
-def activity_of(dump: Dump, world_size: int) -> Activity | None:
+def activity_of(dump: Dump, world_size: int) -> RecordedCollectives | None:
     """None if the recorder is switched off, has nothing yet, or has a form that we do not know."""
     try:
         entries = [e for trace in dump.traces for e in msgspec.json.decode(trace, type=_Trace).entries]
@@ -92,14 +92,14 @@ def activity_of(dump: Dump, world_size: int) -> Activity | None:
         if latest[-1] is last:
             last_group = logs[-1].group
     has_open_call = not last.has_returned or any(log.returned < log.numbers[-1] for log in logs)
-    return Activity(logs, last_group, has_open_call)
+    return RecordedCollectives(logs, last_group, has_open_call)
 
 
 def _log(group: str, entries: list[_Entry], members: Iterable[int]) -> Log:
-    calls: dict[Call, int] = {}
+    calls: dict[CollectiveCall, int] = {}
     indexes: dict[int, int] = {}
     for entry in entries[-MAX_CALLS:]:
-        call = Call(entry.profiling_name.partition(":")[2], entry.input_sizes, entry.input_dtypes)
+        call = CollectiveCall(entry.profiling_name.partition(":")[2], entry.input_sizes, entry.input_dtypes)
         indexes.setdefault(entry.collective_seq_id, calls.setdefault(call, len(calls)))
     name, description = entries[0].process_group
     title = {_DEFAULT_GROUP: "", "undefined": name, "": name}.get(description, description)

@@ -19,7 +19,7 @@ State = Literal[
 ]
 
 
-class Call(Struct, frozen=True, array_like=True):
+class CollectiveCall(Struct, frozen=True, array_like=True):
     name: str
     shapes: tuple[tuple[int, ...], ...] = ()  # of the inputs
     dtypes: tuple[str, ...] = ()
@@ -41,12 +41,12 @@ class Log(Struct, frozen=True, array_like=True):
     group: str  # the same on each of its members
     title: str  # for people; empty for the default group
     members: tuple[tuple[int, int], ...]  # as first and last ranks; empty when unknown
-    calls: tuple[Call, ...]  # each different one
+    calls: tuple[CollectiveCall, ...]  # each different one
     numbers: tuple[int, ...]  # ascending
     indexes: tuple[int, ...]  # for each number, into `calls`
     returned: int  # the number of the last call that has come to an end
 
-    def by_number(self) -> dict[int, Call]:
+    def by_number(self) -> dict[int, CollectiveCall]:
         return {number: self.calls[index] for number, index in zip(self.numbers, self.indexes, strict=True)}
 
 
@@ -67,15 +67,15 @@ class Rank(Struct, array_like=True):
         return self.state in ("waiting", "timeout")
 
 
-class Records(Struct):
+class FlightRecords(Struct):
     ranks: list[Rank] = []
     logs: list[tuple[Log, list[int]]] = []  # with the ranks that have that very log
     own_failure: bool = False  # some rank has failed for a reason of its own
     stack: str = ""  # of the rank that was asked for
 
 
-def merge(parts: Iterable[Records]) -> Records:
-    merged, logs = Records(), dict[Log, list[int]]()
+def merge(parts: Iterable[FlightRecords]) -> FlightRecords:
+    merged, logs = FlightRecords(), dict[Log, list[int]]()
     for part in parts:
         merged.ranks += part.ranks
         merged.own_failure |= part.own_failure

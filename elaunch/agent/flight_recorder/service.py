@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from elaunch.agent.failures import symptoms
 from elaunch.agent.failures.diagnosis import shorten, summarise
 from elaunch.agent.flight_recorder.files import read_files
-from elaunch.agent.flight_recorder.records import Records, merge
+from elaunch.agent.flight_recorder.records import FlightRecords, merge
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode, Service
@@ -31,10 +31,10 @@ class FlightRecorder(Service):
 
     def __init__(self, node: LocalNode, scope: Scope) -> None:
         super().__init__(node, scope)
-        self._query: Query[int | None, Records] = Query(
+        self._query: Query[int | None, FlightRecords] = Query(
             "collectives",
             int | None,
-            Records,
+            FlightRecords,
             self._answer,
             lambda parts: merge(p.value for p in parts),
             True,
@@ -93,7 +93,7 @@ class FlightRecorder(Service):
         ending = self.node.job.ending if self.node.job else None
         return ending if ending and ending.reason == "failure" and is_in_doubt(ending.detail) else None
 
-    async def _answer(self, stack_of: int | None) -> Records:
+    async def _answer(self, stack_of: int | None) -> FlightRecords:
         """The records, or else the stack of one rank."""
         with contextlib.suppress(TimeoutError):
             await within(self._ready.wait(), GATHER_TIMEOUT_S * 0.75)
@@ -105,9 +105,13 @@ class FlightRecorder(Service):
             self._collection = await Collection.of_finished(self.node, round, self._left_at_exit)
             self.scope.start(self._collection.save())
         if not self._collection:
-            return Records(own_failure=bool(round and (cause := _cause_here(round)) and not cause.follower))
+            return FlightRecords(
+                own_failure=bool(round and (cause := _cause_here(round)) and not cause.follower)
+            )
         return (
-            self._collection.records if stack_of is None else Records(stack=self._collection.stack(stack_of))
+            self._collection.records
+            if stack_of is None
+            else FlightRecords(stack=self._collection.stack(stack_of))
         )
 
     async def _find_cause(self, round: LocalRound, ending: Ending) -> None:

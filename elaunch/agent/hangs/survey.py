@@ -32,7 +32,7 @@ class Look(Struct):
     only_nodes: frozenset[str] | None = None
 
 
-class Findings(Struct):
+class SurveyResult(Struct):
     between: bool  # the round is starting or ending on some node
     views: PackedViews
 
@@ -41,8 +41,8 @@ class Survey:
     def __init__(self, node: LocalNode, verb: str, awake_since: Callable[[], float]) -> None:
         self._node, self._verb, self._awake_since = node, verb, awake_since
         self._asked_at: dict[bool, float] = {}  # by an earlier node that shares our limits, by `overdue`
-        self.progress_query = Query("progress", Look, Findings, self._answer_progress, _keep_least_quiet)
-        self.stacks_query = Query("stacks", Look, Findings, self._answer, _keep_all, members_only=True)
+        self.progress_query = Query("progress", Look, SurveyResult, self._answer_progress, _keep_least_quiet)
+        self.stacks_query = Query("stacks", Look, SurveyResult, self._answer, _keep_all, members_only=True)
 
     async def ask_all(
         self,
@@ -82,20 +82,20 @@ class Survey:
             return NodeView("between")
         return await look(self._node, round, depth, self._awake_since())
 
-    async def _answer_progress(self, request: Look) -> Findings:
+    async def _answer_progress(self, request: Look) -> SurveyResult:
         if request.depth != "progress":
             raise PeerError("only a node of this round may ask for stacks")
         return await self._answer(request)
 
-    async def _answer(self, request: Look) -> Findings:
+    async def _answer(self, request: Look) -> SurveyResult:
         node, concern = self._node, request.concern
         is_ours = concern and (concern.overdue or concern.hang_timeout_s == node.host.group.spec.hang_timeout)
         if concern and is_ours and request.asker < (node.record.group_rank or 0):
             self._asked_at[concern.overdue] = time.monotonic()
         if request.only_nodes is not None and node.record.id not in request.only_nodes:
-            return Findings(False, PackedViews.of(()))
+            return SurveyResult(False, PackedViews.of(()))
         view = await self.look(request.round, request.depth)
-        return Findings(view.state == "between", PackedViews.of(view.ranks))
+        return SurveyResult(view.state == "between", PackedViews.of(view.ranks))
 
 
 def quiet_s_of(view: RankView) -> float:
@@ -103,11 +103,11 @@ def quiet_s_of(view: RankView) -> float:
     return view.quiet_s if view.section_left_s is None else 0
 
 
-def _keep_all(parts: Sequence[Part[Findings]]) -> Findings:
+def _keep_all(parts: Sequence[Part[SurveyResult]]) -> SurveyResult:
     views = (view for part in parts for view in part.value.views.unpack())
-    return Findings(any(part.value.between for part in parts), PackedViews.of(views))
+    return SurveyResult(any(part.value.between for part in parts), PackedViews.of(views))
 
 
-def _keep_least_quiet(parts: Sequence[Part[Findings]]) -> Findings:
+def _keep_least_quiet(parts: Sequence[Part[SurveyResult]]) -> SurveyResult:
     findings = _keep_all(parts)
-    return Findings(findings.between, PackedViews.of(sorted(findings.views.unpack(), key=quiet_s_of)[:1]))
+    return SurveyResult(findings.between, PackedViews.of(sorted(findings.views.unpack(), key=quiet_s_of)[:1]))

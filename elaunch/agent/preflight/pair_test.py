@@ -62,7 +62,7 @@ class PairTest:
 
     async def _run_command(self, command: str) -> PairResult:
         node, host = self._node, self._node.host
-        ports = Ports() if self._rank else Ports(*node.site.open_test_ports(self._job(Ports())))
+        ports = Ports() if self._rank else Ports(*node.endpoints.open_test_ports(self._job(Ports())))
         self.ports = ports
         if self._partner:
             theirs = await self._partner.meet()
@@ -119,5 +119,5 @@ class PairTest:
         )
         group = WorkerGroup(spec)
         start = StartRound(job, place(job.listed, settings.fan_out)[self._rank], restarts_left=0)
-        assign_ranks(group, start, node.site)
-        return worker_variables(group, start, node.site, settings.job_id)[0]
+        assign_ranks(group, start, node.endpoints)
+        return worker_variables(group, start, node.endpoints, settings.job_id)[0]

@@ -7,7 +7,7 @@ from elaunch.auth import ROUND_KEY_VARIABLE, TOKEN_VARIABLE
 from elaunch.endpoints import Endpoint
 from elaunch.rendezvous.config import PASSWORD_VARIABLE
 from elaunch.rendezvous.protocol.messages import StartRound
-from elaunch.rendezvous.round_ports import Site
+from elaunch.rendezvous.round_ports import NodeEndpoints
 
 
 def inherited_environment() -> dict[str, str]:
@@ -18,10 +18,10 @@ def inherited_environment() -> dict[str, str]:
     }
 
 
-def assign_ranks(group: WorkerGroup, start: StartRound, site: Site) -> None:
+def assign_ranks(group: WorkerGroup, start: StartRound, endpoints: NodeEndpoints) -> None:
     spec, job, placement = group.spec, start.job, start.placement
     group.group_rank, group.group_world_size = placement.rank, job.node_count
-    group.master_addr = spec.master_addr or site.for_workers(job.first_member.address)
+    group.master_addr = spec.master_addr or endpoints.for_workers(job.first_member.address)
     group.master_port = spec.master_port or job.master_port
     first_rank, world_size = placement.first_worker, job.world_size
     first_in_role, role_size = placement.first_in_role, placement.role_size
@@ -31,9 +31,11 @@ def assign_ranks(group: WorkerGroup, start: StartRound, site: Site) -> None:
         worker.role_rank, worker.role_world_size = first_in_role + worker.local_rank, role_size
 
 
-def worker_variables(group: WorkerGroup, start: StartRound, site: Site, job_id: str) -> list[dict[str, str]]:
+def worker_variables(
+    group: WorkerGroup, start: StartRound, endpoints: NodeEndpoints, job_id: str
+) -> list[dict[str, str]]:
     """By local rank."""
-    job, key = start.job, site.round_key(start.job)
+    job, key = start.job, endpoints.round_key(start.job)
     shared = {
         "LOCAL_WORLD_SIZE": len(group.workers),
         "GROUP_RANK": group.group_rank,
@@ -46,9 +48,9 @@ def worker_variables(group: WorkerGroup, start: StartRound, site: Site, job_id: 
         "TORCHELASTIC_MAX_RESTARTS": job.budget.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,
         "ELAUNCH_ROUND": job.round,
-        "ELAUNCH_STORE": Endpoint(site.for_workers(job.first_member.address), job.store_port),
-        "ELAUNCH_LOCAL_ADDR": site.for_workers(site.address),
-        **({"ELAUNCH_COORDINATOR": site.embedded_coordinator} if site.embedded_coordinator else {}),
+        "ELAUNCH_STORE": Endpoint(endpoints.for_workers(job.first_member.address), job.store_port),
+        "ELAUNCH_LOCAL_ADDR": endpoints.for_workers(endpoints.address),
+        **({"ELAUNCH_COORDINATOR": endpoints.embedded_coordinator} if endpoints.embedded_coordinator else {}),
         **({ROUND_KEY_VARIABLE: key.hex()} if key else {}),
     }
     return [

@@ -20,7 +20,7 @@ class TemplateError(Exception):
     """Says why workers cannot be forked."""
 
 
-class Channel:
+class ForkChannel:
     """Without a `connection`, it makes a pair of sockets, and `theirs` is to be handed over."""
 
     def __init__(self, connection: socket.socket | None = None) -> None:
@@ -72,7 +72,7 @@ class Parent:
 
     leads_a_group = False
 
-    def __init__(self, keeper: Keeper, title: str, channel: Channel) -> None:
+    def __init__(self, keeper: Keeper, title: str, channel: ForkChannel) -> None:
         self.channel, self.pid = channel, 0
         self._keeper, self._title = keeper, title
 
@@ -89,7 +89,7 @@ class Parent:
         """No script runs before its worker is told to, so a fork that comes too late only exits."""
         try:
             with contextlib.ExitStack() as stack:
-                channels = [stack.enter_context(contextlib.closing(Channel())) for _ in workers]
+                channels = [stack.enter_context(contextlib.closing(ForkChannel())) for _ in workers]
                 async with asyncio.timeout(FORK_TIMEOUT_S + _FORK_TIMEOUT_PER_WORKER_S * len(workers)):
                     pids = await self._fork(channels, request)
                 for worker, channel, pid in zip(workers, channels, pids, strict=True):
@@ -107,7 +107,7 @@ class Parent:
             self._keeper.signal([self.pid], signal.SIGKILL, whole_group=self.leads_a_group)
         self.pid = 0
 
-    async def _fork(self, channels: list[Channel], request: object) -> list[int]:
+    async def _fork(self, channels: list[ForkChannel], request: object) -> list[int]:
         self.channel.send(request, [channel.theirs for channel in channels])
         kind, *problem = await self.channel.receive()
         if kind != "forked":
@@ -118,7 +118,7 @@ class Parent:
         return pids
 
 
-def _assign(context: ProcessContext, worker: WorkerProcess, channel: Channel, pid: int) -> None:
+def _assign(context: ProcessContext, worker: WorkerProcess, channel: ForkChannel, pid: int) -> None:
     assignment = {
         "command": context.program.command(worker.local_rank),
         "arguments": context.program.arguments_of(worker.local_rank),

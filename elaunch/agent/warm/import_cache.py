@@ -96,7 +96,7 @@ class Cache:
         user_cache.remove_oldest(self._folder)
 
 
-class Exchange:
+class ListSharing:
     """Gives the list to nodes that run the same script, signed with the job's secret."""
 
     def __init__(self, service: Service, secret: bytes, learner: Learner) -> None:

@@ -12,7 +12,7 @@ from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode, Service
 from elaunch.agent.warm.builder import Builder
 from elaunch.agent.warm.forking import TemplateError
-from elaunch.agent.warm.import_cache import Cache, Exchange, script_of
+from elaunch.agent.warm.import_cache import Cache, ListSharing, script_of
 from elaunch.agent.warm.imports import Learner
 from elaunch.agent.warm.joining import job_that_would_stop
 from elaunch.agent.warm.restart_points import RestartPoints
@@ -52,7 +52,7 @@ class WarmStarts(Service):
         self._builder = Builder(host, node.say)
         self._restart_points = RestartPoints(scope, node.say)
         self._cache = Cache(host.program.interpreter[0], script_of(node))
-        self._exchange = Exchange(self, node.secret, self._learner) if node.secret else None
+        self._exchange = ListSharing(self, node.secret, self._learner) if node.secret else None
         self._impossible = _why_impossible(host)
         self._why_no_template = ""
         self._built_version = self._saved_version = -1

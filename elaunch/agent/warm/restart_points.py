@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.scope import Scope
-from elaunch.agent.warm.forking import Channel, Parent, TemplateError
+from elaunch.agent.warm.forking import ForkChannel, Parent, TemplateError
 from elaunch.worker import folder
 
 
@@ -62,7 +62,9 @@ class RestartPoints:
 
     async def _accept(self, context: ProcessContext, worker: WorkerProcess, listener: socket.socket) -> None:
         connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-        point = Parent(context.keeper, "the process that waits at restart_from_here()", Channel(connection))
+        point = Parent(
+            context.keeper, "the process that waits at restart_from_here()", ForkChannel(connection)
+        )
         try:
             kind, detail = await point.channel.receive()
             if kind == "unfit":

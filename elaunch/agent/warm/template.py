@@ -8,7 +8,7 @@ from elaunch.agent.host import Host
 from elaunch.agent.processes.context import ProcessContext
 from elaunch.agent.processes.keeper import SpawnError
 from elaunch.agent.processes.program import BOOTSTRAP
-from elaunch.agent.warm.forking import Channel, Parent, TemplateError
+from elaunch.agent.warm.forking import ForkChannel, Parent, TemplateError
 from elaunch.agent.warm.imports import Imports
 from elaunch.agent.warm.variables import per_worker_names
 from elaunch.threads import within
@@ -24,7 +24,7 @@ class Template(Parent):
     leads_a_group = True
 
     def __init__(self, host: Host) -> None:
-        super().__init__(host.keeper, "the template", Channel())
+        super().__init__(host.keeper, "the template", ForkChannel())
         self.loaded: Imports = {}
         self._host = host
 

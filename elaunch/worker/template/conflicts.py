@@ -24,7 +24,7 @@ _IMPORT_NAME = opmap["IMPORT_NAME"]
 _HARMLESS = ("torch.distributed.nn.functional", "uses torch.distributed.distributed_c10d._world._default_pg")
 
 
-class Conflicts:
+class ImportConflicts:
     """`written` is what the template's own imports have changed. `report(reason)` is called from within an import."""
 
     def __init__(

@@ -14,7 +14,7 @@ from .surroundings import FOLDER, PATH
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .hidden_modules import Plan, Record
+    from .hidden_modules import ImportPlan, PreloadedModule
     from .journal import Journal
     from .preloader import Preloader
     from .surroundings import Snapshot
@@ -24,7 +24,7 @@ class DivergenceChecks:
     def __init__(self, preloader: Preloader, origin: Snapshot, journal: Journal, command: list[str]) -> None:
         self._preloader, self._origin, self._journal, self._command = preloader, origin, journal, command
 
-    def check(self, plan: Plan) -> None:
+    def check(self, plan: ImportPlan) -> None:
         """Before its modules are revealed."""
         self._journal.note_main()
         records, firsts = plan.records, list(plan.checked.values())
@@ -55,7 +55,9 @@ class DivergenceChecks:
         hidden.drop(dropped)
         return True
 
-    def _differences(self, firsts: list[Record], records: list[Record]) -> tuple[set[bytes], set[bytes]]:
+    def _differences(
+        self, firsts: list[PreloadedModule], records: list[PreloadedModule]
+    ) -> tuple[set[bytes], set[bytes]]:
         """Those that the user's code made or no longer makes, and those of libraries."""
         preloader, now = self._preloader, surroundings.snapshot()
         by_script, by_library = set(), set()
@@ -71,12 +73,12 @@ class DivergenceChecks:
                     by_script.add(key)
         return by_script, by_library
 
-    def _was_a_librarys(self, key: bytes, record: Record, now: Snapshot) -> bool:
+    def _was_a_librarys(self, key: bytes, record: PreloadedModule, now: Snapshot) -> bool:
         """It had been set when the module was preloaded, and nobody has set it in this worker."""
         was_set = BY_LIBRARY + key in record.step.changes or key in self._preloader.recorder.own_variables
         return was_set and now.get(key) == self._origin.get(key)
 
-    def _path_matters(self, expected: bytes, actual: bytes, records: list[Record]) -> bool:
+    def _path_matters(self, expected: bytes, actual: bytes, records: list[PreloadedModule]) -> bool:
         """Libraries add folders of their own, so only one that holds a module of the same name counts."""
         names = {record.name.partition(".")[0] for record in records} | self._preloader.recorder.missed
         for folder in set(surroundings.split_path(expected)) ^ set(surroundings.split_path(actual)):
@@ -90,7 +92,7 @@ class DivergenceChecks:
                 return True
         return False
 
-    def _differences_after_an_edit(self, record: Record) -> set[bytes]:
+    def _differences_after_an_edit(self, record: PreloadedModule) -> set[bytes]:
         """Looking at all shared state would double the time of a warm start, so code that is unchanged is trusted."""
         preconditions, step = self._journal.preconditions, record.step
         if step.changes.get(CODE) == preconditions.code:

@@ -98,7 +98,7 @@ class RegisterExitHandler:
             self._register(self.handler, *self._arguments, **self._options)
 
 
-class Call:
+class PostponedCall:
     """One that the template left out."""
 
     def __init__(self, function: Any, /, *arguments: Any, **options: Any) -> None:

@@ -26,7 +26,7 @@ class Step:
         self.applied = False
 
 
-class Record:
+class PreloadedModule:
     """One preloaded module."""
 
     def __init__(
@@ -39,16 +39,18 @@ class Record:
         self.aliases: list[str] = []  # what else it put into sys.modules
 
 
-class Plan:
+class ImportPlan:
     """The hidden modules that importing one would load, and their effects, in the order of a real import."""
 
     def __init__(
-        self, records: list[Record], effects: list[Any], names: list[str], assumed: list[str]
+        self, records: list[PreloadedModule], effects: list[Any], names: list[str], assumed: list[str]
     ) -> None:
         self.records, self.effects = records, effects
         self.names = names  # with the aliases
         self.assumed = assumed  # what they import that was in sight already
-        self.checked: dict[Step, Record] = {}  # the first installed module of each step that is checked
+        self.checked: dict[
+            Step, PreloadedModule
+        ] = {}  # the first installed module of each step that is checked
         self.steps: dict[Step, None] = {}  # those whose own effects are due
         for record in records:
             if record.is_package and record.step.checked:
@@ -61,14 +63,14 @@ class HiddenModules:
     """An effect has `apply()`, and `undo()` if it took place in the template."""
 
     def __init__(self) -> None:
-        self.records: dict[str, Record] = {}
+        self.records: dict[str, PreloadedModule] = {}
         self.outermost: list[str] = []  # in the order of their imports
         self.modules: dict[str, Any] = {}  # those that are hidden
         self.history: list[Any] = []  # the effects that took place, in order
-        self.check: Callable[[Plan], None] = lambda _: None  # it may drop some
+        self.check: Callable[[ImportPlan], None] = lambda _: None  # it may drop some
         self.on_reveal: Callable[[list[str]], None] | None = None  # set once this is a worker
         self._postponed: list[tuple[list[str], list[Any]]] = []
-        self._plans: dict[str, Plan] = {}
+        self._plans: dict[str, ImportPlan] = {}
         self._find_and_load = MACHINERY["_find_and_load_unlocked"]
 
     def hide(self) -> None:
@@ -170,8 +172,8 @@ class HiddenModules:
             plan.assumed = [copies[one] for one in plan.assumed]
             hidden.difference_update(plan.names)
 
-    def _plan(self, name: str, is_hidden: Callable[[str], bool]) -> Plan:
-        records: dict[str, Record] = {}
+    def _plan(self, name: str, is_hidden: Callable[[str], bool]) -> ImportPlan:
+        records: dict[str, PreloadedModule] = {}
         effects, assumed, stack = [], set(), [iter([name])]
         while stack:
             for event in stack[-1]:
@@ -188,7 +190,7 @@ class HiddenModules:
             else:
                 stack.pop()
         names = dict.fromkeys(one for record in records.values() for one in (record.name, *record.aliases))
-        return Plan(
+        return ImportPlan(
             list(records.values()), effects, [one for one in names if one in self.modules], list(assumed)
         )
 

@@ -77,7 +77,7 @@ class ImportProbes:
 
     def _hold_folder(self, call: Any, folder: Any, *arguments: Any, **options: Any) -> None:
         if sys._getframe(2).f_globals.get("__name__") in _MAY_GET_A_NEW_FOLDER:
-            self._on_effect(effects.Call(call, folder, *arguments, **options))
+            self._on_effect(effects.PostponedCall(call, folder, *arguments, **options))
         else:
             call(folder, *arguments, **options)
 

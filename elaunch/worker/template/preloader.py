@@ -12,13 +12,13 @@ import sys
 
 from . import gpus, preconditions, randomness, resources, settings, surroundings
 from .change_keys import BY_LIBRARY, IMPORT_HOOK, LOADER, SEEDED, SETTING, names_under
-from .conflicts import Conflicts
+from .conflicts import ImportConflicts
 from .freshness import Freshness
 from .hidden_modules import HiddenModules, Step
 from .import_probes import ImportProbes
 from .interception import as_import_machinery, intercept_loads
 from .pacing import Pacing
-from .recorder import Recorder
+from .recorder import ImportRecorder
 from .shared_state import SharedState
 from .surroundings import PATH, VARIES
 
@@ -44,9 +44,11 @@ class Preloader:
         )
         self.listed: set[str] = set()  # whether or not they stay cold
         self.freshness, self.hidden, self.state = Freshness(), HiddenModules(), SharedState()
-        self.recorder = Recorder(self.hidden, self.state, lambda deed: self._report(deed, True))
+        self.recorder = ImportRecorder(self.hidden, self.state, lambda deed: self._report(deed, True))
         self.probes = ImportProbes(self._note_read, self.recorder.note_effect, self._report)
-        self._conflicts = Conflicts(self.state, self.recorder.written, lambda deed: self._report(deed, False))
+        self._conflicts = ImportConflicts(
+            self.state, self.recorder.written, lambda deed: self._report(deed, False)
+        )
         self._forced = forced
         self._defaults = settings.current()
         self._own_folders: list[str] = []  # which preloaded modules added to sys.path

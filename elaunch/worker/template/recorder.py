@@ -8,7 +8,7 @@ import sys
 
 from ... import linux
 from . import effects, settings, shared_state, surroundings
-from .hidden_modules import Record, Step
+from .hidden_modules import PreloadedModule, Step
 from .interception import MACHINERY, Patches, as_import_machinery
 from .lookup_probes import ProbeKey
 from .surroundings import FOLDER
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 _STREAMS = (sys.stdout, sys.stderr)
 
 
-class Recorder:
+class ImportRecorder:
     """`report(reason)` says why the module that is being imported cannot be replayed."""
 
     def __init__(self, hidden: HiddenModules, state: SharedState, report: Callable[[str], None]) -> None:
-        self.stack: list[Record] = []
+        self.stack: list[PreloadedModule] = []
         # What imports have changed: each part, with the attribute if it has those.
         self.written: set[tuple[Part, str]] = set()
         self.own_variables: dict[bytes, bytes | None] = {}
@@ -77,7 +77,7 @@ class Recorder:
         place = surroundings.place_of(spec)
         is_package = not surroundings.is_standard(place)
         self.stack.append(
-            Record(spec.name, self._step, self._surroundings, is_package, place.endswith(".so"))
+            PreloadedModule(spec.name, self._step, self._surroundings, is_package, place.endswith(".so"))
         )
         self._imported.append(set())
         self._known.add(spec.name)
@@ -114,7 +114,7 @@ class Recorder:
     def note_effect(self, effect: Any) -> None:
         self.stack[-1].events.append(effect)
 
-    def _bind_to_parent(self, record: Record) -> None:
+    def _bind_to_parent(self, record: PreloadedModule) -> None:
         """A module that its own package's import loads is revealed with that package, and needs none of this."""
         parent, _, name = record.name.rpartition(".")
         module = sys.modules.get(parent)
@@ -156,7 +156,7 @@ class Recorder:
             for name in filter(_is_lazy, added):
                 self._report(f"leaves {name} to be loaded at its first use")
 
-    def _note_output(self, record: Record) -> None:
+    def _note_output(self, record: PreloadedModule) -> None:
         for fd, stream in zip((1, 2), _STREAMS):
             try:
                 stream.flush()
