@@ -104,6 +104,21 @@ def test_a_rank_that_is_still_in_its_finally_is_blamed_before_its_followers(lab,
         assert "rank 1" in last_words(agent) and last_words(agent).endswith("ValueError: bad batch\n")
 
 
+def test_a_rank_that_raises_only_after_closing_its_connections_is_blamed(lab):
+    script = lab.script("""
+        from elaunch.worker.folder import UNWINDING_SIGNAL
+        if RANK == 0:
+            wait_for("closed"); raise RuntimeError("Connection closed by peer")
+        def raise_late(*_):
+            open(os.environ["ELAUNCH_WORKER_DIR"] + "/unwinding.partial", "w").close()  # the agent then waits
+            raise ValueError("bad batch")
+        signal.signal(UNWINDING_SIGNAL, raise_late)  # by then the agent has heard of rank 0
+        open("closed", "w").close(); wait_for("never")
+    """)
+    agent = lab.run("--nproc-per-node=2", script, status=1)
+    assert "rank 1" in last_words(agent) and last_words(agent).endswith("ValueError: bad batch\n")
+
+
 def test_a_crashed_worker_that_cannot_exit_does_not_hang_the_job(lab):
     script = lab.script(
         "import threading; threading.Thread(target=wait_for, args=['never']).start(); sys.exit(4)"
