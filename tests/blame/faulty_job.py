@@ -59,7 +59,7 @@ def go_wrong():
     if fault in ("sleep", "timeout", "watchdog"):
         time.sleep(1000)  # the fault
     elif fault == "timeout with the GIL":
-        ctypes.PyDLL(None).sleep(1000)  # the fault
+        sum(range(10**15))  # the fault. A sleep in C would end at the signal that asks for stacks.
     elif fault == "timeout when stopped":
         while True:
             os.kill(os.getpid(), signal.SIGSTOP)
@@ -101,8 +101,6 @@ def reduce_loss(odd):
 
 
 with section("start", timeout=600):
-    import ctypes
-
     import torch
     import torch.distributed as dist
 

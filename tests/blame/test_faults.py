@@ -36,7 +36,7 @@ SAYS = {
     "finally with a barrier": r"called barrier at|ValueError: bad batch",
     "sleep": rf"hangs at {line('time.sleep(1000)  # the fault')}",
     "timeout": rf"was at {line('time.sleep(1000)  # the fault')} and never called collective",
-    "timeout with the GIL": rf"was at {line('PyDLL')} and never called collective",
+    "timeout with the GIL": rf"was at {line('10**15')} and never called collective",
     "timeout when stopped": r"never called collective",
     "watchdog": rf"was at {line('time.sleep(1000)  # the fault')}",
     "early exit": r"exited early and never called collective",
