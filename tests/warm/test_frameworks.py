@@ -16,7 +16,8 @@ pytestmark = [pytest.mark.optin, pytest.mark.timeout(600)]
 
 PYTHON = os.environ.get("FRAMEWORKS_PYTHON") or str(ROOT / ".venv-frameworks/bin/python")
 BEFORE = """
-    preloaded, began_at = set(sys.modules), time.time()
+    ran, began_at = set(), time.time()
+    sys.addaudithook(lambda event, details: event == "exec" and ran.add(getattr(details[0], "co_filename", "")))
     import torch
     torch.manual_seed(0)
     data = [{"x": torch.randn(4), "labels": torch.randn(1)} for _ in range(16)]
@@ -27,6 +28,7 @@ BEFORE = """
 """
 AFTER = """
     import collections
+    preloaded = [name for name, module in list(sys.modules.items()) if vars(module).get("__file__") not in ran]
     def by_package(names): return collections.Counter(name.partition(".")[0] for name in names)
     tell("up", weights=model.weight.tolist(), seen_rank=seen_rank, took_s=time.time() - began_at,
          warm=by_package(preloaded), used=by_package(sys.modules))

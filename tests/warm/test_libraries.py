@@ -83,6 +83,7 @@ LIBRARIES = {
 MAY_STAY_COLD = {
     "comet_ml": "hooks later imports",
     "lightning": "reads its rank",
+    "numba": "imports more at its first compile, into registries that it has changed by then",
     "PIL": "has plug-ins that look at each other's entries",
     "polars": "starts a thread",
     "torchmetrics": "reads its rank",
