@@ -65,3 +65,7 @@ def test_the_command_prints_a_transcript():
     assert result.exit_code == 0
     assert "StartRound 0 as rank 0" in result.output
     assert result.output.endswith("seed 1 passed every check\n")
+
+
+def test_a_node_that_knows_the_verdict_registers_only_once_with_a_restored_coordinator():
+    assert run_seed(141973).checks.history

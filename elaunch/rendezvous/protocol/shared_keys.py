@@ -68,7 +68,8 @@ class SharedKeys:
             self._run_lease = event.request.lease if alive else 0
             # Granting a lease that exists does not renew it, and the last lead may have let it run low.
             self._renewed_at = -math.inf if isinstance(event.request, Grant) else self._lease_slot.sent_at
-        if any(view.contradicted for view in views) and self._registration.created:
+        # Only once: a node that is about to finish registers again, and keeps these views.
+        if any(view.contradicted for view in views) and self._registration.created == self.registered_at:
             self._registration.start_over()
 
     def take_census(self, turn: Turn, job: Job) -> Census | None:
