@@ -1,7 +1,10 @@
 """Copies between nodes: lost, frozen and drained ones, and jobs without a secret."""
 
+import contextlib
 import os
 import signal
+
+import psutil
 
 from tests.checkpoints.rig import (
     ON_REQUEST,
@@ -48,8 +51,9 @@ def test_a_damaged_copy_gives_way_to_the_peers_and_a_frozen_peer_blocks_no_save(
     assert 'elaunch_checkpoint_step{place="memory"} 1.0' in metrics(first)
     kill_worker(first)
     os.kill(second.told("up")[-1]["pid"], signal.SIGKILL)
-    for process in frozen[:1] + [each for each in frozen[1:] if each.is_running()]:
-        process.resume()
+    for process in frozen:
+        with contextlib.suppress(psutil.NoSuchProcess):  # the worker, once its keeper runs again
+            process.resume()
     assert first.wait_told("up", round=2)[0]["step"] == 1
 
 

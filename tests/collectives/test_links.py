@@ -19,7 +19,7 @@ def test_large_arrays(link, monkeypatch):
     monkeypatch.setenv("ELAUNCH_LINK_TCP_ONLY", str("tcp" in link))
     monkeypatch.setenv("ELAUNCH_LINK_ENCRYPT", str("encrypted" in link))
     if link == "no shared memory":
-        monkeypatch.setattr("os.memfd_create", refuse_shared_memory)
+        monkeypatch.setattr("elaunch.linux.memfd_create", refuse_shared_memory)
     ramp = np.arange((2**19 if "encrypted" in link else 5 * 2**20) + 1, dtype=np.int32)
 
     def work(group):

@@ -81,7 +81,7 @@ def test_the_first_to_fail_is_blamed_although_its_follower_exits_first(lab):
             sys.exit(9)
         wait_for("failing"); raise RuntimeError("the other rank is gone")
     """)
-    agent = lab.run("--nproc-per-node=2", script, status=9)
+    agent = lab.run("--nproc-per-node=2", script, status=9, env={"ELAUNCH_EXIT_TIMEOUT": "5"})
     assert "rank 1" in last_words(agent) and "exited with code 9" in last_words(agent)
     assert re.search("other workers: rank 0 (failed after it|stopped by elaunch)", agent.stderr)  # they race
 

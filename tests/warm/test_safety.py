@@ -2,13 +2,13 @@
 
 import contextlib
 import re
-import sys
 
 import pytest
 
 from elaunch.agent.warm.variables import NAMES
 from elaunch.worker.template.resources import describe_open
 from tests.support.agents import Lab
+from tests.support.pythons import OWN_VERSION, conda_python
 from tests.warm.rig import Job, install, script
 
 UNSAFE = {
@@ -148,6 +148,8 @@ def test_an_interpreter_that_starts_a_thread_by_itself_is_never_forked(lab):
 def test_an_interpreter_without_elaunch_starts_warm(lab):
     install(lab, library="")
     body = "import library, importlib.util; found = bool(importlib.util.find_spec('elaunch'))"
-    job = Job(lab, script(lab, body, "found=found"), env={"PYTHON_EXEC": sys._base_executable}).ready()
+    job = Job(
+        lab, script(lab, body, "found=found"), env={"PYTHON_EXEC": str(conda_python(OWN_VERSION))}
+    ).ready()
     assert [(worker["preloaded"], worker["found"]) for worker in job.restart()] == [(["library"], False)] * 2
     job.finish()
