@@ -1,6 +1,5 @@
 """When `due()` is true. One process decides for all ranks, and says at which call they are to ask again."""
 
-import statistics
 from collections import deque
 
 from msgspec import Struct
@@ -10,6 +9,8 @@ MIN_INTERVAL_S = 1.0
 ASK_EVERY_S = 0.5
 
 _MAX_CALLS_BETWEEN_ASKS = 1024
+# A job's first saves reserve its memory, and can cost 30 times as much as later ones. So they follow each other soon.
+_TRIAL_SAVES, _TRIAL_STALL_SHARE = 4, 0.25
 _UNMEASURED_INTERVAL_S = 10.0  # for a script that was told to save, and has not
 
 
@@ -23,14 +24,14 @@ class Schedule:
     """It does no I/O. `cost_s` is what a save cost in an earlier round."""
 
     def __init__(self, cost_s: float | None = None) -> None:
-        self._costs_s = deque([] if cost_s is None else [cost_s], maxlen=3)
+        self._costs_s = deque([] if cost_s is None else [cost_s] * _TRIAL_SAVES, maxlen=_TRIAL_SAVES)
         self._saved_at: float | None = None
         self._asked: tuple[int, float] | None = None
         self._stride = 1
 
     @property
     def cost_s(self) -> float | None:
-        return statistics.median_low(self._costs_s) if self._costs_s else None
+        return min(self._costs_s) if len(self._costs_s) == _TRIAL_SAVES else None
 
     def saved(self, cost_s: float, at: float) -> None:
         self._costs_s.append(cost_s)
@@ -45,10 +46,13 @@ class Schedule:
         if self._saved_at is None:
             due, self._saved_at = cost_s is None, now  # the first save measures the cost
         else:
-            interval_s = (
-                _UNMEASURED_INTERVAL_S if cost_s is None else max(MIN_INTERVAL_S, cost_s / STALL_SHARE)
-            )
-            due = now - self._saved_at >= interval_s
+            due = now - self._saved_at >= self._interval_s()
         if due := due or wanted or last:
             self._saved_at = now
         return Decision(due, call + self._stride, last)
+
+    def _interval_s(self) -> float:
+        if not self._costs_s:
+            return _UNMEASURED_INTERVAL_S
+        share = _TRIAL_STALL_SHARE if self.cost_s is None else STALL_SHARE
+        return max(MIN_INTERVAL_S, min(self._costs_s) / share)

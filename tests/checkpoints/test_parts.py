@@ -36,6 +36,15 @@ def test_stalls_stay_near_one_percent(step_s, cost_s):
     assert 0.007 < stalled_s / now < 0.0105
 
 
+def test_slow_first_saves_do_not_set_the_interval():
+    schedule, costs_s, saved_at = Schedule(), iter([1.0, 0.9, 0.8, 0.03, 0.03]), []
+    for second in range(16):
+        if schedule.decide(second, second).due:
+            schedule.saved(next(costs_s, 0.03), second)
+            saved_at.append(second)
+    assert saved_at == [0, 4, 8, 12, 15]
+
+
 def test_a_cgroups_limit_counts_and_its_file_cache_does_not(tmp_path, monkeypatch):
     monkeypatch.setattr(memory.cgroups, "cgroup_folders", lambda *_: [str(tmp_path)])
     stat = "anon 5\nactive_file 100\ninactive_file 200\nshmem 50"
