@@ -32,6 +32,7 @@ DEFAULT_SILENCE_WARNING_S = 600.0
 SURVIVORS_TIMEOUT_S = 0.05  # only a worker that cannot answer makes a restart wait this long
 
 _TICK_S = 1.0
+_IDLE_TICK_S = 3.0  # while only the warning of a long silence is to be timed
 _STALL_S = 2.0  # a tick this late means that the node was suspended
 
 
@@ -42,7 +43,7 @@ class Watcher(Service):
         super().__init__(node, scope)
         self._hang_timeout_s = node.host.group.spec.hang_timeout
         self._silence_warning_s = DEFAULT_SILENCE_WARNING_S
-        self._tick_s = min(_TICK_S, max(0.05, (self._hang_timeout_s or 1e9) / 8))
+        self._tick_s = self._busy_tick_s = min(_TICK_S, max(0.05, (self._hang_timeout_s or 1e9) / 8))
         self._woke_at = self._ticked_at = time.monotonic()
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._survey: Survey | None = None
@@ -116,6 +117,8 @@ class Watcher(Service):
         limits_s = [pace.section_left_s for pace in paces if pace.section_left_s is not None]
         overdue = any(left_s <= 0 for left_s in limits_s)
         quiet_s = 0 if limits_s else min(pace.quiet_s for pace in paces)
+        is_idle = not (self._hang_timeout_s or limits_s or any(pace.file.beats for pace in paces))
+        self._tick_s = _IDLE_TICK_S if is_idle and self._silence_warning_s > 60 else self._busy_tick_s
         if overdue or quiet_s >= (self._hang_timeout_s or self._silence_warning_s):
             self._start("hangs", self._check_hang(round, overdue))
         elif round.start.group_rank == 0 and any(pace.file.beats for pace in paces):

@@ -20,6 +20,7 @@ from elaunch.threads import in_thread, within
 
 # Silence is counted in ticks, not seconds, so that a node that was suspended does not blame its keeper.
 TICK_S = 1.0
+TICKS_BETWEEN_PINGS = 3  # each wakes two processes, which shows in an idle agent's CPU time
 TICKS_BEFORE_SIGCONT = 2
 TICKS_BEFORE_SIGKILL = 15
 
@@ -204,7 +205,7 @@ class Keeper:
             if not data:
                 self._clean_up_after_keeper("was killed, and took the workers with it")
                 return
-            self._silent_ticks = 0
+            self._silent_ticks = 1 - TICKS_BETWEEN_PINGS  # the ping goes out when this reaches 1
             self._take(*marshal.loads(data))
 
     def _take(self, kind: str, key: int, value: Any) -> None:
