@@ -3,7 +3,8 @@
 **First rounds** form on a real etcd. Simulated nodes run the real protocol, driver and etcd client, each with its
 own port and connections, and start no workers. They share a few processes, and those share the cores with etcd. The
 time runs from the moment that all start until the last knows its rank. Requests count everything but keep-alives,
-which go by time. A round that has not formed after three times its target counts as that long.
+which go by time. A round that has not formed after three times its target, or that ends before
+every node is in it, counts as that long.
 
 **The pause** stops etcd with SIGSTOP under real agents, each with a sleeping worker, and then waits two leases more.
 
@@ -17,6 +18,7 @@ import multiprocessing
 import queue
 import signal
 import statistics
+import sys
 import time
 
 import psutil
@@ -58,6 +60,8 @@ async def join(endpoint, size, names, all_loaded, results):
     began_at = time.time()
     running = asyncio.gather(*(node.run() for node in nodes))
     starts = [await node.starts.get() for node in nodes]
+    for end in {start.job.last_end for start in starts} - {None}:
+        print(f"round {end.round} of {size:,} nodes ended: {end.detail}", file=sys.stderr)
     results.put((began_at, time.time(), Counting.requests, [(s.job.round, s.group_rank) for s in starts]))
     await running  # the other processes' nodes still need ours
 
@@ -89,7 +93,8 @@ def form_round(nodes, patience_s):
         finally:
             for process in processes:
                 process.kill()
-    assert sorted(rank for taken in ranks for rank in taken) == [(0, rank) for rank in range(nodes)]
+    if sorted(rank for taken in ranks for rank in taken) != [(0, rank) for rank in range(nodes)]:
+        return patience_s, None
     return max(ended) - min(began), sum(requests) / nodes
 
 
