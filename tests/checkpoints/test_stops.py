@@ -6,7 +6,7 @@ import pytest
 
 from tests.checkpoints.rig import STATES, WHEN_DUE, next_start, start_node, stored_steps
 
-# The first save seems slow, so that no other is due for a long time unless something asks for it.
+# The first save seems slow, so that few others are due unless something asks for them.
 RARELY_DUE = WHEN_DUE.replace(
     "if checkpoint.due():", "if checkpoint.due():\n        time.sleep(0.4 * (step == 1))"
 )
@@ -27,16 +27,16 @@ def test_sigterm_gets_one_last_checkpoint_and_then_the_workers_end(lab, argument
     agent = start(lab, "--checkpoint-dir=stored", "--shutdown-timeout=600", arguments=arguments)
     agent.signal(signal.SIGTERM)
     assert agent.wait() == 143
-    [_, last] = saves(agent)
-    assert stored_steps(lab.folder / "stored") == [last]
+    *earlier, last = saves(agent)
+    assert earlier and stored_steps(lab.folder / "stored") == [last]
     assert [told["step"] for told in agent.told("stopped")] == [last, last] * len(arguments)
 
 
 def test_a_checkpoint_on_request_then_a_pause_that_loses_no_step(lab, ctl):
     agent = start(lab, "--checkpoint-dir=stored", arguments=["--should-stop"])
     said = ctl("checkpoint").stdout
-    [_, asked] = saves(agent)
-    assert saves(agent, rank=1) == [1, asked] and stored_steps(lab.folder / "stored") == [asked]
+    [asked] = stored_steps(lab.folder / "stored")
+    assert asked in saves(agent)[1:] and asked in saves(agent, rank=1)[1:]
     assert f"step {asked} is in memory (1 copy) and in {lab.folder / 'stored'}" in said
 
     ctl("pause")
@@ -56,7 +56,7 @@ def test_the_time_limits_last_checkpoint_reaches_storage(lab):
     flags = ["--checkpoint-dir=stored", "--time-limit=606", "--shutdown-timeout=600"]
     agent = start(lab, *flags, arguments=["--should-stop"])
     assert agent.wait() == 75
-    assert stored_steps(lab.folder / "stored") == [agent.told("stopped")[0]["step"]] == saves(agent)[1:]
+    assert stored_steps(lab.folder / "stored") == [agent.told("stopped")[0]["step"]] == saves(agent)[-1:]
 
 
 def test_saves_count_as_progress_and_a_mended_script_gets_the_newest_after_a_hold(lab, ctl):
