@@ -1,5 +1,6 @@
 """A real etcd that fails under a running job."""
 
+import base64
 import signal
 
 import psutil
@@ -49,6 +50,24 @@ def test_a_job_goes_on_while_etcds_leader_is_killed_frozen_and_compacted(lab):
 
         lab.touch("done"), lab.touch("fail-3")
         assert [agent.wait() for agent in agents] == [0, 0]
+
+
+def test_a_round_outlives_leases_that_etcd_revokes_before_their_time(lab):
+    with EtcdCluster(lab.folder) as cluster:
+        agents = [lab.start("--nnodes=2", *etcd_flags(cluster), lab.script(UNTIL_DONE)) for _ in range(2)]
+        for agent in agents:
+            agent.wait_told("up")
+        [member] = cluster.members
+
+        def node_leases():
+            entries = member.post("kv/range", key="AA==", range_end="AA==")["kvs"]
+            return {entry["lease"] for entry in entries if b"/live/" in base64.b64decode(entry["key"])}
+
+        for lease in node_leases():  # one is the lead's
+            member.post("lease/revoke", ID=lease)
+            wait_until(lambda: len(node_leases()) == 2, "the node's new key")
+        lab.touch("done")
+        assert [(agent.wait(), len(agent.told("up"))) for agent in agents] == [(0, 1), (0, 1)]
 
 
 def test_workers_run_through_an_outage_and_even_the_loss_of_all_keys(lab):

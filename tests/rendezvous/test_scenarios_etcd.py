@@ -62,6 +62,35 @@ def test_a_replacement_outwaits_leases_that_elections_renew():
     assert world.running == [zero, replacement]
 
 
+def revoke_leases(world, agents):
+    """As an etcd leader does that wakes from a stall."""
+    keys = world.coordinator.keys
+    for agent in agents:
+        keys.revoke(keys._lease_of[world.settings.keys.live + agent.id])
+
+
+@pytest.mark.parametrize("after_s", [0.2, 0.9, 1.6])
+@pytest.mark.parametrize("whose", [slice(None), slice(1), slice(1, None), slice(-1, None)], ids=str)
+@pytest.mark.parametrize(("nodes", "shape"), [(2, {}), (7, DEEP)], ids=["listed", "in pages"])
+def test_leases_that_are_revoked_before_their_time_end_no_round(nodes, shape, whose, after_s):
+    world, *agents = running_job(1, nodes, **shape)
+    world.run(after_s)
+    revoke_leases(world, agents[whose])
+    world.run(30)
+    assert undisturbed(*agents)
+    finish(world)
+    assert statuses(*agents) == {0}
+
+
+def test_a_member_that_dies_just_after_it_has_answered_for_its_key_costs_one_lease():
+    world, lead, member = running_job(1, 2)
+    world.run(0.2)
+    revoke_leases(world, [member])
+    world.run(0.1)
+    member.crash(powered=False)
+    assert 4 < next_round(world) < 5.5 and world.running == [lead]
+
+
 def test_a_killed_run_is_not_taken_for_alive_however_long_its_keys_stay():
     world, *killed = running_job(2, 2, budget=Budget(3))
     killed[1].crew.fail()

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from elaunch.rendezvous.protocol.census import Census
-from elaunch.rendezvous.protocol.messages import Turn
+from elaunch.rendezvous.protocol.loss_check import LossCheck
+from elaunch.rendezvous.protocol.messages import Answered, Turn
 from elaunch.rendezvous.protocol.rank_assignment import assign_ranks, sits_out_until_s
 from elaunch.rendezvous.protocol.records import Ending, Job, Member, Reason, Verdict
 from elaunch.rendezvous.protocol.restart_policy import judge, name_nodes
@@ -26,9 +27,14 @@ class LeaderDecisions:
         self.takeover: Takeover | None = None
         self.last_arrival_at = -math.inf
         self._settings, self._node, self._began_at = settings, node, now
+        self._loss_check: LossCheck | None = None
         self._newcomers = 0
         self._viable_since: float | None = None
         self._serial = -1
+
+    def take(self, event: Answered, now: float) -> None:
+        for asker in filter(None, (self.takeover, self._loss_check)):
+            asker.take(event, now)
 
     def decide(self, turn: Turn, job: Job, census: Census, *, promising: bool) -> Job | None:
         """`job.clock_s` is now. `promising`: this node has promised to stay, so a member without a key may be alive."""
@@ -57,8 +63,7 @@ class LeaderDecisions:
         elif not self.wait_for_takeover(turn, census):
             return None
         if job.phase == "running":
-            # Only a member is asked for promises, so a spare cannot tell. It hands the lead to one.
-            if census.missing and not promising and (self._node in census.ranks or not census.live):
+            if self._members_are_lost(turn, census, promising):
                 lost = name_nodes(census.by_rank(census.missing))
                 return _end(job, "lost", f"{lost} stopped answering", polite=False)
             if census.out_of_time and not census.urgent_alarms:
@@ -76,6 +81,17 @@ class LeaderDecisions:
                 return judged
             return self._seal(judged, census) or judged  # survivors get no last call
         return judged
+
+    def _members_are_lost(self, turn: Turn, census: Census, promising: bool) -> bool:
+        # Only a member is asked for promises, so a spare cannot tell. It hands the lead to one.
+        if not census.missing or promising or (census.live and self._node not in census.ranks):
+            self._loss_check = None
+            return False
+        if not census.live:  # the takeover has asked them
+            return True
+        if not self._loss_check or self._loss_check.round != (census.job.run, census.job.round):
+            self._loss_check = LossCheck(turn, self._settings, census)
+        return self._loss_check.confirms_loss(turn, census)
 
     def wait_for_takeover(self, turn: Turn, census: Census) -> bool:
         """Returns whether the wait is over."""

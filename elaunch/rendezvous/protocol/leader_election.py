@@ -36,8 +36,8 @@ class LeaderElection:
             self._preflight_type = PreflightLead
 
     def take(self, event: Answered, now: float) -> None:
-        if self._decisions and self._decisions.takeover:
-            self._decisions.takeover.take(event, now)
+        if self._decisions:
+            self._decisions.take(event, now)
 
     def take_reply(self, reply: Replied) -> None:
         if self._decisions and self._decisions.preflight:
