@@ -52,7 +52,7 @@ class WarmStarts(Service):
         self._builder = Builder(host, node.say)
         self._restart_points = RestartPoints(scope, node.say)
         self._cache = Cache(host.program.interpreter[0], script_of(node))
-        self._exchange = ListSharing(self, node.secret, self._learner) if node.secret else None
+        self._list_sharing = ListSharing(self, node.secret, self._learner) if node.secret else None
         self._impossible = _why_impossible(host)
         self._why_no_template = ""
         self._built_version = self._saved_version = -1
@@ -61,6 +61,7 @@ class WarmStarts(Service):
         self._woken = asyncio.Event()
         self._last_round: LocalRound | None = None
         self._in_round = self._has_diverged = self._was_checked = self._cache_read = False
+        self._waits_for_quiet = self._was_quiet = True
         self._active_at = self._quiet_at = time.monotonic()
         scope.start(self._prepare_forever())
 
@@ -83,6 +84,8 @@ class WarmStarts(Service):
     async def start_workers(self, round: LocalRound) -> None:
         """Leaves the workers that it does not start without a pid."""
         self._in_round, self._has_diverged = True, False
+        # A job that keeps restarting might never be quiet.
+        self._waits_for_quiet, self._was_quiet = self._was_quiet, False
         always, first = self._spec.warm == "always", self._last_round is None
         context, number = round.context, round.number
         if always and first and not self._impossible:
@@ -179,9 +182,9 @@ class WarmStarts(Service):
             if not self._in_round and not self._learner.is_own:
                 await self._find_list(self.node.job)
             busy = now - self._active_at < _QUIET_S and now - self._quiet_at < _MAX_UNQUIET_S
-            if busy and not self._last_round:  # a job that keeps restarting might never be quiet
+            if busy and self._waits_for_quiet:
                 continue
-            self._quiet_at = now
+            self._quiet_at, self._was_quiet = now, self._was_quiet or not busy
             if self._in_round or self._last_round or self._learner.imports or self._spec.preload:
                 await self._save()
                 await self._build(in_a_hurry=False)
@@ -206,7 +209,7 @@ class WarmStarts(Service):
 
     async def _find_list(self, job: Job | None) -> None:
         await self._read_cache()
-        if self._exchange and job and (shared := await self._exchange.fetch(job)):
+        if self._list_sharing and job and (shared := await self._list_sharing.fetch(job)):
             self._learner.adopt(shared)
 
     async def _read_cache(self) -> None:
