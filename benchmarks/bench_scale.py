@@ -85,7 +85,7 @@ def form_round(nodes, patience_s):
         try:
             for process in processes:
                 process.start()
-            began, ended, requests, ranks = zip(
+            began, ended, requests, starts = zip(
                 *(results.get(timeout=patience_s) for _ in processes), strict=True
             )
         except queue.Empty:
@@ -93,8 +93,10 @@ def form_round(nodes, patience_s):
         finally:
             for process in processes:
                 process.kill()
-    if sorted(rank for taken in ranks for rank in taken) != [(0, rank) for rank in range(nodes)]:
+    rounds, ranks = zip(*(start for taken in starts for start in taken), strict=True)
+    if any(rounds):
         return patience_s, None
+    assert sorted(ranks) == list(range(nodes)), "the round's ranks are not dense"
     return max(ended) - min(began), sum(requests) / nodes
 
 

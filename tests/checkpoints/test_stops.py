@@ -6,15 +6,14 @@ import pytest
 
 from tests.checkpoints.rig import STATES, WHEN_DUE, next_start, start_node, stored_steps
 
-# The first save seems slow, so that few others are due unless something asks for them.
-RARELY_DUE = WHEN_DUE.replace(
-    "if checkpoint.due():", "if checkpoint.due():\n        time.sleep(0.4 * (step == 1))"
-)
+TRIAL_SAVES = 4  # which measure what a save costs
+# Saves seem slow, so that after those none is due for 40 s unless something asks for it.
+RARELY_DUE = WHEN_DUE.replace("if checkpoint.due():", "if checkpoint.due():\n        time.sleep(0.4)")
 
 
-def start(lab, *flags, arguments=()):
+def start(lab, *flags, arguments=(), after_saves=TRIAL_SAVES):
     agent = start_node(lab, "--nproc-per-node=2", *flags, lab.script(RARELY_DUE), *arguments)
-    agent.wait_told("saved", 2, step=1)
+    agent.wait_told("saved", 2 * after_saves)
     return agent
 
 
@@ -27,8 +26,8 @@ def test_sigterm_gets_one_last_checkpoint_and_then_the_workers_end(lab, argument
     agent = start(lab, "--checkpoint-dir=stored", "--shutdown-timeout=600", arguments=arguments)
     agent.signal(signal.SIGTERM)
     assert agent.wait() == 143
-    *earlier, last = saves(agent)
-    assert earlier and stored_steps(lab.folder / "stored") == [last]
+    [last] = saves(agent)[TRIAL_SAVES:]
+    assert stored_steps(lab.folder / "stored") == [last]
     assert [told["step"] for told in agent.told("stopped")] == [last, last] * len(arguments)
 
 
@@ -36,7 +35,8 @@ def test_a_checkpoint_on_request_then_a_pause_that_loses_no_step(lab, ctl):
     agent = start(lab, "--checkpoint-dir=stored", arguments=["--should-stop"])
     said = ctl("checkpoint").stdout
     [asked] = stored_steps(lab.folder / "stored")
-    assert asked in saves(agent)[1:] and asked in saves(agent, rank=1)[1:]
+    agent.wait_told("saved", 2, step=asked)
+    assert saves(agent)[TRIAL_SAVES:] == saves(agent, rank=1)[TRIAL_SAVES:] == [asked]
     assert f"step {asked} is in memory (1 copy) and in {lab.folder / 'stored'}" in said
 
     ctl("pause")
@@ -54,7 +54,7 @@ def test_a_checkpoint_on_request_then_a_pause_that_loses_no_step(lab, ctl):
 
 def test_the_time_limits_last_checkpoint_reaches_storage(lab):
     flags = ["--checkpoint-dir=stored", "--time-limit=606", "--shutdown-timeout=600"]
-    agent = start(lab, *flags, arguments=["--should-stop"])
+    agent = start(lab, *flags, arguments=["--should-stop"], after_saves=1)
     assert agent.wait() == 75
     assert stored_steps(lab.folder / "stored") == [agent.told("stopped")[0]["step"]] == saves(agent)[-1:]
 

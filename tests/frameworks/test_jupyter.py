@@ -1,5 +1,6 @@
 """`elastic_launch()` in a real Jupyter kernel. Run bin/test-frameworks."""
 
+import re
 import textwrap
 
 import psutil
@@ -70,7 +71,7 @@ def test_a_cells_function_survives_a_killed_worker_and_prints_into_its_cell(note
     assert reply["status"] == "ok", reply
     assert shown["value"] == "{0: 30, 1: 30}"
     assert sorted(shown["stdout"].splitlines()) == ["rank 0 after 1 restart", "rank 1 after 1 restart"]
-    assert "was killed by SIGKILL, which elaunch did not send" in shown["stderr"]
+    assert re.search("was killed by SIGKILL, which elaunch did not send .*; restarting", shown["stderr"])
 
 
 def test_a_failure_is_the_cells_error(notebook):

@@ -95,7 +95,8 @@ def relay(port, seen):
         with listener.accept()[0] as client, socket.create_connection(("127.0.0.1", port)) as server:
             threading.Thread(target=pump, args=(server, client, bytearray()), daemon=True).start()
             pump(client, server, seen)
-            server.shutdown(socket.SHUT_RDWR)
+            with contextlib.suppress(OSError):  # the receiver may have closed first
+                server.shutdown(socket.SHUT_RDWR)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=serve, daemon=True).start()

@@ -20,6 +20,11 @@ MARKER = """
     mark()
     os.register_at_fork(after_in_child=mark)
 """
+# From here on, `ran` holds the files that this process has run, and so none that were preloaded.
+NOTE_FILES_RUN = """
+ran = set()
+sys.addaudithook(lambda event, details: event == "exec" and ran.add(getattr(details[0], "co_filename", "")))
+"""
 _STAMP = "import posix; IMPORTED_BY = posix.getpid()\n"
 
 

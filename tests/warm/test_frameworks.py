@@ -10,14 +10,13 @@ import textwrap
 import pytest
 
 from tests.support.agents import ROOT
-from tests.warm.rig import Job
+from tests.warm.rig import NOTE_FILES_RUN, Job
 
 pytestmark = [pytest.mark.optin, pytest.mark.timeout(600)]
 
 PYTHON = os.environ.get("FRAMEWORKS_PYTHON") or str(ROOT / ".venv-frameworks/bin/python")
 BEFORE = """
-    ran, began_at = set(), time.time()
-    sys.addaudithook(lambda event, details: event == "exec" and ran.add(getattr(details[0], "co_filename", "")))
+    began_at = time.time()
     import torch
     torch.manual_seed(0)
     data = [{"x": torch.randn(4), "labels": torch.randn(1)} for _ in range(16)]
@@ -71,7 +70,7 @@ TRAINING = {
 
 @pytest.mark.parametrize("framework", TRAINING)
 def test_training_gives_the_same_weights_after_a_warm_restart(lab, framework):
-    script = lab.script("".join(map(textwrap.dedent, (BEFORE, TRAINING[framework], AFTER))))
+    script = lab.script("".join(map(textwrap.dedent, (NOTE_FILES_RUN, BEFORE, TRAINING[framework], AFTER))))
     lab.env |= {"PYTHON_EXEC": PYTHON, "HF_HUB_OFFLINE": "1"}
     job = Job(lab, script)
     cold = job.up()

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.agents import ELAUNCH
 from tests.support.network import Network
-from tests.warm.rig import Job, script
+from tests.warm.rig import NOTE_FILES_RUN, Job, script
 
 pytestmark = [pytest.mark.optin, pytest.mark.timeout(600)]
 
@@ -121,10 +121,6 @@ def observe():
         settings=[sys.getrecursionlimit(), gc.isenabled(), gc.get_threshold()],
     )
 """
-LOADS = """
-loaded = []
-sys.addaudithook(lambda event, details: event == "exec" and loaded.append(getattr(details[0], "co_filename", "")))
-"""
 
 
 @pytest.fixture(scope="module")
@@ -156,9 +152,9 @@ def cold_and_warm(lab, launcher, body, facts, workers=1):
 def test_a_warm_round_sees_and_computes_what_the_cold_one_did(lab, offline, library, before):
     imports, use = LIBRARIES[library]
     draws = "[random.random(), numpy.random.rand()]" if before == "settings first" else "None"
-    lines = [LOADS, OBSERVE, BEFORE[before], "seen = {'before': observe()}", imports]
+    lines = [NOTE_FILES_RUN, OBSERVE, BEFORE[before], "seen = {'before': observe()}", imports]
     lines += ["seen['imported'] = observe()", f"draws = {draws}", f"result = repr(({use}))"]
-    lines += ["seen['used'] = observe()", "files = [path for path in loaded if '/site-packages/' in path]"]
+    lines += ["seen['used'] = observe()", "files = [path for path in ran if '/site-packages/' in path]"]
     facts = "seen=seen, draws=draws, result=result, files=len(files)"
     (cold,), (warm,), agent = cold_and_warm(lab, offline, "\n".join(lines), facts)
 
