@@ -177,9 +177,8 @@ class Keeper:
             socket.send_fds(self._socket, [marshal.dumps(message)], fds)
         except ConnectionError:
             pass  # the reader will find it dead
-        except (
-            BlockingIOError
-        ):  # hundreds of requests are unread, and dropping one could leave workers running
+        except BlockingIOError:
+            # Hundreds of requests are unread, and dropping one could leave workers running.
             self._loop.call_soon(self._replace, self._socket)
 
     def _tick(self) -> None:

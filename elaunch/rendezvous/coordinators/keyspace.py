@@ -33,9 +33,8 @@ class Keyspace:
         self._lease_of: dict[str, int] = {}
         self._history: deque[list[Entry]] = deque(maxlen=HISTORY_REVISIONS)
         self._sorted_keys: list[str] = []
-        self._expiries: list[
-            tuple[float, int]
-        ] = []  # a heap; a lease that was renewed is put back when it is due
+        # A heap. A lease that was renewed is put back when it is due.
+        self._expiries: list[tuple[float, int]] = []
         self._prefix_of: dict[Watcher, str] = {}
         self._watchers: dict[str, dict[Watcher, None]] = {}  # by prefix, of which a job has two
         self._bytes = 0

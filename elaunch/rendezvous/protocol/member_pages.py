@@ -79,9 +79,8 @@ class MemberPages:
             modified = max((entry.modified for entry in reply.result.entries), default=0)
             if reply.result.succeeded:
                 del self._sending.puts[: len(reply.request.txn.puts) - 1]
-            elif (
-                modified == self._draft_modified
-            ):  # so the lead or the job has changed, and a watch will say so
+            elif modified == self._draft_modified:
+                # The lead or the job has changed, and a watch will say so.
                 self._write_slot.pause(self._write_slot.sent_at)
             self._draft_modified = modified
 

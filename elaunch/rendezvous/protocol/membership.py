@@ -104,10 +104,8 @@ class Membership:
             self._kill_workers(turn, "the agent stood still until its lease ran out")
         if self.has_workers and not self._fenced:
             self._guard_workers(turn, run, evicted_at)
-        elif not self.stopping:
-            fence.ask_if_lease_is_low(
-                turn
-            )  # our workers are done, and the lead must know that we are still here
+        elif not self.stopping:  # our workers are done, and the lead must know that we are still here
+            fence.ask_if_lease_is_low(turn)
         self.confirmations.relay(turn, self.has_workers)
         self.promising = not turn.wait_until(self.confirmations.promised_until)
 

@@ -174,9 +174,7 @@ class Placement(Struct, frozen=True, array_like=True, gc=False):
     first_worker: int  # the global rank of its first worker
     first_in_role: int
     role_size: int  # in workers
-    neighbours: tuple[
-        tuple[int, Member], ...
-    ]  # its parent and children in the round's tree, with their ranks
+    neighbours: tuple[tuple[int, Member], ...]  # its parent and children in the tree, with their ranks
 
 
 class Page(Record, frozen=True):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _IMPORT_NAME = opmap["IMPORT_NAME"]
 # This module makes the world's group a default argument. In a template that is None, which means the same group.
 # Every optimizer imports it through torch._dynamo, mostly after init_process_group.
-_HARMLESS = ("torch.distributed.nn.functional", "uses torch.distributed.distributed_c10d._world._default_pg")
+_HARMLESS = ("torch.distributed.nn.functional", "torch.distributed.distributed_c10d._world._default_pg")
 
 
 class ImportConflicts:
@@ -39,9 +39,9 @@ class ImportConflicts:
         for name, fingerprint in names_under(STATE, changes).items():
             path = tuple(name.split("\t"))
             for part, attribute in self._ways_to(path, fingerprint):
-                wanted.setdefault(part, {})[attribute] = self._notice(f"uses {describe(path)}")
+                wanted.setdefault(part, {})[attribute] = self._notice(describe(path))
         if changes.get(SIGNALS, same := preconditions.signals_fingerprint()) != same:
-            notice = self._notice("uses the signal handlers")
+            notice = self._notice("the signal handlers")
             wanted[self._state.parts["_signal",]] = {"signal": notice, "getsignal": notice}
         for part, notices in wanted.items():
             self.probes.add(part.items, part.owner, notices)
@@ -49,7 +49,7 @@ class ImportConflicts:
             sys.modules["logging"].root.manager._clear_cache()
         modules = {name: self._notice_of_module(name) for name in cold}
         for name in names_under(MODULE, changes):
-            modules[name] = self._notice(f"uses the module {name}")
+            modules[name] = self._notice(f"the module {name}")
         if modules:
             self.probes.add(sys.modules, None, modules)
 
@@ -73,11 +73,11 @@ class ImportConflicts:
         is_written = any(key in self._written for key in keys)
         return [] if is_written and shared_state.fingerprint(state.value_at(path)) == fingerprint else ways
 
-    def _notice(self, deed: str) -> Callable[[], None]:
+    def _notice(self, used: str) -> Callable[[], None]:
         def notice() -> None:
             frame = sys._getframe(2)
-            if not _is_our_own_lookup(frame) and (_module_that_runs(frame), deed) != _HARMLESS:
-                self._report(f"{deed}, which has been changed by then,")
+            if not _is_our_own_lookup(frame) and (_module_that_runs(frame), used) != _HARMLESS:
+                self._report(f"uses {used}, which has been changed by then,")
 
         return notice
 

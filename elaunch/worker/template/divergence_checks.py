@@ -32,9 +32,8 @@ class DivergenceChecks:
             return
         by_script, by_library = self._differences(firsts, records)
         by_script |= self._differences_after_an_edit(firsts[0])
-        if not by_script and not by_library:
-            return
-        readers = {record.name for record in records if record.reads & (by_script | by_library)}
+        changed = by_script | by_library
+        readers = {record.name for record in records if record.reads & changed} if changed else set()
         if not by_script and not readers:
             return
         keys = sorted(by_script or {key for record in records for key in record.reads & by_library})

@@ -48,9 +48,8 @@ class ImportPlan:
         self.records, self.effects = records, effects
         self.names = names  # with the aliases
         self.assumed = assumed  # what they import that was in sight already
-        self.checked: dict[
-            Step, PreloadedModule
-        ] = {}  # the first installed module of each step that is checked
+        # The first installed module of each step that is checked.
+        self.checked: dict[Step, PreloadedModule] = {}
         self.steps: dict[Step, None] = {}  # those whose own effects are due
         for record in records:
             if record.is_package and record.step.checked:
