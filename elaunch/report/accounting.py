@@ -20,14 +20,14 @@ def read_history(places: Sequence[Path], run: str | None = None) -> History:
     files = read_run(places, run)
     rounds = gather(files.logs)
     history = _outline(files)
-    history.has_heartbeats = any(evidence.times("first_beat_at") for evidence in rounds.values())
+    history.has_heartbeats = any(recorded.times("first_beat_at") for recorded in rounds.values())
     _account(history, rounds, {log.agent.node_id: log for log in files.logs})
     _price_restarts(history, rounds)
     if history.state == "failed" and history.rounds and not history.root_cause:
         history.root_cause = history.rounds[-1].failure
-    history.notices = _once(notice for log in files.logs for notice in _notices(log))
+    history.incidents = _once(incident for log in files.logs for incident in _incidents(log))
     history.checkpoint = _checkpoint(files.logs)
-    history.lanes = _lanes(history, files.logs, rounds)
+    history.node_rows = _node_rows(history, files.logs, rounds)
     history.notes = [*_caveats(history, files.logs, rounds), *files.notes]
     return history
 
@@ -70,26 +70,26 @@ def _is_alive(log: NodeLog) -> bool:
 
 def _account(history: History, rounds: dict[int, RoundRecords], logs: dict[str, NodeLog]) -> None:
     def spend(use: Use, until: float) -> list[Period]:
-        since = history.spans[-1].end if history.spans else history.start
+        since = history.periods[-1].end if history.periods else history.start
         until = min(until, history.end)
-        spans = [Period(use, since, until)] if until > since else []
-        history.spans += spans
-        return spans
+        periods = [Period(use, since, until)] if until > since else []
+        history.periods += periods
+        return periods
 
     previous, followed, best_step = -1, True, None
-    next_starts = [*(evidence.sealed_at for evidence in rounds.values()), history.end][1:]
-    for (number, evidence), next_start in zip(rounds.items(), next_starts, strict=False):
-        spend(Use.WAITING if followed and number == previous + 1 else Use.UNSEEN, evidence.sealed_at)
-        started, failure = evidence.shares[0].started, evidence.failure
-        round = Round(number, started.nodes, started.world_size, started.warm, evidence.sealed_at)
-        round.ending, round.failure, round.end = evidence.ending, failure, min(evidence.over_at, next_start)
-        for use, until in divide(evidence, _failed_at(round, logs), history.has_heartbeats, best_step):
-            round.spans += spend(use, min(until, next_start))
+    next_starts = [*(recorded.sealed_at for recorded in rounds.values()), history.end][1:]
+    for (number, recorded), next_start in zip(rounds.items(), next_starts, strict=False):
+        spend(Use.WAITING if followed and number == previous + 1 else Use.UNSEEN, recorded.sealed_at)
+        started, failure = recorded.parts[0].started, recorded.failure
+        round = Round(number, started.nodes, started.world_size, started.warm, recorded.sealed_at)
+        round.ending, round.failure, round.end = recorded.ending, failure, min(recorded.over_at, next_start)
+        for use, until in divide(recorded, _failed_at(round, logs), history.has_heartbeats, best_step):
+            round.periods += spend(use, min(until, next_start))
             if use is Use.STALLED:
                 round.interrupted_at = min(until, round.end)
         history.rounds.append(round)
-        previous, followed = number, any(share.stopped for share in evidence.shares)
-        reached = [step for step, _ in evidence.steps("last_step")] + (
+        previous, followed = number, any(part.stopped for part in recorded.parts)
+        reached = [step for step, _ in recorded.steps("last_step")] + (
             [] if best_step is None else [best_step]
         )
         best_step = max(reached, default=None)
@@ -124,20 +124,20 @@ def _goes_on(history: History) -> bool:
 
 def _price_restarts(history: History, rounds: dict[int, RoundRecords]) -> None:
     """A restart costs all from the end of one round's progress to the next round's first new progress."""
-    waits = [span for span in history.spans if span.use is Use.WAITING]
-    wait_ends = [span.end for span in waits]
+    waits = [period for period in history.periods if period.use is Use.WAITING]
+    wait_ends = [period.end for period in waits]
     for round, after in itertools.zip_longest(history.rounds, history.rounds[1:]):
         if after is None and not _goes_on(history):
             continue
-        spans = [span for span in round.spans if span.use in (Use.STALLED, Use.STOPPING)]
+        periods = [period for period in round.periods if period.use in (Use.STALLED, Use.STOPPING)]
         until = after.start if after else history.end
-        spans += waits[bisect.bisect(wait_ends, round.start) : bisect.bisect(wait_ends, until)]
+        periods += waits[bisect.bisect(wait_ends, round.start) : bisect.bisect(wait_ends, until)]
         if after and after.number == round.number + 1:
-            spans += [span for span in after.spans if span.use in (Use.STARTING, Use.REPEATING)]
-            made_no_steps = not any(span.use is Use.PRODUCTIVE for span in after.spans)
+            periods += [period for period in after.periods if period.use in (Use.STARTING, Use.REPEATING)]
+            made_no_steps = not any(period.use is Use.PRODUCTIVE for period in after.periods)
             has_steps = made_no_steps or bool(rounds[after.number].steps("last_step"))
             round.cost_is_complete = history.has_heartbeats and has_steps
-        round.cost = {use: time_s for use, time_s in seconds_by_use(spans).items() if time_s}
+        round.cost = {use: time_s for use, time_s in seconds_by_use(periods).items() if time_s}
 
 
 def _checkpoint(logs: Sequence[NodeLog]) -> CheckpointStatus | None:
@@ -153,8 +153,8 @@ def _checkpoint(logs: Sequence[NodeLog]) -> CheckpointStatus | None:
     return known[max(known)] if known else None
 
 
-def _notices(log: NodeLog) -> list[Incident]:
-    notices = []
+def _incidents(log: NodeLog) -> list[Incident]:
+    incidents = []
     for record in log.of(records.Notice):
         if record.name == "elaunch.checkpoint":  # these are routine
             continue
@@ -166,50 +166,52 @@ def _notices(log: NodeLog) -> list[Incident]:
         )
         kind = record.name.removeprefix("elaunch.")
         at, about = log.at(record.time), facts.get("host", "")
-        notices.append(Incident(kind, at, record.round, log.agent.node, about, summary, detail))
-    return notices
+        incidents.append(Incident(kind, at, record.round, log.agent.node, about, summary, detail))
+    return incidents
 
 
-def _once(notices: Iterable[Incident]) -> list[Incident]:
+def _once(incidents: Iterable[Incident]) -> list[Incident]:
     """In order of time. Every node writes down what preflight found, so that one node's log is enough."""
     firsts: dict[object, Incident] = {}
-    for place, notice in enumerate(sorted(notices, key=lambda notice: notice.time)):
-        firsts.setdefault(notice.summary if notice.kind == "preflight" else place, notice)
+    for place, incident in enumerate(sorted(incidents, key=lambda incident: incident.time)):
+        firsts.setdefault(incident.summary if incident.kind == "preflight" else place, incident)
     return list(firsts.values())
 
 
-def _lanes(history: History, logs: Sequence[NodeLog], rounds: dict[int, RoundRecords]) -> list[NodeRow]:
+def _node_rows(history: History, logs: Sequence[NodeLog], rounds: dict[int, RoundRecords]) -> list[NodeRow]:
     by_name: dict[str, list[NodeRow]] = {}
     by_id: dict[str, NodeRow] = {}
     for log in sorted(logs, key=lambda log: log.at(log.agent.time)):
         name, start = log.agent.node, log.at(log.agent.time)
         end = max(start, min(history.end, log.at(log.last_sign)))
         namesakes = by_name.setdefault(name, [])
-        lane = next((lane for lane in namesakes if lane.end <= start), None)
-        if lane is None:
-            namesakes.append(lane := NodeRow(f"{name} ({len(namesakes) + 1})" if namesakes else name, end))
-        lane.end, by_id[log.agent.node_id] = end, lane
-        lane.spans.append(Period(Use.WAITING, start, end))  # the rounds are drawn over it
+        row = next((row for row in namesakes if row.end <= start), None)
+        if row is None:
+            namesakes.append(row := NodeRow(f"{name} ({len(namesakes) + 1})" if namesakes else name, end))
+        row.end, by_id[log.agent.node_id] = end, row
+        row.periods.append(Period(Use.WAITING, start, end))  # the rounds are drawn over it
         if log.ended and not log.ended.verdict:
-            lane.marks.append(Mark("left", end, f"left: {log.ended.why}"))
+            row.marks.append(Mark("left", end, f"left: {log.ended.why}"))
         elif not log.ended and not _is_alive(log):
-            lane.marks.append(Mark("lost", end, "its log ends here, without a last word"))
-    for notice in history.notices:
-        if notice.kind != "hang":  # that is marked as a failure
-            lane = by_name[notice.about if notice.about in by_name else notice.node][0]
-            lane.marks.append(Mark("notice", notice.time, f"{notice.kind}: {notice.summary}"))
+            row.marks.append(Mark("lost", end, "its log ends here, without a last word"))
+    for incident in history.incidents:
+        if incident.kind != "hang":  # that is marked as a failure
+            row = by_name[incident.about if incident.about in by_name else incident.node][0]
+            row.marks.append(Mark("notice", incident.time, f"{incident.kind}: {incident.summary}"))
     for round in history.rounds:
-        for share in rounds[round.number].shares:
+        for part in rounds[round.number].parts:
             # A node that is still running has only not written its next sign of life yet.
-            end = round.end if share.stopped is None and _is_alive(share.log) else share.end
-            spans = (
-                Period(span.use, span.start, min(span.end, end)) for span in round.spans if span.start < end
+            end = round.end if part.stopped is None and _is_alive(part.log) else part.end
+            periods = (
+                Period(period.use, period.start, min(period.end, end))
+                for period in round.periods
+                if period.start < end
             )
-            by_id[share.log.agent.node_id].spans += spans
+            by_id[part.log.agent.node_id].periods += periods
         if (failure := round.failure) and failure.node_id in by_id:
             text = f"round {round.number}: rank {failure.rank} {failure.summary}"
             by_id[failure.node_id].marks.append(Mark("failure", round.interrupted_at, text, round.number))
-    return [lane for name in sorted(by_name, key=_in_natural_order) for lane in by_name[name]]
+    return [row for name in sorted(by_name, key=_in_natural_order) for row in by_name[name]]
 
 
 def _in_natural_order(name: str) -> str:
@@ -226,12 +228,12 @@ def _caveats(history: History, logs: Sequence[NodeLog], rounds: dict[int, RoundR
             "script's own start-up and repeated steps count as productive. Call elaunch.worker.heartbeat(step) to "
             "have them told apart."
         )
-    partial = [round for round in history.rounds if len(rounds[round.number].shares) < round.nodes]
+    partial = [round for round in history.rounds if len(rounds[round.number].parts) < round.nodes]
     if partial:
         round = partial[0]
         notes.append(
             f"Round {round.number} had {round.nodes} nodes, and there are logs of "
-            f"{len(rounds[round.number].shares)}. Give every node's log folder to see them all."
+            f"{len(rounds[round.number].parts)}. Give every node's log folder to see them all."
         )
     if skewed := [log for log in logs if log.clock_offset_s]:
         worst = max(skewed, key=lambda log: abs(log.clock_offset_s))

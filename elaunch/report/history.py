@@ -27,10 +27,10 @@ class Period(NamedTuple):
     end: float
 
 
-def seconds_by_use(spans: Iterable[Period]) -> dict[Use, float]:
+def seconds_by_use(periods: Iterable[Period]) -> dict[Use, float]:
     totals = dict.fromkeys(Use, 0.0)
-    for span in spans:
-        totals[span.use] += span.end - span.start
+    for period in periods:
+        totals[period.use] += period.end - period.start
     return totals
 
 
@@ -43,7 +43,7 @@ class Round:
     start: float
     end: float = 0.0  # when its workers were gone, or last seen
     interrupted_at: float = 0.0
-    spans: list[Period] = field(default_factory=list)
+    periods: list[Period] = field(default_factory=list)
     ending: RoundEnded | None = None
     failure: Failure | None = None  # the root cause, or one node's own failure if the job never named one
     cost: dict[Use, float] | None = None  # of the restart after it, if there was one
@@ -59,11 +59,11 @@ class Mark(NamedTuple):
 
 @dataclass
 class NodeRow:
-    """One node. A new agent under an earlier one's name carries its lane on."""
+    """One node. A new agent under an earlier one's name carries its row on."""
 
     name: str
     end: float
-    spans: list[Period] = field(default_factory=list)
+    periods: list[Period] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
 
 
@@ -90,10 +90,10 @@ class History:
     root_cause: Failure | None = None
     has_heartbeats: bool = False
     checkpoint: CheckpointStatus | None = None
-    spans: list[Period] = field(default_factory=list)  # they cover start to end, without gap or overlap
+    periods: list[Period] = field(default_factory=list)  # they cover start to end, without gap or overlap
     rounds: list[Round] = field(default_factory=list)
-    lanes: list[NodeRow] = field(default_factory=list)
-    notices: list[Incident] = field(default_factory=list)
+    node_rows: list[NodeRow] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -103,6 +103,6 @@ class History:
     @property
     def goodput(self) -> float | None:
         """The productive share of the time that the logs cover."""
-        totals = seconds_by_use(self.spans)
+        totals = seconds_by_use(self.periods)
         seen_s = sum(time_s for use, time_s in totals.items() if use is not Use.UNSEEN)
         return totals[Use.PRODUCTIVE] / seen_s if seen_s else None

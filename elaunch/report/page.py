@@ -29,7 +29,7 @@ def page_of(history: History) -> str:
         "Timeline": _timeline(history),
         "Rounds": _rounds(history),
         "Failures": _failures(history),
-        "Notices": [_notice(history, notice) for notice in history.notices],
+        "Notices": [_incident(history, incident) for incident in history.incidents],
     }
     body = tag(
         "main",
@@ -72,7 +72,7 @@ def _figures(history: History) -> Html:
         (
             "Goodput",
             bound + percent(history.goodput),
-            f"{duration(seconds_by_use(history.spans)[Use.PRODUCTIVE])} productive",
+            f"{duration(seconds_by_use(history.periods)[Use.PRODUCTIVE])} productive",
         ),
         ("Wall time", duration(wall_s), count(len(history.rounds), "round")),
         ("Restarts", f"{len(restarts):,}", f"{spent:,} from the budget"),
@@ -81,7 +81,7 @@ def _figures(history: History) -> Html:
             wording.cost(restarts).replace("at least", "≥") if restarts else "none",
             f"the longest {wording.cost([longest])}" if longest else "",
         ),
-        ("Nodes", f"{len(history.lanes):,}", f"{sizes[0]:,} to {workers}" if len(sizes) > 1 else workers),
+        ("Nodes", f"{len(history.node_rows):,}", f"{sizes[0]:,} to {workers}" if len(sizes) > 1 else workers),
     ]
     return tag(
         "dl.figures",
@@ -108,7 +108,7 @@ def _table(kind: str, headings: Iterable[Html], rows: Iterable[Html]) -> Html:
 
 
 def _uses(history: History) -> list[Html]:
-    totals, wall_s = seconds_by_use(history.spans), history.end - history.start
+    totals, wall_s = seconds_by_use(history.periods), history.end - history.start
     rows = [
         tag(
             "tr",
@@ -124,11 +124,11 @@ def _uses(history: History) -> list[Html]:
 
 
 def _timeline(history: History) -> list[Html]:
-    if not history.lanes:
+    if not history.node_rows:
         return []
     totals, marks = (
-        seconds_by_use(history.spans),
-        {mark.kind for lane in history.lanes for mark in lane.marks},
+        seconds_by_use(history.periods),
+        {mark.kind for row in history.node_rows for mark in row.marks},
     )
     legend = tag(
         "p.legend",
@@ -141,7 +141,7 @@ def _timeline(history: History) -> list[Html]:
     )
     hint = "Nodes with nothing of note are drawn thin. Point at a lane for its name."
     parts = [legend, Timeline(history).draw()]
-    if len(history.lanes) > MAX_ROOMY_LANES:
+    if len(history.node_rows) > MAX_ROOMY_LANES:
         parts.append(tag("p.quiet", hint))
     return parts
 
@@ -222,11 +222,11 @@ def _failure(failure: Failure, when: str, ending: RoundEnded | None, shown: bool
     )
 
 
-def _notice(history: History, notice: Incident) -> Html:
-    where = f"at {duration(max(0, notice.time - history.start))}, found by {notice.node}"
+def _incident(history: History, incident: Incident) -> Html:
+    where = f"at {duration(max(0, incident.time - history.start))}, found by {incident.node}"
     return tag(
         "details.card.warning",
-        tag("summary", tag("b", notice.kind.capitalize()), notice.summary),
-        tag("p.quiet", where if notice.round is None else f"Round {notice.round}, {where}"),
-        tag("pre", notice.detail) if notice.detail else "",
+        tag("summary", tag("b", incident.kind.capitalize()), incident.summary),
+        tag("p.quiet", where if incident.round is None else f"Round {incident.round}, {where}"),
+        tag("pre", incident.detail) if incident.detail else "",
     )

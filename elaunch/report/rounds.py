@@ -21,7 +21,7 @@ _LIVE_PATIENCE_STEPS = 3
 
 
 @dataclass
-class Share:
+class RoundPart:
     """One node's part in one round."""
 
     log: NodeLog
@@ -36,31 +36,31 @@ class Share:
 
 @dataclass
 class RoundRecords:
-    shares: list[Share] = field(default_factory=list)
+    parts: list[RoundPart] = field(default_factory=list)
     ending: RoundEnded | None = None
     judged_at: float = float("inf")
 
     @property
     def sealed_at(self) -> float:
-        return min(share.log.at(share.started.sealed_at) for share in self.shares)
+        return min(part.log.at(part.started.sealed_at) for part in self.parts)
 
     @property
     def over_at(self) -> float:
         """A node that froze may stop its workers long after the job has gone on."""
-        return min(self.judged_at, max(share.end for share in self.shares))
+        return min(self.judged_at, max(part.end for part in self.parts))
 
     @property
     def failure(self) -> Failure | None:
         if self.ending:
             return self.ending.failure
-        own = (share.stopped.failure for share in self.shares if share.stopped and share.stopped.failure)
+        own = (part.stopped.failure for part in self.parts if part.stopped and part.stopped.failure)
         return min(own, key=lambda failure: failure.time, default=None)
 
     def times(self, name: str) -> list[float]:
-        return [share.log.at(at) for share in self.shares if (at := getattr(share.activity, name))]
+        return [part.log.at(at) for part in self.parts if (at := getattr(part.activity, name))]
 
     def steps(self, name: str) -> list[tuple[int, float]]:
-        return [(s[0], share.log.at(s[1])) for share in self.shares if (s := getattr(share.activity, name))]
+        return [(s[0], part.log.at(s[1])) for part in self.parts if (s := getattr(part.activity, name))]
 
     @property
     def step_s(self) -> float | None:
@@ -79,67 +79,67 @@ def gather(logs: Sequence[NodeLog]) -> dict[int, RoundRecords]:
     """By round, in order. Also sets each log's clock offset."""
     rounds: dict[int, RoundRecords] = {}
     for log in logs:
-        shares = {started.round: Share(log, started) for started in log.of(RoundStarted)}
+        parts = {started.round: RoundPart(log, started) for started in log.of(RoundStarted)}
         for alive in log.of(Alive):
-            if alive.round is not None and alive.round in shares:
-                shares[alive.round].activity = alive.activity
+            if alive.round is not None and alive.round in parts:
+                parts[alive.round].activity = alive.activity
         for stopped in log.of(WorkersStopped):
-            if share := shares.get(stopped.round):
-                share.stopped, share.activity = stopped, stopped.activity
-        for number, share in shares.items():
-            rounds.setdefault(number, RoundRecords()).shares.append(share)
+            if part := parts.get(stopped.round):
+                part.stopped, part.activity = stopped, stopped.activity
+        for number, part in parts.items():
+            rounds.setdefault(number, RoundRecords()).parts.append(part)
     rounds = dict(sorted(rounds.items()))
     _align_clocks(list(rounds.values()))
     for log in logs:
         for ending in log.of(RoundEnded):
-            if evidence := rounds.get(ending.round):
-                evidence.ending, evidence.judged_at = ending, min(evidence.judged_at, log.at(ending.time))
+            if recorded := rounds.get(ending.round):
+                recorded.ending, recorded.judged_at = ending, min(recorded.judged_at, log.at(ending.time))
     return rounds
 
 
 def _align_clocks(rounds: Sequence[RoundRecords]) -> None:
     """All nodes hear of a round's sealing at about the same moment, so a large difference is one of clocks."""
     aligned: set[str] = set()
-    for evidence in rounds:
-        known = [share for share in evidence.shares if share.log.agent.node_id in aligned] or evidence.shares
-        sealed_at = statistics.median_low(share.log.at(share.started.sealed_at) for share in known)
-        for share in evidence.shares:
-            offset_s = share.started.sealed_at - sealed_at
-            if share.log.agent.node_id not in aligned and abs(offset_s) > SKEW_NOTICED_S:
-                share.log.clock_offset_s = offset_s
-            aligned.add(share.log.agent.node_id)
+    for recorded in rounds:
+        known = [part for part in recorded.parts if part.log.agent.node_id in aligned] or recorded.parts
+        sealed_at = statistics.median_low(part.log.at(part.started.sealed_at) for part in known)
+        for part in recorded.parts:
+            offset_s = part.started.sealed_at - sealed_at
+            if part.log.agent.node_id not in aligned and abs(offset_s) > SKEW_NOTICED_S:
+                part.log.clock_offset_s = offset_s
+            aligned.add(part.log.agent.node_id)
 
 
 def divide(
-    evidence: RoundRecords, failed_at: float | None, has_heartbeats: bool, best_step: int | None
+    recorded: RoundRecords, failed_at: float | None, has_heartbeats: bool, best_step: int | None
 ) -> list[tuple[Use, float]]:
     """Each use in order, with the time at which it ends. `best_step` is the furthest of the earlier rounds."""
-    work_ends_at, stop_begins_at = _end_of_work(evidence, failed_at)
+    work_ends_at, stop_begins_at = _end_of_work(recorded, failed_at)
     if has_heartbeats:  # a round without any never got through its start
-        works_at = max(evidence.times("first_beat_at"), default=stop_begins_at)
+        works_at = max(recorded.times("first_beat_at"), default=stop_begins_at)
     else:
-        works_at = max(share.log.at(share.started.time) for share in evidence.shares)
-    caught_up_at = None if best_step is None else evidence.time_of_step(best_step)
+        works_at = max(part.log.at(part.started.time) for part in recorded.parts)
+    caught_up_at = None if best_step is None else recorded.time_of_step(best_step)
     return [
         (Use.STARTING, min(works_at, stop_begins_at)),
         (Use.REPEATING, min(caught_up_at or 0, work_ends_at)),
         (Use.PRODUCTIVE, work_ends_at),
         (Use.STALLED, stop_begins_at),
-        (Use.STOPPING, evidence.over_at),
+        (Use.STOPPING, recorded.over_at),
     ]
 
 
-def _end_of_work(evidence: RoundRecords, failed_at: float | None) -> tuple[float, float]:
+def _end_of_work(recorded: RoundRecords, failed_at: float | None) -> tuple[float, float]:
     """When progress ended, and when the workers began to stop."""
-    over_at, last_beat_at = evidence.over_at, max(evidence.times("last_beat_at"), default=None)
-    stops = [(share.log, share.stopped) for share in evidence.shares if share.stopped]
+    over_at, last_beat_at = recorded.over_at, max(recorded.times("last_beat_at"), default=None)
+    stops = [(part.log, part.stopped) for part in recorded.parts if part.stopped]
     told_at = min((log.at(stop.told_at) for log, stop in stops if stop.told_at), default=None)
-    if not evidence.ending and told_at is None:
-        if len(stops) == len(evidence.shares):
+    if not recorded.ending and told_at is None:
+        if len(stops) == len(recorded.parts):
             exited_at = max(log.at(stop.exited_at) for log, stop in stops)
             return exited_at, exited_at
         # It is running or was killed. A step under way is not a stall.
-        patience_s = max(_LIVE_PATIENCE_S, _LIVE_PATIENCE_STEPS * (evidence.step_s or 0))
+        patience_s = max(_LIVE_PATIENCE_S, _LIVE_PATIENCE_STEPS * (recorded.step_s or 0))
         return last_beat_at if last_beat_at and over_at - last_beat_at > patience_s else over_at, over_at
     told_at = told_at or over_at
     work_ends_at = min(last_beat_at or told_at, failed_at or over_at)

@@ -18,11 +18,11 @@ def text_of(history: History) -> str:
     lines = [
         f"Job {history.job_id} (run {history.run}) {wording.outcome(history)}",
         f"Began {wording.moment(history.start)}; {duration(wall_s)}, {count(len(history.rounds), 'round')}, "
-        f"{count(len(history.lanes), 'node')}",
+        f"{count(len(history.node_rows), 'node')}",
         "",
         f"Goodput {bound}{percent(history.goodput)}",
     ]
-    for use, time_s in seconds_by_use(history.spans).items():
+    for use, time_s in seconds_by_use(history.periods).items():
         if time_s:
             lines.append(f"  {use:<11}{duration(time_s):>12}{time_s / wall_s:>8.1%}  {wording.MEANINGS[use]}")
     if history.checkpoint:
@@ -31,10 +31,11 @@ def text_of(history: History) -> str:
     lines += ["", f"Restarts: {len(restarts)}"]
     for round in restarts:
         lines += _restart(history, round)
-    if history.notices:
+    if history.incidents:
         lines += ["", "Notices:"]
         lines += [
-            f"  {n.kind} at {duration(max(0, n.time - history.start))}: {n.summary}" for n in history.notices
+            f"  {each.kind} at {duration(max(0, each.time - history.start))}: {each.summary}"
+            for each in history.incidents
         ]
     if history.notes:
         lines += ["", *(f"Note: {note}" for note in history.notes)]
@@ -63,8 +64,8 @@ def json_of(history: History) -> str:
         "ended_at": history.end,
         "goodput": history.goodput,
         "heartbeats": history.has_heartbeats,
-        "seconds": seconds_by_use(history.spans),
-        "nodes": [lane.name for lane in history.lanes],
+        "seconds": seconds_by_use(history.periods),
+        "nodes": [row.name for row in history.node_rows],
         "rounds": [
             {
                 "round": round.number,
@@ -83,7 +84,7 @@ def json_of(history: History) -> str:
         ],
         "checkpoint": history.checkpoint,
         "root_cause": history.root_cause,
-        "notices": [notice._asdict() for notice in history.notices],
+        "notices": [incident._asdict() for incident in history.incidents],
         "notes": list(map(printable, history.notes)),
     }
     return msgspec.json.format(msgspec.json.encode(summary)).decode()

@@ -34,13 +34,13 @@ class Timeline:
 
     def draw(self) -> Html:
         history = self._history
-        crowded = len(history.lanes) > MAX_ROOMY_LANES
+        crowded = len(history.node_rows) > MAX_ROOMY_LANES
         return tag(
             "div.timeline",
             self._row("axis", "", self._ticks()),
             self._row("rounds", "rounds", map(self._round, history.rounds)),
-            self._row("job", "whole job", [self._bar(history.spans)]),
-            (self._lane(lane, crowded, place) for place, lane in enumerate(history.lanes)),
+            self._row("job", "whole job", [self._bar(history.periods)]),
+            (self._lane(node, crowded, place) for place, node in enumerate(history.node_rows)),
             self._row("axis", "", self._ticks()) if crowded else "",
         )
 
@@ -80,17 +80,17 @@ class Timeline:
             style=f"left:{left:.3%};width:{width:.3%}",
         )
 
-    def _lane(self, lane: NodeRow, crowded: bool, place: int) -> Html:
+    def _lane(self, node: NodeRow, crowded: bool, place: int) -> Html:
         """In a crowd, only the nodes with a story keep their full height."""
         eventful = any(
-            mark.kind == "failure" or mark.time < self._history.end - self._slack_s for mark in lane.marks
+            mark.kind == "failure" or mark.time < self._history.end - self._slack_s for mark in node.marks
         )
         thin = crowded and not eventful
         kind = "node.thin" if thin else "node.eventful" if crowded else "node"
         if thin and self._has_room_for_name(place):
             kind += ".named"
         return self._row(
-            kind, lane.name, [self._bar(lane.spans), *(() if thin else map(self._mark, lane.marks))]
+            kind, node.name, [self._bar(node.periods), *(() if thin else map(self._mark, node.marks))]
         )
 
     @property
@@ -99,17 +99,17 @@ class Timeline:
         return 0 if self._history.state not in ("killed", "unfinished") else max(15, self._wall_s / 100)
 
     def _has_room_for_name(self, place: int) -> bool:
-        neighbours = self._history.lanes[place + 1 : place + 3]
-        return place % _NAME_EVERY == 0 and not any(lane.marks for lane in neighbours if not self._slack_s)
+        neighbours = self._history.node_rows[place + 1 : place + 3]
+        return place % _NAME_EVERY == 0 and not any(node.marks for node in neighbours if not self._slack_s)
 
-    def _bar(self, spans: Iterable[Period]) -> Html:
+    def _bar(self, periods: Iterable[Period]) -> Html:
         """One path for each use. Later ones are drawn on top."""
         shapes: dict[Use, list[list[int]]] = {use: [] for use in (Use.WAITING, Use.PRODUCTIVE, *Use)}
-        for span in spans:
-            left, right = (round(self._share(at) * _UNITS) for at in (span.start, span.end))
-            if span.use in (Use.STALLED, Use.STOPPING):
+        for period in periods:
+            left, right = (round(self._share(at) * _UNITS) for at in (period.start, period.end))
+            if period.use in (Use.STALLED, Use.STOPPING):
                 right = max(right, left + _THINNEST_UNITS)
-            boxes = shapes[span.use]
+            boxes = shapes[period.use]
             if boxes and boxes[-1][0] <= left <= boxes[-1][1]:
                 boxes[-1][1] = max(boxes[-1][1], right)
             elif right > left:

@@ -130,8 +130,10 @@ def test_uses_add_up_to_the_wall_time_whatever_is_missing_or_out_of_order(tmp_pa
         for name, *arguments in calls:
             getattr(log, name)(*arguments)
     history = read_history([folder])
-    assert all(span.end > span.start for span in history.spans)
-    assert sum(span.end - span.start for span in history.spans) == pytest.approx(history.end - history.start)
+    assert all(period.end > period.start for period in history.periods)
+    assert sum(period.end - period.start for period in history.periods) == pytest.approx(
+        history.end - history.start
+    )
     assert "Goodput" in text_of(history) and "Goodput" in page_of(history)
 
 
