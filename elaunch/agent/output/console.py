@@ -20,10 +20,10 @@ class Console:
         self.stdout_fd, self.stderr_fd = stdout_fd, stderr_fd
         # One destination has one cursor and one order. Two must not hold each other up.
         if _identity(stdout_fd) == _identity(stderr_fd):
-            self.stdout = self.stderr = Lane("the console", stderr_fd, self.say)
+            self.stdout = self.stderr = Destination("the console", stderr_fd, self.say)
         else:
-            self.stdout = Lane("stdout", stdout_fd, self.say)
-            self.stderr = Lane("stderr", stderr_fd, self.say)
+            self.stdout = Destination("stdout", stdout_fd, self.say)
+            self.stderr = Destination("stderr", stderr_fd, self.say)
 
     def say(self, text: str) -> None:
         """Prints one of the agent's messages, from any thread. It is never dropped to make room."""
@@ -37,8 +37,8 @@ class Console:
         self.stderr.writer.drain(timeout_s)
 
 
-class Lane:
-    """One destination. It knows whose line is unfinished, so that no other source continues it."""
+class Destination:
+    """stdout, stderr or both. It knows whose line is unfinished, so that no other source continues it."""
 
     def __init__(self, name: str, fd: int, say: Callable[[str], None]) -> None:
         self.writer = Writer(f"elaunch {name}", BUFFER_BYTES)

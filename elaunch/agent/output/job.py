@@ -90,11 +90,11 @@ class JobOutput:
         shown = selected and (teed or not redirected)
         # Whoever names a log folder and no streams expects to find logs in it.
         saved = teed or redirected or bool(specs.log_dir and not specs.redirects and not specs.tee)
-        lane = self._console.stdout if which is Std.OUT else self._console.stderr
+        destination = self._console.stdout if which is Std.OUT else self._console.stderr
 
-        stream = Stream(scheduler, lane.fd if lane.is_terminal and shown and not teed else None)
+        stream = Stream(scheduler, destination.fd if destination.is_terminal and shown and not teed else None)
         if shown:
-            stream.sinks.append(ConsoleLines(lane, prefix if teed else b"", stream.is_paused))
+            stream.sinks.append(ConsoleLines(destination, prefix if teed else b"", stream.is_paused))
         if files is not None and saved:
             stream.sinks.append(files.stream_log(local_rank, which))
         if files is not None and self._needles[which]:

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from elaunch.agent.output.console import Lane
+from elaunch.agent.output.console import Destination
 from elaunch.agent.output.files import LogFile
 
 MAX_LINE_BYTES = 1024 * 1024
@@ -41,10 +41,10 @@ class _Lines(ABC):
 class ConsoleLines(_Lines):
     """Shows whole lines at once, and an unfinished one after a moment."""
 
-    def __init__(self, lane: Lane, prefix: bytes, is_paused: Callable[[], bool]) -> None:
+    def __init__(self, destination: Destination, prefix: bytes, is_paused: Callable[[], bool]) -> None:
         super().__init__()
-        self.writer = lane.writer
-        self._lane = lane
+        self.writer = destination.writer
+        self._destination = destination
         self._prefix = prefix
         self._is_paused = is_paused
         self._mid_line = False
@@ -53,10 +53,12 @@ class ConsoleLines(_Lines):
     def feed(self, data: bytes) -> None:
         super().feed(data)
         # A line that is on show already gains nothing by waiting: this is how typing at a prompt echoes.
-        if self._lane.is_mid_line(self):
+        if self._destination.is_mid_line(self):
             self._release()
         elif self._held and self._timer is None:
-            self._hold(BRIEF_HOLD_S if b"\r" in self._held or self._lane.is_alone(self) else LONG_HOLD_S)
+            self._hold(
+                BRIEF_HOLD_S if b"\r" in self._held or self._destination.is_alone(self) else LONG_HOLD_S
+            )
 
     def _hold(self, delay_s: float) -> None:
         self._timer = asyncio.get_running_loop().call_later(delay_s, self._on_timer)
@@ -72,7 +74,7 @@ class ConsoleLines(_Lines):
             self._timer.cancel()
             self._timer = None
         if self._held:
-            self._lane.show(self, bytes(self._held), self._prefix, self._mid_line)
+            self._destination.show(self, bytes(self._held), self._prefix, self._mid_line)
             self._mid_line = not self._held.endswith(b"\n")
             self._held.clear()
 

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 import elaunch
 from elaunch.agent.output import Console
-from elaunch.agent.output.console import Lane
+from elaunch.agent.output.console import Destination
 from elaunch.auth import TOKEN_VARIABLE
 from elaunch.errors import ConfigError
 from elaunch.launcher.ssh import frames
@@ -73,7 +73,7 @@ class SshConnection:
         self.status: int | None = None
         self.answered = asyncio.Event()  # with an offer, or by ending
         self._ssh, self._say = ssh, say
-        self._lanes = {Kind.STDOUT: console.stdout, Kind.STDERR: console.stderr}
+        self._destinations = {Kind.STDOUT: console.stdout, Kind.STDERR: console.stderr}
         self._process: asyncio.subprocess.Process | None = None
 
     def send(self, kind: Kind, value: Any = None) -> None:
@@ -137,8 +137,8 @@ class SshConnection:
             self.answered.set()
 
     async def _follow(self, stream: asyncio.StreamReader) -> None:
-        mid_line = dict.fromkeys(self._lanes, False)
-        sources = {kind: object() for kind in self._lanes}
+        mid_line = dict.fromkeys(self._destinations, False)
+        sources = {kind: object() for kind in self._destinations}
         try:
             async with asyncio.timeout(self._ssh.timeout_s + _START_UP_S) as deadline:
                 if not await self._greeted(stream):
@@ -146,10 +146,10 @@ class SshConnection:
                 while True:
                     kind, size = frames.parse_header(await stream.readexactly(frames.HEADER.size))
                     payload = await stream.readexactly(size)
-                    if lane := self._lanes.get(kind):
-                        lane.show(sources[kind], payload, b"", mid_line[kind])
+                    if destination := self._destinations.get(kind):
+                        destination.show(sources[kind], payload, b"", mid_line[kind])
                         mid_line[kind] = not payload.endswith(b"\n")
-                        await _room_in(lane)
+                        await _room_in(destination)
                     elif kind == Kind.READY:
                         deadline.reschedule(None)
                         self.offer = json.loads(payload)
@@ -201,7 +201,7 @@ async def _lines(stream: asyncio.StreamReader) -> AsyncIterator[bytes]:
             yield await stream.readline()
 
 
-async def _room_in(lane: Lane) -> None:
+async def _room_in(destination: Destination) -> None:
     """A slow terminal holds the remote back, and a stalled one does not."""
     loop, room = asyncio.get_running_loop(), asyncio.Event()
 
@@ -209,6 +209,6 @@ async def _room_in(lane: Lane) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(room.set)
 
-    while not room.is_set() and lane.writer.asks_for_pause(on_room):
+    while not room.is_set() and destination.writer.asks_for_pause(on_room):
         with contextlib.suppress(TimeoutError):
-            await within(room.wait(), lane.writer.patience_s())
+            await within(room.wait(), destination.writer.patience_s())
