@@ -5,7 +5,7 @@ import json
 import pytest
 
 from elaunch.agent.flight_recorder.comparison import compare
-from elaunch.agent.flight_recorder.dumps import Dump, activity_of
+from elaunch.agent.flight_recorder.dumps import Dump, collectives_of
 from elaunch.agent.flight_recorder.records import FlightRecords, Rank, merge
 
 CALLS = {
@@ -46,7 +46,7 @@ def records_of(*ranks):
     parts = []
     for number, rank in enumerate(ranks):
         state, calls = rank if isinstance(rank, tuple) else ("waiting", rank)
-        seen = activity_of(dump_of(calls), len(ranks)) if calls else None
+        seen = collectives_of(dump_of(calls), len(ranks)) if calls else None
         facts = (
             state,
             bool(seen),
@@ -135,4 +135,4 @@ def test_equal_ranks_share_one_log():
 )
 def test_a_file_that_cannot_be_read_is_no_record(text):
     dump = Dump.parse(text)
-    assert dump is None or activity_of(dump, 2) is None
+    assert dump is None or collectives_of(dump, 2) is None

@@ -116,7 +116,8 @@ class Handover:
             inventories = await state.survey(peers, m.TakeInventory(), _ANSWER_S)
             peers = list(inventories)
             lineage = max(
-                (each.lineage for each in inventories.values() if each.lineage), key=lambda h: h.order
+                (each.lineage for each in inventories.values() if each.lineage),
+                key=lambda lineage: lineage.order,
             )
             # After the survey, since the others store before they go.
             listing = usable_by(lineage.run, await state.disk.scan())

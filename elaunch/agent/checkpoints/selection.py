@@ -54,7 +54,9 @@ class Selection:
         await self._survey()
         inventories = list(self._inventories.values())
         earlier = max(
-            (each.lineage for each in inventories if each.lineage), key=lambda h: h.order, default=None
+            (each.lineage for each in inventories if each.lineage),
+            key=lambda lineage: lineage.order,
+            default=None,
         )
         stored = max((each.status.stored for each in inventories if each.status.stored), default=None)
         await self._scan_storage(stored)
@@ -62,8 +64,8 @@ class Selection:
         whole = self._whole_checkpoints(lineage)
         if lineage is not earlier:
             ran_s = [each.ran_s for each in inventories if each.lineage == earlier and each.ran_s is not None]
-            verdict = fallback.fallback_after(earlier, max(ran_s, default=None), self._round.began, whole)
-            lineage = replace(lineage, failures=verdict.failures, passed_over=verdict.passed_over)
+            after = fallback.fallback_after(earlier, max(ran_s, default=None), self._round.began, whole)
+            lineage = replace(lineage, failures=after.failures, passed_over=after.passed_over)
         plan = m.ResumePlan(
             self._saves,
             lineage,

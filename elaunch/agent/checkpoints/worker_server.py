@@ -25,7 +25,7 @@ from elaunch.threads import in_thread
 _ROUND_WAIT_S = 60.0
 _BUFFER_WAIT_S = 30.0
 _WHOLE_WAIT_S = 30.0
-_ACCEPT_PAUSE_S = 0.05
+_RETRY_S = 0.05
 
 
 class _WorkerConnection:
@@ -65,7 +65,7 @@ class WorkerServer:
             try:
                 sock, _ = await asyncio.get_running_loop().sock_accept(listener)
             except OSError:
-                await asyncio.sleep(_ACCEPT_PAUSE_S)
+                await asyncio.sleep(_RETRY_S)
                 continue
             if wire.is_own_user(sock):
                 self._state.scope.start(self._serve_call(sock))
@@ -154,7 +154,7 @@ class WorkerServer:
         state, deadline = self._state, time.monotonic() + _BUFFER_WAIT_S
         while not (buffer := await self._holdings.take_buffer(share.size, share.rank)):
             if self._holdings.will_free(share.size, share.rank) and time.monotonic() < deadline:
-                await asyncio.sleep(_ACCEPT_PAUSE_S)
+                await asyncio.sleep(_RETRY_S)
                 continue
             problem = (
                 f"the state of rank {share.rank} takes {describe_size(share.size)}, and this node can spare "

@@ -9,7 +9,7 @@ from functools import partial
 
 from elaunch.agent import user_cache
 from elaunch.agent.flight_recorder import files
-from elaunch.agent.flight_recorder.dumps import Dump, RecordedCollectives, activity_of, for_analyser
+from elaunch.agent.flight_recorder.dumps import Dump, RecordedCollectives, collectives_of, for_analyser
 from elaunch.agent.flight_recorder.records import FlightRecords, Rank, State, merge
 from elaunch.agent.inspection import stacks
 from elaunch.agent.inspection.capture import capture
@@ -79,13 +79,15 @@ class Collection:
 
     async def _digest(self) -> "Collection":
         world_size = self._round.start.job.world_size
-        found = await in_thread(lambda: {r: activity_of(dump, world_size) for r, dump in self._dumps.items()})
+        found = await in_thread(
+            lambda: {r: collectives_of(dump, world_size) for r, dump in self._dumps.items()}
+        )
         self.records = merge(self._records_of(w, found.get(w.rank)) for w in self._round.context.workers)
         self.records.own_failure = self._round.diagnosis.has_own_failure()
         return self
 
-    def _records_of(self, worker: WorkerProcess, activity: RecordedCollectives | None) -> FlightRecords:
-        view, state = self._views[worker.rank], self._state(worker, activity)
+    def _records_of(self, worker: WorkerProcess, collectives: RecordedCollectives | None) -> FlightRecords:
+        view, state = self._views[worker.rank], self._state(worker, collectives)
         rank = Rank(
             worker.rank,
             worker.local_rank,
@@ -93,14 +95,16 @@ class Collection:
             view.host,
             view.pid,
             state,
-            has_record=activity is not None,
+            has_record=collectives is not None,
             where=stacks.line_of(view) if view.threads and state != "finished" else "",
-            last_group=activity.last_group if activity else "",
+            last_group=collectives.last_group if collectives else "",
             in_call=stacks.is_waiting(view),
         )
-        return FlightRecords([rank], [(log, [worker.rank]) for log in activity.logs] if activity else [])
+        return FlightRecords(
+            [rank], [(log, [worker.rank]) for log in collectives.logs] if collectives else []
+        )
 
-    def _state(self, worker: WorkerProcess, activity: RecordedCollectives | None) -> State:
+    def _state(self, worker: WorkerProcess, collectives: RecordedCollectives | None) -> State:
         diagnosis, view, dump = self._round.diagnosis, self._views[worker.rank], self._dumps.get(worker.rank)
         if symptom := diagnosis.symptom_of(worker):
             return "waiting" if symptom == "lost peer" else symptom
@@ -111,7 +115,7 @@ class Collection:
         if view.stopped:
             return "busy"
         # Under NCCL a rank waits for its peers wherever it next needs a result from the GPU.
-        is_waiting = stacks.is_waiting(view) or (activity and activity.has_open_call)
+        is_waiting = stacks.is_waiting(view) or (collectives and collectives.has_open_call)
         return "waiting" if is_waiting or worker.exitcode is not None else "busy"
 
     def _write_files(self) -> list[str]:

@@ -68,7 +68,7 @@ class RecordedCollectives:
     has_open_call: bool
 
 
-def activity_of(dump: Dump, world_size: int) -> RecordedCollectives | None:
+def collectives_of(dump: Dump, world_size: int) -> RecordedCollectives | None:
     """None if the recorder is switched off, has nothing yet, or has a form that we do not know."""
     try:
         entries = [e for trace in dump.traces for e in msgspec.json.decode(trace, type=_Trace).entries]

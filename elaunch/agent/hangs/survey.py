@@ -58,9 +58,9 @@ class Survey:
         query = self.progress_query if depth == "progress" else self.stacks_query
         nodes = None if only_nodes is None else frozenset(only_nodes)
         request = Look(round.number, depth, round.start.group_rank, concern, nodes)
-        findings, _, gaps = await self._node.gather(query, request, CALL_TIMEOUT_S)
-        between = nodes is None and (findings.between or any(gap.between_rounds for gap in gaps))
-        views = [] if between else sorted(findings.views.unpack(), key=lambda view: view.rank)
+        result, _, gaps = await self._node.gather(query, request, CALL_TIMEOUT_S)
+        between = nodes is None and (result.between or any(gap.between_rounds for gap in gaps))
+        views = [] if between else sorted(result.views.unpack(), key=lambda view: view.rank)
         return views, [gap for gap in gaps if not gap.between_rounds]
 
     async def ask_parent(self, round: LocalRound) -> NodeView | None:
@@ -109,5 +109,5 @@ def _keep_all(parts: Sequence[Part[SurveyResult]]) -> SurveyResult:
 
 
 def _keep_least_quiet(parts: Sequence[Part[SurveyResult]]) -> SurveyResult:
-    findings = _keep_all(parts)
-    return SurveyResult(findings.between, PackedViews.of(sorted(findings.views.unpack(), key=quiet_s_of)[:1]))
+    result = _keep_all(parts)
+    return SurveyResult(result.between, PackedViews.of(sorted(result.views.unpack(), key=quiet_s_of)[:1]))
