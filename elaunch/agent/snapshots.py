@@ -68,7 +68,6 @@ class RoundSnapshot:
 
     job: Job  # as it was when the round began
     group_rank: int
-    restarts_left: int
     address: str
     sealed_at: float
     ranks_assigned_at: float
@@ -103,7 +102,6 @@ class RoundSnapshot:
         return cls(
             round.start.job,
             round.start.group_rank,
-            round.start.restarts_left,
             round.address,
             round.sealed_at,
             round.ranks_assigned_at,

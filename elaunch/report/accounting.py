@@ -81,7 +81,7 @@ def _account(history: History, rounds: dict[int, RoundRecords], logs: dict[str, 
     for (number, recorded), next_start in zip(rounds.items(), next_starts, strict=False):
         spend(Use.WAITING if followed and number == previous + 1 else Use.UNSEEN, recorded.sealed_at)
         started, failure = recorded.parts[0].started, recorded.failure
-        round = Round(number, started.nodes, started.world_size, started.warm, recorded.sealed_at)
+        round = Round(number, started.nodes, started.world_size, recorded.sealed_at)
         round.ending, round.failure, round.end = recorded.ending, failure, min(recorded.over_at, next_start)
         for use, until in divide(recorded, _failed_at(round, logs), history.has_heartbeats, best_step):
             round.periods += spend(use, min(until, next_start))

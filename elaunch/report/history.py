@@ -39,7 +39,6 @@ class Round:
     number: int
     nodes: int
     world_size: int
-    warm: bool
     start: float
     end: float = 0.0  # when its workers were gone, or last seen
     interrupted_at: float = 0.0

@@ -17,7 +17,6 @@ class Console:
     """Writes from threads, so no caller ever blocks, and the descriptors keep their blocking mode."""
 
     def __init__(self, stdout_fd: int = 1, stderr_fd: int = 2) -> None:
-        self.stdout_fd, self.stderr_fd = stdout_fd, stderr_fd
         # One destination has one cursor and one order. Two must not hold each other up.
         if _identity(stdout_fd) == _identity(stderr_fd):
             self.stdout = self.stderr = Destination("the console", stderr_fd, self.say)
