@@ -74,8 +74,10 @@ def probe_when_idle(sock: socket.socket, after_s: int, every_s: int, probes: int
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, probes)
 
 
-def describe_network_error(error: OSError) -> str:
+def describe_network_error(error: BaseException) -> str:
     """asyncio words a failed connection as "Connect call failed", which hides the reason."""
+    if not isinstance(error, OSError):  # the other end has said why
+        return str(error)
     if (error.errno or 0) > 1:  # name look-ups have negative numbers, and TLS has 1
         return os.strerror(error.errno or 0)
     return error.strerror or str(error) or "no answer"

@@ -9,10 +9,10 @@ import contextlib
 from elaunch.agent.checkpoints import messages as m
 from elaunch.agent.checkpoints.persistence import finish_storing, is_stored
 from elaunch.agent.checkpoints.share_server import SURVEY_WAIT_S, ShareServer
-from elaunch.agent.checkpoints.state import HolderState, describe
+from elaunch.agent.checkpoints.state import HolderState
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Damaged
 from elaunch.checkpoint.storage import Listing, is_whole, usable_by
-from elaunch.endpoints import Endpoint
+from elaunch.endpoints import Endpoint, describe_network_error
 from elaunch.net.calls import PeerError
 
 IDLE_S = 10.0
@@ -105,7 +105,7 @@ class Handover:
         try:
             await self._store_own_part(peers)
         except (CheckpointError, OSError) as error:
-            state.say(f"the newest checkpoint is not in storage: {describe(error)}")
+            state.say(f"the newest checkpoint is not in storage: {describe_network_error(error)}")
         finally:
             state.storing = False
 

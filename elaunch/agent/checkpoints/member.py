@@ -9,8 +9,9 @@ from elaunch.agent.checkpoints import messages as m
 from elaunch.agent.checkpoints.holdings import Held
 from elaunch.agent.checkpoints.placement import partners
 from elaunch.agent.checkpoints.share_server import ShareServer
-from elaunch.agent.checkpoints.state import WORK_TIMEOUT_S, HolderRound, HolderState, describe, shared
+from elaunch.agent.checkpoints.state import WORK_TIMEOUT_S, HolderRound, HolderState, shared
 from elaunch.checkpoint.schedule import Decision
+from elaunch.endpoints import describe_network_error
 from elaunch.net.calls import PeerError, call_each
 from elaunch.net.tree import Neighbour, Part, Position, Query, neighbours_of
 
@@ -162,7 +163,9 @@ class RoundMember:
             # A node that is lost is announced as such.
             if isinstance(error, PeerError) and not round.ended_at:
                 step = held[0].checkpoint.step
-                state.say_once("copy", f"step {step} has no copy on node {peer.name}: {describe(error)}")
+                state.say_once(
+                    "copy", f"step {step} has no copy on node {peer.name}: {describe_network_error(error)}"
+                )
         return not any(errors)
 
     async def _retain(self, request: m.Retain) -> None:
@@ -186,7 +189,7 @@ async def _until_answered(ask: Callable[[], Awaitable[Any]]) -> Any:
         except OSError as error:
             if time.monotonic() > deadline:
                 raise PeerError(
-                    f"another node's checkpoint holder does not answer ({describe(error)})"
+                    f"another node's checkpoint holder does not answer ({describe_network_error(error)})"
                 ) from None
         await asyncio.sleep(_RETRY_S)
 

@@ -4,9 +4,10 @@ import time
 from typing import NamedTuple
 
 from elaunch.agent.checkpoints import messages as m
-from elaunch.agent.checkpoints.state import WORK_TIMEOUT_S, HolderState, describe
+from elaunch.agent.checkpoints.state import WORK_TIMEOUT_S, HolderState
 from elaunch.checkpoint.records import CheckpointError, CheckpointId
 from elaunch.checkpoint.storage import Listing, is_whole
+from elaunch.endpoints import describe_network_error
 from elaunch.net.calls import PeerError, call_each
 
 RETRY_S = 10.0
@@ -53,7 +54,8 @@ class Persister:
             self.stored, self.problem, state.stored_at = whole.checkpoint, "", time.monotonic()
             state.may_say_again("storage")
         except OSError as error:  # a node that is lost is announced as such
-            self.problem = f"step {step} is not in storage, since a node did not answer ({describe(error)})"
+            why = describe_network_error(error)
+            self.problem = f"step {step} is not in storage, since a node did not answer ({why})"
         except CheckpointError as error:
             self.problem = f"step {step} is not in storage: {error}"
             state.say_once("storage", f"{self.problem}. The job goes on, and elaunch keeps trying.")

@@ -14,10 +14,10 @@ from elaunch.agent.checkpoints.state import (
     WORK_TIMEOUT_S,
     HolderRound,
     HolderState,
-    describe,
 )
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, RankShare, WritingRun
 from elaunch.checkpoint.storage import Listing, begin_run, is_whole, usable_by
+from elaunch.endpoints import describe_network_error
 from elaunch.net.calls import PeerError, call_each
 
 _QUICK_SCAN_S = 2.0  # for storage, when memory has a checkpoint that is no older
@@ -256,7 +256,7 @@ class Selection:
         for peer, reply in replies:
             if isinstance(reply, OSError):
                 raise Unanswered(
-                    f"the checkpoint holder of node {peer.name} does not answer ({describe(reply)})"
+                    f"the checkpoint holder of node {peer.name} does not answer ({describe_network_error(reply)})"
                 )
             if isinstance(reply, PeerError):
                 raise CheckpointError(f"on node {peer.name}: {reply}")

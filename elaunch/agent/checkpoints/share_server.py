@@ -6,8 +6,9 @@ import time
 from elaunch.agent.checkpoints import messages as m
 from elaunch.agent.checkpoints import transfer
 from elaunch.agent.checkpoints.holdings import FROM_PEER, Held
-from elaunch.agent.checkpoints.state import WORK_TIMEOUT_S, HolderState, describe
+from elaunch.agent.checkpoints.state import WORK_TIMEOUT_S, HolderState
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Damaged, RankShare, describe_size
+from elaunch.endpoints import describe_network_error
 from elaunch.net.calls import PeerError
 from elaunch.net.channel import Channel
 from elaunch.threads import in_thread
@@ -55,7 +56,9 @@ class ShareServer:
         try:
             await transfer.receive(source.endpoint, secret, request, target)
         except OSError as error:
-            raise CheckpointError(f"cannot read from node {source.name} ({describe(error)})") from None
+            raise CheckpointError(
+                f"cannot read from node {source.name} ({describe_network_error(error)})"
+            ) from None
 
     async def store(self, request: m.Persist, again: bool = False) -> None:
         """Several nodes may ask for one share, so what has just been written is skipped, unless `again`."""

@@ -16,7 +16,7 @@ from elaunch.agent.checkpoints.holdings import Holdings
 from elaunch.agent.hardware.cgroups import read
 from elaunch.agent.scope import Scope
 from elaunch.checkpoint.records import CheckpointError
-from elaunch.endpoints import Endpoint, describe_network_error
+from elaunch.endpoints import Endpoint
 from elaunch.net.calls import PeerError, Peers, call_each
 from elaunch.net.tree import Tree
 
@@ -145,10 +145,6 @@ class HolderState:
         return {
             peer: reply for peer, reply in zip(peers, replies, strict=True) if isinstance(reply, m.Inventory)
         }
-
-
-def describe(error: BaseException) -> str:
-    return describe_network_error(error) if isinstance(error, OSError) else str(error)
 
 
 async def shared(work: "asyncio.Future[T]") -> T:

@@ -16,9 +16,10 @@ from elaunch.agent.checkpoints.holdings import Held
 from elaunch.agent.checkpoints.member import RoundMember
 from elaunch.agent.checkpoints.memory import Buffer, spare_bytes
 from elaunch.agent.checkpoints.share_server import ShareServer
-from elaunch.agent.checkpoints.state import WORK_TIMEOUT_S, HolderRound, HolderState, describe
+from elaunch.agent.checkpoints.state import WORK_TIMEOUT_S, HolderRound, HolderState
 from elaunch.checkpoint import wire
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, RankShare, describe_size
+from elaunch.endpoints import describe_network_error
 from elaunch.net.calls import PeerError
 from elaunch.threads import in_thread
 
@@ -198,7 +199,9 @@ class WorkerServer:
                 store = m.Persist(checkpoint, [rank], plan.lineage.run)
                 await state.call(sources[0], "store", store, None, WORK_TIMEOUT_S)
             except OSError as error:
-                raise CheckpointError(f"node {sources[0].name} does not answer ({describe(error)})") from None
+                raise CheckpointError(
+                    f"node {sources[0].name} does not answer ({describe_network_error(error)})"
+                ) from None
         return wire.Location("storage", state.setup.folder), None
 
     async def _read_range(

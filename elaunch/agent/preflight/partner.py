@@ -47,7 +47,7 @@ class Partner:
             except (OSError, PeerError) as error:
                 if time.monotonic() - answered_at >= REACH_TIMEOUT_S:
                     raise LinkError(
-                        f"it cannot reach {self.name} at {self._endpoint} ({_describe(error)})"
+                        f"it cannot reach {self.name} at {self._endpoint} ({describe_network_error(error)})"
                     ) from None
             else:
                 if ports:
@@ -65,7 +65,8 @@ class Partner:
                 sent += len(chunk)
         except (OSError, PeerError) as error:
             raise LinkError(
-                f"it reaches {self.name}, but a transfer broke off after {sent:,} bytes ({_describe(error)})"
+                f"it reaches {self.name}, but a transfer broke off after {sent:,} bytes "
+                f"({describe_network_error(error)})"
             ) from None
         return (time.monotonic() - began_at) * TRANSFER_BYTES / sent
 
@@ -76,7 +77,3 @@ class Partner:
 
     async def _call(self, verb: str, request: object, reply_type: Any) -> Any:
         return await self._peers.call(self._endpoint, verb, request, reply_type, REACH_TIMEOUT_S)
-
-
-def _describe(error: OSError | PeerError) -> str:
-    return describe_network_error(error) if isinstance(error, OSError) else str(error)
