@@ -7,6 +7,7 @@ import socket
 from typing import NamedTuple
 
 from elaunch.errors import ConfigError
+from elaunch.parsing import split_list
 
 __all__: list[str] = []
 
@@ -42,7 +43,7 @@ def parse_endpoint(text: str, default_port: int | None = None) -> Endpoint:
 
 def parse_endpoints(text: str, default_port: int | None = None) -> list[Endpoint]:
     """Reads a list split by commas, semicolons or white space."""
-    return [parse_endpoint(part, default_port) for part in re.findall(r"[^,;\s]+", text) or [""]]
+    return [parse_endpoint(part, default_port) for part in split_list(text) or [""]]
 
 
 def is_address(host: str) -> bool:

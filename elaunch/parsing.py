@@ -59,6 +59,11 @@ def quoted(value: object) -> str:
     return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
 
 
+def split_list(text: str) -> list[str]:
+    """At commas, semicolons and white space."""
+    return re.findall(r"[^,;\s]+", text)
+
+
 def parse_truth(value: object, source: str) -> bool:
     """`source` names the setting in the error."""
     word = str(value).strip().lower()

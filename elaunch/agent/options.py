@@ -1,14 +1,13 @@
 """The settings that elaunch adds to torch elastic's. `WorkerSpec` and `LaunchConfig` both take them by keyword."""
 
 import os
-import re
 import shlex
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from elaunch.errors import ConfigError
-from elaunch.parsing import MAX_SECONDS, parse_seconds, quoted, warn
+from elaunch.parsing import MAX_SECONDS, parse_seconds, quoted, split_list, warn
 
 DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 DEFAULT_SHUTDOWN_TIMEOUT_S = 30.0
@@ -95,10 +94,6 @@ def check_number(
     if not isinstance(value, int if whole else int | float) or not least <= value <= most:
         kind = "a whole number" if whole else "a number"
         raise ConfigError(f"{flag} is {quoted(value)}. Give {kind} from {least} to {most}.")
-
-
-def split_list(text: str) -> list[str]:
-    return re.findall(r"[^,;\s]+", text)
 
 
 def split_restart_args(text: str | None) -> list[str]:

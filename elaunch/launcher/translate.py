@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from elaunch.agent import DefaultLogsSpecs, Std
-from elaunch.agent.options import MAX_COUNT, split_list
+from elaunch.agent.options import MAX_COUNT
 from elaunch.agent.types import MAX_WORKERS
 from elaunch.endpoints import Endpoint, is_address
 from elaunch.errors import ConfigError
 from elaunch.launcher.config import LaunchConfig
-from elaunch.parsing import parse_duration, parse_whole, quoted
+from elaunch.parsing import parse_duration, parse_whole, quoted, split_list
 from elaunch.rendezvous.conf import MAX_NODES, parse_pairs
 from elaunch.rendezvous.config import BACKENDS
 

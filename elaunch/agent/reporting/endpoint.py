@@ -16,6 +16,7 @@ from elaunch.agent.types import HEALTH_PORT_VARIABLE
 from elaunch.endpoints import Endpoint
 from elaunch.errors import ConfigError
 from elaunch.metrics import dispatch
+from elaunch.parsing import parse_whole
 from elaunch.rendezvous.driver import clock
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Report
@@ -41,7 +42,8 @@ class MetricsEndpoint(Observer):
         host = facts.metrics_addr.strip().strip("[]")
         source, port = "--metrics-port", facts.metrics_port
         if port is None:
-            source, port = HEALTH_PORT_VARIABLE, _port_of(os.environ[HEALTH_PORT_VARIABLE].strip())
+            source = HEALTH_PORT_VARIABLE
+            port = parse_whole(os.environ[source].strip(), source, 0, 65535)
         try:
             self._server = HttpServer(host, port, {"/metrics": self._metrics, "/healthz": self._health})
         except (OSError, UnicodeError) as error:
@@ -85,9 +87,3 @@ class MetricsEndpoint(Observer):
             problem = "the agent is ending" if probe.cancelled() else probe.result()
             return HttpReply(503, f"{problem}\n".encode()) if problem else HttpReply(200, b"ok\n")
         return HttpReply(503, f"the agent's loop has not turned for {clock() - asked_at:.0f} s\n".encode())
-
-
-def _port_of(text: str) -> int:
-    if not (text.isdecimal() and len(text) <= 5 and int(text) <= 65535):
-        raise ConfigError(f"{HEALTH_PORT_VARIABLE} is {text!r}. Give a whole number from 0 to 65535.")
-    return int(text)

@@ -5,12 +5,13 @@ import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from elaunch.agent.options import shutdown_timeout_s, split_list
+from elaunch.agent.options import shutdown_timeout_s
 from elaunch.auth import TOKEN_VARIABLE, load_secret
 from elaunch.endpoints import is_loopback
 from elaunch.errors import ConfigError
 from elaunch.launcher.ssh.hosts import SshHost, parse_hosts, read_hostfile
 from elaunch.launcher.translate import Flags, embedded_without_endpoint, parse_nodes
+from elaunch.parsing import split_list
 from elaunch.rendezvous.conf import parse_ports
 from elaunch.rendezvous.config import PASSWORD_VARIABLE
 
