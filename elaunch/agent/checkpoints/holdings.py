@@ -67,7 +67,7 @@ class Holdings:
         return [held for held in self._held.get(checkpoint, {}).values() if not held.spilled]
 
     def saved_at_target(self) -> list[Held]:
-        found = (shares for checkpoint, shares in self._held.items() if _order(checkpoint) == self.target)
+        found = (shares for checkpoint, shares in self._held.items() if order_of(checkpoint) == self.target)
         return [held for shares in found for held in shares.values() if held.writer != FROM_PEER]
 
     def inventory(self) -> list[tuple[CheckpointId, list[int]]]:
@@ -171,7 +171,7 @@ class Holdings:
         return [held for checkpoint in sorted(self._held) for held in self._held[checkpoint].values()]
 
     def _is_kept(self, checkpoint: CheckpointId) -> bool:
-        return checkpoint in self.keep or checkpoint in self._pins or _order(checkpoint) == self.target
+        return checkpoint in self.keep or checkpoint in self._pins or order_of(checkpoint) == self.target
 
     def _unneeded(self) -> list[Held]:
         free = (shares for checkpoint, shares in sorted(self._held.items()) if not self._is_kept(checkpoint))
@@ -180,7 +180,8 @@ class Holdings:
         ]
 
 
-def _order(checkpoint: CheckpointId) -> tuple[int, int, int]:
+def order_of(checkpoint: CheckpointId) -> tuple[int, int, int]:
+    """When it was saved, as `(*lineage.order, serial)` gives it for a save that is still to come."""
     return checkpoint.generation, checkpoint.round, checkpoint.serial
 
 

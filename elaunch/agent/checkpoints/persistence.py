@@ -4,6 +4,7 @@ import time
 from typing import NamedTuple
 
 from elaunch.agent.checkpoints import messages as m
+from elaunch.agent.checkpoints.holdings import order_of
 from elaunch.agent.checkpoints.state import WORK_TIMEOUT_S, HolderState
 from elaunch.checkpoint.records import CheckpointError, CheckpointId
 from elaunch.checkpoint.storage import Listing, is_whole
@@ -32,20 +33,19 @@ class Persister:
         state, now = self._state, time.monotonic()
         if not state.disk or not whole or self.current or whole.checkpoint == self.stored:
             return False
-        checkpoint = whole.checkpoint
-        if (
-            self.wanted_from
-            and (checkpoint.generation, checkpoint.round, checkpoint.serial) >= self.wanted_from
-        ):
+        if self._is_wanted(whole):
             return True
         return now >= self._not_before and (whole.spilled or now >= state.stored_at + state.setup.every_s)
 
     def consider(self, whole: WholeCheckpoint | None, lineage: m.Lineage) -> None:
         if whole and self.is_due(whole):
-            if self.wanted_from and whole.checkpoint.serial >= self.wanted_from[2]:
+            if self._is_wanted(whole):
                 self.wanted_from = None
             self.current = whole
             self._state.scope.start(self._store(whole, lineage))
+
+    def _is_wanted(self, whole: WholeCheckpoint) -> bool:
+        return self.wanted_from is not None and order_of(whole.checkpoint) >= self.wanted_from
 
     async def _store(self, whole: WholeCheckpoint, lineage: m.Lineage) -> None:
         state, step = self._state, whole.checkpoint.step

@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from elaunch.agent.checkpoints import messages as m
+from elaunch.agent.checkpoints.holdings import order_of
 from elaunch.agent.checkpoints.member import RoundMember
 from elaunch.agent.checkpoints.persistence import Persister
 from elaunch.agent.checkpoints.replication import Replicator
@@ -76,7 +77,7 @@ class Root:
             if serial is None or round.whole_serial < serial:
                 return False
             stored, order = state.status.stored, (*round.plans[0].lineage.order, serial)
-            is_stored = stored is not None and (stored.generation, stored.round, stored.serial) >= order
+            is_stored = stored is not None and order_of(stored) >= order
             return request.last or not state.disk or is_stored or bool(self._persister.problem)
 
         await state.until(lambda: is_done() or round.ended_at, None)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from elaunch.agent.checkpoints import fallback
 from elaunch.agent.checkpoints import messages as m
+from elaunch.agent.checkpoints.holdings import order_of
 from elaunch.agent.checkpoints.share_server import SURVEY_WAIT_S
 from elaunch.agent.checkpoints.state import (
     OUTSIDER_TIMEOUT_S,
@@ -138,9 +139,7 @@ class Selection:
         limit = (*lineage.order, self._saves)
         found = self._ranks_found().items()
         whole = (each for each, ranks in found if is_whole(each, ranks))
-        return sorted(
-            (each for each in whole if (each.generation, each.round, each.serial) <= limit), reverse=True
-        )
+        return sorted((each for each in whole if order_of(each) <= limit), reverse=True)
 
     def _ranks_found(self) -> dict[CheckpointId, set[int]]:
         found = {checkpoint: set(entry.ranks) for checkpoint, entry in self._listing.items()}
