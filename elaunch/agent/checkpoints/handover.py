@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 
 from elaunch.agent.checkpoints import messages as m
-from elaunch.agent.checkpoints.persistence import finish_storing, is_stored
+from elaunch.agent.checkpoints.persistence import finish_storing, is_stored, ranks_found
 from elaunch.agent.checkpoints.share_server import SURVEY_WAIT_S, ShareServer
 from elaunch.agent.checkpoints.state import HolderState
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Damaged
@@ -143,10 +143,7 @@ class Handover:
 
 
 def _newest_whole(inventories: Inventories, listing: Listing) -> CheckpointId | None:
-    found = {checkpoint: set(entry.ranks) for checkpoint, entry in listing.items()}
-    for inventory in inventories.values():
-        for checkpoint, ranks in inventory.shares:
-            found.setdefault(checkpoint, set()).update(ranks)
+    found = ranks_found(inventories.values(), listing)
     return max(
         (checkpoint for checkpoint, ranks in found.items() if is_whole(checkpoint, ranks)), default=None
     )

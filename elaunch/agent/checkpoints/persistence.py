@@ -1,6 +1,7 @@
 """The root has the newest whole checkpoint written to storage now and then. A write outlasts its round."""
 
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from elaunch.agent.checkpoints import messages as m
@@ -81,6 +82,15 @@ class Persister:
             raise CheckpointError(
                 "not all its shares are there. Is --checkpoint-dir a folder that all nodes share?"
             )
+
+
+def ranks_found(inventories: Iterable[m.Inventory], listing: Listing) -> dict[CheckpointId, set[int]]:
+    """Of each checkpoint, the ranks whose shares are in memory or in storage."""
+    found = {checkpoint: set(entry.ranks) for checkpoint, entry in listing.items()}
+    for inventory in inventories:
+        for checkpoint, ranks in inventory.shares:
+            found.setdefault(checkpoint, set()).update(ranks)
+    return found
 
 
 def is_stored(checkpoint: CheckpointId, listing: Listing) -> bool:

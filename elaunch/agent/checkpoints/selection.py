@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from elaunch.agent.checkpoints import fallback
 from elaunch.agent.checkpoints import messages as m
 from elaunch.agent.checkpoints.holdings import order_of
+from elaunch.agent.checkpoints.persistence import ranks_found
 from elaunch.agent.checkpoints.share_server import SURVEY_WAIT_S
 from elaunch.agent.checkpoints.state import (
     OUTSIDER_TIMEOUT_S,
@@ -142,11 +143,7 @@ class Selection:
         return sorted((each for each in whole if order_of(each) <= limit), reverse=True)
 
     def _ranks_found(self) -> dict[CheckpointId, set[int]]:
-        found = {checkpoint: set(entry.ranks) for checkpoint, entry in self._listing.items()}
-        for inventory in self._inventories.values():
-            for checkpoint, ranks in inventory.shares:
-                found.setdefault(checkpoint, set()).update(ranks)
-        return found
+        return ranks_found(self._inventories.values(), self._listing)
 
     def _stored_ranks(self, checkpoint: CheckpointId) -> frozenset[int]:
         return self._listing[checkpoint].ranks if checkpoint in self._listing else frozenset()
