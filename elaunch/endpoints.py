@@ -7,6 +7,7 @@ import socket
 from typing import NamedTuple
 
 from elaunch.errors import ConfigError
+from elaunch.parsing import split_list
 
 __all__: list[str] = []
 
@@ -42,7 +43,7 @@ def parse_endpoint(text: str, default_port: int | None = None) -> Endpoint:
 
 def parse_endpoints(text: str, default_port: int | None = None) -> list[Endpoint]:
     """Reads a list split by commas, semicolons or white space."""
-    return [parse_endpoint(part, default_port) for part in re.findall(r"[^,;\s]+", text) or [""]]
+    return [parse_endpoint(part, default_port) for part in split_list(text) or [""]]
 
 
 def is_address(host: str) -> bool:
@@ -74,8 +75,10 @@ def probe_when_idle(sock: socket.socket, after_s: int, every_s: int, probes: int
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, probes)
 
 
-def describe_network_error(error: OSError) -> str:
+def describe_network_error(error: BaseException) -> str:
     """asyncio words a failed connection as "Connect call failed", which hides the reason."""
+    if not isinstance(error, OSError):  # the other end has said why
+        return str(error)
     if (error.errno or 0) > 1:  # name look-ups have negative numbers, and TLS has 1
         return os.strerror(error.errno or 0)
     return error.strerror or str(error) or "no answer"

@@ -7,12 +7,12 @@ import asyncio
 import contextlib
 
 from elaunch.agent.checkpoints import messages as m
-from elaunch.agent.checkpoints.persistence import finish_storing, is_stored
+from elaunch.agent.checkpoints.persistence import finish_storing, is_stored, ranks_found
 from elaunch.agent.checkpoints.share_server import SURVEY_WAIT_S, ShareServer
-from elaunch.agent.checkpoints.state import HolderState, describe
+from elaunch.agent.checkpoints.state import HolderState
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Damaged
 from elaunch.checkpoint.storage import Listing, is_whole, usable_by
-from elaunch.endpoints import Endpoint
+from elaunch.endpoints import Endpoint, describe_network_error
 from elaunch.net.calls import PeerError
 
 IDLE_S = 10.0
@@ -105,7 +105,7 @@ class Handover:
         try:
             await self._store_own_part(peers)
         except (CheckpointError, OSError) as error:
-            state.say(f"the newest checkpoint is not in storage: {describe(error)}")
+            state.say(f"the newest checkpoint is not in storage: {describe_network_error(error)}")
         finally:
             state.storing = False
 
@@ -116,7 +116,8 @@ class Handover:
             inventories = await state.survey(peers, m.TakeInventory(), _ANSWER_S)
             peers = list(inventories)
             lineage = max(
-                (each.lineage for each in inventories.values() if each.lineage), key=lambda h: h.order
+                (each.lineage for each in inventories.values() if each.lineage),
+                key=lambda lineage: lineage.order,
             )
             # After the survey, since the others store before they go.
             listing = usable_by(lineage.run, await state.disk.scan())
@@ -142,10 +143,7 @@ class Handover:
 
 
 def _newest_whole(inventories: Inventories, listing: Listing) -> CheckpointId | None:
-    found = {checkpoint: set(entry.ranks) for checkpoint, entry in listing.items()}
-    for inventory in inventories.values():
-        for checkpoint, ranks in inventory.shares:
-            found.setdefault(checkpoint, set()).update(ranks)
+    found = ranks_found(inventories.values(), listing)
     return max(
         (checkpoint for checkpoint, ranks in found.items() if is_whole(checkpoint, ranks)), default=None
     )

@@ -1,12 +1,15 @@
 """The root has the newest whole checkpoint written to storage now and then. A write outlasts its round."""
 
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from elaunch.agent.checkpoints import messages as m
-from elaunch.agent.checkpoints.state import WORK_TIMEOUT_S, HolderState, describe
+from elaunch.agent.checkpoints.holdings import order_of
+from elaunch.agent.checkpoints.state import WORK_TIMEOUT_S, HolderState
 from elaunch.checkpoint.records import CheckpointError, CheckpointId
 from elaunch.checkpoint.storage import Listing, is_whole
+from elaunch.endpoints import describe_network_error
 from elaunch.net.calls import PeerError, call_each
 
 RETRY_S = 10.0
@@ -31,20 +34,19 @@ class Persister:
         state, now = self._state, time.monotonic()
         if not state.disk or not whole or self.current or whole.checkpoint == self.stored:
             return False
-        checkpoint = whole.checkpoint
-        if (
-            self.wanted_from
-            and (checkpoint.generation, checkpoint.round, checkpoint.serial) >= self.wanted_from
-        ):
+        if self._is_wanted(whole):
             return True
         return now >= self._not_before and (whole.spilled or now >= state.stored_at + state.setup.every_s)
 
     def consider(self, whole: WholeCheckpoint | None, lineage: m.Lineage) -> None:
         if whole and self.is_due(whole):
-            if self.wanted_from and whole.checkpoint.serial >= self.wanted_from[2]:
+            if self._is_wanted(whole):
                 self.wanted_from = None
             self.current = whole
             self._state.scope.start(self._store(whole, lineage))
+
+    def _is_wanted(self, whole: WholeCheckpoint) -> bool:
+        return self.wanted_from is not None and order_of(whole.checkpoint) >= self.wanted_from
 
     async def _store(self, whole: WholeCheckpoint, lineage: m.Lineage) -> None:
         state, step = self._state, whole.checkpoint.step
@@ -53,7 +55,8 @@ class Persister:
             self.stored, self.problem, state.stored_at = whole.checkpoint, "", time.monotonic()
             state.may_say_again("storage")
         except OSError as error:  # a node that is lost is announced as such
-            self.problem = f"step {step} is not in storage, since a node did not answer ({describe(error)})"
+            why = describe_network_error(error)
+            self.problem = f"step {step} is not in storage, since a node did not answer ({why})"
         except CheckpointError as error:
             self.problem = f"step {step} is not in storage: {error}"
             state.say_once("storage", f"{self.problem}. The job goes on, and elaunch keeps trying.")
@@ -79,6 +82,15 @@ class Persister:
             raise CheckpointError(
                 "not all its shares are there. Is --checkpoint-dir a folder that all nodes share?"
             )
+
+
+def ranks_found(inventories: Iterable[m.Inventory], listing: Listing) -> dict[CheckpointId, set[int]]:
+    """Of each checkpoint, the ranks whose shares are in memory or in storage."""
+    found = {checkpoint: set(entry.ranks) for checkpoint, entry in listing.items()}
+    for inventory in inventories:
+        for checkpoint, ranks in inventory.shares:
+            found.setdefault(checkpoint, set()).update(ranks)
+    return found
 
 
 def is_stored(checkpoint: CheckpointId, listing: Listing) -> bool:

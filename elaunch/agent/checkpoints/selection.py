@@ -8,16 +8,18 @@ from msgspec.structs import replace
 
 from elaunch.agent.checkpoints import fallback
 from elaunch.agent.checkpoints import messages as m
+from elaunch.agent.checkpoints.holdings import order_of
+from elaunch.agent.checkpoints.persistence import ranks_found
 from elaunch.agent.checkpoints.share_server import SURVEY_WAIT_S
 from elaunch.agent.checkpoints.state import (
     OUTSIDER_TIMEOUT_S,
     WORK_TIMEOUT_S,
     HolderRound,
     HolderState,
-    describe,
 )
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, RankShare, WritingRun
 from elaunch.checkpoint.storage import Listing, begin_run, is_whole, usable_by
+from elaunch.endpoints import describe_network_error
 from elaunch.net.calls import PeerError, call_each
 
 _QUICK_SCAN_S = 2.0  # for storage, when memory has a checkpoint that is no older
@@ -54,7 +56,9 @@ class Selection:
         await self._survey()
         inventories = list(self._inventories.values())
         earlier = max(
-            (each.lineage for each in inventories if each.lineage), key=lambda h: h.order, default=None
+            (each.lineage for each in inventories if each.lineage),
+            key=lambda lineage: lineage.order,
+            default=None,
         )
         stored = max((each.status.stored for each in inventories if each.status.stored), default=None)
         await self._scan_storage(stored)
@@ -62,8 +66,8 @@ class Selection:
         whole = self._whole_checkpoints(lineage)
         if lineage is not earlier:
             ran_s = [each.ran_s for each in inventories if each.lineage == earlier and each.ran_s is not None]
-            verdict = fallback.fallback_after(earlier, max(ran_s, default=None), self._round.began, whole)
-            lineage = replace(lineage, failures=verdict.failures, passed_over=verdict.passed_over)
+            after = fallback.fallback_after(earlier, max(ran_s, default=None), self._round.began, whole)
+            lineage = replace(lineage, failures=after.failures, passed_over=after.passed_over)
         plan = m.ResumePlan(
             self._saves,
             lineage,
@@ -136,16 +140,10 @@ class Selection:
         limit = (*lineage.order, self._saves)
         found = self._ranks_found().items()
         whole = (each for each, ranks in found if is_whole(each, ranks))
-        return sorted(
-            (each for each in whole if (each.generation, each.round, each.serial) <= limit), reverse=True
-        )
+        return sorted((each for each in whole if order_of(each) <= limit), reverse=True)
 
     def _ranks_found(self) -> dict[CheckpointId, set[int]]:
-        found = {checkpoint: set(entry.ranks) for checkpoint, entry in self._listing.items()}
-        for inventory in self._inventories.values():
-            for checkpoint, ranks in inventory.shares:
-                found.setdefault(checkpoint, set()).update(ranks)
-        return found
+        return ranks_found(self._inventories.values(), self._listing)
 
     def _stored_ranks(self, checkpoint: CheckpointId) -> frozenset[int]:
         return self._listing[checkpoint].ranks if checkpoint in self._listing else frozenset()
@@ -254,7 +252,7 @@ class Selection:
         for peer, reply in replies:
             if isinstance(reply, OSError):
                 raise Unanswered(
-                    f"the checkpoint holder of node {peer.name} does not answer ({describe(reply)})"
+                    f"the checkpoint holder of node {peer.name} does not answer ({describe_network_error(reply)})"
                 )
             if isinstance(reply, PeerError):
                 raise CheckpointError(f"on node {peer.name}: {reply}")

@@ -16,16 +16,17 @@ from elaunch.agent.checkpoints.holdings import Held
 from elaunch.agent.checkpoints.member import RoundMember
 from elaunch.agent.checkpoints.memory import Buffer, spare_bytes
 from elaunch.agent.checkpoints.share_server import ShareServer
-from elaunch.agent.checkpoints.state import WORK_TIMEOUT_S, HolderRound, HolderState, describe
+from elaunch.agent.checkpoints.state import WORK_TIMEOUT_S, HolderRound, HolderState
 from elaunch.checkpoint import wire
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, RankShare, describe_size
+from elaunch.endpoints import describe_network_error
 from elaunch.net.calls import PeerError
 from elaunch.threads import in_thread
 
 _ROUND_WAIT_S = 60.0
 _BUFFER_WAIT_S = 30.0
 _WHOLE_WAIT_S = 30.0
-_ACCEPT_PAUSE_S = 0.05
+_RETRY_S = 0.05
 
 
 class _WorkerConnection:
@@ -65,7 +66,7 @@ class WorkerServer:
             try:
                 sock, _ = await asyncio.get_running_loop().sock_accept(listener)
             except OSError:
-                await asyncio.sleep(_ACCEPT_PAUSE_S)
+                await asyncio.sleep(_RETRY_S)
                 continue
             if wire.is_own_user(sock):
                 self._state.scope.start(self._serve_call(sock))
@@ -154,7 +155,7 @@ class WorkerServer:
         state, deadline = self._state, time.monotonic() + _BUFFER_WAIT_S
         while not (buffer := await self._holdings.take_buffer(share.size, share.rank)):
             if self._holdings.will_free(share.size, share.rank) and time.monotonic() < deadline:
-                await asyncio.sleep(_ACCEPT_PAUSE_S)
+                await asyncio.sleep(_RETRY_S)
                 continue
             problem = (
                 f"the state of rank {share.rank} takes {describe_size(share.size)}, and this node can spare "
@@ -198,7 +199,9 @@ class WorkerServer:
                 store = m.Persist(checkpoint, [rank], plan.lineage.run)
                 await state.call(sources[0], "store", store, None, WORK_TIMEOUT_S)
             except OSError as error:
-                raise CheckpointError(f"node {sources[0].name} does not answer ({describe(error)})") from None
+                raise CheckpointError(
+                    f"node {sources[0].name} does not answer ({describe_network_error(error)})"
+                ) from None
         return wire.Location("storage", state.setup.folder), None
 
     async def _read_range(
