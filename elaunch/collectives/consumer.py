@@ -21,7 +21,7 @@ _SUSPECT_AFTER_S = 0.2
 _CONNECT_SLICE_S = 0.5
 
 
-class _Receipt(Transfer):
+class _IncomingTransfer(Transfer):
     def __init__(self, peer: int, key: str, array: HostArray, timeout_s: float) -> None:
         super().__init__(key, array, timeout_s)
         self.peer = peer
@@ -31,41 +31,41 @@ class _Receipt(Transfer):
 
 
 class Consumer(Transfers):
-    def __init__(self, background: ServiceThread, mesh: Mesh) -> None:
-        super().__init__(background)
+    def __init__(self, service_thread: ServiceThread, mesh: Mesh) -> None:
+        super().__init__(service_thread)
         self._mesh = mesh
         self._tickets = itertools.count()
-        self._pending: dict[int, _Receipt] = {}  # by ticket
+        self._pending: dict[int, _IncomingTransfer] = {}  # by ticket
         self._connected: set[int] = set()
         self._losses: dict[int, PeerLost] = {}
         self._inquiries: dict[int, bool] = {}  # by rank: whether the running one must go round again
 
     def receive(self, peer: int, key: str, array: HostArray, timeout_s: float) -> Future[Any]:
-        receipt = _Receipt(peer, key, array, timeout_s)
+        transfer = _IncomingTransfer(peer, key, array, timeout_s)
         with self._changing():
-            if self._admit(receipt, len(self._pending), min(receipt.deadline, receipt.suspect_at)):
+            if self._admit(transfer, len(self._pending), min(transfer.deadline, transfer.suspect_at)):
                 ticket = next(self._tickets)
-                self._pending[ticket] = receipt
+                self._pending[ticket] = transfer
                 if peer in self._connected:
-                    self._ask(ticket, receipt)
+                    self._ask(ticket, transfer)
                 else:
                     self._inquire(peer)
-        return receipt.future
+        return transfer.future
 
     def on_record(self, peer: int, record: Record, data: memoryview) -> None:
         if not isinstance(record, Chunk | Refuse):
             return
         with self._changing():
-            receipt = self._pending.get(record.ticket)
-            if receipt is None or receipt.peer != peer:
+            transfer = self._pending.get(record.ticket)
+            if transfer is None or transfer.peer != peer:
                 pass  # it has timed out here
             elif isinstance(record, Refuse):
-                self._finish(record.ticket, record.problem.to_error(receipt.context))
-            elif (end := receipt.moved_bytes + len(data)) <= len(receipt.memory):
-                receipt.memory[receipt.moved_bytes : end] = data
-                receipt.moved_bytes, receipt.suspect_at = end, math.inf
-                if end == len(receipt.memory):
-                    self._complete(record.ticket, receipt)
+                self._finish(record.ticket, record.problem.to_error(transfer.context))
+            elif (end := transfer.moved_bytes + len(data)) <= len(transfer.memory):
+                transfer.memory[transfer.moved_bytes : end] = data
+                transfer.moved_bytes, transfer.suspect_at = end, math.inf
+                if end == len(transfer.memory):
+                    self._complete(record.ticket, transfer)
 
     def on_loss(self, loss: PeerLost) -> None:
         with self._lock:
@@ -74,47 +74,47 @@ class Consumer(Transfers):
             if self._pending_from(loss.rank):
                 self._inquire(loss.rank)
 
-    def _ask(self, ticket: int, receipt: _Receipt) -> None:
-        receipt.asked = True
-        self._background.post(
-            receipt.peer, Want(ticket, receipt.key, len(receipt.memory), receipt.array.dtype_name)
+    def _ask(self, ticket: int, transfer: _IncomingTransfer) -> None:
+        transfer.asked = True
+        self._service_thread.post(
+            transfer.peer, Want(ticket, transfer.key, len(transfer.memory), transfer.array.dtype_name)
         )
 
-    def _complete(self, ticket: int, receipt: _Receipt) -> None:
-        self._background.post(receipt.peer, Taken(ticket))
+    def _complete(self, ticket: int, transfer: _IncomingTransfer) -> None:
+        self._service_thread.post(transfer.peer, Taken(ticket))
         try:
-            receipt.array.write_back()
+            transfer.array.write_back()
         except Exception as error:  # from the device, say; it belongs to this transfer alone
             self._finish(ticket, error)
         else:
-            self._finish(ticket, receipt.array.original)
+            self._finish(ticket, transfer.array.original)
 
     def _finish(self, ticket: int, outcome: Any) -> None:
         self._settled.append((self._pending.pop(ticket).future, outcome))
 
-    def _withdraw(self, ticket: int) -> _Receipt:
-        receipt = self._pending.pop(ticket)
-        if receipt.asked:
-            self._background.post(receipt.peer, Withdraw(ticket))
-        return receipt
+    def _withdraw(self, ticket: int) -> _IncomingTransfer:
+        transfer = self._pending.pop(ticket)
+        if transfer.asked:
+            self._service_thread.post(transfer.peer, Withdraw(ticket))
+        return transfer
 
     def _sweep(self, now: float) -> float:
-        for ticket, receipt in list(self._pending.items()):
-            if receipt.deadline <= now:
-                why = "did not send it" if receipt.asked else "did not join"
-                text = f"{receipt.context}: rank {receipt.peer} {why} within {receipt.timeout_s:g} s"
-                self._settled.append((self._withdraw(ticket).future, DeadlineExceeded(text, receipt.peer)))
-            elif receipt.suspect_at <= now:
-                receipt.suspect_at = math.inf
-                self._inquire(receipt.peer)
-        return min((min(r.deadline, r.suspect_at) for r in self._pending.values()), default=math.inf)
+        for ticket, transfer in list(self._pending.items()):
+            if transfer.deadline <= now:
+                why = "did not send it" if transfer.asked else "did not join"
+                text = f"{transfer.context}: rank {transfer.peer} {why} within {transfer.timeout_s:g} s"
+                self._settled.append((self._withdraw(ticket).future, DeadlineExceeded(text, transfer.peer)))
+            elif transfer.suspect_at <= now:
+                transfer.suspect_at = math.inf
+                self._inquire(transfer.peer)
+        return min((min(t.deadline, t.suspect_at) for t in self._pending.values()), default=math.inf)
 
     def _cancel_all(self, problem: Problem) -> None:
         for ticket in list(self._pending):
             self._cancel(self._withdraw(ticket))
 
     def _pending_from(self, peer: int) -> list[int]:
-        return [ticket for ticket, receipt in self._pending.items() if receipt.peer == peer]
+        return [ticket for ticket, transfer in self._pending.items() if transfer.peer == peer]
 
     def _inquire(self, peer: int) -> None:
         """Asks the store about a peer, on a thread of its own, since that may take long."""
@@ -153,8 +153,8 @@ class Consumer(Transfers):
             self._connected.discard(peer)
         for ticket in self._pending_from(peer):
             if error is not None:
-                receipt, own_error = self._withdraw(ticket), copy.copy(error)
-                own_error.args = (f"{receipt.context}: {error}",)
-                self._settled.append((receipt.future, own_error))
+                transfer, own_error = self._withdraw(ticket), copy.copy(error)
+                own_error.args = (f"{transfer.context}: {error}",)
+                self._settled.append((transfer.future, own_error))
             elif not self._pending[ticket].asked:
                 self._ask(ticket, self._pending[ticket])

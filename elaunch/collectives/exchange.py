@@ -32,12 +32,12 @@ _STORE_PATIENCE_S = 0.5
 
 
 class Exchange:
-    def __init__(self, background: ServiceThread, mesh: Mesh) -> None:
+    def __init__(self, service_thread: ServiceThread, mesh: Mesh) -> None:
         self.rank, self.world_size = mesh.rank, mesh.world_size
         self.distances = distances(self.world_size)
-        self.progress = Progress(background, mesh, self._send_owed)
+        self.progress = Progress(service_thread, mesh, self._send_owed)
         self.supervised = False
-        self._background = background
+        self._service_thread = service_thread
         self._mesh = mesh
         self._turn = threading.Lock()
         self._joined = False
@@ -138,7 +138,7 @@ class Exchange:
             for peer in list(missing):
                 with suppress(TimeoutError):
                     self._mesh.connect(peer, min(_SLICE_S / len(missing), self._deadline - time.monotonic()))
-                    self._background.post(peer, Hello())
+                    self._service_thread.post(peer, Hello())
                     self._send_owed(peer)
                     missing.remove(peer)
             if missing and time.monotonic() >= self._deadline:
@@ -195,7 +195,7 @@ class Exchange:
                 if self._halted():
                     self._fail()
                 # The peer may itself be waiting. The rank at the end of that chain reports itself as late.
-                self._background.post(peer, Trace(progress.sequence, self._timeout_s, self.world_size))
+                self._service_thread.post(peer, Trace(progress.sequence, self._timeout_s, self.world_size))
                 deadline, traced = time.monotonic() + _TRACE_S, True
 
     def _give_up_on(self, peer: int) -> None:

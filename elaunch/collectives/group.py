@@ -71,10 +71,10 @@ class Group:
             info=json.dumps([str(device) for device in devices]).encode(),
             address=local_address(_host_of(store)),
         )
-        self._background = background = ServiceThread(mesh)
-        self._producer, self._consumer = Producer(background, self.rank), Consumer(background, mesh)
-        self._exchange = Exchange(background, mesh)
-        background.start([self._producer, self._consumer, self._exchange.progress], self.abort)
+        self._service_thread = service_thread = ServiceThread(mesh)
+        self._producer, self._consumer = Producer(service_thread, self.rank), Consumer(service_thread, mesh)
+        self._exchange = Exchange(service_thread, mesh)
+        service_thread.start([self._producer, self._consumer, self._exchange.progress], self.abort)
         _open_groups.add(self)
         if multiprocessing_util := sys.modules.get("multiprocessing.util"):
             # Its forked children skip atexit, and would take their last messages with them.
@@ -228,7 +228,7 @@ class Group:
         self._exchange.progress.leave()
         self._consumer.abort(Problem("Cancelled", text, self.rank), None)
         self._producer.close(Problem("Cancelled", text, self.rank))
-        self._background.flush()
+        self._service_thread.flush()
         self._mesh.close()
         if self._own_store is not None:
             self._own_store.close()

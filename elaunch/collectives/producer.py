@@ -21,8 +21,8 @@ T = TypeVar("T")
 class Producer(Transfers):
     """Matches the arrays and the consumers of a key in the order in which they came."""
 
-    def __init__(self, background: ServiceThread, rank: int) -> None:
-        super().__init__(background)
+    def __init__(self, service_thread: ServiceThread, rank: int) -> None:
+        super().__init__(service_thread)
         self._rank = rank
         self._closed = False
         self._pending: dict[Transfer, Claim | None] = {}
@@ -40,7 +40,7 @@ class Producer(Transfers):
                 self._unclaimed.setdefault(key, deque()).append(offer)
                 self._match(key)
                 if self._sending:
-                    self._background.wake()
+                    self._service_thread.wake()
         return offer.future
 
     def close(self, problem: Problem) -> None:
@@ -114,7 +114,7 @@ class Producer(Transfers):
     def _send_chunk(self, claim: Claim) -> bool:
         (peer, ticket), offer = claim, self._claimed[claim]
         chunk = offer.memory[offer.moved_bytes : offer.moved_bytes + CHUNK_BYTES]
-        if not self._background.try_send(peer, Chunk(ticket), chunk):
+        if not self._service_thread.try_send(peer, Chunk(ticket), chunk):
             return False
         offer.moved_bytes += len(chunk)
         if offer.moved_bytes == len(offer.memory):
@@ -142,7 +142,7 @@ class Producer(Transfers):
 
     def _refuse(self, claim: Claim, problem: Problem) -> None:
         if not self._closed:
-            self._background.post(claim[0], Refuse(claim[1], problem))
+            self._service_thread.post(claim[0], Refuse(claim[1], problem))
 
     def _forget_want(self, claim: Claim) -> Want:
         want = self._wants.pop(claim)

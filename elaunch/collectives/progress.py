@@ -19,8 +19,8 @@ def distances(world_size: int) -> list[int]:
 
 
 class Progress:
-    def __init__(self, background: ServiceThread, mesh: Mesh, on_hello: Callable[[int], None]) -> None:
-        self._background = background
+    def __init__(self, service_thread: ServiceThread, mesh: Mesh, on_hello: Callable[[int], None]) -> None:
+        self._service_thread = service_thread
         self._mesh = mesh
         self._on_hello = on_hello
         self._lock = threading.Lock()
@@ -58,7 +58,7 @@ class Progress:
             self._on_hello(peer)
             with self._lock:
                 if self.halt is not None:
-                    self._background.post(peer, self.halt)
+                    self._service_thread.post(peer, self.halt)
 
     def on_loss(self, loss: PeerLost) -> None:
         if loss.rank in self.neighbours and loss.rank not in self._leaving:
@@ -75,7 +75,7 @@ class Progress:
             text = f"rank {rank} did not call it within {trace.timeout_s:g} s"
             self._spread(Halt(trace.sequence, Problem("DeadlineExceeded", text, rank)), None)
         elif awaited is not None and trace.hops_left > 0:
-            self._background.post(awaited, Trace(trace.sequence, trace.timeout_s, trace.hops_left - 1))
+            self._service_thread.post(awaited, Trace(trace.sequence, trace.timeout_s, trace.hops_left - 1))
 
     def _spread(self, halt: Halt, cause: BaseException | None) -> None:
         with self._lock:
@@ -88,4 +88,4 @@ class Progress:
     def _tell_neighbours(self, record: Record) -> None:
         for peer in self.neighbours:
             if self._mesh.pinned(peer):  # the others hear it when they say hello
-                self._background.post(peer, record)
+                self._service_thread.post(peer, record)

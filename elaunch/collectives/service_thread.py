@@ -39,9 +39,9 @@ class ServiceThread:
         # Records that met a full link. The limit on pending transfers bounds them.
         self._held: dict[int, deque[bytes]] = {}
 
-    def start(self, services: Sequence[RecordHandler], on_crash: Callable[[BaseException], None]) -> None:
+    def start(self, handlers: Sequence[RecordHandler], on_crash: Callable[[BaseException], None]) -> None:
         threading.Thread(
-            target=self._run, args=(services, on_crash), name="elaunch-group", daemon=True
+            target=self._run, args=(handlers, on_crash), name="elaunch-group", daemon=True
         ).start()
 
     def post(self, peer: int, record: Record) -> None:
@@ -71,7 +71,7 @@ class ServiceThread:
         except TimeoutError:
             return False
         except (PeerLost, MeshClosed):
-            pass  # the services are told of both separately
+            pass  # the handlers are told of both separately
         return True
 
     def _send_held(self) -> bool:
@@ -84,17 +84,17 @@ class ServiceThread:
                     del self._held[peer]
             return bool(self._held)
 
-    def _run(self, services: Sequence[RecordHandler], on_crash: Callable[[BaseException], None]) -> None:
+    def _run(self, handlers: Sequence[RecordHandler], on_crash: Callable[[BaseException], None]) -> None:
         try:
             with suppress(MeshClosed):
                 while True:
-                    self._step(services)
+                    self._step(handlers)
         except BaseException as error:
             on_crash(error)
             raise
 
-    def _step(self, services: Sequence[RecordHandler]) -> None:
-        wait_s = min(service.work() for service in services) - time.monotonic()
+    def _step(self, handlers: Sequence[RecordHandler]) -> None:
+        wait_s = min(handler.work() for handler in handlers) - time.monotonic()
         if self._held and self._send_held():
             wait_s = min(wait_s, RETRY_S)
         item = self._mesh.receive(SERVICE_CHANNEL, None if wait_s == math.inf else max(wait_s, 0))
@@ -103,8 +103,8 @@ class ServiceThread:
                 record = _decode(item.header)
             except (DecodeError, UnicodeError):
                 return
-            for service in services:
-                service.on_record(item.peer, record, item.data)
+            for handler in handlers:
+                handler.on_record(item.peer, record, item.data)
         elif item is not None:
-            for service in services:
-                service.on_loss(item)
+            for handler in handlers:
+                handler.on_loss(item)

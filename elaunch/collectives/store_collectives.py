@@ -27,8 +27,8 @@ class StoreCollectives(ControlCollectives):
         self._used = _UsedKeys()
         inner, prefix = unwrap(store)
         # A table runs a whole collective in one request. Any other store needs a few keys.
-        self._host: TableStore | KeyCollectives
-        self._host, self._prefix = (
+        self._backend: TableStore | KeyCollectives
+        self._backend, self._prefix = (
             (inner, prefix) if isinstance(inner, TableStore) else (KeyCollectives(store), "")
         )
 
@@ -85,7 +85,7 @@ class StoreCollectives(ControlCollectives):
         try:
             check_rank(self.rank, self.world_size)
             values = encode(data) if encode else []
-            timeout_s = self._host._timeout_s if timeout is None else to_seconds(timeout)
+            timeout_s = self._backend._timeout_s if timeout is None else to_seconds(timeout)
         except Exception:
             # A used key is the first complaint, and a call that is refused uses up no key.
             if key in self._used:
@@ -94,7 +94,7 @@ class StoreCollectives(ControlCollectives):
         if not self._used.add(key):
             raise _already_used(key)
         request = CollectiveCall(name, collective, self.rank, self.world_size, is_root, waits, values)
-        reply = self._host._call(request, timeout_s)
+        reply = self._backend._call(request, timeout_s)
         if reply.missing is None:
             return reply.values
         if collective in ("broadcast", "scatter"):

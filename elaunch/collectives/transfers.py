@@ -31,8 +31,8 @@ class Transfer:
 
 
 class Transfers(ABC):
-    def __init__(self, background: ServiceThread) -> None:
-        self._background = background
+    def __init__(self, service_thread: ServiceThread) -> None:
+        self._service_thread = service_thread
         self._lock = threading.Lock()
         self._settled: list[tuple[Future[Any], Any]] = []
         self._sweep_at = math.inf
@@ -74,7 +74,7 @@ class Transfers(ABC):
             )
         if due < self._sweep_at:
             self._sweep_at = due
-            self._background.wake()
+            self._service_thread.wake()
         return True
 
     def _cancel(self, transfer: Transfer) -> None:
