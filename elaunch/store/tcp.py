@@ -29,7 +29,7 @@ STORE_VARIABLE = "ELAUNCH_STORE"
 _DIAL_TIMEOUT_S = 30.0
 
 
-class _Host:
+class _HostedServer:
     """A server that lives as long as one of its masters holds it."""
 
     def __init__(self, listener: socket.socket, key: bytes | None) -> None:
@@ -39,7 +39,7 @@ class _Host:
         self.close = weakref.finalize(self, StoreServer(listener, key).close)
 
 
-_shared_hosts: "weakref.WeakValueDictionary[int, _Host]" = weakref.WeakValueDictionary()
+_shared_servers: "weakref.WeakValueDictionary[int, _HostedServer]" = weakref.WeakValueDictionary()
 _stores: "weakref.WeakSet[TCPStore]" = weakref.WeakSet()
 
 
@@ -83,7 +83,7 @@ class TCPStore(TableStore):
         self._open: set[Connection] = set()
         weakref.finalize(self, _close_all, self._open).atexit = False
         _stores.add(self)
-        self._server = self._host(multi_tenant, master_listen_fd) if is_master else None
+        self._server = self._host_server(multi_tenant, master_listen_fd) if is_master else None
         try:
             self._idle.append(self._dial(self._timeout_s, retry_refusal=self._waits_for_server))
             awaited = world_size if is_master and wait_for_workers and world_size else 0
@@ -143,16 +143,16 @@ class TCPStore(TableStore):
             raise StoreError(reply.error)
         return reply
 
-    def _host(self, multi_tenant: bool, listen_fd: int | None) -> _Host:
-        host = _shared_hosts.get(self._port) if multi_tenant else None
-        if host is None or not host.close.alive:
+    def _host_server(self, multi_tenant: bool, listen_fd: int | None) -> _HostedServer:
+        server = _shared_servers.get(self._port) if multi_tenant else None
+        if server is None or not server.close.alive:
             listener = _listen(self._host_name, self._port) if listen_fd is None else _adopt(listen_fd)
-            host = _Host(listener, self._key)
+            server = _HostedServer(listener, self._key)
             if multi_tenant:
-                _shared_hosts[host.port] = host
-        host.masters.add(self)
-        self._port = host.port
-        return host
+                _shared_servers[server.port] = server
+        server.masters.add(self)
+        self._port = server.port
+        return server
 
     def _dial(self, timeout_s: float, retry_refusal: bool) -> Connection:
         deadline = time.monotonic() + timeout_s
@@ -234,7 +234,7 @@ def _close_all(connections: set[Connection]) -> None:
 
 def _after_fork() -> None:
     """The child dials its own connections, so that it never reads its parent's answers."""
-    _shared_hosts.clear()
+    _shared_servers.clear()
     for store in _stores:
         store._idle.clear()
         _close_all(store._open)
