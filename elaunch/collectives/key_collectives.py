@@ -6,9 +6,7 @@ import msgspec
 
 from elaunch.store import Store, StoreError, StoreTimeout
 from elaunch.store.base import to_seconds, to_timedelta
-from elaunch.store.requests import DONE, CollectiveCall, Reply, pack_int, unpack_int
-
-_FROM_ROOT = ("broadcast", "scatter")
+from elaunch.store.requests import DONE, FROM_ROOT, CollectiveCall, Reply, pack_int, unpack_int
 
 
 class _Entry(msgspec.Struct, array_like=True):
@@ -35,7 +33,7 @@ class KeyCollectives:
     def _call(self, request: CollectiveCall, timeout_s: float) -> Reply:
         deadline = time.monotonic() + timeout_s
         self._await_earlier_use(request, deadline)
-        own_value = b"" if request.collective in _FROM_ROOT else b"".join(request.values)
+        own_value = b"" if request.collective in FROM_ROOT else b"".join(request.values)
         self._store.set(_slot(request, request.rank), _entry(request, own_value))
         if request.is_root:
             self._act_as_root(request)
@@ -74,12 +72,12 @@ class KeyCollectives:
         root = int(self._store.compare_set(_slot(request, "root"), "", str(request.rank)))
         if root != request.rank:
             raise _disagreement(request, f"ranks {root} and {request.rank} are both the root")
-        if request.collective in _FROM_ROOT:
+        if request.collective in FROM_ROOT:
             for name, value in zip(_shares(request), request.values, strict=True):
                 self._store.set(name, _entry(request, value))
 
     def _collect(self, request: CollectiveCall, deadline: float) -> Reply:
-        if request.collective in _FROM_ROOT:
+        if request.collective in FROM_ROOT:
             names = [_slot(request, f"share{request.rank if request.collective == 'scatter' else 0}")]
         else:
             names = _entries(request)

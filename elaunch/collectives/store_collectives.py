@@ -13,7 +13,7 @@ from elaunch.errors import ConfigError
 from elaunch.store import Store, StoreError, StoreTimeout, connect
 from elaunch.store.base import DEFAULT_TIMEOUT, Timeout, Value, listed, to_bytes, to_key, to_seconds
 from elaunch.store.prefix import unwrap
-from elaunch.store.requests import Collective, CollectiveCall, pack_int, unpack_int
+from elaunch.store.requests import FROM_ROOT, Collective, CollectiveCall, pack_int, unpack_int
 from elaunch.store.tablestore import TableStore
 
 
@@ -97,7 +97,7 @@ class StoreCollectives(ControlCollectives):
         reply = self._backend._call(request, timeout_s)
         if reply.missing is None:
             return reply.values
-        if collective in ("broadcast", "scatter"):
+        if collective in FROM_ROOT:
             raise StoreTimeout(f"Wait timeout after {timeout_s:g} s -- no rank sent the {collective} {key!r}")
         error = StoreTimeout(
             f"{'barrier' if collective == 'all_sum' else collective} failed -- "

@@ -4,9 +4,7 @@ from functools import partial
 
 from elaunch.store.base import MAX_MESSAGE_BYTES, StoreError, too_large
 from elaunch.store.clients import ENTRY_BYTES, ByteBudget, Client
-from elaunch.store.requests import DONE, CollectiveCall, Reply, pack_int, unpack_int
-
-_FROM_ROOT = ("broadcast", "scatter")
+from elaunch.store.requests import DONE, FROM_ROOT, CollectiveCall, Reply, pack_int, unpack_int
 
 
 class _Collective:
@@ -39,7 +37,7 @@ class _Collective:
         collective, world_size = self.first.collective, self.first.world_size
         if self.error:
             reply = Reply(error=self.error)
-        elif collective in _FROM_ROOT:
+        elif collective in FROM_ROOT:
             if self.root is None:
                 return
             reply = Reply(self.arrived[self.root])

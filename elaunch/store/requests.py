@@ -13,6 +13,7 @@ Keys = Annotated[list[Key], Meta(max_length=MAX_KEYS_PER_CALL)]
 Data = Annotated[bytes, Meta(max_length=MAX_VALUE_BYTES)]
 Values = Annotated[list[Data], Meta(max_length=MAX_KEYS_PER_CALL)]
 Collective = Literal["barrier", "broadcast", "gather", "scatter", "all_gather", "all_sum"]
+FROM_ROOT = ("broadcast", "scatter")  # the other ranks wait only for the root
 
 
 class _Record(Struct, array_like=True, forbid_unknown_fields=True, gc=False):
