@@ -71,6 +71,8 @@ class OpenCollectives:
         self._budget.take(size_bytes)
         state = self._find_or_open(request)
         state.size_bytes += size_bytes
+        if rank in state.arrived:  # it gave up, and these values replace its earlier ones
+            state.data_bytes -= sum(map(len, state.arrived[rank]))
         state.data_bytes += data_bytes
         state.arrived[rank] = values
         first = state.first
