@@ -35,7 +35,6 @@ class OtherVersion(ConnectionError):
         super().__init__(
             f"it speaks elaunch's protocol {version}, and this elaunch speaks {PROTOCOL_VERSION}"
         )
-        self.version = version
 
 
 class Channel:
