@@ -114,9 +114,8 @@ class Channel:
         self._writer.close()
 
     async def _expect_magic(self, magic: bytes, service: str) -> None:
-        for place, expected in enumerate(
-            magic
-        ):  # byte by byte, since a stranger may send little and then wait
+        # Byte by byte, since a stranger may send little and then wait.
+        for place, expected in enumerate(magic):
             (found,) = await self._read(1)
             if found != expected and place == len(_NAME):
                 raise OtherVersion(found)

@@ -15,9 +15,8 @@ PROOF_BYTES = 32
 GREETING = struct.Struct(f"!{MAGIC_BYTES}s?{NONCE_BYTES}s{NONCE_BYTES}s")
 # The magic, the caller's nonce and its proof.
 HELLO = struct.Struct(f"!{MAGIC_BYTES}s{NONCE_BYTES}s{PROOF_BYTES}s")
-REFUSAL = bytes(
-    PROOF_BYTES
-)  # in place of the server's proof, so that a wrong key is told from a lost connection
+# In place of the server's proof, so that a wrong key is told from a lost connection.
+REFUSAL = bytes(PROOF_BYTES)
 
 MAX_STRANGERS = 256  # connections to one server that have yet to prove the key
 
