@@ -74,7 +74,7 @@ class HolderClient:
 
     def save(self, serial: int, step: int, payload: Payload, began_at: float, last: bool) -> None:
         # Holding such a worker here until the nodes have agreed makes its very next should_stop() true.
-        awaits_stop = last and self.stop_cells()[0] > 0
+        awaits_stop = last and self._read_stop_cells()[0] > 0
 
         def save(call: _HolderCall) -> None:
             grant: wire.BufferGrant = call.ask(
@@ -93,7 +93,7 @@ class HolderClient:
 
         self._call(save)
         deadline = time.monotonic() + _STOP_AGREEMENT_S
-        while awaits_stop and not self.stop_cells()[1] and time.monotonic() < deadline:
+        while awaits_stop and not self._read_stop_cells()[1] and time.monotonic() < deadline:
             time.sleep(0.002)
 
     def decide(self, call: int, saves: int) -> Decision:
@@ -118,9 +118,8 @@ class HolderClient:
             elif location.kind == "peer":
                 yield contextlib.nullcontext(_PeerCopy(self, checkpoint, share.rank, start))
             else:
-                yield FileCopy(
-                    os.open(Storage(os.fsdecode(location.root)).path(checkpoint, share.rank, blob), 0)
-                )
+                path = Storage(os.fsdecode(location.root)).path(checkpoint, share.rank, blob)
+                yield FileCopy(os.open(path, os.O_RDONLY))
             request.failed.append(location.kind)
 
     def read_range(self, checkpoint: CheckpointId, rank: int, target: memoryview, offset: int) -> None:
@@ -137,7 +136,7 @@ class HolderClient:
     def scratch(self) -> Path:
         return self._folder.parent
 
-    def stop_cells(self) -> tuple[int, int]:
+    def _read_stop_cells(self) -> tuple[int, int]:
         """The calls of should_stop() so far, and the call from which it is true, or 0."""
         try:
             calls, stop_at = struct.unpack("qq", (self._folder / folder.STOP).read_bytes())

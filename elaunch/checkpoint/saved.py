@@ -1,5 +1,6 @@
 """Reads a checkpoint: any rank's object, and the files of all ranks."""
 
+import errno
 import fcntl
 import io
 import shutil
@@ -191,7 +192,7 @@ class _RangeReader(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         position = offset + (0, self._position, self._size)[whence]
         if position < 0:
-            raise OSError(22, "cannot seek before the start of the file")
+            raise OSError(errno.EINVAL, "cannot seek before the start of the file")
         self._position = position
         return position
 
