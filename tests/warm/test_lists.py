@@ -9,7 +9,7 @@ import pytest
 
 from elaunch.agent.user_cache import KEPT_FILES
 from elaunch.agent.warm.import_cache import Cache, decode, encode
-from elaunch.agent.warm.imports import JournalReader
+from elaunch.agent.warm.imports import JournalReader, Learner
 from elaunch.worker.template.surroundings import PATH, VARIES
 from tests.support.agents import etcd_flags
 from tests.warm.rig import READY, complete_template, install, script
@@ -29,6 +29,15 @@ def cached(lab):
     assert b"hunter2" not in path.read_bytes()
     lab.run("--max-restarts=1", script(lab, "import library"))
     return path
+
+
+def test_a_cold_workers_order_comes_before_what_warm_ones_added():
+    learner, warm, cold = Learner(set(), print), SimpleNamespace(warm=True), SimpleNamespace(warm=False)
+    learner._learn(warm, [("late", {b"SETTING": b"1"}), ("rare", {})])
+    learner.stop_following()
+    learner._learn(cold, [("preloaded", {})])
+    learner._learn(cold, [("late", {b"SETTING": b"1"})])
+    assert list(learner.imports) == ["preloaded", "late", "rare"]
 
 
 def test_the_next_job_of_that_script_starts_from_the_cached_list(lab, cached):

@@ -116,7 +116,13 @@ class Learner:
     def _learn(self, worker: WorkerProcess, entries: list[tuple[str, Changes]]) -> None:
         if not self.is_own and not worker.warm:  # a cold worker shows all that it needs, and no more
             self.imports, self.version = {}, self.version + 1
-        self.is_own = True
+        self.is_own, version = True, self.version
+        self._add(entries)
+        # A warm worker reports only what its template lacks, so the order of a cold one comes first.
+        if not worker.warm and self.version != version:
+            self.imports = {name: self.imports[name] for name in self._this_round} | self.imports
+
+    def _add(self, entries: list[tuple[str, Changes]]) -> None:
         raw: Changes | None = None
         other: Changes | None = None
         for name, recorded in entries:
