@@ -8,7 +8,7 @@ and torchrun's in its own c10d store. torchrun polls every 10 ms and has `TORCH_
 without which most of its restarts fail. Exceptions are raised 5 times under each launcher, and timed from the `raise`.
 
 The first round is timed from launch to the first step, 15 times in turns with `--warm off`. Memory is RSS, of all of a
-node's templates together, beside that of one worker that was started cold.
+node's templates together with what its idle forks do not share, beside that of one worker that was started cold.
 """
 
 import tempfile
@@ -21,6 +21,7 @@ import psutil
 from benchmarks.launchers import QUICK
 from benchmarks.results import Row
 from benchmarks.warm_job import running
+from elaunch.worker.template.wire import IDLE_TITLE
 from tests.support.etcd import EtcdCluster
 
 KILLS, PEER_KILLS = (10, 1) if QUICK else (50, 15)
@@ -75,8 +76,10 @@ def memory():
         job.wait_for_templates()
         templates = job.templates()
         template_mib = sum(process.memory_info().rss for process in templates) / 2**20
+        idle = [p for p in job.agents[0].tree() if IDLE_TITLE in p.cmdline()]
+        template_mib += sum(process.memory_full_info().uss for process in idle) / 2**20
         worker_mib = min(psutil.Process(pid).memory_info().rss for pid in job.pids()) / 2**20
-    note = f"{len(templates)} on the node"
+    note = f"{len(templates)} on the node, and {len(idle)} idle forks"
     yield Row("Memory of the template", "MiB", template_mib, worker_mib, "one worker", min_ratio=1, note=note)
 
 

@@ -7,6 +7,7 @@ import textwrap
 
 import psutil
 
+from elaunch.worker.template.wire import IDLE_TITLE
 from tests.support.agents import ELAUNCH
 from tests.support.waiting import wait_until
 
@@ -85,13 +86,23 @@ class Job:
         assert self.agent.wait() == 0, self.agent
 
 
-def templates(agent):
+def templates(agent, word="--template"):
     found = []
     for process in agent.tree():
         with contextlib.suppress(psutil.Error):
-            if "--template" in process.cmdline():
+            if word in process.cmdline():
                 found.append(process)
     return found
+
+
+def idle_forks(job):
+    """Waits until each of the next round's workers has one."""
+
+    def found():
+        forks = templates(job.agent, IDLE_TITLE)
+        return len(forks) == job.workers and forks
+
+    return wait_until(found, lambda: f"idle forks from {job.agent}")
 
 
 def only_template(agent):

@@ -8,7 +8,16 @@ import psutil
 import pytest
 
 from tests.support.waiting import wait_until
-from tests.warm.rig import MARKER, Job, complete_template, install, only_template, script, templates
+from tests.warm.rig import (
+    MARKER,
+    Job,
+    complete_template,
+    idle_forks,
+    install,
+    only_template,
+    script,
+    templates,
+)
 
 # Blocks in a template, and nowhere else.
 STUCK = """
@@ -34,6 +43,35 @@ def test_the_first_round_is_cold_and_later_ones_are_forked_from_one_template(job
         assert {psutil.Process(worker["pid"]).ppid() for worker in workers} == {template.ppid()}
     job.agent.wait_said(r"round 3 started: .*warm, after .*detect .*stop .*rendezvous .*start ")
     assert only_template(job.agent) == template
+    job.finish()
+
+
+def test_the_next_rounds_workers_are_forked_beforehand_and_end_with_their_round(job):
+    def restart_uses_them():
+        """One that comes just as they are forked does without them."""
+        forks = idle_forks(job)
+        return {worker["pid"] for worker in job.restart()} == {fork.pid for fork in forks} and forks
+
+    forks = wait_until(restart_uses_them, "a round of idle forks")
+    assert job.started_warm() and all("script.py" in fork.cmdline() for fork in forks)
+    job.restart()
+    assert not any(fork.is_running() for fork in forks)
+    job.finish()
+
+
+def test_an_idle_fork_that_was_killed_is_replaced(job):
+    idle_forks(job)[0].kill()
+    assert [worker["preloaded"] for worker in job.restart()] == [["library"]] * 2
+    job.finish()
+    assert "round 1 ended" not in job.agent.stderr
+
+
+def test_idle_forks_of_a_template_that_is_out_of_date_are_not_used(lab, job):
+    forks = idle_forks(job)
+    install(lab, library="CHANGED = True")
+    assert [worker["preloaded"] for worker in job.restart()] == [[], []]
+    assert job.why_cold().endswith("library/__init__.py has changed")
+    wait_until(lambda: not any(fork.is_running() for fork in forks), "the forks' end")
     job.finish()
 
 

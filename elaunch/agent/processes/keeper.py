@@ -95,7 +95,10 @@ class Keeper:
         return pid
 
     async def claim(self, pid: int, *, spared: bool = False) -> bool:
-        """Whether a process that another one forked is now the keeper's child. A spared one may be any descendant."""
+        """Whether a process that another one forked is now the keeper's child.
+
+        A spared one may be any descendant. It stays spared until it is claimed without that.
+        """
         return bool(await self._ask("claim", pid, spared))
 
     def exit_of(self, pid: int) -> "asyncio.Future[int]":

@@ -170,7 +170,10 @@ class Keeper:
         if spared and pid in tree.descendants(set()):
             self._spared.add(pid)
             return pid
-        return pid if tree.parent_of(pid) == os.getpid() else None
+        if tree.parent_of(pid) != os.getpid():
+            return None
+        self._spared.discard(pid)
+        return pid
 
     def _signal(self, pids: list[int], signum: int, whole_group: bool) -> None:
         """Only our own descendants, since a pid that has been reaped may now be a stranger's."""

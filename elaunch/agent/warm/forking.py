@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
@@ -87,13 +87,17 @@ class Parent:
 
     async def fork(self, context: ProcessContext, workers: list[WorkerProcess], request: object) -> None:
         """No script runs before its worker is told to, so a fork that comes too late only exits."""
+        with self._naming_errors(), contextlib.ExitStack() as stack:
+            channels = [stack.enter_context(contextlib.closing(ForkChannel())) for _ in workers]
+            async with asyncio.timeout(fork_timeout_s(len(workers))):
+                pids = await self._fork(channels, request)
+            for worker, channel, pid in zip(workers, channels, pids, strict=True):
+                assign(context, worker, channel, pid)
+
+    @contextlib.contextmanager
+    def _naming_errors(self) -> Iterator[None]:
         try:
-            with contextlib.ExitStack() as stack:
-                channels = [stack.enter_context(contextlib.closing(ForkChannel())) for _ in workers]
-                async with asyncio.timeout(FORK_TIMEOUT_S + _FORK_TIMEOUT_PER_WORKER_S * len(workers)):
-                    pids = await self._fork(channels, request)
-                for worker, channel, pid in zip(workers, channels, pids, strict=True):
-                    _assign(context, worker, channel, pid)
+            yield
         except TimeoutError:
             raise TemplateError(f"{self._title} hangs") from None
         except ConnectionError:
@@ -118,7 +122,11 @@ class Parent:
         return pids
 
 
-def _assign(context: ProcessContext, worker: WorkerProcess, channel: ForkChannel, pid: int) -> None:
+def fork_timeout_s(count: int) -> float:
+    return FORK_TIMEOUT_S + _FORK_TIMEOUT_PER_WORKER_S * count
+
+
+def assign(context: ProcessContext, worker: WorkerProcess, channel: ForkChannel, pid: int) -> None:
     assignment = {
         "command": context.program.command(worker.local_rank),
         "arguments": context.program.arguments_of(worker.local_rank),

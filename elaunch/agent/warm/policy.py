@@ -32,6 +32,7 @@ _MIN_PAUSE_S, _MAX_PAUSE_S = 0.1, 5.0
 _MAX_FAILED_BUILDS = 3
 _CACHE_TIMEOUT_S = 2.0
 _JOIN_POLL_S = 0.5
+_FORK_AHEAD_AFTER_S = 0.2  # so that it does not slow the start of the round
 _NAMED_CHANGES = 5
 _THREAD_PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _OUTCOMES = {
@@ -58,12 +59,13 @@ class WarmStarts(Service):
         self._built_version = self._saved_version = -1
         self._failed_builds = 0
         self._building = asyncio.Lock()
-        self._woken = asyncio.Event()
+        self._woken, self._wants_forks = asyncio.Event(), asyncio.Event()
         self._last_round: LocalRound | None = None
         self._in_round = self._has_diverged = self._was_checked = self._cache_read = False
         self._waits_for_quiet = self._was_quiet = True
         self._active_at = self._quiet_at = time.monotonic()
         scope.start(self._prepare_forever())
+        scope.start(self._fork_ahead_forever())
 
     async def check_node(self, thorough: bool) -> str:
         """A node that joins a running job stops it, so it gets warm first. It waits only while the job runs."""
@@ -103,12 +105,16 @@ class WarmStarts(Service):
                 self._say(f"round {number} starts cold: {why_cold}")
         self._active_at = time.monotonic()
         self._woken.set()
+        self._wants_forks.set()
 
     def job_changed(self, job: Job) -> None:
+        if job.phase == "ending":
+            self._check_ahead()
         if not self._in_round and not self._learner.is_own:
             self._woken.set()
 
     async def round_over(self, round: LocalRound, report: Report) -> None:
+        self._check_ahead()
         await self._learner.read()
         self._learner.stop_following()
         await self._restart_points.stop_listening()
@@ -133,6 +139,17 @@ class WarmStarts(Service):
                 self._discard("")
                 return str(error)
         return ""
+
+    def _check_ahead(self) -> None:
+        if self._builder.ready:
+            self._builder.ready.idle_forks.check_template()
+
+    async def _fork_ahead_forever(self) -> None:
+        while await self._wants_forks.wait():
+            await asyncio.sleep(_FORK_AHEAD_AFTER_S)
+            self._wants_forks.clear()
+            if self._builder.ready:
+                await self._builder.ready.idle_forks.fill(len(self.node.host.group.workers))
 
     def _why_last_round_forbids(self) -> str:
         job = self.node.job
@@ -205,6 +222,7 @@ class WarmStarts(Service):
                 return
             if self._builder.ready:
                 self._built_version, self._failed_builds, self._why_no_template = version, 0, ""
+                self._wants_forks.set()
             self._woken.set()  # the workers may have imported more meanwhile
 
     async def _find_list(self, job: Job | None) -> None:

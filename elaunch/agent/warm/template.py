@@ -9,6 +9,7 @@ from elaunch.agent.processes.context import ProcessContext
 from elaunch.agent.processes.keeper import SpawnError
 from elaunch.agent.processes.program import BOOTSTRAP
 from elaunch.agent.warm.forking import ForkChannel, Parent, TemplateError
+from elaunch.agent.warm.idle_forks import IdleForks
 from elaunch.agent.warm.imports import Imports
 from elaunch.agent.warm.variables import per_worker_names
 from elaunch.threads import within
@@ -26,6 +27,7 @@ class Template(Parent):
     def __init__(self, host: Host) -> None:
         super().__init__(host.keeper, "the template", ForkChannel())
         self.loaded: Imports = {}
+        self.idle_forks = IdleForks(host.keeper, self.channel)
         self._host = host
 
     @classmethod
@@ -110,9 +112,15 @@ class Template(Parent):
 
     async def start_workers(self, context: ProcessContext) -> None:
         """Those that have no process yet."""
+        with self._naming_errors():
+            await self.idle_forks.start_workers(context)
         workers = [worker for worker in context.workers if worker.pid is None]
         for first in range(0, len(workers), wire.MAX_FDS):
             await self.fork(context, workers[first : first + wire.MAX_FDS], ("fork",))
+
+    def end(self) -> None:
+        self.idle_forks.end()
+        super().end()
 
 
 def _last_line(fd: int) -> str:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+_POOLED_MODULES = 2048
 MACHINERY = vars(sys.modules["_frozen_importlib"])
 
 
@@ -56,3 +57,22 @@ class Patches:
             (_, name), (owner, original, stand_in) = self._originals.popitem()
             if vars(owner).get(name) is stand_in:
                 setattr(owner, name, original)
+
+
+def pool_new_modules() -> Callable[[], None]:
+    """Has module objects lie together, since a fork copies the page of each that it puts into `sys.modules`.
+
+    Returns the function that ends this.
+    """
+    original, kind = MACHINERY["_new_module"], type(sys)
+    pool: list[Any] = []
+
+    def _new_module(name: str) -> Any:
+        if not pool:
+            pool.extend([kind.__new__(kind) for _ in range(_POOLED_MODULES)])
+        module = pool.pop()
+        module.__init__(name)
+        return module
+
+    MACHINERY["_new_module"] = _new_module
+    return lambda: MACHINERY.update(_new_module=original)

@@ -16,7 +16,7 @@ from .conflicts import ImportConflicts
 from .freshness import Freshness
 from .hidden_modules import HiddenModules, Step
 from .import_probes import ImportProbes
-from .interception import as_import_machinery, intercept_loads
+from .interception import as_import_machinery, intercept_loads, pool_new_modules
 from .pacing import Pacing
 from .recorder import ImportRecorder
 from .shared_state import SharedState
@@ -69,7 +69,7 @@ class Preloader:
         self.probes.install()
         self.recorder.install()
         self.state.changes(save=True)
-        stop_intercepting = intercept_loads(self._load)
+        stop_intercepting, stop_pooling = intercept_loads(self._load), pool_new_modules()
         passed_over: list[str] = []
         for name, changes in imports.items():
             if name not in sys.modules and not self._is_cold(name):
@@ -77,6 +77,7 @@ class Preloader:
                 self._import(name, changes, passed_over)
             if "." not in name and name not in sys.modules and changes:
                 passed_over.append(name)
+        stop_pooling()
         stop_intercepting()
         self.recorder.remove()
         self.probes.remove()

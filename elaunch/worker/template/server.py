@@ -59,19 +59,36 @@ class _Template:
             self._successors = [pid for pid in self._successors if not reaped(pid, os.WNOHANG)]
             if verb == "grow":
                 self._fork_successor(fds[0], arguments)
+            elif verb == "check":
+                self._answer_check(fds[0])
             elif parent := os.fork():
                 for fd in fds:
                     os.close(fd)
-                problem = self._problem()  # meanwhile, as the forks do nothing until the agent has our answer
+                # Meanwhile, as the forks do nothing until the agent has our answer.
+                problem = self._problem() if verb == "fork" else ""
                 reaped(parent, 0)
-                self._tell(
-                    *(("unfit", f"the template is out of date: {problem}") if problem else ("forked",))
-                )
+                if verb == "fork":
+                    self._tell(*(("unfit", problem) if problem else ("forked",)))
             else:
                 self._channel.close()
+                if verb == "fork ahead":
+                    kernel.present_as([sys.executable, wire.IDLE_TITLE], dict(os.environb))
                 return become_worker(fork_workers(fds), self._preloader)
 
+    def _answer_check(self, channel_fd: int) -> None:
+        channel = wire.open_channel(channel_fd)
+        try:
+            wire.send(channel, self._problem())
+        except ConnectionError:
+            pass  # the answer is no longer wanted
+        finally:
+            channel.close()
+
     def _problem(self) -> str:
+        change = self._change()
+        return change and f"the template is out of date: {change}"
+
+    def _change(self) -> str:
         if len(resources.threads()) > 1:
             return "a thread has started in the template"
         if os.path.realpath(self._script) != self._real_script:

@@ -17,6 +17,7 @@ else:
 
 AGENT_FD = 3
 MAX_FDS = 64
+IDLE_TITLE = "(idle elaunch worker)"  # as `ps` shows a fork that waits for the next round
 
 _MARSHAL_VERSION = 4  # the two ends may be different Pythons
 
