@@ -14,7 +14,7 @@ from elaunch.collectives.exchange import Exchange
 
 GATHERED_BYTES = 2**18  # all ranks' arrays together
 TREE_BYTES = 2**18
-PIECE_BYTES = 2**19  # stays in cache from receiving to reducing to sending
+PIECE_BYTES = 2**20  # stays in cache from receiving to reducing to sending
 # A rank sends this many pieces more than it has received: enough to hide latency, too few to fill every link.
 PIECES_AHEAD = 4
 

@@ -98,6 +98,7 @@ class OutgoingLink:
     def send(self, header: bytes, data: Buffer, timeout_s: float | None, lend: bool = False) -> bool:
         """False if the window stayed full for `timeout_s`. With `lend`, `data` may be read later."""
         size = len(data)
+        lend = lend and self._encryptor is None  # encrypting makes a copy, so nothing need be waited for
         cost = cost_of(size, len(header))
         with self._lock:
             # Room for twice the cost covers what wrapping around the ring may skip.
