@@ -26,6 +26,7 @@ from elaunch.rpc.workers import Destination, Directory, WorkerInfo
 from elaunch.store import Store
 from elaunch.transport import Mesh
 
+_POLL_S = 0.001  # long enough for the other worker to run a small layer of a model
 _FULL_WINDOW_RETRY_S = 0.01
 NO_LIMIT_S = 365 * 86_400.0
 
@@ -61,6 +62,7 @@ class Agent(RRefAgent):
             info=card_info(self.info, world_size),
             address=own_address(store),
             options=options._link_options(),
+            poll_s=_POLL_S,
         )
         self.ticker = Ticker(self._tick)
         self.requests = BatchSender(self.mesh, protocol.REQUESTS, self.ticker.arm, blocking)
@@ -153,6 +155,8 @@ class Agent(RRefAgent):
             ).wait()
 
     def _tick(self, now: float, quiet: bool) -> float:
+        if self.pool.queue or self.pool.running > 1 or self.requests.unsent or self.replies.unsent:
+            self.ticker.hurry(now)
         due = min(self.calls.tick(now, quiet), self.references.tick(now))
         if self.membership is not None:
             due = min(due, self.membership.tick(now))

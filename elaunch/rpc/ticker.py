@@ -1,4 +1,7 @@
-"""A timer thread for time-outs, batches and retries. It ticks every millisecond under traffic, and else sleeps."""
+"""A timer thread for time-outs, batches and retries. It ticks under traffic, and else sleeps.
+
+Each tick takes the GIL from a thread that is at work. So it ticks every millisecond only while calls overlap.
+"""
 
 import contextlib
 import logging
@@ -10,6 +13,8 @@ from collections.abc import Callable
 log = logging.getLogger("elaunch.rpc")
 
 TICK_S = 0.001
+_SLOW_TICK_S = 0.008
+_HURRY_S = 0.2
 _QUIET_TICKS = 3
 _LONGEST_SLEEP_S = 3600.0
 
@@ -19,6 +24,7 @@ class Ticker:
         """`tick(now, quiet)` returns when it must run next, should no traffic come first."""
         self._tick = tick
         self._touched = self._asleep = self._stopped = False
+        self._hurries_until = 0.0
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="elaunch-rpc-ticker", daemon=True)
 
@@ -31,6 +37,10 @@ class Ticker:
         if self._asleep:
             self._asleep = False
             self._wakeups.put(None)
+
+    def hurry(self, now: float) -> None:
+        """For a tick that finds work waiting for it."""
+        self._hurries_until = now + _HURRY_S
 
     def stop(self) -> None:
         self._stopped = True
@@ -55,4 +65,4 @@ class Ticker:
                     with contextlib.suppress(queue.Empty):
                         self._wakeups.get(timeout=min(max(due - time.monotonic(), 0), _LONGEST_SLEEP_S))
                 self._asleep = False
-            time.sleep(TICK_S)
+            time.sleep(TICK_S if quiet or time.monotonic() < self._hurries_until else _SLOW_TICK_S)

@@ -82,6 +82,7 @@ class Inbox:
         take_ring: Callable[[int], RingReader | None],
         acknowledge: Callable[[int, int], None],
         drop: Callable[[int, str], None],
+        poll_s: float,
     ) -> None:
         self._socket = socket
         self._greet = greet
@@ -95,7 +96,7 @@ class Inbox:
         self._backlog: deque[_Arrival | PeerLost] = deque()
         self._due: tuple[int, int] | None = None  # to acknowledge once the caller is done with the data
         self._closed = False
-        self._poller = Poller()
+        self._poller = Poller(poll_s)
         self._poller.add(socket.fileno())
         self._pipes: dict[int, _Source] = {}
         self._turns: deque[_Source] = deque()

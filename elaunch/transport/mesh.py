@@ -22,6 +22,7 @@ from elaunch.transport.inbox import Inbox, Message, listen
 from elaunch.transport.link import ESTABLISHED, OutgoingLink
 from elaunch.transport.options import LinkOptions
 from elaunch.transport.peers import PeerTable
+from elaunch.transport.poller import POLL_S
 from elaunch.transport.ring import RingReader
 from elaunch.transport.security import Authenticator, Socket
 from elaunch.transport.wire import CHUNK_BYTES, MAX_HEADER_BYTES, WINDOW_BYTES, Buffer
@@ -65,10 +66,11 @@ class Mesh:
         info: bytes = b"",
         address: str | None = None,
         options: LinkOptions | None = None,
+        poll_s: float = POLL_S,
     ) -> None:
         """Listens, and publishes its card in `store`, which no other mesh may use. Waits for nobody.
 
-        With no `world_size`, any rank may turn up.
+        With no `world_size`, any rank may turn up. `poll_s` is how long `receive` may poll before it sleeps.
         """
         if world_size is not None and not 0 <= rank < world_size:
             raise ConfigError(f"rank {rank} is outside a world of {world_size}. Give 0 to world_size - 1.")
@@ -125,6 +127,7 @@ class Mesh:
                 self._take_ring,
                 partial(peers.acknowledge, channel),
                 peers.drop,
+                poll_s,
             )
             for channel, socket in enumerate(sockets[:-1])
         ]

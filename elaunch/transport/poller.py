@@ -9,7 +9,7 @@ import os
 import select
 import time
 
-_POLL_S = 0.0002
+POLL_S = 0.0002
 _MAX_SKIPS = 256
 _MAX_SLEEP_S = 86_400.0  # epoll takes no more than 24 days
 _MAX_EVENTS = 32
@@ -18,7 +18,8 @@ Events = list[tuple[int, int]]
 
 
 class Poller:
-    def __init__(self) -> None:
+    def __init__(self, poll_s: float = POLL_S) -> None:
+        self._poll_s = poll_s
         self._epoll = select.epoll()
         self._penalty = self._skips = 0
 
@@ -39,7 +40,7 @@ class Poller:
         if self._skips:
             self._skips -= 1
         else:
-            events = self._poll_until(now + _POLL_S)
+            events = self._poll_until(now + self._poll_s)
         while not events and (left_s := deadline - time.monotonic()) > 0:
             events = poll(min(left_s, _MAX_SLEEP_S), _MAX_EVENTS)
         return events
