@@ -15,6 +15,9 @@ class DebugSession:
         address = configuration["connect"]["host"], configuration["connect"]["port"]
         self._socket = wait_until(lambda: _connect(address), "debugpy's port")
         self._reader, self._numbers, self._events = self._socket.makefile("rb"), itertools.count(1), []
+        # The adapter reads requests before it has set a connection up, and accepts no other if that goes wrong.
+        while self.wait_for("output")["output"] != "debugpy":
+            pass
         self.ask("initialize", adapterID="debugpy", pathFormat="path", linesStartAt1=True)
         self._send("attach", configuration)  # which is answered only after the configuration
         self.wait_for("initialized")

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.portability.editor import DebugSession
-from tests.support.waiting import free_port
+from tests.support.waiting import free_port, wait_until
 
 SCRIPT = """\
 import os, sys
@@ -18,9 +18,11 @@ BREAK_AT = 3
 
 @pytest.fixture
 def attach(lab):
-    sessions = []
+    sessions, endpoints = [], lab.folder / "endpoints"
+    lab.env["DEBUGPY_ADAPTER_ENDPOINTS"] = str(endpoints)
 
     def attach(configuration):
+        wait_until(endpoints.exists, "the adapter's start")  # its port opens before it is ready
         sessions.append(DebugSession(configuration, {lab.folder / "script.py": BREAK_AT}))
         return sessions[-1]
 
