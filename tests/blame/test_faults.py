@@ -51,8 +51,8 @@ SAYS = {
 def run(lab, faults, ranks_on_first=2):
     """Each fault's root cause, and the agents. The rounds are warm, which spares each the import of torch."""
     rounds = []
-    for first in range(0, len(faults), QUICK_ROUNDS):
-        rounds += ["pause:0" if first else "until warm:0", *faults[first : first + QUICK_ROUNDS]]
+    for number, fault in enumerate(faults):  # the round after a quick failure is cold, so it imports nothing
+        rounds += ["pause:0" if number and 2 * number % QUICK_ROUNDS == 0 else "until warm:0", fault]
     flags = ["--nnodes=2", *embedded_flags(), f"--max-restarts={len(rounds) - 1}", "--log-dir=logs"]
     flags += ["--warm=always", "--preload=torch,torch._dynamo", "--hang-timeout=2", "--shutdown-timeout=600"]
     agents = [

@@ -54,7 +54,8 @@ def test_a_job_goes_on_while_etcds_leader_is_killed_frozen_and_compacted(lab):
 
 def test_a_round_outlives_leases_that_etcd_revokes_before_their_time(lab):
     with EtcdCluster(lab.folder) as cluster:
-        agents = [lab.start("--nnodes=2", *etcd_flags(cluster), lab.script(UNTIL_DONE)) for _ in range(2)]
+        flags = ["--nnodes=2", *etcd_flags(cluster), lab.script(UNTIL_DONE)]
+        agents = [lab.start(*flags) for _ in range(2)]
         for agent in agents:
             agent.wait_told("up")
         [member] = cluster.members

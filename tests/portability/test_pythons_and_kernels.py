@@ -64,6 +64,10 @@ def test_the_stand_ins_lack_what_they_should(lab, conda):
         assert refused.wait() == 1 and f"[Errno {getattr(errno, name)}]" in refused.stderr
 
 
+# The other tests cover both errors, without the cost of torch.
+@pytest.mark.parametrize(
+    "python", ["conda", "ENOSYS", pytest.param("EPERM", marks=pytest.mark.optin)], indirect=True
+)
 def test_the_main_job(lab, etcd, python):
     run_main_job(lab, etcd, *python, "-m", "elaunch", workers=1)
 
