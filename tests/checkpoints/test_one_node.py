@@ -81,6 +81,7 @@ def test_a_lost_holder_is_replaced_and_the_start_from_nothing_is_announced(lab):
     save(lab, agent, 1)
     assert next_start(agent, holder_of(agent).kill) is None
     agent.wait_said("no checkpoint is left to resume from, so the job starts from the beginning")
+    assert 'place="memory"' not in metrics(agent)
     save(lab, agent, 1)
 
 

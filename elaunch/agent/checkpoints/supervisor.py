@@ -123,6 +123,7 @@ class Supervisor:
                 f"{what} (pid {self._holder.pid}), and its copies are gone. Another takes its place."
             )
             self._holder = self._new_holder()
+            self._show(m.SafeStatus())  # it reports only changes from this
             if self._round:
                 self.round_began(self._round)
                 # A new round chooses again from what is left, and makes the missing copies.
