@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from elaunch.launcher.ssh.orders import _address_of_first
+from elaunch.launcher.ssh.orders import _address_of_first, _exported
 from tests.support.agents import UNTIL_DONE, etcd_flags
 from tests.support.waiting import wait_until
 
@@ -185,6 +185,13 @@ def test_mistakes_are_named(lab, flags, env, status, words):
     launcher = lab.run("--hosts", "a", *flags, lab.script("pass"), env=env, status=status)
     assert words in launcher.stderr
     assert "Traceback" not in launcher.stderr
+
+
+def test_the_agents_own_settings_reach_the_hosts(monkeypatch):
+    names = ("ELAUNCH_CHECKPOINT_DIR", "ELAUNCH_SILENCE_WARNING", "ELAUNCH_RELEASE_TIMEOUT")
+    for name in names:
+        monkeypatch.setenv(name, "7")
+    assert [_exported([]).get(name) for name in names] == ["7"] * 3
 
 
 def test_another_version_on_a_host_is_refused(lab):

@@ -15,7 +15,10 @@ from elaunch.parsing import split_list
 from elaunch.rendezvous.conf import parse_ports
 from elaunch.rendezvous.config import PASSWORD_VARIABLE
 
-EXPORTED = ("NCCL_*", "GLOO_*", "TORCH*", "OMP_NUM_THREADS", "PYTHONPATH", "PYTHON_EXEC", PASSWORD_VARIABLE)
+EXPORTED = (
+    *("NCCL_*", "GLOO_*", "TORCH*", "OMP_NUM_THREADS", "PYTHONPATH", "PYTHON_EXEC", PASSWORD_VARIABLE),
+    *("ELAUNCH_CHECKPOINT_DIR", "ELAUNCH_SILENCE_WARNING", "ELAUNCH_RELEASE_TIMEOUT"),
+)
 _ONE_NODE_FLAGS = ("standalone", "node_rank", "node_name", "local_addr")
 
 Offer = dict[str, Any]
