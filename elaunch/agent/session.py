@@ -123,7 +123,7 @@ class Session:
             command.check_health
         )
         if bool(problem) != bool(self._problem):
-            self._say(problem or "the health check passes again")
+            self._say(problem or "this node's problem has cleared")
         self._problem = problem
         try:
             self.driver.post(await self._endpoints.prepare(healthy=not problem))

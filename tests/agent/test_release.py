@@ -74,6 +74,7 @@ def test_a_node_whose_gpu_never_recovers_sits_out_and_the_others_go_on(lab, gpus
     if "holds" in fault:  # one case is enough for the way back, which takes 5 s
         gpus.set_memory(0, {})
         finish(lab, bad, good)
+        assert "this node's problem has cleared" in bad.stderr and "health check passes" not in bad.stderr
     else:
         bad.signal(signal.SIGTERM)
         assert bad.wait() == 143
