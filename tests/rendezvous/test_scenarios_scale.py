@@ -1,8 +1,10 @@
 """What a node's work depends on as the job grows, in virtual time."""
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
+from elaunch.rendezvous.protocol import membership
 from elaunch.rendezvous.protocol.messages import Question
 from elaunch.rendezvous.protocol.records import Budget
 from elaunch.rendezvous.protocol.settings import default_lease_ttl_s
@@ -73,6 +75,23 @@ def test_followers_in_a_large_round_leave_their_tracebacks_out():
     details = [agent.participant.record.report.failure.detail for agent in agents]
     assert details == ["traceback"] * 32 + [""] * 7 + ["traceback"]
     assert world.job.last_end.failure.rank == 39
+
+
+@pytest.mark.parametrize("crowded", [False, True])
+def test_tracebacks_keep_only_their_end_when_all_would_not_fit_one_message(monkeypatch, crowded):
+    if crowded:  # each of 40 nodes gets the room that one of 10,000 has
+        monkeypatch.setattr(membership, "_ALL_RECORDS_BYTES", membership._ALL_RECORDS_BYTES * 40 // 10_000)
+    world, *agents = running_job(40, 40, budget=Budget(0))
+    detail = '  File "größe.py"\n' * 400 + "the error"
+    for agent in agents:
+        agent.crew.fail()
+        agent.crew.failure = replace(agent.crew.failure, detail=detail)
+    world.run(1)
+    records = [agent.participant.record for agent in agents]
+    details = [record.report.failure.detail for record in records]
+    assert [each == detail for each in details] == [True] * 32 + [not crowded] * 8
+    assert all(each.endswith("the error") for each in details)
+    assert not crowded or max(len(msgspec.json.encode(each)) for each in records[32:]) < 15 * 2**20 / 10_000
 
 
 def test_the_default_lease_grows_with_the_job():

@@ -1,5 +1,6 @@
 """One node in one round, from the start of its workers until it is free for another."""
 
+import msgspec
 from msgspec.structs import replace
 
 from elaunch.rendezvous.protocol.confirmations import Confirmations
@@ -12,7 +13,9 @@ from elaunch.rendezvous.protocol.settings import Settings
 
 _KILL = StopRound(None)
 # A worker that only lost a peer is named as the cause only if no other failed, so few nodes send its traceback.
-_NODES_WITH_FOLLOWERS_DETAIL = 32
+_NODES_WITH_WHOLE_DETAIL = 32
+# The lead reads all nodes' records in one message. The embedded coordinator's holds 16 MiB, keys included.
+_ALL_RECORDS_BYTES = 13 * 2**20
 
 
 class Membership:
@@ -26,6 +29,7 @@ class Membership:
         self.fence = Fence(settings, self.confirmations, registration.valid_until)
         self._settings, self._registration = settings, registration
         self._seal = _seal_of(job)
+        self._node_count = job.node_count
         self._stop: StopRound | None = None
         self._fenced = self._keeper_has_killed = False
         # The lead knows that a member it has just sealed in is busy, so this needs no write.
@@ -73,12 +77,23 @@ class Membership:
         if report.outcome == "succeeded" and not self._fenced:
             registration.update(report=report)
             return
-        if report.failure and report.failure.follower and self.group_rank >= _NODES_WITH_FOLLOWERS_DETAIL:
-            report = replace(report, failure=replace(report.failure, detail=""))
+        if self.group_rank >= _NODES_WITH_WHOLE_DETAIL:
+            report = self._shortened(report)
         registration.note(report=Report("fenced") if self._fenced else report)  # it goes out with `free`
         if not self._stop:
             reason: Reason = "failure" if report.failure else "restart"
             self.raise_alarm(reason, f"node {registration.record.name} stopped its workers")
+
+    def _shortened(self, report: Report) -> Report:
+        """With no detail of a follower, and of another failure the end that fits this node's part of the message."""
+        record, most_bytes = self._registration.record, _ALL_RECORDS_BYTES // self._node_count
+        while (failure := report.failure) and (detail := failure.detail):
+            if failure.follower:
+                return replace(report, failure=replace(failure, detail=""))
+            if len(msgspec.json.encode(replace(record, report=report))) <= most_bytes:
+                break
+            report = replace(report, failure=replace(failure, detail=detail[len(detail) // 8 + 1 :]))
+        return report
 
     def fenced_by_keeper(self) -> None:
         self._keeper_has_killed = True
