@@ -17,6 +17,7 @@ import msgspec
 from elaunch.endpoints import Endpoint, describe_network_error
 from elaunch.errors import ConfigError
 from elaunch.etcd.http import HttpConnection, NotHttp
+from elaunch.threads import FileCalls
 
 Json = dict[str, Any]
 
@@ -93,6 +94,7 @@ class Gateway:
         self._endpoints, self._credentials = list(endpoints), credentials
         tls = credentials.tls or any(endpoint.scheme == "https" for endpoint in endpoints)
         self._tls = credentials.ssl_context() if tls else None
+        self._tls_files = FileCalls()
         # So that a job's nodes spread over the members. Programs often share a seed, hence the system's source.
         self._current = random.SystemRandom().randrange(len(endpoints))
         self._token: str | None = None
@@ -186,7 +188,7 @@ class Gateway:
                 self._idle.append(connection)
                 connection = None
         except OSError as error:
-            raise self._network_failure(member, error) from None
+            raise await self._network_failure(member, error) from None
         finally:
             if connection:
                 connection.close()
@@ -230,13 +232,14 @@ class Gateway:
             "--listen-client-http-urls if it has that flag. A gRPC proxy serves no gateway."
         )
 
-    def _network_failure(self, member: int, error: OSError) -> Exception:
+    async def _network_failure(self, member: int, error: OSError) -> Exception:
         if isinstance(error, NotHttp):
             return self._no_gateway(member, str(error))
         unavailable = self._unavailable(member, describe_network_error(error))
         if any(words in str(error) for words in _TLS_REFUSED_WORDS):
-            with contextlib.suppress(ConfigError):  # a long job outlasts certificates: look for renewed ones
-                self._tls = self._credentials.ssl_context()
+            # A long job outlasts certificates: look for renewed ones.
+            with contextlib.suppress(ConfigError, TimeoutError):
+                self._tls = await self._tls_files.run(self._credentials.ssl_context)
             return EtcdRefused(
                 f"TLS with etcd at {self._endpoints[member]} failed ({error}). "
                 "Check the protocol, the CA certificate, and the client certificate and key."

@@ -1,5 +1,6 @@
 import shutil
 import ssl
+import threading
 from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import pytest
 import trustme
 
 from elaunch.errors import ConfigError
+from elaunch.etcd.gateway import Credentials
 from elaunch.store import EtcdStore
 from tests.support.agents import UNTIL_DONE, etcd_flags
 from tests.support.etcd import EtcdCluster
@@ -89,6 +91,23 @@ def test_a_store_over_mutual_tls_takes_up_renewed_files(secured, tmp_path):
             wait_until(lambda: store._gateway._gateway._watches)
             store.set("key", bytes(2**20))
             assert waiting.result() == bytes(2**20)
+
+
+def test_tls_files_that_hang_do_not_stall_the_loop(secured, monkeypatch):
+    cluster, folder = secured
+    released, read = threading.Event(), []
+
+    def hang(_):
+        released.wait(30)
+        read.append(True)
+
+    with EtcdStore(cluster.endpoint, timeout=60, ca_cert=folder / "other-ca.pem") as store:
+        monkeypatch.setattr(Credentials, "ssl_context", hang)
+        with pytest.raises(ConfigError, match="the CA certificate"):
+            store.num_keys()
+        assert not read
+        released.set()
+        wait_until(lambda: read)
 
 
 @pytest.mark.parametrize(
