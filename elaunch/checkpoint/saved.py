@@ -5,6 +5,7 @@ import fcntl
 import io
 import shutil
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -111,7 +112,7 @@ class Saved:
         def read(copy: Copy) -> Iterator[memoryview]:
             offset = 0
             for chunk in (chunk for buffer in buffers for chunk in in_chunks(buffer)):
-                copy.read_into(chunk, offset)
+                self._read_into(copy, chunk, offset)
                 offset += len(chunk)
                 yield chunk
 
@@ -138,7 +139,7 @@ class Saved:
             buffer = memoryview(bytearray(min(blob.size, 8 * CHUNK_BYTES)))
             with open(path, "wb") as file:
                 for offset in range(0, blob.size, len(buffer) or 1):
-                    copy.read_into(chunk := buffer[: blob.size - offset], offset)
+                    self._read_into(copy, chunk := buffer[: blob.size - offset], offset)
                     file.write(chunk)
                     yield chunk
 
@@ -148,7 +149,7 @@ class Saved:
         share, blob = self._files[name]
 
         def read_into(target: memoryview, offset: int) -> None:
-            self._use_a_copy(share, blob, False, lambda copy: copy.read_into(target, offset))
+            self._use_a_copy(share, blob, False, lambda copy: self._read_into(copy, target, offset))
 
         return io.BufferedReader(_RangeReader(blob.size, read_into), CHUNK_BYTES // 4)
 
@@ -160,7 +161,7 @@ class Saved:
             )
         problem: Exception | None = None
         try:
-            for opened in self._backend.copies(self._found.checkpoint, share, blob, whole):
+            for opened in self._copies(share, blob, whole):
                 try:
                     with opened as copy:
                         return use(copy)
@@ -172,6 +173,26 @@ class Saved:
             f"no good copy is left of {blob.name} of step {self.step} ({problem or 'its node is gone'}). "
             "A restart will use an earlier checkpoint."
         )
+
+    def _copies(self, share: RankShare, blob: Blob, whole: bool) -> Iterator[AbstractContextManager[Copy]]:
+        with self._reading():
+            yield from self._backend.copies(self._found.checkpoint, share, blob, whole)
+
+    def _read_into(self, copy: Copy, target: memoryview, offset: int) -> None:
+        with self._reading():
+            copy.read_into(target, offset)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Keeps errors of the source apart from those of the folder that files are fetched to."""
+        try:
+            yield
+        except FileNotFoundError:
+            raise  # the copy is gone
+        except OSError as error:
+            raise CheckpointError(
+                f"cannot read step {self.step} ({error}). Check the storage that holds the checkpoints."
+            ) from None
 
 
 def _check(blob: Blob, chunks: Iterable[memoryview]) -> None:

@@ -1,5 +1,6 @@
 """`writing()`, by path and by URL."""
 
+import errno
 import os
 
 import fsspec
@@ -23,6 +24,28 @@ def test_a_block_that_raises_or_leaves_a_file_open_saves_nothing(stored):
     assert (saved.step, (saved.path / "a").read_text(), files.path.exists()) == (1, "whole", False)
     with pytest.raises(PermissionError), fsspec.open(f"{saved.url}/a", "wb"):
         pass
+
+
+def test_storage_that_cannot_be_read_is_not_taken_for_a_full_disk(stored, monkeypatch):
+    def assert_unreadable(read):
+        def fail(*_):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+        for call in ("open", "preadv"):
+            with monkeypatch.context() as patch:
+                patch.setattr(os, call, fail)
+                with pytest.raises(checkpoint.CheckpointError, match=r"cannot read step .*Input/output"):
+                    read()
+
+    checkpoint.save(1, "state")
+    assert_unreadable(checkpoint.latest().load)
+    with checkpoint.writing(2) as files:
+        (files.path / "a").write_text("whole")
+    saved = checkpoint.latest()
+    saved._found = saved._found._replace(folder=None)  # so that the files must be fetched
+    saved._backend.scratch()  # made while os.open works
+    assert_unreadable(lambda: saved.path)
+    assert (saved.path / "a").read_text() == "whole"
 
 
 def test_every_rank_reads_every_ranks_files_with_no_shared_disk(lab, etcd):
