@@ -6,7 +6,7 @@ import select
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from msgspec import DecodeError, msgpack
 
@@ -63,8 +63,6 @@ class StoreServer:
 
     def __init__(self, listener: socket.socket, key: bytes | None) -> None:
         self._unix_name = os.urandom(NONCE_BYTES)
-        unix = socket.create_server(wire.unix_address(self._unix_name), family=socket.AF_UNIX, backlog=1024)
-        self._listeners = {sock.fileno(): sock for sock in (listener, unix)}
         self._key = key
         self._table = Table()
         self._connections: dict[int, _Connection] = {}
@@ -72,13 +70,18 @@ class StoreServer:
         self._last_reply, self._last_frame = DONE, wire.frame(DONE)
         self._accept_resumes_at: float | None = None
         self._pid = os.getpid()
-        self._stop_reader, self._stop_writer = socket.socketpair()
-        self._epoll = select.epoll()
-        for sock in (listener, unix, self._stop_reader):
-            sock.setblocking(False)
-            self._epoll.register(sock, select.EPOLLIN)
-        self._thread = threading.Thread(target=self._run, name="elaunch-store", daemon=True)
-        self._thread.start()
+        with ExitStack() as opened:  # not the listener, with which the caller may try again
+            address = wire.unix_address(self._unix_name)
+            unix = opened.enter_context(socket.create_server(address, family=socket.AF_UNIX, backlog=1024))
+            self._listeners = {sock.fileno(): sock for sock in (listener, unix)}
+            self._stop_reader, self._stop_writer = (opened.enter_context(end) for end in socket.socketpair())
+            self._epoll = opened.enter_context(select.epoll())
+            for sock in (listener, unix, self._stop_reader):
+                sock.setblocking(False)
+                self._epoll.register(sock, select.EPOLLIN)
+            self._thread = threading.Thread(target=self._run, name="elaunch-store", daemon=True)
+            self._thread.start()
+            opened.pop_all()
 
     def close(self) -> None:
         """Closes the listener and every connection. Harmless when repeated, or called in a forked child."""

@@ -3,6 +3,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -262,6 +263,19 @@ def test_masters_share_a_port_only_as_tenants():
         first.set("key", "value")
     with second:
         assert second.get("key") == b"value"
+
+
+def test_a_server_that_gets_no_thread_leaves_only_its_listener_open(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        before = psutil.Process().num_fds()
+        with monkeypatch.context() as patch, pytest.raises(RuntimeError):
+            patch.setattr(threading.Thread, "start", refuse)
+            StoreServer(listener, None)
+        assert psutil.Process().num_fds() <= before
+        StoreServer(listener, None).close()
 
 
 def test_a_master_takes_over_a_bound_socket():
