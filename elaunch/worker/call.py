@@ -27,12 +27,14 @@ def main() -> None:
     macro = "${local_rank}"
     _lend_names(from_main_script)
     value = function(*(a.replace(macro, str(local_rank)) if type(a) is str else a for a in arguments))
+    partial = os.path.join(path, "partial")
     try:
-        with open(os.path.join(path, "partial"), "wb") as result:
+        with open(partial, "wb") as result:
             cloudpickle.dump(value, result)
-        os.rename(result.name, os.path.join(path, folder.RESULT))
+        os.rename(partial, os.path.join(path, folder.RESULT))
     except Exception as error:
-        os.unlink(os.path.join(path, "partial"))
+        if os.path.exists(partial):
+            os.unlink(partial)
         with open(os.path.join(path, folder.RESULT_ERROR), "w", errors="backslashreplace") as note:
             note.write(f"{type(error).__name__}: {error}")
 

@@ -1,3 +1,4 @@
+import builtins
 import hashlib
 import os
 import re
@@ -90,6 +91,21 @@ def test_a_result_that_cannot_arrive_names_its_rank_and_spends_no_restart(tmp_pa
     with pytest.raises(ChildFailedError, match=f"rank 1 .*{words}"):
         elastic_launch(config(max_restarts=3), work)()
     assert os.listdir(tmp_path) == ["0"]
+
+
+def test_a_result_whose_file_cannot_be_made_says_why():
+    def work():
+        real = builtins.open
+
+        def refuse(path, *args, **kwargs):
+            if str(path).endswith("/partial"):
+                raise OSError("no room")
+            return real(path, *args, **kwargs)
+
+        builtins.open = refuse
+
+    with pytest.raises(ChildFailedError, match="cannot be sent back: OSError: no room"):
+        elastic_launch(config(nproc_per_node=1), work)()
 
 
 def test_bad_input_and_time_outs_are_raised_in_the_caller():
