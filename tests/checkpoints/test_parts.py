@@ -2,13 +2,16 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from elaunch.agent.checkpoints import memory, transfer
+from elaunch.agent.checkpoints.persistence import Persister, WholeCheckpoint
 from elaunch.agent.checkpoints.placement import partners
+from elaunch.checkpoint.records import CheckpointId
 from elaunch.checkpoint.schedule import Schedule
 
 
@@ -43,6 +46,20 @@ def test_slow_first_saves_do_not_set_the_interval():
             schedule.saved(next(costs_s, 0.03), second)
             saved_at.append(second)
     assert saved_at == [0, 4, 8, 12, 15]
+
+
+@pytest.mark.parametrize(
+    ("order", "still_wanted"), [((1, 1, 9), True), ((1, 2, 2), True), ((1, 2, 3), False), ((1, 3, 1), False)]
+)
+def test_a_requested_save_stays_wanted_while_an_earlier_one_is_stored(order, still_wanted):
+    scope = SimpleNamespace(start=lambda work: work.close())
+    persister = Persister(
+        SimpleNamespace(disk=True, stored_at=0, setup=SimpleNamespace(every_s=0), scope=scope)
+    )
+    persister.wanted_from = (1, 2, 3)
+    whole = WholeCheckpoint(CheckpointId(*order, "0123abcd", 100, 1), {})
+    persister.consider(whole, None)
+    assert persister.current is whole and (persister.wanted_from is not None) == still_wanted
 
 
 def test_a_cgroups_limit_counts_and_its_file_cache_does_not(tmp_path, monkeypatch):

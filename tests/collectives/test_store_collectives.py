@@ -76,6 +76,15 @@ def test_a_new_instance_can_try_again_after_a_timeout(store):
     assert StoreCollectives(store, 0, 3).broadcast_recv("baz") == b"late"
 
 
+def test_the_data_of_a_rank_that_tries_again_counts_once(monkeypatch):
+    monkeypatch.setattr("elaunch.store.collectives.MAX_MESSAGE_BYTES", 25)
+    store = HashStore()
+    for _ in range(3):
+        with pytest.raises(StoreTimeout):
+            StoreCollectives(store, 0, 2).all_gather("baz", b"0" * 10, 0.01)
+    assert StoreCollectives(store, 1, 2).all_gather("baz", b"1" * 10) == [b"0" * 10, b"1" * 10]
+
+
 def test_instances_that_reuse_a_key_never_see_stale_values(store):
     def work(first):
         seen = []
