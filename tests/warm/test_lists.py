@@ -5,6 +5,7 @@ import signal
 import sys
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from elaunch.agent.user_cache import KEPT_FILES
@@ -82,6 +83,11 @@ def test_a_journal_ends_at_a_record_that_a_full_disk_cut_short(lab):
     reader.create()
     assert lab.spawn(sys.executable, lab.script(body, prelude="")).wait() == 0
     assert list(reader.new_records(*reader.fetch())) == [("started",)]
+
+
+def test_a_list_of_version_1_is_still_read():
+    stored = {"version": 1, "changes": [{}, {b"HF_HOME": b"/data/hf"}], "modules": [["a", 0], ["b", 1]]}
+    assert decode(msgspec.msgpack.encode(stored)) == {"a": {}, "b": {b"HF_HOME": b"/data/hf"}}
 
 
 def test_only_settings_and_paths_leave_the_agent():
