@@ -36,7 +36,7 @@ from elaunch.agent.rules import (
 from elaunch.agent.types import WorkerState
 from elaunch.rendezvous.driver import Driver
 from elaunch.rendezvous.protocol.messages import Message, StartRound
-from elaunch.rendezvous.protocol.restart_policy import rank_ranges
+from elaunch.rendezvous.protocol.restart_policy import name_ranks
 from elaunch.rendezvous.round_ports import NodeEndpoints
 from elaunch.worker import folder
 
@@ -103,9 +103,7 @@ class RoundRunner:
 
     def _tell_of_overdue(self, workers: list[WorkerProcess]) -> None:
         if workers:
-            ranks = (
-                f"{'ranks' if len(workers) > 1 else 'rank'} {rank_ranges(worker.rank for worker in workers)}"
-            )
+            ranks = name_ranks(worker.rank for worker in workers)
             self._host.console.say(
                 f"killing {ranks} with SIGKILL: still running {self._host.grace_s:g} s after being told to stop. "
                 "If saving or cleaning up takes longer, raise --shutdown-timeout."

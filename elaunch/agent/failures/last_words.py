@@ -3,6 +3,7 @@
 import textwrap
 
 from elaunch.rendezvous.protocol.records import Job
+from elaunch.rendezvous.protocol.restart_policy import name_ranks
 from elaunch.text import printable
 
 
@@ -17,7 +18,7 @@ def last_words(job_id: str, job: Job) -> str:
     failed = "would fail" if job.standby else "failed"
     lines = [f"job {job_id} {failed} in round {end.round} with status {verdict.status}: {verdict.why}"]
     others = [
-        f"{_ranks(ranks)} {what}"
+        f"{name_ranks(ranks)} {what}"
         for ranks, what in ((end.followed, "failed after it"), (end.stopped, "stopped by elaunch"))
         if ranks
     ]
@@ -37,7 +38,3 @@ def last_words(job_id: str, job: Job) -> str:
     if failure.detail:
         text += "\n" + textwrap.indent(failure.detail, "    ")
     return printable(text)
-
-
-def _ranks(ranks: str) -> str:
-    return f"rank {ranks}" if ranks.isdigit() else f"ranks {ranks}"

@@ -1,11 +1,11 @@
 """Which rank the records point at. It does no I/O."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from elaunch.agent.flight_recorder.records import CollectiveCall, FlightRecords, Log, Rank
-from elaunch.rendezvous.protocol.restart_policy import rank_ranges
+from elaunch.rendezvous.protocol.restart_policy import name_ranks
 
 HARMLESS_AFTER_CALLS = 16  # a difference after which every rank got through this many calls did no harm
 
@@ -130,8 +130,8 @@ def _odd_call(
 ) -> Finding:
     odd = min((side for side in sides if side is not usual), key=lambda side: len(side.ranks))
     rank = ranks[min(odd.ranks)]
-    others = "the others" if len(usual.ranks) > 1 and len(sides) == 2 else _name(usual.ranks)
-    company = f" (so did {_name(sorted(odd.ranks)[1:])})" if len(odd.ranks) > 1 else ""
+    others = "the others" if len(usual.ranks) > 1 and len(sides) == 2 else name_ranks(usual.ranks)
+    company = f" (so did {name_ranks(sorted(odd.ranks)[1:])})" if len(odd.ranks) > 1 else ""
     summary = (
         f"called {_show(odd.call, usual.call)}{_at(group, number, rank)} as {group.name(number)}{company}, "
         f"where {others} called {_show(usual.call, odd.call)}{why}"
@@ -154,7 +154,7 @@ def _mismatch_without_record(groups: Sequence[_Group], ranks: dict[int, Rank]) -
     is_usual = len(side.ranks) > len(group.members) / 2 or call.signature == expected
     if is_usual and len(silent) == 1 and silent == aborted and len(group.members) == len(group.last) + 1:
         rank = silent[0]
-        others = "the others" if len(side.ranks) > 1 else _name(side.ranks)
+        others = "the others" if len(side.ranks) > 1 else name_ranks(side.ranks)
         summary = (
             f"was aborted{' at ' + rank.where if rank.where else ''} because its {group.name(number)} did not fit: "
             f"{others} called {_show(call)}{' as in earlier steps' if call.signature == expected else ''}"
@@ -166,7 +166,7 @@ def _mismatch_without_record(groups: Sequence[_Group], ranks: dict[int, Rank]) -
         usual = next(c for calls, _ in group.logs for c in calls.values() if c.signature == expected)
         return Finding(rank, f"{summary}, where earlier steps had {_show(usual, call)}", detail)
     summary += (
-        f", which did not fit the call of {_name(r.rank for r in aborted)}, of which there is no record"
+        f", which did not fit the call of {name_ranks(r.rank for r in aborted)}, of which there is no record"
     )
     return Finding(rank, summary, detail, certain=False)
 
@@ -184,10 +184,10 @@ def _absent(groups: Sequence[_Group], ranks: dict[int, Rank], stalled: bool) -> 
                 n for calls, _ in group.logs for n in calls if n > group.last.get(rank.rank, number - 1)
             )
             side = group.sides(missed)[0]
-            company = f" (nor did {_name(absent[1:])})" if absent[1:] else ""
+            company = f" (nor did {name_ranks(absent[1:])})" if absent[1:] else ""
             summary = (
                 f"{_doing(rank)} and never called {group.name(missed)}{company}, "
-                f"the {_show(side.call)} of {_name(side.ranks)}"
+                f"the {_show(side.call)} of {name_ranks(side.ranks)}"
             )
             certain = len(absent) <= len(group.members) / 2
             return Finding(rank, summary, _table(group, missed, ranks), certain, is_mismatch=False)
@@ -214,7 +214,7 @@ def _crossed(groups: Sequence[_Group], ranks: dict[int, Rank], stalled: bool) ->
     other = by_key[rank.last_group]
     own = other.last[rank.rank]
     summary = (
-        f"called {other.name(own)}{_at(other, own, rank)}, while {_name(side.ranks)} waited for it "
+        f"called {other.name(own)}{_at(other, own, rank)}, while {name_ranks(side.ranks)} waited for it "
         f"in {group.name(number)}, {_show(side.call)}"
     )
     detail = "\n\n".join(_table(group, number, ranks) for group, number, *_ in waits[:_MAX_SHOWN_SIDES])
@@ -226,13 +226,13 @@ def _table(group: _Group, number: int, ranks: dict[int, Rank]) -> str:
     sides, rows = group.sides(number), []
     for side in sides[:_MAX_SHOWN_SIDES]:
         place = _at(group, number, ranks[min(side.ranks)])
-        rows.append((_name(side.ranks), f"{_show(side.call, with_dtypes=True)}{place}"))
+        rows.append((name_ranks(side.ranks), f"{_show(side.call, with_dtypes=True)}{place}"))
     rest = group.members.difference(*(side.ranks for side in sides))
     recorded = {rank for rank in rest if rank in ranks and ranks[rank].has_record}
     for some, what in ((recorded, "not called"), (rest - recorded, "no record")):
         if some:
             where = ranks[min(some)].where if min(some) in ranks else ""
-            rows.append((_name(some), f"{what}; last seen at {where}" if where else what))
+            rows.append((name_ranks(some), f"{what}; last seen at {where}" if where else what))
     width = max(len(who) for who, _ in rows)
     return "\n".join(
         [f"{group.name(number).capitalize()}:", *(f"  {who:<{width}}  {text}" for who, text in rows)]
@@ -265,8 +265,3 @@ def _show(call: CollectiveCall, unlike: CollectiveCall | None = None, *, with_dt
     if with_dtypes or (unlike and unlike.dtypes and set(unlike.dtypes) != set(call.dtypes)):
         text += " " + "/".join(dict.fromkeys(call.dtypes))
     return text
-
-
-def _name(ranks: Iterable[int]) -> str:
-    text = rank_ranges(ranks)
-    return f"rank {text}" if text.isdigit() else f"ranks {text}"

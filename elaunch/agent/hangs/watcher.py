@@ -17,7 +17,7 @@ from elaunch.errors import ConfigError
 from elaunch.net.tree import Query
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Report
-from elaunch.rendezvous.protocol.restart_policy import rank_ranges
+from elaunch.rendezvous.protocol.restart_policy import name_ranks
 from elaunch.threads import preload
 
 if TYPE_CHECKING:
@@ -163,7 +163,4 @@ def _grouped(dumps: dict[int, str]) -> str:
     groups: dict[tuple[str, ...], list[int]] = {}
     for rank, dump in dumps.items():
         groups.setdefault(tuple(line for line in dump.splitlines() if line[:1] == " "), []).append(rank)
-    return "\n".join(
-        f"{'ranks' if len(ranks) > 1 else 'rank'} {rank_ranges(ranks)}:\n{dumps[ranks[0]]}"
-        for ranks in groups.values()
-    )
+    return "\n".join(f"{name_ranks(ranks)}:\n{dumps[ranks[0]]}" for ranks in groups.values())

@@ -7,7 +7,7 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 
 from elaunch.agent.inspection.views import Frame, RankView
-from elaunch.rendezvous.protocol.restart_policy import rank_ranges
+from elaunch.rendezvous.protocol import restart_policy
 
 MAX_SOURCE_LENGTH = 120
 
@@ -126,7 +126,7 @@ def group(views: Iterable[RankView]) -> list[list[RankView]]:
 
 
 def name_ranks(views: Sequence[RankView]) -> str:
-    return f"{'ranks' if len(views) > 1 else 'rank'} {rank_ranges(view.rank for view in views)}"
+    return restart_policy.name_ranks(view.rank for view in views)
 
 
 def where(view: RankView) -> str:

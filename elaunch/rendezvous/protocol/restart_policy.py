@@ -49,6 +49,12 @@ def rank_ranges(ranks: Iterable[int], most_spans: int | None = None) -> str:
     return f"{text} and {rest} more" if rest else text
 
 
+def name_ranks(ranks: Iterable[int] | str) -> str:
+    """As "rank 3" or "ranks 0-2". A text is one from `rank_ranges`."""
+    text = ranks if isinstance(ranks, str) else rank_ranges(ranks)
+    return f"rank {text}" if text.isdigit() else f"ranks {text}"
+
+
 def name_nodes(nodes: Sequence[Member | Node | Gap]) -> str:
     if len(nodes) == 1:
         return f"node {nodes[0].name}"
