@@ -12,6 +12,8 @@ from elaunch.errors import ConfigError
 from elaunch.rpc.errors import RpcConfigError
 from elaunch.store import PrefixStore, Store, StoreError, TCPStore, connect
 from elaunch.store.file import FileStore
+from elaunch.store.prefix import unwrap
+from elaunch.store.tcp import STORE_VARIABLE
 from elaunch.transport import local_address
 
 _REMEDY = "Start the program with elaunch, or"
@@ -29,9 +31,8 @@ def require_key() -> bytes:
     return derive_key(key, "rpc")
 
 
-def own_address(store: object) -> str:
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
+def own_address(store: Store) -> str:
+    store, _ = unwrap(store)
     if isinstance(store, FileStore):  # the file may be shared between hosts, and names none
         with suppress(ConfigError):
             return local_address(socket.gethostname())
@@ -90,7 +91,7 @@ class StartupConfig:
         if url.scheme == "tcp":
             assert host and port
             self._master = host, port
-        elif not is_file and not os.environ.get("ELAUNCH_STORE", "").strip():
+        elif not is_file and not os.environ.get(STORE_VARIABLE, "").strip():
             remedy = "set MASTER_ADDR and MASTER_PORT, or give init_method tcp://HOST:PORT"
             host = _variable("MASTER_ADDR", remedy)
             self._master = host, _whole_number("MASTER_PORT", _variable("MASTER_PORT", remedy))
