@@ -13,6 +13,7 @@ __all__: list[str] = []
 
 LOOPBACK = "127.0.0.1"
 BACKLOG = 4096
+ETCD_PORT = 2379
 
 _ENDPOINT = re.compile(
     r"(?:(?P<scheme>https?|tcp)://)?(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w.-]*))(?::(?P<port>\d{1,5}))?/?",

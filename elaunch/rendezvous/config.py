@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from elaunch.auth import derive_key, read_secret_file
-from elaunch.endpoints import LOOPBACK, Endpoint, is_loopback, parse_endpoint, parse_endpoints
+from elaunch.endpoints import ETCD_PORT, LOOPBACK, Endpoint, is_loopback, parse_endpoint, parse_endpoints
 from elaunch.errors import ConfigError
 from elaunch.parsing import quoted, warn
 from elaunch.rendezvous.conf import MAX_NODES, Conf, parse_ports
@@ -23,7 +23,6 @@ UNNAMED_JOB = "none"
 MAX_NAME_LENGTH = 256
 
 _C10D_PORT = 29400
-_ETCD_PORT = 2379
 
 Opener = Callable[[Callable[[str], None]], Coordinator]
 _Parsed = TypeVar("_Parsed")
@@ -54,7 +53,7 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan
     if on_etcd:
         if not job_id:
             raise ConfigError("a job on etcd needs a name that its nodes share. Give --rdzv-id.")
-        endpoints = _endpoint_flag(parse_endpoints, params.endpoint, _ETCD_PORT)
+        endpoints = _endpoint_flag(parse_endpoints, params.endpoint, ETCD_PORT)
         where, opener = f"etcd at {','.join(map(str, endpoints))}", _etcd(endpoints, conf)
     else:
         default_port = None if backend == "static" and params.endpoint else _C10D_PORT

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from elaunch.endpoints import parse_endpoints
+from elaunch.endpoints import ETCD_PORT, parse_endpoints
 from elaunch.errors import ConfigError
 from elaunch.etcd.blocking import BlockingGateway
 from elaunch.etcd.gateway import NOT_FOUND, Credentials, EtcdError, EtcdUnavailable, Json, prefix_end
@@ -62,7 +62,7 @@ class EtcdStore(Store):
     ) -> None:
         super().__init__(timeout)
         text = endpoints if isinstance(endpoints, str) else ",".join(endpoints)
-        self._endpoints = parse_endpoints(text, 2379)
+        self._endpoints = parse_endpoints(text, ETCD_PORT)
         self._credentials = Credentials(bool(ca_cert or cert), ca_cert, cert, cert_key, user, password)
         if "\0" in to_key(prefix):
             raise ConfigError(f"the prefix {prefix!r} holds a NUL character. Leave it out.")
