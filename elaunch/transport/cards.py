@@ -4,7 +4,6 @@ import hmac
 import ipaddress
 import os
 import socket
-import sys
 from pathlib import Path
 
 import msgspec
@@ -73,8 +72,6 @@ def unix_endpoint(incarnation: int, channel: int) -> str:
 
 def host_identity() -> tuple[str, str]:
     """A card's `network` and `processes`."""
-    if sys.platform != "linux":
-        return "", ""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     network, processes = (os.stat(f"/proc/self/ns/{kind}").st_ino for kind in ("net", "pid"))
     return f"{boot}/{network}", f"{processes}/{os.geteuid()}"
