@@ -22,7 +22,7 @@ _SETTLE_S = 0.5  # OpenMP's threads spin for a while before they sleep
 def find() -> str:
     """Completes "it cannot be forked, since …", or is empty."""
     targets = {fd: target for fd, target in resources.descriptors() if fd > 2}
-    if resources.describe_open([*targets.values(), "/"]) == "touches a GPU":
+    if any(map(resources.is_gpu, targets.values())):
         return "a GPU was in use"
     if (c10d := sys.modules.get("torch.distributed.distributed_c10d")) and c10d.is_initialized():
         return "a process group was open"

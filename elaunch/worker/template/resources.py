@@ -43,9 +43,13 @@ class Resources:
 
 
 def describe_open(targets: list[str]) -> str:
-    if any(target.startswith(_GPU_DEVICES) for target in targets):
+    if any(map(is_gpu, targets)):
         return "touches a GPU"
     return "opens a socket" if any(map(is_socket, targets)) else f"keeps {min(targets)} open"
+
+
+def is_gpu(target: str) -> bool:
+    return target.startswith(_GPU_DEVICES)
 
 
 def is_socket(target: str) -> bool:
