@@ -60,7 +60,8 @@ def test_the_next_rounds_workers_are_forked_beforehand_and_end_with_their_round(
 
 
 def test_an_idle_fork_that_was_killed_is_replaced(job):
-    idle_forks(job)[0].kill()
+    (fork := idle_forks(job)[0]).kill()
+    wait_until(lambda: not fork.is_running(), "the fork's end")
     assert [worker["preloaded"] for worker in job.restart()] == [["library"]] * 2
     job.finish()
     assert "round 1 ended" not in job.agent.stderr

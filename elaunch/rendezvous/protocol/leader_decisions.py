@@ -33,8 +33,10 @@ class LeaderDecisions:
         self._serial = -1
 
     def take(self, event: Answered, now: float) -> None:
-        for asker in filter(None, (self.takeover, self._loss_check)):
-            asker.take(event, now)
+        if self.takeover:
+            self.takeover.take(event, now)
+        if self._loss_check:
+            self._loss_check.take(event, now)
 
     def decide(self, turn: Turn, job: Job, census: Census, *, promising: bool) -> Job | None:
         """`job.clock_s` is now. `promising`: this node has promised to stay, so a member without a key may be alive."""
