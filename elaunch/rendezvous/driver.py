@@ -36,7 +36,6 @@ from elaunch.rendezvous.protocol.messages import (
 
 T = TypeVar("T")
 
-_SNAPSHOT_TIMEOUT_S = 5.0
 _HOST_LINGER_S = 3.0
 
 
@@ -168,7 +167,7 @@ class Driver:
         while True:
             began_at = clock()
             with contextlib.suppress(Unreachable, ConfigError):
-                snapshot = await self._attempt(watch, read, _SNAPSHOT_TIMEOUT_S)
+                snapshot = await self._attempt(watch, read, watch.timeout_s)
                 self.post(Changed(watch, snapshot.entries, snapshot.revision, began_at))
                 async with contextlib.aclosing(
                     self._coordinator.watch(watch.prefix, snapshot.revision)

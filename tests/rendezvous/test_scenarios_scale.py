@@ -1,15 +1,19 @@
 """What a node's work depends on as the job grows, in virtual time."""
 
+import collections
+
 import msgspec
 import pytest
 from msgspec.structs import replace
 
+from elaunch.rendezvous.coordinators.keyspace import Keyspace
 from elaunch.rendezvous.protocol import membership
 from elaunch.rendezvous.protocol.messages import Question
 from elaunch.rendezvous.protocol.records import Budget
 from elaunch.rendezvous.protocol.settings import default_lease_ttl_s
 from tests.simulation.scale import measure
 from tests.simulation.scenes import DEEP, next_round, running_job, undisturbed
+from tests.simulation.world import World
 
 
 def test_a_members_traffic_does_not_grow_with_the_job():
@@ -27,6 +31,23 @@ def test_one_slow_node_costs_the_others_no_write(slow):
     world.run(40)
     assert undisturbed(*agents)
     assert world.coordinator.keys.revision - revision <= 4  # its key goes and comes, and so may the lead's
+
+
+def test_a_crowd_at_a_slow_coordinator_makes_few_requests_beyond_its_own_records(monkeypatch):
+    writes, commit = collections.Counter(), Keyspace.commit
+
+    def count(keys, txn):
+        writes.update(put.key.split("/")[3] for put in txn.puts[:1])
+        return commit(keys, txn)
+
+    monkeypatch.setattr(Keyspace, "commit", count)
+    world = World(300, 300, lease_ttl_s=20)
+    world.latency_s = 2.0
+    for _ in range(300):
+        world.start()
+    next_round(world, after=-1)
+    world.run(10)
+    assert writes["nodes"] == 300 and writes["shared"] < 60, writes
 
 
 def test_a_deep_round_outlives_an_outage_with_drifting_clocks():

@@ -51,11 +51,9 @@ class EtcdCoordinator:
 
     async def commit(self, txn: Txn, timeout_s: float) -> TxnResult:
         reads = [{"request_range": _under(prefix)} for prefix in txn.reads]
-        body = {
-            "compare": [_compare(compare) for compare in txn.compares],
-            "success": [_write(put) for put in txn.puts] + reads,
-            "failure": reads,
-        }
+        body = {"success": [_write(put) for put in txn.puts] + reads}
+        if txn.compares:  # decoding a request is a fifth of etcd's work, so none says more than it must
+            body |= {"compare": [_compare(compare) for compare in txn.compares], "failure": reads}
         reply = await self._post("kv/txn", body, timeout_s)
         ranges = [response.get("response_range", {}) for response in reply.get("responses", ())]
         entries = tuple(_entry(kv) for found in ranges for kv in found.get("kvs", ()))

@@ -16,6 +16,7 @@ from elaunch.rendezvous.protocol.shared_keys import SharedKeys
 
 _CLAIM_STAGGER_S = 0.05  # the first members claim a vacant lead in order of rank
 _CLAIM_PLACES = 8
+_CLAIM_SPREAD_WRITES = 6
 # Every node hears of each write of the lead key, so none is made while nodes pour in, and few in a large job.
 _REWRITE_AFTER_QUIET_S = 0.5
 _REWRITE_PAUSE_S_PER_NODE = 0.005
@@ -83,8 +84,11 @@ class LeaderElection:
 
     def _show_life(self, turn: Turn, shared: SharedKeys, lead: Lead | None) -> None:
         """To a lead that has just come, and cannot tell our run from one that was killed."""
-        run, registration = self._run, self._registration
-        unaware = lead and run.id is not None and lead.run != run.id and run.job and run.job.node_count
+        run, job, registration = self._run, self._run.job, self._registration
+        # One that seals a round as nodes still pour in knows the run, and has had no time to put it into its key.
+        unaware = (
+            lead and job and job.node_count and job.decided_by != lead.node and run.id not in (None, lead.run)
+        )
         if not unaware or registration.modified > shared.view.created(self._settings.keys.lead):
             self._sign_of_life_at = None
             return
@@ -98,7 +102,9 @@ class LeaderElection:
         job, rank, nodes = self._run.job, self._run.group_rank, self._settings.size.max_nodes
         spread_s = crowd_s = 0.0
         if nodes > _CLAIM_PLACES:  # exponential, so that the number of claims within a round trip stays small
-            spread_s = min(1.0, nodes / 256)
+            # A busy coordinator is slow to tell of the first claim.
+            busy_s = min(_CLAIM_SPREAD_WRITES * self._registration.write_took_s, self._settings.lease_ttl_s)
+            spread_s = max(min(1.0, nodes / 256), busy_s)
             crowd_s = spread_s * max(0.0, 1 + math.log(1 - self._rng.random(), nodes))
         if not job or not job.node_count:
             return crowd_s

@@ -54,6 +54,7 @@ class Watch(Message, frozen=True):
     """Send a snapshot of the prefix and then its changes, and start over after any break."""
 
     prefix: str
+    timeout_s: float  # for a snapshot
     also_read: tuple[str, ...] = ()  # with each snapshot
 
 

@@ -60,6 +60,7 @@ class PairWatcher:
     """A node's end."""
 
     def __init__(self, settings: Settings, node: str) -> None:
+        self._timeout_s = settings.snapshot_timeout_s
         self._key = _page_key(settings, node)
         self._view: View | None = None
         self._registered_at = 0
@@ -75,7 +76,8 @@ class PairWatcher:
             self._view.close(turn)
             self._view = None
         if not self._view and registered_at:
-            self._view, self._registered_at = View(turn, Watch(self._key), lambda _: PairPage), registered_at
+            self._view = View(turn, Watch(self._key, self._timeout_s), lambda _: PairPage)
+            self._registered_at = registered_at
         page: PairPage | None = self._view.records.get(self._key) if self._view else None
         if page and page.pass_id != self._last_pass_id and record.free:
             self._last_pass_id = page.pass_id

@@ -24,6 +24,7 @@ class Registration:
         self.created = 0  # the record's first revision; 0 while unregistered
         self.modified = 0
         self.renewed_at = -math.inf  # when the last renewal that succeeded was sent
+        self.write_took_s = 0.0  # the last one that was answered
         self.over_quota = False  # the coordinator takes no writes
         self.rank_taken_since: float | None = None
         self.rank_holder: Entry | None = None  # the record of the node that has our rank
@@ -93,6 +94,7 @@ class Registration:
             self.renewed_at = self._lease_slot.sent_at
             self.valid_until = self.renewed_at + self._settings.lease_ttl_s
         elif self._write_slot.succeeded(reply):
+            self.write_took_s = now - self._write_slot.sent_at
             self._written(reply.result, now)
 
     def advance(self, turn: Turn) -> None:

@@ -98,6 +98,11 @@ class Settings:
         return self.lease_ttl_s * 0.6
 
     @property
+    def snapshot_timeout_s(self) -> float:
+        """A crowd that gave up sooner would ask a busy coordinator again, and keep it busy."""
+        return max(5.0, self.write_timeout_s)
+
+    @property
     def fence_margin_s(self) -> float:
         """Workers are killed this long before a lease or a promise can end."""
         return self.lease_ttl_s * 0.1

@@ -23,7 +23,9 @@ class SharedKeys:
         self.registered_at = registration.created
         keys = settings.keys
         kinds: dict[str, type] = {keys.job: Job, keys.lead: Lead, **dict.fromkeys(keys.suspicions, Suspicion)}
-        self.view = View(turn, Watch(keys.shared, also_read=(registration.key,)), kinds.get)
+        self.view = View(
+            turn, Watch(keys.shared, settings.snapshot_timeout_s, also_read=(registration.key,)), kinds.get
+        )
         self.nodes: View | None = None  # only the lead watches them
         self.pages = MemberPages(settings, registration.record.id)
         self.evicted: dict[str, bytes] = {}  # the records of nodes against which our write upheld a suspicion
@@ -85,7 +87,10 @@ class SharedKeys:
         return self._census
 
     def watch_nodes(self, turn: Turn) -> None:
-        self.nodes = self.nodes or View(turn, Watch(self._keys.nodes), lambda _: Node)
+        if not self.nodes:
+            self.nodes = View(
+                turn, Watch(self._keys.nodes, self._settings.snapshot_timeout_s), lambda _: Node
+            )
 
     def unwatch_nodes(self, turn: Turn) -> None:
         if self.nodes:
