@@ -1,8 +1,12 @@
-"""bin/test-gpu still runs. `bin/test-gpu --cpu` runs all its checks, which takes too long for bin/test."""
+"""bin/test-gpu still runs. `bin/test-gpu --cpu` runs all its checks."""
 
 import sys
 
+import pytest
+
 from tests.support.agents import ROOT
+
+pytestmark = pytest.mark.optin  # even one check imports torch many times
 
 
 def test_a_check_runs_on_cpu(lab):

@@ -13,10 +13,12 @@ _claims = []
 
 def wait_until(condition, what="the condition", timeout_s=60.0):
     """Returns the condition's first true value. `what` may be a function, to describe the state at the end."""
-    deadline = time.monotonic() + timeout_s
+    deadline, cpu_s = time.monotonic() + timeout_s, time.thread_time()
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {timeout_s} s for {what() if callable(what) else what}"
-        time.sleep(0.01)
+        # A costly condition, such as a look at all processes, must leave the cores to what it waits for.
+        time.sleep(min(max(0.01, 30 * (time.thread_time() - cpu_s)), 0.05))
+        cpu_s = time.thread_time()
     return value
 
 
