@@ -69,7 +69,7 @@ def test_the_stand_ins_lack_what_they_should(lab, conda):
     "python", ["conda", "ENOSYS", pytest.param("EPERM", marks=pytest.mark.optin)], indirect=True
 )
 def test_the_main_job(lab, etcd, python):
-    run_main_job(lab, etcd, *python, "-m", "elaunch", workers=1)
+    run_main_job(lab, etcd, *python, "-m", "elaunch", workers=1, flags=["--preload=torch,torch._dynamo"])
 
 
 def test_health_checks_collectives_and_rpc(lab, python):

@@ -22,9 +22,9 @@ _HELD_EXAMPLE = f"""
 """
 
 
-def run_main_job(lab, etcd, *launcher, workers=2):
+def run_main_job(lab, etcd, *launcher, workers=2, flags=()):
     """`launcher` is the command that starts elaunch, and `workers` counts those of one node."""
-    flags = ["--nnodes", 2, "--nproc_per_node", workers, "--max_restarts", 3, "--warm=always"]
+    flags = ["--nnodes", 2, "--nproc_per_node", workers, "--max_restarts", 3, "--warm=always", *flags]
     command = [*launcher, *flags, *etcd_flags(etcd), lab.script(_HELD_EXAMPLE), "--steps", 100]
     agents, ranks = [lab.spawn(*command) for _ in range(2)], list(range(2 * workers))
 

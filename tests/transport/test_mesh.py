@@ -64,9 +64,17 @@ def test_an_unread_channel_holds_up_its_sender_and_loses_nothing(make, route, si
     assert take(receiver)[1] == b"last"
 
 
-@pytest.mark.parametrize("route", ["tcp", "encrypted"])
-def test_a_loan_ends_when_the_peer_has_read_it_or_is_lost(make, route):
-    sender, receiver = pair(make, route)
+def test_an_encrypted_loan_ends_at_once(make):
+    sender, receiver = pair(make, "encrypted")
+    data = bytearray(CHUNK_BYTES)
+    sender.send(1, 0, b"lent", data, lend=True)
+    assert sender.wait_for_loans(1, 0, 0)
+    data[-1] = 1
+    assert take(receiver) == (0, b"lent", bytes(CHUNK_BYTES))
+
+
+def test_a_loan_ends_when_the_peer_has_read_it_or_is_lost(make):
+    sender, receiver = pair(make, "tcp")
     data = bytes(CHUNK_BYTES)
     sender.send(1, 0, b"lent", data, lend=True)
     assert not sender.wait_for_loans(1, 0, 0.05)

@@ -19,7 +19,7 @@ TRAINING = f"""
         weights, moments, generator, first_step = torch.load(checkpoint)
         model.load_state_dict(weights), optimizer.load_state_dict(moments), torch.set_rng_state(generator)
     parallel = torch.nn.parallel.DistributedDataParallel(model)
-    loaded = [path for path in ran if path.endswith(("torch/__init__.py", "_dynamo/__init__.py"))]
+    loaded = [path for path in ran if path.endswith(("/torch/__init__.py", "/_dynamo/__init__.py"))]
     for step in range(first_step + 1, {(KILLS + 1) * STEPS_A_ROUND} + 1):
         inputs = torch.randn(16, 8)
         optimizer.zero_grad()
