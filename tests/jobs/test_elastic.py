@@ -171,7 +171,8 @@ def test_the_numpy_example_loses_no_step_to_resizes_and_ends_as_if_undisturbed(l
     first = lab.start(*flags, *example)
 
     def saves_with(workers, times):
-        pattern = rf"{workers} workers start at step \d+\nsaved"
+        # After two saves every agent knows that its workers call due(). One may come before a slow rank's first call.
+        pattern = rf"{workers} workers start at step \d+\nsaved.*\nsaved"
         wait_until(lambda: len(re.findall(pattern, first.stdout)) >= times, lambda: f"{pattern} from {first}")
 
     saves_with(1, 1)

@@ -137,12 +137,40 @@ def test_a_thread_pool_that_survives_forks_stays_warm(lab):
     job.finish()
 
 
-def test_an_interpreter_that_starts_a_thread_by_itself_is_never_forked(lab):
-    install(lab, sitecustomize=UNSAFE["starts_thread"])
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        (UNSAFE["starts_thread"], "starts a thread"),
+        ("import os; rank = os.environ.get('LOCAL_RANK')", "may read LOCAL_RANK,"),
+        ("import random; random.seed(1)", "may seed a random generator,"),
+    ],
+)
+def test_an_interpreter_that_does_too_much_as_it_starts_is_never_forked(lab, code, reason):
+    install(lab, sitecustomize=code)
     job = Job(lab, "--warm=always", script(lab, ""))
     job.up()
-    job.agent.wait_said("round 0 starts cold: this Python starts a thread as it starts")
+    job.agent.wait_said(f"round 0 starts cold: this Python .*{reason} as it starts")
     job.finish()
+
+
+def test_modules_that_python_imports_as_it_starts_are_each_workers_own(lab):
+    install(
+        lab,
+        sitecustomize="import logging, multiprocessing, random, threading",
+        library="import random; free = random.Random()",
+    )
+    body = "import library, logging, multiprocessing, threading"
+    facts = (
+        "own=[library.free.random(), multiprocessing.current_process().authkey.hex(), logging._startTime], "
+        "knows_its_thread=threading.main_thread().native_id == os.getpid()"
+    )
+    job = Job(lab, script(lab, body, facts)).ready()
+    job.up()
+    workers = job.restart() + job.restart()
+    job.finish()
+    assert all("library" in worker["preloaded"] and worker["knows_its_thread"] for worker in workers)
+    for values in zip(*(worker["own"] for worker in workers), strict=True):
+        assert len(set(values)) == len(workers)
 
 
 def test_an_interpreter_without_elaunch_starts_warm(lab):

@@ -47,6 +47,8 @@ def become_worker(channel_fd: int, preloader: Preloader) -> tuple[list[str], Jou
             _renew(name, preloader.probes.unseeded, hook)
         journal.note_revealed(names)
 
+    for name in _RENEWED.intersection(sys.modules):  # a .pth file or `sitecustomize` may have imported them
+        _renew(name, preloader.probes.unseeded, hook)
     preloader.hidden.check = DivergenceChecks(preloader, origin, journal, assignment["command"]).check
     preloader.hidden.start(on_reveal)
     return list(assignment["arguments"]), journal, hook

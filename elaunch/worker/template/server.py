@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import gpus, kernel, resources, wire
+from . import gpus, kernel, resources, start_up, wire
 from .after_fork import become_worker
 from .forking import fork_workers, reaped
 from .preloader import Preloader
@@ -46,10 +46,8 @@ class _Template:
         prepare_main(settings["arguments"])
         self._preloader = Preloader(settings["per_worker"], settings["forced"], settings["arguments_vary"])
         self._successors: list[int] = []
-        opened = [target for fd, target in resources.descriptors() if fd > wire.AGENT_FD]
-        if opened or len(resources.threads()) > 1:
-            deed = resources.describe_open(opened) if opened else "starts a thread"
-            self._tell("unfit", f"this Python {deed} as it starts")
+        if hazard := start_up.hazard(self._preloader.per_worker):
+            self._tell("unfit", f"this Python {hazard} as it starts")
         else:
             self._tell("ready", [])
 
