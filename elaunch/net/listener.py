@@ -11,9 +11,10 @@ from elaunch.net.handshake import MAX_STRANGERS
 
 HANDSHAKE_TIMEOUT_S = 10.0
 
-# At the limit, a stranger this old makes room. Younger ones may be a large job's nodes, all calling at once.
-_STRANGER_GRACE_S = 0.5
 _ACCEPT_PAUSE_S = 0.02
+# At the limit, a stranger this old makes room. Younger ones may be a large job's nodes, all calling at once.
+# Age is counted in pauses, so that no caller is blamed for the time that this process stood still.
+_STRANGER_GRACE_PAUSES = 25
 
 
 class Listener:
@@ -30,7 +31,8 @@ class Listener:
         self._socket: socket.socket | None = None
         self._resume: asyncio.TimerHandle | None = None
         self._connections: dict[asyncio.Task[None], socket.socket] = {}
-        self._strangers: dict[socket.socket, tuple[float, asyncio.Task[None]]] = {}  # oldest first
+        self._strangers: dict[socket.socket, tuple[int, asyncio.Task[None]]] = {}  # oldest first
+        self._pauses = 0
         self._warned = False
 
     async def start(self, sock: socket.socket) -> None:
@@ -57,7 +59,7 @@ class Listener:
         loop = asyncio.get_running_loop()
         if len(self._strangers) >= MAX_STRANGERS:
             accepted_at, oldest = next(iter(self._strangers.values()))
-            if loop.time() - accepted_at < _STRANGER_GRACE_S:
+            if self._pauses - accepted_at < _STRANGER_GRACE_PAUSES:
                 self._pause(listening)
             else:
                 oldest.cancel()
@@ -71,12 +73,13 @@ class Listener:
                 self._pause(listening)
                 return
             task = loop.create_task(self._run(sock, peer))
-            self._connections[task], self._strangers[sock] = sock, (loop.time(), task)
+            self._connections[task], self._strangers[sock] = sock, (self._pauses, task)
             task.add_done_callback(self._forget)
 
     def _pause(self, listening: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         loop.remove_reader(listening)
+        self._pauses += 1
         self._resume = loop.call_later(_ACCEPT_PAUSE_S, loop.add_reader, listening, self._accept, listening)
 
     def _forget(self, task: asyncio.Task[None]) -> None:

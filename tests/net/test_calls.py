@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import gc
 import socket
+import time
 
 import pytest
 
@@ -120,12 +121,20 @@ def test_silent_strangers_are_capped_and_crowd_out_no_agent():
     asyncio.run(scenario())
 
 
-def test_more_agents_than_the_cap_can_call_at_once():
+@pytest.mark.parametrize("stall_s", [0, 0.6])
+def test_more_agents_than_the_cap_can_call_at_once(stall_s):
+    async def stall_at_the_cap(listener):
+        while len(listener._strangers) < MAX_STRANGERS:
+            await asyncio.sleep(0)
+        time.sleep(stall_s)
+
     async def scenario():
         async with serving([]) as (peers, endpoint):
+            stall = asyncio.create_task(stall_at_the_cap(peers.listener))
             numbers = range(MAX_STRANGERS + 50)
             calls = (peers.call(endpoint, "double", n, int, 60) for n in numbers)
             assert await asyncio.gather(*calls) == [2 * n for n in numbers]
+            assert stall.done()
 
     asyncio.run(scenario())
 
