@@ -53,6 +53,7 @@ def training():
     work_s, calls_s = zip(*map(run_step, range(100, 100 + steps[0])), strict=True)
     share = (supervisors_cpu_s() - cpu_s) / (time.monotonic() - began_at)
     dist.barrier()  # lets gloo's threads finish, or they can crash or hang the exit
+    model = None  # or torch may end gloo's threads while it holds the GIL, which they need
     dist.destroy_process_group()
     return {"step_s": statistics.median(work_s), "extra_s": statistics.median(calls_s), "agent_share": share}
 

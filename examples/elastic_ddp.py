@@ -65,4 +65,5 @@ for step in range(done + 1, options.steps + 1):
     if should_stop():  # true on every rank at the same step, right after a last save
         break
 dist.barrier()  # lets gloo's threads finish, or they can crash or hang the exit
+del parallel  # or torch may end gloo's threads while it holds the GIL, which they need
 dist.destroy_process_group()

@@ -41,4 +41,5 @@ for step in range(first_step + 1, options.steps + 1):
         os.replace(options.checkpoint + ".partial", options.checkpoint)
         print(f"step {step}: loss {loss.item():.4f}, saved")
 dist.barrier()  # lets gloo's threads finish, or they can crash or hang the exit
+del parallel  # or torch may end gloo's threads while it holds the GIL, which they need
 dist.destroy_process_group()

@@ -142,6 +142,7 @@ def train(options):
     tell("done", weights=hashlib.sha256(data).hexdigest())
     del ballast
     dist.barrier()  # lets gloo's threads finish, or they can crash or hang the exit
+    del model  # or torch may end gloo's threads while it holds the GIL, which they need
     dist.destroy_process_group()
 
 

@@ -90,6 +90,7 @@ def train_replica(path, as_views):
         assert replica.module.weight.grad is None
         return [gradients[replica.module.weight].item() for gradients in seen]
     finally:
+        replica = None  # or torch may end gloo's threads while it holds the GIL, which they need
         torch.distributed.destroy_process_group()
 
 

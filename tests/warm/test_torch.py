@@ -33,6 +33,7 @@ TRAINING = f"""
     weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy().tobytes()
     tell("up", unseeded=unseeded, loaded=loaded, weights=hashlib.sha256(weights).hexdigest())
     dist.barrier()
+    del parallel  # or torch may end gloo's threads while it holds the GIL, which they need
     dist.destroy_process_group()
 """
 

@@ -22,4 +22,5 @@ for step, batch in zip(range(done, progress.STEPS), loader, strict=False):
         torch.save((step + 1, model.state_dict(), optimizer.state_dict()), "saved.pt")
 progress.finish(model.parameters())
 dist.barrier()  # lets gloo's threads finish, or they can crash or hang the exit
+del model  # or torch may end gloo's threads while it holds the GIL, which they need
 dist.destroy_process_group()
