@@ -67,5 +67,6 @@ def test_the_command_prints_a_transcript():
     assert result.output.endswith("seed 1 passed every check\n")
 
 
-def test_a_node_that_knows_the_verdict_registers_only_once_with_a_restored_coordinator():
-    assert run_seed(141973).checks.history
+@pytest.mark.parametrize("seed", [141973, 174675])  # in the second, the copy still has the node's key
+def test_a_node_that_is_finishing_registers_only_once_with_a_restored_coordinator(seed):
+    assert run_seed(seed).checks.history

@@ -33,6 +33,7 @@ class SharedKeys:
         self._draft: Draft | None = None
         self._job_slot, self._lead_slot, self._lease_slot = Slot(), Slot(), Slot()
         self._suspicion_slot, self._objection_slot = Slot(), Slot()
+        self._started_over = False
         self._run_lease = 0  # known to exist
         self._renewed_at = -math.inf
 
@@ -71,8 +72,10 @@ class SharedKeys:
             # Granting a lease that exists does not renew it, and the last lead may have let it run low.
             self._renewed_at = -math.inf if isinstance(event.request, Grant) else self._lease_slot.sent_at
         # Only once: a node that is about to finish registers again, and keeps these views.
-        if any(view.contradicted for view in views) and self._registration.created == self.registered_at:
-            self._registration.start_over()
+        if any(view.contradicted for view in views) and not self._started_over:
+            self._started_over = True
+            if self._registration.created == self.registered_at:
+                self._registration.start_over()
 
     def take_census(self, turn: Turn, job: Job) -> Census | None:
         """For the lead. None until it has seen the nodes, and the members of `job`."""
