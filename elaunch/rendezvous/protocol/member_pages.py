@@ -7,25 +7,13 @@ import msgspec
 from msgspec.structs import replace
 
 from elaunch.rendezvous.coordinators.contract import Compare, Put, Txn
+from elaunch.rendezvous.protocol.batch_writer import BatchWriter
 from elaunch.rendezvous.protocol.messages import Commit, Replied, Slot, Turn
 from elaunch.rendezvous.protocol.placements import members_by_rank, page_of, place, read_pages, write_pages
 from elaunch.rendezvous.protocol.records import Job, Member, Placement, Roster
 from elaunch.rendezvous.protocol.settings import Settings
 
-# etcd takes 128 operations and 1.5 MiB in a transaction.
-_BATCH_PAGES = 120
-_BATCH_BYTES = 2**19
 _SAMPLE = 8
-
-
-def next_batch(puts: Sequence[Put]) -> list[Put]:
-    """As many of the first as one transaction takes."""
-    batch, size = [], 0
-    for put in puts[:_BATCH_PAGES]:
-        if size < _BATCH_BYTES:
-            batch.append(put)
-            size += len(put.value or b"")
-    return batch
 
 
 class _PageRead:
@@ -64,25 +52,16 @@ class MemberPages:
         self._settings, self._keys, self._node = settings, settings.keys, node
         self._own, self._all = _PageRead(settings.write_timeout_s), _PageRead(settings.write_timeout_s)
         self._placed: tuple[Job, Placement | None] | None = None
-        self._write_slot = Slot()
-        self._sending: Draft | None = None
-        self._draft_modified = 0
+        self.batches = BatchWriter(self._keys.draft, settings.write_timeout_s)
 
     @property
     def error(self) -> str:
-        return self._own.slot.error or self._write_slot.error
+        return self._own.slot.error or self.batches.slot.error
 
     def take(self, reply: Replied) -> None:
         self._own.take(reply)
         self._all.take(reply)
-        if self._write_slot.succeeded(reply) and isinstance(reply.request, Commit) and self._sending:
-            modified = max((entry.modified for entry in reply.result.entries), default=0)
-            if reply.result.succeeded:
-                del self._sending.puts[: len(reply.request.txn.puts) - 1]
-            elif modified == self._draft_modified:
-                # The lead or the job has changed, and a watch will say so.
-                self._write_slot.pause(self._write_slot.sent_at)
-            self._draft_modified = modified
+        self.batches.take(reply)
 
     def has_read_placement(self, job: Job) -> bool:
         return self._placed is not None and self._placed[0] is job
@@ -120,15 +99,3 @@ class MemberPages:
             for number, page in enumerate(write_pages(place(members, self._settings.fan_out), roster))
         ]
         return Draft(replace(job, listed=(), roster=roster), puts, compares)
-
-    def unchanged_since_last_batch(self) -> Compare:
-        """For each batch and for the seal, so that none which timed out can land after a later batch."""
-        return Compare(self._keys.draft, "modified_at", self._draft_modified)
-
-    def write_batch(self, turn: Turn, draft: Draft, compares: tuple[Compare, ...]) -> None:
-        if not self._write_slot.ready(turn):
-            return
-        batch = [Put(self._keys.draft, b"{}", draft.job.run), *next_batch(draft.puts)]
-        txn = Txn((self.unchanged_since_last_batch(), *compares), tuple(batch), (self._keys.draft,))
-        self._sending = draft
-        self._write_slot.send(turn, Commit(txn, self._settings.write_timeout_s))

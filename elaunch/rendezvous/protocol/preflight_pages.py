@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import msgspec
 
-from elaunch.rendezvous.coordinators.contract import Compare, Put, Txn
-from elaunch.rendezvous.protocol.member_pages import next_batch
-from elaunch.rendezvous.protocol.messages import Changed, Commit, Replied, RunPairTest, Slot, Turn, Watch
+from elaunch.rendezvous.coordinators.contract import Compare, Put
+from elaunch.rendezvous.protocol.batch_writer import BatchWriter
+from elaunch.rendezvous.protocol.messages import Changed, Replied, RunPairTest, Slot, Turn, Watch
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Node, Pair, PairPage
 from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.protocol.view import View
@@ -23,37 +23,25 @@ class PairWriter:
 
     def __init__(self, settings: Settings) -> None:
         self.unwritten: list[Put] = []
-        self._settings, self._slot = settings, Slot()
-        # Each batch compares and rewrites this key, so that one which timed out cannot land after a later one.
-        self._marker, self._marker_modified = f"{settings.keys.preflight}last", 0
+        self._settings = settings
+        self._batches = BatchWriter(f"{settings.keys.preflight}last", settings.write_timeout_s)
 
     def begin(self, pass_id: int, pairs: Iterable[Pair], run: int) -> None:
         pages: dict[str, list[Pair]] = {}
         for pair in pairs:
             for key in dict.fromkeys(_page_key(self._settings, node.id) for node in pair):
                 pages.setdefault(key, []).append(pair)
-        self._slot = Slot()
+        self._batches.slot = Slot()
         self.unwritten = [
             Put(key, msgspec.json.encode(PairPage(FORMAT_VERSION, pass_id, tuple(page))), run)
             for key, page in pages.items()
         ]
 
     def advance(self, turn: Turn, still_leading: Compare) -> None:
-        if self.unwritten and self._slot.ready(turn):
-            compares = (Compare(self._marker, "modified_at", self._marker_modified), still_leading)
-            puts = (Put(self._marker, b"{}", self.unwritten[0].lease), *next_batch(self.unwritten))
-            self._slot.send(
-                turn, Commit(Txn(compares, puts, (self._marker,)), self._settings.write_timeout_s)
-            )
+        self._batches.write(turn, self.unwritten, (still_leading,))
 
     def take(self, reply: Replied) -> None:
-        if self._slot.succeeded(reply) and isinstance(reply.request, Commit):
-            modified = max((entry.modified for entry in reply.result.entries), default=0)
-            if reply.result.succeeded:
-                del self.unwritten[: len(reply.request.txn.puts) - 1]
-            elif modified == self._marker_modified:  # so the lead has changed, and a watch will say so
-                self._slot.pause(self._slot.sent_at)
-            self._marker_modified = modified
+        self._batches.take(reply)
 
 
 class PairWatcher:

@@ -143,10 +143,11 @@ class SharedKeys:
             self._draft = None
             return self._job_slot.ready(turn)
         if draft.puts:
-            self.pages.write_batch(turn, draft, guards)
+            self.pages.batches.write(turn, draft.puts, guards)
         elif self._job_slot.ready(turn):
             self._draft = None
-            self._write_job(turn, draft.job, *draft.compares[1:], self.pages.unchanged_since_last_batch())
+            unchanged = self.pages.batches.unchanged_since_last_batch()
+            self._write_job(turn, draft.job, *draft.compares[1:], unchanged)
         return False
 
     def keep_run_lease(self, turn: Turn, run: int) -> bool:
