@@ -188,7 +188,7 @@ def test_mistakes_are_named(lab, flags, env, status, words):
 
 
 def test_the_agents_own_settings_reach_the_hosts(monkeypatch):
-    names = ("ELAUNCH_CHECKPOINT_DIR", "ELAUNCH_SILENCE_WARNING", "ELAUNCH_RELEASE_TIMEOUT")
+    names = ("ELAUNCH_CHECKPOINT_DIR", "ELAUNCH_SILENCE_WARNING", "ELAUNCH_LINK_TIMEOUT")
     for name in names:
         monkeypatch.setenv(name, "7")
     assert [_exported([]).get(name) for name in names] == ["7"] * 3

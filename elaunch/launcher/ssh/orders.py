@@ -18,6 +18,7 @@ from elaunch.rendezvous.config import PASSWORD_VARIABLE
 EXPORTED = (
     *("NCCL_*", "GLOO_*", "TORCH*", "OMP_NUM_THREADS", "PYTHONPATH", "PYTHON_EXEC", PASSWORD_VARIABLE),
     *("ELAUNCH_CHECKPOINT_DIR", "ELAUNCH_SILENCE_WARNING", "ELAUNCH_RELEASE_TIMEOUT", "ELAUNCH_EXIT_TIMEOUT"),
+    "ELAUNCH_LINK_*",
 )
 _ONE_NODE_FLAGS = ("standalone", "node_rank", "node_name", "local_addr")
 
