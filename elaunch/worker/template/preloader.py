@@ -44,10 +44,10 @@ class Preloader:
         )
         self.listed: set[str] = set()  # whether or not they stay cold
         self.freshness, self.hidden, self.state = Freshness(), HiddenModules(), SharedState()
-        self.recorder = ImportRecorder(self.hidden, self.state, lambda deed: self._report(deed, True))
+        self.recorder = ImportRecorder(self.hidden, self.state, lambda effect: self._report(effect, True))
         self.probes = ImportProbes(self._note_read, self.recorder.note_effect, self._report)
         self._conflicts = ImportConflicts(
-            self.state, self.recorder.written, lambda deed: self._report(deed, False)
+            self.state, self.recorder.written, lambda effect: self._report(effect, False)
         )
         self._forced = forced
         self._defaults = settings.current()
@@ -232,11 +232,11 @@ class Preloader:
                     f"draws from {generator}'s global generator, which has been seeded by then,", True
                 )
 
-    def _report(self, deed: str, certain: bool) -> None:
+    def _report(self, effect: str, certain: bool) -> None:
         if stack := self.recorder.stack:
             name = stack[-1].name
             if certain or not self._is_forced(name):
-                self._keep_out(name, f"{deed} at import")
+                self._keep_out(name, f"{effect} at import")
                 self._keep_importers_out(name)
 
     def _keep_importers_out(self, name: str) -> None:
