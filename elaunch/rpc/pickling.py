@@ -20,7 +20,6 @@ Dumped = tuple[bytes, Sequence[Any], Sequence[Any]]  # the pickle, its buffers a
 _NATIVE = frozenset({type(None), bool, float})
 _PLAIN = _NATIVE | {int, str}
 _CALL_END = pickle.NONE + pickle.TUPLE3 + pickle.STOP
-_REUSE_BYTES = 4096  # after more, a pickler's tables are large and slow to clear
 _BY_NAME = frozenset({FunctionType, BuiltinFunctionType, type})
 
 
@@ -49,27 +48,15 @@ class _ArrayPickler(pickle.Pickler):
         return reduce_torch(torch, value)
 
 
-_spare_picklers: list[_ArrayPickler] = []  # making one costs as much as pickling a small call
-
-
 class Pickler:
     """The default pickler, and the interface of any other. Both methods are re-entrant."""
 
     def serialize(self, value: Any) -> tuple[bytes, Sequence[Any]]:
         """The pickle, and the contiguous buffers that travel beside it without a copy."""
-        try:
-            pickler = _spare_picklers.pop()
-        except IndexError:
-            pickler = _ArrayPickler()
+        # None is reused: clear_memo() frees objects that the garbage collector can still reach, which crashes it.
+        pickler = _ArrayPickler()
         pickler.dump(value)
-        data = b"".join(pickler.pieces)
-        if pickler.buffers or len(data) > _REUSE_BYTES:
-            return data, pickler.buffers
-        pickler.pieces.clear()
-        pickler.tracked = None
-        pickler.clear_memo()
-        _spare_picklers.append(pickler)
-        return data, ()
+        return b"".join(pickler.pieces), pickler.buffers
 
     def deserialize(self, data: bytes, buffers: Sequence[Any]) -> Any:
         try:
