@@ -1,5 +1,6 @@
 """Runs torch's own RPC tests on elaunch.rpc, and counts them by outcome."""
 
+import faulthandler
 import multiprocessing
 import os
 import re
@@ -61,6 +62,7 @@ def run_rank(case, name, rank, folder, results):
     with open(f"{folder}/output", "a") as output:
         for stream in (1, 2):
             os.dup2(output.fileno(), stream)
+    faulthandler.enable()
     test = case(name)
     test.rank, test.file_name = rank, f"{folder}/store"
     try:
@@ -90,16 +92,16 @@ def run_test(case, name):
                 processes[-1].start()
                 theirs.close()
                 pipes.append(ours)
-            outcome, detail = collect(pipes)
+            outcome, detail = collect(dict(zip(pipes, processes, strict=True)))
         finally:
             for process in processes:
                 process.kill()
                 process.join()
-        return outcome, detail + (Path(folder, "output").read_text()[-1500:] if outcome == FAILED else "")
+        return outcome, detail + (Path(folder, "output").read_text()[-6000:] if outcome == FAILED else "")
 
 
-def collect(pipes):
-    result, waiting = (PASSED, ""), list(pipes)
+def collect(processes):
+    result, waiting = (PASSED, ""), list(processes)
     while waiting:
         if not (ready := wait(waiting, LIMIT_S)):
             return FAILED, f"no result within {LIMIT_S} s\n"
@@ -107,7 +109,8 @@ def collect(pipes):
         try:
             outcome, detail = ready[0].recv()
         except EOFError:
-            return FAILED, "a rank died\n"
+            processes[ready[0]].join(LIMIT_S)
+            return FAILED, f"a rank died with status {processes[ready[0]].exitcode}\n"
         if outcome not in (PASSED, WORDING):
             return outcome, detail
         if outcome == WORDING:

@@ -4,8 +4,13 @@ PASSED, WORDING, FAILED = "passed", "passed, but for an error's wording", "FAILE
 GPU, SCRIPT, PRIVATE, SKIPPED = "needs a GPU", "TorchScript", "uses private names", "skipped by torch"
 ON_PURPOSE = "differs on purpose"
 
-# Its other ranks would wait for the failed one until the time limit.
-NOT_RUN = {"DistAutogradTest.test_trainer_ps_torchscript_functions": SCRIPT}
+NOT_RUN = {
+    # Its other ranks would wait for the failed one until the time limit.
+    "DistAutogradTest.test_trainer_ps_torchscript_functions": SCRIPT,
+    # It demands that a subclass of RpcBackendOptions is refused unless a backend is named. That subclass keeps
+    # torch's C++ base, which the renamed __init__ leaves unbuilt, so running it corrupts memory.
+    "RpcTest.test_cannot_infer_backend_from_options": ON_PURPOSE,
+}
 
 DIFFERENCES = {
     # It demands that backward hangs when a call's result is unused.
