@@ -58,8 +58,9 @@ def test_clients_that_do_not_authenticate_get_nothing_through(make, route):
         plain.linger = 0
         with plain.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
             plain.connect(receiver.card.tcp_endpoint(0))
-            plain.send(wire.PREFIX.pack(7, 0, 0, wire.HELLO) + sender.card.sign(KEY))
-            plain.send(wire.PREFIX.pack(7, 0, 0, wire.INLINE) + b"stranger")
+            with contextlib.suppress(zmq.Again):  # once it is refused, a blocking send would never return
+                plain.send(wire.PREFIX.pack(7, 0, 0, wire.HELLO) + sender.card.sign(KEY), zmq.NOBLOCK)
+                plain.send(wire.PREFIX.pack(7, 0, 0, wire.INLINE) + b"stranger", zmq.NOBLOCK)
             assert monitor.poll(30_000)
             plain.disable_monitor()
     sender.send(1, 0, b"member")
