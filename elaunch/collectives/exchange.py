@@ -151,8 +151,11 @@ class Exchange:
 
     def _send_owed(self, peer: int) -> None:
         with self._owed_lock, suppress(PeerLost):
-            while self._owed[peer] and self._mesh.pinned(peer):
-                self._mesh.send(peer, COLLECTIVES_CHANNEL, self._owed[peer].popleft(), b"", _TRACE_S)
+            while self._owed[peer] and self._mesh.pinned(peer) and not self._halted():
+                try:
+                    self._mesh.send(peer, COLLECTIVES_CHANNEL, self._owed[peer].popleft(), b"", _TRACE_S)
+                except TimeoutError:  # without this header the peer would be one collective out of step
+                    self._give_up_on(peer, _TRACE_S)
 
     def _send(self, peer: int, header: bytes, data: bytes | memoryview) -> None:
         while True:
@@ -162,7 +165,7 @@ class Exchange:
                 return None  # the background thread is about to say why, and may know of an earlier cause
             except TimeoutError:
                 if time.monotonic() >= self._deadline:
-                    self._give_up_on(peer)
+                    self._give_up_on(peer, self._timeout_s)
                 if self._halted():
                     self._fail()
 
@@ -191,15 +194,15 @@ class Exchange:
                 self._ended.add(item.rank)
             elif time.monotonic() >= deadline:
                 if traced:
-                    self._give_up_on(peer)
+                    self._give_up_on(peer, self._timeout_s)
                 if self._halted():
                     self._fail()
                 # The peer may itself be waiting. The rank at the end of that chain reports itself as late.
                 self._service_thread.post(peer, Trace(progress.sequence, self._timeout_s, self.world_size))
                 deadline, traced = time.monotonic() + _TRACE_S, True
 
-    def _give_up_on(self, peer: int) -> None:
-        text = f"rank {self.rank} waited {self._timeout_s:g} s for rank {peer}"
+    def _give_up_on(self, peer: int, waited_s: float) -> None:
+        text = f"rank {self.rank} waited {waited_s:g} s for rank {peer}"
         self.progress.stop(Problem("DeadlineExceeded", text, peer))
 
     def _halted(self) -> bool:

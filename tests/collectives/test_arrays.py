@@ -11,8 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
-from elaunch.collectives import Mismatch, algorithms
+from elaunch.collectives import DeadlineExceeded, Mismatch, algorithms
 from elaunch.errors import ConfigError
+from elaunch.transport.wire import WINDOW_BYTES
 from tests.collectives.groups import on_each, open_groups
 
 OPS = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum, "product": np.multiply}
@@ -246,3 +247,13 @@ def test_a_wrong_first_call_waits_for_nobody():
         with pytest.raises(Mismatch, match="rank 0 called all_reduce wrongly"):
             second.barrier()
         assert on_each([first, second], lambda group: group.all_reduce(np.array(1))) == [2, 2]
+
+
+def test_wrong_calls_that_a_peer_never_hears_of_end_the_group():
+    with open_groups(2) as (first, second):
+        on_each([first, second], lambda group: group.barrier())
+        for _ in range(WINDOW_BYTES // 2000):  # more than the link holds
+            with pytest.raises(ConfigError):
+                first.all_reduce(np.ones(1), "x" * 2000)
+        with pytest.raises(DeadlineExceeded, match="rank 0 waited 1 s for rank 1"):
+            first.barrier()
