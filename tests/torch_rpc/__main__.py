@@ -63,6 +63,7 @@ def run_rank(case, name, rank, folder, results):
         for stream in (1, 2):
             os.dup2(output.fileno(), stream)
     faulthandler.enable()
+    faulthandler.dump_traceback_later(LIMIT_S - 1)
     test = case(name)
     test.rank, test.file_name = rank, f"{folder}/store"
     try:
