@@ -7,9 +7,6 @@ ON_PURPOSE = "differs on purpose"
 NOT_RUN = {
     # Its other ranks would wait for the failed one until the time limit.
     "DistAutogradTest.test_trainer_ps_torchscript_functions": SCRIPT,
-    # It demands that a subclass of RpcBackendOptions is refused unless a backend is named. That subclass keeps
-    # torch's C++ base, which the renamed __init__ leaves unbuilt, so running it corrupts memory.
-    "RpcTest.test_cannot_infer_backend_from_options": ON_PURPOSE,
 }
 
 DIFFERENCES = {
@@ -18,6 +15,9 @@ DIFFERENCES = {
     # These demand that torch.profiler does not show calls.
     "RpcTest.test_profiler_with_async_rpc_udf": ON_PURPOSE,
     "RpcTest.test_profiler_with_async_rpc_udf_single_threaded": ON_PURPOSE,
+    # These demand that a subclass of RpcBackendOptions is refused. Ours is also TensorPipeRpcBackendOptions.
+    "RpcTest.test_cannot_infer_backend_from_options": ON_PURPOSE,
+    "TensorPipeAgentRpcTest.test_mismatched_type_for_options": ON_PURPOSE,
     # It demands that a backend's name is refused in place of the backend.
     "RpcTest.test_wrong_types": ON_PURPOSE,
     # These expect the RuntimeError of TorchScript's interpreter, and get the error that Python raises.

@@ -64,6 +64,9 @@ def load():
             for name, value in list(vars(module).items()):
                 if id(value) in by_identity:
                     setattr(module, name, by_identity[id(value)])
+                elif isinstance(value, type) and id(value.__base__) in by_identity:
+                    # With torch's C++ base and our __init__, an instance would corrupt memory.
+                    setattr(module, name, type(name, (by_identity[id(value.__base__)],), dict(vars(value))))
                 elif (
                     str(getattr(value, "__module__", "")).startswith(_THEIR_RPC) and name not in _PURE_HELPERS
                 ):
