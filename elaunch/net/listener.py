@@ -6,6 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from elaunch.endpoints import BACKLOG
 from elaunch.net.channel import Channel, OtherVersion, WrongSecret, WrongService
 from elaunch.net.handshake import MAX_STRANGERS
 
@@ -37,7 +38,7 @@ class Listener:
 
     async def start(self, sock: socket.socket) -> None:
         sock.setblocking(False)
-        sock.listen(socket.SOMAXCONN)
+        sock.listen(BACKLOG)
         self._socket = sock
         asyncio.get_running_loop().add_reader(sock, self._accept, sock)
 
