@@ -67,7 +67,9 @@ def begin_again(assignment: dict[str, Any], frozen_files: list[Any]) -> None:
 def prepare_main(argv: list[str]) -> None:
     """Sets up `__main__`, `sys.argv` and `sys.path`. A template does so before it imports, as modules keep them."""
     main = sys.modules["__main__"] = type(sys)("__main__")
-    main.__dict__.update(__builtins__=builtins, __annotations__={})
+    main.__dict__.update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     _set_arguments(argv)
     path = argv[0] if os.path.isabs(argv[0]) else os.path.join(os.getcwd(), argv[0])
     if argv[0] == "-m":
