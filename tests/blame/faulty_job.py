@@ -107,7 +107,8 @@ with section("start", timeout=600):
     dist.init_process_group("gloo")
     group = dist.new_group(group_desc="losses") if "group" in kind else None
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
-    batches = iter(torch.utils.data.DataLoader(Samples(), num_workers=2 if "loader" in kind else 0))
+    children = {"num_workers": 2, "multiprocessing_context": "fork"} if "loader" in kind else {}
+    batches = iter(torch.utils.data.DataLoader(Samples(), **children))
     dist.barrier()
 # However slow the machine, --hang-timeout applies only from the fault on, and not to what ends in a crash.
 for step in range(100):

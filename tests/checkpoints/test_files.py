@@ -28,7 +28,7 @@ def test_a_block_that_raises_or_leaves_a_file_open_saves_nothing(stored):
 
 def test_storage_that_cannot_be_read_is_not_taken_for_a_full_disk(stored, monkeypatch):
     def assert_unreadable(read):
-        def fail(*_):
+        def fail(*_, **__):
             raise OSError(errno.EIO, os.strerror(errno.EIO))
 
         for call in ("open", "preadv"):
