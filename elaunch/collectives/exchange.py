@@ -2,7 +2,6 @@
 
 import math
 import struct
-import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from elaunch.collectives.health import restart_error
 from elaunch.collectives.progress import Progress, distances
 from elaunch.collectives.records import Hello, Problem, Trace
 from elaunch.collectives.service_thread import COLLECTIVES_CHANNEL, ServiceThread
+from elaunch.locks import Lock
 from elaunch.store.base import listed
 from elaunch.transport import Mesh, MeshClosed, Message, PeerLost
 
@@ -39,12 +39,12 @@ class Exchange:
         self.supervised = False
         self._service_thread = service_thread
         self._mesh = mesh
-        self._turn = threading.Lock()
+        self._turn = Lock()
         self._joined = False
         self._early: defaultdict[int, deque[tuple[bytes, memoryview]]] = defaultdict(deque)
         self._ended: set[int] = set()
         self._owed: defaultdict[int, deque[bytes]] = defaultdict(deque)
-        self._owed_lock = threading.Lock()
+        self._owed_lock = Lock()
         self._number = self._call = b""
         self._name = ""
         self._timeout_s = self._deadline = math.inf

@@ -6,11 +6,11 @@ So every rank fails for the first cause, not for a neighbour that gave up becaus
 """
 
 import math
-import threading
 from collections.abc import Callable
 
 from elaunch.collectives.records import Halt, Hello, Leaving, Problem, Record, Trace
 from elaunch.collectives.service_thread import COLLECTIVES_CHANNEL, ServiceThread
+from elaunch.locks import Lock
 from elaunch.transport import Mesh, PeerLost
 
 
@@ -23,7 +23,7 @@ class Progress:
         self._service_thread = service_thread
         self._mesh = mesh
         self._on_hello = on_hello
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._leaving: set[int] = set()
         rank, size = mesh.rank, mesh.world_size
         self.neighbours = {

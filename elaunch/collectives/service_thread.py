@@ -11,6 +11,7 @@ from typing import Protocol
 from msgspec import DecodeError, msgpack
 
 from elaunch.collectives.records import Record
+from elaunch.locks import Lock
 from elaunch.transport import Mesh, MeshClosed, Message, PeerLost
 
 COLLECTIVES_CHANNEL, SERVICE_CHANNEL = 0, 1
@@ -35,7 +36,7 @@ class ServiceThread:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._lock = threading.Lock()
+        self._lock = Lock()
         # Records that met a full link. The limit on pending transfers bounds them.
         self._held: dict[int, deque[bytes]] = {}
 

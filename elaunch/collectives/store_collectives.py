@@ -1,7 +1,6 @@
 """Collectives on small values, through a store."""
 
 import operator
-import threading
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -10,6 +9,7 @@ from elaunch.collectives.control import ControlCollectives
 from elaunch.collectives.key_collectives import KeyCollectives
 from elaunch.collectives.ranks import check_rank, rank_from_env
 from elaunch.errors import ConfigError
+from elaunch.locks import Lock
 from elaunch.store import Store, StoreError, StoreTimeout, connect
 from elaunch.store.base import DEFAULT_TIMEOUT, Timeout, Value, listed, to_bytes, to_key, to_seconds
 from elaunch.store.prefix import unwrap
@@ -113,7 +113,7 @@ class _UsedKeys:
     def __init__(self) -> None:
         self._edges: dict[str, list[int]] = {}  # by stem: each run of numbers' start and stop, ascending
         self._others: set[str] = set()
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def __contains__(self, key: str) -> bool:
         return self._holds(key, *_split(key))

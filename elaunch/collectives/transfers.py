@@ -1,7 +1,6 @@
 """What the two ends of peer buffers share: a lock, deadlines, and futures that settle outside the lock."""
 
 import math
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from elaunch.collectives.arrays import HostArray, as_bytes
 from elaunch.collectives.errors import GroupError
 from elaunch.collectives.records import Problem
 from elaunch.collectives.service_thread import ServiceThread
+from elaunch.locks import Lock
 
 MAX_PENDING = 65536
 _SWEEP_PAUSE_S = 0.01  # so that many deadlines cost a few passes, not one each
@@ -33,7 +33,7 @@ class Transfer:
 class Transfers(ABC):
     def __init__(self, service_thread: ServiceThread) -> None:
         self._service_thread = service_thread
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._settled: list[tuple[Future[Any], Any]] = []
         self._sweep_at = math.inf
         self._abort: tuple[Problem, BaseException | None] | None = None

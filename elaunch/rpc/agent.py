@@ -3,10 +3,10 @@
 import contextlib
 import gc
 import math
-import threading
 import time
 from typing import Any
 
+from elaunch.locks import Lock
 from elaunch.rpc import protocol
 from elaunch.rpc.barriers import Barriers
 from elaunch.rpc.batching import BatchSender
@@ -51,7 +51,7 @@ class Agent(RRefAgent):
         self.resources = contextlib.ExitStack()  # closed after the agent
         self.timeout_s = options.rpc_timeout
         self.closed = False
-        self._closing = threading.Lock()
+        self._closing = Lock()
         self._init_deadline = time.monotonic() + (to_limit(options.init_timeout) or NO_LIMIT_S)
         self.mesh = Mesh(
             store,

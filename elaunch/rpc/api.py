@@ -3,12 +3,12 @@
 import atexit
 import os
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from elaunch.errors import ConfigError
+from elaunch.locks import Lock
 from elaunch.rpc import backend_registry, current, porting
 from elaunch.rpc.agent import NO_LIMIT_S, Agent
 from elaunch.rpc.backend_registry import Backend, BackendType
@@ -23,7 +23,7 @@ from elaunch.rpc.rref import RRef
 from elaunch.rpc.startup import StartupConfig
 from elaunch.rpc.workers import Destination, WorkerInfo, check_name
 
-_starting = threading.Lock()
+_starting = Lock()
 _agent: Callable[[], Agent] = current.get
 
 
@@ -186,7 +186,7 @@ def _leave() -> None:
 
 def _renew_lock() -> None:
     global _starting
-    _starting = threading.Lock()
+    _starting = Lock()
 
 
 atexit.register(_leave)

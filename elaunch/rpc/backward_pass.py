@@ -8,12 +8,12 @@ The engine waits for a sent tensor's gradient only when it has nothing else to r
 first. That cannot deadlock: of all the messages being waited for, the latest depends only on later ones.
 """
 
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from elaunch.locks import Lock
 from elaunch.rpc import graph_nodes, leaf_gradients
 from elaunch.rpc.contexts import Context
 from elaunch.rpc.errors import BackwardAborted, CapturedError
@@ -29,7 +29,7 @@ class BackwardPass:
         self._context = context
         self._key = key
         self._pushes = pushes
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._abort_reason: str | None = None
         self._seen: set[Any] = set()
         self._reported: set[tuple[Any, int]] = set()

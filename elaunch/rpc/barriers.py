@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from elaunch.locks import Lock
 from elaunch.rpc import current, protocol
 from elaunch.rpc.core import AgentCore
 from elaunch.rpc.errors import RpcTimeout, WorkerLost
@@ -25,7 +26,7 @@ class Barriers:
         self._agent = agent
         self._infos = agent.workers.infos
         self._changed = threading.Condition()
-        self._one_at_a_time = threading.Lock()
+        self._one_at_a_time = Lock()
         self._waiting = False
         self._lost: dict[int, PeerLost] = {}
         self._greetings: defaultdict[int, set[int]] = defaultdict(set)

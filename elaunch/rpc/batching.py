@@ -3,7 +3,6 @@
 import itertools
 import math
 import struct
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -12,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from elaunch.locks import Lock
 from elaunch.rpc.protocol import ABORT, Packet
 from elaunch.transport import CHUNK_BYTES, CHUNKS_AHEAD, Mesh, MeshClosed, Message, PeerLost
 
@@ -33,7 +33,7 @@ class _Batch:
     __slots__ = ("lock", "num_sent", "packets", "sent_at", "size_bytes")
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = Lock()
         self.packets: list[bytes] = []
         self.size_bytes = self.num_sent = 0
         self.sent_at = 0.0

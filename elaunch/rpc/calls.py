@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from elaunch.locks import Lock
 from elaunch.rpc import contexts, current, pickling, profiler, protocol, torch_profiler
 from elaunch.rpc.barriers import Barriers
 from elaunch.rpc.batching import Reassembler
@@ -42,7 +43,7 @@ class Calls:
         self._ids = itertools.count(1)
         self.last_id = 0
         self._refusals: dict[int, CapturedError] = {}  # by rank
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._next_deadline = math.inf
         self._room = threading.Condition()
         self._crowded = False

@@ -6,11 +6,12 @@ bring a closed context back.
 """
 
 import itertools
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
+
+from elaunch.locks import Lock
 
 ORIGIN_UNIT = 1 << 48  # an id is its origin times this, plus a number, as in torch
 
@@ -24,7 +25,7 @@ class Context:
 
     def __init__(self, context_id: int) -> None:
         self.id = context_id
-        self.lock = threading.Lock()
+        self.lock = Lock()
         self.released = False
         self.callees: set[int] = set()  # these hear of the release from us
         self.message_numbers = itertools.count()
@@ -90,7 +91,7 @@ class Contexts:
         self._rank = rank
         self._send_release = send_release
         self._subscribe = subscribe
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._open: dict[int, dict[int, Context]] = {rank: {}}  # by origin and number
         self._latest: dict[int, Release] = {}  # by origin
         self._lost: set[int] = set()

@@ -1,8 +1,9 @@
 """The callee's log of functions that raised. It cannot know whether a caller will ever look at the error."""
 
 import logging
-import threading
 import time
+
+from elaunch.locks import Lock
 
 log = logging.getLogger("elaunch.rpc")
 
@@ -12,7 +13,7 @@ INTERVAL_S = 10.0  # between entries, once the burst is spent
 
 class FailureLog:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._allowance = float(BURST)
         self._updated = time.monotonic()
         self._num_skipped = 0

@@ -3,7 +3,6 @@
 import heapq
 import itertools
 import math
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from elaunch.locks import Lock
 from elaunch.rpc import protocol, refcounts
 from elaunch.rpc.agent import Agent
 from elaunch.rpc.contexts import Release
@@ -80,7 +80,7 @@ class FaultyAgent(Agent):
         if not isinstance(rpc_backend_options, FaultyRpcBackendOptions):
             raise TypeError("the FAULTY backend takes FaultyRpcBackendOptions")
         self._faults = rpc_backend_options
-        self._faults_lock = threading.Lock()
+        self._faults_lock = Lock()
         self._failed: Counter[tuple[str, int]] = Counter()
         self._delayed: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()

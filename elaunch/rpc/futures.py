@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable
 from types import TracebackType
 from typing import Any, Generic, NoReturn, TypeVar
 
+from elaunch.locks import Lock
 from elaunch.rpc import contexts
 from elaunch.rpc.errors import timed_out
 from elaunch.rpc.options import to_limit
@@ -28,7 +29,7 @@ class Future(Generic[T]):
     __slots__ = ("__weakref__", "_callbacks", "_done", "_error", "_lock", "_sleepers", "_traceback", "_value")
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._done = False
         self._value: Any = None
         self._error: BaseException | None = None

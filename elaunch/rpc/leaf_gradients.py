@@ -17,10 +17,11 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from elaunch.locks import Lock
 from elaunch.rpc.contexts import Context
 
 _HOOKED = "elaunch.rpc.hooked"
-_hooking = threading.Lock()
+_hooking = Lock()
 _replicas: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 

@@ -1,10 +1,10 @@
 """An optimizer for parameters on several workers, with the names of `torch.distributed.optim`."""
 
-import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from elaunch.locks import Lock
 from elaunch.rpc import api, autograd, contexts, current
 from elaunch.rpc.core import AgentCore
 from elaunch.rpc.futures import Future
@@ -13,7 +13,7 @@ from elaunch.rpc.rref import RRef
 __all__ = ["DistributedOptimizer"]
 
 # Optimizers of several trainers may share parameters, and each lends them its `.grad` for one step.
-_stepping = threading.Lock()
+_stepping = Lock()
 
 
 class DistributedOptimizer:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from elaunch.locks import Lock
+
 log = logging.getLogger("elaunch.rpc")
 
 # Past either limit nobody receives, so the callers' windows fill and they wait.
@@ -48,7 +50,7 @@ class Pool:
         self._max_blocked = max_blocked
         self._receive = receive
         self._arm = arm
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._queued_bytes = 0
         self._receiving = self._closed = False
         self._parked: list[threading.Lock] = []

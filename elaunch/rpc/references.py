@@ -1,11 +1,11 @@
 """Runs the reference-counting rules: feeds them this worker's events under a lock, and applies their effects."""
 
 import math
-import threading
 from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any
 
+from elaunch.locks import Lock
 from elaunch.rpc import protocol, refcounts
 from elaunch.rpc.errors import CapturedError
 from elaunch.rpc.futures import Future, run_callbacks
@@ -27,7 +27,7 @@ _NEVER_CREATED = CapturedError.saying(
 class References:
     def __init__(self, agent: RRefAgent) -> None:
         self._agent = agent
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._counts: RefCounts[Slot] = RefCounts(agent.rank, 0, Future)
         self._delivery = OrderedDelivery()
         self._confirmations: dict[Id, Future[None]] = {}

@@ -13,6 +13,7 @@ from functools import partial
 
 import zmq
 
+from elaunch.locks import Lock
 from elaunch.transport.security import Socket
 
 log = logging.getLogger("elaunch.transport")
@@ -27,7 +28,7 @@ class EventLoop:
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._calls: deque[Callable[[], None]] = deque()
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._stopped = False
         self._wake_read_fd, self._wake_write_fd = os.pipe()
         os.set_blocking(self._wake_write_fd, False)

@@ -1,7 +1,6 @@
 """The receiving end of one channel, for all peers."""
 
 import math
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import NamedTuple, cast
 import zmq
 
 from elaunch.errors import ConfigError
+from elaunch.locks import Lock
 from elaunch.transport import security, wire
 from elaunch.transport.cards import tcp_endpoint, unix_endpoint
 from elaunch.transport.encryption import Decryptor, Tampered
@@ -89,7 +89,7 @@ class Inbox:
         self._take_ring = take_ring
         self._acknowledge = acknowledge
         self._drop = drop
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._sources: dict[int, _Source] = {}
         self._reported: set[int] = set()
         self._losses: deque[PeerLost] = deque()
@@ -104,7 +104,7 @@ class Inbox:
 
         endpoint = f"inproc://inbox-{id(self)}"
         socket.bind(endpoint)
-        self._waker_lock = threading.Lock()
+        self._waker_lock = Lock()
         self._waker = socket.context.socket(zmq.PUSH)
         self._waker.connect(endpoint)
         self._woken = False

@@ -12,6 +12,7 @@ import zmq
 # Its exit hook frees lent data, so it must be registered before those that close the links, to run after them.
 import zmq.utils.garbage
 
+from elaunch.locks import Lock
 from elaunch.transport import security, wire
 from elaunch.transport.cards import Card, unix_endpoint
 from elaunch.transport.encryption import Encryptor, LinkKeys
@@ -49,7 +50,7 @@ class OutgoingLink:
         """
         self.established = False
         self._id = secrets.randbits(64)
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._room = threading.Condition(self._lock)
         self._position = self._acknowledged = self._lent_until = 0
         self._failure: Callable[[], Exception] | None = None

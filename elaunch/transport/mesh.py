@@ -4,7 +4,6 @@ import atexit
 import os
 import resource
 import secrets
-import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING
 import zmq
 
 from elaunch.errors import ConfigError
+from elaunch.locks import Lock
 from elaunch.transport.cards import Card, check_reachable, host_identity, local_address
 from elaunch.transport.encryption import LinkKeys
 from elaunch.transport.errors import ForkedError, MeshClosed, PeerLost
@@ -80,7 +80,7 @@ class Mesh:
         self._store = store
         self._key = key or b""
         self._refusal: Callable[[], Exception] | None = None
-        self._closing = threading.Lock()
+        self._closing = Lock()
         self._rings: dict[int, RingReader] = {}  # opened by the authenticator, until their inbox takes them
         self._links: dict[tuple[int, int], OutgoingLink] = {}
         address = address or local_address()

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from elaunch import locks
 from tests.support.agents import ELAUNCH
 from tests.support.main_job import run_main_job
 from tests.support.old_kernel import command_prefix
@@ -42,6 +43,25 @@ def work(forever):
 config = LaunchConfig(1, 1, 2, max_restarts=1, health_check="touch checked")
 assert elastic_launch(config, work)(False) == {0: 0, 1: 1}
 elastic_launch(config, work)(True)
+"""
+
+INTERRUPTS_A_LOCK = """
+import runpy, signal, sys
+Lock, left_held = runpy.run_path(sys.argv[1])["Lock"], 0
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+def use(lock):
+    signal.setitimer(signal.ITIMER_REAL, 0.00005)
+    while True:
+        with lock:
+            assert lock.locked()
+
+for _ in range(2000):
+    try:
+        use(lock := Lock())
+    except KeyboardInterrupt:
+        left_held += lock.locked()
+print(left_held)
 """
 
 
@@ -91,9 +111,22 @@ def test_elastic_launch_restarts_and_ends_with_its_caller(lab, python):
     lab.wait_empty()
 
 
-@pytest.mark.parametrize("version", ["3.8", OWN_VERSION])
+@pytest.mark.parametrize("version", ["3.8", OWN_VERSION, "3.14"])
 def test_workers_on_a_conda_python_without_elaunch(lab, version):
     restart_warm(lab, [ELAUNCH], conda_python(version))
+
+
+@pytest.mark.parametrize("version", ["3.8", "3.14"])
+def test_a_script_has_the_globals_that_its_python_gives_it(lab, version):
+    script, python = lab.script("print(sorted(globals()))", prelude=""), conda_python(version)
+    alone, launched = lab.spawn(python, script), lab.spawn(ELAUNCH, script, env={"PYTHON_EXEC": str(python)})
+    assert (alone.wait(), launched.wait()) == (0, 0)
+    assert "__name__" in alone.stdout and launched.stdout == alone.stdout
+
+
+def test_ctrl_c_leaves_no_lock_held_on_python_3_14(lab):
+    script = lab.spawn(conda_python("3.14"), "-c", INTERRUPTS_A_LOCK, locks.__file__)
+    assert (script.wait(), script.stdout) == (0, "0\n")
 
 
 def test_an_agent_on_conda_with_workers_on_another_python(lab, conda):

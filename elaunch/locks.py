@@ -1,0 +1,31 @@
+"""A lock that Ctrl-C cannot leave held.
+
+Python 3.14 runs signal handlers between a C `__enter__` and the body of its `with`, and then skips `__exit__`
+(CPython's gh-148874, fixed in 3.15). Other versions use the plain lock.
+"""
+
+import sys
+import threading
+from operator import attrgetter
+
+__all__: list[str] = []
+
+if sys.version_info[:2] != (3, 14):
+    Lock = threading.Lock
+else:
+
+    class Lock:
+        def __init__(self) -> None:
+            self._lock = lock = threading.Lock()
+            self.acquire, self.release, self.locked = lock.acquire, lock.release, lock.locked
+            self._acquisitions = iter(lock.acquire, None)
+
+        def __enter__(self) -> None:
+            for (
+                _
+            ) in self._acquisitions:  # unlike a call, a step of a loop is not followed by a signal handler
+                return
+
+        __exit__ = property(
+            attrgetter("_lock.__exit__")
+        )  # a Python function could be interrupted on its way in
