@@ -7,10 +7,11 @@ Python 3.14 runs signal handlers between a C `__enter__` and the body of its `wi
 import sys
 import threading
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 __all__: list[str] = []
 
-if sys.version_info[:2] != (3, 14):
+if TYPE_CHECKING or sys.version_info[:2] != (3, 14):
     Lock = threading.Lock
 else:
 
