@@ -139,10 +139,8 @@ def test_a_joining_node_gets_warm_before_it_stops_the_job(lab, etcd):
 
 
 def test_a_joining_node_stops_getting_warm_when_the_job_needs_it(lab, etcd):
-    install(
-        lab,
-        library="import os, sys, time\nwhile os.environ.get('SLOW') and '--template' in sys.orig_argv: time.sleep(0.1)",
-    )
+    in_template = "'--template' in open('/proc/self/cmdline').read()"  # sys.orig_argv shows the script's
+    install(lab, library=f"import os, time\nwhile os.environ.get('SLOW') and {in_template}: time.sleep(0.1)")
     flags = ["--nnodes=1:2", "--rdzv-conf=quiet_window=0.1", *etcd_flags(etcd), script(lab, "import library")]
     lab.env["ELAUNCH_TOKEN"] = "a secret that is long enough"
     complete_template(lab, first := lab.start(*flags))
