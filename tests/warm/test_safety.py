@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 
 import pytest
 
@@ -159,14 +160,20 @@ def test_modules_that_python_imports_as_it_starts_are_each_workers_own(lab):
         sitecustomize="import logging, multiprocessing, random, threading",
         library="import random; free = random.Random()",
     )
-    body = "import library, logging, multiprocessing, threading"
+    body = "import library, logging, multiprocessing, threading; record = logging.makeLogRecord({})"
     facts = (
-        "own=[library.free.random(), multiprocessing.current_process().authkey.hex(), logging._startTime], "
+        "own=[library.free.random(), multiprocessing.current_process().authkey.hex()], "
+        "logs_count_from=record.created - record.relativeCreated / 1000, "
         "knows_its_thread=threading.main_thread().native_id == os.getpid()"
     )
     job = Job(lab, script(lab, body, facts)).ready()
-    job.up()
-    workers = job.restart() + job.restart()
+    workers = []
+    for _ in range(2):
+        killed_at = time.time()
+        started = job.restart()
+        # Not compared with each other: two workers can read the clock in the same instant.
+        assert all(killed_at < worker["logs_count_from"] < time.time() for worker in started)
+        workers += started
     job.finish()
     assert all("library" in worker["preloaded"] and worker["knows_its_thread"] for worker in workers)
     for values in zip(*(worker["own"] for worker in workers), strict=True):
