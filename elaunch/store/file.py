@@ -8,12 +8,12 @@ These locks belong to a process: it may have only one store open on a file.
 import fcntl
 import os
 import struct
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from elaunch.errors import ConfigError
+from elaunch.locks import Lock
 from elaunch.store.base import (
     DEFAULT_TIMEOUT,
     Store,
@@ -40,7 +40,7 @@ class FileStore(Store):
     def __init__(self, path: str, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
         super().__init__(timeout)
         self.path = os.path.abspath(path)
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._entries: dict[str, bytes] = {}
         self._position = len(_HEADER)
         self._fd = -1

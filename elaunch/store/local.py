@@ -2,6 +2,7 @@
 
 import threading
 
+from elaunch.locks import Lock
 from elaunch.store.base import DEFAULT_TIMEOUT, StoreError, Timeout
 from elaunch.store.clients import Client
 from elaunch.store.requests import DONE, Reply, Request
@@ -26,7 +27,7 @@ class HashStore(TableStore):
     def __init__(self, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
         super().__init__(timeout)
         self._table = Table()
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def _call(self, request: Request, timeout_s: float) -> Reply:
         caller = _Caller()
