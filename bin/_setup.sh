@@ -87,6 +87,11 @@ test_pythons() {
     done
 }
 
+# The Pythons that the default tests run workers on.
+suite_pythons() {
+    test_pythons 3.8 3.14 "$(python_version)"
+}
+
 python_version() {
     "$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_python_version())'
 }
