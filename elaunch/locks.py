@@ -22,11 +22,9 @@ else:
             self._acquisitions = iter(lock.acquire, None)
 
         def __enter__(self) -> None:
-            for (
-                _
-            ) in self._acquisitions:  # unlike a call, a step of a loop is not followed by a signal handler
+            # Unlike a call, a step of a loop is not followed by a signal handler.
+            for _ in self._acquisitions:
                 return
 
-        __exit__ = property(
-            attrgetter("_lock.__exit__")
-        )  # a Python function could be interrupted on its way in
+        # A Python function could be interrupted on its way in.
+        __exit__ = property(attrgetter("_lock.__exit__"))

@@ -24,9 +24,9 @@ def record_killed(error: BaseException, folder: str) -> None:
 
 
 def _killed(error: BaseException) -> list[tuple[int, int]]:
-    # `active_children()` would forget the very ones that have ended.
+    # `active_children()` and `is_alive()` both drop an ended child from `_children`. A loader calls the
+    # second before it raises, so its child is found by the pid in the error.
     process = sys.modules["multiprocessing.process"]
-    # So does `is_alive()`, which a loader calls before it raises an error that gives the child's pid.
     named = "".join(c if c.isdigit() else " " for c in str(error)[:1000]).split()
     children = {*process._children, *(p for p in process._dangling if not p._closed and str(p.pid) in named)}
     deadline = time.monotonic() + (_DYING_S if children and _is_broken_link(error) else 0)
