@@ -18,8 +18,11 @@ from tests.rpc.world import echo, error_of, in_world
 
 @in_world()
 def test_a_split_model_trains_to_the_same_weights():
+    torch.manual_seed(0)
     for optimizer_class, options in [(torch.optim.SGD, {"momentum": 0.9}), (torch.optim.AdamW, {})]:
         whole = [nn.Embedding(10, 4), nn.Linear(4, 4), nn.Linear(4, 1), nn.Linear(1, 1)]
+        # The two sides add in different orders, and training magnifies float32's rounding.
+        whole = [part.double() for part in whole]
         places = ["worker1", "rank:2/cpu", "worker3"]
         table, hidden, unused = map(RemoteModule, places, [echo] * 3, [(whole[n],) for n in (0, 1, 3)])
         head = copy.deepcopy(whole[2])
