@@ -1,0 +1,1 @@
+"""Training loops that end bit for bit as if nothing had disturbed them."""
