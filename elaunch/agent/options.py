@@ -43,6 +43,7 @@ class Supervision:
     hold_on_failure: float | None = None
     on_event: str | None = None
     restart_args: str | None = None
+    restart_file: str | None = None
     time_limit: float | None = None
     metrics_port: int | None = None
     metrics_addr: str = "127.0.0.1"
@@ -61,6 +62,7 @@ class Supervision:
             if getattr(self, name) is not None:
                 check_number("--" + name.replace("_", "-"), getattr(self, name), 0.001)
         split_restart_args(self.restart_args)
+        self.restart_file = _restart_file(self.restart_file, self.restart_args)
         for code in self.fatal_exit_codes:
             check_number("--fatal-exit-codes", code, 1, 255, whole=True)
         if self.stdin_rank is not None:
@@ -84,6 +86,19 @@ def _checkpoint_folder(given: str | None) -> str | None:
     if "://" in folder or "\0" in folder:
         raise ConfigError(f"--checkpoint-dir is {folder!r}. Give a folder that every node has mounted.")
     return os.path.abspath(os.path.expanduser(folder)) if folder else None
+
+
+def _restart_file(given: str | None, restart_args: str | None) -> str | None:
+    if given is None:
+        return None
+    path = os.fspath(given).strip()
+    if not path or "://" in path or "\0" in path:
+        raise ConfigError(
+            f"--restart-file is {quoted(path)}. Give the path of the file that the script saves."
+        )
+    if not split_restart_args(restart_args):
+        raise ConfigError("--restart-file needs --restart-args. Give the words that make the script resume.")
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def check_number(

@@ -18,6 +18,7 @@ from elaunch.agent.options import split_restart_args
 from elaunch.agent.processes.cold_start import ColdStarter
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.processes.environment import assign_ranks, worker_variables
+from elaunch.agent.processes.restart_file import RestartFile
 from elaunch.agent.rounds import LocalRound, SessionState, run_name
 from elaunch.agent.rules import (
     CallsCounted,
@@ -57,6 +58,8 @@ class RoundRunner:
         self._host, self._state, self._rules, self._driver = host, state, rules, driver
         self._endpoints, self._monitor, self._extensions = endpoints, monitor, extensions
         self._cold_starter = ColdStarter(host.program)
+        path = host.group.spec.restart_file
+        self._restart_file = RestartFile(path, driver.post, host.console.say) if path else None
         self._orders: asyncio.Queue[Message] = asyncio.Queue()  # a handful a round
         self._open: LocalRound | None = None  # the round whose processes may still be there
         self._start_deadline: asyncio.Timeout | None = None  # while its workers are being started
@@ -67,6 +70,12 @@ class RoundRunner:
         self._host.keeper.on_failing = self._worker_is_failing
         self._driver.start(self._carry_out_orders())
         self._driver.start(self._watch_workers())
+        if self._restart_file:
+            self._driver.start(self._restart_file.watch(lambda: self._rules.stage == "idle"))
+
+    async def look_for_restart_file(self) -> None:
+        if self._restart_file:
+            await self._restart_file.look()
 
     def order(self, command: Message) -> None:
         context = self._open.context if self._open else None
@@ -188,7 +197,8 @@ class RoundRunner:
             workers.append(
                 WorkerProcess(local_rank, ranks[local_rank], path, errors, variables, cpus, owns_stdin)
             )
-        program = host.program.with_arguments(split_restart_args(spec.restart_args) if job.round else [])
+        resumes = job.has_restart_file if spec.restart_file else job.round > 0
+        program = host.program.with_arguments(split_restart_args(spec.restart_args) if resumes else [])
         return ProcessContext(
             host.keeper,
             program,
@@ -266,13 +276,17 @@ class RoundRunner:
     async def _end_round(self, round: LocalRound, order: Sweep) -> None:
         context, self._sweeping = round.context, True
         await context.sweep(order.patience_s)
-        await asyncio.gather(round.diagnosis.gather(final=True), context.read_progress())
+        await asyncio.gather(
+            round.diagnosis.gather(final=True), context.read_progress(), self.look_for_restart_file()
+        )
         for worker in context.workers:
             context.output.append_to_stderr_log(worker.local_rank, round.diagnosis.fault_stack(worker))
         self._open = None
         await context.close()
         self._sweeping, round.swept_at = False, time.time()
-        report = replace(round.diagnosis.report(order.outcome), progressed=round.has_progressed)
+        report = replace(
+            round.diagnosis.report(order.outcome), progressed=round.has_progressed, stepped=round.has_stepped
+        )
         self._host.group.state = WorkerState[report.outcome.upper()]
         await self._extensions.round_over(round, report)
         context.remove_folders()

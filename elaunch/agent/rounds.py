@@ -31,6 +31,11 @@ class LocalRound:
         return self.saved_checkpoint or any(worker.progress.beats for worker in self.context.workers)
 
     @property
+    def has_stepped(self) -> bool:
+        """Whether a step is done. A first heartbeat may come before the collective in which a step fails."""
+        return self.saved_checkpoint or any(worker.progress.beats > 1 for worker in self.context.workers)
+
+    @property
     def number(self) -> int:
         return self.start.job.round
 

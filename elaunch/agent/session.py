@@ -125,6 +125,7 @@ class Session:
         if bool(problem) != bool(self._problem):
             self._say(problem or "this node's problem has cleared")
         self._problem = problem
+        await self._runner.look_for_restart_file()
         try:
             self.driver.post(await self._endpoints.prepare(healthy=not problem))
         except ConfigError as error:

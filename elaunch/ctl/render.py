@@ -91,11 +91,14 @@ def _headline(status: Document) -> str:
             f"{job} is {standby['state']} on {count(len(status['spares']), 'node')}{until}: {standby['why']}"
         )
     wanted = str(low) if low == high else f"{low} to {high}"
+    if sizes := status["allowed_sizes"]:
+        wanted = " or ".join(map(str, sizes))
     if status["nodes"]:
         size = f"{count(status['world_size'], 'worker')} on {count(len(status['nodes']), 'node')}"
         text = f"{job}: round {status['round']} {status['phase']}, {size}"
         if low != high:
-            text += f" (of {wanted})"
+            refused = " and ".join(map(str, status["refused_sizes"]))
+            text += f" (of {wanted}; the script refused {refused})" if refused else f" (of {wanted})"
         if status["spares"]:
             text += f", {count(len(status['spares']), 'spare')}"
     else:

@@ -45,6 +45,8 @@ async def read_status(link: Link) -> Document:
         "world_size": job.world_size if job and members else 0,
         "min_nodes": size.min_nodes,
         "max_nodes": size.max_nodes,
+        "allowed_sizes": list(size.allowed) or None,
+        "refused_sizes": sorted(job.sizes.refused) if job else [],
         "restarts": job.ledger.restarts if job else 0,
         "restarts_left": restarts_left,
         "max_restarts": job.budget.max_restarts if job else None,

@@ -68,7 +68,7 @@ RENDEZVOUS = [
 
 GROUPS: dict[str, list[click.Option]] = {
     "Size": [
-        flag("nnodes", "N|MIN:MAX", "How many nodes the job runs on.", default="1"),
+        flag("nnodes", "N|MIN:MAX|A,B,...", "How many nodes the job may run on.", default="1"),
         flag("nproc-per-node", "N|auto|cpu|gpu", "How many workers this node runs.", default="1"),
         flag("node-unit", "K", "Keep the number of nodes a multiple of K.", type=click.IntRange(1)),
     ],
@@ -135,6 +135,7 @@ GROUPS: dict[str, list[click.Option]] = {
         flag(
             "restart-args", "ARGS", "Append these to the script's arguments in every round after the first."
         ),
+        flag("restart-file", "FILE", "Append --restart-args whenever FILE exists, and only then."),
         flag("health-check", "COMMAND", "A shell command to pass before joining, and after a failure here."),
         flag(
             "preflight", None, "Test the nodes in pairs first, and leave out those that are broken or slow."

@@ -13,7 +13,7 @@ from elaunch.endpoints import Endpoint, is_address
 from elaunch.errors import ConfigError
 from elaunch.launcher.config import LaunchConfig
 from elaunch.parsing import parse_duration, parse_whole, quoted, split_list
-from elaunch.rendezvous.conf import MAX_NODES, parse_pairs
+from elaunch.rendezvous.conf import MAX_NODES, parse_pairs, parse_sizes
 from elaunch.rendezvous.config import BACKENDS
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _SAME_NAME = (
     *("signals_to_handle", "virtual_local_rank", "shutdown_timeout", "restart_window", "health_check"),
     *("health_check_timeout", "warm", "hang_timeout", "metrics_port", "metrics_addr", "metrics_handler"),
     *("on_event", "restart_args", "checkpoint_dir", "checkpoint_every", "checkpoint_copies"),
-    *("preflight", "preflight_command"),
+    *("preflight", "preflight_command", "restart_file"),
 )
 
 
@@ -98,12 +98,15 @@ def rendezvous_of(flags: Flags) -> tuple[str, str, str, dict[str, Any]]:
     backend, endpoint = flags["rdzv_backend"].strip(), (flags["rdzv_endpoint"] or "").strip()
     conf: dict[str, Any] = parse_pairs(flags["rdzv_conf"] or "", "--rdzv-conf")
     conf |= _own_conf(flags)
+    sizes = _listed_sizes(flags.get("nnodes") or "")
     if backend.lower() in BACKENDS:
         backend = backend.lower()
+        conf |= {"nnodes": sizes} if len(sizes) > 1 else {}
         conf |= {} if flags.get("node_rank") is None else {"rank": flags["node_rank"]}
-    elif (flags.get("node_unit") or 1) > 1:
+    elif len(sizes) > 1 or (flags.get("node_unit") or 1) > 1:
+        what = "a list in --nnodes" if len(sizes) > 1 else "--node-unit"
         raise ConfigError(
-            f"--node-unit cannot work with the back end {backend}, which picks the nodes itself. "
+            f"{what} cannot work with the back end {backend}, which picks the nodes itself. "
             "Leave it out; if that back end has such a setting, give it in --rdzv-conf."
         )
     if not endpoint and (backend == "static" or flags.get("use_master_flags")):
@@ -126,12 +129,21 @@ def embedded_without_endpoint(flags: Flags) -> bool:
 
 
 def parse_nodes(text: str) -> tuple[int, int]:
+    """Return the smallest and the largest size that --nnodes allows."""
+    if sizes := _listed_sizes(text):
+        return sizes[0], sizes[-1]
     match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[:-]\s*(\d{1,9})\s*)?", text)
     if not match:
         raise ConfigError(
-            f"--nnodes is {quoted(text)}. Give N or MIN:MAX up to {MAX_NODES}, such as 4 or 2:8."
+            f"--nnodes is {quoted(text)}. Give N, MIN:MAX or a list, up to {MAX_NODES}, such as 4, 2:8 or 1,2,4,8."
         )
     return int(match[1]), int(match[2] or match[1])
+
+
+def _listed_sizes(text: str) -> tuple[int, ...]:
+    """Return the sizes of a list such as 1,2,4,8, or nothing for any other text."""
+    words = split_list(text)
+    return parse_sizes(words) if len(words) > 1 and all(map(str.isdecimal, words)) else ()
 
 
 def _own_conf(flags: Flags) -> dict[str, Any]:

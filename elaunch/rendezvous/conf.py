@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 from elaunch.auth import load_secret
 from elaunch.errors import ConfigError
-from elaunch.parsing import parse_seconds, parse_truth, parse_whole, quoted, warn
+from elaunch.parsing import parse_seconds, parse_truth, parse_whole, quoted, split_list, warn
 from elaunch.rendezvous.handler import RendezvousParameters
 from elaunch.rendezvous.ports import DEFAULT_PORTS
 
 MAX_NODES = 16384
+MAX_LISTED_SIZES = 64  # The list is in every node's record.
 MAX_LEASE_TTL_S = 10**6
 MIN_SECRET_BYTES = 16
 MIN_PORTS = 5  # one for agents, and two each for this round and the next
@@ -22,7 +23,7 @@ _KEYS = (
     *("join_timeout", "last_call_timeout", "quiet_window", "lease_ttl", "takeover_delay", "cool_down"),
     *("keep_alive_interval", "keep_alive_max_attempt", "is_host", "etcd_prefix"),
     *ETCD_ACCESS_KEYS,
-    *("rank", "node_unit", "node_name", "ports", "token_file"),  # these have flags too
+    *("rank", "nnodes", "node_unit", "node_name", "ports", "token_file"),  # these have flags too
     *("close_timeout", "heartbeat_timeout", "read_timeout", "store_type"),  # torchrun's, of no use here
 )
 _ALIASES = {"timeout": "join_timeout", "cacert": "ca_cert", "cert": "ssl_cert", "key": "ssl_cert_key"}
@@ -65,6 +66,16 @@ def parse_ports(text: str | None, least: int = MIN_PORTS) -> range:
     return ports
 
 
+def parse_sizes(value: object) -> tuple[int, ...]:
+    """Read a list of numbers of nodes, or its text, and return them from the smallest up."""
+    words = value if isinstance(value, list | tuple) else split_list(str(value))
+    if not 1 <= len(words) <= MAX_LISTED_SIZES:
+        raise ConfigError(
+            f"--nnodes lists {len(words)} sizes. Give 1 to {MAX_LISTED_SIZES}, or MIN:MAX with --node-unit."
+        )
+    return tuple(sorted({parse_whole(word, "a size in --nnodes", 1, MAX_NODES) for word in words}))
+
+
 class Conf:
     """A bad value is an error, or only a warning where torchrun would never have looked at it."""
 
@@ -84,6 +95,9 @@ class Conf:
 
     def whole(self, key: str, least: int, most: int) -> int | None:
         return self._read(key, lambda value, source: parse_whole(value, source, least, most))
+
+    def sizes(self) -> tuple[int, ...]:
+        return self._read("nnodes", lambda value, _: parse_sizes(value)) or ()
 
     def seconds(self, key: str, default: float) -> float:
         seconds = self._read(key, lambda value, source: parse_seconds(value, source, 30))

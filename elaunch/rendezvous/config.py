@@ -40,9 +40,7 @@ class Plan:
 def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan:
     """`secret` is for a caller that has read it already."""
     conf, backend = Conf(params), params.backend.strip().lower()
-    size = Size(params.min_nodes, params.max_nodes, conf.whole("node_unit", 1, MAX_NODES) or 1)
-    if not size.fit(size.max_nodes):
-        raise ConfigError(f"no size fits {size}. Widen --nnodes to hold a multiple of {size.unit}.")
+    size = _size_of(params, conf)
     node_rank = conf.whole("rank", 0, (size.max_nodes if size.min_nodes == size.max_nodes else MAX_NODES) - 1)
     local_addr = params.local_addr
     job_id, secret = params.run_id.strip(), secret or conf.secret()
@@ -94,6 +92,20 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan
         cool_down_s=conf.seconds("cool_down", defaults.cool_down_s),
     )
     return Plan(settings, opener, parse_ports(conf.text("ports")), local_addr, secret)
+
+
+def _size_of(params: RendezvousParameters, conf: Conf) -> Size:
+    size = Size(params.min_nodes, params.max_nodes, conf.whole("node_unit", 1, MAX_NODES) or 1, conf.sizes())
+    if size.allowed and (size.allowed[0], size.allowed[-1]) != (size.min_nodes, size.max_nodes):
+        raise ConfigError(
+            f"the list of sizes runs from {size.allowed[0]} to {size.allowed[-1]}, but the job takes "
+            f"{size.min_nodes} to {size.max_nodes} nodes. Make them agree."
+        )
+    if any(nodes % size.unit for nodes in size.allowed):
+        raise ConfigError(f"{size} lists a size that is no multiple of {size.unit}. Leave --node-unit out.")
+    if not size.fit(size.max_nodes):
+        raise ConfigError(f"no size fits {size}. Widen --nnodes to hold a multiple of {size.unit}.")
+    return size
 
 
 def check_name(flag: str, name: str) -> None:

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.support.agents import UNTIL_DONE, etcd_flags
-from tests.support.released import unpack_release
+from tests.support.released import PROTOCOL_2_RELEASE, unpack_release
 
 
 @pytest.fixture(scope="module")
@@ -52,3 +52,18 @@ def test_what_a_killed_released_job_left_does_not_block_a_new_one(lab, released,
     lab.touch("done")
     new = [lab.start(f"--node-rank={rank}", *flags) for rank in range(2)]
     assert [(agent.wait(), agent.told("up")[0]["rank"]) for agent in new] == [(0, 0), (0, 1)]
+
+
+def test_agents_of_this_and_the_first_release_of_protocol_2_run_one_job(lab, tmp_path_factory, etcd):
+    released = unpack_release(tmp_path_factory.mktemp("released"), PROTOCOL_2_RELEASE)
+    flags = ["--nnodes=1:2", "--rdzv-conf=quiet_window=0", *etcd_flags(etcd), lab.script(UNTIL_DONE)]
+    new = lab.start(*flags)
+    new.wait_told("up")
+    old = lab.spawn(*released, *flags)
+    old.wait_told("up", world=2)
+    new.signal(signal.SIGTERM)
+    old.wait_told("up", world=1)
+    newer = lab.start(*flags)
+    newer.wait_told("up", world=2)
+    lab.touch("done")
+    assert (old.wait(), newer.wait()) == (0, 0)

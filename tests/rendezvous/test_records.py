@@ -1,4 +1,6 @@
-"""Records as format 1 stores them. These bytes must keep decoding for as long as the format is read."""
+"""Records as formats 1 and 2 store them. These bytes must keep decoding for as long as the formats are read."""
+
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -34,15 +36,19 @@ JOB = (
     % FAILURE
 )
 LEAD = b'{"version":1,"node":"a1","run":9,"joined":2}'
+JOB_2, NODE_2 = ((Path(__file__).parent / f"version_2/{name}.json").read_bytes() for name in ("job", "node"))
 
 
 @pytest.mark.parametrize(
-    ("kind", "stored"), [(Node, NODE), (Job, JOB), (Lead, LEAD)], ids=["node", "job", "lead"]
+    ("kind", "stored"),
+    [(Node, NODE), (Job, JOB), (Lead, LEAD), (Node, NODE_2), (Job, JOB_2)],
+    ids=["node", "job", "lead", "node-2", "job-2"],
 )
-def test_no_field_of_format_1_is_lost_or_renamed(kind, stored):
+def test_no_field_of_a_released_format_is_lost_or_renamed(kind, stored):
     written = msgspec.json.encode(decode("key", stored, kind))
     fields = msgspec.json.decode(stored)
     fields.pop("bridging", None)  # it said something only to a lead of format 1
+    fields.get("size", []).append([])  # An empty list of sizes follows, which earlier agents pass over.
     assert msgspec.json.decode(written) == fields
 
 

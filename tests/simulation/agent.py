@@ -17,6 +17,7 @@ from elaunch.rendezvous.protocol.messages import (
     PingLinks,
     Prepare,
     Prepared,
+    RestartFileSeen,
     Revoke,
     RunPairTest,
     Say,
@@ -52,6 +53,8 @@ class Agent:
         self.followed_run = None
         self.healthy = True
         self.health_checks = 0
+        self.saw_restart_file = False
+        self.joined_with_restart_file = None  # whether it saw the file before it first offered itself
         self.defect = None  # what preflight finds: "slow", "wrong", "cut off" or "mute"
         self.tested_with = []  # for each pass, its partner or None
         self._pass_id = None
@@ -76,6 +79,15 @@ class Agent:
     @property
     def crew(self):
         return self.crews[-1] if self.crews else None
+
+    @property
+    def is_sound(self):
+        record = self.participant.record
+        return (
+            self.alive
+            and record.healthy
+            and not (record.leaving or self.defect or self.world.settings.preflight)
+        )
 
     def clock(self):
         return self.world.now * self.clock_rate
@@ -102,6 +114,15 @@ class Agent:
         if (job := self.participant.run.job) and job.standby:
             self.world.checks.orders.add((job.run, job.round, action))
             self.post(Ordered(Order(job.run, job.round, action, "an operator asked")))
+
+    def look_for_restart_file(self):
+        if self.saw_restart_file != self.world.restart_file:
+            self.saw_restart_file = self.world.restart_file
+            self.post(RestartFileSeen(self.saw_restart_file))
+
+    def look_if_idle(self):
+        if self.rules.stage == "idle":
+            self.look_for_restart_file()
 
     def crash(self, powered=True):
         if self.alive:
@@ -247,6 +268,9 @@ class Agent:
     def _prepared(self, checked):
         self.health_checks += checked
         self._ports += 2
+        self.look_for_restart_file()
+        if self.joined_with_restart_file is None:
+            self.joined_with_restart_file = self.saw_restart_file
         healthy = self.healthy or not checked
         self.post(Prepared(self.name, 1, self._ports, self._ports + 1, self.hosts_coordinator, healthy))
 

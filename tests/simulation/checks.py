@@ -5,18 +5,14 @@ import math
 import msgspec
 
 from elaunch.rendezvous.protocol.records import Job, Lead, Page
+from tests.simulation.size_checks import SizeChecks
+from tests.simulation.violation import Violation
 
 REPORT_LIMIT_S = 30
 MAX_TURNS_A_SECOND = 150  # for one agent, and more for each node that it hears of
 
 
 _decode_job, _decode_lead = msgspec.json.Decoder(Job).decode, msgspec.json.Decoder(Lead).decode
-
-
-class Violation(AssertionError):
-    def __init__(self, check, detail):
-        super().__init__(f"{check}: {detail}")
-        self.check = check
 
 
 def _seal_of(job):
@@ -48,6 +44,7 @@ class Checks:
         self.orders = set()
         self._abandoned = set()  # rounds that the job may leave behind while they run
         self._keys = world.settings.keys
+        self._sizes = SizeChecks(self)
         self._stored = False
         self._latest = {}  # by run
         self._last_write = {}  # by node key
@@ -68,6 +65,7 @@ class Checks:
     def coordinator_emptied(self):
         self._forgotten_runs.update(self._latest)
         self._stored, self.lead = False, None
+        self._sizes.history_is_lost()
         for id in self._keyless_since:
             self._lose_key(id)
 
@@ -219,6 +217,7 @@ class Checks:
             else:
                 self._check_charge(latest, job)
             self._check_members(latest, job)
+            self._sizes.job_changed(latest, job)
 
     def _leave_round(self, job):
         cut_off_by = self.world.now - self.world.settings.takeover_delay_s / (1 + self.world.drift)
@@ -281,6 +280,7 @@ class Checks:
             key in self._disturbed
             or (old.ending and old.ending.reason != "failure")
             or (job.verdict and job.verdict.outcome == "stopped")
+            or (job.last_end and job.last_end.refused)
             or any(self.by_id[member.id].rules.exit_signal for member in self.members_of(old))
             or any(crew.agent.has_said(f"killing the workers of round {old.round}:") for crew in crews)
         )
@@ -299,6 +299,7 @@ class Checks:
             len(set(ids)) < len(ids)
             or not size.min_nodes <= len(ids) <= size.max_nodes
             or len(ids) % size.unit
+            or (size.allowed and len(ids) not in size.allowed)
         ):
             raise Violation("dense ranks", f"{[member.name for member in self.members_of(job)]} under {size}")
         key = (job.run, job.round)

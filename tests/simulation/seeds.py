@@ -4,9 +4,13 @@ import functools
 import math
 import random
 import signal
+from dataclasses import replace
+
+import msgspec
 
 from elaunch.agent.rules import Requested
-from elaunch.rendezvous.protocol.records import Budget
+from elaunch.rendezvous.protocol.records import Budget, Size
+from elaunch.rendezvous.protocol.sizes import TRIES
 from tests.simulation.checks import REPORT_LIMIT_S, Violation
 from tests.simulation.workers import Script
 from tests.simulation.world import World
@@ -72,16 +76,38 @@ class Storm:
             preflight_timeout_s=ttl_s,
         )
         world.latency_s = rng.choice((0.004, 0.004, 0.02 * ttl_s))
+        self._late_arrivals = []
+        self._vary_sizes(seed)
         world.note("settings", f"{world.settings} {script}")
         self.calm_at = 0.0
         self._ranked = rng.random() < 0.1
         self._free_ranks = list(range(world.settings.size.max_nodes))
+
+    def _vary_sizes(self, seed):
+        """Give the job a list of sizes, a script that refuses some, or a --restart-file."""
+        rng, world, script = random.Random(f"sizes {seed}"), self.world, self.world.script
+        size = world.settings.size
+        script.shows_steps, script.saves_file = rng.random() < 0.5, rng.random() < 0.3
+        if seed % 8 == 4 and size.unit == 1 and size.max_nodes - size.min_nodes > 1:
+            sizes = list(range(size.min_nodes, size.max_nodes + 1))
+            sizes.remove(rng.choice(sizes[1:-1]))
+            world.settings = replace(world.settings, size=Size(sizes[0], sizes[-1], allowed=tuple(sizes)))
+        if seed % 4 == 2 and size.min_nodes < size.max_nodes:
+            script.refuses = (rng.randint(size.min_nodes + 1, size.max_nodes),)
+            # Under a restart window, a job that starts at a refused size would fail for ever.
+            world.settings = replace(
+                world.settings, budget=msgspec.structs.replace(world.settings.budget, window_s=None)
+            )
+            script.start_s = rng.choice((0.01, 0.3))
+            self._late_arrivals = [rng.uniform(0.3, 2) * self.ttl_s for _ in range(rng.randint(1, 3))]
 
     def rage(self):
         rng, world, size = self.rng, self.world, self.world.settings.size
         self._start(hosts_coordinator=world.settings.embedded)
         for _ in range(rng.randint(size.smallest, size.max_nodes + (size.max_nodes != 4)) - 1):
             world.at(rng.random() ** 6 * self.ttl_s, self._start)
+        for delay_s in self._late_arrivals:
+            world.after(self._lasts(delay_s), self._start)
         self._lasts(self.ttl_s * 0.5)
         time = rng.uniform(0, 0.6) * self.ttl_s
         for _ in range(rng.randint(1, 5)):
@@ -128,7 +154,7 @@ class Storm:
     def drizzle(self):
         """Only the coordinator has trouble, or only a firewall, so a round of two or more must go on untouched."""
         rng, world, size = self.rng, self.world, self.world.settings.size
-        world.script.ends_at = math.inf
+        world.script.ends_at, world.script.refuses = math.inf, ()
         for _ in range(size.max_nodes):
             self._start()
         if world.run_until(self._is_whole, CONVERGENCE_LIMIT_S) == math.inf:
@@ -184,7 +210,11 @@ class Storm:
         bad = world.job.bad_nodes if world.job else ()
         staying = [agent for agent in world.alive if not agent.rules.exit_signal and agent.id not in bad]
         size = world.settings.size.fit(len(staying))
-        return not size or world.script.ends_at < math.inf or len(world.running) >= size
+        refusal = world.job.sizes.refused.get(size) if world.job else None
+        if size in world.script.refuses or (refusal and refusal.count >= TRIES):
+            size = 1  # Any size that the script takes will do.
+        runs = len(world.running) >= size and len(world.running) not in world.script.refuses
+        return not size or world.script.ends_at < math.inf or runs
 
     def _check_giving_up(self, agent):
         world, time, problem = self.world, agent.finished_at, agent.finished.problem

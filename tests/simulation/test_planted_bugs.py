@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from elaunch.agent.rules import NodeRules
-from elaunch.rendezvous.protocol import leader_decisions, restart_policy, run
+from elaunch.rendezvous.protocol import leader_decisions, restart_policy, run, sizes
 from elaunch.rendezvous.protocol.confirmations import Confirmations
 from elaunch.rendezvous.protocol.leader_election import LeaderElection
 from elaunch.rendezvous.protocol.participant import Participant
@@ -31,6 +31,20 @@ BUGS = {
         "for node in nodes), 0)",
     ),
     "a round may be too small": ("dense ranks", Size.fit, "size >= self.min_nodes", "size >= 1"),
+    "a list of sizes is taken for a range": ("dense ranks", Size.fit, "if self.allowed:", "if False:"),
+    "a refused size costs a restart": ("right size", sizes.refuse_size, "if not failure or", "if True or"),
+    "a failure at a size that worked is free": (
+        "right size",
+        sizes.refuse_size,
+        "or nodes in known or _has_worked(job, reports)",
+        "",
+    ),
+    "the restart file is overlooked": (
+        "resumes",
+        leader_decisions.LeaderDecisions._seal,
+        "node.sees_restart_file for",
+        "False for",
+    ),
     "a node that failed preflight is sealed": (
         "tested first",
         PreflightLead.admit,

@@ -28,6 +28,10 @@ class Script:
     follows: bool = False  # whether workers crash when a peer's are gone, as under DDP
     health_check_s: float | None = None  # how long --health-check takes, if there is one
     grace_s: float = 30.0
+    refuses: tuple[int, ...] = ()  # the numbers of nodes on which it fails as it starts
+    start_s: float = 0.3  # how long that takes
+    shows_steps: bool = False  # whether it sends heartbeats once it has started
+    saves_file: bool = False  # whether rank 0 writes the --restart-file when it is told to stop
 
 
 class Crew:
@@ -47,8 +51,17 @@ class Crew:
         self.report = None
         self.never_reports = False  # as when its keeper is stopped
         self._sweeping = False
-        if self.script.ends_at < math.inf:
+        self.steps_from = self.started_at + self.script.start_s
+        self.refuses = self.job.node_count in self.script.refuses
+        if self.refuses:
+            self.world.after(self.script.start_s, agent.when_awake, self.fail)
+        elif self.script.ends_at < math.inf:
             self.finish(max(0, self.script.ends_at - self.world.now) + self.world.rng.random() ** 4 * 3)
+
+    @property
+    def has_told_of_steps(self):
+        report = self.agent.participant.record.report
+        return self.agent.crew is self and report is not None and report.stepped
 
     def finish(self, after_s=0):
         self.world.after(after_s, self.agent.when_awake, self._succeed)
@@ -109,7 +122,7 @@ class Crew:
         self.world.after(self.script.stop_s, self.agent.when_awake, self._exit)
 
     def _succeed(self):
-        if self.alive and not self.told:
+        if self.alive and not self.told and not self.refuses:
             self.succeeded = True
             self.die()
             self.agent.post(Observed("succeeded"))
@@ -118,6 +131,8 @@ class Crew:
 
     def _exit(self):
         if self.alive:
+            if self.script.saves_file and self.rank == 0:
+                self.world.set_restart_file(True)
             self.die()
             self._tell_exit()
 
@@ -130,5 +145,8 @@ class Crew:
         if self.never_reports:
             self.world.checks.report_withheld(self, order.patience_s)
             return
-        self.report = Report(order.outcome, self.failure, (self.rank,) if self.failure else ())
+        started = not self.refuses and self.ended_at > self.steps_from
+        failed_ranks, stepped = (self.rank,) if self.failure else (), started and self.script.shows_steps
+        self.report = Report(order.outcome, self.failure, failed_ranks, stepped=stepped)
+        self.agent.look_for_restart_file()
         self.agent.post(Swept(self.report))

@@ -6,6 +6,7 @@ import math
 import random
 from dataclasses import replace
 
+from elaunch.agent.processes.restart_file import LOOK_EVERY_S
 from elaunch.rendezvous.protocol.records import Size
 from elaunch.rendezvous.protocol.settings import Settings
 from tests.simulation.agent import Agent
@@ -21,16 +22,29 @@ class World:
     """`settings` are those of `Settings`, for every node. All chance comes from `seed`."""
 
     def __init__(
-        self, min_nodes, max_nodes, unit=1, *, seed=0, script=None, transcript=None, drift=0.0, **settings
+        self,
+        min_nodes,
+        max_nodes,
+        unit=1,
+        allowed=(),
+        *,
+        seed=0,
+        script=None,
+        transcript=None,
+        drift=0.0,
+        **settings,
     ):
         self.rng = random.Random(seed)
         self.now = 0.0
-        self.settings = Settings("job", Size(min_nodes, max_nodes, unit), "the coordinator", **settings)
+        self.settings = Settings(
+            "job", Size(min_nodes, max_nodes, unit, allowed), "the coordinator", **settings
+        )
         self.script = script or Script()
         self.transcript = transcript  # a list, or None to save the time
         self.latency_s = 0.004  # the most that a message takes one way
         self.drift = drift  # each agent's clock is fast or slow by this share
         self.agents = []
+        self.restart_file = False  # whether it exists, on a file system that all nodes share
         self.checks = Checks(self)
         self.coordinator = Coordinator(self)
         self._queue = []
@@ -74,6 +88,11 @@ class World:
             self.coordinator.come_back_empty()
         agent.turn()
         return agent
+
+    def set_restart_file(self, exists):
+        self.restart_file = exists
+        for agent in self.alive:
+            self.after(LOOK_EVERY_S, agent.when_awake, agent.look_if_idle)
 
     @property
     def job(self):

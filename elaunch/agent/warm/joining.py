@@ -20,7 +20,7 @@ async def job_that_would_stop(node: LocalNode) -> Job | None:
         found = {e.key: e.value for e in await node.read_keys((keys.job, keys.lead), _READ_TIMEOUT_S)}
         if found.get(keys.lead) and (value := found.get(keys.job)):
             job: Job = decode(keys.job, value, Job)
-            has_room = job.node_count + job.size.unit <= job.size.max_nodes
+            has_room = job.node_count < job.size.fit(job.size.max_nodes)
             if job.version == FORMAT_VERSION and job.phase == "running" and has_room:
                 return job
     return None

@@ -12,6 +12,7 @@ from elaunch.rendezvous.protocol.rank_assignment import assign_ranks, sits_out_u
 from elaunch.rendezvous.protocol.records import Ending, Job, Member, Reason, Verdict
 from elaunch.rendezvous.protocol.restart_policy import judge, name_nodes
 from elaunch.rendezvous.protocol.settings import Settings
+from elaunch.rendezvous.protocol.sizes import refused_until_s, size_to_grow_to
 from elaunch.rendezvous.protocol.standby import end_at_time_limit, leave_standby, stand_by_if_due
 from elaunch.rendezvous.protocol.takeover import Takeover
 
@@ -74,7 +75,8 @@ class LeaderDecisions:
         if census.unsettled:
             return _guide_polite_stop(job, census)
         reporters, lost_members = census.by_rank(census.reporters), census.by_rank(census.missing)
-        judged = judge(job, reporters, lost_members, self._settings.cool_down_s)
+        ready = len(census.ready) - (self.preflight.count_broken(census) if self.preflight else 0)
+        judged = judge(job, reporters, lost_members, ready, self._settings.cool_down_s)
         judged = stand_by_if_due(job, judged, reporters)
         if judged.phase == "forming" and census.out_of_time:
             return end_at_time_limit(judged, _time_is_up(census))
@@ -143,7 +145,9 @@ class LeaderDecisions:
             unwelcome.update(
                 id for id in self.preflight.bad_nodes if id in census.newcomers or id in census.live
             )
-        size = job.size.fit(len(census.live) + len(census.newcomers) - len(unwelcome))
+        nodes = len(census.live) + len(census.newcomers) - len(unwelcome)
+        turn.wake_by(turn.now + refused_until_s(job, job.size.fit(nodes)) - job.clock_s)
+        size = size_to_grow_to(job, nodes)
         # A job that has begun to finish, or has members cut off, would only lose by a resize.
         worthwhile = size > job.node_count and not (census.succeeded or promising or census.missing)
         if not self._wait_for_last_call(turn, job, size if worthwhile else 0):
@@ -181,6 +185,8 @@ class LeaderDecisions:
             lease_ttl_s=max(node.lease_ttl_s for node in nodes),
             master_port=nodes[0].master_port,
             store_port=nodes[0].store_port,
+            # A node that has left may have written the file after the others last looked.
+            has_restart_file=any(node.sees_restart_file for node in (*nodes, *census.reporters.values())),
         )
 
 

@@ -142,6 +142,12 @@ class Prepared(Message, frozen=True):
     healthy: bool = True
 
 
+class RestartFileSeen(Message, frozen=True):
+    """Says whether the file of --restart-file exists. A node sends it before it joins, and before each report."""
+
+    exists: bool
+
+
 class RunPairTest(Message, frozen=True):
     """Do this node's part in a pass of preflight, in place of any earlier one, and send `PairTested`."""
 

@@ -19,6 +19,7 @@ from elaunch.rendezvous.protocol.messages import (
     PairTested,
     Prepared,
     Replied,
+    RestartFileSeen,
     Revoke,
     Say,
     SendAnswer,
@@ -110,6 +111,8 @@ class Participant:
                 self._answers.append(SendAnswer(event, answer))
         elif isinstance(event, LinkChanged):
             self._suspicions.take_link(event, now)
+        elif isinstance(event, RestartFileSeen):
+            self._registration.update(sees_restart_file=event.exists)
         elif isinstance(event, PairTested):
             self._registration.update(pair_result=event.result)
         elif isinstance(event, Changed) and self._pair_watcher:

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from elaunch.rendezvous.protocol.records import Job, Node
+from elaunch.rendezvous.protocol.sizes import open_sizes, size_to_form
 
 
 def sits_out_until_s(job: Job, node: Node, is_member: bool) -> float:
@@ -19,7 +20,14 @@ def assign_ranks(
         for node in ready
         if node.resting or node.id in slow or sits_out_until_s(job, node, node.id in old_rank) > at_s
     }
-    size = job.size.fit(len(ready) - len(doubtful)) or job.size.fit(min(len(ready), job.size.smallest))
+    sound = len(ready) - len(doubtful)
+    # A doubtful node is taken only if the job cannot do without it, and a refused size only if there is no other.
+    size = (
+        size_to_form(job, sound)
+        or min(open_sizes(job, len(ready)), default=0)
+        or job.size.fit(sound)
+        or job.size.fit(min(len(ready), job.size.smallest))
+    )
     last = job.size.max_nodes
 
     def preference(node: Node) -> tuple[bool, int, bool, int, bool]:

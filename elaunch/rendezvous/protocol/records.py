@@ -24,9 +24,12 @@ class Size(Struct, frozen=True, array_like=True):
     min_nodes: int
     max_nodes: int
     unit: int = 1
+    allowed: tuple[int, ...] = ()  # If --nnodes lists the sizes, they are here, from the smallest up.
 
     def fit(self, nodes: int) -> int:
-        """The largest round that so many nodes can form, or 0."""
+        """Return the size of the largest round that so many nodes can form, or 0."""
+        if self.allowed:
+            return max((size for size in self.allowed if size <= nodes), default=0)
         size = min(nodes, self.max_nodes) // self.unit * self.unit
         return size if size >= self.min_nodes else 0
 
@@ -35,7 +38,8 @@ class Size(Struct, frozen=True, array_like=True):
         return -(-self.min_nodes // self.unit) * self.unit
 
     def __str__(self) -> str:
-        nodes = f"--nnodes {self.min_nodes}:{self.max_nodes}"
+        listed = ",".join(map(str, self.allowed))
+        nodes = f"--nnodes {listed or f'{self.min_nodes}:{self.max_nodes}'}"
         return nodes if self.unit == 1 else f"{nodes} --node-unit {self.unit}"
 
 
@@ -79,6 +83,7 @@ class Report(Record, frozen=True):
     failed_ranks: tuple[int, ...] = ()
     stopped_ranks: tuple[int, ...] = ()
     progressed: bool = False  # a worker sent a heartbeat or saved a checkpoint
+    stepped: bool = False  # the same, but from the second heartbeat on, since the first may precede a step
 
 
 class Alarm(Record, frozen=True):
@@ -130,6 +135,7 @@ class Node(Record, frozen=True):
     resting: bool = False  # it failed a health check not long ago
     leaving: bool = False
     out_of_time: bool = False  # its --time-limit is near, which ends the job
+    sees_restart_file: bool = False
     order: Order | None = None
     preflight: PreflightKind = ""
     pair_result: PairResult | None = None
@@ -217,6 +223,7 @@ class RoundEnd(Record, frozen=True):
     failure: Failure | None = None
     followed: str = ""  # ranks, as "0-3, 7"
     stopped: str = ""
+    refused: bool = False  # the failure is put down to the round's size
 
 
 class Verdict(Record, frozen=True):
@@ -254,6 +261,15 @@ class RestartHistory(Record, frozen=True):
     shows_progress: bool = False  # some round has made progress, so its lack means something
     repeated_error: int = 0  # a fingerprint
     repeats: int = 0
+
+
+class SizeHistory(Record, frozen=True):
+    """What this run has shown about sizes, which are numbers of nodes. The latest is last in each tuple."""
+
+    worked: tuple[int, ...] = ()  # the script made steps, or ran for long
+    ran: tuple[int, ...] = ()  # a round ended without refusing the size
+    refused: dict[int, Strike] = {}
+    shows_steps: bool = False  # some round has made steps, so their lack means something
 
 
 class BadNode(Record, frozen=True):
@@ -303,6 +319,8 @@ class Job(Record, frozen=True):
     ending: Ending | None = None
     last_end: RoundEnd | None = None
     ledger: RestartHistory = RestartHistory()
+    sizes: SizeHistory = SizeHistory()
+    has_restart_file: bool = False  # some node saw the file of --restart-file when the round was sealed
     standby: Standby | None = None  # only while forming
     verdict: Verdict | None = None
     preflight: PreflightKind = ""

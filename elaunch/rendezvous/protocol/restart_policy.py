@@ -20,6 +20,7 @@ from elaunch.rendezvous.protocol.records import (
     Strike,
     Verdict,
 )
+from elaunch.rendezvous.protocol.sizes import note_round, refuse_size
 
 QUICK_FAILURE_S = 10.0
 QUICK_FAILURES_BEFORE_BACKOFF = 5
@@ -72,10 +73,16 @@ def growing_cool_down_s(first_s: float, repeats: int) -> float:
     return first_s * (1 << min(repeats, 6))
 
 
-def judge(job: Job, reporters: Sequence[Node], lost: Sequence[Member], cool_down_s: float) -> Job:
-    """The job after a round in which every member has reported or been lost. `job.clock_s` is now."""
+def judge(job: Job, reporters: Sequence[Node], lost: Sequence[Member], ready: int, cool_down_s: float) -> Job:
+    """Return the job after a round in which every member has reported or been lost.
+
+    `job.clock_s` is now, and `ready` nodes could enter the next round.
+    """
     reports = [node.report for node in reporters if node.report]
     end = _round_end(job, reporters, reports, lost)
+    if resized := refuse_size(job, end, reports, ready, cool_down_s):
+        return replace(resized, phase="forming", ending=None)
+    job = replace(job, sizes=note_round(job, end, reports))
     verdict = _verdict(job, end)
     ledger = replace(
         job.ledger, flapping=_strike(job.ledger.flapping, [m.name for m in lost], job, cool_down_s)

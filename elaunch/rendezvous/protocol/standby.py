@@ -55,7 +55,9 @@ def leave_standby(turn: Turn, job: Job, orders: Sequence[Order]) -> Job | None:
     if stop := next((order for order in orders if order.action == "stop"), None):
         return _end(job, Verdict("stopped", STOPPED_STATUS, stop.detail))
     if orders:
-        return replace(job, standby=None, ledger=_fresh_budget(job.ledger) if standby.verdict else job.ledger)
+        ledger = _fresh_budget(job.ledger) if standby.verdict else job.ledger
+        # The operator may have changed the script, so every size is open again.
+        return replace(job, standby=None, ledger=ledger, sizes=replace(job.sizes, refused={}))
     if standby.verdict and turn.wait_until(turn.now + standby.until_s - job.clock_s):
         return _end(job, standby.verdict)
     return None
@@ -87,7 +89,7 @@ def _count_repeats(ended: Job, judged: Job, reporters: Sequence[Node]) -> Restar
     shows_progress = ledger.shows_progress or progressed
     lasted_s = ended.ending.at_s - ended.started_at_s
     early = not progressed if shows_progress else lasted_s < EARLY_FAILURE_S
-    if not failure or not early:
+    if not failure or not early or judged.last_end.refused:
         return replace(ledger, shows_progress=shows_progress, repeated_error=0, repeats=0)
     error = _fingerprint(failure)
     repeats = ledger.repeats + 1 if error == ledger.repeated_error else 1

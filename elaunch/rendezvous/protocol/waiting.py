@@ -8,7 +8,7 @@ from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
 from elaunch.rendezvous.protocol.rank_assignment import sits_out_until_s
 from elaunch.rendezvous.protocol.records import Standby
 from elaunch.rendezvous.protocol.registration import Registration
-from elaunch.rendezvous.protocol.restart_policy import describe_bad_nodes
+from elaunch.rendezvous.protocol.restart_policy import describe_bad_nodes, rank_ranges
 from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
 
@@ -110,8 +110,10 @@ class Waiting:
             return f"this node sits out until it passes preflight, while {name} runs without it", True
         if record.resting or not turn.wait_until(turn.now + sits_out_until_s(job, record, False) - now_s):
             return f"this node sits out a cool-down while {name} runs without it", True
+        refused = rank_ranges(size for size in job.sizes.refused if size > job.node_count)
+        why = f", since the script failed to start on {refused}" if refused else ""
         return (
-            f"{name} is in round {job.round} on {job.node_count} of up to {job.size.max_nodes} nodes; "
+            f"{name} is in round {job.round} on {job.node_count} of up to {job.size.max_nodes} nodes{why}; "
             "this node is a spare",
             True,
         )

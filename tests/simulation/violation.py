@@ -1,0 +1,4 @@
+class Violation(AssertionError):
+    def __init__(self, check, detail):
+        super().__init__(f"{check}: {detail}")
+        self.check = check
