@@ -9,6 +9,7 @@ from elaunch.agent import (
     notifications,
     preflight,
     reporting,
+    torch_store,
     warm,
 )
 from elaunch.agent.isolation import Feature
@@ -18,6 +19,7 @@ FEATURES: tuple[Feature, ...] = (
     checks.parts,
     checkpoints.parts,  # before the template is started, which must have its variable
     preflight.parts,  # before warm, so that a test has ended before any worker starts
+    torch_store.parts,  # before warm, since the template must have its variable
     warm.parts,
     flight_recorder.parts,  # before hangs, which wakes stopped workers for their stacks
     hangs.parts,

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 STACK_SIGNAL, UNWINDING_SIGNAL = 41, 42
 _FAILING_SIGNAL = __import__("_signal").SIGURG
 _FILE = __file__
+_LOADERS = sys.modules["_frozen_importlib_external"]
 _MODULE = sys.modules[__name__]  # keeps our globals alive once the script is __main__
 
 _pid, _folder, _logs_faults = 0, "", False
@@ -78,9 +79,8 @@ def prepare_main(argv: list[str]) -> None:
         sys.path.insert(0, path)
     else:
         _put_first_on_path(os.path.dirname(os.path.realpath(path)))
-        loaders = sys.modules["_frozen_importlib_external"]
-        loader = loaders.SourcelessFileLoader if path.endswith(".pyc") else loaders.SourceFileLoader
-        main.__dict__.update(__file__=path, __cached__=None, __loader__=loader("__main__", path))
+        loader = _LOADERS.SourceFileLoader("__main__", path)
+        main.__dict__.update(__file__=path, __cached__=None, __loader__=loader)
 
 
 def run_main(argv: list[str]) -> None:
@@ -123,9 +123,26 @@ def _execute(argv: list[str], namespace: dict[str, Any]) -> None:
     else:
         with open(path, "rb") as file:
             source = file.read()
-        compiled = path.endswith(".pyc")
-        code = marshal.loads(source[16:]) if compiled else compile(source, path, "exec", dont_inherit=True)
+        # Python takes a script for compiled if its name, or the first half of the magic number, says so.
+        if path.endswith(".pyc") or source[:2] == _LOADERS.MAGIC_NUMBER[:2]:
+            namespace["__loader__"] = _LOADERS.SourcelessFileLoader("__main__", path)
+            code = _load_compiled(source)
+        else:
+            code = compile(source, path, "exec", dont_inherit=True)
         exec(code, namespace)
+
+
+def _load_compiled(data: bytes) -> Any:
+    """Raises the errors that Python does. Another version's code could crash this one."""
+    if data[:4] != _LOADERS.MAGIC_NUMBER:
+        raise RuntimeError("Bad magic number in .pyc file")
+    try:
+        code = marshal.loads(data[16:])
+    except (EOFError, ValueError, TypeError):
+        code = None
+    if not isinstance(code, type(_load_compiled.__code__)):
+        raise RuntimeError("Bad code object in .pyc file")
+    return code
 
 
 def _borrow(name: str) -> Any:
@@ -145,7 +162,7 @@ def _borrow(name: str) -> Any:
 def _load(name: str) -> Any:
     """A module beside this one that stands alone. It stays out of `sys.modules`."""
     module, path = type(sys)(name), os.path.join(os.path.dirname(_FILE), name + ".py")
-    sys.modules["_frozen_importlib_external"].SourceFileLoader(name, path).exec_module(module)
+    _LOADERS.SourceFileLoader(name, path).exec_module(module)
     return module
 
 
@@ -227,7 +244,7 @@ if __name__ == "__main__":
     if arguments == ["--template"]:
         arguments, _journal, _store_hook = _borrow("server").serve(prepare_main)
     else:
-        if "ELAUNCH_COORDINATOR" in os.environ and sys.version_info >= (3, 8):
+        if sys.version_info >= (3, 8):  # noqa: UP036
             _store_hook = _borrow("store_hook").StoreHook()
         wanted = os.path.exists(os.path.join(os.environ["ELAUNCH_WORKER_DIR"], "imports"))
         module = _borrow("journal") if wanted and sys.version_info >= (3, 8) else None
@@ -235,6 +252,8 @@ if __name__ == "__main__":
         if module:
             _journal = module.begin(os.environ["ELAUNCH_WORKER_DIR"])
     watch_for_faults(os.environ["ELAUNCH_WORKER_DIR"])
+    if _store_hook:
+        _store_hook.pass_on()
     if _journal:
         _journal.note_main()  # last, since variables that are read from now on count as the script's
     run_main(arguments)

@@ -18,6 +18,7 @@ from elaunch.agent.processes.program import Program
 from elaunch.agent.processes.progress import ProgressFile, read_progress
 from elaunch.threads import FileCalls, in_thread
 from elaunch.worker.stopping import StopCells
+from elaunch.worker.template.store_hook import hooked_python_path
 
 _HOLD_RETRY_S = 0.001
 _HOLD_ATTEMPTS = 1000
@@ -81,9 +82,10 @@ class ProcessContext:
         try:
             with contextlib.ExitStack() as stack:
                 command, fds = self.program.command(worker.local_rank), self.open_streams(worker, stack)
-                pid = await self.keeper.spawn(
-                    command, self.environment | worker.variables, fds, cpus=worker.cpus
-                )
+                environment = self.environment | worker.variables
+                if not self.program.interpreter:  # a Python beneath it would not pass through the bootstrap
+                    environment["PYTHONPATH"] = hooked_python_path(environment.get("PYTHONPATH"))
+                pid = await self.keeper.spawn(command, environment, fds, cpus=worker.cpus)
         except (SpawnError, OSError) as error:
             worker.start_error = with_remedy(error)
             self._exited(worker, 127)

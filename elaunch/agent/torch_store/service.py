@@ -1,0 +1,113 @@
+"""Takes the workers' requests for torch's store to the agent of group rank 0, which starts the server."""
+
+import asyncio
+import contextlib
+import marshal
+import socket
+import sys
+
+from elaunch.agent.processes import tree
+from elaunch.agent.rounds import LocalRound
+from elaunch.agent.service import Service
+from elaunch.agent.torch_store.server import START_TIMEOUT_S, StoreServer
+from elaunch.endpoints import BACKLOG
+from elaunch.net.calls import PeerError
+from elaunch.rendezvous.protocol.messages import Finished
+from elaunch.rendezvous.protocol.records import Job, peer_endpoint
+from elaunch.worker.template.store_hook import SERVED, SOCKET_VARIABLE
+
+_VERB = "torch-store"  # the request is a round's number, and whether to start a server
+_MAX_REQUEST_BYTES = 16384
+_RETRY_S = 0.1
+
+
+class TorchStore(Service):
+    title = "serving torch's store"
+
+    _listener: socket.socket | None = None
+    _server: StoreServer | None = None  # the round's, on group rank 0
+
+    async def open(self) -> None:
+        # Workers and templates keep the name, so a service that is opened again takes the same.
+        name = f"elaunch-torch-store-{self.node.facts.id}"
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        self._listener.bind("\0" + name)
+        self._listener.listen(BACKLOG)
+        self.node.host.environment[SOCKET_VARIABLE] = name
+        self.serve(_VERB, tuple[int, bool], self._answer_node)
+        self.scope.start(self._accept_forever(self._listener))
+
+    def job_changed(self, job: Job) -> None:
+        """The server outlives this node's workers, since those of other nodes may still need it."""
+        if self._server and self._server.round != job.round:
+            self._server.stop()
+
+    async def start_workers(self, round: LocalRound) -> None:
+        await self._end_server()  # a fixed MASTER_PORT must be free again
+
+    async def close(self, finished: Finished | None) -> None:
+        await self._end_server()
+        if self._listener:
+            self._listener.close()
+
+    async def _end_server(self) -> None:
+        server, self._server = self._server, None
+        if server:
+            server.stop()
+            await server.wait()
+
+    async def _accept_forever(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:  # there is no free descriptor, and the worker waits in the backlog
+                await asyncio.sleep(_RETRY_S)
+                continue
+            # Anyone can reach an abstract socket, and a request names a program to run.
+            pid = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)  # the credentials' first field
+            if pid in tree.descendants(set()):
+                self.scope.start(self._answer_worker(connection))
+            else:
+                connection.close()
+
+    async def _answer_worker(self, connection: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        with connection, contextlib.suppress(OSError, EOFError):
+            start, python, folder = marshal.loads(await loop.sock_recv(connection, _MAX_REQUEST_BYTES))
+            if not (round := self.node.round):
+                return
+            if round.start.group_rank == 0:
+                is_served = await self._is_served(round, start, python, folder)
+            else:
+                is_served = await self._ask_first_node(round, start)
+            if is_served:
+                await loop.sock_sendall(connection, SERVED)
+
+    async def _ask_first_node(self, round: LocalRound, start: bool) -> bool:
+        """That node may not have begun the round yet."""
+        first, request = peer_endpoint(round.start.job.first_member), (round.number, start)
+        deadline = asyncio.get_running_loop().time() + START_TIMEOUT_S
+        while round is self.node.round and self.node.is_running:
+            try:
+                return bool(await self.node.peers.call(first, _VERB, request, bool, START_TIMEOUT_S))
+            except (OSError, PeerError) as error:
+                if not start:
+                    break
+                if asyncio.get_running_loop().time() > deadline:
+                    self.node.say(f"the first node cannot be asked to serve torch's store: {error}")
+                    break
+            await asyncio.sleep(_RETRY_S)
+        return False
+
+    async def _answer_node(self, request: tuple[int, bool]) -> bool:
+        """Another node never chooses the program that runs here."""
+        (number, start), round = request, self.node.round
+        if not round or round.number != number or round.start.group_rank != 0 or not round.started_at:
+            raise PeerError(f"this node does not lead round {number}")
+        python, *_ = *self.node.host.program.interpreter, sys.executable
+        return await self._is_served(round, start, python, "")
+
+    async def _is_served(self, round: LocalRound, start: bool, python: str, folder: str) -> bool:
+        if start and (not self._server or self._server.has_ended):
+            self._server = StoreServer(self.node, self.scope, round.number, python, folder)
+        return bool(self._server and await self._server.answers())
