@@ -1,8 +1,10 @@
 """Runs a command that is no worker as a child of the keeper, and takes its output."""
 
 import asyncio
+import io
 import os
 import signal
+import weakref
 from collections.abc import Mapping, Sequence
 
 from elaunch import linux
@@ -10,6 +12,44 @@ from elaunch.agent.processes.keeper import Keeper, SpawnError
 from elaunch.agent.types import describe_exit
 
 _TAIL_BYTES = 1000
+_PIPE_BYTES = 2**20  # A pipe holds no more than this.
+_PAUSE_S = 0.005  # It comes between reads, so a command that prints without end cannot keep the agent busy.
+
+
+class _OutputTail:
+    """A pipe of which only the end is kept.
+
+    It is read until its last writer has gone, since what a command left in the background would die of SIGPIPE.
+    """
+
+    def __init__(self, tail_bytes: int) -> None:
+        readable, self.writable = os.pipe()
+        os.set_blocking(readable, False)
+        self._pipe = io.FileIO(readable, closefd=False)
+        self._close = weakref.finalize(self, os.close, readable)  # The loop may end before the writers do.
+        self._tail, self._tail_bytes = b"", tail_bytes
+        self._loop = asyncio.get_running_loop()
+        self._wait_for_data()
+
+    def text(self) -> str:
+        self._read()
+        return self._tail.decode(errors="replace").strip()
+
+    def _wait_for_data(self) -> None:
+        self._loop.add_reader(self._pipe, self._take_data)
+
+    def _take_data(self) -> None:
+        self._loop.remove_reader(self._pipe)
+        if self._read():
+            self._loop.call_later(_PAUSE_S, self._wait_for_data)
+        else:
+            self._close()
+
+    def _read(self) -> bool:
+        """Return whether more may come."""
+        data = self._pipe.read(_PIPE_BYTES)
+        self._tail = (self._tail + (data or b""))[-self._tail_bytes :]
+        return data != b""
 
 
 async def run_command(
@@ -23,12 +63,10 @@ async def run_command(
     spared: bool = False,
 ) -> tuple[str, str]:
     """What went wrong, if anything, and the end of the output. `spared`: the end of a round does not kill it."""
-    with (
-        open(linux.memfd_create("input"), "w+b") as given,
-        open(linux.memfd_create("output"), "w+b") as output,
-    ):
+    output = _OutputTail(tail_bytes)
+    with open(output.writable, "wb"), open(linux.memfd_create("input"), "w+b") as given:
         os.pwrite(given.fileno(), stdin, 0)
-        fds, pid = [given.fileno(), output.fileno(), output.fileno()], None
+        fds, pid = [given.fileno(), output.writable, output.writable], None
         try:
             async with asyncio.timeout(timeout_s):
                 pid = await keeper.spawn(argv, environment, fds, spared=spared)
@@ -39,8 +77,7 @@ async def run_command(
         except TimeoutError:
             problem = f"did not end within {timeout_s:g} s"
             keeper.signal([pid] if pid else [], signal.SIGKILL)
-        start = max(0, os.fstat(output.fileno()).st_size - tail_bytes)
-        return problem, os.pread(output.fileno(), tail_bytes, start).decode(errors="replace").strip()
+        return problem, output.text()
 
 
 async def run_shell(

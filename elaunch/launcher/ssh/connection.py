@@ -184,9 +184,13 @@ class SshConnection:
         """From ssh, from the login shell, or from an agent that ends without a verdict."""
         stream, loop = asyncio.StreamReader(_MAX_LINE_BYTES), asyncio.get_running_loop()
         transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(stream), pipe)
+        console = self._destinations[Kind.STDERR]
         with contextlib.closing(transport):
             async for line in _lines(stream):
-                if text := line.decode(errors="replace").rstrip():
+                await _room_in(console)
+                if console.writer.overflowing:  # The console keeps every message, however many there are.
+                    console.report_stall()
+                elif text := line.decode(errors="replace").rstrip():
                     self._say(self.host, text.removeprefix("elaunch: "))
 
     async def _send_heartbeats(self) -> None:
