@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from elaunch.agent.processes import scratch
+from elaunch.agent.processes.folder_locks import name_prefix
 from elaunch.errors import ConfigError
 from tests.output.rig import until
 
@@ -56,3 +57,21 @@ def test_a_folder_of_the_same_name_that_is_another_users_is_not_used():
             assert not os.listdir(folder.path)
 
     asyncio.run(scenario())
+
+
+def test_only_this_machines_folders_that_no_agent_holds_are_removed(tmp_path):
+    async def scenario():
+        async with opened() as live:
+            shutil.rmtree(live.path)  # A cleaner has struck, so the lock must move to the new folder.
+            await live.open_round("round", 1)
+            async with opened():
+                pass
+            assert set(tmp_path.iterdir()) == {Path(live.path), *kept, link}
+
+    kept = [tmp_path / name for name in ("elaunch-0123456789ab", "elaunch-otherone-0123", "elaunch_logs")]
+    for folder in (*kept, tmp_path / f"{name_prefix()}abandoned"):
+        (folder / "round").mkdir(parents=True)
+    link = tmp_path / f"{name_prefix()}link"
+    link.symlink_to(kept[0])
+    asyncio.run(scenario())
+    assert all((folder / "round").exists() for folder in kept)

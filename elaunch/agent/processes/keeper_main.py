@@ -108,6 +108,10 @@ class Keeper:
                 )
             except BlockingIOError:
                 return True
+            except (
+                ConnectionResetError
+            ):  # The agent died with replies unread. Its last requests still follow.
+                continue
             except OSError:
                 return False
             if not data:
@@ -277,9 +281,10 @@ def _become(request: "dict[str, Any]", fds: list[int], keeper: int) -> None:
 def _remove_tree(path: str) -> None:
     if os.path.islink(path):  # a cleaner removed ours, and this is someone else's
         return
-    for parent, _, files in os.walk(path, topdown=False):
+    for parent, folders, files in os.walk(path, topdown=False):
         try:
-            for name in files:
+            links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
+            for name in files + links:
                 os.unlink(os.path.join(parent, name))
             os.rmdir(parent)
         except OSError:

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 
+from elaunch.agent.processes.folder_locks import make_locked, name_prefix, remove_abandoned
 from elaunch.errors import ConfigError
 from elaunch.threads import FILE_TIMEOUT_S, FileCalls, in_thread
 
@@ -31,6 +32,8 @@ class Scratch:
         self._owner: int | None = None
         self._makers: dict[str, Callable[[str], object]] = {}
         self._made: set[str] = set()
+        self._lock_fd: int | None = None
+        self._tidying: list[asyncio.Future[None]] = []
         self._timer: asyncio.TimerHandle | None = None
 
     def keep(self, name: str, make: Callable[[str], object]) -> str:
@@ -67,9 +70,18 @@ class Scratch:
             self._timer.cancel()
         with contextlib.suppress(TimeoutError):
             await self.files.run(partial(shutil.rmtree, self.path, ignore_errors=True))
+            if self._tidying:
+                await asyncio.wait(self._tidying, timeout=FILE_TIMEOUT_S)
+        self._hold(None)
+
+    def _hold(self, lock_fd: int | None) -> None:
+        last, self._lock_fd = self._lock_fd, lock_fd
+        if last is not None:
+            os.close(last)
 
     def _move_to(self, base: str) -> None:
-        self.path = os.path.join(base, f"elaunch-{os.urandom(6).hex()}")
+        self.path = os.path.join(base, name_prefix() + os.urandom(6).hex())
+        self._tidying = [in_thread(partial(remove_abandoned, base))]
         self.files, self._owner, self._made = FileCalls(), None, set()
         self._on_made(self.path)
 
@@ -94,10 +106,12 @@ class Scratch:
             ) from None
 
     def _make_root(self, root: str, names: list[str]) -> None:
-        os.makedirs(root, 0o700, exist_ok=True)
-        owner = os.lstat(root).st_uid
-        if root != self.path:
-            return  # this call hung, and the folder has moved since
+        lock_fd = make_locked(root)
+        owner = os.fstat(lock_fd).st_uid
+        if root != self.path:  # This call hung, and the folder has moved since.
+            os.close(lock_fd)
+            return
+        self._hold(lock_fd)
         if self._owner not in (None, owner):  # pickles pass through here
             raise ConfigError(
                 f"{root} was removed, and another user has taken its name. Set TMPDIR to your own."
