@@ -37,12 +37,14 @@ def warn(message: str) -> None:
 def collecting_warnings() -> Iterator[list[str]]:
     """Takes each `ConfigWarning` once, for the launcher to print. Other warnings take their usual way."""
     messages: list[str] = []
+    seen: set[str] = set()
     show_other = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *place: Any, **options: Any) -> None:
         if category is not ConfigWarning:
             show_other(message, category, *place, **options)
-        elif str(message) not in messages:
+        elif str(message) not in seen:
+            seen.add(str(message))
             messages.append(str(message))
 
     with warnings.catch_warnings(action="always", category=ConfigWarning):

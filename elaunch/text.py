@@ -5,7 +5,7 @@ import re
 __all__: list[str] = []
 
 # Not compiled here, since a job that goes well may never need them.
-_DROPPED = r"\x1b\[[0-9;?]*[A-Za-z]|\r+(?=\n)"
+_DROPPED = r"\x1b\[[0-9;?]*[A-Za-z]|(?<!\r)\r+(?=\n)"
 _ESCAPED = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 

@@ -12,6 +12,7 @@ from elaunch.parsing import MAX_SECONDS, parse_seconds, quoted, split_list, warn
 DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 DEFAULT_SHUTDOWN_TIMEOUT_S = 30.0
 MAX_COUNT = 2**63 - 1  # sys.maxsize, which people write for "no limit"
+MAX_RESTART_ARGS_LENGTH = 16384  # shlex takes quadratic time over one long word.
 WARM_MODES = ("auto", "always", "off")
 
 _UNHANDLED = (
@@ -112,6 +113,8 @@ def check_number(
 
 
 def split_restart_args(text: str | None) -> list[str]:
+    if len(text or "") > MAX_RESTART_ARGS_LENGTH:
+        raise ConfigError(f"--restart-args is too long. Keep it to {MAX_RESTART_ARGS_LENGTH} characters.")
     try:
         return shlex.split(text or "")
     except ValueError as error:

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 
 from elaunch.errors import ConfigError
 
-_ENTRY = re.compile(r"(?:\[[^\]]*\]|[^,;\s])+")
+# The search for a closing bracket stops at the next opening one, or unclosed ones would take quadratic time.
+_ENTRY = re.compile(r"(?:\[[^\[\]]*\]|[^,;\s])+")
 _RANGES = re.compile(r"\[([0-9,\s-]+)\]")
 _RANGE = re.compile(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?")
 MAX_ENTRY_BRACKETS = 8
+MAX_NAME_CHARACTERS = 1024  # This includes a user's name.
 
 
 def split_hosts(text: str) -> list[str]:
@@ -17,17 +19,29 @@ def split_hosts(text: str) -> list[str]:
 
 
 def expand_hosts(entry: str) -> Iterator[str]:
-    """Lazily, since a short entry can stand for billions of names."""
+    """Yield the names one by one, since a short entry can stand for billions."""
     if entry.count("[") > MAX_ENTRY_BRACKETS:
         raise ConfigError(f"{entry[:80]!r} has too many ranges. Use up to {MAX_ENTRY_BRACKETS} in a name.")
-    brackets = _RANGES.search(entry)
+    pieces = _RANGES.split(entry)
+    texts = pieces[::2]
+    if sum(map(len, texts)) > MAX_NAME_CHARACTERS:
+        raise ConfigError(f"{entry[:80]!r} is too long for a host. Put commas between hosts.")
+    return _names(texts, [[_range(part, entry) for part in piece.split(",")] for piece in pieces[1::2]])
+
+
+def _range(text: str, entry: str) -> tuple[range, int]:
+    """Return the numbers, and the width to which they are padded."""
+    match = _RANGE.fullmatch(text)
+    if not match or int(match[1]) > int(match[2] or match[1]):
+        raise ConfigError(f"{entry[:80]!r} has a bad range. Write it as node[01-04,09].")
+    return range(int(match[1]), int(match[2] or match[1]) + 1), len(match[1])
+
+
+def _names(texts: list[str], brackets: list[list[tuple[range, int]]]) -> Iterator[str]:
     if not brackets:
-        yield entry
+        yield texts[0]
         return
-    for part in brackets[1].split(","):
-        match = _RANGE.fullmatch(part)
-        if not match or int(match[1]) > int(match[2] or match[1]):
-            raise ConfigError(f"{entry[:80]!r} has a bad range. Write it as node[01-04,09].")
-        for number in range(int(match[1]), int(match[2] or match[1]) + 1):
-            for tail in expand_hosts(entry[brackets.end() :]):
-                yield f"{entry[: brackets.start()]}{number:0{len(match[1])}}{tail}"
+    for numbers, width in brackets[0]:
+        for number in numbers:
+            for tail in _names(texts[1:], brackets[1:]):
+                yield f"{texts[0]}{number:0{width}}{tail}"
