@@ -72,7 +72,9 @@ def test_blame_on_a_rank_that_only_lost_a_peer_is_called_uncertain_everywhere(la
 @pytest.mark.parametrize(
     ("files", "symptom"),
     [
-        (["train.py"], "lost peer"),
+        (["train.py"], "broken link"),
+        (["/home/me/nccl-tests/train.py"], "broken link"),
+        (["train.py", "/site-packages/redis/connection.py"], "broken link"),
         (["/lib/python3.11/multiprocessing/connection.py"], None),
         (["/lib/python3.11/http/client.py", "/lib/python3.11/socket.py"], None),
         (["/site-packages/torch/utils/data/dataloader.py", "/site-packages/torch/_utils.py"], None),
@@ -86,6 +88,57 @@ def test_a_reset_connection_to_a_child_or_a_server_is_no_lost_peer(files, sympto
     raised = "ConnectionResetError: [Errno 104] Connection reset by peer"
     frames = "".join(f'  File "{file}", line 1, in f\n' for file in files)
     assert symptoms.of_exception(raised, f"Traceback (most recent call last):\n{frames}{raised}\n") == symptom
+
+
+def test_a_reset_in_gloos_words_is_a_lost_peer():
+    raised = "RuntimeError: [../gloo/transport/tcp/pair.cc:525] Read error [::1]:1: Connection reset by peer"
+    assert symptoms.of_exception(raised, f'  File "train.py", line 1, in f\n{raised}\n') == "lost peer"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "raise ConnectionResetError(104, 'Connection reset by peer')",
+        "ours, theirs = os.pipe(); os.close(ours); os.write(theirs, b'x')",
+        "signal.signal(signal.SIGPIPE, signal.SIG_DFL); os.kill(os.getpid(), signal.SIGPIPE)",
+    ],
+    ids=["reset", "broken pipe", "SIGPIPE"],
+)
+def test_a_connection_of_the_scripts_own_that_breaks_is_a_certain_cause(lab, fault):
+    script = lab.script(f"if RANK == 1:\n    {fault}\nwait_for('never')")
+    agent = lab.start("--nproc-per-node=2", script)
+    assert agent.wait() and "root cause: rank 1 " in agent.stderr and "uncertain" not in agent.stderr
+
+
+def test_it_stays_so_when_the_other_ranks_then_lose_their_peer(lab):
+    script = lab.script("""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if RANK == 0:
+            open("up", "w").close()
+            wait_for("failing")
+            raise RuntimeError("[gloo] Connection closed by peer")
+        wait_for("up")
+        try:
+            raise ConnectionResetError(104, "Connection reset by peer")
+        finally:
+            open("failing", "w").close()
+    """)
+    agent = lab.run("--nproc-per-node=2", script, status=1)
+    assert "root cause: rank 1 " in agent.stderr and "uncertain" not in agent.stderr
+
+
+def test_a_broken_connection_yields_to_a_rank_that_was_failing_by_itself(lab):
+    script = lab.script("""
+        if RANK == 0:
+            wait_for("closed")
+            raise ConnectionResetError(104, "Connection reset by peer")
+        try:
+            raise ValueError("bad batch")
+        finally:
+            open("closed", "w").close()
+            wait_for("never")
+    """)
+    assert re.search("root cause: rank 1 .*bad batch", lab.run("--nproc-per-node=2", script, status=1).stderr)
 
 
 def test_an_abort_is_judged_by_its_own_words():

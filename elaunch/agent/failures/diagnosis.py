@@ -106,7 +106,7 @@ class Diagnosis:
     def cause_is_unknown(self, announced: str) -> bool:
         """Whether every failure so far, here and in the announced reason, may only be an effect."""
         failures = self.failures().values()
-        followers = [failure.follower for failure in failures]
+        followers = [failure.follower or failure.broken_link for failure in failures]
         if announced:
             followers.append(symptoms.leaves_doubt(announced))
         return bool(followers) and all(followers)
@@ -119,8 +119,12 @@ class Diagnosis:
     def evidence_of(self, worker: WorkerProcess) -> Evidence:
         return self._evidence.get(worker.rank, Evidence())
 
-    def symptom_of(self, worker: WorkerProcess) -> symptoms.Symptom | None:
-        """Of its failure, or of the exception that it was handling when asked."""
+    def symptom_of(self, worker: WorkerProcess) -> symptoms.Effect | None:
+        """Return what marks its failure, or the exception that it was handling, as another rank's doing."""
+        symptom = self._any_symptom_of(worker)
+        return None if symptom == "broken link" else symptom
+
+    def _any_symptom_of(self, worker: WorkerProcess) -> symptoms.Symptom | None:
         evidence, exitcode = self.evidence_of(worker), worker.exitcode or 0
         crash = evidence.crash if evidence.crash.exitcode else evidence.unwinding
         if -exitcode in _OWN_FAULTS and -exitcode not in worker.signals_sent:
@@ -130,7 +134,7 @@ class Diagnosis:
         if recorded := self.error_files.get(worker.rank):
             return symptoms.in_text(recorded.summary)
         if exitcode == -signal.SIGPIPE:
-            return "lost peer"
+            return "broken link"
         return symptoms.of_stderr(self._stderr.get(worker.rank, ""), aborted=exitcode == -signal.SIGABRT)
 
     def fault_stack(self, worker: WorkerProcess) -> str:
@@ -227,6 +231,7 @@ class Diagnosis:
             error_file=_clean(worker.error_file) if recorded else "",
             follower=follower,
             uncertain=follower and self._has_peers,
+            broken_link=self._any_symptom_of(worker) == "broken link",
         )
 
     def _describe(self, worker: WorkerProcess, exitcode: int, raised: str) -> str:
@@ -265,7 +270,14 @@ class Diagnosis:
             return None
         summary = f"was handling an exception{self._describe_children(worker)} when its peers failed"
         summary += f": {raised or 'SystemExit'}"
-        return self.failure_of(worker, status, summary, timestamp=asked_at, detail=shorten(detail))
+        return self.failure_of(
+            worker,
+            status,
+            summary,
+            timestamp=asked_at,
+            detail=shorten(detail),
+            broken_link=self._any_symptom_of(worker) == "broken link",
+        )
 
     def _missing_result(self, worker: WorkerProcess) -> Failure | None:
         evidence = self.evidence_of(worker)

@@ -3,7 +3,8 @@
 import re
 from typing import Literal
 
-Symptom = Literal["mismatch", "timeout", "lost peer"]
+Effect = Literal["mismatch", "timeout", "lost peer"]  # These come from another rank's doing.
+Symptom = Effect | Literal["broken link"]
 
 # It ends the summary of such a failure. Other nodes know by it, too, that the cause is still to be found.
 UNCERTAIN = " (uncertain: the cause may be elsewhere)"
@@ -13,10 +14,17 @@ _PATTERNS: dict[Symptom, str] = {
     "mismatch": r"op\.preamble\.length|distributed collective mismatch|Detected mismatch between collectives",
     "timeout": r"Watchdog caught collective|Timed out waiting \d+ms|failed to pass monitoredBarrier"
     r"|\bDistStoreError\b|wait timeout after \d+ms|due to a collective timeout",
-    "lost peer": r"Connection (closed|reset) by (remote )?peer|Broken pipe|Connection was likely closed"
+    "lost peer": r"Connection closed by (remote )?peer|Connection was likely closed"
     r"|Failed to recv, got 0 bytes|remote process exited|ncclRemoteError|NCCL communicator was aborted"
-    r"|\bDistNetworkError\b|connectFullMesh failed|\belaunch\.[\w.]*(Unavailable|PeerLost|Cancelled)\b",
+    r"|\bDistNetworkError\b|connectFullMesh failed|\belaunch\.[\w.]{0,80}(Unavailable|PeerLost|Cancelled)\b",
+    # These are the system's words, and the other end may be anything: a rank, a database or a pager.
+    "broken link": r"Connection reset by (remote )?peer|Broken pipe",
 }
+# With one of these in its message or its last frame, a broken link led to another rank.
+_BETWEEN_RANKS = (
+    r"gloo|nccl|c10d|TCPStore|torch[./]distributed|horovod|mpi4py"
+    r"|elaunch[./](collectives|store|rpc|transport)"
+)
 _HANG = r"no rank made progress for |' passed its limit of "
 _FRAME_FILE = r'(?m)^  File "(.*)", line '
 # The other end of these is a child process or a server, and no rank.
@@ -25,10 +33,12 @@ _PLUMBING = r"/python3\.\d+t?/(socket|ssl)\.py$|/torch/_utils\.py$"
 _LAST_LINES_CHARACTERS = 2000
 
 
-def in_text(text: str) -> Symptom | None:
-    return next(
-        (kind for kind, pattern in _PATTERNS.items() if re.search(pattern, text, re.IGNORECASE)), None
-    )
+def in_text(text: str, source_file: str = "") -> Symptom | None:
+    found = (kind for kind, pattern in _PATTERNS.items() if re.search(pattern, text, re.IGNORECASE))
+    symptom = next(found, None)
+    if symptom == "broken link" and re.search(_BETWEEN_RANKS, text + source_file, re.IGNORECASE):
+        return "lost peer"
+    return symptom
 
 
 def of_exception(raised: str, traceback: str) -> Symptom | None:
@@ -37,7 +47,8 @@ def of_exception(raised: str, traceback: str) -> Symptom | None:
     files = [file for file in re.findall(_FRAME_FILE, frames) if not re.search(_PLUMBING, file)]
     if files and re.search(_NO_RANK, files[-1]):
         return None
-    return in_text(raised + message)
+    library = files[-1].partition("-packages/")[2] if files else ""  # A script's own path may hold any word.
+    return in_text(raised + message, library)
 
 
 def of_stderr(stderr: str, *, aborted: bool) -> Symptom | None:

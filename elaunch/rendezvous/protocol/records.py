@@ -69,6 +69,7 @@ class Failure(Record, frozen=True):
     fatal: bool = False  # no restart can mend it
     warm: bool = False
     uncertain: bool = False  # another rank may be the cause, so it counts against no node
+    broken_link: bool = False  # a connection of its own broke, which another rank's own failure would explain
 
     @property
     def status(self) -> int:

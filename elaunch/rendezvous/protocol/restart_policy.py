@@ -35,7 +35,9 @@ STOPPED_STATUS = 128 + signal.SIGTERM.value
 def likeliest_cause(failures: Iterable[Failure]) -> Failure | None:
     """Clocks differ between nodes, so what a failure says counts before when it happened."""
     return min(
-        failures, key=lambda f: (not f.fatal, f.follower, f.uncertain, f.timestamp, f.rank), default=None
+        failures,
+        key=lambda f: (not f.fatal, f.follower, f.uncertain, f.broken_link, f.timestamp, f.rank),
+        default=None,
     )
 
 
