@@ -1,4 +1,4 @@
-"""The stacks of a worker's forked children, such as a data loader's. They inherit the worker's handler and file."""
+"""Takes the stacks of a worker's children, such as a data loader's. They write them into the worker's own file."""
 
 import contextlib
 import os
@@ -35,11 +35,10 @@ def _busy_children(worker: WorkerProcess) -> dict[int, list[Frame]]:
     path, deadline = os.path.join(worker.folder, folder.STACKS), time.monotonic() + TIMEOUT_S
     found: dict[int, list[Frame]] = {}
     with contextlib.suppress(OSError):
-        fds = [fd for fd in os.listdir(f"/proc/{worker.pid}/fd") if _is_open_on(worker.pid, fd, path)]
-        for pid in tree.children(worker.pid or 0)[:MAX_CHILDREN]:
+        for pid in _children_and_theirs(worker.pid or 0):
             condition = condition_of_pid(pid)
             # Without that file it is another program, or would write into whatever now has that descriptor.
-            if not (condition.has_handler and any(_is_open_on(pid, fd, path) for fd in fds)):
+            if not (condition.has_handler and _has_open(pid, path)):
                 continue
             if condition.stopped or condition.state == "D":
                 found[pid] = []
@@ -48,6 +47,12 @@ def _busy_children(worker: WorkerProcess) -> dict[int, list[Frame]]:
             if len(found) == MAX_SHOWN or time.monotonic() >= deadline:
                 break
     return found
+
+
+def _children_and_theirs(pid: int) -> list[int]:
+    """Under `forkserver`, a loader's processes are the children of the worker's fork server."""
+    children = tree.children(pid)[:MAX_CHILDREN]
+    return children + [grandchild for child in children for grandchild in tree.children(child)][:MAX_CHILDREN]
 
 
 def _ask(worker: WorkerProcess, pid: int, path: str, deadline: float) -> str:
@@ -63,13 +68,19 @@ def _ask(worker: WorkerProcess, pid: int, path: str, deadline: float) -> str:
 def _at_work(threads: list[list[Frame]]) -> list[Frame]:
     """Without the frames that it inherited. Empty for a child that waits for its next task."""
     stack = threads[0] if threads else []
+    stack = (
+        stack[:-1] if stack and stack[-1].file == "<string>" else stack
+    )  # It is the command of `python -c`.
     end = next((depth for depth, frame in enumerate(stack) if _PROCESS_START.search(frame.file)), len(stack))
     is_idle = all(stacks.is_standard(frame) or frame.function in _BETWEEN_TASKS for frame in stack[:end])
     return [] if is_idle else stack[:end]
 
 
-def _is_open_on(pid: int | None, fd: str, path: str) -> bool:
-    try:
-        return os.readlink(f"/proc/{pid}/fd/{fd}") == os.path.realpath(path)
-    except OSError:
-        return False
+def _has_open(pid: int, path: str) -> bool:
+    real_path, fds = os.path.realpath(path), f"/proc/{pid}/fd"
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(fds):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"{fds}/{fd}") == real_path:
+                    return True
+    return False

@@ -29,11 +29,19 @@ def _install_the_hook(folder):  # type: (str) -> None
         del sys.modules[added]
 
 
+def _offer_stacks(folder):  # type: (str) -> None
+    path = os.path.join(os.path.dirname(folder), "children.py")
+    module = type(sys)("children")
+    sys.modules["_frozen_importlib_external"].SourceFileLoader("children", path).exec_module(module)
+    module.offer_stacks()
+
+
 def _main():  # type: () -> None
     folder = os.path.dirname(__file__)
     _leave_the_path(folder)
     if sys.version_info >= (3, 8):  # noqa: UP036
         _install_the_hook(folder)
+        _offer_stacks(folder)
     # If there is no other, Python ignores the ImportError as it would have anyway.
     this = sys.modules.pop("sitecustomize")
     __import__("sitecustomize")
