@@ -34,10 +34,13 @@ class KeyCollectives:
         deadline = time.monotonic() + timeout_s
         self._await_earlier_use(request, deadline)
         own_value = b"" if request.collective in FROM_ROOT else b"".join(request.values)
-        self._store.set(_slot(request, request.rank), _entry(request, own_value))
+        if request.is_member:
+            self._store.set(_slot(request, request.rank), _entry(request, own_value))
         if request.is_root:
             self._act_as_root(request)
         reply = self._collect(request, deadline) if request.waits else DONE
+        if not request.is_member:
+            return reply
         if reply.missing is not None:
             self._store.set(_slot(request, request.rank), _entry(request, own_value, gave_up=True))
         elif self._store.add(_slot(request, "left"), 1) == request.world_size:

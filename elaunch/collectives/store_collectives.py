@@ -22,7 +22,7 @@ class StoreCollectives(ControlCollectives):
 
     def __init__(self, store: Store, rank: int, world_size: int) -> None:
         check_rank(0, world_size)
-        self.rank = operator.index(rank)  # as in torch, only a collective checks it
+        self.rank = operator.index(rank)  # As in torch, only the collectives that use it check it.
         self.world_size = int(world_size)
         self._used = _UsedKeys()
         inner, prefix = unwrap(store)
@@ -83,7 +83,8 @@ class StoreCollectives(ControlCollectives):
     ) -> list[bytes]:
         name = to_key(self._prefix + to_key(key)) if self._prefix else to_key(key)
         try:
-            check_rank(self.rank, self.world_size)
+            if collective != "broadcast":
+                check_rank(self.rank, self.world_size)
             values = encode(data) if encode else []
             timeout_s = self._backend._timeout_s if timeout is None else to_seconds(timeout)
         except Exception:

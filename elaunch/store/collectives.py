@@ -8,11 +8,22 @@ from elaunch.store.requests import DONE, FROM_ROOT, CollectiveCall, Reply, pack_
 
 
 class _Collective:
-    __slots__ = ("arrived", "data_bytes", "error", "first", "gave_up", "root", "size_bytes", "waiting")
+    __slots__ = (
+        "arrived",
+        "data_bytes",
+        "error",
+        "first",
+        "gave_up",
+        "members",
+        "root",
+        "size_bytes",
+        "waiting",
+    )
 
     def __init__(self, first: CollectiveCall) -> None:
         self.first = first
         self.arrived: dict[int, list[bytes]] = {}
+        self.members = 0  # how many of those that have arrived are in the world
         self.waiting: dict[int, Client] = {}
         self.gave_up: set[int] = set()
         self.root: int | None = None
@@ -41,7 +52,7 @@ class _Collective:
             if self.root is None:
                 return
             reply = Reply(self.arrived[self.root])
-        elif len(self.arrived) < world_size:
+        elif self.members < world_size:
             return
         elif collective == "barrier":
             reply = DONE
@@ -64,7 +75,8 @@ class OpenCollectives:
 
     def arrive(self, request: CollectiveCall, client: Client) -> Reply | None:
         rank, values = request.rank, request.values
-        if rank >= request.world_size or len(values) != _value_count(request):
+        is_member = request.is_member
+        if not (is_member or request.collective == "broadcast") or len(values) != _value_count(request):
             raise StoreError(f"malformed {request.collective}")
         data_bytes = sum(map(len, values)) if values else 0
         size_bytes = data_bytes + len(request.key) + ENTRY_BYTES * (1 + len(values))
@@ -73,6 +85,8 @@ class OpenCollectives:
         state.size_bytes += size_bytes
         if rank in state.arrived:  # it gave up, and these values replace its earlier ones
             state.data_bytes -= sum(map(len, state.arrived[rank]))
+        else:
+            state.members += is_member
         state.data_bytes += data_bytes
         state.arrived[rank] = values
         first = state.first
@@ -89,7 +103,7 @@ class OpenCollectives:
         if request.waits:
             state.waiting[rank] = client
             client.withdraw = partial(self._withdraw, state, rank)
-        if len(state.arrived) >= first.world_size or state.root is not None or state.error:
+        if state.members >= first.world_size or state.root is not None or state.error:
             state.answer_waiting()
             self._forget_if_over(state)
         if request.waits:
@@ -115,7 +129,7 @@ class OpenCollectives:
         return Reply(missing=[r for r in range(state.first.world_size) if r not in state.arrived])
 
     def _forget_if_over(self, state: _Collective) -> None:
-        if len(state.arrived) >= state.first.world_size and not state.waiting:
+        if state.members >= state.first.world_size and not state.waiting:
             self._budget.give_back(state.size_bytes)
             under_key = self._open[state.first.key]
             under_key.remove(state)

@@ -76,11 +76,16 @@ class CollectiveCall(_Record, tag=12):
 
     key: Key
     collective: Collective
-    rank: Annotated[int, Meta(ge=0)]
+    rank: int
     world_size: Annotated[int, Meta(gt=0, le=MAX_WORLD_SIZE)]
     is_root: bool
     waits: bool
     values: Values
+
+    @property
+    def is_member(self) -> bool:
+        """Whether the rank is in the world. Others may join a broadcast, which does not wait for them."""
+        return 0 <= self.rank < self.world_size
 
 
 class GiveUp(_Record, tag=13):

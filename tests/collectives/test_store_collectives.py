@@ -181,7 +181,19 @@ def test_finished_collectives_hold_no_memory(store):
         tracemalloc.stop()
 
 
-def test_a_rank_outside_the_world_is_refused_by_a_collective():
+def test_a_rank_outside_the_world_is_refused_by_each_collective_that_uses_it():
     outsider = StoreCollectives(HashStore(), rank=1, world_size=1)
-    with pytest.raises(ConfigError, match="rank 1 is outside a world of 1"):
-        outsider.barrier("foo")
+    for name in ControlCollectives.__abstractmethods__ - {"broadcast_send", "broadcast_recv"}:
+        with pytest.raises(ConfigError, match="rank 1 is outside a world of 1"):
+            getattr(outsider, name)("foo", 1)
+
+
+@pytest.mark.parametrize(("rank", "world_size"), [(1, 1), (5, 2), (-1, 2)])
+def test_a_broadcast_from_outside_the_world_reaches_every_rank(store, rank, world_size):
+    outsider = StoreCollectives(store, rank, world_size)
+    for key in ("foo", "bar"):
+        outsider.broadcast_send(key, key)
+        with pytest.raises(RuntimeError, match=f"Key {key} has already been used"):
+            outsider.broadcast_send(key, key)
+        for receiver in (9, *range(world_size)):
+            assert StoreCollectives(store, receiver, world_size).broadcast_recv(key, 10) == key.encode()
