@@ -48,6 +48,13 @@ def reseed(state: dict[str, Any], step: int, rank: int) -> None:
         torch.manual_seed(fresh_seed(state["torch"], step, rank))
 
 
+def seed_on_cpu(seed: int) -> None:
+    """Seed the generators that a data loader's worker uses."""
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+    sys.modules["torch"].default_generator.manual_seed(seed)
+
+
 def fresh_seed(state: Any, step: int, rank: int) -> int:
     """Derive a seed of 63 bits from a generator's state, a step and a rank."""
     # Some generators use only the low 32 bits, and adding the rank keeps those apart too.
@@ -56,5 +63,7 @@ def fresh_seed(state: Any, step: int, rank: int) -> int:
 
 def _plain(state: Any) -> Any:
     if isinstance(state, dict):
-        return [_plain(value) for value in state.values()]
+        state = list(state.values())
+    if isinstance(state, list | tuple):
+        return [_plain(value) for value in state]
     return state.tolist() if hasattr(state, "tolist") else state

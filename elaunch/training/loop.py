@@ -1,0 +1,66 @@
+"""`steps()` counts a loop's steps, and saves and restores its state around them."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from elaunch import checkpoint
+from elaunch.training import position
+from elaunch.training.arguments import whole_number
+from elaunch.training.ranks import Ranks
+from elaunch.training.state import TrainingState
+from elaunch.worker import heartbeat, should_stop
+
+_began_in_round: str | None = None
+
+
+def steps(total: int, /, **state: Any) -> Iterator[int]:
+    """Yield 1 to `total`, from where the job left off. Every rank must run the loop.
+
+    `state` names all that the loop changes: objects with `state_dict` and `load_state_dict`, random generators, and
+    dicts, lists and arrays. They have been restored in place when this returns, and the global generators follow just
+    before the first step. A step is saved, if that is due, when the loop asks for the next. At a planned stop, the
+    process exits after that save.
+    """
+    global _began_in_round
+    total, round = whole_number("the number of steps", total, 0), os.environ.get("ELAUNCH_ROUND")
+    if round is not None and round == _began_in_round:
+        raise checkpoint.CheckpointError(
+            "steps() has been called before, and a restart would give the first loop the checkpoint of the second. "
+            "Make one loop of them, or run each as a job of its own."
+        )
+    ranks = Ranks()
+    training = TrainingState(ranks, total, state)
+    done = 0
+    if saved := checkpoint.latest():
+        training.restore(saved)
+        done = saved.step
+        if done >= training.total:
+            ranks.say(
+                f"the checkpoint is of step {done}, so none of the {training.total} steps is left. "
+                "To start afresh, give a new folder for checkpoints."
+            )
+        elif round is None:  # An agent would have said it.
+            ranks.say(f"resuming after step {done}")
+    _began_in_round = round
+    return _run(training, done)
+
+
+def _run(training: TrainingState, done: int) -> Iterator[int]:
+    training.begin()
+    try:
+        for step in range(done + 1, training.total + 1):
+            position.running_step = step
+            yield step
+            heartbeat(step)
+            if has_saved := checkpoint.due() or step == training.total:
+                training.save(step)
+            if should_stop():
+                if not has_saved:
+                    training.save(step)
+                # If the loop only ended, the script would go on to evaluate and publish a half-trained model.
+                sys.exit(128 + signal.SIGTERM)
+    finally:
+        position.running_step = None

@@ -1,0 +1,164 @@
+"""Keeps a checkpoint from silently replacing a hyper-parameter that the user has changed.
+
+A checkpoint records the settings that its script started with. Where this script starts with others, the user has
+changed them. Where only the saved state differs from them, the training has.
+"""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from elaunch.training import trees
+from elaunch.training.parts import Optimizer, Part
+from elaunch.training.trees import Path
+
+Settings = dict[Path, Any]
+
+_MAX_ITEMS = 100  # longer lists are data
+_MAX_MESSAGES = 10
+_SCHEDULED = ("lr", "momentum", "betas")  # how the settings end that a scheduler may drive
+
+
+def collect(tree: Any, path: Path = ()) -> Settings:
+    """Return the small plain values in a tree, by their paths."""
+    return {
+        inner: plain
+        for inner, value in trees.walk(tree, path, _is_one_setting)
+        if _is_one_setting(value) and (plain := _plain(value)) is not ...
+    }
+
+
+def _is_one_setting(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return not any(isinstance(each, dict) for each in value[:_MAX_ITEMS])
+    return not isinstance(value, dict) or isinstance(
+        value, Counter
+    )  # A Counter holds a scheduler's milestones.
+
+
+def _plain(value: Any) -> Any:
+    """Return a copy of the value that prints and compares well, or the ellipsis if it is no setting."""
+    if isinstance(value, np.generic) or (trees.is_array(value) and _is_local_number(value)):
+        value = value.item()
+    if isinstance(value, Counter):
+        value = list(value.elements()) if len(value) <= _MAX_ITEMS and value.total() <= _MAX_ITEMS else ...
+    if isinstance(value, list | tuple) and len(value) <= _MAX_ITEMS:
+        items = [_plain(each) for each in value]
+        return ... if any(each is ... for each in items) else items
+    return value if type(value) in (bool, int, float, str, type(None)) else ...
+
+
+def _is_local_number(array: Any) -> bool:
+    return not array.ndim and not hasattr(array, "device_mesh")
+
+
+def _differ(one: Any, other: Any) -> bool:
+    return bool(one != other) and repr(one) != repr(other)  # NaN equals nothing, but prints alike.
+
+
+class Changes:
+    """The settings that differ between the script that saved a checkpoint and this one."""
+
+    def __init__(self, then: Settings, now: Settings, parts: dict[Path, Part]) -> None:
+        self._then, self._now, self._parts = then, now, parts
+        self._paths = [path for path in now if path in then and _differ(then[path], now[path])]
+        self._outcomes: dict[Path, str] = {}
+        # These are the settings for later checkpoints to record.
+        self.recorded = dict(now)
+
+    def ignore(self) -> None:
+        """Keep all saved values. This is for a resize, where the script has computed the new ones from the size."""
+        self._outcomes = dict.fromkeys(self._paths, "It follows the world size, so the job keeps what it had")
+
+    def apply(self, saved: Any) -> Any:
+        """Return the saved tree with the script's changes in it. Call this before any part is loaded."""
+        changes: dict[Path, Any] = {}
+        for root, part in self._parts.items():
+            if isinstance(part, Optimizer):
+                changes |= self._follow_new_schedule(root, part, saved)
+        for path in self._paths:
+            if path not in self._outcomes:
+                changes |= self._apply_one(path, saved)
+        return trees.replaced(saved, changes)
+
+    def tell(self, say: Callable[[str], None]) -> None:
+        """Say what has become of each change. Call this after all parts are loaded."""
+        for path, part in self._parts.items():
+            if trees.is_a(part.value, "torch.optim.lr_scheduler", "LambdaLR"):
+                self._tell_of_new_function(trees.name_of(path), part.value, say)
+        # A scheduler repeats the rates under private names.
+        paths = [path for path in self._paths if not str(path[-1]).startswith("_")] or self._paths
+        for path in paths[:_MAX_MESSAGES]:
+            then, now = (repr(each[path])[:60] for each in (self._then, self._now))
+            say(f"the script has changed {trees.name_of(path)} from {then} to {now}. {self._outcomes[path]}.")
+        if len(paths) > _MAX_MESSAGES:
+            say(f"the script has also changed {', '.join(map(trees.name_of, paths[_MAX_MESSAGES:]))[:1000]}")
+
+    def _tell_of_new_function(self, name: str, scheduler: Any, say: Callable[[str], None]) -> None:
+        """A checkpoint lacks a LambdaLR's function, but has the rate that it gave for the coming step."""
+        saved = float(scheduler.get_last_lr()[0])
+        new = float(scheduler.base_lrs[0] * scheduler.lr_lambdas[0](scheduler.last_epoch))
+        if not math.isclose(saved, new, rel_tol=1e-6):
+            say(
+                f"the script has changed the function of {name}, which now gives a rate of {new:g}. "
+                f"The checkpoint's {saved:g} is used until the scheduler's next step."
+            )
+
+    def _apply_one(self, path: Path, saved: Any) -> dict[Path, Any]:
+        root = next((root for root in self._parts if path[: len(root)] == root), None)
+        if root is not None and (part := self._parts[root]).is_tunable:
+            old, then, now = _plain(trees.at(saved, path)), self._then[path], self._now[path]
+            if not _differ(old, then):
+                self._outcomes[path] = "The new value is used"
+                return {path: trees.at(part.state(), path[len(root) :])}
+            if path[-1] == "lr" and then and now is not None:
+                rate = old * now / then
+                self._outcomes[path] = f"Training had made it {old:g}, so it is now {rate:g}"
+                return {path: rate}
+        self._outcomes[path] = "The checkpoint's value replaces it. To change that, set it inside the loop"
+        self.recorded[path] = self._then[path]
+        return {}
+
+    def _follow_new_schedule(self, root: Path, optimizer: Optimizer, saved: Any) -> dict[Path, Any]:
+        """Step the script's own schedulers up to the checkpoint, if their settings or the rates have changed.
+
+        Most schedulers compute each rate from the one before, so the old settings would live on in the saved rate.
+        """
+        schedulers = {
+            path: part
+            for path, part in self._parts.items()
+            if trees.is_a(part.value, "torch.optim.lr_scheduler", "LRScheduler")
+            and not trees.is_a(part.value, "torch.optim.lr_scheduler", "ReduceLROnPlateau")
+            and part.value.optimizer is optimizer.value
+            and any(each[: len(path)] == path for each in self._then)
+        }
+        rates = [
+            path for path in self._paths if path[: len(root)] == root and str(path[-1]).endswith(_SCHEDULED)
+        ]
+        own = [path for path in self._paths for each in schedulers if path[: len(each)] == each]
+        if not schedulers or not (rates or own):
+            return {}
+        with warnings.catch_warnings(action="ignore"):  # Torch warns that the optimizer has not stepped.
+            for path, part in schedulers.items():
+                for _ in range(_steps_taken(trees.at(saved, path)) - _steps_taken(part.state())):
+                    part.value.step()
+        groups = optimizer.state()["param_groups"]
+        outcome = f"The rate is now {float(groups[0]['lr']):g}, as the new schedule has it at this step"
+        changed = [path for path in self._paths if path[: len(root)] == root]
+        self._outcomes |= dict.fromkeys(changed, "The new value is used") | dict.fromkeys(
+            rates + own, outcome
+        )
+        return {(*root, "param_groups"): groups} | {path: part.state() for path, part in schedulers.items()}
+
+
+def _steps_taken(scheduler: dict[str, Any]) -> int:
+    """A ChainedScheduler leaves the counting to its members."""
+    return (
+        int(scheduler["last_epoch"])
+        if "last_epoch" in scheduler
+        else _steps_taken(scheduler["_schedulers"][0])
+    )

@@ -1,0 +1,297 @@
+"""Saves and restores all that a script has given to `steps()`, with its rank's generators."""
+
+import contextlib
+import io
+import os
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+from elaunch.checkpoint import CheckpointError, Saved
+from elaunch.training import ddp, generators, settings, sharded, shares, trees
+from elaunch.training.in_place import PlainData
+from elaunch.training.parts import Generator, Loader, Misfit, Model, Optimizer, Part, part_for, saves_itself
+from elaunch.training.ranks import Ranks
+from elaunch.training.shares import RECORD
+from elaunch.training.trees import Path
+
+
+class TrainingState:
+    """Making one checks that the state can be saved. `restore` may follow, and `begin` comes before the first step."""
+
+    def __init__(self, ranks: Ranks, total: int, named: dict[str, Any]) -> None:
+        self._ranks, self.total, self._asked_total = ranks, total, total
+        self._dropped = {name for name, value in named.items() if value is None}
+        self._named = {name: value for name, value in named.items() if value is not None}
+        self._parts: dict[Path, Part] = {}
+        self._settings: settings.Settings = {}
+        self._sharded: dict[Path, Any] = {}
+        plain: dict[Path, Any] = {}
+        for name, value in self._named.items():
+            with _saving(name):
+                plain |= self._inspect(name, value)
+        self._plain = PlainData(plain)
+        self._batches_taken = self._count_batches()
+        self._restored: tuple[int, dict[str, Any], bool] | None = None
+
+    def _inspect(self, name: str, value: Any) -> dict[Path, Any]:
+        """Note the parts and the settings in one value, and return the plain data in it."""
+        if not (saves_itself(value) or isinstance(value, dict | list) or trees.is_array(value)):
+            raise CheckpointError(_cannot_restore(name, value))
+        found = dict(trees.walk(value, (name,), saves_itself))
+        parts = {path: part_for(each) for path, each in found.items() if saves_itself(each)}
+        states = {path: part.state() for path, part in parts.items()}
+        tree = trees.replaced({name: value}, states)
+        _DryPickler(io.BytesIO()).dump(tree)
+        in_settings = {path: part.settings_in(states[path]) for path, part in parts.items()}
+        self._settings |= settings.collect(trees.replaced({name: value}, in_settings))
+        self._parts |= parts
+        # These say how to split what is loaded at or below their paths.
+        models = dict(trees.walk(tree))
+        for path, part in parts.items():
+            if isinstance(part, Optimizer):
+                models |= {(*path, "state", number): each for number, each in enumerate(part.parameters())}
+            elif isinstance(part, Model):
+                models |= {
+                    (RECORD, "extras", path, "gradients", key): p for key, p in part.parameters().items()
+                }
+        self._sharded |= {path: each for path, each in models.items() if sharded.is_sharded(each)}
+        return {path: each for path, each in found.items() if path not in parts}
+
+    def save(self, step: int) -> None:
+        found = dict(trees.walk(self._named, (), saves_itself))
+        parts = {
+            path: part
+            if part.value is found[path]
+            else part_for(found[path])  # The loop may have replaced it.
+            for path, part in self._parts.items()
+            if saves_itself(found.get(path))
+        }
+        share = trees.replaced(dict(self._named), {path: part.state() for path, part in parts.items()})
+        self_moving = {path for path, part in parts.items() if part.moves_tensors}
+        devices = {
+            path: each.device.type
+            for path, each in trees.walk(trees.replaced(share, dict.fromkeys(self_moving)))
+            if trees.is_tensor(each) and not each.is_cpu
+        }
+        share[RECORD] = {
+            "kinds": {path: part.kind for path, part in parts.items()},
+            "extras": {path: part.extras() for path, part in parts.items()},
+            "plain": self._plain.record(found),
+            "devices": devices,
+            "settings": self._settings,
+            "total": (self._asked_total, self.total),
+            "round": _this_round(),
+            "generators": generators.capture(),
+        }
+        shares.write(self._ranks, step, share)
+
+    def restore(self, saved: Saved) -> None:
+        ranks, reader = self._ranks, shares.Reader(saved)
+        is_resized = saved.world_size != ranks.world_size
+        share = reader.read(0 if is_resized else ranks.rank, self._model_of)
+        record = share[RECORD]
+        self._check(saved.step, share)
+        if is_resized:
+            self._check_resize(saved, reader)
+        changes = settings.Changes(record["settings"], self._settings, self._parts)
+        # Within one run, nobody has typed a new command, so what differs was computed from the size.
+        follows_size = is_resized and _is_this_run(record["round"])
+        if follows_size:
+            changes.ignore()
+        else:
+            with _loading(saved.step, "the schedule"):
+                share = changes.apply(share)
+        self._restore_total(record["total"], follows_size)
+        self._load(saved.step, share, is_resized)
+        changes.tell(ranks.say)
+        self._settings, self._batches_taken = changes.recorded, self._count_batches()
+        self._restored = saved.step, record["generators"], is_resized
+
+    def begin(self) -> None:
+        """Do what must come after all of the script's set-up."""
+        for path, count in self._count_batches().items():
+            if count != self._batches_taken[path]:
+                raise CheckpointError(
+                    f"{trees.name_of(path)} gave a batch before steps() gave a step, so a resume would lose a batch. "
+                    "Take the step first, as in zip(steps(...), loader)."
+                )
+        if self._restored is None:
+            self._restore_buckets({})
+            return
+        step, captured, is_resized = self._restored
+        if is_resized:
+            generators.reseed(captured, step, self._ranks.rank)
+        else:
+            generators.restore(captured)
+
+    def _check(self, step: int, share: dict[str, Any]) -> None:
+        """Raise if the checkpoint does not fit, before anything is changed."""
+        record = share[RECORD]
+        for name in sorted(share.keys() - self._named.keys() - self._dropped - {RECORD}):
+            raise _misfit(
+                step, f"it has {name}, which steps() was not given", f"To drop it, give {name}=None"
+            )
+        for path, part in self._parts.items():
+            name, kind = trees.name_of(path), record["kinds"].get(path)
+            if kind is None and len(path) == 1:
+                remedy = f"To add it as it is now, give it inside a new dict, as in added={{'{name}': ...}}"
+                raise _misfit(step, f"it lacks {name}", remedy)
+            if kind not in (None, part.kind):
+                raise _misfit(step, f"{name} is of type {part.kind}, and was saved from a {kind}")
+            if kind:
+                with _loading(step, name):
+                    part.check(trees.at(share, path), record["extras"][path])
+        for path, kind in record["kinds"].items():
+            if path not in self._parts and path[0] not in self._dropped:
+                raise _misfit(step, f"{trees.name_of(path)} was a {kind}, and the script has none there")
+        for name, value in self._named.items():
+            if name in share and (name,) not in self._parts and not _is_same_container(value, share[name]):
+                problem = (
+                    f"{name} is a {type(value).__name__}, and was saved as a {type(share[name]).__name__}"
+                )
+                raise _misfit(step, problem)
+        with _loading(step, "the state"):
+            self._plain.check(dict(trees.walk(share)), record["plain"])
+
+    def _check_resize(self, saved: Saved, reader: shares.Reader) -> None:
+        """Raise if rank 0's state cannot stand for that of all ranks. Only rank 0 reads every share for this."""
+
+        def problem() -> str:
+            differing, own = reader.differing_paths(), set()
+            for root, part in self._parts.items():
+                inside = {path for path in differing if path[: len(root)] == root}
+                differing -= inside
+                try:
+                    if part.check_resizable(trees.name_of(root), [path[len(root) :] for path in inside]):
+                        own.add(trees.name_of(root))
+                except Misfit as error:
+                    return str(error)
+            own |= {trees.name_of(path[:2]) for path in differing if path[0] in self._named}
+            own |= {f"the gradients of {trees.name_of(path[2])}" for path in differing if path[0] == RECORD}
+            if own:
+                names = ", ".join(sorted(own))[:500]
+                self._ranks.say(f"the ranks differed in {names}. At the new size, all go on from rank 0's.")
+            return ""
+
+        if text := self._ranks.ask_rank_0(problem):
+            sizes = f"{saved.world_size} ranks and now there are {self._ranks.world_size}"
+            raise CheckpointError(f"step {saved.step} was saved by {sizes}, but {text}.")
+
+    def _restore_total(self, saved: tuple[int, int], follows_size: bool) -> None:
+        asked, used = saved
+        if asked == self._asked_total or follows_size:
+            self.total = used
+        if self.total != self._asked_total:
+            self._ranks.say(
+                f"the script asks for {self._asked_total} steps since a resize. "
+                f"That number follows the world size, so the job keeps its {used}."
+            )
+
+    def _load(self, step: int, share: dict[str, Any], is_resized: bool) -> None:
+        record = share[RECORD]
+        moved = {path: trees.at(share, path).to(device) for path, device in record["devices"].items()}
+        share = trees.replaced(share, moved)
+        # A generator that starts alike on all ranks is meant to stay alike. Any other needs a stream of its own.
+        own = {path: part for path, part in self._parts.items() if isinstance(part, Generator) and is_resized}
+        firsts = [part.fingerprint() for part in own.values()]
+        theirs = (self._ranks.ask_rank_0(lambda: firsts) or []) if is_resized else []
+        # Replaying DDP's buckets runs its communication hook, so the hook's state is loaded afterwards.
+        self._restore_buckets({} if is_resized else record["extras"])
+        for path, part in self._parts.items():
+            if path in record["kinds"]:
+                with _loading(step, trees.name_of(path)):
+                    load = part.load_resized if is_resized else part.load
+                    load(trees.at(share, path), record["extras"][path])
+        for part, first in zip(own.values(), firsts, strict=True):
+            if first not in theirs:
+                part.reseed(step, self._ranks.rank)
+        for name in sorted(self._dropped & share.keys()):
+            self._ranks.say(f"{name} is None, so the checkpoint's {name} is dropped")
+        for name, value in self._named.items():
+            if name not in share:
+                self._ranks.say(f"the checkpoint lacks {name}, which starts as the script has made it")
+                continue
+            with _loading(step, name):
+                self._plain.restore(value, share[name], (name,), record["plain"], self._parts)
+
+    def _restore_buckets(self, extras: dict[Path, dict[str, Any]]) -> None:
+        for path, part in self._parts.items():
+            ddp.restore(part.value, extras.get(path, {}).get("ddp"))
+
+    def _model_of(self, path: Path) -> Any:
+        prefixes = (path[:length] for length in range(len(path), 0, -1))
+        return next((self._sharded[prefix] for prefix in prefixes if prefix in self._sharded), None)
+
+    def _count_batches(self) -> dict[Path, int]:
+        return {path: part.batches_taken() for path, part in self._parts.items() if isinstance(part, Loader)}
+
+
+class _DryPickler(pickle.Pickler):
+    """Finds what cannot be pickled, without copying any array."""
+
+    def reducer_override(self, value: Any) -> Any:
+        holds_numbers = trees.is_array(value) and not getattr(value.dtype, "hasobject", False)
+        return (int, ()) if holds_numbers else NotImplemented
+
+
+def _this_round() -> tuple[str, int]:
+    return os.environ.get("TORCHELASTIC_RUN_ID", ""), int(os.environ.get("ELAUNCH_ROUND", 0))
+
+
+def _is_this_run(saved_in: tuple[str, int]) -> bool:
+    job, round = _this_round()
+    return saved_in[0] == job and saved_in[1] < round
+
+
+def _is_same_container(live: Any, saved: Any) -> bool:
+    if trees.is_array(live):
+        return trees.is_array(saved) and trees.is_tensor(live) == trees.is_tensor(saved)
+    return isinstance(saved, dict) if isinstance(live, dict) else type(live) is type(saved)
+
+
+def _cannot_restore(name: str, value: Any) -> str:
+    if trees.is_a(value, "torch.utils.data", "DataLoader"):
+        return (
+            f"{name} is a DataLoader, which cannot save its position. Give it an ElasticSampler as its "
+            "batch_sampler, or use torchdata's StatefulDataLoader."
+        )
+    return (
+        f"{name} is of type {type(value).__name__}, which steps() cannot restore in place. Keep it in a dict and give "
+        "that, or give it state_dict() and load_state_dict()."
+    )
+
+
+def _misfit(step: int, problem: str, remedy: str = "Undo the change to the script") -> CheckpointError:
+    return CheckpointError(
+        f"the checkpoint of step {step} does not fit: {problem}. {remedy}. To start afresh, give a new folder for "
+        "checkpoints."
+    )
+
+
+@contextlib.contextmanager
+def _saving(name: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"{name} cannot be saved ({_summary(error)}). Give steps() only objects with a working state_dict(), "
+            "and values that pickle: no lambdas, generators or open files."
+        ) from None
+
+
+@contextlib.contextmanager
+def _loading(step: int, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Misfit as error:
+        raise _misfit(step, f"in {name}, {error}") from None
+    except (ValueError, KeyError, IndexError, TypeError, AssertionError, RuntimeError) as error:
+        # The cause stays in the traceback, since it may be another, such as a lack of memory.
+        raise _misfit(step, f"loading {name} failed ({_summary(error)})") from error
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
