@@ -26,6 +26,7 @@ TITLES = {
     "goodput": "Goodput",
     "checkpoint": "Checkpoints",
     "lost_time": "Time lost by a fine-tune",
+    "training": "Training loops",
     "preflight": "Preflight",
     "elastic": "Elastic membership",
     "scale": "Scale",

@@ -16,9 +16,8 @@ def capture() -> dict[str, Any]:
     state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
     if torch := sys.modules.get("torch"):
         state["torch"] = torch.get_rng_state()
-        # A rank may get another GPU in the next round, so only its own is kept, and not by its number.
         if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state()
+            state["cuda"] = torch.cuda.current_device(), torch.cuda.get_rng_state_all()
     return state
 
 
@@ -31,7 +30,9 @@ def restore(state: dict[str, Any]) -> None:
 
         torch.set_rng_state(state["torch"])
         if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.set_rng_state(state["cuda"])
+            current, states = state["cuda"]
+            torch.cuda.set_rng_state_all(states[: torch.cuda.device_count()])
+            torch.cuda.set_rng_state(states[current])  # The rank may have been given another GPU since.
 
 
 def reseed(state: dict[str, Any], step: int, rank: int) -> None:

@@ -31,6 +31,7 @@ def steps(total: int, /, **state: Any) -> Iterator[int]:
             "steps() has been called before, and a restart would give the first loop the checkpoint of the second. "
             "Make one loop of them, or run each as a job of its own."
         )
+    position.running_step = None  # The script may have left an earlier loop without closing it.
     ranks = Ranks()
     training = TrainingState(ranks, total, state)
     done = 0

@@ -38,6 +38,11 @@ class Ranks:
 
     def __init__(self) -> None:
         self.rank, self.world_size = place()
+        if (dist := _process_group()) and dist.get_world_size() > self.world_size:
+            raise ConfigError(
+                f"torch's process group has {dist.get_world_size()} ranks, and WORLD_SIZE is {self.world_size}. "
+                "Let the launcher start every rank, with --nproc-per-node."
+            )
         if self.world_size > 1:
             # Checkpoints need these, and torch.multiprocessing.spawn sets neither.
             os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.world_size))

@@ -26,6 +26,7 @@ class TrainingState:
         self._parts: dict[Path, Part] = {}
         self._settings: settings.Settings = {}
         self._sharded: dict[Path, Any] = {}
+        self._devices: dict[str, Any] = {}  # This rank's device of each type, such as "cuda".
         plain: dict[Path, Any] = {}
         for name, value in self._named.items():
             with _saving(name):
@@ -48,6 +49,7 @@ class TrainingState:
         self._parts |= parts
         # These say how to split what is loaded at or below their paths.
         models = dict(trees.walk(tree))
+        self._devices |= {each.device.type: each.device for each in models.values() if trees.is_tensor(each)}
         for path, part in parts.items():
             if isinstance(part, Optimizer):
                 models |= {(*path, "state", number): each for number, each in enumerate(part.parameters())}
@@ -190,7 +192,8 @@ class TrainingState:
 
     def _load(self, step: int, share: dict[str, Any], is_resized: bool) -> None:
         record = share[RECORD]
-        moved = {path: trees.at(share, path).to(device) for path, device in record["devices"].items()}
+        devices = {path: self._devices.get(kind, kind) for path, kind in record["devices"].items()}
+        moved = {path: trees.at(share, path).to(device) for path, device in devices.items()}
         share = trees.replaced(share, moved)
         # A generator that starts alike on all ranks is meant to stay alike. Any other needs a stream of its own.
         own = {path: part for path, part in self._parts.items() if isinstance(part, Generator) and is_resized}

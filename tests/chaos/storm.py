@@ -168,7 +168,7 @@ class Storm:
         while len(self.nodes) < NODES:
             name = f"--node-name={next(self._names)}"
             self.nodes.append(
-                self.lab.start(*self._flags, name, EXAMPLE, "--steps=1000000000", "--save-every-step")
+                self.lab.start(*self._flags, name, ROOT / "tests/chaos/job.py", "--steps=1000000000")
             )
 
     def _wait_for_progress(self):
@@ -187,7 +187,10 @@ class Storm:
 
 def newest_stored(folder):
     newest = max(folder.glob("step-*/rank-0.safetensors"))
-    return int(newest.parent.name.split("-")[1]), load_file(newest)
+    arrays = {
+        name: each for name, each in load_file(newest).items() if name.startswith(("model", "optimizer"))
+    }
+    return int(newest.parent.name.split("-")[1]), arrays
 
 
 def survive(lab, etcd, faults, seed, log):

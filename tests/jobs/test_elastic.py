@@ -164,27 +164,24 @@ def test_a_host_that_returns_finds_the_job_and_its_count_again(lab):
     finish(lab, [host, guest])
 
 
-def test_the_numpy_example_loses_no_step_to_resizes_and_ends_as_if_undisturbed(lab, etcd):
+def test_the_numpy_example_ends_as_if_it_had_not_been_resized(lab, etcd):
     example = [ROOT / "examples/elastic_numpy.py", "--steps=100000000"]
-    flags = ["--nnodes=1:2", QUICK, *etcd_flags(etcd)]
+    flags = ["--nnodes=1:2", QUICK, "--checkpoint-dir=resized", *etcd_flags(etcd)]
     lab.env["ELAUNCH_TOKEN"] = "a secret of this test"
     first = lab.start(*flags, *example)
 
-    def saves_with(workers, times):
-        # After two saves every agent knows that its workers call due(). One may come before a slow rank's first call.
-        pattern = rf"{workers} workers start at step \d+\nsaved.*\nsaved"
-        wait_until(lambda: len(re.findall(pattern, first.stdout)) >= times, lambda: f"{pattern} from {first}")
+    def logs_at(*sizes):
+        pattern = ".*".join(f"world size {size}" for size in sizes)
+        wait_until(lambda: re.search(pattern, first.stdout, re.DOTALL), lambda: f"{pattern} from {first}", 90)
 
-    saves_with(1, 1)
+    logs_at(1)
     second = lab.start(*flags, "--nproc-per-node=2", *example)
-    saves_with(3, 1)
+    logs_at(1, 3)
     second.signal(signal.SIGTERM)
-    saves_with(1, 2)
+    logs_at(1, 3, 1)
     first.signal(signal.SIGTERM)
     assert (first.wait(), second.wait()) == (143, 143)
 
-    handovers = re.findall(r"saved step (\d+):.*\n\d workers start at step (\d+)", first.stdout)
-    assert len(handovers) == 2 and all(saved == resumed for saved, resumed in handovers)
-    last = first.stdout.splitlines()[-1]
-    steps = re.search(r"\d+", last)[0]
-    assert lab.run(example[0], f"--steps={steps}").stdout.splitlines()[-1] == last
+    log = re.findall(r"step (\d+): loss (.*),", first.stdout)
+    undisturbed = lab.run("--checkpoint-dir=undisturbed", example[0], f"--steps={log[-1][0]}")
+    assert re.findall(r"step (\d+): loss (.*),", undisturbed.stdout) == log

@@ -48,7 +48,8 @@ if options.wrap == "fsdp":
     for layer in (bare[0], bare[-1], bare):
         fully_shard(layer)
 elif options.wrap != "none":
-    model = DistributedDataParallel(bare, bucket_cap_mb=0.002, static_graph=options.wrap == "static")
+    bucket_mb = None if options.wrap == "compiled" else 0.002  # The compiler refuses small buckets.
+    model = DistributedDataParallel(bare, bucket_cap_mb=bucket_mb, static_graph=options.wrap == "static")
     if options.wrap == "compiled":
         model = torch.compile(model, backend="aot_eager")
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
