@@ -5,6 +5,7 @@ ranks on, the layout decides the order of each sum, so the first step after a re
 has no public way to read or set the layout.
 """
 
+import gc
 import sys
 from typing import Any
 
@@ -35,6 +36,21 @@ def restore(model: Any, captured: list[dict[str, Any]] | None) -> None:
         wrapper.require_forward_param_sync = state["syncs_buffers"]
         if state["order"] and _rebuilds(wrapper):
             _replay(wrapper, state["order"])
+
+
+def outermost(module: Any) -> Any:
+    """Return the DDP wrapper that trains this module, or the module if it needs or has none around it.
+
+    Scripts often save the module inside the wrapper, and nothing leads from there to the wrapper.
+    """
+    torch = sys.modules["torch"]
+    dist = torch.distributed
+    if _wrappers(module) or not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 2):
+        return module
+    found = (
+        each for each in gc.get_objects() if issubclass(type(each), torch.nn.parallel.DistributedDataParallel)
+    )
+    return next((each for each in found if module in each.modules()), module)
 
 
 def _wrappers(model: Any) -> list[Any]:

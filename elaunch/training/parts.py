@@ -79,6 +79,7 @@ class Model(Part):
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
+        self.outermost = ddp.outermost(value)
         self._first_switches = {key: getattr(owner, key[1]) for key, owner in self._switches().items()}
 
     def state(self) -> Any:
@@ -92,7 +93,7 @@ class Model(Part):
                 name: each.grad for name, each in self.parameters().items() if each.grad is not None
             },
             "switches": {key: on for key, on in switches.items() if on != self._first_switches.get(key)},
-            "ddp": ddp.capture(self.value),
+            "ddp": ddp.capture(self.outermost),
         }
 
     def check(self, state: Any, extras: dict[str, Any]) -> None:
