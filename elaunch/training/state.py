@@ -220,7 +220,8 @@ class TrainingState:
 
     def _restore_buckets(self, extras: dict[Path, dict[str, Any]]) -> None:
         for path, part in self._parts.items():
-            ddp.restore(part.value, extras.get(path, {}).get("ddp"))
+            if isinstance(part, Model):
+                ddp.restore(part.outermost, extras.get(path, {}).get("ddp"))
 
     def _model_of(self, path: Path) -> Any:
         prefixes = (path[:length] for length in range(len(path), 0, -1))

@@ -17,7 +17,7 @@ GUIDE = (ROOT / "docs/long-run.md").read_text()
 COMMANDS = re.findall(r"^```sh\n(.*?)^```", GUIDE, re.DOTALL | re.MULTILINE)
 DIFF = re.search(r"^```diff\n(.*?)^```", GUIDE, re.DOTALL | re.MULTILINE)[1].splitlines()
 PLAIN = "\n".join(line[1:] for line in DIFF if not line.startswith("+"))
-WITH_CHECKPOINTS = "\n".join(line[1:] for line in DIFF)
+WITH_CHECKPOINTS = "\n".join(line[1:] for line in DIFF if not line.startswith("-"))
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_the_guide_leads_to_a_job_that_outlives_a_typo(lab, ctl, chat):
 
     first_launch, make_secret, etcd, launch, status, restart, resume, stop, report = COMMANDS
     lab.script(PLAIN, "train.py", prelude="")
-    assert "rank 0 starts after step 0" in run(first_launch)
+    assert "rank 0, step 100: loss" in run(first_launch)
 
     lab.script(WITH_CHECKPOINTS, "train.py", prelude="")
     shutil.copy(ROOT / "examples/notify.py", lab.folder)
@@ -62,7 +62,7 @@ def test_the_guide_leads_to_a_job_that_outlives_a_typo(lab, ctl, chat):
     for number, name in enumerate("abc", 1):
         start(etcd, NAME=name, IP=f"127.0.0.{number}")
     nodes = [start(launch), start(launch)]
-    wait_until(lambda: all("starts after step 0" in node.stdout for node in nodes), lambda: nodes, 90)
+    wait_until(lambda: all("step 100:" in node.stdout for node in nodes), lambda: nodes, 90)
     ctl.status(until=lambda status: (status["checkpoint"] or {}).get("copies") == 2)
     assert "2 workers on 2 nodes" in run(status)
 
@@ -70,8 +70,12 @@ def test_the_guide_leads_to_a_job_that_outlives_a_typo(lab, ctl, chat):
     run(restart)
     wait_until(lambda: any(re.search("held.*SyntaxError", text) for text in chat.messages), lambda: nodes, 90)
     lab.script(WITH_CHECKPOINTS, "train.py", prelude="")
+    lines = [node.stdout.count("\n") for node in nodes]
     run(resume)
-    wait_until(lambda: all(re.search("after step [1-9]", node.stdout) for node in nodes), lambda: nodes, 90)
+    for node, before in zip(nodes, lines, strict=True):
+        wait_until(lambda node=node, before=before: node.stdout.count("\n") > before, lambda: nodes, 90)
+        logged = [int(step) for step in re.findall(r"step (\d+):", node.stdout)]
+        assert logged == list(range(100, logged[-1] + 1, 100))
 
     run(stop)
     assert [node.wait() for node in nodes] == [143, 143]

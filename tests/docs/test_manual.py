@@ -25,6 +25,7 @@ PUBLIC = [
     ".rendezvous",
     ".worker",
     ".checkpoint",
+    ".training",
     ".store",
     ".collectives",
     ".rpc",

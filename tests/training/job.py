@@ -23,7 +23,7 @@ from elaunch.training import ElasticSampler, steps
 parser = argparse.ArgumentParser()
 parser.add_argument("--out", required=True)
 parser.add_argument("--steps", type=int, default=8)
-parser.add_argument("--wrap", default="ddp", choices=["ddp", "static", "compiled", "fsdp", "none"])
+parser.add_argument("--wrap", default="ddp", choices=["ddp", "inner", "static", "compiled", "fsdp", "none"])
 parser.add_argument("--plain", action="store_true", help="leave out all that depends on the world size")
 parser.add_argument("--kill", action="store_true", help="save every step, and die in each round's second")
 parser.add_argument("--hold", type=int, default=0, help="wait in this step for the file 'go'")
@@ -70,7 +70,7 @@ def train(step):
     stats["samples"][step] = [index for indices, weight in pieces if weight for index in indices.tolist()]
     optimizer.zero_grad()
     for number, (indices, weight) in enumerate(pieces, 1):
-        skips_sync = number < len(pieces) and options.wrap in ("ddp", "compiled")
+        skips_sync = number < len(pieces) and options.wrap in ("ddp", "inner", "compiled")
         with model.no_sync() if skips_sync else contextlib.nullcontext():
             loss = weight * nn.functional.mse_loss(model(inputs[indices] + noise), targets[indices])
             scaler.scale(loss).backward()
@@ -98,7 +98,8 @@ def whole(value):
     return value
 
 
-state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler, "stats": stats}
+given = bare if options.wrap == "inner" else model
+state = {"model": given, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler, "stats": stats}
 for count, step in enumerate(steps(options.steps, **state, own=own, shared=shared), 1):
     if options.leave_after and step > options.leave_after:
         break

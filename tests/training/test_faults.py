@@ -45,7 +45,10 @@ def first_steps(agent):
     [
         (3, "ddp", 4),
         *(pytest.param(ranks, "ddp", STEPS, marks=slow) for ranks in (1, 2, 3, 4)),
-        *(pytest.param(3, wrap, STEPS, marks=slow) for wrap in ("static", "compiled", "fsdp", "none")),
+        *(
+            pytest.param(3, wrap, STEPS, marks=slow)
+            for wrap in ("inner", "static", "compiled", "fsdp", "none")
+        ),
     ],
 )
 def test_a_kill_after_every_step_changes_nothing(lab, ranks, wrap, total):
