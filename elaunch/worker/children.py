@@ -1,6 +1,6 @@
-"""Tells the agent of a worker's multiprocessing children, such as a data loader's: their stacks, and who was killed.
+"""Says which of a crashed worker's multiprocessing children had been killed, as a data loader's may be.
 
-It is loaded by path, perhaps under Python 3.7, so it imports only what is built in.
+The bootstrap loads it, perhaps under Python 3.7, so it imports only what is built in.
 """
 
 from __future__ import annotations
@@ -11,23 +11,6 @@ import time
 
 _DYING_S = 0.5  # a child's sockets close before its end can be seen
 _SIGTERM = 15  # pools and loaders end their own children with it
-_STACK_SIGNAL = 41
-_CHILD_COMMANDS = (
-    b"from multiprocessing.spawn import spawn_main",
-    b"from multiprocessing.forkserver import main",
-)
-
-
-def offer_stacks() -> None:
-    """Give a child that `spawn` started, or a fork server, the handler that a forked child inherits from the worker."""
-    try:
-        with open("/proc/self/cmdline", "rb") as file:
-            command = file.read()
-        if any(start in command for start in _CHILD_COMMANDS):
-            path = os.path.join(os.environ["ELAUNCH_WORKER_DIR"], "stacks")
-            __import__("faulthandler").register(_STACK_SIGNAL, os.open(path, os.O_WRONLY | os.O_APPEND))
-    except (OSError, KeyError):
-        pass  # The child's work matters more than its stack.
 
 
 def record_killed(error: BaseException, folder: str) -> None:

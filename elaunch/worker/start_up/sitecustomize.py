@@ -1,11 +1,19 @@
 """Installs the hook on torch's store in a Python that a worker starts, or that runs beneath a wrapper script.
 
+A child of `multiprocessing` also gets the handler by which the agent takes its stack.
+
 Python finds this file through PYTHONPATH. The program then sees the path and the variable that it would have had
 without it, and its own `sitecustomize` runs. Any version of Python may come here, so the syntax is plain.
 """
 
 import os
 import sys
+
+_STACK_SIGNAL = 41
+_CHILD_COMMANDS = (
+    b"from multiprocessing.spawn import spawn_main",
+    b"from multiprocessing.forkserver import main",
+)
 
 
 def _leave_the_path(folder):  # type: (str) -> None
@@ -29,11 +37,16 @@ def _install_the_hook(folder):  # type: (str) -> None
         del sys.modules[added]
 
 
-def _offer_stacks(folder):  # type: (str) -> None
-    path = os.path.join(os.path.dirname(folder), "children.py")
-    module = type(sys)("children")
-    sys.modules["_frozen_importlib_external"].SourceFileLoader("children", path).exec_module(module)
-    module.offer_stacks()
+def _offer_stacks():  # type: () -> None
+    """Give a child that `spawn` started, or a fork server, the handler that a forked child inherits from the worker."""
+    try:
+        with open("/proc/self/cmdline", "rb") as file:
+            command = file.read()
+        if any(start in command for start in _CHILD_COMMANDS):
+            path = os.path.join(os.environ["ELAUNCH_WORKER_DIR"], "stacks")
+            __import__("faulthandler").register(_STACK_SIGNAL, os.open(path, os.O_WRONLY | os.O_APPEND))
+    except (OSError, KeyError):
+        pass  # The child's work matters more than its stack.
 
 
 def _main():  # type: () -> None
@@ -41,7 +54,7 @@ def _main():  # type: () -> None
     _leave_the_path(folder)
     if sys.version_info >= (3, 8):  # noqa: UP036
         _install_the_hook(folder)
-        _offer_stacks(folder)
+        _offer_stacks()
     # If there is no other, Python ignores the ImportError as it would have anyway.
     this = sys.modules.pop("sitecustomize")
     __import__("sitecustomize")
