@@ -1,5 +1,6 @@
 import asyncio
 import os
+import re
 import subprocess
 import sys
 import termios
@@ -11,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elaunch.agent.output import Console, console, lines, stream, writer
+from elaunch.agent.output import Console, console, lines, overflow, stream, writer
 from tests.output.rig import Rig, Screen, until
 
 
@@ -167,20 +168,67 @@ def test_held_back_worker_waits_but_does_not_look_silent(monkeypatch):
     assert len(rig.finish()[0]) == accepted
 
 
-def test_stalled_console_drops_with_one_notice_and_keeps_logs_and_messages(monkeypatch, tmp_path):
+NUMBERED = "for i in range(120): os.write(1, b'%99999d\\n' % i)"
+
+
+def stalled_rig(monkeypatch, **specs):
     monkeypatch.setattr(writer, "STALL_S", 0.3)
+    monkeypatch.setattr(lines, "BRIEF_HOLD_S", 60)
+    monkeypatch.setattr(lines, "LONG_HOLD_S", 60)
     screen = Screen()
-    rig = Rig(screen, screen, log_dir=tmp_path, tee=3)
-    asyncio.run(rig.run("for i in range(120): os.write(1, b'x' * 99_999 + b'\\n')"))
+    rig = Rig(screen, screen, **specs)
+    asyncio.run(rig.run(NUMBERED))
     rig.console.say("the root cause")
-    rig.console.close(0.05)  # Returns although nobody reads.
+    assert rig.console.stdout.writer._queued_bytes < console.BUFFER_BYTES + 1_000_000
+    return rig
+
+
+def numbers_in(data):
+    return [int(line.split()[-1]) for line in data.splitlines() if not line.startswith(b"elaunch:")]
+
+
+def test_a_stalled_console_gets_all_its_output_in_order_once_it_reads_again(
+    monkeypatch, tmp_path, overflow_base
+):
+    rig = stalled_rig(monkeypatch, log_dir=tmp_path, tee=3)
     rig.job.close(60)
     assert (tmp_path / "job_run/round_0/rank_0/stdout.log").stat().st_size == 12_000_000
-    screen.watch()
+    rig.out.watch()
     out = rig.finish()[0]
-    assert len(out) < console.BUFFER_BYTES + 1_000_000
+    assert numbers_in(out) == list(range(120))
     assert out.count(b"\nelaunch: nothing is reading the console") == 1
     assert out.endswith(b"\nelaunch: the root cause\n")
+    assert not list(overflow_base.iterdir())
+
+
+def test_what_a_stalled_console_has_not_taken_at_the_end_is_left_in_a_private_file(
+    monkeypatch, overflow_base
+):
+    rig = stalled_rig(monkeypatch)
+    rig.console.close(0.05)  # It returns although nobody reads.
+    assert rig.console.stdout._overflow.writer.drain(60)
+    (file,) = overflow_base.glob("*/*")
+    assert file.name == "console.log" and file.parent.stat().st_mode & 0o077 == 0
+    assert numbers_in(file.read_bytes()) == list(range(120))
+    assert file.read_bytes().endswith(b"\nelaunch: the root cause\n")
+    rig.out.watch()
+    assert f"the rest of its output goes to {file}".encode() in rig.finish()[0]
+
+
+@pytest.mark.parametrize("trouble", ["limit", "no folder"])
+def test_output_that_the_disk_cannot_hold_either_is_counted(monkeypatch, overflow_base, trouble):
+    if trouble == "limit":
+        monkeypatch.setattr(overflow, "MAX_BYTES", 1_000_000)
+    else:
+        overflow_base.rmdir()
+    rig = stalled_rig(monkeypatch)
+    rig.out.watch()
+    out = rig.finish()[0]
+    numbers, dropped_bytes = (
+        numbers_in(out),
+        int(re.search(rb"(\d+) bytes for the console were dropped", out)[1]),
+    )
+    assert numbers == list(range(len(numbers))) and len(numbers) * 100_000 + dropped_bytes == 12_000_000
 
 
 def test_stalled_stdout_does_not_hold_up_messages():

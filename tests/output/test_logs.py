@@ -137,7 +137,7 @@ def test_last_words_survive_a_stray_writer_and_nothing_leaks():
     assert rig.finish()[1].endswith(b"\nlast \xff words")
 
 
-def test_full_disk_gives_one_message(tmp_path):
+def test_a_full_disk_gives_one_message_and_the_output_is_kept_elsewhere(tmp_path, overflow_base):
     for rank in (0, 1):
         (tmp_path / f"job_run/round_0/rank_{rank}").mkdir(parents=True)
         (tmp_path / f"job_run/round_0/rank_{rank}/stdout.log").symlink_to("/dev/full")
@@ -147,6 +147,12 @@ def test_full_disk_gives_one_message(tmp_path):
     assert out.count(b"step\n") == 200
     (message,) = err.decode().splitlines()
     assert f"cannot write logs to {tmp_path} (No space left on device)" in message
+    rig.job.close(60)
+    (kept,) = overflow_base.iterdir()
+    assert str(kept) in message
+    assert [file.read_bytes() for file in kept.glob("job_run/round_0/rank_*/stdout.log")] == [
+        b"step\n" * 100
+    ] * 2
 
 
 def test_log_resumes_with_a_marked_gap_once_there_is_room(tmp_path):
@@ -192,8 +198,23 @@ def test_hung_folder_holds_up_neither_workers_nor_the_next_round(monkeypatch, tm
     reader.start()
     reader.join(60)
     rig.job.close(60)
-    kept, _, note = recovered[0].rpartition(b"\nelaunch: ")
-    assert len(kept) < 1_200_000 and len(kept) + int(note.split()[0]) == 5_000_000
-    assert b" 5 bytes could not be written" in Path(output.rank_folder(0), "stdout.log").read_bytes()
+    assert recovered[0] == (b"x" * 99_999 + b"\n") * 50
+    assert Path(output.rank_folder(0), "stdout.log").read_bytes() == b"next\n"
     (message,) = rig.finish()[1].splitlines()
     assert b"does not answer" in message
+
+
+def test_what_a_hung_folder_has_not_taken_at_the_end_is_kept_elsewhere(monkeypatch, tmp_path, overflow_base):
+    monkeypatch.setattr(files, "BUFFER_BYTES", 1_000_000)
+    rig = Rig(log_dir=tmp_path, redirects=1)
+    monkeypatch.setattr(writer, "STALL_S", 0.3)
+    hung = tmp_path / "job_run/round_0/rank_0/stdout.log"
+    hung.parent.mkdir(parents=True)
+    os.mkfifo(hung)
+    asyncio.run(rig.run("for i in range(50): print('%99999d' % i)"))
+    rig.job.close(0.05)
+    assert rig.job.logs.overflow.writer.drain(60)
+    (kept,) = overflow_base.glob("*/job_run/round_0/rank_0/stdout.log")
+    assert list(map(int, kept.read_bytes().split())) == list(range(50))
+    hung.read_bytes()
+    rig.finish()

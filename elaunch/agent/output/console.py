@@ -5,8 +5,8 @@ import select
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
 
+from elaunch.agent.output.overflow import Backlog, Overflow
 from elaunch.agent.output.writer import Writer
 
 BUFFER_BYTES = 4 * 1024 * 1024
@@ -30,10 +30,9 @@ class Console:
         self.stderr.announce(message.encode(errors="backslashreplace"))
 
     def close(self, timeout_s: float) -> None:
-        """Flushes for as long as the reader makes progress, and gives up on one stalled for `timeout_s`."""
-        if not self.stdout.writer.drain(timeout_s):
-            self.stdout.report_stall()
-        self.stderr.writer.drain(timeout_s)
+        """Flush for as long as the reader makes progress. After a stall of `timeout_s`, the rest goes to disk."""
+        for destination in dict.fromkeys((self.stdout, self.stderr)):
+            destination.close(timeout_s)
 
 
 class Destination:
@@ -51,8 +50,10 @@ class Destination:
         self._source_since = 0.0
         self._last_byte = b"\n"
         self._in_progress_bar = False
-        self._dropping = False
-        self._failed = False
+        self._has_told_of_stall = self._has_output = self._failed = False
+        self._overflow = Overflow()
+        self._file_name = name.removeprefix("the ") + ".log"
+        self._backlog = Backlog(self.writer, self._overflow, self._file_name, self._write, self._report_loss)
 
     def is_mid_line(self, source: object) -> bool:
         return self._source is source and self._last_byte != b"\n"
@@ -70,8 +71,9 @@ class Destination:
         with self._lock:
             if self.writer.overflowing:
                 self.report_stall()
-                return
-            self._dropping = False
+            else:
+                self._has_told_of_stall = False
+            self._has_output = True
             if self.is_mid_line(source):
                 self._send(source, _prefixed(data, prefix, self._last_byte))
                 return
@@ -81,14 +83,22 @@ class Destination:
             if data:
                 self._send(source, self._line_break(data) + _prefixed(data, prefix, b"\n"))
 
+    def close(self, timeout_s: float) -> None:
+        if not self.writer.drain(timeout_s) and self._has_output and self.writer.give_up():
+            path = os.path.join(self._overflow.path, self._file_name)
+            self._say(f"nothing is reading {self._name}, so the rest of its output goes to {path}")
+        self._overflow.close(timeout_s)
+
     def report_stall(self) -> None:
-        with self._lock:
-            if not self._dropping:
-                self._dropping = True
-                self._say(
-                    f"nothing is reading {self._name}, so worker output to it is dropped for now; "
-                    "--log-dir keeps all of it"
-                )
+        if not self._has_told_of_stall:
+            self._has_told_of_stall = True
+            self._say(f"nothing is reading {self._name}, so worker output waits in {self._overflow.path}")
+
+    def _report_loss(self, size_bytes: int) -> None:
+        self._say(
+            f"{size_bytes} bytes for {self._name} were dropped, since {self._overflow.path} could not hold them; "
+            "--log-dir keeps all output"
+        )
 
     def _line_break(self, data: bytes) -> bytes:
         if self._last_byte == b"\n":
@@ -103,7 +113,7 @@ class Destination:
         _, newline, last_line = data.rpartition(b"\n")
         self._in_progress_bar = b"\r" in last_line or (self._in_progress_bar and not newline)
         self._last_byte = data[-1:]
-        self.writer.submit(partial(self._write, data), len(data))
+        self._backlog.send(data, in_memory=source is None)
 
     def _write(self, data: bytes) -> None:
         start = 0

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from elaunch.agent.output.overflow import Backlog, Overflow
 from elaunch.agent.output.writer import Writer
 from elaunch.errors import ConfigError
 
@@ -26,6 +27,7 @@ class LogFolder:
     def __init__(self, path: str, say: Callable[[str], None]) -> None:
         self.path = path
         self.writer = Writer("elaunch log files", BUFFER_BYTES)
+        self.overflow = Overflow()
         self._say = say
         self._reported: set[str] = set()
         self._unmade: set[str] = set()
@@ -79,9 +81,17 @@ class LogFolder:
         while not done.done() and not self.notice_stall() and time.monotonic() < deadline:
             await asyncio.wait([done], timeout=min(self.writer.patience_s(), deadline - time.monotonic()))
 
+    def close(self, timeout_s: float) -> None:
+        if not self.writer.drain(timeout_s) and self.writer.give_up():
+            self._report_stall()
+        self.overflow.close(timeout_s)
+
+    def _report_stall(self) -> None:
+        self._report("stall", "it does not answer", "check its file system")
+
     def notice_stall(self) -> bool:
         if stalled := self.writer.stalled:
-            self._report("stall", "it does not answer", "check its file system")
+            self._report_stall()
         return stalled
 
     def report_error(self, error: OSError) -> None:
@@ -92,7 +102,7 @@ class LogFolder:
             self._reported.add(kind)
             self._say(
                 f"cannot write logs to {self.path} ({cause}): {remedy}. "
-                "The job goes on, but its log files may be incomplete."
+                f"The job goes on, and keeps what is left over in {self.overflow.path} while that has room."
             )
 
     def _make(self, folder: str) -> None:
@@ -111,28 +121,25 @@ class LogFile:
         self.writer = folder.writer
         self._folder = folder
         self._path = path
-        self._dropped_bytes = 0
+        name = os.path.relpath(path, folder.path)
+        self._backlog = Backlog(self.writer, folder.overflow, name, self._append, self._note_gap)
         # Only the writer's thread touches these two.
         self._fd: int | None = None
         self._gap_bytes = 0
-        self.writer.submit(partial(self._append, b"", 0))
+        self.writer.submit(partial(self._append, b""))
 
     def feed(self, data: bytes) -> None:
-        if self._folder.notice_stall() and self.writer.overflowing:
-            self._dropped_bytes += len(data)
-        else:
-            self._submit(data)
+        self._folder.notice_stall()
+        self._backlog.send(data)
 
     def close(self) -> None:
-        self._submit(b"")
+        self.writer.submit(partial(self._append, b""))
         self.writer.submit(self._close)
 
-    def _submit(self, data: bytes) -> None:
-        self.writer.submit(partial(self._append, data, self._dropped_bytes), len(data))
-        self._dropped_bytes = 0
+    def _note_gap(self, size_bytes: int) -> None:
+        self._gap_bytes += size_bytes
 
-    def _append(self, data: bytes, dropped_bytes: int) -> None:
-        self._gap_bytes += dropped_bytes
+    def _append(self, data: bytes) -> None:
         try:
             if self._fd is None:
                 os.makedirs(os.path.dirname(self._path), exist_ok=True)
@@ -144,6 +151,8 @@ class LogFile:
                 data = data[os.write(self._fd, data) :]
         except OSError as error:
             self._gap_bytes += len(data)
+            if not self._folder.overflow.writer.is_full:
+                self._backlog.set_aside(data)
             self._folder.report_error(error)
 
     def _close(self) -> None:

@@ -78,7 +78,7 @@ class JobOutput:
     def close(self, timeout_s: float) -> None:
         """Blocks until the logs are written, or their folder has been silent for `timeout_s`."""
         if self.logs is not None:
-            self.logs.writer.drain(timeout_s)
+            self.logs.close(timeout_s)
 
     def _route(
         self, scheduler: ReadScheduler, local_rank: int, which: Std, prefix: bytes, files: _RoundFiles | None

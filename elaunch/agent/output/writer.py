@@ -14,27 +14,29 @@ _LINGER_S = 5.0
 
 
 class Writer:
-    """Runs blocking tasks in order, and tells those who feed it when to pause and when to drop."""
+    """Runs blocking tasks in order, and tells those who feed it when to pause and when it has no more room."""
 
     def __init__(self, name: str, limit_bytes: int) -> None:
         self._name = name
         self._limit_bytes = limit_bytes
         self._changed = threading.Condition()
-        self._tasks: deque[tuple[Callable[[], object], int]] = deque()
+        self._tasks: deque[tuple[Callable[[], object], int, Callable[[], None] | None]] = deque()
         self._queued_bytes = 0
         self._progress_at = 0.0
         self._running = False
         self._held = False
         self._waiting_for_room: dict[Callable[[], None], None] = {}  # oldest first
 
-    def submit(self, task: Callable[[], object], size_bytes: int = 0) -> None:
-        """Queues a task, which must not raise."""
+    def submit(
+        self, task: Callable[[], object], size_bytes: int = 0, rescue: Callable[[], None] | None = None
+    ) -> None:
+        """Queue a task, which must not raise. `rescue` saves its data if the task is given up."""
         size_bytes += _TASK_OVERHEAD_BYTES
         with self._changed:
             if not self._tasks:
                 self.note_progress()
                 self._changed.notify_all()
-            self._tasks.append((task, size_bytes))
+            self._tasks.append((task, size_bytes, rescue))
             self._queued_bytes += size_bytes
             self._start_thread()
 
@@ -63,8 +65,21 @@ class Writer:
         return self.patience_s() <= 0
 
     @property
+    def is_full(self) -> bool:
+        return self._queued_bytes > self._limit_bytes
+
+    @property
     def overflowing(self) -> bool:
-        return self._queued_bytes > self._limit_bytes and self.stalled
+        return self.is_full and self.stalled
+
+    def give_up(self) -> bool:
+        """Rescue what is queued, and return whether any of it had data. The task that is stuck may yet finish."""
+        with self._changed:
+            rescues = [rescue for _, _, rescue in self._tasks if rescue]
+            self._tasks = deque((task, size_bytes, None) for task, size_bytes, _ in self._tasks)
+        for rescue in rescues:
+            rescue()
+        return bool(rescues)
 
     def asks_for_pause(self, on_room: Callable[[], None]) -> bool:
         """If true, the caller stops feeding until the thread calls `on_room` or `patience_s()` is over."""
@@ -80,7 +95,7 @@ class Writer:
             while self._tasks:
                 self._start_thread()
                 if not self._running:  # the last message may be the one that says why no thread starts
-                    task, size_bytes = self._tasks.popleft()
+                    task, size_bytes, _ = self._tasks.popleft()
                     self._queued_bytes -= size_bytes
                     task()
                     continue
@@ -103,7 +118,7 @@ class Writer:
                 if not self._changed.wait_for(lambda: self._tasks, _LINGER_S):
                     self._running = False
                     return
-                task, size_bytes = self._tasks[0]
+                task, size_bytes, _ = self._tasks[0]
             task()
             with self._changed:
                 self.note_progress()
