@@ -60,15 +60,15 @@ class elastic_launch:
 
     def __call__(self, *args: Any) -> dict[int, Any]:
         config = replace(self._config)  # which checks fields that were set later
-        entrypoint = self._entrypoint
+        entrypoint, words = self._entrypoint, args  # `args` keeps shared tensors alive until the job ends.
         if callable(entrypoint):
-            entrypoint, args = PickledCall.of(entrypoint, args), ()
+            entrypoint, words = PickledCall.of(entrypoint, args), ()
         environment = dict(os.environ)
         with contextlib.ExitStack() as stack:
             if self._health_check_server:
                 stack.callback(self._health_check_server.stop)
                 environment.pop(HEALTH_PORT_VARIABLE, None)  # the caller's server has that port
-            result = _run_agent(config, entrypoint, [str(word) for word in args], environment)
+            result = _run_agent(config, entrypoint, [str(word) for word in words], environment)
         name = entrypoint.name if isinstance(entrypoint, PickledCall) else str(entrypoint)
         if result.is_failed():
             raise ChildFailedError(name, result.failures)

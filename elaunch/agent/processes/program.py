@@ -52,6 +52,8 @@ def _pickle_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> by
     """Two pickles: the call, then what it uses of the main script, which plain pickle will look up by name."""
     import cloudpickle
 
+    from elaunch.worker.shared_tensors import reduce_if_shared
+
     main = sys.modules["__main__"]
     defined: dict[str, object] = {}
 
@@ -60,7 +62,7 @@ def _pickle_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> by
             name = value.__name__ if isinstance(value, type | FunctionType) else ""
             if name in vars(main) and vars(main)[name] is value:
                 defined[name] = value
-            return super().reducer_override(value)
+            return reduce_if_shared(value) or super().reducer_override(value)
 
     pickler = FunctionPickler(buffer := io.BytesIO())
     pickler.dump((function, arguments))
