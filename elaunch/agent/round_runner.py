@@ -18,6 +18,7 @@ from elaunch.agent.options import split_restart_args
 from elaunch.agent.processes.cold_start import ColdStarter
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.processes.environment import assign_ranks, worker_variables
+from elaunch.agent.processes.leftovers import wait_for_leftovers
 from elaunch.agent.processes.restart_file import RestartFile
 from elaunch.agent.rounds import LocalRound, SessionState, run_name
 from elaunch.agent.rules import (
@@ -275,7 +276,9 @@ class RoundRunner:
 
     async def _end_round(self, round: LocalRound, order: Sweep) -> None:
         context, self._sweeping = round.context, True
-        await context.sweep(order.patience_s)
+        if order.outcome == "succeeded" and order.patience_s:
+            await wait_for_leftovers(self._host.keeper, order.patience_s, self._host.console.say)
+        await context.sweep(0 if order.outcome == "succeeded" else order.patience_s)
         await asyncio.gather(
             round.diagnosis.gather(final=True), context.read_progress(), self.look_for_restart_file()
         )

@@ -12,7 +12,7 @@ from elaunch.rendezvous.protocol.records import Order, Outcome, Reason, Report
 SAVING_SHARE = 2 / 3  # of the grace period may go to a last checkpoint
 AGREEMENT_TIMEOUT_S = 3.0  # for the nodes to agree on a call of should_stop()
 # What a worker started in its own process group may outlive it this long, to flush or clean up.
-PATIENCE_AFTER_SUCCESS_S = 2.0
+MIN_PATIENCE_AFTER_SUCCESS_S = 2.0  # While it works, it has the grace period.
 PATIENCE_AFTER_STOP_S = 0.25
 # A node whose sweep does not end must leave, or the job would wait for its report for ever. The time is counted
 # in steps, so that a node that was suspended during a sweep does not give up when it wakes.
@@ -129,7 +129,7 @@ class NodeRules:
             case Observed(outcome, detail) if self.stage == "running":
                 self._outcome = outcome
                 if outcome == "succeeded":
-                    self._sweep(PATIENCE_AFTER_SUCCESS_S, now)
+                    self._sweep(max(MIN_PATIENCE_AFTER_SUCCESS_S, self._grace_s), now)
                 else:
                     self.participant.raise_alarm("failure", detail)
                     self._signal(signal.SIGTERM, now, after_failure=True)

@@ -119,6 +119,10 @@ class Keeper:
                 "It is stuck in the kernel, or belongs to another user."
             )
 
+    async def leftovers(self) -> list[int]:
+        """Return the processes that a sweep would kill now."""
+        return list(await self._ask("leftovers") or ())
+
     async def stuck(self) -> list[int]:
         """The processes that a sweep gave up on, and that are still there."""
         return list(await self._ask("stuck") or ())

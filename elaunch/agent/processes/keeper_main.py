@@ -39,6 +39,7 @@ _FAILING_SIGNAL = signal.SIGURG  # a worker sends it when it has begun to fail; 
 _RECHECK_S = 0.05  # the death of a grandchild sends us no signal
 _MAX_SLEEP_S = 1.0  # a time-out does not count a suspended machine's sleep, and the deadline does
 _REMOVAL_TIMEOUT_S = 2
+_MAX_LISTED = 256
 _NEVER = float("inf")
 
 
@@ -132,6 +133,9 @@ class Keeper:
         elif verb == "stuck":
             self._stuck &= set(tree.descendants(self._spared))
             self._tell("reply", number, sorted(self._stuck))
+        elif verb == "leftovers":
+            left = [pid for pid in tree.descendants(self._spared | self._stuck) if not _cleans_up(pid)]
+            self._tell("reply", number, [pid for pid in left if tree.state_of(pid) != "Z"][:_MAX_LISTED])
         elif verb == "ping":
             self._tell("reply", number, None)
         elif verb == "signal":

@@ -37,6 +37,10 @@ def state_of(pid: int) -> str:
     return b"".join(_stat(pid)[:1]).decode()
 
 
+def cpu_ticks_of(pid: int) -> int:
+    return sum(map(int, _stat(pid)[11:13]))
+
+
 def group_of(pid: int) -> int:
     try:
         return os.getpgid(pid)
