@@ -4,12 +4,14 @@ import json
 import os
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self
 
+from elaunch.locks import Lock
 from elaunch.rpc.methods import call_method
 
 __all__ = ["Average", "Event", "profile", "record_function", "server_profile"]
@@ -17,6 +19,7 @@ __all__ = ["Average", "Event", "profile", "record_function", "server_profile"]
 MAX_EVENTS = 1_000_000
 
 recording: "list[_Profile]" = []  # every profile that is on, so that the fast paths have one thing to test
+_dropping = Lock()
 _profiles: "ContextVar[tuple[_Profile, ...]]" = ContextVar("profiles", default=())
 _scopes: ContextVar[tuple[str, ...]] = ContextVar("scopes", default=())
 
@@ -45,6 +48,9 @@ class _Profile:
     def __init__(self) -> None:
         self._events: list[Event] = []
         self.dropped = 0  # events past MAX_EVENTS
+        self._dropped_by_name: dict[
+            str, tuple[int, float, float]
+        ] = {}  # Each has a count, a total and a maximum.
 
     def start(self) -> None:
         if self in recording:
@@ -65,16 +71,18 @@ class _Profile:
 
     def events(self) -> list[Event]:
         """Those that began while the profiler was on and have ended, in order of start."""
+        if self.dropped:
+            warnings.warn(
+                f"the profile lacks its last {self.dropped} events; profile a shorter stretch", stacklevel=2
+            )
         return sorted(self._events, key=lambda event: event.start_us)
 
     def key_averages(self) -> list[Average]:
         """One for each name, the largest total first."""
-        durations: dict[str, list[float]] = {}
-        for event in self.events():
-            durations.setdefault(event.name, []).append(event.duration_us)
-        averages = [
-            Average(name, len(us), sum(us), sum(us) / len(us), max(us)) for name, us in durations.items()
-        ]
+        totals = dict(self._dropped_by_name)
+        for event in list(self._events):
+            _add_to(totals, event)
+        averages = [Average(name, n, total, total / n, most) for name, (n, total, most) in totals.items()]
         return sorted(averages, key=lambda average: -average.total_us)
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
@@ -123,7 +131,14 @@ class Span:
             if len(target._events) < MAX_EVENTS:
                 target._events.append(event)
             else:
-                target.dropped += 1
+                with _dropping:
+                    target.dropped += 1
+                    _add_to(target._dropped_by_name, event)
+
+
+def _add_to(totals: dict[str, tuple[int, float, float]], event: Event) -> None:
+    count, total_us, max_us = totals.get(event.name, (0, 0.0, 0.0))
+    totals[event.name] = count + 1, total_us + event.duration_us, max(max_us, event.duration_us)
 
 
 def _listening() -> list[_Profile]:

@@ -93,4 +93,6 @@ def test_a_profile_is_bounded(monkeypatch):
         for _ in range(5):
             with profiler.record_function("step"):
                 pass
-    assert (len(profile.events()), profile.dropped) == (2, 3)
+    with pytest.warns(UserWarning, match="lacks its last 3 events"):
+        assert (len(profile.events()), profile.dropped) == (2, 3)
+    assert [(average.key, average.count) for average in profile.key_averages()] == [("step", 5)]
