@@ -38,3 +38,12 @@ def worker_key() -> bytes | None:
         return bytes.fromhex(round_key)
     secret = load_secret()
     return derive_key(secret, "workers") if secret else None
+
+
+def refuse_open_listener(what: str) -> None:
+    """Raise for a listener that other hosts could use without a key. In a job, the agent answers for that."""
+    if "ELAUNCH_ROUND" not in os.environ:
+        raise ConfigError(
+            f"{what} would be open to anyone who reaches this host. Give all its processes the same {TOKEN_VARIABLE} "
+            "or key=, or pass key=None if you trust the network."
+        )

@@ -12,6 +12,13 @@ def folder(name: str) -> str:
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "elaunch", name)
 
 
+def make_private(path: str) -> None:
+    """Make one of these folders, closed to other users, since stacks quote source code and name files."""
+    os.makedirs(path, 0o700, exist_ok=True)
+    if os.stat(path).st_mode & 0o077:  # An earlier release has made it.
+        os.chmod(path, 0o700)
+
+
 def remove_oldest(path: str) -> None:
     """Files of the last hour stay, however many: the nodes of one job may share the folder."""
     with contextlib.suppress(OSError), os.scandir(path) as entries:

@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from elaunch.auth import worker_key
+from elaunch.auth import refuse_open_listener, worker_key
 from elaunch.collectives import algorithms
 from elaunch.collectives.algorithms import UFUNCS, Reduction
 from elaunch.collectives.arrays import Flat, HostArray
@@ -26,6 +26,7 @@ from elaunch.collectives.producer import Producer
 from elaunch.collectives.ranks import check_rank, rank_from_env
 from elaunch.collectives.records import Problem
 from elaunch.collectives.service_thread import ServiceThread
+from elaunch.endpoints import is_loopback
 from elaunch.errors import ConfigError
 from elaunch.store import PrefixStore, Store, connect
 from elaunch.store.base import DEFAULT_TIMEOUT, Timeout, to_key, to_seconds
@@ -62,14 +63,19 @@ class Group:
         self._own_store: Store | None = None
         if devices is None:
             devices = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+        address = local_address(_host_of(store))
+        if isinstance(key, EllipsisType):
+            key = worker_key()
+            if not key and not is_loopback(address):
+                refuse_open_listener("the group")
         self._mesh = mesh = Mesh(
             PrefixStore("group-v1", store),
             self.rank,
             self.world_size,
-            key=worker_key() if key is ... else key,
+            key=key,
             channels=2,
             info=json.dumps([str(device) for device in devices]).encode(),
-            address=local_address(_host_of(store)),
+            address=address,
         )
         self._service_thread = service_thread = ServiceThread(mesh)
         self._producer, self._consumer = Producer(service_thread, self.rank), Consumer(service_thread, mesh)

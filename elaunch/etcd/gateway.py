@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from elaunch.endpoints import Endpoint, describe_network_error
+from elaunch.endpoints import Endpoint, describe_network_error, is_loopback
 from elaunch.errors import ConfigError
 from elaunch.etcd.http import HttpConnection, NotHttp
 from elaunch.threads import FileCalls
@@ -63,6 +63,17 @@ class Credentials:
     key: str | None = None
     user: str | None = None
     password: str = field(default="", repr=False)
+
+    def check_password_is_safe(self, endpoints: Sequence[Endpoint]) -> None:
+        """Raise if the password would cross a network in the clear, and no `http://` says that this is meant."""
+        if not self.user or self.tls or any(endpoint.scheme == "https" for endpoint in endpoints):
+            return
+        for endpoint in endpoints:
+            if endpoint.scheme != "http" and not is_loopback(endpoint.host):
+                raise ConfigError(
+                    f"the etcd password would travel to {endpoint} unencrypted. Use TLS, "
+                    f"or write the endpoint as http://{endpoint} if you trust the network."
+                )
 
     def ssl_context(self) -> ssl.SSLContext:
         ca_cert, cert, key = paths = [

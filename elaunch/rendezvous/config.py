@@ -166,4 +166,6 @@ def _etcd(endpoints: list[Endpoint], conf: Conf) -> Opener:
             f"the etcd user {user} has no password. Set {PASSWORD_VARIABLE}, or password_file in --rdzv-conf."
         )
     credentials = Credentials(protocol == "https", ca_cert, cert, key, user, password)
+    if not conf.text("protocol"):
+        credentials.check_password_is_safe(endpoints)
     return lambda _: EtcdCoordinator(endpoints, credentials)

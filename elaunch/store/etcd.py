@@ -64,6 +64,7 @@ class EtcdStore(Store):
         text = endpoints if isinstance(endpoints, str) else ",".join(endpoints)
         self._endpoints = parse_endpoints(text, ETCD_PORT)
         self._credentials = Credentials(bool(ca_cert or cert), ca_cert, cert, cert_key, user, password)
+        self._credentials.check_password_is_safe(self._endpoints)
         if "\0" in to_key(prefix):
             raise ConfigError(f"the prefix {prefix!r} holds a NUL character. Leave it out.")
         # The NUL keeps the stores /a and /a/b apart; the 1 is the format's version.

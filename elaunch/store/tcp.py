@@ -7,7 +7,7 @@ import weakref
 from contextlib import suppress
 from types import EllipsisType
 
-from elaunch.auth import worker_key
+from elaunch.auth import refuse_open_listener, worker_key
 from elaunch.endpoints import BACKLOG, Endpoint, is_loopback, listen, parse_endpoint
 from elaunch.errors import ConfigError
 from elaunch.store import wire
@@ -77,6 +77,8 @@ class TCPStore(TableStore):
         if name.count(":") == 1:
             raise ConfigError(f"{host_name!r} is not a host name. Give the host and the port separately.")
         self._host_name, self._port, _ = parse_endpoint(str(Endpoint(name, port)))
+        if is_master and key is ... and not self._key and not is_loopback(self._host_name):
+            refuse_open_listener("the store")
         self._closed = False
         # A call takes a connection for itself, so one thread's wait never holds up another's write.
         self._idle: list[Connection] = []

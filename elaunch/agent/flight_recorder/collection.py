@@ -132,6 +132,8 @@ class Collection:
                     f"{backend}_rank_" if log_folder else f"{job.run:016x}_round_{job.round}_{backend}_rank_"
                 )
                 prefixes.add(prefix)
+                if not log_folder:
+                    user_cache.make_private(path)
                 os.makedirs(path, exist_ok=True)
                 with open(os.path.join(path, f"{prefix}{rank}"), "wb") as file:
                     file.write(data)

@@ -24,6 +24,8 @@ def save(round: LocalRound, kind: str, text: Callable[[], str]) -> "asyncio.Futu
 
     def write() -> str | None:
         try:
+            if not log_folder:
+                user_cache.make_private(os.path.dirname(path))
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "a", encoding="utf-8") as file:
                 file.write(text() + "\n\n")

@@ -30,7 +30,18 @@ _PATIENCE_S = 10.0  # after which torch's own retries and messages take over
 _HEAD_START_S = 0.25  # for a rank 0 that is about to serve the port by itself
 _ANSWER_TIMEOUT_S = 360.0  # the server has to import torch, perhaps from a slow file system
 _MIN_PAUSE_S, _MAX_PAUSE_S = 0.001, 0.05
-_PARAMETERS = ("host_name", "port", "world_size", "is_master")  # the first of `TCPStore`'s
+# These are the first parameters of `TCPStore`.
+_PARAMETERS = (
+    "host_name",
+    "port",
+    "world_size",
+    "is_master",
+    "timeout",
+    "wait_for_workers",
+    "multi_tenant",
+    "master_listen_fd",
+)
+_LOOPBACK = "127.0.0.1"
 _START_UP_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "start_up")
 
 
@@ -110,18 +121,23 @@ class StoreHook:
         if not isinstance(named.get("host_name"), str) or "port" not in named:
             return call()  # torch will say what is wrong
         host, port = self._redirect(named["host_name"], named["port"])
+        is_private = self._master_host == _LOOPBACK and str(port) == self._master_port
         if named.get("is_master"):
             try:
+                if is_private and host == _LOOPBACK and named.get("master_listen_fd") is None:
+                    return _serve_on_loopback(call, port)
                 return call(host_name=host, port=port)
             except RuntimeError:
                 if str(port) != self._master_port or not self._ask_agent(start=False):
                     raise
             return call(host_name=self._master_host, port=port, is_master=False)
+        if is_private and _same_host(host, _LOOPBACK):
+            host = _LOOPBACK  # A job on one node is served only there.
         if not in_rendezvous and str(port) == self._master_port and _same_host(host, self._master_host):
             if not self._is_rank_0:
                 _wait_until_open(host, port, _HEAD_START_S)
             if self._ask_agent(start=True):
-                host = self._master_host  # a job on one node is served on loopback only
+                host = self._master_host
         return call(host_name=host, port=port)
 
     def _redirect(self, host: str, port: int) -> tuple[str, int]:
@@ -140,6 +156,20 @@ class StoreHook:
                 return bool(channel.recv(len(SERVED)) == SERVED)
         except OSError:
             return False  # torch then waits for a server, and reports its own time-out
+
+
+def _serve_on_loopback(call: Callable[..., None], port: int) -> None:
+    """torch would listen on every interface, and its store has no authentication."""
+    try:
+        listener = sys.modules["socket"].create_server((_LOOPBACK, port), backlog=4096)
+    except OSError:  # torch may have this server already, and will otherwise say what is wrong.
+        return call(host_name=_LOOPBACK, port=port)
+    fd = listener.detach()
+    try:
+        return call(host_name=_LOOPBACK, port=port, master_listen_fd=fd)
+    except TypeError:  # The argument came with torch 2.1.
+        os.close(fd)
+    return call(host_name=_LOOPBACK, port=port)
 
 
 def _same_host(one: str, other: str) -> bool:
