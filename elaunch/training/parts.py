@@ -1,5 +1,6 @@
 """Saves and restores each kind of object that has state of its own: models, optimizers, loaders and the rest."""
 
+import functools
 import random
 from typing import Any
 
@@ -79,6 +80,7 @@ class Model(Part):
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
+        self._plain_name = functools.cache(functools.partial(_without_wrappers, value))
         self.outermost = ddp.outermost(value)
         self._first_switches = {key: getattr(owner, key[1]) for key, owner in self._switches().items()}
 
@@ -139,15 +141,17 @@ class Model(Part):
         modules = {(self._plain_name(name), "training"): each for name, each in self.value.named_modules()}
         return modules | {(name, "requires_grad"): each for name, each in self.parameters().items()}
 
-    def _plain_name(self, name: str) -> str:
-        words, module = [], self.value
-        for word in name.split("."):
-            is_parallel = is_a(module, "torch.nn.parallel", "DistributedDataParallel")
-            is_parallel = is_parallel or is_a(module, "torch.nn", "DataParallel")
-            if word != "_orig_mod" and not (word == "module" and is_parallel):
-                words.append(word)
-            module = getattr(module, "_modules", {}).get(word)
-        return ".".join(words)
+
+def _without_wrappers(module: Any, name: str) -> str:
+    words = []
+    for word in name.split("."):
+        is_parallel = any(
+            is_a(module, "torch.nn.parallel", each) for each in ("DistributedDataParallel", "DataParallel")
+        )
+        if word != "_orig_mod" and not (word == "module" and is_parallel):
+            words.append(word)
+        module = getattr(module, "_modules", {}).get(word)
+    return ".".join(words)
 
 
 class Optimizer(Tunable):

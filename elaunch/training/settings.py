@@ -112,7 +112,8 @@ class Changes:
         root = next((root for root in self._parts if path[: len(root)] == root), None)
         if root is not None and (part := self._parts[root]).is_tunable:
             old, then, now = _plain(trees.at(saved, path)), self._then[path], self._now[path]
-            if not _differ(old, then):
+            # A script that loads a checkpoint of its own first may have the saved value already.
+            if not _differ(old, then) or not _differ(old, now):
                 self._outcomes[path] = "The new value is used"
                 return {path: trees.at(part.state(), path[len(root) :])}
             if path[-1] == "lr" and then and now is not None:
@@ -142,9 +143,18 @@ class Changes:
         own = [path for path in self._paths for each in schedulers if path[: len(each)] == each]
         if not schedulers or not (rates or own):
             return {}
+        behind = {
+            path: _steps_taken(trees.at(saved, path)) - _steps_taken(part.state())
+            for path, part in schedulers.items()
+        }
+        if (
+            min(behind.values()) < 0
+        ):  # The script has loaded a later checkpoint of its own, so it changed nothing.
+            self._outcomes |= dict.fromkeys(rates + own, "The checkpoint's value replaces it")
+            return {}
         with warnings.catch_warnings(action="ignore"):  # Torch warns that the optimizer has not stepped.
             for path, part in schedulers.items():
-                for _ in range(_steps_taken(trees.at(saved, path)) - _steps_taken(part.state())):
+                for _ in range(behind[path]):
                     part.value.step()
         groups = optimizer.state()["param_groups"]
         outcome = f"The rate is now {float(groups[0]['lr']):g}, as the new schedule has it at this step"

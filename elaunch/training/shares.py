@@ -5,6 +5,7 @@ at the same path. That is checked at each save, since no type tells whether rank
 """
 
 import pickle
+import sys
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,7 @@ class Reader:
     def _stored(self, rank: int) -> Any:
         saved = self._saved
         share = saved.load(rank=rank)
-        if share is None:
+        if share is None and "torch" in sys.modules:
             share = sharded.load_rest(saved.url, _file_name(rank))
         if not isinstance(share, dict) or RECORD not in share:
             raise CheckpointError(

@@ -70,6 +70,22 @@ def test_a_rate_that_training_has_lowered_keeps_that_factor(folder, capsys):
     assert "scheduler.patience from 0 to 9. The new value is used" in said
 
 
+@pytest.mark.parametrize("own_step", [2, 4, 6])
+def test_a_script_that_first_loads_its_own_checkpoint_keeps_the_schedule(folder, own_step):
+    def rates(total, own_step):
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=64.0)
+        scheduler, used = lr.ExponentialLR(optimizer, 0.5), []
+        optimizer.step()
+        for _ in range(own_step):
+            scheduler.step()
+        for _ in steps(total, optimizer=optimizer, scheduler=scheduler):
+            used.append(optimizer.param_groups[0]["lr"])
+            scheduler.step()
+        return used
+
+    assert rates(4, 0) + rates(7, own_step) == [64, 32, 16, 8, 4, 2, 1]
+
+
 def test_a_scaler_takes_new_settings_and_keeps_its_scale(folder):
     for total, interval in ((2, 1), (3, 100)):
         weight = torch.zeros(1, requires_grad=True)
