@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         WorkerState,
     )
     from elaunch.agent.hardware.numa import AffinityMode, NumaOptions
-    from elaunch.errors import ConfigError
+    from elaunch.errors import ConfigError, NotStoredError
     from elaunch.launcher.api import ChildFailedError, elastic_launch
     from elaunch.launcher.config import LaunchConfig
 
@@ -30,6 +30,7 @@ __all__ = [
     "DefaultLogsSpecs",
     "LaunchConfig",
     "LocalElasticAgent",
+    "NotStoredError",
     "NumaOptions",
     "ProcessFailure",
     "RunResult",

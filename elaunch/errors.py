@@ -1,6 +1,6 @@
 """Errors that every layer shares."""
 
-__all__ = ["ConfigError"]
+__all__ = ["ConfigError", "NotStoredError"]
 
 
 class ConfigError(ValueError):
@@ -9,3 +9,7 @@ class ConfigError(ValueError):
 
 class NodeError(ConfigError):
     """This node cannot take part, though another with the same settings could. Commands exit with 75."""
+
+
+class NotStoredError(RuntimeError):
+    """The node has ended, and the last save is not in storage. The message says where it is; commands exit with 74."""

@@ -3,7 +3,8 @@
 import math
 import os
 import resource
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from elaunch.agent.output import Console, JobOutput
 from elaunch.agent.processes.environment import inherited_environment
@@ -29,6 +30,7 @@ class Host:
     grace_s: float
     time_limit_at: float = math.inf  # by the driver's clock
     caller_serves_health: bool = False  # on the port that torch's variable names
+    kept: dict[str, Any] = field(default_factory=dict)  # what features keep from one session to the next
 
     @classmethod
     def of(

@@ -25,7 +25,7 @@ from elaunch.agent.rules import Requested, Signalled
 from elaunch.agent.session import Session
 from elaunch.agent.signals import handling_signals
 from elaunch.agent.types import RunResult, SignalException, WorkerGroup, WorkerSpec, WorkerState, signal_name
-from elaunch.errors import ConfigError
+from elaunch.errors import ConfigError, NotStoredError
 from elaunch.metrics import dispatch, events
 from elaunch.rendezvous import RendezvousClosedError, RendezvousGracefulExitError, external_backend
 from elaunch.rendezvous.builtin import BuiltinRendezvous, error_of
@@ -88,7 +88,10 @@ class LocalElasticAgent:
         return self._worker_group
 
     def run(self, role: str = "default") -> RunResult:
-        """Raises `SignalException`, `RendezvousError` or `ConfigError` when this node ends without a verdict."""
+        """Raises `SignalException`, `RendezvousError` or `ConfigError` when this node ends without a verdict.
+
+        It raises `NotStoredError` in place of any end but a failure if the last save is not in storage.
+        """
         if self._used:
             raise RuntimeError("an agent runs once; make a new one")
         self._used = True
@@ -190,7 +193,12 @@ class LocalElasticAgent:
         if self._exit_signal:
             session.driver.post(Signalled(self._exit_signal))
         with contextlib.closing(self._monitor):
-            return await session.run()
+            finished = await session.run()
+        if session.state.ends_unstored(finished.verdict):
+            raise NotStoredError(session.state.unstored)
+        if session.state.unstored:
+            host.console.say(session.state.unstored)
+        return finished
 
     async def _run_on_other_back_end(self, host: Host) -> Finished:
         spec = host.group.spec

@@ -45,6 +45,12 @@ class ReadOnlyNode:
     def checkpoints(self) -> CheckpointStatus | None:
         return self._state.checkpoints
 
+    def unstored(self, finished: Finished | None) -> str:
+        """Return why the last save is not in storage, if the agent's status is to say so."""
+        return (
+            self._state.unstored if self._state.ends_unstored(finished.verdict if finished else None) else ""
+        )
+
     def round_snapshot(self) -> RoundSnapshot | None:
         """Of the current round, or the last."""
         round = self._state.round

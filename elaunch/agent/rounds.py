@@ -1,5 +1,6 @@
 """This node's share of a round."""
 
+import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.failures.diagnosis import Diagnosis
 from elaunch.agent.processes.context import ProcessContext
 from elaunch.rendezvous.protocol.messages import StartRound
-from elaunch.rendezvous.protocol.records import Job
+from elaunch.rendezvous.protocol.records import Job, Verdict
 
 
 @dataclass
@@ -59,7 +60,13 @@ class SessionState:
     round: LocalRound | None = None  # the current one, or the last
     checkpoints: CheckpointStatus | None = None
     save_checkpoint: Callable[[], Awaitable[str]] | None = None
+    unstored: str = ""  # why the last save is not in storage, and where it is instead
     closing: bool = False
+
+    def ends_unstored(self, verdict: Verdict | None) -> bool:
+        """Return whether the agent's status must say so. A failure's own does, unless it reads as a planned stop."""
+        has_failed = verdict and verdict.outcome == "failed" and verdict.status not in (os.EX_TEMPFAIL, 143)
+        return bool(self.unstored and not has_failed)
 
 
 def run_name(job: Job) -> str:

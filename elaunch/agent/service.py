@@ -12,7 +12,7 @@ import msgspec
 from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.host import Host
 from elaunch.agent.rounds import LocalRound, SessionState
-from elaunch.agent.rules import NodeRules, Ordered, Requested, Signalled
+from elaunch.agent.rules import NodeRules, Ordered, Requested, Signalled, Unfit
 from elaunch.agent.scope import Scope
 from elaunch.agent.snapshots import NodeFacts
 from elaunch.metrics import events
@@ -106,6 +106,14 @@ class LocalNode:
 
     def show_checkpoints(self, status: CheckpointStatus, save_now: Callable[[], Awaitable[str]]) -> None:
         self._state.checkpoints, self._state.save_checkpoint = status, save_now
+
+    def report_unstored(self, problem: str) -> None:
+        """Have the agent end with this message, and with a status that is no success or planned stop."""
+        self._state.unstored = problem
+
+    def give_up(self, why: str) -> None:
+        """Leave the job, because this node is broken."""
+        self._driver.post(Unfit(why, "node"))
 
     async def save_checkpoint(self) -> str:
         """Has the workers save once, and waits until that is safe. Gives the reason why it could not, or nothing."""

@@ -33,8 +33,9 @@ Examples:
   elaunch --hosts node1,node2 --nproc-per-node 8 train.py
   elaunch --nproc-per-node 2 --no-python ./serve --shard '${local_rank}'
 
-The exit status is the root cause's own, or 128 + signal; 2 for bad usage; 75 when the job reached its
---time-limit, could not form or lost its coordinator, or this node is broken.
+The exit status is the root cause's own, or 128 + signal; 2 for bad usage; 74 when the last checkpoint
+is not in storage; 75 when the job reached its --time-limit, could not form or lost its coordinator, or this
+node is broken.
 """
 
 

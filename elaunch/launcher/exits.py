@@ -13,7 +13,7 @@ from elaunch.agent import SignalException
 from elaunch.agent.limits import naming_limits
 from elaunch.agent.local import FLUSH_TIMEOUT_S
 from elaunch.agent.output import Console
-from elaunch.errors import ConfigError, NodeError
+from elaunch.errors import ConfigError, NodeError, NotStoredError
 from elaunch.rendezvous import RendezvousError
 
 BAD_USAGE = 2
@@ -30,6 +30,8 @@ def run_command(command: click.Command, name: str) -> NoReturn:
         message, status = str(error), os.EX_TEMPFAIL
     except ConfigError as error:
         message, status = str(error), BAD_USAGE
+    except NotStoredError as error:
+        message, status = str(error), os.EX_IOERR
     except SignalException as error:
         message, status = str(error), 128 + error.sigval
     except (click.Abort, KeyboardInterrupt):

@@ -159,7 +159,9 @@ GROUPS: dict[str, list[click.Option]] = {
     ],
     "Checkpoints": [
         flag(
-            "checkpoint-dir", "FOLDER", "Also keep elaunch.checkpoint's saves here. All nodes must share it."
+            "checkpoint-dir",
+            "FOLDER",
+            "Store checkpoints here, and resume from here. Default: a new folder in ./checkpoints.",
         ),
         flag(
             "checkpoint-every", "SECONDS", "How often the newest is written there.", type=float, default=300

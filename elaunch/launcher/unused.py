@@ -50,8 +50,6 @@ def _without_effect(flags: Flags) -> Iterator[tuple[str, str]]:
         yield "restart_window", "without --max-restarts"
     if not (flags["health_check"] or flags["preflight"] or flags["preflight_command"]):
         yield "health_check_timeout", "without --health-check or --preflight"
-    if not flags["checkpoint_dir"] and not os.environ.get("ELAUNCH_CHECKPOINT_DIR"):
-        yield "checkpoint_every", "without --checkpoint-dir"
     if flags["warm"] == "off":
         yield "preload no_preload", "with --warm off"
     if flags["metrics_port"] is None and not os.environ.get(HEALTH_PORT_VARIABLE):

@@ -113,6 +113,8 @@ class Recorder(Observer, EventHandler):
         if self._files is None:
             return
         result = self._result(finished)
+        if problem := self.node.unstored(finished):
+            result = replace(result, status=os.EX_IOERR, why=problem)
         self._files.append(
             records.AgentEnded(*_now(), result.verdict, result.status, result.why, self.node.checkpoints)
         )

@@ -42,6 +42,7 @@ class _Fleet:
         self._logins = asyncio.Semaphore(_LOGINS_AT_ONCE)
         self._first_said_by: dict[str, SshHost] = {}
         self._exit_signal: int | None = None
+        self._left_early: list[SshConnection] = []
         self._gave_up: tuple[int, str] | None = None  # the status, and why
 
     async def run(self, signals: Sequence[signal.Signals]) -> int:
@@ -110,6 +111,7 @@ class _Fleet:
             remedy = "for a job that outlives any of its nodes, use --rdzv-backend etcd"
             self._give_up(self._status_after(connection), f"{what}, and it had the coordinator; {remedy}")
         else:
+            self._left_early.append(connection)
             self._console.say(f"{what}; the job goes on")
 
     def _status_after(self, connection: SshConnection) -> int:
@@ -130,8 +132,13 @@ class _Fleet:
     def _stop(self, signum: int) -> None:
         self._signal_all(signum)
         patience_s = self._orders.grace_s + self._ssh.timeout_s if self._started else 0
-        for task in self._tasks:
-            asyncio.get_running_loop().call_later(patience_s, task.cancel)
+        asyncio.get_running_loop().call_later(patience_s, self._cut_off)
+
+    def _cut_off(self) -> None:
+        """End the connections that are overdue. An agent that stores a last checkpoint has its own deadlines."""
+        for connection, task in zip(self._connections, self._tasks, strict=True):
+            if not connection.is_storing:
+                task.cancel()
 
     def _signal_all(self, signum: int) -> None:
         for connection in self._started:
@@ -145,6 +152,10 @@ class _Fleet:
             del self._first_said_by[next(iter(self._first_said_by))]
 
     def _outcome(self) -> tuple[int, str]:
+        if any(
+            c.status == os.EX_IOERR and not c.verdict and c not in self._left_early for c in self._started
+        ):
+            return os.EX_IOERR, ""  # the agent has said where the last save is
         if self._exit_signal:
             return 128 + self._exit_signal, ""
         if verdict := next((c.verdict for c in self._started if c.verdict), None):

@@ -29,6 +29,7 @@ class Kind(IntEnum):
     READY = 7
     MESSAGE = 8
     VERDICT = 9
+    STORING = 10  # it has a last checkpoint to store, which may outlast the workers' grace
 
 
 def frame(kind: Kind, payload: bytes) -> bytes:

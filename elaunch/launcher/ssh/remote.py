@@ -28,6 +28,7 @@ from elaunch.launcher.ssh.frames import Kind
 from elaunch.rendezvous.ports import PortClaim
 
 _CLEAN_UP_S = 15.0  # beyond the workers' grace
+_STORING_S = 3600.0  # beyond that, for a last checkpoint
 _PIPE_BYTES = 1 << 20
 
 
@@ -37,6 +38,7 @@ class _Link:
     def __init__(self, silence_s: float) -> None:
         self.orders: queue.SimpleQueue[Any] = queue.SimpleQueue()  # two in all
         self.grace_s = 0.0
+        self.is_storing = False
         self._silence_s = silence_s
         self._in, self._out, self._errors = map(os.dup, (0, 1, 2))
         self._lock = threading.Lock()
@@ -96,6 +98,7 @@ class _Link:
                     self.orders.put(value)
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(self.grace_s + _CLEAN_UP_S)
+        time.sleep(_STORING_S if self.is_storing else 0)
         os.kill(os.getpid(), signal.SIGKILL)  # the keeper then ends the workers
 
     def _read(self, size: int) -> bytes:
@@ -111,6 +114,12 @@ class _Link:
 
 def _serve(link: _Link) -> int:
     class RelayedAgent(CommandAgent):
+        def _end_by_signal(self, signum: int) -> None:
+            if self._session and self._session.state.checkpoints:
+                link.is_storing = True
+                link.send(Kind.STORING, None)
+            super()._end_by_signal(signum)
+
         def _make_console(self) -> Console:
             agent = self
 
