@@ -31,7 +31,6 @@ _MODULE = sys.modules[__name__]  # keeps our globals alive once the script is __
 _pid, _folder, _logs_faults = 0, "", False
 _journal: Any = None  # restart_from_here() looks for it here
 _store_hook: Any = None
-_frozen_files: list[Any] = []
 
 
 def watch_for_faults(folder: str) -> None:
@@ -57,9 +56,8 @@ def watch_for_faults(folder: str) -> None:
     faulthandler.register(STACK_SIGNAL, appender("stacks"))  # last: the agent takes it as a sign of both
 
 
-def begin_again(assignment: dict[str, Any], frozen_files: list[Any]) -> None:
+def begin_again(assignment: dict[str, Any]) -> None:
     """In a worker that has been forked at restart_from_here()."""
-    _frozen_files[:] = frozen_files
     if _store_hook:
         _store_hook.note_round(assignment["variables"])
     watch_for_faults(assignment["folder"])
@@ -86,6 +84,7 @@ def prepare_main(argv: list[str]) -> None:
 def run_main(argv: list[str]) -> None:
     """Returns or raises as the script does, so that the interpreter ends in its usual way."""
     _set_arguments(argv)
+    status = 0
     try:
         _execute(argv, sys.modules["__main__"].__dict__)
     except BaseException as error:
@@ -98,11 +97,12 @@ def run_main(argv: list[str]) -> None:
                     _thread.start_new_thread(_exit_anyway, (status,))
                 except RuntimeError:  # `ulimit -u` is used up
                     pass
-            if status > 0:
-                _exit_quickly(status)
         if not isinstance(error, SystemExit):
             _show_later(trace)
         raise
+    finally:
+        if _journal or status:
+            __import__("atexit").register(id, _AfterExitHandlers(status))
 
 
 def _set_arguments(argv: list[str]) -> None:
@@ -192,9 +192,24 @@ def _show_later(trace: TracebackType | None) -> None:
     sys.excepthook = show
 
 
-def _exit_quickly(status: int) -> None:
-    module = _load("quick_exit")
-    module.atexit.register(module.finish, status, _frozen_files)
+class _AfterExitHandlers:
+    """Python frees the arguments of its exit handlers once it has run them all, just before its teardown."""
+
+    __module__ = "bootstrap"  # by which the search for other finalisers knows it
+
+    def __init__(self, status: int) -> None:
+        self._status = status
+
+    def __del__(self) -> None:
+        global _journal
+        journal, _journal = _journal, None
+        has_failed = self._status > 0 and os.getpid() == _pid
+        is_released = has_failed and journal and journal.ending.hurry(_folder, self._status)
+        if journal:
+            journal.close()
+            __import__("gc").unfreeze()  # the teardown would pass over what was frozen before a fork
+        if has_failed and not is_released:
+            _load("teardown").flush_files()  # the teardown misses those that a daemon thread can reach
 
 
 def _exit_anyway(status: int) -> None:

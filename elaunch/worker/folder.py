@@ -13,6 +13,8 @@ STOP = "stop"  # two int64: calls of should_stop() begun, and the call from whic
 PROGRESS = "progress"  # heartbeats and sections: see elaunch.worker.progress
 IMPORTS = "imports"  # the journal of imports, which a worker keeps only if the agent has made the file
 RESTART_POINT = "restart-point"  # where the agent listens, if it would keep one
+WATCH_SET_UP = "watch-set-up"  # the agent makes it once it knows that the script calls restart_from_here()
+TEARDOWN = "teardown"  # where the agent listens for a failed worker that the next round need not wait for
 RESULT = "result"  # a function's pickled value
 RESULT_ERROR = "result-error"  # why there is none
 

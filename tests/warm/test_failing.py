@@ -1,46 +1,179 @@
-"""A worker that fails by an exception or an exit status finishes its work, and skips the teardown."""
+"""However a worker was started and however it ends, it leaves what plain Python would, before the next round looks."""
 
 import gzip
-import lzma
+import re
+import sys
 import zipfile
 
 import pytest
 
-SCRIPT = """
-    import atexit, ctypes, gzip, lzma, threading, zipfile
-    class Teardown:
-        def __del__(self, write=os.write): write(1, b"teardown")
-    teardown = Teardown()
-    files = [open("plain", "w"), gzip.open("text.gz", "wt"), lzma.open("text.xz", "wt")]
-    for file in files:
-        file.write("kept")
-    archive = zipfile.ZipFile("archive.zip", "w")
-    archive.writestr("name", "kept")
-    libc = ctypes.CDLL(None)
-    libc.fopen.restype = ctypes.c_void_p
-    libc.fputs(b"kept", ctypes.c_void_p(libc.fopen(b"by-c", b"w")))
-    atexit.register(print, "second handler")
-    atexit.register(lambda: (print("first handler"), files[0].write(" late")))
-    threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()
+from tests.support.pythons import conda_python
+from tests.warm.rig import Job, install, script
+
+LIBRARY = """
+    import os
+    class Note:
+        def __init__(self, name): self.name = name
+        def __del__(self, open=open):
+            with open(f"out/{self.name}", "w") as file:
+                file.write(os.name)
+    class Registry:
+        notes = []
+    notes = []
+"""
+# Each leaves something in `out` only if the interpreter is torn down.
+LEFT_OPEN = {
+    "text": 'text = open("out/text", "w"); text.write("kept")',
+    "gzip": 'import gzip; packed = gzip.open("out/text.gz", "wt"); packed.write("kept")',
+    "zip": 'import zipfile; archive = zipfile.ZipFile("out/archive.zip", "w"); archive.writestr("name", "kept")',
+    "temporary": 'import tempfile; temporary = tempfile.NamedTemporaryFile(dir="out")',
+    "global": 'note = library.Note("global")',
+    "cycle": 'cycle = [library.Note("cycle")]; cycle.append(cycle)',
+    "generator": """
+def steps():
     try:
-        %s
+        yield
     finally:
-        print("finally")
+        library.Note("generator")
+next(running := steps())""",
+    "in a module": 'library.notes.append(library.Note("module"))',
+    "in a class": 'library.Registry.notes.append(library.Note("class"))',
+    "callback": """
+import weakref
+library.watch = weakref.ref(library.Registry, lambda _, make=os.mkdir: make("out/callback"))""",
+    "C stream": """
+import ctypes
+libc = ctypes.CDLL(None)
+libc.fopen.restype = ctypes.c_void_p
+libc.fputs(b"kept", ctypes.c_void_p(libc.fopen(b"out/by-c", b"w")))""",
+}
+HANDLERS = """
+import atexit, threading
+atexit.register(print, "second handler")
+atexit.register(lambda: (print("first handler"), text.write(" late")))
+threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()
+"""
+STARTS = {"cold": ["--warm=off"], "partly warm": ["--warm=always", "--no-preload=library"]}
+STARTS["warm"] = ["--warm=always", "--preload=library,gzip,threading,zipfile,tempfile,ctypes"]
+
+
+def program(lab, body, ending):
+    install(lab, library=LIBRARY)
+    main = f"\ndef main():\n    local = library.Note('local')\n    {ending}\nmain()"
+    return lab.script(f"import os, sys, library\nos.makedirs('out', exist_ok=True)\n{body}{main}", prelude="")
+
+
+def take_output(folder):
+    def contents(path):
+        if path.suffix == ".zip":
+            return zipfile.ZipFile(path).read("name")
+        return path.is_dir() or (gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes())
+
+    found = {path.name: contents(path) for path in folder.iterdir()}
+    folder.rename(folder.with_name(f"taken-{len(list(folder.parent.iterdir()))}"))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("start", "ending", "python"),
+    [
+        ("cold", "1 / 0", None),
+        ("partly warm", "1 / 0", None),
+        ("warm", "1 / 0", None),
+        ("warm", "sys.exit(7)", None),
+        ("warm", "pass", None),
+        ("warm", "1 / 0", "3.8"),
+        ("warm", "1 / 0", "3.14"),
+    ],
+)
+def test_a_worker_leaves_what_plain_python_does(lab, start, ending, python):
+    python = str(conda_python(python)) if python else sys.executable
+    # Python 3.14 itself leaves a gzip file unfinished.
+    left_open = [code for name, code in LEFT_OPEN.items() if name != "gzip" or python == sys.executable]
+    name = program(lab, "\n".join([*left_open, HANDLERS]), ending)
+    plain = lab.spawn(python, name)
+    status, wanted = plain.wait(), take_output(lab.folder / "out")
+    agent = lab.run(*STARTS[start], name, status=status, env={"PYTHON_EXEC": python})
+    assert {"text", "archive.zip", "by-c", "cycle", "local", "class"} <= wanted.keys()
+    assert take_output(lab.folder / "out") == wanted
+    assert agent.stdout == plain.stdout == "thread\nfirst handler\nsecond handler\n"
+
+
+@pytest.mark.parametrize("name", LEFT_OPEN)
+def test_the_next_round_finds_all_that_a_failed_worker_left(lab, name):
+    look = "\nif os.environ.get('ELAUNCH_ROUND') == '1': os.rename('out', 'seen'); os._exit(0)\n"
+    # This stretches the teardown, so that a round that began too early would find nothing.
+    path = program(lab, look + "import slow\n" + LEFT_OPEN[name], "1 / 0")
+    install(
+        lab,
+        slow="import gc, sys, time; gc.callbacks.append(lambda *_: sys.is_finalizing() and time.sleep(0.05))",
+    )
+    assert lab.spawn(sys.executable, path).wait() == 1
+    wanted = take_output(lab.folder / "out")
+    lab.run(*STARTS["warm"], "--max-restarts=1", path)
+    assert take_output(lab.folder / "seen") == wanted
+
+
+@pytest.mark.parametrize("start", ["cold", "warm"])
+def test_a_failed_workers_files_are_flushed_even_where_python_would_not(lab, start):
+    body = "import threading, time; threading.Thread(target=lambda: time.sleep(999), daemon=True).start()\n"
+    lab.run(*STARTS[start], program(lab, body + LEFT_OPEN["text"], "1 / 0"), status=1)
+    assert (lab.folder / "out/text").read_text() == "kept"
+
+
+# C's exit handlers come last in a teardown. These wait for a writer on a FIFO, and then print.
+STUCK_IN_C = """
+    import ctypes
+    libc = ctypes.CDLL(None)
+    libc.strdup.restype = ctypes.c_void_p
+    def at_c_exit(function, text): libc.__cxa_atexit(function, ctypes.c_void_p(libc.strdup(text)), None)
+    if not ROUND:
+        at_c_exit(libc.puts, b"the last words")
+        at_c_exit(libc.system, b"touch stuck; until [ -e go-on ]; do sleep 0.02; done")
+        {}
+        1 / 0
 """
 
 
-@pytest.mark.parametrize("warm", ["off", "always"])
-@pytest.mark.parametrize(("ending", "status"), [("1 / 0", 1), ("sys.exit(7)", 7)])
-def test_a_failed_worker_loses_nothing(lab, warm, ending, status):
-    agent = lab.run(f"--warm={warm}", "--preload=gzip,threading", lab.script(SCRIPT % ending), status=status)
-    assert agent.stdout.splitlines() == ["finally", "thread", "first handler", "second handler"]
-    assert (lab.folder / "plain").read_text() == "kept late"
-    assert (lab.folder / "by-c").read_text() == "kept"
-    assert gzip.decompress((lab.folder / "text.gz").read_bytes()) == b"kept"
-    assert lzma.decompress((lab.folder / "text.xz").read_bytes()) == b"kept"
-    with zipfile.ZipFile(lab.folder / "archive.zip") as archive:
-        assert archive.read("name") == b"kept"
+def test_the_next_round_overlaps_a_teardown_that_has_nothing_of_the_scripts_left(lab):
+    body = STUCK_IN_C.format(
+        "log = open('log', 'w'); log.write('kept'); os.open('raw', os.O_WRONLY | os.O_CREAT)"
+    )
+    job = Job(lab, "--shutdown-timeout=600", script(lab, body, "log=open('log').read()"), workers=1)
+    assert job.agent.wait_told("up", round=1)[0]["log"] == "kept"
+    lab.touch("done")
+    lab.touch("go-on")
+    assert job.agent.wait() == 0
+    assert re.search("rank 0 printed as it exited:\nthe last words\n", job.agent.stderr)
+    assert "round 0 ended: rank 0 on" in job.agent.stderr and "code 1: ZeroDivisionError" in job.agent.stderr
 
 
-def test_a_worker_that_succeeds_is_torn_down_as_usual(lab):
-    assert "teardown" in lab.run(lab.script(SCRIPT % "sys.exit(0)")).stdout
+def test_an_overlapped_teardown_that_hangs_is_ended(lab):
+    job = Job(lab, "--shutdown-timeout=2", script(lab, STUCK_IN_C.format("")), workers=1)
+    job.agent.wait_told("up", round=1)
+    job.finish()
+    assert "killing" in job.agent.stderr
+    lab.wait_empty()
+
+
+HELD = {
+    "lock": "import fcntl; fcntl.flock(os.open('lock', os.O_RDONLY | os.O_CREAT), fcntl.LOCK_EX)",
+    "port": "import socket; socket.kept = socket.create_server(('127.0.0.1', 0))",
+    "thread": "import threading; threading.Thread(target=time.sleep, args=[999], daemon=True).start()",
+    "child": "os.posix_spawnp('sleep', ['sleep', '999'], os.environ)",
+    "frozen": "import gc; log = [open('log', 'w')]; log[0].write('kept'); os.kept = log; gc.freeze()",
+}
+
+
+@pytest.mark.parametrize("held", HELD)
+def test_the_next_round_waits_for_a_worker_that_holds_something(lab, held):
+    body = f"""
+        import ctypes
+        if not ROUND:
+            open("pid", "w").write(str(os.getpid()))
+            ctypes.CDLL(None).__cxa_atexit(ctypes.CDLL(None).usleep, ctypes.c_void_p(300_000), None)
+            {HELD[held]}
+            1 / 0
+        assert not os.path.exists(f"/proc/{{open('pid').read()}}")
+    """
+    lab.run("--max-restarts=1", lab.script(body))

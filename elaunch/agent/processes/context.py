@@ -36,6 +36,7 @@ class WorkerProcess:
     owns_stdin: bool
     pid: int | None = None
     warm: bool = False
+    released: bool = False  # it counts as exited, while its process still frees its libraries
     start_error: str = ""
     exitcode: int | None = None
     exited_at: float = 0.0  # seconds since the epoch, as all times here
@@ -62,6 +63,7 @@ class ProcessContext:
         self.told_at: float | None = None  # when we began to stop them
         self.on_change = on_change
         self._cells: list[StopCells] = []
+        self._exits: dict[int, asyncio.Future[int]] = {}  # by local rank
 
     def pids(self) -> dict[int, int | None]:
         return {worker.local_rank: worker.pid for worker in self.workers}
@@ -95,7 +97,14 @@ class ProcessContext:
     def adopt(self, worker: WorkerProcess, pid: int) -> None:
         """The process is the keeper's child, and leads its own session."""
         worker.pid = pid
-        self.keeper.exit_of(pid).add_done_callback(lambda done: self._exited(worker, done.result()))
+        exit = self._exits[worker.local_rank] = self.keeper.exit_of(pid)
+        exit.add_done_callback(lambda done: self._exited(worker, done.result()))
+
+    def release(self, worker: WorkerProcess, exitcode: int) -> "asyncio.Future[int]":
+        """Counts a worker that the keeper now spares as exited. Returns the future of its real exit."""
+        self._exited(worker, exitcode)
+        worker.released = True
+        return self._exits[worker.local_rank]
 
     def give_up_unstarted(self) -> None:
         """The round ended before they had a process, so they count as stopped."""
@@ -112,7 +121,7 @@ class ProcessContext:
         self, signum: int, workers: Iterable[WorkerProcess] | None = None, *, whole_group: bool = True
     ) -> None:
         """The group of a worker that has exited is signalled too, for what it left running."""
-        chosen = list(self.workers if workers is None else workers)
+        chosen = [worker for worker in (self.workers if workers is None else workers) if not worker.released]
         for worker in chosen:
             if worker.exitcode is None:
                 worker.signals_sent.add(signum)
@@ -176,8 +185,9 @@ class ProcessContext:
         in_thread(partial(shutil.rmtree, os.path.dirname(self.workers[0].folder), ignore_errors=True))
 
     def _exited(self, worker: WorkerProcess, exitcode: int) -> None:
-        worker.exitcode, worker.exited_at = exitcode, time.time()
-        self.on_change()
+        if worker.exitcode is None:
+            worker.exitcode, worker.exited_at = exitcode, time.time()
+            self.on_change()
 
 
 def _hold(cells: StopCells) -> int:

@@ -15,7 +15,9 @@ from elaunch.agent.warm.forking import TemplateError
 from elaunch.agent.warm.import_cache import Cache, ListSharing, script_of
 from elaunch.agent.warm.imports import Learner
 from elaunch.agent.warm.joining import job_that_would_stop
+from elaunch.agent.warm.listeners import WorkerListeners
 from elaunch.agent.warm.restart_points import RestartPoints
+from elaunch.agent.warm.teardowns import Teardowns
 from elaunch.agent.warm.variables import per_worker_names
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Report
@@ -51,7 +53,10 @@ class WarmStarts(Service):
         self._say, self._spec, host = node.say, node.host.group.spec, node.host
         self._learner = Learner(per_worker_names(host), self._diverged)
         self._builder = Builder(host, node.say)
-        self._restart_points = RestartPoints(scope, node.say)
+        self._listeners = WorkerListeners(scope)
+        self._restart_points = RestartPoints(self._listeners, node.say)
+        # With a fixed MASTER_PORT, the next round's rank 0 needs the port of this one's.
+        self._teardowns = None if self._spec.master_port else Teardowns(self._listeners, host)
         self._cache = Cache(host.program.interpreter[0], script_of(node))
         self._list_sharing = ListSharing(self, node.secret, self._learner) if node.secret else None
         self._impossible = _why_impossible(host)
@@ -95,7 +100,7 @@ class WarmStarts(Service):
             # As a task, so that the build goes on if this round ends meanwhile.
             await asyncio.wait([self.scope.start(self._build(in_a_hurry=True))])
         if not self._impossible:
-            await asyncio.gather(self._learner.follow(context), self._restart_points.listen(context))
+            await asyncio.gather(self._learner.follow(context), self._listeners.listen(context))
         forbidden = (failure := self._quick_failure()) and f"{failure} after it began"
         if why_from_the_top := await self._restart_points.start_workers(context, forbidden):
             self._say(f"round {number} starts from the top of the script: {why_from_the_top}")
@@ -117,7 +122,7 @@ class WarmStarts(Service):
         self._check_ahead()
         await self._learner.read()
         self._learner.stop_following()
-        await self._restart_points.stop_listening()
+        await self._listeners.stop_listening()
         self._in_round, self._last_round = False, round
         if self._built_version != self._learner.version:
             self._builder.drop_if_contradicted(self._learner.imports)
@@ -125,8 +130,16 @@ class WarmStarts(Service):
     async def close(self, finished: Finished | None) -> None:
         self._builder.discard()
         self._restart_points.discard()
-        await self._restart_points.stop_listening()
+        await self._listeners.stop_listening()
+        if self._in_round:  # the workers may still be using them
+            for path in self._restart_points.temporary_folders():
+                self.node.host.keeper.remove_at_end(path)
+        else:
+            self._restart_points.remove_unused_folders()
         await self._save()
+        await self._restart_points.wait_for_removals()
+        if self._teardowns:
+            await self._teardowns.wait()
 
     async def _start_warm(self, context: ProcessContext) -> str:
         """Or says why not."""

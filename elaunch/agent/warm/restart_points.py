@@ -3,53 +3,61 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import socket
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
-from elaunch.agent.scope import Scope
 from elaunch.agent.warm.forking import ForkChannel, Parent, TemplateError
+from elaunch.agent.warm.listeners import WorkerListeners
+from elaunch.threads import in_thread
 from elaunch.worker import folder
 
 
 class RestartPoints:
-    def __init__(self, scope: Scope, say: Callable[[str], None]) -> None:
-        self._scope, self._say = scope, say
+    def __init__(self, listeners: WorkerListeners, say: Callable[[str], None]) -> None:
+        self._say = say
         self._points: dict[int, Parent] = {}
         self._refusals: dict[int, str] = {}  # why a rank has left none
         self._announced: set[str] = set()
-        self._listeners: list[socket.socket] = []
-        self._accepting: list[asyncio.Task[None]] = []
-
-    async def listen(self, context: ProcessContext) -> None:
-        """Call it before the workers start."""
-        with contextlib.suppress(OSError):  # the call then does nothing
-            self._listeners = await context.files.run(lambda: [_listen(w.folder) for w in context.workers])
-            for worker, listener in zip(context.workers, self._listeners, strict=True):
-                self._accepting.append(self._scope.start(self._accept(context, worker, listener)))
-
-    async def stop_listening(self) -> None:
-        accepting, listeners = self._accepting, self._listeners
-        self._accepting, self._listeners = [], []
-        for task in accepting:
-            task.cancel()
-        if accepting:
-            await asyncio.wait(accepting)
-        for listener in listeners:
-            listener.close()
+        self._watch_from_the_start = False
+        self._temporary_folders: dict[int, list[str]] = {}  # which a set-up made, and its workers leave to us
+        self._removals: set[asyncio.Future[None]] = set()
+        listeners.serve(folder.RESTART_POINT, socket.SOCK_SEQPACKET, self._take_over)
 
     async def start_workers(self, context: ProcessContext, forbidden: str) -> str:
         """Says why some worker that has called the function must start from the top."""
         reasons, self._refusals = list(self._refusals.values()), {}
         if forbidden and self._points:
             self.discard()
-            return forbidden
+            reasons = [forbidden]
         starts = [self._start(context, w) for w in context.workers if w.local_rank in self._points]
-        return next(filter(None, reasons + await asyncio.gather(*starts)), "")
+        reasons += await asyncio.gather(*starts)
+        self.remove_unused_folders()
+        if self._watch_from_the_start:
+            marks = [Path(os.path.join(w.folder, folder.WATCH_SET_UP)) for w in context.workers]
+            with contextlib.suppress(OSError):  # the workers then refuse again
+                await context.files.run(lambda: list(map(Path.touch, marks)))
+        return next(filter(None, reasons), "")
 
     def discard(self) -> None:
         while self._points:
             self._points.popitem()[1].end()
+
+    def remove_unused_folders(self) -> None:
+        """Call it only when no worker from an earlier round is running."""
+        for local_rank in self._temporary_folders.keys() - self._points.keys():
+            for path in self._temporary_folders.pop(local_rank):
+                self._removals.add(removal := in_thread(partial(shutil.rmtree, path, ignore_errors=True)))
+                removal.add_done_callback(self._removals.discard)
+
+    def temporary_folders(self) -> list[str]:
+        return [path for paths in self._temporary_folders.values() for path in paths]
+
+    async def wait_for_removals(self) -> None:
+        await asyncio.gather(*self._removals)
 
     async def _start(self, context: ProcessContext, worker: WorkerProcess) -> str:
         request = (context.program.arguments_of(worker.local_rank), worker.variables)
@@ -60,14 +68,21 @@ class RestartPoints:
             return str(error)
         return ""
 
-    async def _accept(self, context: ProcessContext, worker: WorkerProcess, listener: socket.socket) -> None:
-        connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+    async def _take_over(
+        self, context: ProcessContext, worker: WorkerProcess, connection: socket.socket
+    ) -> None:
         point = Parent(
             context.keeper, "the process that waits at restart_from_here()", ForkChannel(connection)
         )
         try:
             kind, detail = await point.channel.receive()
-            if kind == "unfit":
+            if kind == "folders":
+                self._temporary_folders[worker.local_rank] = detail
+                point.channel.send("taken")
+                kind, detail = await point.channel.receive()
+            if kind == "unwatched":
+                self._watch_from_the_start, self._refusals[worker.local_rank] = True, detail
+            elif kind == "unfit":
                 self._refusals[worker.local_rank] = detail
                 self._announce(f"restart_from_here() has no effect: {detail}")
             elif await point.claim(detail):
@@ -84,15 +99,3 @@ class RestartPoints:
         if text not in self._announced:
             self._announced.add(text)
             self._say(text)
-
-
-def _listen(worker_folder: str) -> socket.socket:
-    """Through a descriptor, since the folder's path may be too long for a socket's."""
-    with contextlib.ExitStack() as on_error, contextlib.ExitStack() as always:
-        always.callback(os.close, directory := os.open(worker_folder, os.O_PATH))
-        listener = on_error.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        listener.bind(f"/proc/self/fd/{directory}/{folder.RESTART_POINT}")
-        listener.listen(1)
-        listener.setblocking(False)
-        on_error.pop_all()
-    return listener

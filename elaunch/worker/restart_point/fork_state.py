@@ -1,19 +1,15 @@
 """What a fork would share with the worker before it, or lose, and how each new worker gets it back."""
 
-import contextlib
 import ctypes
-import fcntl
 import os
 import queue
 import socket
-import stat
 import threading
-import weakref
-from typing import Any
 
-from elaunch.worker import quick_exit
 from elaunch.worker.restart_point import hazards
+from elaunch.worker.restart_point.files import SharedFiles
 from elaunch.worker.template import randomness, resources
+from elaunch.worker.template.file_stamps import FileStamps
 
 _SEMAPHORE_BYTES = 32
 
@@ -21,20 +17,11 @@ _SEMAPHORE_BYTES = 32
 class ForkState:
     """Make it just before the fork. `seeded` names the global generators whose state is to be kept."""
 
-    def __init__(self, seeded: set[str], unseeded: randomness.UnseededGenerators) -> None:
-        files = quick_exit.open_files()
-        for file in files:  # or every round would write what is buffered
-            with contextlib.suppress(Exception):
-                file.flush()
-        self.files: list[Any] = [weakref.ref(file) for file in files]
+    def __init__(self, seeded: set[str], unseeded: randomness.UnseededGenerators, inputs: FileStamps) -> None:
+        self.files = SharedFiles(inputs)
         self._seeded, self._unseeded = seeded, unseeded
         self._random_state = randomness.position_of("random")
         self._executors = hazards.idle_executors()
-        self._read_offsets = {
-            fd: os.lseek(fd, 0, os.SEEK_CUR)
-            for fd, _ in resources.descriptors()
-            if fd > 2 and _is_being_read(fd)
-        }
         starts = [int(m.partition(b"-")[0], 16) for m in resources.shared_memory() if hazards.is_semaphore(m)]
         self._semaphores = {start: ctypes.string_at(start, _SEMAPHORE_BYTES) for start in starts}
 
@@ -51,8 +38,7 @@ class ForkState:
 
     def restore(self) -> None:
         """In a new worker. The last round's is dead, and may have died holding a lock."""
-        for fd, offset in self._read_offsets.items():
-            os.lseek(fd, offset, os.SEEK_SET)
+        self.files.rewind()
         for start, data in self._semaphores.items():
             ctypes.memmove(start, data, len(data))
         for executor in self._executors:
@@ -65,8 +51,3 @@ class ForkState:
         self._unseeded.reseed_pythons()
         self._unseeded.reseed_numpys()
         vars(threading.main_thread())["_native_id"] = os.getpid()
-
-
-def _is_being_read(fd: int) -> bool:
-    """A file that is being written goes on from where the last round stopped."""
-    return stat.S_ISREG(os.fstat(fd).st_mode) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY

@@ -6,7 +6,7 @@ import os
 import socket
 from typing import Any
 
-from elaunch.worker import folder, progress, stopping
+from elaunch.worker import folder, progress, stopping, teardown
 from elaunch.worker.restart_point import hazards
 from elaunch.worker.restart_point.fork_state import ForkState
 from elaunch.worker.template import forking, kernel, randomness, surroundings, wire
@@ -16,22 +16,34 @@ from elaunch.worker.template.freshness import Freshness
 _NEW_IN_EACH_ROUND = frozenset(
     {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"}
 )
+_UNWATCHED = (
+    "the set-up is only watched from now on, since the main file does not mention restart_from_here()"
+)
 
 
 def offer(bootstrap: dict[str, Any], worker_folder: str) -> None:
     """Returns in this worker, and once more in each later one. `bootstrap` is that module's globals."""
     journal = bootstrap["_journal"]
-    read = journal.set_up.end() - {folder.VARIABLE}
+    set_up = journal.set_up
+    read = set_up.end() - {folder.VARIABLE}
     problem = hazards.find()
-    state = None if problem else ForkState(_seeded(journal), journal.set_up.unseeded)
+    is_fit = set_up.was_watched and not problem
+    state = ForkState(_seeded(journal), set_up.unseeded, set_up.inputs) if is_fit else None
     try:
         channel = _connect(worker_folder)
     except OSError:  # the round is ending
         return
     with channel, contextlib.suppress(ConnectionError):
-        if not state:
+        if problem:
             wire.send(channel, ("unfit", f"the script could not be forked there, since {problem}"))
             return
+        if not state:
+            wire.send(channel, ("unwatched", _UNWATCHED))
+            return
+        if state.files.temporary_folders:
+            wire.send(channel, ("folders", state.files.temporary_folders))
+            wire.receive(channel)
+            state.files.keep_temporary_folders()
         try:
             child = os.fork()
         except OSError as error:
@@ -64,6 +76,8 @@ class _RestartPoint:
         wire.send(channel, ("ready", os.getpid()))
         collects = gc.isenabled()
         gc.disable()  # a finaliser might remove a file that the running worker still needs
+        ending = self._journal.ending
+        has_finalisers = ending.has_frozen_finalisers or teardown.has_finalisers(gc.get_objects())
         gc.freeze()
         self._freshness = Freshness(self._journal.set_up.code)
         while True:
@@ -77,6 +91,7 @@ class _RestartPoint:
             forking.reaped(parent, 0)
             wire.send(channel, ("forked",))
         channel.close()
+        ending.note_fork(has_finalisers)
         self._become_worker(forking.take_assignment(forking.fork_workers([worker_fd])))
         if collects:
             gc.enable()
@@ -89,7 +104,11 @@ class _RestartPoint:
             was_read = name in self._read or (self._journal.set_up.may_have_read_all and is_copied)
             if was_read and self._journal.origin.get(os.fsencode(name)) != os.fsencode(value):
                 return f"the set-up read {name}, which has changed"
-        return self._freshness.outdated()
+        if problem := self._freshness.outdated():
+            return problem
+        self._state.files.remove_additions()
+        path = self._journal.set_up.inputs.first_changed()
+        return path and f"{path}, which the set-up used, has changed"
 
     def _become_worker(self, assignment: dict[str, Any]) -> None:
         origin = self._journal.origin
@@ -101,7 +120,7 @@ class _RestartPoint:
         kernel.present_as(assignment["command"], surroundings.environment_of(origin))
         self._state.restore()
         self._journal.resume_in(assignment["folder"])
-        self._bootstrap["begin_again"](assignment, self._state.files)
+        self._bootstrap["begin_again"](assignment)
         for module in (progress, stopping):
             vars(module)["_cells"].cache_clear()
 

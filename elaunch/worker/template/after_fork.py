@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import time
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
     from .preloader import Preloader
     from .randomness import UnseededGenerators
 
+_track, _untrack = (
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)((name, ctypes.pythonapi))
+    for name in ("PyObject_GC_Track", "PyObject_GC_UnTrack")
+)
 _RENEWED = frozenset(
     [
         "random",
@@ -39,8 +44,15 @@ def become_worker(channel_fd: int, preloader: Preloader) -> tuple[list[str], Jou
     kernel.present_as(assignment["command"], surroundings.environment_of(origin))
     hook = store_hook.StoreHook()
     journal = Journal(
-        assignment["folder"], origin, preloader.state, preloader.listed, preloader.probes.unseeded
+        assignment["folder"],
+        origin,
+        preloader.state,
+        preloader.listed,
+        preloader.probes.unseeded,
+        preloader.freshness.inputs,
     )
+    journal.ending.note_fork(preloader.has_finalisers)
+    _thaw(vars(sys.modules["__main__"]))
 
     def on_reveal(names: list[str]) -> None:
         for name in _RENEWED.intersection(names):
@@ -52,6 +64,12 @@ def become_worker(channel_fd: int, preloader: Preloader) -> tuple[list[str], Jou
     preloader.hidden.check = DivergenceChecks(preloader, origin, journal, assignment["command"]).check
     preloader.hidden.start(on_reveal)
     return list(assignment["arguments"]), journal, hook
+
+
+def _thaw(namespace: dict[str, object]) -> None:
+    """Takes one object out of those that `gc.freeze()` has hidden, so that the collector can free it again."""
+    _untrack(namespace)
+    _track(namespace)
 
 
 def _renew(name: str, unseeded: UnseededGenerators, hook: store_hook.StoreHook) -> None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import marshal
 import os
+import posix
 import sys
 
 from . import surroundings
+from .file_stamps import FileStamps
 
 
 class Freshness:
@@ -14,6 +16,7 @@ class Freshness:
         self._names: set[str] = set()  # of the preloaded modules
         self._files: dict[str, object] = dict(stamps or {})
         self._packed = b""
+        self.inputs = FileStamps()  # the other files and folders that imports have used
         self._folders: dict[str, tuple[object, set[str]]] = {}
         for name, module in list(sys.modules.items()):  # `sitecustomize`, and what .pth files import
             self.note_module(name, surroundings.place_of(getattr(module, "__spec__", None)))
@@ -36,6 +39,7 @@ class Freshness:
             folder, name = os.path.split(path)
             folders.setdefault(folder, {})[name] = known
         self._packed = marshal.dumps(folders)
+        self.inputs.pack()
         return self._packed
 
     def outdated(self) -> str:
@@ -52,7 +56,8 @@ class Freshness:
                     return f"{path} was installed or removed"
                 if _shadows_a_module(path, self._names):
                     return f"{path} now hides a preloaded module"
-        return ""
+        path = self.inputs.first_changed()
+        return path and f"{path}, which an import used, has changed"
 
 
 def _shadows_a_module(path: str, names: set[str]) -> bool:
@@ -76,7 +81,7 @@ def _first_changed(folder: str, files: dict[str, object]) -> str:
 
 def stamp(path: str, folder_fd: int | None = None) -> object:
     try:
-        status = os.stat(path, dir_fd=folder_fd)
+        status = posix.stat(path, dir_fd=folder_fd)
     except OSError:
         return None
     return status.st_mtime_ns, status.st_size, status.st_ino

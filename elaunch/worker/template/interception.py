@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from _operator import getitem
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 
 _POOLED_MODULES = 2048
 MACHINERY = vars(sys.modules["_frozen_importlib"])
+_PYTHONS_OWN = {name: MACHINERY[name] for name in ("_load_unlocked", "_find_and_load_unlocked")}
 
 
 def intercept_loads(around: Callable[[Any, Callable[[Any], Any]], Any]) -> Callable[[], None]:
@@ -23,10 +25,41 @@ def intercept_loads(around: Callable[[Any, Callable[[Any], Any]], Any]) -> Calla
     return lambda: MACHINERY.update(_load_unlocked=load)
 
 
+def stop_intercepting() -> None:
+    MACHINERY.update(_PYTHONS_OWN)
+
+
 def as_import_machinery(function: Any) -> Any:
     """Tracebacks and the `stacklevel` of warnings pass over frames that carry this file name."""
     function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
     return function
+
+
+class BuiltinStandIn:
+    """Passes for a built-in function: it is never bound as a method, and sets such as `os.supports_fd` find it."""
+
+    def __init__(self, original: Any, call: Callable[..., Any]) -> None:
+        self.__wrapped__, self._call = original, call
+        self.__doc__, self.__module__ = original.__doc__, original.__module__
+
+    @property
+    def __call__(self) -> Callable[..., Any]:
+        return self._call
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getitem, ([self.__wrapped__], 0)
 
 
 class Patches:
@@ -34,6 +67,7 @@ class Patches:
 
     def __init__(self) -> None:
         self._originals: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
+        self._arounds: dict[tuple[int, str], Callable[..., Any]] = {}
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """Has each call go to `around(original, ...)`. Nothing happens if there is no such function yet."""
@@ -41,18 +75,29 @@ class Patches:
         if key in self._originals or (original := getattr(owner, "__dict__", {}).get(name)) is None:
             return
 
+        is_builtin = isinstance(original, (type(len), BuiltinStandIn))
+
         def stand_in(*arguments: Any, **options: Any) -> Any:
-            if self._originals:
-                return around(original, *arguments, **options)
-            return original(*arguments, **options)
+            try:
+                if current := self._arounds.get(key):
+                    return current(original, *arguments, **options)
+                return original(*arguments, **options)
+            except OSError as error:
+                if is_builtin:
+                    error.__traceback__ = None  # all frames below are ours
+                raise
 
         stand_in.__name__ = stand_in.__qualname__ = name
         stand_in.__doc__, stand_in.__module__ = original.__doc__, original.__module__
-        self._originals[key] = (owner, original, stand_in)
-        setattr(owner, name, as_import_machinery(stand_in))
+        patched = as_import_machinery(stand_in)
+        if is_builtin:
+            patched = BuiltinStandIn(original, patched)
+        self._originals[key], self._arounds[key] = (owner, original, patched), around
+        setattr(owner, name, patched)
 
     def remove(self) -> None:
         """A stand-in that a module has copied or wrapped stays there, and only passes calls on."""
+        self._arounds.clear()
         while self._originals:
             (_, name), (owner, original, stand_in) = self._originals.popitem()
             if vars(owner).get(name) is stand_in:

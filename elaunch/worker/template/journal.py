@@ -14,7 +14,9 @@ from _thread import get_ident
 
 from . import preconditions, surroundings
 from .change_keys import BY_LIBRARY, LOADER
-from .interception import as_import_machinery, intercept_loads
+from .ending import Ending
+from .file_stamps import FileStamps
+from .interception import as_import_machinery, intercept_loads, stop_intercepting
 from .preconditions import Preconditions
 from .randomness import UnseededGenerators
 from .set_up import SetUp
@@ -43,9 +45,12 @@ class Journal:
         state: SharedState | None = None,
         known: Container[str] = (),
         unseeded: UnseededGenerators | None = None,
+        inputs: FileStamps | None = None,
     ) -> None:
         self.preconditions = Preconditions(state or SharedState())
-        self.set_up = SetUp(unseeded or UnseededGenerators())
+        is_expected = os.path.exists(os.path.join(folder, "watch-set-up"))
+        self.set_up = SetUp(unseeded or UnseededGenerators(), inputs or FileStamps(), is_expected)
+        self.ending = Ending()
         # For preloaded modules, which no finder sees.
         self.on_reveal: Callable[[list[str]], None] = lambda _: None
         self._is_learning = True
@@ -64,6 +69,12 @@ class Journal:
         """At a restart point. The first worker has noted the imports that follow, and doing so again is slow."""
         self._is_learning = False
         self._open(folder)
+
+    def close(self) -> None:
+        """Lets go of the modules, which Python's import system would otherwise keep alive through its teardown."""
+        self.set_up.end()
+        stop_intercepting()
+        self.preconditions.state.forget()
 
     def _open(self, folder: str) -> None:
         self._path, self._pid = os.path.join(folder, "imports"), os.getpid()

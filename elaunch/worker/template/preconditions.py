@@ -12,6 +12,7 @@ import sys
 
 from . import settings, shared_state, surroundings
 from .change_keys import CODE, IMPORT_HOOK, MODULE, SEEDED, SETTING, SIGNALS, STATE
+from .interception import BuiltinStandIn
 from .randomness import GlobalGenerators
 from .resources import read
 from .surroundings import VARIES
@@ -132,6 +133,8 @@ def _paths_that_matter(change: Change) -> list[Path]:
 
 
 def _is_our_wrapper(value: Any) -> bool:
+    if type(value) is BuiltinStandIn:
+        return True
     return type(value) is type(key_of) and value.__globals__.get("__package__") == __package__
 
 

@@ -10,9 +10,11 @@ import gc
 import os
 import sys
 
+from .. import teardown
 from . import gpus, preconditions, randomness, resources, settings, surroundings
 from .change_keys import BY_LIBRARY, IMPORT_HOOK, LOADER, SEEDED, SETTING, names_under
 from .conflicts import ImportConflicts
+from .file_probes import FileProbes
 from .freshness import Freshness
 from .hidden_modules import HiddenModules, Step
 from .import_probes import ImportProbes
@@ -28,6 +30,9 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .surroundings import Changes
+
+
+_MAY_RUN_PROGRAMS = ("ctypes.util", "platform", "uuid")
 
 
 class _StaysCold(BaseException):
@@ -46,6 +51,9 @@ class Preloader:
         self.freshness, self.hidden, self.state = Freshness(), HiddenModules(), SharedState()
         self.recorder = ImportRecorder(self.hidden, self.state, lambda effect: self._report(effect, True))
         self.probes = ImportProbes(self._note_read, self.recorder.note_effect, self._report)
+        self._file_probes = FileProbes(self.freshness.inputs, self._note_write, self._note_program)
+        self._written: list[tuple[str, str]] = []  # each file with the module that is writing it
+        self.has_finalisers = False  # whether a preloaded object may have work to do when it is freed
         self._conflicts = ImportConflicts(
             self.state, self.recorder.written, lambda effect: self._report(effect, False)
         )
@@ -67,6 +75,7 @@ class Preloader:
         self.hidden.show_all()
         self._generators = randomness.GlobalGenerators()
         self.probes.install()
+        self._file_probes.install()
         self.recorder.install()
         self.state.changes(save=True)
         stop_intercepting, stop_pooling = intercept_loads(self._load), pool_new_modules()
@@ -80,6 +89,7 @@ class Preloader:
         stop_pooling()
         stop_intercepting()
         self.recorder.remove()
+        self._file_probes.remove()
         self.probes.remove()
         if not self._spoiled:
             self._tidy_up()
@@ -94,6 +104,7 @@ class Preloader:
         for folder in [one for one in sys.path_importer_cache if not _is_installed(one + "/")]:
             del sys.path_importer_cache[folder]
         gc.collect()
+        self.has_finalisers = teardown.has_finalisers(gc.get_objects())
         self.freshness.pack()
         self.hidden.hide()
         gc.freeze()  # or every collection in a worker would walk the template, and copy each page that it touches
@@ -165,6 +176,7 @@ class Preloader:
             module = load(spec)
             loaded = True
             self._check_generators()
+            self._check_writes(name)
             if name not in self._cold and (gained := held.gained() or self._gpu_use(place)):
                 self._report(gained, True)
         finally:
@@ -214,6 +226,27 @@ class Preloader:
             varies = stack[-1].step.changes.get(key) == VARIES
             if varies:
                 self._report(f"reads {surroundings.describe(key)}, which may vary,", False)
+
+    def _note_write(self, path: str) -> None:
+        if self.recorder.stack and not surroundings.is_installed(
+            path
+        ):  # a package may keep a cache in itself
+            self._written.append((path, self.recorder.stack[-1].name))
+
+    def _check_writes(self, name: str) -> None:
+        """A file that is gone again was only a trial of the file system."""
+        while self._written and self._written[-1][1] == name:
+            if os.path.isfile(path := self._written.pop()[0]):
+                self._report(f"writes {path}", False)
+
+    def _note_program(self) -> None:
+        """What another program reads cannot be seen. The standard library runs some to learn about the system."""
+        frame = sys._getframe()
+        while frame.f_back and frame.f_code.co_name != "<module>":
+            if frame.f_globals.get("__name__") in _MAY_RUN_PROGRAMS:
+                return
+            frame = frame.f_back
+        self._report("runs a program", False)
 
     def _gpu_use(self, place: str) -> str:
         """Only the first module to start the driver can be told. The next attempt finds the next."""

@@ -6,6 +6,7 @@ import os
 import sys
 
 from . import surroundings
+from .file_probes import FileProbes
 from .freshness import stamp
 from .interception import Patches
 
@@ -13,6 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .file_stamps import FileStamps
     from .randomness import UnseededGenerators
 
 # Every worker has it and no script asks for it, so whoever reads it is walking the whole environment.
@@ -20,22 +22,26 @@ _NEVER_WANTED = b"ELAUNCH_EXIT_TIMEOUT"
 
 
 class SetUp:
-    """Its probes are installed only once a file of the user's mentions that function."""
+    """Its probes are installed only if the script's first file mentions that function, or `is_expected`.
 
-    def __init__(self, unseeded: UnseededGenerators) -> None:
-        self.unseeded = unseeded
+    `inputs` has the files that preloaded modules have used.
+    """
+
+    def __init__(self, unseeded: UnseededGenerators, inputs: FileStamps, is_expected: bool) -> None:
+        self.unseeded, self.inputs, self._is_expected = unseeded, inputs, is_expected
+        self.was_watched = False
+        self._file_probes = FileProbes(inputs)
         self.code: dict[str, object] = {}  # the user's files, as they were when they were loaded
-        self.may_have_read_all = True
-        self.seeded_random: bool | None = None  # None: nobody was looking
+        self.may_have_read_all = self.seeded_random = False
         self._reads: dict[bytes, int] = {}
-        self._patches, self._watching, self._ended = Patches(), False, False
+        self._patches, self._watching = Patches(), False
 
     def note_code(self, path: str, source: bytes) -> None:
+        is_first = not self.code
         self.code.setdefault(os.path.abspath(path), stamp(path))
-        if not self._watching and not self._ended and b"restart_from_here" in source:
-            self._watching = True
-            if len(self.code) == 1:
-                self.may_have_read_all = self.seeded_random = False
+        if is_first and (self._is_expected or b"restart_from_here" in source):
+            self._watching = self.was_watched = True
+            self._file_probes.install()
             self.watch()
 
     def watch(self) -> None:
@@ -48,7 +54,8 @@ class SetUp:
 
     def end(self) -> set[str]:
         """Returns the variables that were asked for by name."""
-        self._watching, self._ended = False, True
+        self._watching = False
+        self._file_probes.remove()
         self._patches.remove()
         walks = self._reads.get(_NEVER_WANTED, 0)
         return {os.fsdecode(name) for name, count in self._reads.items() if count > walks}

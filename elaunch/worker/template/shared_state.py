@@ -154,6 +154,10 @@ class SharedState:
             self.add_common(name)
         self.add_modules(list(sys.modules))
 
+    def forget(self) -> None:
+        """Lets go of every object, so that the interpreter's teardown can free them."""
+        self.parts, self._by_id, self._kinds, self._common, self._rest = {}, {}, {}, [], []
+
     def changes(self, common_only: bool = False, save: bool = False) -> list[Change]:
         """Since each part was added, or since the last call that saved."""
         found = []

@@ -92,6 +92,11 @@ def is_installed(path: str) -> bool:
     return is_package(path) or is_standard(path)
 
 
+def is_in_worker_folder(path: str) -> bool:
+    folder = _variables.get(b"ELAUNCH_WORKER_DIR")
+    return bool(folder and os.fsencode(path + "/").startswith(folder + b"/"))
+
+
 def is_called_by_a_library(frame: Any) -> bool:
     """Going by the nearest caller outside the standard library. A package that runs with -m is the user's code."""
     while frame.f_back and is_standard(frame.f_code.co_filename):

@@ -1,0 +1,142 @@
+"""Notices the files and folders that Python code reads, looks for, lists or changes."""
+
+from __future__ import annotations
+
+import os
+import posix
+import sys
+from _operator import is_
+
+from . import surroundings
+from .effects import is_ours
+from .file_stamps import CONTENTS, KIND
+from .interception import Patches
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from .file_stamps import FileStamps
+
+_KERNEL_FOLDERS = ("/proc/", "/sys/", "/dev/")
+_SHARED_MEMORY = "/dev/shm/"
+# These search `sys.path`, whose folders `Freshness` watches for what matters to them.
+_FINDERS = ("importlib.metadata", "importlib_metadata", "pkg_resources", "pkgutil", "zipimport")
+_IMPORT_SYSTEM = "<frozen importlib._bootstrap_external>"
+_LISTINGS = ("os.listdir", "os.scandir")
+_CHANGES = {"os.mkdir": 1, "os.remove": 1, "os.rmdir": 1, "os.rename": 2, "os.symlink": 2, "os.link": 2}
+_PROGRAMS = ("subprocess.Popen", "os.system", "os.posix_spawn")
+_EVENTS = frozenset(["open", "exec", "sqlite3.connect", *_LISTINGS, *_CHANGES, *_PROGRAMS])
+
+
+class FileProbes:
+    """`on_write(path)` and `on_program()` are called just before the code writes a file or runs a program."""
+
+    def __init__(
+        self,
+        stamps: FileStamps,
+        on_write: Callable[[str], None] = lambda _: None,
+        on_program: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._stamps, self._on_write, self._on_program = stamps, on_write, on_program
+        self._changed: dict[str, int] = {}  # each with the aspect that the change has set
+        self._patches = Patches()
+        self._hook: Any = None
+
+    def install(self) -> None:
+        if self._hook is None:
+            self._hook = type("AuditHook", (), {})
+            self._hook.__call__ = self._audit
+            sys.addaudithook(self._hook())
+        self._hook.__call__ = self._audit
+        for name in ("stat", "lstat", "access", "readlink"):  # these raise no audit event
+            self._patches.wrap(os, name, self._look_up)
+
+    def remove(self) -> None:
+        """What the code has changed is recorded as it is now."""
+        if self._hook:
+            self._hook.__call__ = is_  # an audit hook cannot be removed, and this one does next to nothing
+        self._patches.remove()
+        while self._changed:
+            self._stamps.note_written(*self._changed.popitem())
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _EVENTS or not (caller := sys._getframe().f_back):
+            return
+        if is_ours(caller) and caller.f_code.co_name != "_open":  # that one stands in for `os.open`
+            return
+        if event == "exec":  # a settings file may be Python that is run without an import
+            path = getattr(arguments[0], "co_filename", "<")
+            if not path.startswith("<") and not surroundings.is_installed(path):
+                self._note(path, CONTENTS)
+        elif caller.f_code.co_filename == _IMPORT_SYSTEM:
+            if event == "open" and not str(arguments[0]).endswith((".py", ".pyc")):
+                self._note_data_of_a_package(caller, arguments[0])
+        elif event == "open":
+            self._note_open(arguments[0], arguments[2])
+        elif event == "sqlite3.connect":
+            name = _absolute(
+                arguments[0].replace("file:", "", 1) if type(arguments[0]) is str else arguments[0]
+            )
+            for suffix in ("", "-wal"):
+                self._note(name and name.partition("?")[0] + suffix, CONTENTS)
+        elif event in _LISTINGS:
+            if not str(caller.f_globals.get("__name__")).startswith(_FINDERS):
+                self._note(arguments[0] or ".", CONTENTS)
+        elif event in _CHANGES:
+            for path in filter(None, map(_absolute, arguments[: _CHANGES[event]])):
+                self._changed.setdefault(path, KIND)
+        else:
+            self._on_program()
+
+    def _note_data_of_a_package(self, caller: Any, path: object) -> None:
+        if caller.f_code.co_name == "get_data":
+            self._note(path, CONTENTS)
+
+    def _note_open(self, name: object, flags: int) -> None:
+        if flags & os.O_ACCMODE == os.O_RDONLY:
+            self._note(name, KIND if flags & os.O_DIRECTORY else CONTENTS)
+        elif flags & os.O_TMPFILE != os.O_TMPFILE and (path := _absolute(name)):
+            self._changed[path] = max(
+                KIND if flags & os.O_APPEND else CONTENTS, self._changed.get(path, KIND)
+            )
+            self._on_write(path)
+
+    def _look_up(self, call: Any, *arguments: Any, **options: Any) -> Any:
+        caller = sys._getframe(2)
+        if arguments and options.get("dir_fd") is None and not is_ours(caller):
+            asks_for_more = call is posix.stat and _wants_size_or_time(caller) and _is_file(arguments[0])
+            self._note(arguments[0], CONTENTS if asks_for_more else KIND)
+        return call(*arguments, **options)
+
+    def _note(self, name: object, aspect: int) -> None:
+        if path := _absolute(name):
+            self._stamps.note(path, aspect)
+
+
+def _wants_size_or_time(caller: Any) -> bool:
+    """The standard library calls `stat` mostly to learn whether a path exists, and of which kind it is."""
+    if caller.f_code.co_name == "stat" and caller.f_back:  # pathlib's
+        caller = caller.f_back
+    return caller.f_code.co_name.startswith("get") or not surroundings.is_standard(caller.f_code.co_filename)
+
+
+def _is_file(name: object) -> bool:
+    try:
+        return posix.stat(_absolute(name)).st_mode & 0o170000 == 0o100000
+    except (OSError, ValueError):
+        return False
+
+
+def _absolute(name: Any) -> str:
+    """Returns nothing for a descriptor, and for the kernel's files and the worker's own, which always change."""
+    try:
+        path = os.fsdecode(name)
+        if not path.startswith("/"):
+            path = os.path.join(os.getcwd(), path)
+    except (TypeError, OSError):
+        return ""
+    path = "/" + "/".join(part for part in path.split("/") if part not in ("", "."))
+    is_the_kernels = (path + "/").startswith(_KERNEL_FOLDERS) and not path.startswith(_SHARED_MEMORY)
+    return "" if is_the_kernels or surroundings.is_in_worker_folder(path) else path

@@ -1,0 +1,206 @@
+"""A restarted worker finds in the file system what a new process would, whatever an import or the set-up has read."""
+
+import contextlib
+import os
+import signal
+import sqlite3
+import sys
+
+import pytest
+
+from tests.warm import test_restart_points as points
+from tests.warm.rig import Job, install, script
+
+
+def write(name, text="new"):
+    return lambda folder: (folder / name).write_text(text)
+
+
+def keep_size_and_time(folder):
+    before = (folder / "settings").stat()
+    (folder / "settings").write_text("new")
+    os.utime(folder / "settings", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def store(value):
+    def change(folder):
+        with contextlib.closing(sqlite3.connect(folder / "settings.db")) as database:
+            database.execute(f"pragma user_version = {value}")
+
+    return change
+
+
+def relink(folder):
+    (folder / "latest").unlink()
+    (folder / "latest").symlink_to("settings.py")
+
+
+# Each has an expression whose value depends on a file, and a change to that file.
+READS = {
+    "open": ("open('settings').read()", write("settings")),
+    "same size and time": ("pathlib.Path('settings').read_text()", keep_size_and_time),
+    "descriptor": ("io.FileIO(os.open('settings', os.O_RDONLY)).read().decode()", write("settings")),
+    "missing": ("configparser.ConfigParser().read('other.ini')", write("other.ini", "[new]")),
+    "exists": ("os.path.exists('other.ini')", write("other.ini")),
+    "size": ("pathlib.Path('settings').stat().st_size", write("settings", "longer")),
+    "listing": ("sorted(glob.glob('plugins/*'))", write("plugins/new")),
+    "link": ("os.path.realpath('latest')", relink),
+    "python": ("runpy.run_path('settings.py')['VALUE']", write("settings.py", "VALUE = 'newer'")),
+    "package data": ("pkgutil.get_data('data', 'settings').decode()", write("site-packages/data/settings")),
+    "sqlite": ("user_version()", store(2)),
+}
+TOOLS = """
+import configparser, glob, io, os, pathlib, pkgutil, runpy, sqlite3
+def user_version():
+    database = sqlite3.connect("settings.db")
+    ((version,),) = database.execute("pragma user_version")
+    database.close()
+    return version
+"""
+QUICK = ("open", "exists", "listing")
+EACH_READ = [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.optin]) for name in READS]
+
+
+@pytest.fixture(autouse=True)
+def files(lab):
+    install(lab, data="")
+    (lab.folder / "plugins").mkdir()
+    (lab.folder / "latest").symlink_to("settings")
+    for name in ("settings", "site-packages/data/settings"):
+        (lab.folder / name).write_text("old")
+    (lab.folder / "settings.py").write_text("VALUE = 'old'")
+    store(1)(lab.folder)
+
+
+def plain_value(lab, expression):
+    exec(TOOLS, namespace := {})
+    with contextlib.chdir(lab.folder):
+        if expression.startswith("pkgutil"):
+            return (lab.folder / "site-packages/data/settings").read_text()
+        return eval(expression, namespace)
+
+
+@pytest.mark.parametrize("name", EACH_READ)
+def test_a_change_to_what_an_import_has_read_is_seen(lab, name):
+    expression, change = READS[name]
+    install(lab, library=f"{TOOLS}\nVALUE = {expression}")
+    job = Job(lab, script(lab, "import library", "value=library.VALUE"), workers=1).ready()
+    lab.touch("unrelated")
+    (before,) = job.restart()
+    assert before["preloaded"] and before["value"] == plain_value(lab, expression)
+    change(lab.folder)
+    assert job.restart()[0]["value"] == plain_value(lab, expression) != before["value"]
+    assert job.why_cold().endswith("which an import used, has changed")
+    (again,) = job.ready().restart()
+    assert "library" in again["preloaded"] and again["value"] == plain_value(lab, expression)
+
+
+@pytest.mark.parametrize("name", EACH_READ)
+def test_a_change_to_what_the_set_up_has_read_is_seen(lab, name):
+    expression, change = READS[name]
+    job = points.started(lab, points.script(lab, f"{TOOLS}\nvalue = {expression}", "value=value"), workers=1)
+    lab.touch("unrelated")
+    (before,) = job.restart()
+    assert before["kept"]
+    change(lab.folder)
+    assert points.why_from_the_top(job).endswith("which the set-up used, has changed")
+    assert job.up()[0]["value"] == plain_value(lab, expression) != before["value"]
+
+
+def test_a_restart_point_notices_what_a_preloaded_module_has_read(lab):
+    install(lab, library="VALUE = open('settings').read()")
+    path = points.script(lab, "import library", "value=library.VALUE")
+    job = points.started(lab, "--warm=always", "--preload=library", path, workers=1)
+    write("settings")(lab.folder)
+    assert job.restart()[0]["value"] == "new"
+
+
+def test_a_call_in_an_imported_module_takes_effect_once_the_whole_set_up_is_watched(lab):
+    points.script(lab, facts="value=sys.modules['__main__'].value")
+    job = Job(lab, lab.script("value = open('settings').read(); import script", "main.py", ""), workers=1)
+    assert "only watched from now on" in points.why_from_the_top(job)
+    job.agent.wait_said(points.OFFERED)
+    assert job.restart()[0]["kept"]
+    write("settings")(lab.folder)
+    assert job.restart()[0]["value"] == "new"
+
+
+FAIL_ON_DEMAND = "signal.signal(signal.SIGUSR2, lambda *_: 1 / 0)"
+
+
+def fail(job):
+    return job.restart(signal.SIGUSR2)[0]
+
+
+@pytest.fixture
+def patient():
+    """A launcher for which no failure comes too soon for a warm round."""
+    code = "import elaunch.agent.warm.policy as p, elaunch.__main__ as m; p.QUICK_FAILURE_S = 0; m.main()"
+    return {"launcher": (sys.executable, "-c", code), "workers": 1}
+
+
+@pytest.mark.parametrize("ending", ["success", "failure"])
+def test_a_temporary_folder_of_the_set_up_lasts_as_long_as_the_restart_point(lab, patient, ending):
+    set_up = """
+        import pathlib, tempfile
+        holder = tempfile.TemporaryDirectory(dir=".")
+        folder = pathlib.Path(holder.name)
+        (folder / "vocabulary").write_text("words")
+    """
+    after = f"""
+        {FAIL_ON_DEMAND}
+        found = {{path.name: path.read_text() for path in folder.iterdir()}}
+        (folder / f"from-round-{{ROUND}}").touch()
+    """
+    path = points.script(lab, set_up, "found=found, folder=holder.name", after)
+    job = points.started(lab, "--max-restarts=3", path, **patient)
+    first, second = job.up()[0], fail(job)
+    assert second["kept"] and second["found"] == first["found"] == {"vocabulary": "words"}
+    (lab.folder / first["folder"] / "vocabulary").write_text("spoiled")
+    third = fail(job)
+    assert not third["kept"] and third["found"] == first["found"]
+    assert fail(job)["found"] == first["found"]
+    lab.touch("done") if ending == "success" else os.kill(job.up()[0]["pid"], signal.SIGUSR2)
+    assert job.agent.wait() == (ending == "failure")
+    assert not list(lab.folder.glob("tmp*"))
+
+
+# The failed worker removes or finishes each of these, as plain Python would.
+USED_UP = {
+    "temporary file": ("import tempfile; file = tempfile.NamedTemporaryFile()", "os.path.exists(file.name)"),
+    "exit handler": (
+        "import atexit, shutil, tempfile; atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())",
+        "os.path.isdir(folder)",
+    ),
+    "archive": (
+        "import zipfile; archive = zipfile.ZipFile('out.zip', 'w'); archive.writestr('name', 'text')",
+        "not zipfile.is_zipfile('out.zip')",
+    ),
+    "appended gzip": (
+        "import gzip; log = gzip.open('log.gz', 'at'); log.flush(); size = os.path.getsize('log.gz')",
+        "os.path.getsize('log.gz') < size + 8",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", USED_UP)
+def test_a_round_starts_from_the_top_if_the_failed_worker_used_up_part_of_the_set_up(lab, patient, name):
+    set_up, is_fresh = USED_UP[name]
+    job = points.started(lab, points.script(lab, set_up, f"fresh={is_fresh}", FAIL_ON_DEMAND), **patient)
+    assert job.up()[0]["fresh"]
+    assert "which the set-up used, has changed" in points.why_from_the_top(job, signal.SIGUSR2)
+    assert job.up()[0]["fresh"]
+
+
+def test_rounds_append_to_a_log_and_ranks_write_the_same_file_without_losing_the_restart_point(lab, patient):
+    set_up = """
+        import logging, pathlib
+        logging.basicConfig(filename="log", format="%(message)s")
+        pathlib.Path("arguments").write_text("the same on every rank")
+    """
+    path = points.script(lab, set_up, after=f"{FAIL_ON_DEMAND}; logging.error(ROUND)")
+    job = points.started(lab, path, **patient)
+    job.up()
+    write("arguments", "the same on every rank")(lab.folder)
+    assert fail(job)["kept"] and fail(job)["kept"]
+    assert (lab.folder / "log").read_text() == "0\n1\n2\n"
