@@ -1,5 +1,8 @@
 """Scripts that change their surroundings before an import, and code that changes between rounds."""
 
+import os
+import signal
+
 import pytest
 
 from tests.warm.rig import Job, install, script
@@ -81,6 +84,17 @@ def test_a_worker_that_has_met_its_peers_is_not_started_again(lab):
     job = Job(lab, script(lab, body, "seen=late.SEEN"), workers=1).ready()
     assert seen(job.restart()) == [("1", [])]
     job.agent.wait_said("rank 0 imported a preloaded module afresh: the script set SETTING")
+    job.finish()
+
+
+def test_a_worker_that_cannot_import_a_module_afresh_has_the_round_start_again(lab):
+    install(lab, late=f"{READER}; import numpy")
+    body = "import socket; peer = socket.socket(); os.environ['SETTING'] = str(min(ROUND, 1)); import late"
+    job = Job(lab, script(lab, body, "seen=late.SEEN"), workers=1).ready()
+    os.kill(job.agent.told("up")[0]["pid"], signal.SIGKILL)
+    (worker,) = job.agent.wait_told("up", round=2)
+    assert (worker["seen"], worker["restarts"]) == ("1", 1) and not job.agent.told("up", round=1)
+    assert "rank 0 has to import late afresh" in job.agent.stderr
     job.finish()
 
 

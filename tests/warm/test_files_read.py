@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.warm import test_restart_points as points
-from tests.warm.rig import Job, install, script
+from tests.warm.rig import Job, idle_forks, install, script
 
 
 def write(name, text="new"):
@@ -105,6 +105,17 @@ def test_a_change_to_what_the_set_up_has_read_is_seen(lab, name):
     change(lab.folder)
     assert points.why_from_the_top(job).endswith("which the set-up used, has changed")
     assert job.up()[0]["value"] == plain_value(lab, expression) != before["value"]
+
+
+def test_a_change_that_the_last_worker_makes_as_it_ends_is_seen(lab):
+    install(lab, library="VALUE = open('settings').read()")
+    body = """
+        import library
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.03), open("settings", "w").write("new"), os._exit(0)))
+    """
+    job = Job(lab, script(lab, body, "value=library.VALUE")).ready()
+    idle_forks(job)
+    assert [worker["value"] for worker in job.restart()] == ["new", "new"]
 
 
 def test_a_restart_point_notices_what_a_preloaded_module_has_read(lab):

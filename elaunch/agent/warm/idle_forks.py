@@ -55,8 +55,13 @@ class IdleForks:
         if not self._forks:
             return
         try:
-            if problem := await within(self._ask_template().receive(), FORK_TIMEOUT_S):
-                raise TemplateError(problem)
+            with contextlib.closing(ForkChannel()) as last_look:
+                thorough = self._ask_template()
+                # That check may have begun before the old workers wrote their last files.
+                self._template.send(("check", False), [last_look.theirs])
+                for check in (thorough, last_look):
+                    if problem := await within(check.receive(), FORK_TIMEOUT_S):
+                        raise TemplateError(problem)
         finally:
             self._forget_check()
         forks, self._forks = self._forks[: len(workers)], self._forks[len(workers) :]
@@ -88,7 +93,7 @@ class IdleForks:
         if self._check is None or time.monotonic() - self._checked_at > _CHECK_HOLDS_S:
             self._forget_check()
             self._check, self._checked_at = ForkChannel(), time.monotonic()
-            self._template.send(("check",), [self._check.theirs])
+            self._template.send(("check", True), [self._check.theirs])
         return self._check
 
     def _forget_check(self) -> None:

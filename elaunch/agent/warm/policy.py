@@ -22,7 +22,7 @@ from elaunch.agent.warm.variables import per_worker_names
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Report
 from elaunch.threads import in_thread, within
-from elaunch.worker.template.change_keys import IMPORTED_AFRESH, KEPT, STARTED_AGAIN
+from elaunch.worker.template.change_keys import IMPORTED_AFRESH, KEPT, STARTED_AGAIN, STUCK
 from elaunch.worker.template.surroundings import describe
 
 QUICK_FAILURE_S = 10.0
@@ -40,7 +40,8 @@ _THREAD_PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFI
 _OUTCOMES = {
     STARTED_AGAIN: "started again, cold",
     IMPORTED_AFRESH: "imported a preloaded module afresh",
-    KEPT: "cannot start again, and keeps the preloaded one",
+    KEPT: "keeps a preloaded module that does not read the change",
+    STUCK: "cannot go on with a preloaded module",
 }
 
 
@@ -185,6 +186,8 @@ class WarmStarts(Service):
 
     def _diverged(self, worker: WorkerProcess, module: str, keys: list[bytes], outcome: str) -> None:
         worker.warm = outcome != STARTED_AGAIN
+        if outcome == STUCK and self.node.is_running:
+            self.node.end_round("restart", f"rank {worker.rank} has to import {module} afresh")
         if self._has_diverged:
             return
         self._has_diverged = True

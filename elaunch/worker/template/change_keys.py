@@ -21,7 +21,7 @@ LOADER = b"=the module's loader"  # if it is not one of Python's own
 CODE = b"=the user's code"  # a hash of what has been loaded
 
 # What a warm worker did when the script reached an import otherwise than the list says.
-STARTED_AGAIN, IMPORTED_AFRESH, KEPT = "started again", "imported afresh", "kept"
+STARTED_AGAIN, IMPORTED_AFRESH, KEPT, STUCK = "started again", "imported afresh", "kept", "stuck"
 
 
 def names_under(prefix: bytes, changes: Changes) -> dict[str, bytes | None]:

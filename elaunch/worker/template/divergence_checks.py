@@ -6,9 +6,10 @@ The script may have been edited since, or may set a variable from its arguments,
 from __future__ import annotations
 
 import os
+import time
 
 from . import resources, settings, surroundings
-from .change_keys import BY_LIBRARY, CODE, IMPORTED_AFRESH, KEPT, SETTING, SIGNALS, STARTED_AGAIN
+from .change_keys import BY_LIBRARY, CODE, IMPORTED_AFRESH, KEPT, SETTING, SIGNALS, STARTED_AGAIN, STUCK
 from .preconditions import key_of
 from .surroundings import FOLDER, PATH
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from .journal import Journal
     from .preloader import Preloader
     from .surroundings import Snapshot
+
+_RESTART_TIMEOUT_S = 60.0
 
 
 class DivergenceChecks:
@@ -41,15 +44,22 @@ class DivergenceChecks:
             self._journal.write("diverged", records[0].name, keys, STARTED_AGAIN)
             os.chdir(self._origin[FOLDER])
             os.execvpe(self._command[0], self._command, surroundings.environment_of(self._origin))
-        self._journal.write(
-            "diverged", records[0].name, keys, IMPORTED_AFRESH if self._drop(readers) else KEPT
+        # Reads are known only of variables and the folder, and only for modules that are written in Python.
+        are_readers_known = all(key == FOLDER or not key.startswith(b"=") for key in by_script) and not (
+            by_script and any(record.is_native and record.is_package for record in records)
         )
+        if are_readers_known and self._drop(readers):
+            self._journal.write("diverged", records[0].name, keys, IMPORTED_AFRESH if readers else KEPT)
+            return
+        self._journal.write("diverged", records[0].name, keys, STUCK)
+        time.sleep(_RESTART_TIMEOUT_S)  # the agent ends the round meanwhile
+        raise RuntimeError(f"the preloaded {records[0].name} is out of date. Run the job with --warm off.")
 
     def _drop(self, readers: set[str]) -> bool:
         """A module written in C cannot be loaded twice."""
         hidden = self._preloader.hidden
         dropped = hidden.importers_of(readers)
-        if not dropped or any(hidden.records[name].is_native for name in dropped):
+        if any(hidden.records[name].is_native for name in dropped):
             return False
         hidden.drop(dropped)
         return True

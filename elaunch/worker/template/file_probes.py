@@ -41,6 +41,8 @@ class FileProbes:
     ) -> None:
         self._stamps, self._on_write, self._on_program = stamps, on_write, on_program
         self._changed: dict[str, int] = {}  # each with the aspect that the change has set
+        self.module = ""  # the one that a template began to import last
+        self._first_lookers: dict[str, str] = {}
         self._patches = Patches()
         self._hook: Any = None
 
@@ -112,7 +114,9 @@ class FileProbes:
 
     def _note(self, name: object, aspect: int) -> None:
         if path := _absolute(name):
-            self._stamps.note(path, aspect)
+            # A module that waits for a file to appear goes by its last look.
+            is_polling = aspect == KIND and self._first_lookers.setdefault(path, self.module) == self.module
+            self._stamps.note(path, aspect, again=is_polling and bool(self.module))
 
 
 def _wants_size_or_time(caller: Any) -> bool:

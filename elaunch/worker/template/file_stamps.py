@@ -7,6 +7,8 @@ import marshal
 import posix
 from _stat import S_IFMT, S_ISDIR, S_ISREG
 
+from . import surroundings
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -20,11 +22,11 @@ _MAX_HASHED_BYTES = 2**20
 class FileStamps:
     def __init__(self) -> None:
         self._stamps: dict[tuple[str, int], tuple[Any, Any]] = {}  # each has a quick part and a thorough one
-        self._packed = b""
+        self._packed: list[bytes] = []
 
-    def note(self, path: str, aspect: int) -> None:
-        """Records a path as it is now, unless that has been done before."""
-        if (path, aspect) not in self._stamps:
+    def note(self, path: str, aspect: int, again: bool = False) -> None:
+        """Records a path as it is now. Without `again`, an earlier record stands."""
+        if again or (path, aspect) not in self._stamps:
             self._take(path, aspect, hashed=False)
 
     def note_written(self, path: str, aspect: int) -> None:
@@ -34,14 +36,18 @@ class FileStamps:
             if key in self._stamps or key == (path, aspect):
                 self._take(*key, hashed=True)
 
-    def pack(self) -> bytes:
+    def pack(self) -> list[bytes]:
         """After a fork, using thousands of scattered objects would copy a page for each."""
-        self._packed = marshal.dumps(self._stamps)
+        own = {key: stamp for key, stamp in self._stamps.items() if not surroundings.is_installed(key[0])}
+        installed = {key: stamp for key, stamp in self._stamps.items() if key not in own}
+        self._packed = [marshal.dumps(own), marshal.dumps(installed)]
         return self._packed
 
-    def first_changed(self) -> str:
+    def first_changed(self, with_installed: bool = True) -> str:
         """Returns a path that is no longer as it was, or nothing."""
-        for (path, aspect), (quick, thorough) in marshal.loads(self._packed or self.pack()).items():
+        own, installed = self._packed or self.pack()
+        stamps = {**marshal.loads(own), **(marshal.loads(installed) if with_installed else {})}
+        for (path, aspect), (quick, thorough) in stamps.items():
             if (now := _quick_stamp(path, aspect)) != quick and (
                 thorough is None or thorough != _thorough_stamp(path, now)
             ):
@@ -52,7 +58,7 @@ class FileStamps:
         quick = _quick_stamp(path, aspect)
         is_thorough = aspect == CONTENTS and quick and (hashed or S_ISDIR(quick[0]))
         self._stamps[path, aspect] = quick, _thorough_stamp(path, quick) if is_thorough else None
-        self._packed = b""
+        self._packed = []
 
 
 def _quick_stamp(path: str, aspect: int) -> Any:

@@ -56,7 +56,10 @@ class Freshness:
                     return f"{path} was installed or removed"
                 if _shadows_a_module(path, self._names):
                     return f"{path} now hides a preloaded module"
-        path = self.inputs.first_changed()
+        return self.outdated_input()
+
+    def outdated_input(self, with_installed: bool = True) -> str:
+        path = self.inputs.first_changed(with_installed)
         return path and f"{path}, which an import used, has changed"
 
 

@@ -19,6 +19,7 @@ from .freshness import Freshness
 from .hidden_modules import HiddenModules, Step
 from .import_probes import ImportProbes
 from .interception import as_import_machinery, intercept_loads, pool_new_modules
+from .kept_values import KeptValues
 from .pacing import Pacing
 from .recorder import ImportRecorder
 from .shared_state import SharedState
@@ -52,6 +53,7 @@ class Preloader:
         self.recorder = ImportRecorder(self.hidden, self.state, lambda effect: self._report(effect, True))
         self.probes = ImportProbes(self._note_read, self.recorder.note_effect, self._report)
         self._file_probes = FileProbes(self.freshness.inputs, self._note_write, self._note_program)
+        self._kept_values = KeptValues()
         self._written: list[tuple[str, str]] = []  # each file with the module that is writing it
         self.has_finalisers = False  # whether a preloaded object may have work to do when it is freed
         self._conflicts = ImportConflicts(
@@ -76,6 +78,7 @@ class Preloader:
         self._generators = randomness.GlobalGenerators()
         self.probes.install()
         self._file_probes.install()
+        self._kept_values.install()
         self.recorder.install()
         self.state.changes(save=True)
         stop_intercepting, stop_pooling = intercept_loads(self._load), pool_new_modules()
@@ -89,6 +92,7 @@ class Preloader:
         stop_pooling()
         stop_intercepting()
         self.recorder.remove()
+        self._kept_values.remove()
         self._file_probes.remove()
         self.probes.remove()
         if not self._spoiled:
@@ -173,7 +177,7 @@ class Preloader:
         held = resources.Resources()
         self.recorder.begin_module(spec)
         try:
-            module = load(spec)
+            module = self._load_and_look(spec, load)
             loaded = True
             self._check_generators()
             self._check_writes(name)
@@ -185,6 +189,19 @@ class Preloader:
             sys.modules.pop(name, None)
             raise _StaysCold(name)
         self.probes.install()
+        return module
+
+    @as_import_machinery
+    def _load_and_look(self, spec: Any, load: Callable[[Any], Any]) -> Any:
+        module, self._file_probes.module = None, spec.name
+        self._kept_values.begin_module()
+        try:
+            module = load(spec)
+        finally:
+            is_standard = surroundings.is_standard(surroundings.place_of(spec))
+            kept = self._kept_values.end_module(spec.name, None if is_standard else module)
+        if kept:
+            self._report(kept, False)
         return module
 
     def _objection(self, spec: Any, place: str) -> str:
@@ -234,9 +251,9 @@ class Preloader:
             self._written.append((path, self.recorder.stack[-1].name))
 
     def _check_writes(self, name: str) -> None:
-        """A file that is gone again was only a trial of the file system."""
+        """A file that is gone again or empty needs no repeating, as long as it stays so."""
         while self._written and self._written[-1][1] == name:
-            if os.path.isfile(path := self._written.pop()[0]):
+            if os.path.isfile(path := self._written.pop()[0]) and os.path.getsize(path):
                 self._report(f"writes {path}", False)
 
     def _note_program(self) -> None:

@@ -58,7 +58,7 @@ class _Template:
             if verb == "grow":
                 self._fork_successor(fds[0], arguments)
             elif verb == "check":
-                self._answer_check(fds[0])
+                self._answer_check(fds[0], *arguments)
             elif parent := os.fork():
                 for fd in fds:
                     os.close(fd)
@@ -73,17 +73,17 @@ class _Template:
                     kernel.present_as([sys.executable, wire.IDLE_TITLE], dict(os.environb))
                 return become_worker(fork_workers(fds), self._preloader)
 
-    def _answer_check(self, channel_fd: int) -> None:
+    def _answer_check(self, channel_fd: int, is_thorough: bool) -> None:
         channel = wire.open_channel(channel_fd)
         try:
-            wire.send(channel, self._problem())
+            wire.send(channel, self._problem(is_thorough))
         except ConnectionError:
             pass  # the answer is no longer wanted
         finally:
             channel.close()
 
-    def _problem(self) -> str:
-        change = self._change()
+    def _problem(self, is_thorough: bool = True) -> str:
+        change = self._change() if is_thorough else self._preloader.freshness.outdated_input(False)
         return change and f"the template is out of date: {change}"
 
     def _change(self) -> str:
