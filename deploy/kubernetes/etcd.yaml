@@ -1,5 +1,21 @@
 # One etcd member without TLS or a lasting disk, to try elastic-job.yaml with. For real work run three members
 # with TLS, and never use the etcd behind Kubernetes itself.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: etcd
+spec: # Whoever reaches etcd can read and steer its jobs, so only their own pods may.
+  podSelector:
+    matchLabels:
+      app: etcd
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              app: elastic
+      ports:
+        - port: 2379
+---
 apiVersion: v1
 kind: Service
 metadata:

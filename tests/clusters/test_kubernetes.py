@@ -104,3 +104,11 @@ def test_kubeflows_variables_need_no_flags(lab, variables):
     assert [agent.wait() for agent in agents] == [0, 0]
     ranks = [[line["rank"] for line in agent.told("up", world=4, master="127.0.0.1")] for agent in agents]
     assert (sorted(ranks) if variables is elastic_pytorch_job else ranks) == [[0, 1], [2, 3]]
+
+
+def test_only_the_elastic_jobs_pods_may_reach_its_etcd():
+    policy, _, etcd = documents("etcd.yaml")
+    job = documents("elastic-job.yaml")[-1]
+    assert policy["spec"]["podSelector"]["matchLabels"] == etcd["spec"]["template"]["metadata"]["labels"]
+    (rule,) = policy["spec"]["ingress"]
+    assert rule["from"] == [{"podSelector": {"matchLabels": job["spec"]["template"]["metadata"]["labels"]}}]
