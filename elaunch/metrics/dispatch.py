@@ -37,7 +37,7 @@ def subscribe(handler: MetricHandler | EventHandler) -> Callable[[], None]:
 
 
 def deliver(item: MetricData | Event) -> None:
-    """Hands a ready-made item to this process's handlers. Never blocks."""
+    """Hands a ready-made item to this process's handlers. On an event loop, it never blocks."""
     if isinstance(item, Event):
         deliver_event(item, None)
     else:

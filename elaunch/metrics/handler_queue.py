@@ -1,4 +1,4 @@
-"""A bounded queue and a thread for each handler, so that none can delay the job or another handler."""
+"""A bounded queue and a thread for each handler, so that a slow one holds up neither the job nor another handler."""
 
 import atexit
 import os
@@ -12,8 +12,11 @@ from weakref import WeakValueDictionary
 from elaunch.metrics.handlers import BatchingMetricHandler, print_line
 
 MAX_QUEUED = 10_000
-EXIT_TIMEOUT_S = 2.0
+BURST_WAIT_S = 1.0  # A handler that clears half of a full queue within this time is worth waiting for.
+EXIT_TIMEOUT_S = 2.0  # At exit, a handler may take this long for one item.
+EXIT_LIMIT_S = 30.0
 _LINGER_S = 5.0
+_THREAD_NAME = "elaunch metrics"
 _SEND_BATCH = object()
 
 
@@ -32,12 +35,12 @@ class HandlerQueue:
         # The lock is reentrant, so a signal handler may publish too.
         self._changed = threading.Condition()
         self._items: deque[object] = deque()
-        self._running = self._holds_batch = False
+        self._running = self._holds_batch = self._is_slow = False
         self.outlasted_flush = False
 
     def put(self, item: object) -> None:
         with self._changed:
-            if len(self._items) >= MAX_QUEUED and item is not _SEND_BATCH:
+            if len(self._items) >= MAX_QUEUED and item is not _SEND_BATCH and not self._wait_for_room():
                 self.warn("slow", "cannot keep up, so it misses some items")
                 self._start_thread()
                 return
@@ -46,12 +49,19 @@ class HandlerQueue:
             self._changed.notify_all()
             self._start_thread()
 
+    def _wait_for_room(self) -> bool:
+        """Return whether the handler has caught up with a burst. One that fails to is not waited for again."""
+        if self._is_slow or not self._running or self is _warnings or _must_not_wait():
+            return False
+        self._is_slow = not self._changed.wait_for(lambda: len(self._items) <= MAX_QUEUED // 2, BURST_WAIT_S)
+        return not self._is_slow
+
     def _start_thread(self) -> None:
         """Where the process may have no more threads, the items wait, and the next item or flush tries again."""
         if not self._running:
             self._running = True
             try:
-                threading.Thread(target=self._run, name="elaunch metrics", daemon=True).start()
+                threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True).start()
             except (RuntimeError, MemoryError):
                 self._running = False
             _flush_at_exit()
@@ -69,6 +79,15 @@ class HandlerQueue:
             emptied = self._changed.wait_for(lambda: not self._items, deadline - time.monotonic())
             self.outlasted_flush = not emptied
             return emptied
+
+    def finish(self, limit_at: float) -> None:
+        """At exit, wait for as long as the handler takes items, and say how many it has missed."""
+        left = len(self._items)
+        while not self.flush(min(limit_at, time.monotonic() + EXIT_TIMEOUT_S)):
+            left, before = len(self._items), left
+            if left >= before or time.monotonic() >= limit_at:
+                self.warn("unfinished", f"had not taken its last {left} items at exit")
+                return
 
     def warn(self, kind: str, problem: str) -> None:
         if kind not in self._warned and self is not _warnings:
@@ -92,8 +111,15 @@ class HandlerQueue:
             with self._changed:
                 self._items.popleft()
                 if not self._items:
-                    self.outlasted_flush = False
+                    self.outlasted_flush = self._is_slow = False
+                if len(self._items) in (0, MAX_QUEUED // 2):
                     self._changed.notify_all()
+
+
+def _must_not_wait() -> bool:
+    """Whether this is a handler's own thread, or one that runs an event loop, as the agent's does."""
+    asyncio = sys.modules.get("asyncio")
+    return threading.current_thread().name == _THREAD_NAME or bool(asyncio and asyncio._get_running_loop())
 
 
 class _WarningPrinter:
@@ -134,7 +160,14 @@ def _flush(queues: list[HandlerQueue], timeout_s: float) -> bool:
 
 def _last_flush() -> None:
     # A handler that has used up one flush's time does not get to delay the exit again.
-    _flush([queue for queue in _all_queues() if not queue.outlasted_flush], EXIT_TIMEOUT_S)
+    queues, limit_at = (
+        [queue for queue in _all_queues() if not queue.outlasted_flush],
+        time.monotonic() + EXIT_LIMIT_S,
+    )
+    for queue in queues:
+        queue.send_batch()
+    for queue in queues:  # The warnings come last, and still get their time.
+        queue.finish(max(limit_at, time.monotonic() + EXIT_TIMEOUT_S))
 
 
 def _flush_at_exit() -> None:

@@ -206,12 +206,17 @@ put_metric("after", 3)
 def test_handler_stuck_on_stdout_does_not_prevent_a_clean_exit():
     result = run_python("""
 import elaunch.metrics.handler_queue
-elaunch.metrics.handler_queue.EXIT_TIMEOUT_S = 0.1
+elaunch.metrics.handler_queue.EXIT_TIMEOUT_S = 1
 os.dup2(os.pipe()[1], 1)
 configure(ConsoleMetricHandler())
 put_metric("x" * 1_000_000, 1)
+put_metric("y", 2)
 """)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0
+    assert (
+        result.stderr
+        == "elaunch: handler ConsoleMetricHandler had not taken its last 2 items at exit; the job goes on\n"
+    )
 
 
 def test_no_handler_means_no_thread():
@@ -252,3 +257,24 @@ put_metric("a\x1b]0;title\x07\nelaunch: b", 1, "other")
 def test_an_agents_handlers_get_a_workers_names_as_text():
     data, _ = agent_pipe.decode(json.dumps([1.0, "g\n", "\x1b[31mn\x9b", 2, 0, 0]).encode())
     assert (data.group_name, data.name) == (r"g\n", r"n\x9b")
+
+
+@pytest.mark.parametrize(
+    ("values", "pause_s"), [(5_000, 0), (50, 0.06)], ids=["a burst", "a backlog at exit"]
+)
+def test_a_handler_that_keeps_working_gets_every_value(values, pause_s):
+    code = f"""
+import os, time
+from elaunch.metrics import configure, handler_queue, put_metric
+handler_queue.MAX_QUEUED, handler_queue.BURST_WAIT_S = 100, 60
+class Writer:
+    def emit(self, data):
+        time.sleep({pause_s})
+        os.write(1, b"%d " % data.value)
+configure(Writer())
+for value in range({values}):
+    put_metric("loss", value)
+"""
+    assert list(map(int, subprocess.check_output([sys.executable, "-c", code], timeout=60).split())) == list(
+        range(values)
+    )
