@@ -135,7 +135,8 @@ def parse_nodes(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[:-]\s*(\d{1,9})\s*)?", text)
     if not match:
         raise ConfigError(
-            f"--nnodes is {quoted(text)}. Give N, MIN:MAX or a list, up to {MAX_NODES}, such as 4, 2:8 or 1,2,4,8."
+            f"--nnodes is {quoted(text)}. Give N or MIN:MAX up to {MAX_NODES}, such as 4 or 2:8, "
+            "or a list such as 1,2,4,8."
         )
     return int(match[1]), int(match[2] or match[1])
 

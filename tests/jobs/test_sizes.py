@@ -74,7 +74,7 @@ def test_a_list_that_disagrees_with_the_range_is_refused():
     ("flags", "message"),
     [
         (["--nnodes=0,2"], "a size in --nnodes is '0'"),
-        (["--nnodes=1,2:4"], "Give N, MIN:MAX or a list"),
+        (["--nnodes=1,2:4"], "or a list such as"),
         (["--nnodes=" + "1," * 50_000], "lists 50000 sizes"),
         (["--nnodes=2,3", "--node-unit=2"], "no multiple of 2"),
         (["--nnodes=2,4", "--rdzv-backend=other"], "a list in --nnodes cannot work with the back end other"),
