@@ -120,3 +120,25 @@ def test_a_file_that_cannot_be_looked_up_is_not_taken_for_missing(lab):
     agent = lab.run(*RESUMING, lab.script("tell('up', argv=sys.argv[1:])"))
     assert agent.told("up")[0]["argv"] == ["--resume", "last.pt"]
     assert agent.stderr.count("cannot tell whether") == 1
+
+
+def test_training_goes_on_from_its_last_step_after_a_refusal(lab):
+    script = lab.script("""
+        from elaunch.training import steps
+        assert WORLD == 1
+        state = {"seen": []}
+        for step in steps(10**6, state=state):
+            state["seen"].append(step)
+            step == 3 and tell("training")
+            if ROUND:
+                tell("resumed", seen=state["seen"])
+                break
+            time.sleep(0.02)
+    """)
+    flags = ["--nnodes=1:2", *embedded_flags(), script]
+    first = lab.start(QUICK, *flags)
+    first.wait_told("training")
+    second = lab.start(GUEST, *flags)
+    assert (first.wait(), second.wait()) == (0, 0)
+    (resumed,) = first.told("resumed", round=2, restarts=0)
+    assert len(resumed["seen"]) > 3 and resumed["seen"] == list(range(1, len(resumed["seen"]) + 1))
