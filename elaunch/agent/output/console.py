@@ -70,7 +70,7 @@ class Destination:
         """Queues a worker's output. `continues_line`: the source's previous output ended mid-line."""
         with self._lock:
             if self.writer.overflowing:
-                self.report_stall()
+                self._report_stall()
             else:
                 self._has_told_of_stall = False
             self._has_output = True
@@ -89,7 +89,7 @@ class Destination:
             self._say(f"nothing is reading {self._name}, so the rest of its output goes to {path}")
         self._overflow.close(timeout_s)
 
-    def report_stall(self) -> None:
+    def _report_stall(self) -> None:
         if not self._has_told_of_stall:
             self._has_told_of_stall = True
             self._say(f"nothing is reading {self._name}, so worker output waits in {self._overflow.path}")

@@ -191,8 +191,8 @@ class SshConnection:
         with contextlib.closing(transport):
             async for line in _lines(stream):
                 await _room_in(console)
-                if console.writer.overflowing:  # The console keeps every message, however many there are.
-                    console.report_stall()
+                if console.writer.overflowing:  # A message would wait in memory, however many there are.
+                    console.show(self, line, f"[{self.host.name}] ".encode(), False)
                 elif text := line.decode(errors="replace").rstrip():
                     self._say(self.host, text.removeprefix("elaunch: "))
 
