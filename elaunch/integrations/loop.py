@@ -1,11 +1,15 @@
 """What every framework's callback does before its loop, and after each step."""
 
+import functools
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
 
 from elaunch import checkpoint
-from elaunch.worker import heartbeat, should_stop
+from elaunch.worker import heartbeat, section, should_stop
 
 _has_begun = False
 
@@ -21,6 +25,24 @@ def begin_training() -> checkpoint.Saved | None:
     return checkpoint.latest()
 
 
+def require_version(name: str, installed: str, oldest: tuple[int, int]) -> None:
+    if not is_at_least(installed, oldest):
+        raise checkpoint.CheckpointError(
+            f"CheckpointCallback needs {name} {oldest[0]}.{oldest[1]} or later, and this is {installed}. "
+            f"Upgrade {name}."
+        )
+
+
+def is_at_least(version: str, oldest: tuple[int, int]) -> bool:
+    return tuple(map(int, version.split(".")[:2])) >= oldest
+
+
+def note_progress() -> None:
+    """Tell the agent that skipping goes on. A heartbeat would stop output from counting before the first step."""
+    with section("skipping batches"):
+        pass
+
+
 def after_step(step: int, save: Callable[[int], None]) -> None:
     heartbeat(step)
     if is_due := checkpoint.due():
@@ -30,3 +52,23 @@ def after_step(step: int, save: Callable[[int], None]) -> None:
             save(step)
         # If the loop only ended, the script would go on to evaluate and publish a half-trained model.
         sys.exit(128 + signal.SIGTERM)
+
+
+class Patches(ExitStack):
+    """Changes to a framework's objects, which last until this is closed.
+
+    The frameworks' hooks come too late to choose a checkpoint, and too early to save one: a step goes on after them.
+    """
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self.enter_context(mock.patch.object(owner, name, value))
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Have each call of a function go to `around`, with that function as the first argument."""
+        plain = getattr(owner, name)
+
+        @functools.wraps(plain)
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            return around(plain, *arguments, **options)
+
+        self.set(owner, name, wrapper)

@@ -1,0 +1,126 @@
+"""A training's progress: what the callbacks add to a framework's checkpoint, and do with it at a resume."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from elaunch import checkpoint
+from elaunch.integrations import rank_state
+from elaunch.integrations.feed import Feed
+from elaunch.integrations.plan import Plan
+from elaunch.integrations.tuning import Tuning
+from elaunch.training import ddp, generators
+
+KEY = "elaunch"  # of each rank's record, in the object that it saves
+VERSION = 2  # version 1 had no records
+
+
+class Progress:
+    """`first` is rank 0's record, and `own` this rank's. They are empty unless a checkpoint has records.
+
+    `state` is the object that rank 0 saved, or None if the checkpoint is made of files.
+    """
+
+    def __init__(self, saved: checkpoint.Saved | None, rank: int, world_size: int) -> None:
+        self._rank, self._step = rank, saved.step if saved else 0
+        self.state: dict[str, Any] | None = saved.load(rank=0) if saved else None
+        self.own_state = self.state
+        self.first: dict[str, Any] = {}
+        self.own: dict[str, Any] = {}
+        if saved:
+            self._read(saved, rank % saved.world_size)
+        self.is_resized = saved is not None and saved.world_size != world_size
+        self.rewind()
+        self.tuning = Tuning(self.first.get("tuning"), self.plan)
+        if saved and not self.first:
+            self.plan.say(
+                f"step {saved.step} was saved by an earlier release, without all that makes a resume exact. "
+                "Later resumes will be exact."
+            )
+
+    def rewind(self) -> None:
+        """Forget what has happened since the checkpoint."""
+        self.plan = Plan(self.first.get("plan"), self.is_resized, speaks=self._rank == 0)
+        self.feed = Feed(self.plan, self._rank)
+        self._put_back: Callable[[], None] = lambda: None
+
+    def _read(self, saved: checkpoint.Saved, rank: int) -> None:
+        if self.state is None:
+            paths = [_record_path(saved.path, each) for each in (0, rank)]
+            if paths[0].exists():
+                self.first, self.own = (torch.load(path, "cpu", weights_only=False) for path in paths)
+        else:
+            self.own_state = saved.load(rank=rank) if rank else self.state
+            if not isinstance(self.state, dict) or not ({KEY, "files", "loops"} & self.state.keys()):
+                raise checkpoint.CheckpointError(
+                    f"step {saved.step} was not saved by CheckpointCallback. Give this job a folder of its own."
+                )
+            if KEY in self.state and self.own_state:
+                self.first, self.own = self.state[KEY], self.own_state[KEY]
+        if self.first.get("version", VERSION) > VERSION:
+            raise checkpoint.CheckpointError(
+                f"step {saved.step} was saved by a later release of elaunch. Upgrade elaunch to resume from it."
+            )
+
+    def capture(self, model: Any, **more: Any) -> dict[str, Any]:
+        """Return this rank's record. Every rank must call this."""
+        record = {"version": VERSION, "plan": self.plan.capture(), "feed": self.feed.capture()}
+        return record | {"tuning": self.tuning.capture(), "rank": rank_state.capture(model)} | more
+
+    def write(self, folder: Path, record: dict[str, Any]) -> None:
+        """Add this rank's record to a checkpoint that is made of files."""
+        torch.save(record, _record_path(folder, self._rank))
+
+    def find_place(self) -> None:
+        """Tell the feed where the checkpoint left off. The plan must have chosen its batch."""
+        saved = (self.first if self.is_resized else self.own)["feed"]
+        if self.is_resized and not self.plan.is_dealt and self._rank:
+            # Rank 0's generators could make this rank draw rank 0's samples.
+            saved = {key: saved[key] for key in saved.keys() - {"origin", "at_start"}}
+        self.feed.resume(saved["epoch"], self.plan.convert(saved["used"]), saved)
+
+    def start(self, model: Any, optimizers: list[Any], schedulers: list[Any], callbacks: list[Any]) -> None:
+        """Call this between the framework's loading and the hooks that begin a training."""
+        ddp.restore(model, self.own["rank"]["ddp"] if self.own and not self.is_resized else None)
+        self.tuning.after_loading(optimizers, schedulers)
+        if self.own:
+            self._put_back = rank_state.snapshot(optimizers, [*schedulers, *callbacks])
+
+    def restore(self, model: Any) -> None:
+        """Make this rank's state what it was at the save. Call this again after any hook that had run by then."""
+        if not self.own:
+            return
+        self._put_back()
+        self.feed.resume_between_epochs()
+        rank_state.restore(model, self.own["rank"])
+        if self.is_resized:
+            generators.reseed(self.first["rank"]["generators"], self._step, self._rank)
+        else:
+            generators.restore(self.own["rank"]["generators"])
+
+    def settle(self) -> None:
+        """Call this when the resume is over. It frees the copies of the callbacks' state, which may be large."""
+        self.plan.settle()
+        self._put_back = lambda: None
+
+    def is_finished(self, limits: Any) -> bool:
+        """Return whether the checkpoint's training had ended, and if so, say that. Other limits undo the end.
+
+        A stop that a callback asked for without an evaluation is taken for a time limit, which a new run outlasts.
+        """
+        end = self.first.get("end")
+        is_new_run = os.environ.get("ELAUNCH_ROUND", "0") == "0"
+        if not end or end["limits"] != limits or (end["is_pause"] and is_new_run):
+            return False
+        self.plan.say(
+            f"the training had finished at step {self._step}. To train on, raise the number of steps or epochs. "
+            "To start afresh, give a new folder for checkpoints."
+        )
+        return True
+
+
+def _record_path(folder: Path, rank: int) -> Path:
+    return folder / f"{KEY}-{rank}.pt"

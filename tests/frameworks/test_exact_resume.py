@@ -1,0 +1,58 @@
+"""A training that is killed after every step ends bit for bit as an undisturbed one, whatever its set-up."""
+
+import pytest
+
+from tests.frameworks.rounds import Training, assert_same
+
+pytestmark = [pytest.mark.optin, pytest.mark.timeout(600)]
+
+BY_EPOCH = {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_strategy": "epoch"}
+NO_SAVES = {"save_strategy": "no", "load_best_model_at_end": False}
+WORKERS = {"dataloader_num_workers": 2}
+SHORT = {"samples": 16, "max_epochs": 2}
+
+# Each has the number of ranks, and the training's options.
+TRANSFORMERS = {
+    "three ranks": (3, {"num_train_epochs": 2}),
+    "a short last step": (1, {"samples": 9, "eval_on_start": True}),
+    "all by epoch": (2, {"samples": 16, "lr_scheduler_type": "reduce_lr_on_plateau", **BY_EPOCH}),
+    "workers": (1, {"samples": 20, "num_train_epochs": 2, **WORKERS}),
+    "persistent workers": (1, {"samples": 8, "dataloader_persistent_workers": True, **WORKERS}),
+    "a stream": (2, {"data": "stream", "samples": 20, "max_steps": 8}),
+    "a stream with a worker": (
+        1,
+        {"data": "stream", "samples": 12, "max_steps": 7, "dataloader_num_workers": 1},
+    ),
+    "an early stop": (1, {"patience": 2}),
+    "PEFT under a wrapper": (1, {"model": "peft", "samples": 8, **NO_SAVES}),
+    "DistributedConfig": (2, {"model": "sharded", "samples": 16, "num_train_epochs": 2, **NO_SAVES}),
+}
+LIGHTNING = {
+    "three ranks": (3, {"max_epochs": 2}),
+    "a short last step": (1, {"samples": 9, "val_check_interval": 1.0, "package": "pytorch_lightning"}),
+    "max_steps": (2, {"samples": 16, "max_steps": 5}),
+    "workers": (1, {**SHORT, "loader": {"num_workers": 2, "generator": 1}}),
+    "persistent workers": (1, {**SHORT, "loader": {"num_workers": 2, "persistent_workers": True}}),
+    "new loaders in each epoch": (1, {**SHORT, "reload_dataloaders_every_n_epochs": 1}),
+    "a stream": (2, {"data": "stream", "samples": 20, "max_steps": 8}),
+    "two loaders": (1, {**SHORT, "data": "two", "samples": 24}),
+    "a stateful loader": (1, {**SHORT, "data": "stateful"}),
+    "an early stop": (1, {"patience": 2}),
+    "FSDP2": (2, {**SHORT, "is_sharded": True}),
+}
+CASES = {f"transformers, {name}": ("transformers", *case) for name, case in TRANSFORMERS.items()}
+CASES |= {f"lightning, {name}": ("lightning", *case) for name, case in LIGHTNING.items()}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.newest] * ("DistributedConfig" in name)) for name in CASES]
+)
+def test_a_kill_after_every_step_changes_nothing(tmp_path, name):
+    framework, ranks, options = CASES[name]
+    undisturbed = Training(tmp_path / "undisturbed", framework, **options).run(ranks)
+    killed = Training(tmp_path / "killed", framework, **options).kill_after_every_step(ranks)
+    # A loader's own state is saved before the epoch's end, whose line a kill may thus repeat.
+    assert_same(killed.folder, undisturbed.folder, may_log_again="stateful" in name)
+    lines = "".join(killed.said).splitlines()
+    assert [line for line in lines if "after a resize" not in line] == [lines[-1]]
+    assert "the training had finished at step" in lines[-1]

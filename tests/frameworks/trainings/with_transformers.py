@@ -1,0 +1,111 @@
+"""A short training with the `Trainer`. It runs as it is under the released callback too."""
+
+import torch
+import transformers
+
+from elaunch.integrations.transformers import CheckpointCallback
+from tests.frameworks.trainings import parts
+
+
+def train(
+    before_step=lambda done: None,
+    is_random=True,
+    data="indexed",
+    samples=parts.SAMPLES,
+    model="net",
+    patience=100,
+    callback=True,
+    stop_at=None,
+    resume_from=None,
+    **arguments,
+):
+    """`before_step` is called as each step begins. `is_random` brings in dropout, batch norm and noise."""
+
+    class Watch(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            before_step(state.global_step)
+
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= state.global_step == stop_at
+
+    class Trainer(transformers.Trainer):
+        def training_step(self, model, inputs, *rest):
+            numbers, values = inputs.pop("number").tolist(), inputs.get("x", inputs["labels"]).sum().item()
+            parts.note("samples", step=self.state.global_step + 1, numbers=numbers, values=values)
+            return super().training_step(model, inputs, *rest)
+
+    defaults = {
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 3,
+        "learning_rate": 0.03,
+        "warmup_steps": 2,
+        "logging_steps": 3,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "save_steps": 2,
+        "metric_for_best_model": "loss",
+        "load_best_model_at_end": True,
+        "ddp_find_unused_parameters": False,
+        "remove_unused_columns": False,
+        "use_cpu": True,
+        "ddp_backend": "gloo" if parts.place()[1] > 1 else None,
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    arguments = transformers.TrainingArguments("out", **defaults | arguments)
+    parts.seed(0)
+    if model == "net":
+        net, evaluated = parts.Net(is_random), parts.Samples(6, is_random)
+        trained = {"indexed": parts.Samples, "stream": parts.Stream}[data](samples, is_random)
+    else:
+        net, trained = language_model(model, is_random), texts(samples)
+        evaluated = [{name: each[name] for name in ("input_ids", "labels")} for each in trained[:6]]
+    stopping = transformers.EarlyStoppingCallback(patience, 0.0 if patience > 10 else 100.0)
+    callbacks = [Watch(), *[stopping] * arguments.load_best_model_at_end]
+    trainer = Trainer(net, arguments, train_dataset=trained, eval_dataset=evaluated, callbacks=callbacks)
+    if callback:
+        trainer.add_callback(CheckpointCallback(trainer))
+    output = trainer.train(resume_from)
+    timeless = lambda line: {k: v for k, v in line.items() if not k.endswith(("runtime", "per_second"))}  # noqa: E731
+    parts.finish(
+        steps=output.global_step,
+        weights=parts.whole(trainer.model.state_dict()),
+        optimizer=parts.whole(trainer.optimizer.state_dict()),
+        logs=[timeless(line) for line in trainer.state.log_history],
+        best=trainer.state.best_model_checkpoint,
+    )
+
+
+def texts(count):
+    """Their numbers of labels differ, so a mean over samples is not the mean over tokens."""
+    tokens = torch.randint(32, (count, 8), generator=torch.Generator().manual_seed(0))
+    return [
+        {"input_ids": each, "labels": each.masked_fill(torch.arange(8) < number % 6, -100), "number": number}
+        for number, each in enumerate(tokens)
+    ]
+
+
+def language_model(kind, is_random):
+    sizes = {"vocab_size": 32, "hidden_size": 12, "intermediate_size": 12, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(
+        **sizes, num_attention_heads=2, attention_dropout=0.2 * is_random, use_cache=False
+    )
+    model = transformers.LlamaForCausalLM(config)
+    if kind == "peft":
+        import peft
+        from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+        layers = model.base_model.model.model.layers
+        layers[0] = checkpoint_wrapper(layers[0])
+    if kind == "sharded":
+        from transformers.distributed import DistributedConfig
+
+        rank, world_size = parts.place()
+        model.save_pretrained(f"base-{rank}", is_main_process=True)
+        torch.distributed.barrier()
+        sharding = DistributedConfig(fsdp_size=world_size)
+        model = transformers.LlamaForCausalLM.from_pretrained("base-0", distributed_config=sharding)
+    return model
