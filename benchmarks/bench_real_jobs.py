@@ -40,7 +40,7 @@ def fine_tune():
         kill_s, exception_s = median_s(job.kill), median_s(job.raise_exception)
         imports_s = job.imports_s
     yield Row("Fine-tune, killed worker", "s", kill_s, peer_kill_s, "torchrun", min_ratio=2.3)
-    yield Row("Fine-tune, exception", "s", exception_s, peer_exception_s, "torchrun", min_ratio=2.3)
+    yield Row("Fine-tune, exception", "s", exception_s, peer_exception_s, "torchrun", min_ratio=4)
     yield Row("Fine-tune, imports after a kill", "s", median(imports_s[:FAULTS]), limit=0.5)
     yield Row("Fine-tune, imports after an exception", "s", median(imports_s[FAULTS:]), limit=0.5)
     yield Row("Fine-tune, first step to a complete template", "s", template_s, limit=20)

@@ -42,6 +42,7 @@ from elaunch.rendezvous.protocol.restart_policy import name_ranks
 from elaunch.rendezvous.round_ports import NodeEndpoints
 from elaunch.worker import folder
 
+_LIKE_FAILURES_S, _LOOK_EVERY_S = 1.0, 0.002
 _LATE_START_S = 1.0  # how long an order to stop waits for workers that are still being started
 
 
@@ -254,6 +255,7 @@ class RoundRunner:
                 await context.release_calls(stop_at_call)
             case SignalWorkers(signum, after_failure=True):
                 await self._look_at_survivors(round)
+                await self._wait_for_like_failures(round)
                 # A worker that is on its way out keeps the time to run its exit handlers and flush its files.
                 context.ask_to_exit([w for w in context.workers if not round.diagnosis.is_exiting(w)], signum)
             case SignalWorkers(signum):
@@ -273,6 +275,19 @@ class RoundRunner:
             await ask_for_exceptions(round.context)
         await self._extensions.before_stop(round)
         await round.diagnosis.gather()
+
+    async def _wait_for_like_failures(self, round: LocalRound) -> None:
+        """Spares the other workers while a failed one exits, as torchrun does, for up to a second.
+
+        One bug often fails every rank within moments, and a signal would cost the later ones their open files.
+        """
+        deadline = time.monotonic() + _LIKE_FAILURES_S
+        while time.monotonic() < deadline:
+            exiting = list(map(round.diagnosis.is_exiting, round.context.running()))
+            if not any(exiting) or all(exiting):
+                return
+            await asyncio.sleep(_LOOK_EVERY_S)
+            await round.diagnosis.gather()
 
     async def _end_round(self, round: LocalRound, order: Sweep) -> None:
         context, self._sweeping = round.context, True

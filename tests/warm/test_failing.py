@@ -27,6 +27,7 @@ LEFT_OPEN = {
     "gzip": 'import gzip; packed = gzip.open("out/text.gz", "wt"); packed.write("kept")',
     "zip": 'import zipfile; archive = zipfile.ZipFile("out/archive.zip", "w"); archive.writestr("name", "kept")',
     "temporary": 'import tempfile; temporary = tempfile.NamedTemporaryFile(dir="out")',
+    "shelf": 'import shelve; shelf = shelve.open("out/shelf", writeback=True); shelf["k"] = []; shelf["k"].append(1)',
     "global": 'note = library.Note("global")',
     "cycle": 'cycle = [library.Note("cycle")]; cycle.append(cycle)',
     "generator": """
@@ -119,6 +120,26 @@ def test_a_failed_workers_files_are_flushed_even_where_python_would_not(lab, sta
     body = "import threading, time; threading.Thread(target=lambda: time.sleep(999), daemon=True).start()\n"
     lab.run(*STARTS[start], program(lab, body + LEFT_OPEN["text"], "1 / 0"), status=1)
     assert (lab.folder / "out/text").read_text() == "kept"
+
+
+def test_a_rank_that_fails_just_after_another_finishes_its_files_too(lab):
+    body = """
+        import atexit, zipfile
+        archive = zipfile.ZipFile(f"{RANK}.zip", "w")
+        archive.writestr("name", "kept")
+        open(f"up-{RANK}", "w").close()
+        if RANK:
+            wait_for("failed")
+            time.sleep(0.05)  # the agent has heard of rank 0 by now
+            atexit.register(lambda: open("failed too", "w").close())
+        else:
+            wait_for("up-1")
+            atexit.register(lambda: (open("failed", "w").close(), wait_for("failed too")))
+        1 / 0
+    """
+    agent = lab.run("--nproc-per-node=2", "--shutdown-timeout=10", lab.script(body), status=1)
+    assert [zipfile.ZipFile(lab.folder / f"{rank}.zip").read("name") for rank in (0, 1)] == [b"kept"] * 2
+    assert "root cause: rank 0" in agent.stderr
 
 
 # C's exit handlers come last in a teardown. These wait for a writer on a FIFO, and then print.

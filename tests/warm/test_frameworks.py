@@ -92,3 +92,20 @@ def test_training_gives_the_same_weights_after_a_warm_restart(lab, framework):
     print(f"{preloaded.get(framework, 0)} of its own {used[framework]}")
     print(f"trained after {cold[0]['took_s']:.2f} s cold and {warm[0]['took_s']:.2f} s warm")
     print(*re.findall("warm starts are ready.*", job.agent.stderr), sep="\n")
+
+
+@pytest.mark.parametrize("warm", ["off", "always"])
+def test_the_next_round_can_read_a_parquet_file_that_was_left_open(lab, warm):
+    body = """
+        import pyarrow, pyarrow.parquet
+        if ROUND:
+            tell("read", rows=pyarrow.parquet.read_table("rows.parquet").to_pydict())
+        else:
+            table = pyarrow.table({"x": [1, 2]})
+            writer = pyarrow.parquet.ParquetWriter("rows.parquet", table.schema)
+            writer.write_table(table)
+            raise ValueError("bad batch")
+    """
+    flags = ["--max-restarts=1", f"--warm={warm}", "--preload=pyarrow.parquet"]
+    agent = lab.run(*flags, lab.script(body), env={"PYTHON_EXEC": PYTHON})
+    assert agent.told("read")[0]["rows"] == {"x": [1, 2]}

@@ -73,8 +73,7 @@ class Diagnosis:
 
     def is_exiting(self, worker: WorkerProcess) -> bool:
         """Whether it has failed by itself, and is still running. One that only lost a peer may hang instead."""
-        failure = self._judge(worker) if worker.exitcode is None else None
-        return failure is not None and not failure.follower
+        return worker.exitcode is None and worker.rank in self._announced and not self.symptom_of(worker)
 
     def declare(self, failure: Failure) -> None:
         """A failure that no exit shows, such as a hang. The rank may be another node's."""
