@@ -20,7 +20,7 @@ pytestmark = pytest.mark.timeout(900)
 
 
 def start(lab, name, ranks, *arguments):
-    flags = [f"--nproc-per-node={ranks}", f"--checkpoint-dir={name}"]
+    flags = [f"--nproc-per-node={ranks}", f"--checkpoint-dir={name}", "--shutdown-timeout=120"]
     if "--kill" in arguments:
         flags += [f"--max-restarts={STEPS}", "--warm=always"]
     return lab.start(*flags, JOB, f"--out={name}", *arguments)
@@ -67,21 +67,23 @@ def test_a_kill_after_every_step_changes_nothing(lab, ranks, wrap, total):
 
 @slow
 @pytest.mark.parametrize("ranks", [1, 3])
-def test_sigterm_at_any_step_changes_nothing(lab, ranks):
-    run(lab, "calm", ranks)
-    for step in range(1, STEPS + 1):
-        name = f"stopped-at-{step}"
+def test_sigterm_at_any_step_changes_nothing(lab, ctl, ranks):
+    def stop_in(name, step):
         (lab.folder / "go").unlink(missing_ok=True)
         agent = start(lab, name, ranks, f"--hold={step}")
-        wait_until(lambda agent=agent: agent.stdout.count("holding") == ranks, lambda agent=agent: agent, 200)
+        wait_until(lambda: agent.stdout.count("holding") == ranks, lambda: agent, 200)
         agent.signal(signal.SIGTERM)
-        agent.wait_said("SIGTERM")
-        lab.touch("go")
-        assert agent.wait() == 128 + signal.SIGTERM
-        assert not list(lab.folder.glob(f"{name}-*.pickle")) or step >= STEPS - 1
-        # The request may reach the workers a step late. Before their first step has ended, they get the signal.
-        resumed_with = [*first_steps(run(lab, name, ranks)), STEPS + 1][0]
-        assert resumed_with in ((1, 2, 3) if step == 1 else (step + 1, step + 2))
+        if step > 1:  # Before their first step has ended, the workers simply get the signal.
+            ctl.status(until=lambda status: status["phase"] == "ending")
+            lab.touch("go")
+        assert agent.wait(200) == 128 + signal.SIGTERM
+        assert not list(lab.folder.glob(f"{name}-*.pickle"))
+        return first_steps(agent)
+
+    run(lab, "calm", ranks)
+    for name, stops, wanted in (("odd", (1, 3, 5, 7), [1, 1, 4, 6, 8]), ("even", (2, 4, 6, 8), [1, 3, 5, 7])):
+        began_with = [first for step in stops for first in stop_in(name, step)]
+        assert began_with + first_steps(run(lab, name, ranks)) == wanted
         np.testing.assert_equal(results(lab, name, ranks), results(lab, "calm", ranks))
 
 

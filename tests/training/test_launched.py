@@ -70,4 +70,4 @@ def test_a_long_loop_that_prints_nothing_is_no_hang_but_a_stuck_step_is(lab):
                 tell("stuck")
                 wait_for("never")
     """)
-    assert lab.run("--hang-timeout=5", script, status=1).told("stuck")
+    assert lab.run("--hang-timeout=5", script, status=124).told("stuck")

@@ -111,3 +111,25 @@ def test_taking_the_batch_before_the_step_is_refused(folder):
     loader = LOADERS["shuffled"](0)
     with pytest.raises(CheckpointError, match="Take the step first"):
         next(zip(loader, steps(3, loader=loader), strict=False))
+
+
+@pytest.mark.optin
+def test_a_stateful_loader_changes_size_only_with_an_elastic_sampler(lab):
+    script = lab.script("""
+        from torchdata.stateful_dataloader import StatefulDataLoader
+        from elaunch.training import ElasticSampler, steps
+
+        options = {"batch_sampler": ElasticSampler(20, 4)} if sys.argv[1] == "elastic" else {}
+        loader = StatefulDataLoader(range(20), **options)
+        for step, batch in zip(steps(WORLD + 1, loader=loader), loader):
+            tell("batch", step=step, samples=batch.tolist())
+    """)
+    for kind in ("elastic", "plain"):
+        lab.run(f"--checkpoint-dir={kind}", script, kind)
+    grown = lab.run("--nproc-per-node=2", "--checkpoint-dir=elastic", script, "elastic").told("batch")
+    assert [sample for told in grown for sample in told["samples"]] == ElasticSampler(20, 4).indices(
+        3
+    ).tolist()
+    refused = lab.run("--nproc-per-node=2", "--checkpoint-dir=plain", script, "plain", status=1)
+    assert "the position of loader holds for that size only" in refused.stderr
+    assert not refused.told("batch")
