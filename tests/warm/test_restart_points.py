@@ -53,7 +53,7 @@ def why_from_the_top(job, signum=signal.SIGKILL):
 
 def test_later_rounds_keep_the_set_up_and_get_their_own_variables(lab):
     set_up = """
-        import random, numpy
+        import random, numpy, elaunch.checkpoint, elaunch.training
         print("set-up")
         steps, data = [], open("data")
         data.buffer.raw.read(2)
@@ -119,6 +119,7 @@ def test_a_killed_restart_point_costs_only_the_set_up(lab):
 HAZARDS = {
     "the thread saver was running": "import threading as t; t.Thread(None, time.sleep, 'saver', [999]).start()",
     "it had a child process": "import subprocess; child = subprocess.Popen(['sleep', '999'])",
+    "it had asked for a checkpoint": "from elaunch import checkpoint; checkpoint.latest()",
     "a socket was open": "import socket; pair = socket.socketpair()",
     "a process group was open": "import torch.distributed as d; d.init_process_group('gloo')",
     "OpenMP had run on several threads": "import torch; torch.ones(10**6).exp().sum()",

@@ -26,7 +26,10 @@ def offer(bootstrap: dict[str, Any], worker_folder: str) -> None:
     journal = bootstrap["_journal"]
     set_up = journal.set_up
     read = set_up.end() - {folder.VARIABLE}
-    problem = hazards.find()
+    has_a_checkpoint = folder.CHECKPOINT_SOCKET_VARIABLE in read
+    problem = (
+        "it had asked for a checkpoint, which will be out of date" if has_a_checkpoint else hazards.find()
+    )
     is_fit = set_up.was_watched and not problem
     state = ForkState(_seeded(journal), set_up.unseeded, set_up.inputs) if is_fit else None
     try:
