@@ -40,29 +40,59 @@ def first_steps(agent):
     return [int(step) for step in re.findall(r"begins with step (\d+)", agent.stdout)]
 
 
+FORKED = """
+    import multiprocessing, os, torch, torch._dynamo, torch.distributed as dist
+    from elaunch.training import steps
+
+    def train(rank, total):
+        torch.manual_seed(rank)
+        layers = [torch.nn.Linear(9, 37), torch.nn.BatchNorm1d(37), torch.nn.Dropout(), torch.nn.Linear(37, 41)]
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in steps(total, model=model, optimizer=optimizer):
+            optimizer.zero_grad()
+            model(torch.randn(8, 9)).square().mean().backward()
+            optimizer.step()
+        return [each.tolist() for each in model.state_dict().values()]
+
+    def main(rank):
+        dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/init", rank=rank, world_size=3)
+        os.environ["ELAUNCH_CHECKPOINT_DIR"] = "calm"
+        wanted = train(rank, 4)
+        os.environ["ELAUNCH_CHECKPOINT_DIR"] = "stopped"
+        os.write(1, f"{[train(rank, total) for total in range(1, 5)][-1] == wanted}\\n".encode())
+        dist.barrier()
+
+    for rank in range(3):
+        multiprocessing.get_context("fork").Process(target=main, args=(rank,)).start()
+"""
+
+
+def test_three_ranks_resume_exactly_and_store_what_they_share_once(lab):
+    """The ranks are forked, so that this quick sample imports torch only once."""
+    job = lab.spawn(sys.executable, lab.script(FORKED, prelude=""), env={"OMP_NUM_THREADS": "1"})
+    job.wait(400)
+    assert job.stdout.split() == ["True"] * 3, job
+    last = max((lab.folder / "stopped").glob("step-*"))
+    first, second = (load_file(last / f"rank-{rank}.safetensors") for rank in (0, 1))
+    assert {"model.0.weight", "optimizer.state.0.exp_avg"} <= first.keys()
+    assert "model.1.running_mean" in second
+    assert not [name for name in second if re.search("weight|bias|optimizer", name)]
+
+
+@slow
 @pytest.mark.parametrize(
-    ("ranks", "wrap", "total"),
+    ("ranks", "wrap"),
     [
-        (3, "ddp", 4),
-        *(pytest.param(ranks, "ddp", STEPS, marks=slow) for ranks in (1, 2, 3, 4)),
-        *(
-            pytest.param(3, wrap, STEPS, marks=slow)
-            for wrap in ("inner", "static", "compiled", "fsdp", "none")
-        ),
+        *((ranks, "ddp") for ranks in (1, 2, 3, 4)),
+        *((3, wrap) for wrap in ("inner", "static", "compiled", "fsdp", "none")),
     ],
 )
-def test_a_kill_after_every_step_changes_nothing(lab, ranks, wrap, total):
-    arguments = [f"--wrap={wrap}", f"--steps={total}"]
+def test_a_kill_after_every_step_changes_nothing(lab, ranks, wrap):
+    arguments = [f"--wrap={wrap}"]
     run(lab, "calm", ranks, *arguments)
-    assert first_steps(run(lab, "killed", ranks, *arguments, "--kill")) == list(range(1, total + 1))
+    assert first_steps(run(lab, "killed", ranks, *arguments, "--kill")) == list(range(1, STEPS + 1))
     np.testing.assert_equal(results(lab, "killed", ranks), results(lab, "calm", ranks))
-
-    if wrap == "ddp" and ranks > 1:
-        last = max((lab.folder / "killed").glob("step-*"))
-        first, second = (load_file(last / f"rank-{rank}.safetensors") for rank in (0, 1))
-        assert {"model.0.weight", "optimizer.state.0.exp_avg"} <= first.keys()
-        assert "model.1.running_mean" in second
-        assert not [name for name in second if re.search("weight|bias|optimizer", name)]
 
 
 @slow

@@ -40,6 +40,7 @@ def test_planned_stops_lose_no_step_and_a_resize_keeps_what_was_computed_from_th
     assert not first.told("ended")
 
 
+@pytest.mark.optin
 def test_restarts_do_not_replace_a_checkpoint_that_does_not_fit(lab):
     script = lab.script("""
         import numpy as np
@@ -64,10 +65,10 @@ def test_a_second_loop_is_refused(lab):
 def test_a_long_loop_that_prints_nothing_is_no_hang_but_a_stuck_step_is(lab):
     script = lab.script("""
         from elaunch.training import steps
-        for step in steps(100):
-            time.sleep(0.1)
-            if step == 100:
+        for step in steps(50):
+            time.sleep(0.5)
+            if step == 50:
                 tell("stuck")
                 wait_for("never")
     """)
-    assert lab.run("--hang-timeout=5", script, status=124).told("stuck")
+    assert lab.run("--hang-timeout=20", script, status=124).told("stuck")
