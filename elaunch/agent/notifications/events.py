@@ -56,6 +56,8 @@ def events_between(job_id: str, before: Job | None, job: Job) -> list[Notificati
         add("lost_node", f"job {job_id}: {end.detail}")
     elif end and has_ended and end.failure and _is_hang(end.failure):
         add("hang", f"job {job_id} hung: {end.detail}")
+    elif before and before.standby and job.standby and job.standby.absent > before.standby.absent:
+        add("lost_node", f"job {job_id} is {job.standby.state}, and has lost {job.standby.absent_names}")
     if (verdict := job.verdict) and verdict.why != REGROUP:
         what = "was stopped" if verdict.outcome == "stopped" else verdict.outcome
         add(

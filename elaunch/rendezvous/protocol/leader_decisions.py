@@ -13,7 +13,12 @@ from elaunch.rendezvous.protocol.records import Ending, Job, Member, Reason, Ver
 from elaunch.rendezvous.protocol.restart_policy import judge, name_nodes
 from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.protocol.sizes import refused_until_s, size_to_grow_to
-from elaunch.rendezvous.protocol.standby import end_at_time_limit, leave_standby, stand_by_if_due
+from elaunch.rendezvous.protocol.standby import (
+    end_at_time_limit,
+    leave_standby,
+    note_absences,
+    stand_by_if_due,
+)
 from elaunch.rendezvous.protocol.takeover import Takeover
 
 if TYPE_CHECKING:
@@ -57,7 +62,7 @@ class LeaderDecisions:
             if census.out_of_time:
                 return end_at_time_limit(job, _time_is_up(census))
             if job.standby:
-                return leave_standby(turn, job, list(census.orders.values()))
+                return leave_standby(turn, job, list(census.orders.values())) or note_absences(job, census)
             return self._form(turn, job, census)
         if len(census.succeeded) == job.node_count:
             return replace(job, phase="done", ending=None, verdict=Verdict("succeeded", 0))
@@ -78,6 +83,7 @@ class LeaderDecisions:
         ready = len(census.ready) - (self.preflight.count_broken(census) if self.preflight else 0)
         judged = judge(job, reporters, lost_members, ready, self._settings.cool_down_s)
         judged = stand_by_if_due(job, judged, reporters)
+        judged = note_absences(judged, census) or judged
         if judged.phase == "forming" and census.out_of_time:
             return end_at_time_limit(judged, _time_is_up(census))
         if judged.phase == "forming" and not judged.standby and judged.ledger.not_before_s <= job.clock_s:

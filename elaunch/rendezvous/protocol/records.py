@@ -239,6 +239,8 @@ class Standby(Record, frozen=True):
     why: str
     verdict: Verdict | None = None  # the failure that is held
     until_s: float = 0.0  # when that becomes the job's verdict
+    absent: int = 0  # how many of the last round's members are gone
+    absent_names: str = ""
 
     @property
     def state(self) -> str:

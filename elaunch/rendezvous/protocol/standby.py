@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from elaunch.rendezvous.protocol.census import Census
 from elaunch.rendezvous.protocol.messages import Turn
 from elaunch.rendezvous.protocol.records import (
     Alarm,
@@ -19,7 +20,7 @@ from elaunch.rendezvous.protocol.records import (
     Standby,
     Verdict,
 )
-from elaunch.rendezvous.protocol.restart_policy import STOPPED_STATUS
+from elaunch.rendezvous.protocol.restart_policy import STOPPED_STATUS, name_nodes
 
 REPEATS_BEFORE_HOLD = 3
 EARLY_FAILURE_S = 60.0  # for a script that never shows progress
@@ -61,6 +62,15 @@ def leave_standby(turn: Turn, job: Job, orders: Sequence[Order]) -> Job | None:
     if standby.verdict and turn.wait_until(turn.now + standby.until_s - job.clock_s):
         return _end(job, standby.verdict)
     return None
+
+
+def note_absences(job: Job, census: Census) -> Job | None:
+    """Record the members that have gone while the job stands by, or return None if the record is right."""
+    standby = job.standby
+    if not standby or standby.absent == len(census.members) - len(census.live):
+        return None
+    absent = [member for member in census.members if member.id not in census.live]
+    return replace(job, standby=replace(standby, absent=len(absent), absent_names=name_nodes(absent)))
 
 
 def end_at_time_limit(job: Job, detail: str) -> Job:
