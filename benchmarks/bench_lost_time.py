@@ -28,8 +28,8 @@ STORAGE = {"storage at 100 MB/s": (100e6, 3), "local disk": (None, 2)}  # the ra
 SLOW_STORAGE = """
 import sys, time
 if "holder.main()" in " ".join(sys.orig_argv):
-    from elaunch.checkpoint.storage import Storage
-    def write(self, checkpoint, run, share, content, plain=Storage.write):
+    from elaunch.checkpoint.repository import Repository
+    def write(self, checkpoint, run, share, content, plain=Repository.write):
         def slowly(blob):
             began_at, size = time.monotonic(), 0
             for chunk in content(blob):
@@ -37,7 +37,7 @@ if "holder.main()" in " ".join(sys.orig_argv):
                 time.sleep(max(0, began_at + size / %r - time.monotonic()))
                 yield chunk
         plain(self, checkpoint, run, share, slowly)
-    Storage.write = write
+    Repository.write = write
 """
 
 

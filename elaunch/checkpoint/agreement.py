@@ -1,5 +1,6 @@
 """Without an agent, rank 0 decides and the others read its decisions from the folder that they share."""
 
+import atexit
 import contextlib
 import os
 import shutil
@@ -11,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 
+from elaunch.checkpoint.backend import say
 from elaunch.checkpoint.records import CheckpointError, digest_of
 
 T = TypeVar("T")
@@ -20,15 +22,17 @@ TIMEOUT_S = 1800.0  # as torch waits for a collective
 _FOLDER = ".elaunch-ranks"
 _FORGET_AFTER_S = 7 * 86_400
 _LONGEST_PAUSE_S = 0.05
+_SAY_AFTER_S = 30.0
 
 
 class Agreement:
     """The files of an earlier start may still be there, so each rank looks for a number that it has just made up."""
 
-    def __init__(self, root: Path, rank: int, world_size: int) -> None:
+    def __init__(self, root: Path, rank: int, world_size: int, is_named: bool) -> None:
         self._root, self._rank, self._world_size = root, rank, world_size
         job = (os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"))
         self._folder = root / _FOLDER / digest_of([os.fsencode(" ".join(job))])[:12]
+        self._is_named = is_named
         self._offset = 0  # how far the decisions have been read
         self._unread: dict[str, bytes] = {}
 
@@ -37,15 +41,21 @@ class Agreement:
             return decide()
         log = self._folder / f"decisions-{self._token}"
         if self._rank == 0:
-            decision = decide()
-            with open(log, "ab") as file:
-                file.write(topic.encode() + b" " + msgspec.json.encode(decision) + b"\n")
+            try:
+                decision = decide()
+            except CheckpointError as error:
+                self._append(log, topic, (str(error), None))
+                raise
+            self._append(log, topic, ("", decision))
             return decision
         text = self._wait(lambda: self._take(log, topic), "rank 0")
-        return cast(T, msgspec.json.decode(text, type=kind))
+        problem, raw = msgspec.json.decode(text, type=tuple[str, msgspec.Raw])
+        if problem:
+            raise CheckpointError(problem)
+        return cast(T, msgspec.json.decode(raw, type=kind))
 
     def wait_for_all(self, topic: str) -> None:
-        """Only rank 0 waits."""
+        """Tell rank 0 that this rank has got so far. Rank 0 waits until all have."""
         if self._world_size > 1:
             mark = f"{self._token} {topic}"
             self._write(f"at-{self._rank}", mark)
@@ -55,6 +65,7 @@ class Agreement:
     @cached_property
     def _token(self) -> str:
         ours = os.urandom(8).hex()
+        atexit.register(self._leave, os.getpid())
         if self._rank == 0:
             return self._welcome_all(ours)
         answered = ""
@@ -68,6 +79,21 @@ class Agreement:
             return welcome[0] if ours in welcome else ""
 
         return self._wait(welcomed, "rank 0")
+
+    def _leave(self, pid: int) -> None:
+        """Have the last rank that exits remove these files, and the default folder if that leaves it empty."""
+        with contextlib.suppress(OSError):
+            if os.getpid() == pid and "_token" in vars(self):
+                self._write(f"left-{self._rank}", self._token)
+                if all(self._read(f"left-{rank}") == self._token for rank in range(self._world_size)):
+                    shutil.rmtree(self._folder)
+                    self._folder.parent.rmdir()
+                    if not self._is_named:
+                        self._root.rmdir()
+
+    def _append(self, log: Path, topic: str, outcome: tuple[str, object]) -> None:
+        with open(log, "ab") as file:
+            file.write(topic.encode() + b" " + msgspec.json.encode(outcome) + b"\n")
 
     def _welcome_all(self, token: str) -> str:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -104,13 +130,16 @@ class Agreement:
         )
 
     def _wait(self, look: Callable[[], T], whom: str) -> T:
-        deadline, pause_s = time.monotonic() + TIMEOUT_S, 0.0005
+        began_at, pause_s, said = time.monotonic(), 0.0005, False
+        remedy = (
+            f"Every rank must make the same calls of elaunch.checkpoint, and must see the same {self._root}."
+        )
         while not (found := look()):
-            if time.monotonic() > deadline:
-                raise CheckpointError(
-                    f"rank {self._rank} waited {TIMEOUT_S:g} s for {whom}. Every rank must make the same calls of "
-                    f"elaunch.checkpoint, and must see the same {self._root}."
-                )
+            if (waited_s := time.monotonic() - began_at) > TIMEOUT_S:
+                raise CheckpointError(f"rank {self._rank} waited {TIMEOUT_S:g} s for {whom}. {remedy}")
+            if waited_s > _SAY_AFTER_S and not said and not self._rank:
+                said = True
+                say(f"rank 0 is still waiting for {whom}. {remedy}")
             time.sleep(pause_s)
             pause_s = min(1.5 * pause_s, _LONGEST_PAUSE_S)
         return found

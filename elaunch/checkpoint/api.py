@@ -4,17 +4,17 @@ import contextlib
 import operator
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from elaunch.checkpoint import objects
 from elaunch.checkpoint.backend import CheckpointBackend
 from elaunch.checkpoint.client import HolderClient
 from elaunch.checkpoint.files import Files
-from elaunch.checkpoint.pieces import Payload, Piece
+from elaunch.checkpoint.pieces import Payload
+from elaunch.checkpoint.places import DIR_VARIABLE
 from elaunch.checkpoint.records import CheckpointError
 from elaunch.checkpoint.saved import Saved
 from elaunch.checkpoint.standalone import Standalone
-from elaunch.checkpoint.storage import DIR_VARIABLE
 from elaunch.worker import folder
 
 # A process that is forked for a later round gets other values, and so starts afresh.
@@ -22,7 +22,7 @@ _PLACE_VARIABLES = (folder.VARIABLE, "RANK", "WORLD_SIZE", DIR_VARIABLE)
 
 
 class _Process:
-    """This rank's calls so far. Ranks pair their saves by counting them."""
+    """This process's calls so far."""
 
     def __init__(self, place: list[str | None]) -> None:
         self.place = place
@@ -34,41 +34,47 @@ class _Process:
             self.backend = HolderClient(rank, world_size, _number("ELAUNCH_ROUND", 0))
         else:
             self.backend = Standalone(rank, world_size)
-        self._saves = self._calls = 0
-        self._next_ask = 1
+        self._calls = self._quiet_calls = 0  # of due(), since the last that asked
         self._latest: list[Saved | None] = []  # the answer since the last save
         self._due_at: float | None = None
         self._last = False
 
     def latest(self) -> Saved | None:
         if not self._latest:
-            found = self.backend.latest(self._saves)
+            found = self.backend.latest()
             self._latest = [found and Saved(self.backend, found)]
         return self._latest[0]
 
     def due(self) -> bool:
         self._calls += 1
         self._due_at = None
-        if self._calls < self._next_ask:
+        if self._calls <= self._quiet_calls:
             return False
-        decision = self.backend.decide(self._calls, self._saves)
-        self._next_ask, self._last = decision.next_call, decision.last
-        if decision.due:
+        is_due, self._quiet_calls, self._last = self.backend.decide(self._calls)
+        self._calls = 0
+        if is_due:
             self._due_at = time.monotonic()
-        return decision.due
+        return is_due
 
-    def begin_save(self) -> tuple[int, float]:
-        """Counts the save even if it then fails, so that this rank's later ones still pair with the others'."""
-        self._saves += 1
+    @contextlib.contextmanager
+    def saving(self, step: int) -> Iterator[Callable[[Payload], None]]:
+        """Yield the function that saves the payload. The save is counted even if the block raises before that."""
         # What the script does between due() and save(), such as gathering its state, is part of the stall.
-        began_at, self._due_at = self._due_at or time.monotonic(), None
-        return self._saves, began_at
+        began_at, self._due_at, counted = self._due_at or time.monotonic(), None, False
 
-    def finish_save(self, serial: int, step: int, blobs: dict[str, list[Piece]], began_at: float) -> None:
-        for saved in filter(None, self._latest):
-            saved._superseded = True
-        last, self._last, self._latest = self._last, False, []
-        self.backend.save(serial, step, Payload(self.backend.rank, blobs), began_at, last)
+        def finish(payload: Payload) -> None:
+            nonlocal counted
+            for saved in filter(None, self._latest):
+                saved._supersede()
+            last, self._last, self._latest, counted = self._last, False, [], True
+            self.backend.save(step, payload, began_at, last)
+
+        try:
+            yield finish
+        finally:
+            if not counted:
+                with contextlib.suppress(CheckpointError):  # the block's own error says more
+                    self.backend.skip_save()
 
 
 _process: _Process | None = None
@@ -83,7 +89,7 @@ def _current() -> _Process:
 
 
 def _after_fork() -> None:
-    """Or a data loader's process would keep buffers alive that the holder has given up."""
+    """Unmap the holder's buffers in a child, such as a data loader's, which has no use for them."""
     if _process and isinstance(_process.backend, HolderClient):
         _process.backend.forget_mappings()
 
@@ -92,12 +98,15 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def latest() -> Saved | None:
-    """The newest checkpoint that is whole and has been verified, or None. Every rank gets the same answer."""
+    """Return the newest checkpoint that is whole and has been verified, or None. Every rank gets the same answer.
+
+    If a newer one may be there and cannot be read, it waits, and then raises `CheckpointError`.
+    """
     return _current().latest()
 
 
 def due() -> bool:
-    """Whether to save now. Call it equally often on every rank, such as once a step; all get the same answers.
+    """Return whether to save now. Call it equally often on every rank, such as once a step; all get the same answers.
 
     It keeps the time lost to saves near 1%. It is also true once after `elaunchctl checkpoint`, and once before a
     planned stop.
@@ -112,9 +121,9 @@ def save(step: int, state: object) -> None:
     this returns.
     """
     process, step = _current(), _checked(step)
-    serial, began_at = process.begin_save()
-    blobs = {} if state is None else objects.encode(state, process.backend.rank)
-    process.finish_save(serial, step, blobs, began_at)
+    with process.saving(step) as finish:
+        rank = process.backend.rank
+        finish(Payload(rank, {} if state is None else objects.encode(state, rank)))
 
 
 @contextlib.contextmanager
@@ -124,13 +133,13 @@ def writing(step: int) -> Iterator[Files]:
     Every rank enters it with the same step, whether or not it writes anything.
     """
     process, step = _current(), _checked(step)
-    serial, began_at = process.begin_save()
-    files = Files(process.backend)
-    try:
-        yield files
-        process.finish_save(serial, step, files._collect(), began_at)
-    finally:
-        files._discard()
+    with process.saving(step) as finish:
+        files = Files(process.backend)
+        try:
+            yield files
+            finish(files._collect())
+        finally:
+            files._discard()
 
 
 def _checked(step: int) -> int:

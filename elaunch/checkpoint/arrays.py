@@ -90,8 +90,27 @@ class _Tensor(Array):
         sys.modules["torch"].frombuffer(target, dtype=self.dtype).view(self.shape).copy_(self.value)
 
 
+def is_freed(value: Any) -> bool:
+    """Return whether this is a tensor whose storage lacks some of its items, as FSDP leaves a parameter."""
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(value, torch.Tensor)) or value.layout != torch.strided:
+        return False
+    if value.is_meta or value.is_nested or value.is_quantized or not value.numel():
+        return False
+    if type(value) is torch.Tensor and not value.data_ptr():
+        return True
+    if hasattr(
+        value, "__tensor_flatten__"
+    ):  # a wrapper such as DTensor, whose inner tensors come by themselves
+        return False
+    reach = sum((length - 1) * stride for length, stride in zip(value.shape, value.stride(), strict=True))
+    return bool(
+        value.untyped_storage().nbytes() < (value.storage_offset() + reach + 1) * value.element_size()
+    )
+
+
 def array_of(value: Any) -> Array | None:
-    """None for all else. Sparse tensors, parameters and DTensors pickle themselves as plain tensors in a wrapper."""
+    """Describe a plain array, or return None. Sparse tensors, parameters and DTensors pickle as wrapped plain ones."""
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if numpy and type(value) is numpy.ndarray and value.itemsize and not value.dtype.hasobject:
         return _NumpyArray(value)

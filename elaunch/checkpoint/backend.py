@@ -1,68 +1,98 @@
 """What the calls need from where checkpoints are kept: the node's holder under elaunch, and a folder outside it."""
 
-import os
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from elaunch.checkpoint.commands import carry_out
+from elaunch.checkpoint.layout import ShareRecord
 from elaunch.checkpoint.pieces import Payload
-from elaunch.checkpoint.records import Blob, CheckpointId, Damaged, RankShare
-from elaunch.checkpoint.schedule import Decision
+from elaunch.checkpoint.records import Blob, CheckpointId, Damaged, RankShare, ShareInfo
+from elaunch.checkpoint.repository import Repository
+from elaunch.checkpoint.rules.folder import CallStorage, Place
+from elaunch.text import printable
 
 
 class Copy(Protocol):
-    """One copy of one blob."""
+    """One copy of one rank's share."""
 
-    def read_into(self, target: memoryview, offset: int) -> None:
-        """Fills the target, or raises `Damaged` or `OSError`."""
+    share: RankShare
+
+    def read_into(self, blob: Blob, target: memoryview, offset: int) -> None:
+        """Fill the target from that offset in the blob, or raise `Damaged` or `Unavailable`."""
 
 
 class Found(NamedTuple):
     """A checkpoint that has been verified."""
 
     checkpoint: CheckpointId
-    shares: list[RankShare]  # by rank
+    shares: list[ShareInfo]  # by rank
     folder: Path | None  # in storage, if all of it was verified there
 
 
+class Answer(NamedTuple):
+    """The answer to due(), and how many calls after this one are false without asking."""
+
+    due: bool
+    quiet_calls: int
+    last: bool  # the round ends after this save
+
+
 class CheckpointBackend(Protocol):
+    """It counts the rank's saves and calls of due(), by which ranks pair theirs."""
+
     rank: int
     world_size: int
 
-    def latest(self, saves: int) -> Found | None:
-        """The newest, up to this process's save of that number."""
+    def latest(self) -> Found | None:
+        """Return the newest checkpoint, up to this rank's last save."""
 
-    def save(self, serial: int, step: int, payload: Payload, began_at: float, last: bool) -> None: ...
+    def save(self, step: int, payload: Payload, began_at: float, last: bool) -> None: ...
 
-    def decide(self, call: int, saves: int) -> Decision: ...
+    def skip_save(self) -> None:
+        """Count a save that failed early, so that this rank's later ones still pair with the others'."""
 
-    def copies(
-        self, checkpoint: CheckpointId, share: RankShare, blob: Blob, whole: bool
-    ) -> Iterator[AbstractContextManager[Copy]]:
-        """The nearest first. `whole` says that the caller will read all of the blob."""
+    def decide(self, calls: int) -> Answer:
+        """Say whether a save is due. `calls` counts the calls of due() since the last that asked."""
+
+    def copies(self, checkpoint: CheckpointId, rank: int) -> Iterator[Copy]:
+        """Yield the copies of a share, the nearest first."""
+
+    def note_unreadable(self) -> None:
+        """Record that a load could not read, so that a failure now is not held against the checkpoint."""
 
     def has_room(self, size: int) -> bool:
-        """Whether this process may take so much more memory."""
+        """Return whether this process may take so much more memory."""
 
     def scratch(self) -> Path:
-        """A folder that is removed when the round ends. Under elaunch, the node's ranks share it."""
+        """Return a folder that is removed when the round ends. Under elaunch, the node's ranks share it."""
 
 
-class FileCopy:
-    """A blob that begins at `start` in a file. It owns the descriptor."""
+class StoredCopy:
+    def __init__(self, place: Place, checkpoint: CheckpointId, rank: int) -> None:
+        self._place = place
+        self.record: ShareRecord = carry_out(CallStorage(place, Repository.record, (checkpoint, rank)))
+        self.share = self.record.share
 
-    def __init__(self, fd: int, start: int = 0) -> None:
-        self._fd, self._start = fd, start
+    def read_into(self, blob: Blob, target: memoryview, offset: int) -> None:
+        arguments = (self.record.key_of(blob), offset, len(target))
+        data = carry_out(CallStorage(self._place, Repository.read, arguments))
+        if len(data) < len(target):
+            raise Damaged(f"{blob.name} is cut short")
+        target[:] = data
 
-    def __enter__(self) -> "FileCopy":
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        os.close(self._fd)
+def say(text: str) -> None:
+    print(f"elaunch: {printable(text)}", file=sys.stderr, flush=True)
 
-    def read_into(self, target: memoryview, offset: int) -> None:
-        while len(target):
-            if not (count := os.preadv(self._fd, [target], self._start + offset)):
-                raise Damaged("it is cut short")
-            target, offset = target[count:], offset + count
+
+class WaitNotice:
+    """Says once that a call failed and is being tried again."""
+
+    _said = False
+
+    def __call__(self, error: Exception) -> None:
+        if not self._said:
+            self._said = True
+            say(f"{error}; trying again")

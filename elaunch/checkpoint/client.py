@@ -1,24 +1,26 @@
 """Under elaunch: the node's holder lends the memory, and does all the rest in the background."""
 
-import contextlib
 import mmap
 import os
 import socket
 import struct
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from elaunch.checkpoint import wire
-from elaunch.checkpoint.backend import Copy, FileCopy, Found
+from elaunch.checkpoint.backend import Answer, Copy, Found, StoredCopy, WaitNotice
+from elaunch.checkpoint.commands import run_rules
 from elaunch.checkpoint.pieces import Payload
-from elaunch.checkpoint.records import Blob, CheckpointError, CheckpointId, Damaged, RankShare
-from elaunch.checkpoint.schedule import Decision
-from elaunch.checkpoint.storage import Storage
+from elaunch.checkpoint.places import writer_of
+from elaunch.checkpoint.records import Blob, CheckpointError, CheckpointId, RankShare, Unavailable
+from elaunch.checkpoint.rules import direct
+from elaunch.checkpoint.rules.folder import FolderRules
+from elaunch.checkpoint.rules.tasks import Tasks
 from elaunch.worker import folder
 
 T = TypeVar("T")
@@ -28,7 +30,7 @@ _STOP_AGREEMENT_S = 4.0
 
 
 class _HolderCall:
-    """It waits without a time-out: the holder has one for each thing that it waits for, and the agent watches it."""
+    """One call. Its deadline is the holder's, and the agent kills a holder that does not answer."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
@@ -42,9 +44,9 @@ class _HolderCall:
             os.set_inheritable(fd, False)
         self.fds += fds
         data = self._read(int.from_bytes(first + self._read(3)))
-        error, reply = msgspec.msgpack.decode(data, type=tuple[str, msgspec.Raw])
+        error, may_pass, reply = msgspec.msgpack.decode(data, type=tuple[str, bool, msgspec.Raw])
         if error:
-            raise CheckpointError(error)
+            raise (Unavailable if may_pass else CheckpointError)(error)
         return msgspec.msgpack.decode(reply, type=reply_type)
 
     def _read(self, size: int) -> bytes:
@@ -58,7 +60,7 @@ class _HolderCall:
 
 class HolderClient:
     def __init__(self, rank: int, world_size: int, round: int) -> None:
-        self.rank, self.world_size, self._round = rank, world_size, round
+        self.rank, self.world_size, self._caller = rank, world_size, (round, rank)
         self._address = "\0" + os.environ[folder.CHECKPOINT_SOCKET_VARIABLE]
         self._folder = Path(os.environ[folder.VARIABLE])
         self._maps: dict[int, mmap.mmap] = {}  # by inode; a mapping that is reused is ten times as fast
@@ -66,29 +68,28 @@ class HolderClient:
     def forget_mappings(self) -> None:
         self._maps = {}
 
-    def latest(self, saves: int) -> Found | None:
-        chosen = self._ask(wire.Latest(self._round, saves), wire.Chosen | None)
+    def latest(self) -> Found | None:
+        chosen = self._ask(wire.Latest(*self._caller), wire.Chosen | None)
         if chosen is None:
             return None
         return Found(chosen.checkpoint, chosen.shares, chosen.folder and Path(os.fsdecode(chosen.folder)))
 
-    def save(self, serial: int, step: int, payload: Payload, began_at: float, last: bool) -> None:
+    def save(self, step: int, payload: Payload, began_at: float, last: bool) -> None:
         # Holding such a worker here until the nodes have agreed makes its very next should_stop() true.
         awaits_stop = last and self._read_stop_cells()[0] > 0
+        request = wire.Save(*self._caller, _new_ticket(), step, payload.share)
 
         def save(call: _HolderCall) -> None:
-            grant: wire.BufferGrant = call.ask(
-                wire.Save(self._round, serial, step, payload.share), wire.BufferGrant
-            )
+            grant: wire.BufferGrant = call.ask(request, wire.BufferGrant)
             once_s = grant.reserving_s
             if call.fds:
                 mapping_began_at = time.monotonic()
-                buffer = self._map(call.fds[0], grant.buffers)
+                buffer = self._map(call.fds[0], grant)
                 once_s += time.monotonic() - mapping_began_at
                 payload.copy_to(memoryview(buffer))
-            elif grant.storage:
+            elif grant.spill:
                 self._maps = {}
-                _write_to_storage(os.fsdecode(grant.storage), grant, payload)
+                _spill(grant.checkpoint, grant.spill, payload)
             call.ask(wire.CommitSave(time.monotonic() - began_at - once_s, awaits_stop), None)
 
         self._call(save)
@@ -96,58 +97,57 @@ class HolderClient:
         while awaits_stop and not self._read_stop_cells()[1] and time.monotonic() < deadline:
             time.sleep(0.002)
 
-    def decide(self, call: int, saves: int) -> Decision:
-        decision: Decision = self._ask(wire.Due(self._round, call, saves), Decision)
-        return decision
+    def skip_save(self) -> None:
+        self._ask(wire.SkipSave(*self._caller, _new_ticket()), None)
 
-    def copies(
-        self, checkpoint: CheckpointId, share: RankShare, blob: Blob, whole: bool
-    ) -> Iterator[AbstractContextManager[Copy]]:
-        start = next(offset for each, offset in share.layout() if each is blob)
-        request = wire.Locate(self._round, checkpoint, share.rank, whole, [])
+    def decide(self, calls: int) -> Answer:
+        answer: Answer = self._ask(wire.Due(*self._caller, _new_ticket(), calls), Answer)
+        return answer
+
+    def copies(self, checkpoint: CheckpointId, rank: int) -> Iterator[Copy]:
+        request = wire.Locate(*self._caller, checkpoint, rank, [])
 
         def locate(call: _HolderCall) -> tuple[wire.Location | None, int]:
             return call.ask(request, wire.Location | None), call.fds.pop() if call.fds else -1
 
-        while True:
-            location, fd = self._call(locate)
-            if location is None:
-                return
-            if location.kind == "memory":
-                yield FileCopy(fd, start)
-            elif location.kind == "peer":
-                yield contextlib.nullcontext(_PeerCopy(self, checkpoint, share.rank, start))
-            else:
-                path = Storage(os.fsdecode(location.root)).path(checkpoint, share.rank, blob)
-                yield FileCopy(os.open(path, os.O_RDONLY))
+        while (found := self._call(locate))[0]:
+            location, fd = found[0], found[1]
+            if location.place:
+                yield StoredCopy(location.place, checkpoint, rank)
+            elif location.share and location.kind == "memory":
+                yield _MemoryCopy(location.share, fd, location.stamp)
+            elif location.share:
+                yield _PeerCopy(location.share, self, checkpoint)
             request.failed.append(location.kind)
 
     def read_range(self, checkpoint: CheckpointId, rank: int, target: memoryview, offset: int) -> None:
         def read(call: _HolderCall) -> None:
-            call.ask(wire.ReadRange(self._round, checkpoint, rank, offset, len(target)), None)
-            with FileCopy(call.fds.pop()) as copy:
-                copy.read_into(target, 0)
+            call.ask(wire.ReadRange(*self._caller, checkpoint, rank, offset, len(target)), None)
+            _read_from(call.fds[0], target, 0)
 
         self._call(read)
 
+    def note_unreadable(self) -> None:
+        self._ask(wire.Unreadable(*self._caller), None)
+
     def has_room(self, size: int) -> bool:
-        return bool(self._ask(wire.HasRoom(self._round, size), bool))
+        return bool(self._ask(wire.HasRoom(*self._caller, size), bool))
 
     def scratch(self) -> Path:
         return self._folder.parent
 
     def _read_stop_cells(self) -> tuple[int, int]:
-        """The calls of should_stop() so far, and the call from which it is true, or 0."""
+        """Return the calls of should_stop() so far, and the call from which it is true, or 0."""
         try:
             calls, stop_at = struct.unpack("qq", (self._folder / folder.STOP).read_bytes())
         except (OSError, struct.error):
             return 0, 0
         return calls, stop_at
 
-    def _map(self, fd: int, alive: list[int]) -> mmap.mmap:
-        self._maps = {inode: mapped for inode, mapped in self._maps.items() if inode in alive}
+    def _map(self, fd: int, grant: wire.BufferGrant) -> mmap.mmap:
+        self._maps = {inode: mapped for inode, mapped in self._maps.items() if inode in grant.buffers}
         if (inode := os.fstat(fd).st_ino) not in self._maps:
-            self._maps[inode] = mmap.mmap(fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            self._maps[inode] = mmap.mmap(fd, grant.capacity, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         return self._maps[inode]
 
     def _ask(self, request: wire.Request, reply_type: Any) -> Any:
@@ -174,23 +174,50 @@ class HolderClient:
         )
 
 
+class _MemoryCopy:
+    """A share in a buffer of this node's holder. It owns the descriptor."""
+
+    def __init__(self, share: RankShare, fd: int, stamp: tuple[int, bytes]) -> None:
+        self.share, self._fd, self._stamp = share, fd, stamp
+        self._starts = {blob.name: offset for blob, offset in share.layout()}
+        weakref.finalize(self, os.close, fd)
+
+    def read_into(self, blob: Blob, target: memoryview, offset: int) -> None:
+        _read_from(self._fd, target, self._starts[blob.name] + offset)
+        stamp_offset, stamp = self._stamp
+        if os.pread(self._fd, len(stamp), stamp_offset) != stamp:
+            raise Unavailable("its memory has been used again")
+
+
 class _PeerCopy:
-    def __init__(self, client: HolderClient, checkpoint: CheckpointId, rank: int, start: int) -> None:
-        self._client, self._checkpoint, self._rank, self._start = client, checkpoint, rank, start
+    def __init__(self, share: RankShare, client: HolderClient, checkpoint: CheckpointId) -> None:
+        self.share, self._client, self._checkpoint = share, client, checkpoint
+        self._starts = {blob.name: offset for blob, offset in share.layout()}
 
-    def read_into(self, target: memoryview, offset: int) -> None:
-        try:
-            for done in range(0, len(target), wire.MAX_RANGE_BYTES):
-                part = target[done : done + wire.MAX_RANGE_BYTES]
-                self._client.read_range(self._checkpoint, self._rank, part, self._start + offset + done)
-        except CheckpointError as error:
-            raise Damaged(str(error)) from None
+    def read_into(self, blob: Blob, target: memoryview, offset: int) -> None:
+        for done in range(0, len(target), wire.MAX_RANGE_BYTES):
+            part, start = target[done : done + wire.MAX_RANGE_BYTES], self._starts[blob.name] + offset + done
+            self._client.read_range(self._checkpoint, self.share.rank, part, start)
 
 
-def _write_to_storage(root: str, grant: wire.BufferGrant, payload: Payload) -> None:
-    try:
-        Storage(root).write(grant.checkpoint, grant.run, payload.share, payload.chunks)
-    except OSError as error:
-        raise CheckpointError(
-            f"step {grant.checkpoint.step} fits neither in memory nor in {root} ({error.strerror}). Make room there."
-        ) from None
+def _read_from(fd: int, target: memoryview, offset: int) -> None:
+    while len(target):
+        if not (count := os.preadv(fd, [target], offset)):
+            raise Unavailable("its memory has been freed")
+        target, offset = target[count:], offset + count
+
+
+def _spill(checkpoint: CheckpointId, spill: wire.Spill, payload: Payload) -> None:
+    async def write(tasks: Tasks) -> None:
+        rules = FolderRules(tasks, spill.place, writer_of(None))
+        rules.claimed = spill.run  # the holder has seen to that
+        share, content = payload.share, payload.chunks
+        await direct.write(
+            rules, checkpoint, spill.run, share, content, spill.spared, spill.in_use, WaitNotice()
+        )
+
+    run_rules(write)
+
+
+def _new_ticket() -> int:
+    return int.from_bytes(os.urandom(7))

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import json
 import os
 import shutil
+import stat
 import tempfile
 import threading
 from functools import cached_property
@@ -12,8 +14,8 @@ from typing import Any
 
 from elaunch import linux
 from elaunch.checkpoint.backend import CheckpointBackend
-from elaunch.checkpoint.pieces import FilePiece, Piece
-from elaunch.checkpoint.records import FILES, MAX_FILES, CheckpointError
+from elaunch.checkpoint.pieces import FilePiece, Payload, Piece
+from elaunch.checkpoint.records import FILES, MAX_FILES, MAX_NAMES_BYTES, BlobKind, CheckpointError
 
 _MAX_FILES_IN_MEMORY = 64  # each takes a descriptor
 _ROOM_STEP_BYTES = 32 * 2**20
@@ -25,7 +27,7 @@ class Files:
 
     def __init__(self, backend: CheckpointBackend) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="writing-", dir=backend.scratch()))
-        self._staged = StagedFiles(self.path, backend)
+        self._rank, self._staged = backend.rank, StagedFiles(self.path, backend)
         self._earlier_threads = set(threading.enumerate())
 
     @cached_property
@@ -35,7 +37,7 @@ class Files:
 
         return filesystem.mount(self._staged)
 
-    def _collect(self) -> dict[str, list[Piece]]:
+    def _collect(self) -> Payload:
         for thread in set(threading.enumerate()) - self._earlier_threads:
             # dcp.async_save may not have opened a file yet.
             if thread.name.startswith(_TORCH_SAVE_THREAD):
@@ -45,13 +47,21 @@ class Files:
                 f"{unfinished[0]} is still open. Close it, and wait for any write in the background, "
                 "inside the `with checkpoint.writing()` block."
             )
-        paths = self._staged.paths()
+        paths, folders = self._staged.paths(), self._staged.folders()
+        filled = {name.rpartition("/")[0] for name in (*paths, *folders)}
+        blobs: dict[str, list[Piece]] = {FILES + name: [] for name in folders - filled}
+        kinds: dict[str, BlobKind] = dict.fromkeys(blobs, "folder")
         for name, path in paths.items():
-            if not path.is_file() or not name.isprintable():
-                raise CheckpointError(
-                    f"{name!r} cannot be saved. Write ordinary files, with printable names."
-                )
-        return {FILES + name: [FilePiece(path)] for name, path in sorted(paths.items())}
+            if not path.is_file():
+                raise CheckpointError(f"{name!r} cannot be saved. Write ordinary files and folders.")
+            blobs[FILES + name] = [FilePiece(path)]
+            if path.is_relative_to(self.path) and path.stat().st_mode & stat.S_IXUSR:
+                kinds[FILES + name] = "executable"
+        if unprintable := [name for name in blobs if not name.isprintable()]:
+            raise CheckpointError(f"{unprintable[0]!r} cannot be saved. Give files printable names.")
+        if len(blobs) > MAX_FILES or sum(len(json.dumps(name)) for name in blobs) > MAX_NAMES_BYTES:
+            raise _too_many()
+        return Payload(self._rank, dict(sorted(blobs.items())), kinds)
 
     def _discard(self) -> None:
         if "url" in vars(self):
@@ -69,18 +79,28 @@ class StagedFiles:
         self._folder, self._backend = folder, backend
         self._in_memory: dict[str, int] = {}
         self._writers: dict[_Writer, str] = {}
+        self.uncommitted: list[str] = []  # the files of an fsspec transaction that has not ended
 
     def paths(self) -> dict[str, Path]:
         found = {name: Path(f"/proc/self/fd/{fd}") for name, fd in self._in_memory.copy().items()}
-        for parent, folders, names in os.walk(self._folder):
+        for parent, folders, names in os.walk(self._folder, onerror=_raise_unless_gone):
             links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
             for path in (Path(parent, name) for name in names + links):
                 found[str(path.relative_to(self._folder))] = path
             if len(found) > MAX_FILES:
-                raise CheckpointError(
-                    f"a rank may save {MAX_FILES} files at most. Pack them into an archive."
-                )
+                raise _too_many()
         return found
+
+    def folders(self) -> set[str]:
+        inside = (parent for parent, _, _ in os.walk(self._folder, onerror=_raise_unless_gone))
+        return {os.path.relpath(parent, self._folder) for parent in inside} - {"."}
+
+    def make_folder(self, name: str) -> None:
+        (self._folder / name).mkdir(parents=True, exist_ok=True)
+
+    def remove_folder(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):  # it held only files in memory
+            (self._folder / name).rmdir()
 
     def sizes(self) -> dict[str, int]:
         sizes = {}
@@ -90,7 +110,7 @@ class StagedFiles:
         return sizes
 
     def open_names(self) -> list[str]:
-        return [name for writer, name in self._writers.items() if not writer.closed]
+        return [*self.uncommitted, *(name for writer, name in self._writers.items() if not writer.closed)]
 
     def open(self, name: str, mode: str) -> Any:
         if mode == "wb" and len(self._in_memory) < _MAX_FILES_IN_MEMORY and self._backend.has_room(0):
@@ -151,6 +171,18 @@ class _Writer(io.FileIO):
                     os.dup2(moved.fileno(), self.fileno(), inheritable=False)
                 self._allowed = None
         return super().write(data)
+
+
+def _too_many() -> CheckpointError:
+    return CheckpointError(
+        f"a rank may save {MAX_FILES} files at most, with {MAX_NAMES_BYTES // 2**20} MiB of names. "
+        "Pack them into an archive."
+    )
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise CheckpointError(f"{error.filename} cannot be saved ({error.strerror}). Make it readable.")
 
 
 def _open_for_writing(folder: Path) -> list[str]:

@@ -15,9 +15,17 @@ PROTOCOL = "elaunch"
 
 
 class Mounted(Protocol):
-    """Files by name. A folder exists for as long as a file is in it."""
+    """Files by name. A folder exists while a file is in it, or if it is among `folders`."""
+
+    uncommitted: list[str]
 
     def sizes(self) -> dict[str, int]: ...
+
+    def folders(self) -> set[str]: ...
+
+    def make_folder(self, name: str) -> None: ...
+
+    def remove_folder(self, name: str) -> None: ...
 
     def open(self, name: str, mode: str) -> Any: ...
 
@@ -27,8 +35,18 @@ class Mounted(Protocol):
 
 
 class ReadOnlyFiles:
-    def __init__(self, sizes: dict[str, int], open_file: Callable[[str], Any]) -> None:
-        self._sizes, self._open_file = sizes, open_file
+    def __init__(self, sizes: dict[str, int], folders: set[str], open_file: Callable[[str], Any]) -> None:
+        self._sizes, self._folders, self._open_file = sizes, folders, open_file
+        self.uncommitted: list[str] = []
+
+    def folders(self) -> set[str]:
+        return self._folders
+
+    def make_folder(self, name: str) -> NoReturn:
+        self.remove(name)
+
+    def remove_folder(self, name: str) -> NoReturn:
+        self.remove(name)
 
     def sizes(self) -> dict[str, int]:
         return self._sizes
@@ -63,28 +81,59 @@ def unmount(url: str) -> None:
 class CheckpointFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     protocol = PROTOCOL
 
-    def _open(self, path: str, mode: str = "rb", **_: Any) -> Any:
+    def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **_: Any) -> Any:
         files, name = self._find(path)
-        return files.open(name, mode)
+        if "x" in mode and self.exists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+        if autocommit or "r" in mode:
+            return files.open(name, mode)
+        # A transaction writes under another name, and then calls commit() or discard() on each of its files.
+        file = files.open(draft := f".draft-{os.urandom(8).hex()}", "wb")
+        if "a" in mode and self.exists(path):
+            file.write(self.cat_file(path))
+
+        def end(finish: Callable[[str], None]) -> None:
+            if not file.closed:
+                file.close()
+            finish(draft)
+            files.uncommitted.remove(name)
+
+        files.uncommitted.append(name)
+        file.commit = lambda: end(lambda draft: files.rename(draft, name))
+        file.discard = lambda: end(files.remove)
+        return file
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        if not self.isdir(path):
+            files, name = self._find(path)
+            files.make_folder(name)
+
+    def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
+        self.makedirs(path)
+
+    def rmdir(self, path: str) -> None:
+        files, name = self._find(path)
+        if name:
+            files.remove_folder(name)
 
     def info(self, path: str, **_: Any) -> dict[str, Any]:
         (files, name), path = self._find(path), self._strip_protocol(path)
         sizes = files.sizes()
         if name in sizes:
             return {"name": path, "size": sizes[name], "type": "file"}
-        if not name or any(each.startswith(name + "/") for each in sizes):
+        if not name or any(f"{each}/".startswith(name + "/") for each in (*sizes, *files.folders())):
             return {"name": path, "size": 0, "type": "directory"}
         raise _not_found(path)
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         (files, name), path = self._find(path), self._strip_protocol(path)
         entries, prefix = {}, name and name + "/"
-        for each, size in files.sizes().items():
-            if each.startswith(prefix):
+        for each, size in (files.sizes() | {f"{folder}/": 0 for folder in files.folders()}).items():
+            if each.startswith(prefix) and each != prefix:
                 child, deeper, _rest = each.removeprefix(prefix).partition("/")
                 kind = {"size": 0, "type": "directory"} if deeper else {"size": size, "type": "file"}
                 entries[child] = {"name": f"{path}/{child}", **kind}
-        listed = list(entries.values()) if entries or not name else [self.info(path)]
+        listed = list(entries.values()) if entries or self.isdir(path) else [self.info(path)]
         return listed if detail else [entry["name"] for entry in listed]
 
     def mv(self, path1: str, path2: str, **_: Any) -> None:
@@ -92,18 +141,26 @@ class CheckpointFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         if files is not others:
             raise OSError(errno.EXDEV, os.strerror(errno.EXDEV), path2)
         names = [name for name in files.sizes() if name == old or name.startswith(old + "/")]
-        if not names:
+        folders = [name for name in files.folders() if f"{name}/".startswith(old + "/")]
+        if not names and not folders:
             raise _not_found(path1)
         for name in names:
             files.rename(name, new + name.removeprefix(old))
+        for name in sorted(folders, reverse=True) if old != new else ():
+            files.make_folder(new + name.removeprefix(old))
+            files.remove_folder(name)
 
     def cp_file(self, path1: str, path2: str, **_: Any) -> None:
         if self.isfile(path1):
             self.pipe_file(path2, self.cat_file(path1))
+        elif self.isdir(path1):
+            self.makedirs(path2)
 
     def rm_file(self, path: str) -> None:
         files, name = self._find(path)
-        if not self.isdir(path):
+        if self.isdir(path):
+            self.rmdir(path)
+        else:
             files.remove(name)
 
     def _find(self, path: str) -> tuple[Mounted, str]:

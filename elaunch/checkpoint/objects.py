@@ -8,6 +8,7 @@ import io
 import json
 import pickle
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from elaunch.checkpoint import arrays
@@ -28,12 +29,19 @@ def stored_array(number: int, requires_grad: bool) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, state: object) -> None:
         super().__init__(file, _PROTOCOL)
+        self._state = state
         self.arrays: list[Array] = []
         self.ids: list[int] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if arrays.is_freed(value):
+            name = _names(self._state, into_objects=True).get(id(value), "")
+            raise CheckpointError(
+                f"the tensor {name}{' ' * bool(name)}of shape {tuple(value.shape)} cannot be saved, since its storage "
+                "has been freed. FSDP does that outside the forward pass: save the model's state_dict() instead."
+            )
         if (array := arrays.array_of(value)) is None:
             return NotImplemented
         self.arrays.append(array)
@@ -51,7 +59,7 @@ def set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
 
 def encode(state: object, rank: int) -> dict[str, list[Piece]]:
     """The pieces point into the state's arrays."""
-    pickler = _Pickler(body := io.BytesIO())
+    pickler = _Pickler(body := io.BytesIO(), state)
     try:
         pickler.dump(state)
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
@@ -132,14 +140,16 @@ def _bases(found: list[Array]) -> list[int]:
     return bases
 
 
-def _names(state: object) -> dict[int, str]:
-    """By `id`, the path to each value that may be an array, such as "model.layer.weight"."""
+def _names(state: object, into_objects: bool = False) -> dict[int, str]:
+    """Return by `id` the path to each value that may be an array, such as "model.layer.weight"."""
     names: dict[int, str] = {}
 
     def walk(value: Any, path: str, depth: int) -> None:
         if id(value) in names:
             return
         names[id(value)] = path
+        if into_objects and not isinstance(value, dict | type | ModuleType):
+            value = getattr(value, "__dict__", value)
         if (
             isinstance(value, dict | list | tuple)
             and len(value) <= _MAX_NAMED_ITEMS

@@ -1,11 +1,11 @@
 """The bytes of a share before they are saved: they can be copied into a buffer, or streamed to a file."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
-from elaunch.checkpoint.records import CHUNK_BYTES, Blob, CheckpointError, RankShare, in_chunks
+from elaunch.checkpoint.records import CHUNK_BYTES, Blob, BlobKind, CheckpointError, RankShare, in_chunks
 
 
 class Piece(Protocol):
@@ -53,10 +53,14 @@ class FilePiece:
 class Payload:
     """One rank's blobs, each made of pieces."""
 
-    def __init__(self, rank: int, blobs: dict[str, list[Piece]]) -> None:
-        self._blobs = blobs
+    def __init__(
+        self, rank: int, blobs: dict[str, list[Piece]], kinds: Mapping[str, BlobKind] | None = None
+    ) -> None:
+        self._blobs, kinds = blobs, kinds or {}
         sizes = ((name, sum(piece.size for piece in pieces)) for name, pieces in blobs.items())
-        self.share = RankShare(rank, tuple(Blob(name, size) for name, size in sizes))
+        self.share = RankShare(
+            rank, tuple(Blob(name, size, "", kinds.get(name, "file")) for name, size in sizes)
+        )
 
     def copy_to(self, buffer: memoryview) -> None:
         for blob, offset in self.share.layout():

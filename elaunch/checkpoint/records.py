@@ -1,14 +1,15 @@
 """What describes a checkpoint, in memory and in storage. New fields need defaults; other changes, a new version."""
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated
+from typing import Annotated, Literal
 
 import xxhash
 from msgspec import Meta, Struct
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILES = "files/"  # begins the name of each blob that the script wrote as a file
 MAX_FILES = 10_000  # of one rank
+MAX_NAMES_BYTES = 4 * 2**20  # of one rank's file names together, so that their list fits in one message
 CHUNK_BYTES = 2**20
 
 _ALIGNMENT = 64
@@ -22,7 +23,19 @@ class CheckpointError(RuntimeError):
 
 
 class Damaged(CheckpointError):
-    """One copy is not what was saved."""
+    """One copy was read, and its checksum is wrong."""
+
+
+class Unavailable(CheckpointError):
+    """A call failed or got no answer. That proves nothing about the data, so the call is made again."""
+
+
+class NoRoom(Unavailable):
+    """The storage is full, or a quota is spent."""
+
+
+class Refused(CheckpointError):
+    """The folder belongs to another job, so this one must not write there."""
 
 
 class CheckpointId(Struct, frozen=True, order=True, array_like=True):
@@ -44,17 +57,41 @@ class WritingRun(Struct, frozen=True):
     job: str
     series: RunId
     follows: CheckpointId | None = None  # the newest of its series when it began
+    command: tuple[str, ...] = ()  # the script and its arguments
+    replaces: tuple[RunId, ...] = ()  # earlier runs of the same agents, whose record the coordinator lost
 
     def includes(self, checkpoint: CheckpointId, series: str) -> bool:
         """Whether this run may load that checkpoint, and delete it when it is old."""
         inherited = series == self.series and self.follows is not None and checkpoint <= self.follows
         return inherited or checkpoint.run == self.id
 
+    def continues(self, earlier: "WritingRun") -> bool:
+        """Return whether both runs are known to be one job's. Jobs that were given no id all share one."""
+        named_alike = self.job == earlier.job and self.job not in ("", "none")
+        return named_alike or earlier.id in (self.id, *self.replaces)
 
-class Blob(Struct, frozen=True):
+
+BlobKind = Literal["file", "executable", "folder"]
+# A share is absent if its rank had made no save at all, while the others had made many.
+Content = Literal["nothing", "object", "files", "absent"]
+
+
+class ShareInfo(Struct, frozen=True, array_like=True, gc=False):
+    """The little that every node needs to know of a share. Its list of files may be long, and stays with it."""
+
+    content: Content
+    size: Count = 0
+
+    @property
+    def has_data(self) -> bool:
+        return self.content in ("object", "files")
+
+
+class Blob(Struct, frozen=True, omit_defaults=True):
     name: str
     size: Count
     digest: str = ""  # XXH3-128
+    kind: BlobKind = "file"
 
     def __post_init__(self) -> None:
         if "\0" in self.name or any(part in ("", ".", "..") for part in self.name.split("/")):
@@ -77,6 +114,12 @@ class RankShare(Struct, frozen=True):
     @property
     def size(self) -> int:
         return max((offset + blob.size for blob, offset in self.layout()), default=0)
+
+    @property
+    def info(self) -> ShareInfo:
+        if not self.blobs:
+            return ShareInfo("nothing")
+        return ShareInfo("files" if self.blobs[0].name.startswith(FILES) else "object", self.size)
 
     def find(self, name: str) -> Blob | None:
         return next((blob for blob in self.blobs if blob.name == name), None)

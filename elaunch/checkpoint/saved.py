@@ -3,27 +3,32 @@
 import errno
 import fcntl
 import io
+import os
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from elaunch.checkpoint import objects
-from elaunch.checkpoint.backend import CheckpointBackend, Copy, Found
+from elaunch.checkpoint.backend import CheckpointBackend, Copy, Found, StoredCopy, WaitNotice
 from elaunch.checkpoint.records import (
     CHUNK_BYTES,
     FILES,
     Blob,
     CheckpointError,
     Damaged,
-    RankShare,
+    Unavailable,
     arrays_name,
     digest_of,
     in_chunks,
     pickle_name,
 )
+from elaunch.checkpoint.rules.folder import READ_PATIENCE_S
+from elaunch.checkpoint.rules.tasks import FIRST_PAUSE_S, LONGEST_PAUSE_S
+
+T = TypeVar("T")
 
 
 class Saved:
@@ -35,6 +40,7 @@ class Saved:
     def __init__(self, backend: CheckpointBackend, found: Found) -> None:
         self.step, self.world_size = found.checkpoint.step, found.checkpoint.world_size
         self._backend, self._found = backend, found
+        self._copies: dict[int, Copy] = {}  # by rank, the one that served last
         self._superseded = False
 
     def __repr__(self) -> str:
@@ -51,20 +57,24 @@ class Saved:
             raise CheckpointError(
                 f"rank is {rank!r}, and step {self.step} has ranks 0 to {self.world_size - 1}."
             )
-        share = self._found.shares[rank]
-        pickled, arrays = share.find(pickle_name(rank)), share.find(arrays_name(rank))
-        if not pickled or not arrays:
+        if self._found.shares[rank].content == "absent":
+            raise CheckpointError(
+                f"rank {rank} had not called save() when the others saved step {self.step}. Read what is there with "
+                "load(rank=0), and have every rank call save(), with None if it has nothing to add."
+            )
+        if self._found.shares[rank].content != "object":
             return None
-        self._fill(share, pickled, [memoryview(data := bytearray(pickled.size))])
-        return objects.decode(data, lambda buffers: self._fill(share, arrays, buffers))
+        blobs = {blob.name: blob for blob in self._blobs(rank)}
+        pickled, arrays = blobs[pickle_name(rank)], blobs[arrays_name(rank)]
+        self._fill(rank, pickled, [memoryview(data := bytearray(pickled.size))])
+        return objects.decode(data, lambda buffers: self._fill(rank, arrays, buffers))
 
     @cached_property
     def path(self) -> Path:
         """A folder with the files of all ranks, not to be changed. It fetches them all, where `url` need not."""
-        own_view = len({(blob.name, blob.digest) for _, blob in self._all_files()}) > len(self._files)
-        stored = self._found.folder
-        if stored and self._files and not any(stored.glob("rank-*.files")):
-            return stored / FILES
+        own_view = len({(blob.name, blob.digest) for _, blob in self._all_files}) > len(self._files)
+        if self._found.folder and self._files and not own_view and self._are_all_in(self._found.folder):
+            return self._found.folder / FILES
         checkpoint = self._found.checkpoint
         name = f"saved-{checkpoint.run}-{checkpoint.round}-{checkpoint.serial}"
         folder = self._backend.scratch() / (f"{name}-{self._backend.rank}" if own_view else name)
@@ -79,54 +89,73 @@ class Saved:
         """The same files through fsspec, in this process. Only the ranges that are read are fetched."""
         from elaunch.checkpoint import filesystem
 
-        sizes = {name: blob.size for name, (_, blob) in self._files.items()}
-        return filesystem.mount(filesystem.ReadOnlyFiles(sizes, self._open))
+        sizes = {name: blob.size for name, (_, blob) in self._files.items() if blob.kind != "folder"}
+        return filesystem.mount(filesystem.ReadOnlyFiles(sizes, self._files.keys() - sizes, self._open))
 
     @cached_property
-    def _files(self) -> dict[str, tuple[RankShare, Blob]]:
-        """Where ranks wrote the same name, a rank sees its own file, or else that of the lowest rank."""
-        ranked = sorted(
-            self._all_files(), key=lambda each: (each[0].rank == self._backend.rank, -each[0].rank)
-        )
-        return {blob.name.removeprefix(FILES): (share, blob) for share, blob in ranked}
+    def _files(self) -> dict[str, tuple[int, Blob]]:
+        """Each file's rank and blob. Of several with one name, a rank sees its own, or else the lowest rank's."""
+        ranked = sorted(self._all_files, key=lambda each: (each[0] == self._backend.rank, -each[0]))
+        return {blob.name.removeprefix(FILES): (rank, blob) for rank, blob in ranked}
 
-    def _all_files(self) -> list[tuple[RankShare, Blob]]:
-        return [
-            (share, blob)
-            for share in self._found.shares
-            for blob in share.blobs
-            if blob.name.startswith(FILES)
-        ]
+    @cached_property
+    def _all_files(self) -> list[tuple[int, Blob]]:
+        ranks = (rank for rank, share in enumerate(self._found.shares) if share.content == "files")
+        return [(rank, blob) for rank in ranks for blob in self._blobs(rank)]
+
+    def _blobs(self, rank: int) -> tuple[Blob, ...]:
+        return self._use_a_copy(rank, lambda copy: copy.share.blobs)
+
+    def _supersede(self) -> None:
+        self._superseded, self._copies = True, {}
+
+    def _are_all_in(self, stored: Path) -> bool:
+        """Return whether the stored folder shows every file as it was saved, so that none need be fetched."""
+        placed = set()
+        for rank, blob in self._all_files:
+            if not isinstance(copy := self._copies.get(rank), StoredCopy):
+                return False
+            in_place = blob.name not in (copy.record.aside or ())
+            if in_place and (blob.kind == "file" or os.access(stored / blob.name, os.X_OK)):
+                placed.add(blob.name)
+        return len(placed) == len(self._files)
 
     def _own_rank(self) -> int:
-        if not any(share.find(pickle_name(share.rank)) for share in self._found.shares[1:]):
-            return 0
-        if self.world_size != self._backend.world_size:
+        shares, own = self._found.shares, self._backend.rank
+        is_resized = self.world_size != self._backend.world_size
+        if not any(share.content == "object" for share in shares[1:]):
+            # An absent rank may have had a state of its own, so it must not take rank 0's for that.
+            peers = range(1, self.world_size if own else 0) if is_resized else [own]
+            return next((rank for rank in peers if shares[rank].content == "absent"), 0)
+        if is_resized:
             raise CheckpointError(
                 f"step {self.step} was saved by {self.world_size} ranks, each with its own state, and now there are "
                 f"{self._backend.world_size}. Read the shares with load(rank=r), for r in range(saved.world_size)."
             )
-        return self._backend.rank
+        return own
 
-    def _fill(self, share: RankShare, blob: Blob, buffers: list[memoryview]) -> None:
+    def _fill(self, rank: int, blob: Blob, buffers: list[memoryview]) -> None:
         def read(copy: Copy) -> Iterator[memoryview]:
             offset = 0
             for chunk in (chunk for buffer in buffers for chunk in in_chunks(buffer)):
-                self._read_into(copy, chunk, offset)
+                copy.read_into(blob, chunk, offset)
                 offset += len(chunk)
                 yield chunk
 
-        self._use_a_copy(share, blob, True, lambda copy: _check(blob, read(copy)))
+        self._use_a_copy(rank, lambda copy: _check(blob, read(copy)))
 
     def _fetch_files(self, folder: Path) -> None:
         partial = folder.with_name(f"{folder.name}.partial")
         try:
             partial.mkdir(exist_ok=True)
-            for name, (share, blob) in self._files.items():
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                self._fetch_file(share, blob, partial / name)
+            for name, (rank, blob) in self._files.items():
+                path = partial / name
+                (path if blob.kind == "folder" else path.parent).mkdir(parents=True, exist_ok=True)
+                if blob.kind != "folder":
+                    self._fetch_file(rank, blob, path)
             partial.rename(folder)
         except OSError as error:
+            self._backend.note_unreadable()
             raise CheckpointError(
                 f"cannot put the files of step {self.step} in {folder.parent} ({error.strerror}). "
                 "Make room there, set TMPDIR, or read them through saved.url."
@@ -134,70 +163,72 @@ class Saved:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def _fetch_file(self, share: RankShare, blob: Blob, path: Path) -> None:
+    def _fetch_file(self, rank: int, blob: Blob, path: Path) -> None:
         def read(copy: Copy) -> Iterator[memoryview]:
             buffer = memoryview(bytearray(min(blob.size, 8 * CHUNK_BYTES)))
-            with open(path, "wb") as file:
+            mode = 0o777 if blob.kind == "executable" else 0o666
+            with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 for offset in range(0, blob.size, len(buffer) or 1):
-                    self._read_into(copy, chunk := buffer[: blob.size - offset], offset)
+                    copy.read_into(blob, chunk := buffer[: blob.size - offset], offset)
                     file.write(chunk)
                     yield chunk
 
-        self._use_a_copy(share, blob, False, lambda copy: _check(blob, read(copy)))
+        self._use_a_copy(rank, lambda copy: _check(blob, read(copy)))
 
     def _open(self, name: str) -> io.BufferedReader:
-        share, blob = self._files[name]
+        rank, blob = self._files[name]
 
         def read_into(target: memoryview, offset: int) -> None:
-            self._use_a_copy(share, blob, False, lambda copy: self._read_into(copy, target, offset))
+            self._use_a_copy(rank, lambda copy: copy.read_into(blob, target, offset))
 
         return io.BufferedReader(_RangeReader(blob.size, read_into), CHUNK_BYTES // 4)
 
-    def _use_a_copy(self, share: RankShare, blob: Blob, whole: bool, use: Callable[[Copy], None]) -> None:
+    def _use_a_copy(self, rank: int, use: Callable[[Copy], T]) -> T:
+        """Try each copy of a share. Wait for those that cannot be read, and give up if all are damaged twice."""
         if self._superseded:
             raise CheckpointError(
                 f"step {self.step} can no longer be read, since this rank has saved again. "
                 "Read it before the next save, or call latest() again."
             )
-        problem: Exception | None = None
-        try:
-            for opened in self._copies(share, blob, whole):
-                try:
-                    with opened as copy:
-                        return use(copy)
-                except Damaged as error:
-                    problem = error
-        except FileNotFoundError as error:
-            problem = error
-        raise CheckpointError(
-            f"no good copy is left of {blob.name} of step {self.step} ({problem or 'its node is gone'}). "
-            "A restart will use an earlier checkpoint."
-        )
+        deadline, pause_s, notice = time.monotonic() + READ_PATIENCE_S, FIRST_PAUSE_S, WaitNotice()
+        while True:
+            problems: list[CheckpointError] = []
+            try:
+                for copy in self._each_copy(rank):
+                    try:
+                        result, self._copies[rank] = use(copy), copy
+                    except (Damaged, Unavailable) as error:
+                        problems.append(error)
+                    else:
+                        return result
+            except (Damaged, Unavailable) as error:
+                problems.append(error)
+            unknown = [each for each in problems if isinstance(each, Unavailable)]
+            if problems and not unknown and pause_s > FIRST_PAUSE_S:
+                raise CheckpointError(
+                    f"no good copy is left of what rank {rank} saved at step {self.step} ({problems[0]}). "
+                    "A restart will use an earlier checkpoint."
+                )
+            if unknown or not problems:
+                problem = unknown[-1] if unknown else Unavailable("the node that had it is gone")
+                self._backend.note_unreadable()
+                if time.monotonic() >= deadline:
+                    raise CheckpointError(
+                        f"cannot read step {self.step}: {problem}. Check the storage that holds the checkpoints."
+                    )
+                notice(problem)
+            time.sleep(pause_s)
+            pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
 
-    def _copies(self, share: RankShare, blob: Blob, whole: bool) -> Iterator[AbstractContextManager[Copy]]:
-        with self._reading():
-            yield from self._backend.copies(self._found.checkpoint, share, blob, whole)
-
-    def _read_into(self, copy: Copy, target: memoryview, offset: int) -> None:
-        with self._reading():
-            copy.read_into(target, offset)
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        """Keeps errors of the source apart from those of the folder that files are fetched to."""
-        try:
-            yield
-        except FileNotFoundError:
-            raise  # the copy is gone
-        except OSError as error:
-            raise CheckpointError(
-                f"cannot read step {self.step} ({error}). Check the storage that holds the checkpoints."
-            ) from None
+    def _each_copy(self, rank: int) -> Iterator[Copy]:
+        if copy := self._copies.get(rank):
+            yield copy
+        yield from self._backend.copies(self._found.checkpoint, rank)
 
 
 def _check(blob: Blob, chunks: Iterable[memoryview]) -> None:
     if digest_of(chunks) != blob.digest:
-        raise Damaged("it does not match its digest")
+        raise Damaged(f"{blob.name} does not match its digest")
 
 
 class _RangeReader(io.RawIOBase):

@@ -3,45 +3,63 @@
 import os
 import socket
 import struct
+from typing import Literal
 
 from msgspec import Struct
 
-from elaunch.checkpoint.records import CheckpointId, RankShare, WritingRun
+from elaunch.checkpoint.records import CheckpointId, RankShare, ShareInfo, WritingRun
+from elaunch.checkpoint.rules.folder import Place
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_RANGE_BYTES = 16 * 2**20
 
+LocationKind = Literal["memory", "peer", "storage"]
+
 
 class Request(Struct, tag=True, array_like=True):
     round: int
+    rank: int
 
 
 class Latest(Request):
-    saves: int
+    pass
 
 
 class Chosen(Struct):
     checkpoint: CheckpointId
-    shares: list[RankShare]
+    shares: list[ShareInfo]
     folder: bytes | None
 
 
 class Save(Request):
     """Answered with `BufferGrant`. The buffer is the worker's until it sends `CommitSave` or hangs up."""
 
-    serial: int
+    ticket: int  # the same when the call is made again, so that the save counts once
     step: int
     share: RankShare
 
 
+class SkipSave(Request):
+    ticket: int
+
+
+class Spill(Struct):
+    """Has the worker write its share to storage itself."""
+
+    place: Place
+    run: WritingRun
+    spared: list[CheckpointId]
+    in_use: list[CheckpointId]
+
+
 class BufferGrant(Struct):
-    """It comes with a buffer's descriptor, unless the share is empty or must go to `storage`."""
+    """It comes with a buffer's descriptor, unless the share is empty or is spilled."""
 
     checkpoint: CheckpointId
-    run: WritingRun
+    spill: Spill | None
+    capacity: int
     buffers: list[int]  # the inodes of all that the worker may be given again
-    storage: bytes | None = None
-    reserving_s: float = 0.0
+    reserving_s: float
 
 
 class CommitSave(Struct):
@@ -50,41 +68,48 @@ class CommitSave(Struct):
 
 
 class Due(Request):
-    call: int
-    saves: int
+    ticket: int
+    calls: int
 
 
 class Locate(Request):
     """Answered with `Location`, or None when there is no further copy."""
 
     checkpoint: CheckpointId
-    rank: int
-    whole: bool  # so it is worth fetching the share to this node
-    failed: list[str]  # the kinds of location that did not serve
+    owner: int  # the rank that saved the share
+    failed: list[LocationKind]
 
 
 class Location(Struct):
-    kind: str  # "memory" comes with a descriptor, "peer" is read with `ReadRange`, and "storage" has `root`
-    root: bytes = b""
+    """A copy in memory comes with its buffer's descriptor, and one on a peer is read with `ReadRange`."""
+
+    kind: LocationKind
+    share: RankShare | None = None
+    place: Place | None = None
+    stamp: tuple[int, bytes] = (0, b"")  # the buffer has these bytes at this offset until it is used again
 
 
 class ReadRange(Request):
     """Answered with the descriptor of a file that holds just these bytes of the share."""
 
     checkpoint: CheckpointId
-    rank: int
+    owner: int
     offset: int
     size: int
+
+
+class Unreadable(Request):
+    pass
 
 
 class HasRoom(Request):
     size: int
 
 
-AnyRequest = Latest | Save | Due | Locate | ReadRange | HasRoom
+AnyRequest = Latest | Save | SkipSave | Due | Locate | ReadRange | Unreadable | HasRoom
 
 
 def is_own_user(sock: socket.socket) -> bool:
-    """An abstract socket has no permissions, and pickles pass through this one."""
+    """Check the other end's user, since an abstract socket has no permissions and pickles pass through this one."""
     _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return uid in (os.geteuid(), 0)

@@ -141,3 +141,44 @@ def flip_byte(path, offset):
 
 def stored_steps(folder):
     return sorted(int(re.search(r"step-(\d+)", path.name)[1]) for path in Path(folder).glob("step-*"))
+
+
+def with_constants(lab, **constants):
+    """Return the variables under which holders and workers have these values, so that a test need not wait so long."""
+    (lab.folder / "site").mkdir(exist_ok=True)
+    (lab.folder / "site/sitecustomize.py").write_text(
+        "import os, sys\n"
+        "if 'holder.main()' in ' '.join(sys.orig_argv) or 'RANK' in os.environ:\n"
+        "    import elaunch.checkpoint\n"
+        "    for name, module in list(sys.modules.items()):\n"
+        "        if name.startswith('elaunch.checkpoint'):\n"
+        f"            vars(module).update((k, v) for k, v in {constants!r}.items() if k in vars(module))\n"
+    )
+    return {"PYTHONPATH": str(lab.folder / "site")}
+
+
+class Mount:
+    """A folder behind a link. While the link leads nowhere, every call fails and nothing is known."""
+
+    def __init__(self, lab, name="stored"):
+        self.path, self.real = lab.folder / name, lab.folder / f"{name}-real"
+        self.real.mkdir()
+        self.mend()
+
+    def fail(self):
+        self._point_at("nowhere")
+
+    def mend(self):
+        self._point_at(self.real.name)
+
+    def _point_at(self, target):
+        (link := self.path.with_suffix(".new")).symlink_to(target)
+        link.replace(self.path)
+
+
+def on_tmpfs(options, *command, afterwards="true"):
+    """Return a command that runs this one with a tmpfs of its own at `stored`."""
+    script = (
+        f'mkdir -p stored && mount -t tmpfs -o {options} none stored && "$@"; s=$?; {afterwards}; exit $s'
+    )
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *command]

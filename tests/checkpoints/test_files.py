@@ -7,6 +7,7 @@ import fsspec
 import pytest
 
 from elaunch import checkpoint
+from elaunch.checkpoint.storage import LocalFolder
 from tests.checkpoints.rig import kill_worker, next_start, start_nodes, wait_safe
 
 
@@ -28,14 +29,13 @@ def test_a_block_that_raises_or_leaves_a_file_open_saves_nothing(stored):
 
 def test_storage_that_cannot_be_read_is_not_taken_for_a_full_disk(stored, monkeypatch):
     def assert_unreadable(read):
-        def fail(*_, **__):
+        def fail(*_):
             raise OSError(errno.EIO, os.strerror(errno.EIO))
 
-        for call in ("open", "preadv"):
-            with monkeypatch.context() as patch:
-                patch.setattr(os, call, fail)
-                with pytest.raises(checkpoint.CheckpointError, match=r"cannot read step .*Input/output"):
-                    read()
+        with monkeypatch.context() as patch:
+            patch.setattr(LocalFolder, "get", fail)
+            with pytest.raises(checkpoint.CheckpointError, match=r"cannot read step .*Input/output"):
+                read()
 
     checkpoint.save(1, "state")
     assert_unreadable(checkpoint.latest().load)
@@ -43,9 +43,69 @@ def test_storage_that_cannot_be_read_is_not_taken_for_a_full_disk(stored, monkey
         (files.path / "a").write_text("whole")
     saved = checkpoint.latest()
     saved._found = saved._found._replace(folder=None)  # so that the files must be fetched
-    saved._backend.scratch()  # made while os.open works
     assert_unreadable(lambda: saved.path)
     assert (saved.path / "a").read_text() == "whole"
+
+
+def test_folders_and_executables_come_back_from_memory_and_from_storage(lab):
+    script = """
+        import fsspec, subprocess
+        from elaunch import checkpoint
+        def check(saved):
+            assert sorted(str(path.relative_to(saved.path)) for path in saved.path.rglob("*")) == [
+                "a", "a/empty", "by-url", "nothing", "run.sh"
+            ]
+            assert (saved.path / "a/empty").is_dir() and not os.access(saved.path / "nothing", os.X_OK)
+            assert subprocess.check_output(saved.path / "run.sh") == b"ran\\n"
+            system, root = fsspec.url_to_fs(saved.url)
+            assert system.ls(f"{root}/a/empty") == [] and system.isdir(f"{root}/by-url")
+            tell("checked")
+        if not checkpoint.latest():
+            with checkpoint.writing(1) as files:
+                (files.path / "a/empty").mkdir(parents=True)
+                (files.path / "nothing").touch()
+                (files.path / "run.sh").write_text("#!/bin/sh\\necho ran")
+                (files.path / "run.sh").chmod(0o755)
+                system, root = fsspec.url_to_fs(files.url)
+                system.makedirs(f"{root}/draft")
+                system.mv(f"{root}/draft", f"{root}/by-url")
+        check(checkpoint.latest())
+    """
+    for _ in range(2):
+        assert lab.run("--checkpoint-dir=stored", lab.script(script)).told("checked")
+
+
+def test_a_transaction_counts_only_when_it_commits(stored):
+    with checkpoint.writing(1) as files:
+        system, root = fsspec.url_to_fs(files.url)
+        system.pipe(f"{root}/kept", b"old")
+        with system.transaction, system.open(f"{root}/new", "w") as file:
+            file.write("text")
+            assert not system.exists(f"{root}/new")
+        with pytest.raises(ZeroDivisionError), system.transaction, system.open(f"{root}/kept", "wb") as file:
+            file.write(b"half" * (1 // 0))
+    path = checkpoint.latest().path
+    assert {each.name: each.read_text() for each in path.iterdir()} == {"kept": "old", "new": "text"}
+
+
+@pytest.mark.parametrize(
+    "count", [100, pytest.param(10_000, marks=[pytest.mark.optin, pytest.mark.timeout(900)])]
+)
+def test_more_names_than_fit_in_one_message_are_saved_and_loaded(lab, count):
+    script = f"""
+        import fsspec
+        from elaunch import checkpoint
+        names = [f"{{rank}}/{{number:0>200}}" for rank in range(WORLD) for number in range({count})]
+        with checkpoint.writing(1) as files:
+            (files.path / str(RANK)).mkdir()
+            for name in names[RANK * {count} :][:{count}]:
+                (files.path / name).write_text(name)
+        system, root = fsspec.url_to_fs(checkpoint.latest().url)
+        assert all(system.cat(f"{{root}}/{{name}}") == name.encode() for name in names[RANK :: 1 + {count} // 9])
+        assert sorted(checkpoint.latest()._files) == sorted(names)
+    """
+    agent = lab.start(f"--nproc-per-node={18 if count > 100 else 2}", lab.script(script))
+    assert agent.wait(800) == 0
 
 
 def test_every_rank_reads_every_ranks_files_with_no_shared_disk(lab, etcd):

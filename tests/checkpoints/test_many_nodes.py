@@ -10,6 +10,7 @@ from tests.checkpoints.rig import (
     ON_REQUEST,
     WHEN_DUE,
     ask_for_save,
+    buffers_of,
     damage_in_memory,
     holder_of,
     kill_worker,
@@ -18,7 +19,9 @@ from tests.checkpoints.rig import (
     save,
     start_nodes,
     stored_steps,
+    with_constants,
 )
+from tests.support.agents import etcd_flags
 from tests.support.waiting import freeze, wait_until
 
 
@@ -99,3 +102,48 @@ def test_a_killed_holder_costs_a_restart_and_no_checkpoint(lab, etcd):
     save(lab, first, 1)
     assert next_start(first, holder_of(first).kill) == 1
     save(lab, first, 2)
+
+
+def test_a_held_job_makes_a_lost_nodes_copies_again_and_tells_of_it(lab, etcd, ctl):
+    flags = ["--hold-on-failure=600", "--max-restarts=0", "--on-event=cat >> events", lab.script(ON_REQUEST)]
+    (first, second), another = start_nodes(lab, etcd, 2, *flags)
+    save(lab, first, 1, place="storage")
+    save(lab, first, 2)
+    kill_worker(first)
+    second.wait_said("is held")
+    first.signal_node(signal.SIGKILL)
+    wait_for_copies(second, 1)
+    wait_until(lambda: '"event":"lost_node"' in (lab.folder / "events").read_text(), "the event")
+    spare = another()
+    wait_for_copies(second, 2)
+    assert len(buffers_of(holder_of(spare))) == 2
+
+
+def test_a_bad_node_sits_out_before_any_checkpoint_is_blamed(lab, etcd):
+    script = ON_REQUEST.replace(
+        "    time.sleep(0.005)",
+        "    assert not os.path.exists(os.environ['ELAUNCH_CHECKPOINT_SOCKET'])\n    time.sleep(0.005)",
+    )
+    script = script.replace(
+        "step = resume()", "step = resume()\ntell('socket', name=os.environ['ELAUNCH_CHECKPOINT_SOCKET'])"
+    )
+    flags = ["--rdzv-conf=lease_ttl=5,quiet_window=0.2,cool_down=600", "--max-restarts=9", lab.script(script)]
+    (good, bad), _ = start_nodes(lab, etcd, 2, *flags, nnodes="1:2")
+    save(lab, good, 1, 2)
+    lab.touch(bad.wait_told("socket")[0]["name"])
+    alone = wait_until(lambda: [up for up in good.told("up", world=1) if up["step"]], lambda: good)
+    assert {up["step"] for up in good.told("up")} == {None, 2} and alone[0]["step"] == 2
+
+
+def test_latest_gives_up_on_a_node_that_it_cannot_reach(lab, etcd):
+    lab.env |= with_constants(lab, READ_PATIENCE_S=1)
+    with (lab.folder / "site/sitecustomize.py").open("a") as file:  # that holder listens on another port
+        file.write("    if 'DEAF' in os.environ and 'RANK' not in os.environ:\n")
+        file.write("        import socket; os.dup2(socket.create_server(('127.0.0.1', 0)).detach(), 5)\n")
+    script = lab.script("from elaunch import checkpoint\nRANK or checkpoint.latest()\ntime.sleep(600)")
+    flags = ["--nnodes=2", *etcd_flags(etcd), script]
+    root = lab.start("--node-rank=0", *flags)
+    lab.start("--node-rank=1", *flags, env={"DEAF": "1"})
+    assert (
+        root.wait() == 1 and "does not answer. Check that the nodes reach each other's ports" in root.stderr
+    )

@@ -46,13 +46,13 @@ def test_a_job_without_checkpoints_has_no_holder(lab, ctl):
 
 def test_memory_outlives_rounds_is_verified_and_dies_with_the_agent(lab):
     agent = start(lab)
-    save(lab, agent, 1, 2)
+    save(lab, agent, 1, place="storage")
+    save(lab, agent, 2)
     assert next_start(agent, lambda: kill_worker(agent)) == 2
     agent.wait_told("up", 2, round=1)
     damage_in_memory(agent, step=2, rank=1)
     assert next_start(agent, lambda: kill_worker(agent)) == 1
     agent.wait_said("resuming from step 1, in memory: of step 2, the share of rank 1 is damaged in memory")
-    assert agent.stderr.count("give --checkpoint-dir") == 1
     agent.signal(signal.SIGKILL)
     lab.wait_empty()
 
@@ -76,15 +76,6 @@ if not resume():
     assert [up["step"] for up in agent.told("up", round=1)] == [1, 1]
 
 
-def test_a_lost_holder_is_replaced_and_the_start_from_nothing_is_announced(lab):
-    agent = start(lab)
-    save(lab, agent, 1)
-    assert next_start(agent, holder_of(agent).kill) is None
-    agent.wait_said("no checkpoint is left to resume from, so the job starts from the beginning")
-    assert 'place="memory"' not in metrics(agent)
-    save(lab, agent, 1)
-
-
 def test_storage_keeps_the_last_few_and_a_new_run_resumes_from_a_good_one(lab, ctl):
     stored = lab.folder / "stored"
     (stored / "step-000000000-notes").mkdir(parents=True)
@@ -106,10 +97,11 @@ def test_storage_keeps_the_last_few_and_a_new_run_resumes_from_a_good_one(lab, c
 @pytest.mark.parametrize("end", ["failure", "SIGINT"])
 def test_the_newest_reaches_storage_however_the_job_ends(lab, end):
     agent = start(lab, "--max-restarts=0", "--checkpoint-dir=stored")
-    save(lab, agent, 1, 2)
-    assert stored_steps(lab.folder / "stored") == []
+    save(lab, agent, 1, place="storage")
+    save(lab, agent, 2, 3)
+    assert stored_steps(lab.folder / "stored") == [1]
     kill_worker(agent) if end == "failure" else os.killpg(agent.pid, signal.SIGINT)
-    assert agent.wait() != 0 and stored_steps(lab.folder / "stored") == [2]
+    assert agent.wait() != 0 and stored_steps(lab.folder / "stored") == [1, 3]
 
 
 def test_storage_that_fails_or_hangs_stops_neither_saves_nor_restarts(lab):
@@ -117,7 +109,7 @@ def test_storage_that_fails_or_hangs_stops_neither_saves_nor_restarts(lab):
     agent = start(lab, "--checkpoint-dir=stored", "--checkpoint-every=0.05")
     stored.touch()
     save(lab, agent, 1, 2)
-    agent.wait_said("is not in storage: .*cannot write to .* keeps trying")
+    agent.wait_said("is not in storage: .*Not a directory.* keeps trying")
     stored.unlink()
     wait_safe(agent, 2, "storage")
     assert agent.stderr.count("is not in storage") == 1
@@ -127,7 +119,6 @@ def test_storage_that_fails_or_hangs_stops_neither_saves_nor_restarts(lab):
     os.mkfifo(hanging)
     save(lab, agent, 3, 4, 5)
     assert next_start(agent, lambda: kill_worker(agent)) == 5
-    agent.wait_said("no answer in 2 s.*only in memory until it is back")
 
 
 def test_rounds_that_fail_right_after_a_load_get_the_checkpoint_before(lab):
@@ -152,7 +143,7 @@ sys.exit(step != 1)
     assert stored_steps(lab.folder / "stored") == [1, 2]
 
 
-def test_state_that_does_not_fit_goes_to_storage_or_raises(lab):
+def test_state_that_does_not_fit_goes_straight_to_storage(lab):
     lab.script(
         "import psutil\nreal = psutil.virtual_memory\npsutil.virtual_memory = lambda: real()._replace(available=0)",
         "sitecustomize.py",
@@ -163,9 +154,6 @@ def test_state_that_does_not_fit_goes_to_storage_or_raises(lab):
     save(lab, agent, 1, 2, place="storage")
     assert next_start(agent, lambda: kill_worker(agent)) == 2
     assert agent.stderr.count("go straight to") == 1 and not buffers_of(holder_of(agent))
-
-    script = lab.script(f"{STATES}\ncheckpoint.save(1, np.broadcast_to(0, 2**42))", "large.py")
-    assert "takes 32768.0 GiB, and this node can spare" in lab.run(script, status=1).stderr
 
 
 def test_memory_is_flat_and_the_last_save_counts_when_saves_outrun_the_holder(lab):
@@ -206,25 +194,14 @@ checkpoint.save(step, state(step) if RANK == 0 or step == 2 else None)
     )
 
 
-def test_ranks_that_do_not_save_alike_are_told(lab):
-    script = f"""{STATES}
-checkpoint.save(1 + RANK, state(1))
-wait_for("go")
-assert checkpoint.latest() is None
-"""
-    agent = start_node(lab, "--nproc-per-node=2", lab.script(script))
-    agent.wait_said("one rank saved step 1 where another saved step 2")
-    lab.touch("go")
-    assert agent.wait() == 0
-
-
 def test_the_report_of_a_killed_job_says_what_was_only_in_memory(lab, ctl):
     agent = start(lab, "--log-dir=logs")
-    ask_for_save(lab, agent, 1)
+    save(lab, agent, 1, place="storage")
+    ask_for_save(lab, agent, 2)
     wait_until(
-        lambda: any(b'"safe_step":1' in path.read_bytes() for path in lab.folder.glob("logs/*/*/*.json"))
+        lambda: any(b'"safe_step":2' in path.read_bytes() for path in lab.folder.glob("logs/*/*/*.json"))
     )
     agent.signal(signal.SIGKILL)
     agent.wait()
-    assert "Checkpoint: step 1 was only in memory" in ctl("report", "logs").stdout
-    assert json.loads(ctl("report", "logs", "--json").stdout)["checkpoint"]["safe_step"] == 1
+    assert "; step 2 was only in memory" in ctl("report", "logs").stdout
+    assert json.loads(ctl("report", "logs", "--json").stdout)["checkpoint"]["safe_step"] == 2

@@ -2,16 +2,15 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from elaunch.agent.checkpoints import memory, transfer
-from elaunch.agent.checkpoints.persistence import Persister, WholeCheckpoint
-from elaunch.agent.checkpoints.placement import partners
-from elaunch.checkpoint.records import CheckpointId
+from elaunch.agent.checkpoints.buffers import SharedBuffer
+from elaunch.agent.checkpoints.rules.fallback import blames_checkpoint
+from elaunch.agent.checkpoints.rules.placement import partners
 from elaunch.checkpoint.schedule import Schedule
 
 
@@ -48,28 +47,20 @@ def test_slow_first_saves_do_not_set_the_interval():
     assert saved_at == [0, 4, 8, 12, 15]
 
 
-@pytest.mark.parametrize(
-    ("order", "still_wanted"), [((1, 1, 9), True), ((1, 2, 2), True), ((1, 2, 3), False), ((1, 3, 1), False)]
-)
-def test_a_requested_save_stays_wanted_while_an_earlier_one_is_stored(order, still_wanted):
-    scope = SimpleNamespace(start=lambda work: work.close())
-    persister = Persister(
-        SimpleNamespace(disk=True, stored_at=0, setup=SimpleNamespace(every_s=0), scope=scope)
-    )
-    persister.wanted_from = (1, 2, 3)
-    whole = WholeCheckpoint(CheckpointId(*order, "0123abcd", 100, 1), {})
-    persister.consider(whole, None)
-    assert persister.current is whole and (persister.wanted_from is not None) == still_wanted
-
-
 def test_a_cgroups_limit_counts_and_its_file_cache_does_not(tmp_path, monkeypatch):
     monkeypatch.setattr(memory.cgroups, "cgroup_folders", lambda *_: [str(tmp_path)])
     stat = "anon 5\nactive_file 100\ninactive_file 200\nshmem 50"
     for name, text in {"memory.max": "10000", "memory.current": "6000", "memory.stat": stat}.items():
         (tmp_path / name).write_text(text + "\n")
     assert memory.spare_bytes() == 9000 - 6000 + 300
-    with pytest.raises(MemoryError):
-        memory.Buffer(4000)
+    assert memory.limit_bytes() == 10_000 and SharedBuffer.reserve(4000) is None
+
+
+@pytest.mark.parametrize("can_lose_one", [False, True])
+def test_a_checkpoint_is_not_blamed_while_a_node_can_be(can_lose_one):
+    rows = ["a", "aa", "aaa", "aaaa", "ab", ["", ""]]
+    blamed = [blames_checkpoint(tuple(failures), can_lose_one) for failures in rows]
+    assert blamed == [False, not can_lose_one, not can_lose_one, True, True, True]
 
 
 def test_a_copy_is_encrypted_and_any_change_on_the_way_is_refused():
@@ -85,7 +76,7 @@ def test_a_copy_is_encrypted_and_any_change_on_the_way_is_refused():
 
     ours, theirs = socket.socketpair()
     with ours, ThreadPoolExecutor() as pool, ours.makefile("rb") as file:
-        pool.submit(transfer._send, theirs, key, memoryview(data))
+        pool.submit(transfer._send, theirs, key, memoryview(data), lambda: True)
         stream = file.read()
     assert b"secret" not in stream and receive(stream) == data
     chunk = 2**20 + 16

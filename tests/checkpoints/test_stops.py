@@ -27,14 +27,14 @@ def test_sigterm_gets_one_last_checkpoint_and_then_the_workers_end(lab, argument
     agent.signal(signal.SIGTERM)
     assert agent.wait() == 143
     [last] = saves(agent)[TRIAL_SAVES:]
-    assert stored_steps(lab.folder / "stored") == [last]
+    assert stored_steps(lab.folder / "stored") == [saves(agent)[0], last]
     assert [told["step"] for told in agent.told("stopped")] == [last, last] * len(arguments)
 
 
 def test_a_checkpoint_on_request_then_a_pause_that_loses_no_step(lab, ctl):
     agent = start(lab, "--checkpoint-dir=stored", arguments=["--should-stop"])
     said = ctl("checkpoint").stdout
-    [asked] = stored_steps(lab.folder / "stored")
+    [_, asked] = stored_steps(lab.folder / "stored")
     agent.wait_told("saved", 2, step=asked)
     assert saves(agent)[TRIAL_SAVES:] == saves(agent, rank=1)[TRIAL_SAVES:] == [asked]
     assert f"step {asked} is in memory (1 copy) and in {lab.folder / 'stored'}" in said
@@ -56,7 +56,7 @@ def test_the_time_limits_last_checkpoint_reaches_storage(lab):
     flags = ["--checkpoint-dir=stored", "--time-limit=606", "--shutdown-timeout=600"]
     agent = start(lab, *flags, arguments=["--should-stop"], after_saves=1)
     assert agent.wait() == 75
-    assert stored_steps(lab.folder / "stored") == [agent.told("stopped")[0]["step"]] == saves(agent)[-1:]
+    assert stored_steps(lab.folder / "stored")[-1:] == [agent.told("stopped")[0]["step"]] == saves(agent)[-1:]
 
 
 def test_saves_count_as_progress_and_a_mended_script_gets_the_newest_after_a_hold(lab, ctl):

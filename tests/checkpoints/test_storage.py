@@ -1,7 +1,5 @@
 """The stored format, and the same calls outside elaunch."""
 
-import errno
-import itertools
 import os
 import shutil
 import sys
@@ -12,20 +10,14 @@ import pytest
 import torch
 
 from elaunch import checkpoint
-from elaunch.checkpoint import api, storage
-from elaunch.checkpoint.records import Blob, CheckpointId, RankShare
+from elaunch.checkpoint import layout
+from elaunch.checkpoint.records import Blob, CheckpointId, RankShare, WritingRun
+from elaunch.checkpoint.repository import Repository
+from elaunch.checkpoint.storage import LocalFolder
+from tests.checkpoints.conftest import end_run
 from tests.checkpoints.rig import flip_byte, stored_steps
 
 VERSION_1 = Path(__file__).with_name("version_1")
-
-
-@pytest.fixture
-def new_run(monkeypatch, stored):
-    def latest():
-        monkeypatch.setattr(api, "_process", None)
-        return checkpoint.latest()
-
-    return latest
 
 
 def test_objects_of_version_1_still_load(stored):
@@ -47,84 +39,138 @@ def test_files_of_version_1_still_load(stored):
     assert found == {"parts/0.txt": "0", "parts/1.txt": "1", "own.txt": "of rank 0"}
 
 
+def test_a_job_resumes_from_version_1_and_never_deletes_it(lab):
+    shutil.copytree(VERSION_1 / "job", lab.folder / "stored")
+    script = """
+        from elaunch import checkpoint
+        state = checkpoint.latest().load()
+        tell("loaded", label=state["label"], data=state["data"].tolist())
+        for step in range(21, 26):
+            checkpoint.save(step, state)
+            checkpoint.latest()
+    """
+    agent = lab.run(
+        "--nproc-per-node=2", "--checkpoint-dir=stored", "--checkpoint-every=0", lab.script(script)
+    )
+    loaded = [(told["label"], told["data"]) for told in agent.told("loaded")]
+    assert loaded == [(f"step 20 of rank {rank}", [20_000 + rank] * 4) for rank in (0, 1)]
+    assert (
+        stored_steps(lab.folder / "stored")[:2] == [10, 20] and stored_steps(lab.folder / "stored")[-1] == 25
+    )
+
+
 def test_a_later_version_is_refused_and_not_taken_for_damage(new_run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT_VERSION", 2)
+        patch.setattr(layout, "FORMAT_VERSION", 3)
         checkpoint.save(1, "state")
-    with pytest.raises(checkpoint.CheckpointError, match=r"has format 2.*Upgrade elaunch"):
+    with pytest.raises(checkpoint.CheckpointError, match=r"has format 3.*Upgrade elaunch"):
         new_run()
 
 
 @pytest.mark.parametrize("name", ["rank-0.json", "rank-0.pickle", "rank-0.safetensors"])
-@pytest.mark.parametrize(
-    "damage", [lambda path: flip_byte(path, 60), lambda path: os.truncate(path, 9), os.unlink]
-)
-def test_any_damage_gives_the_one_before_with_one_line(stored, new_run, capsys, name, damage):
+@pytest.mark.parametrize("damage", [lambda path: flip_byte(path, 60), lambda path: os.truncate(path, 9)])
+def test_damage_gives_the_one_before_and_then_an_error(stored, new_run, capsys, name, damage):
     for step in (1, 2):
         checkpoint.save(step, np.arange(step))
-    damage(next(stored.glob(f"step-*2-*/{name}")))
+    damage(next(stored.glob(f"step-000000002-*/{name}")))
     assert new_run().step == 1
     [line] = capsys.readouterr().err.splitlines()
-    assert "step 2" in line and line.endswith("using step 1")
+    assert line.startswith("elaunch: resuming from step 1") and "step 2 is damaged" in line
+    damage(next(stored.glob(f"step-*1-1.0.1-*/{name}")))
+    with pytest.raises(checkpoint.CheckpointError, match="every checkpoint is damaged"):
+        new_run()
+    assert stored_steps(stored) == [1, 2]
 
 
-def test_a_disk_that_fills_at_any_point_never_leaves_half_a_checkpoint(stored, new_run, monkeypatch):
-    checkpoint.save(0, np.full(9, 0))
-    for step in itertools.count(1):
-        calls, real = itertools.count(1), os.fsync
-
-        def fsync(fd, calls=calls, step=step, real=real):
-            if next(calls) == step:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            real(fd)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "fsync", fsync)
-            try:
-                checkpoint.save(step, np.full(9, step))
-                break
-            except checkpoint.CheckpointError as error:
-                assert "No space left on device). Make room" in str(error)
-        assert new_run().step == 0
-    assert step > 3 and list(new_run().load()) == [step] * 9 and not list(stored.glob("*/*.tmp"))
+def test_a_missing_file_or_a_link_to_nowhere_proves_nothing(stored, new_run):
+    for step in (1, 2):
+        checkpoint.save(step, np.arange(step))
+    [newest] = stored.glob("step-000000002-*")
+    (newest / "rank-0.pickle").rename("aside")
+    with pytest.raises(checkpoint.CheckpointError, match=r"rank-0.pickle is missing.*move the step out"):
+        new_run()
+    Path("aside").rename(newest / "rank-0.pickle")
+    newest.rename("unmounted")
+    newest.symlink_to("../mounted")
+    with pytest.raises(checkpoint.CheckpointError, match="link to nowhere"):
+        new_run()
+    Path("unmounted").rename("mounted")
+    assert new_run().step == 2
 
 
-def test_only_what_elaunch_wrote_is_deleted(stored):
-    checkpoint.save(1, "first")
-    [first] = stored.iterdir()
-    (first / "notes.txt").write_text("mine")
-    for step in range(2, 7):
+def test_only_what_elaunch_wrote_here_is_deleted(stored, new_run, monkeypatch):
+    monkeypatch.setenv("ELAUNCH_CHECKPOINT_DIR", "other")
+    for step in (1, 2):
+        with checkpoint.writing(step) as files:
+            (files.path / "weights").write_text("of the other run")
+    monkeypatch.setenv("ELAUNCH_CHECKPOINT_DIR", str(stored))
+    copied, linked = sorted(Path("other").absolute().glob("step-*"))
+    shutil.copytree(copied, stored / copied.name)
+    (stored / linked.name).symlink_to(linked)
+    assert (new_run().path / "weights").read_text() == "of the other run"
+    with checkpoint.writing(3) as files:
+        (files.path / "weights").write_text("ours")
+    [ours] = stored.glob("step-000000003-*")
+    (ours / "notes.txt").write_text("mine")
+    shutil.rmtree(ours / "files")
+    (ours / "files").symlink_to(linked / "files")
+    for step in range(4, 9):
         checkpoint.save(step, "later")
-    assert stored_steps(stored) == [1, 4, 5, 6] and os.listdir(first) == ["notes.txt"]
+    assert stored_steps(stored) == [1, 2, 3, 6, 7, 8] and sorted(os.listdir(ours)) == ["files", "notes.txt"]
+    assert {(each / "files/weights").read_text() for each in (stored / copied.name, linked)} == {
+        "of the other run"
+    }
+
+
+def test_a_run_that_started_from_nothing_does_not_push_out_higher_steps(stored):
+    checkpoint.save(1000, "a month of work")
+    end_run()
+    for step in range(1, 6):
+        checkpoint.save(step, "a script that never called latest()")
+    assert stored_steps(stored) == [3, 4, 5, 1000]
+
+
+def test_an_old_step_that_cannot_be_deleted_fails_no_save(stored, monkeypatch, capsys):
+    def refuse(self, key):
+        raise PermissionError(1, "Operation not permitted")
+
+    monkeypatch.setattr(LocalFolder, "delete", refuse)
+    for step in range(1, 7):
+        checkpoint.save(step, step)
+    assert checkpoint.latest().load() == 6 and capsys.readouterr().err.count("stays for now") == 1
+
+
+def write(folder, checkpoint_id, rank, **files):
+    share = RankShare(rank, tuple(Blob(f"files/{name}", len(data)) for name, data in files.items()))
+    run = WritingRun(checkpoint_id.run, checkpoint_id.generation, "job", checkpoint_id.run)
+    Repository(LocalFolder(str(folder))).write(checkpoint_id, run, share, lambda blob: [files[blob.name[6:]]])
 
 
 def test_a_stale_writer_neither_mixes_in_nor_comes_first(stored, new_run):
-    folder = storage.Storage(str(stored))
-    run = storage.begin_run("0000000a", "job", {})
-
-    def write(round, step, rank):
-        share, data = RankShare(rank, (Blob(f"files/{rank}", 1),)), [str(round).encode()]
-        folder.write(CheckpointId(run.generation, round, 1, run.id, step, 2), run, share, lambda _: data)
-
     for round, step, rank in [(1, 100, 0), (1, 100, 1), (0, 100, 1), (0, 200, 0), (0, 200, 1)]:
-        write(round, step, rank)
+        write(
+            stored, CheckpointId(1, round, 1, "0000000a", step, 2), rank, **{str(rank): str(round).encode()}
+        )
     saved = new_run()
     assert saved.step == 100 and [file.read_text() for file in saved.path.iterdir()] == ["1", "1"]
 
 
-def test_two_jobs_in_one_folder_keep_their_own(stored, new_run, monkeypatch):
-    processes = {}
-    for job in ("a", "b"):
-        monkeypatch.setenv("TORCHELASTIC_RUN_ID", job)
-        assert new_run() is None
-        processes[job] = api._process
-    for step, job in itertools.product(range(1, 6), processes):
-        monkeypatch.setattr(api, "_process", processes[job])
-        checkpoint.save(step, job)
-    assert stored_steps(stored) == [3, 3, 4, 4, 5, 5]
-    for job in processes:
-        monkeypatch.setenv("TORCHELASTIC_RUN_ID", job)
-        assert new_run().load() == job
+def test_ranks_whose_names_collide_each_keep_their_bytes(stored):
+    step = CheckpointId(1, 0, 1, "0000000a", 1, 3)
+    shares = [
+        {"x": b"long text", "a": b"a file"},
+        {"x": b"", "a/b": b"beneath"},
+        {"x": b"long", "a/b/c": b"deep"},
+    ]
+    for _ in range(2):  # the second time, as a node does that has woken from a freeze
+        for rank, files in enumerate(shares):
+            write(stored, step, rank, **files)
+    repository = Repository(LocalFolder(str(stored)))
+    for rank, files in enumerate(shares):
+        record = repository.record(step, rank)
+        assert {b.name[6:]: repository.read(record.key_of(b), 0, 99) for b in record.share.blobs} == files
+    repository.remove(step)
+    assert os.listdir(stored) == []
 
 
 def test_ranks_agree_without_an_agent_in_the_default_folder(lab):
@@ -149,4 +195,5 @@ def test_ranks_agree_without_an_agent_in_the_default_folder(lab):
     (first, *saves), (second, *same) = (rank.stdout.splitlines() for rank in ranks)
     step = first.split()[0]
     assert (first, second) == (f"{step} 0", f"{step} 1") and int(step) > 0 and saves == same != []
-    assert stored_steps(lab.folder / "checkpoints")
+    [folder] = (lab.folder / "checkpoints").iterdir()
+    assert stored_steps(folder)

@@ -44,7 +44,7 @@ class Agent:
                 "stderr": stderr,
                 "start_new_session": True,
             }
-            self.process = subprocess.Popen(command, cwd=folder, env=env, **defaults | options)
+            self.process = subprocess.Popen(command, env=env, **defaults | {"cwd": folder} | options)
         self.pid = self.process.pid
 
     @property

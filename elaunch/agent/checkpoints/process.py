@@ -9,7 +9,7 @@ import socket
 import sys
 from collections.abc import Callable
 
-from elaunch.agent.checkpoints import messages as m
+from elaunch.agent.checkpoints import link
 from elaunch.agent.host import Host
 from elaunch.agent.processes.keeper import SpawnError
 from elaunch.net.channel import Channel
@@ -19,25 +19,27 @@ TICK_S = 1.0
 TICKS_BEFORE_SIGCONT = 3
 TICKS_BEFORE_SIGKILL = 20
 
+DIED = "the checkpoint holder has died"
+
 _START_TIMEOUT_S = 120.0
 
 
 class HolderProcess:
-    def __init__(self, host: Host, on_notice: Callable[[m.Notice], None]) -> None:
+    def __init__(self, host: Host, setup: link.Setup, on_notice: Callable[[link.FromHolder], None]) -> None:
         self.pid = 0
-        self._host, self._on_notice = host, on_notice
+        self._host, self._setup, self._on_notice = host, setup, on_notice
         self._channel: Channel | None = None
-        self._unsent: list[tuple[int, m.Instruction]] = []
+        self._unsent: list[tuple[int, link.ToHolder]] = []
         self._numbers = itertools.count()
         self._replies: dict[int, asyncio.Future[str]] = {}
         self._silent_ticks = 0
         self._ended = False
 
-    def send(self, order: m.Instruction) -> "asyncio.Future[str]":
-        """Gives the holder's error, or nothing, when it is done."""
+    def send(self, order: link.ToHolder) -> "asyncio.Future[str]":
+        """Return a future of the holder's error, which is empty when all went well."""
         reply: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         if self._ended:
-            reply.set_result("the checkpoint holder has died")
+            reply.set_result(DIED)
             return reply
         self._replies[number := next(self._numbers)] = reply
         if self._channel:
@@ -46,20 +48,21 @@ class HolderProcess:
             self._unsent.append((number, order))
         return reply
 
-    async def run(self, listeners: list[socket.socket]) -> str:
-        """Returns when the process has ended, with what became of it."""
+    async def run(self, listeners: list[socket.socket], journal_fd: int) -> str:
+        """Start the process, and return what became of it once it has ended."""
         ours, theirs = socket.socketpair()
         channel = Channel(*await asyncio.open_connection(sock=ours))
         watching = None
         try:
             async with asyncio.timeout(_START_TIMEOUT_S):
-                await self._spawn(theirs, listeners)
-                await channel.shake_hands(m.LINK_SERVICE, None, dialled=True)
+                await self._spawn(theirs, [*(sock.fileno() for sock in listeners), journal_fd])
+                await channel.shake_hands(link.SERVICE, None, dialled=True)
+            channel.send(self._setup)
             self._channel, watching = channel, asyncio.create_task(self._watch())
             while self._unsent:
                 channel.send(self._unsent.pop(0))
             while True:
-                self._take(await channel.receive(m.Notice))
+                self._take(await channel.receive(link.FromHolder))
         except (SpawnError, TimeoutError) as error:
             return f"could not be started ({str(error) or 'it took too long'})"
         except OSError:
@@ -71,19 +74,19 @@ class HolderProcess:
             if watching:
                 watching.cancel()
             while self._replies:
-                self._resolve(next(iter(self._replies)), "the checkpoint holder has died")
+                self._resolve(next(iter(self._replies)), DIED)
 
-    async def _spawn(self, link: socket.socket, listeners: list[socket.socket]) -> None:
+    async def _spawn(self, theirs: socket.socket, more_fds: list[int]) -> None:
         # Our own path, since elaunch may have been found in a way that a fresh interpreter does not know.
         start = "import sys; sys.path[:] = sys.argv[1:]; from elaunch.agent.checkpoints import holder; holder.main()"
         command = [sys.executable, "-c", start, *filter(None, sys.path)]
-        with link, open(os.devnull, "r+b") as nothing:
-            fds = [nothing.fileno(), nothing.fileno(), 2, *(sock.fileno() for sock in (link, *listeners))]
+        with theirs, open(os.devnull, "r+b") as nothing:
+            fds = [nothing.fileno(), nothing.fileno(), 2, theirs.fileno(), *more_fds]
             self.pid = await self._host.keeper.spawn(command, self._host.environment, fds, spared=True)
 
-    def _take(self, notice: m.Notice) -> None:
+    def _take(self, notice: link.FromHolder) -> None:
         self._silent_ticks = 0
-        if isinstance(notice, m.Done):
+        if isinstance(notice, link.Done):
             self._resolve(notice.number, notice.error)
         else:
             self._on_notice(notice)
@@ -97,7 +100,7 @@ class HolderProcess:
             await asyncio.sleep(TICK_S)
             self._silent_ticks += 1
             if self._silent_ticks == 1:
-                self.send(m.Ping())
+                self.send(link.Ping())
             elif self._silent_ticks > TICKS_BEFORE_SIGCONT:
                 self._signal(signal.SIGKILL if self._silent_ticks > TICKS_BEFORE_SIGKILL else signal.SIGCONT)
 

@@ -9,10 +9,12 @@ from elaunch.agent.checkpoints.addresses import PORT_VERB, HolderAddress
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import Service
 from elaunch.endpoints import BACKLOG
+from elaunch.errors import ConfigError
 from elaunch.net.tree import Part, Query
 from elaunch.rendezvous.protocol.messages import Finished
-from elaunch.rendezvous.protocol.records import Job, Report
-from elaunch.threads import preload
+from elaunch.rendezvous.protocol.records import Job, Outcome, Report
+from elaunch.text import printable
+from elaunch.threads import FileCalls, preload
 from elaunch.worker.folder import CHECKPOINT_SOCKET_VARIABLE
 
 if TYPE_CHECKING:
@@ -26,10 +28,15 @@ class Checkpoints(Service):
 
     _listener: socket.socket | None = None
     _supervisor: "Supervisor | None" = None
-    _round: LocalRound | None = None  # while it runs
+    _round: LocalRound | None = None  # the current one, or the last
+    _outcome: Outcome | None = None  # of its workers, once they have ended
+    _seen = (0, 0, -2)  # a run, and the first and the last of the rounds in a row that this node was in
+    _held_after: int | None = None  # the round whose failure was held for someone to mend
 
     async def open(self) -> None:
         node = self.node
+        if (folder := node.host.group.spec.checkpoint_dir) and not node.job:
+            await self._check_folder(folder)
         self._query: Query[None, list[HolderAddress]] = Query(
             "checkpoint-holders", None, list[HolderAddress], self._address, _join
         )
@@ -44,26 +51,31 @@ class Checkpoints(Service):
         self.offer(self._query)
 
     def job_changed(self, job: Job) -> None:
-        if self._supervisor and job.standby and job.standby.verdict:
-            self._supervisor.held_after = job.round
+        if job.standby and job.standby.verdict:
+            self._held_after = job.round
+        if self._supervisor:
+            self._supervisor.job_changed(job)
 
     async def start_workers(self, round: LocalRound) -> None:
         self.round_started(round)  # early, so that the checkpoint is chosen while the workers start
 
     def round_started(self, round: LocalRound) -> None:
         if round is not self._round:
-            self._round = round
-            if self._supervisor:
-                self._supervisor.round_began(round)
+            self._round, self._outcome, job = round, None, round.start.job
+            run, first, last = self._seen
+            self._seen = job.run, first if (run, last + 1) == (job.run, job.round) else job.round, job.round
+            self._tell_of_round()
 
     async def before_planned_stop(self, round: LocalRound) -> None:
         if self._supervisor:
             await self._supervisor.save_last(round)
 
     async def round_over(self, round: LocalRound, report: Report) -> None:
-        self._round = None
+        self._outcome = report.outcome if round is self._round else "stopped"
         if self._supervisor:
-            await self._supervisor.round_over()
+            self._supervisor.workers_ended(self._outcome)
+            if self.node.is_leaving:
+                await self._supervisor.hand_over()
 
     async def close(self, finished: Finished | None) -> None:
         try:
@@ -73,6 +85,29 @@ class Checkpoints(Service):
             if self._listener:
                 asyncio.get_running_loop().remove_reader(self._listener)
                 self._listener.close()
+
+    async def _check_folder(self, folder: str) -> None:
+        await preload("elaunch.checkpoint.places")
+        from elaunch.checkpoint.places import write_problem, wrong_folder
+
+        files = FileCalls()
+        try:
+            if mistake := await files.run(lambda: wrong_folder(folder)):
+                raise ConfigError(f"--checkpoint-dir {mistake}")
+            problem = await files.run(lambda: write_problem(folder))
+        except OSError as error:
+            problem = error.strerror or str(error)
+        if problem:
+            outlook = "The job may read from it, but no save is stored there until that is mended."
+            self.node.say(printable(f"--checkpoint-dir {folder} cannot be written: {problem}. {outlook}"))
+
+    def _tell_of_round(self) -> None:
+        if self._supervisor and self._round and self._outcome in (None, "succeeded"):
+            self._supervisor.round_began(
+                self._round, self._seen[1], self._held_after == self._round.number - 1
+            )
+            if self._outcome:
+                self._supervisor.workers_ended(self._outcome)
 
     def _worker_called(self) -> None:
         assert self._listener
@@ -86,8 +121,9 @@ class Checkpoints(Service):
         if not self._supervisor:
             assert self._listener
             self._supervisor = Supervisor(self.node, self.scope, self._listener, self._query)
-            if self._round:
-                self._supervisor.round_began(self._round)
+            if self.node.job:
+                self._supervisor.job_changed(self.node.job)
+            self._tell_of_round()
         return self._supervisor
 
     async def _port(self, start: bool) -> int:
@@ -97,7 +133,7 @@ class Checkpoints(Service):
 
     async def _address(self, _: None) -> list[HolderAddress]:
         port, round, record = await self._port(True), self._round, self.node.record
-        if not round or not port:
+        if not round or not port or self._outcome not in (None, "succeeded"):
             return []
         workers = round.context.workers
         return [

@@ -3,33 +3,35 @@
 import asyncio
 import contextlib
 import os
-import signal
 import socket
 
 from elaunch.agent.checkpoint_status import CheckpointStatus
-from elaunch.agent.checkpoints import messages as m
+from elaunch.agent.checkpoints import link
 from elaunch.agent.checkpoints.addresses import HolderAddress
-from elaunch.agent.checkpoints.process import HolderProcess
+from elaunch.agent.checkpoints.custody import Custody
+from elaunch.agent.checkpoints.memory import RESERVE_SHARE, limit_bytes
+from elaunch.agent.checkpoints.process import DIED, HolderProcess
+from elaunch.agent.checkpoints.roster import Roster
+from elaunch.agent.checkpoints.rules import messages as m
+from elaunch.agent.checkpoints.rules.briefing import Briefing
+from elaunch.agent.failures.oom import oom_kills
+from elaunch.agent.hardware.cgroups import read
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode
-from elaunch.endpoints import Endpoint
-from elaunch.errors import ConfigError
+from elaunch.checkpoint import places
+from elaunch.checkpoint.commands import this_process
+from elaunch.checkpoint.records import describe_size
 from elaunch.net.tree import Query
-from elaunch.rendezvous.coordinators.contract import Unreachable
 from elaunch.rendezvous.protocol.messages import Finished
-from elaunch.rendezvous.protocol.records import Node, peer_endpoint
-from elaunch.rendezvous.protocol.view import decode
+from elaunch.rendezvous.protocol.records import Job, Outcome
 from elaunch.text import printable
+from elaunch.threads import in_thread
 
 EVENT = "elaunch.checkpoint"
 
-_MAX_QUICK_DEATHS = 3
-_QUICK_DEATH_S = 10.0
-_COORDINATOR_TIMEOUT_S = 1.0
-_GATHER_TIMEOUT_S = 30.0
-_FIRST_PAUSE_S = 0.005
-_LONGEST_PAUSE_S = 0.5
+MAX_DEATHS = 5  # with no new safe checkpoint in between; then the node leaves the job
+_LAST_CHANCES = 2  # further holders that may store what there is
 _EXIT_CHECK_S = 0.05
 
 
@@ -41,41 +43,36 @@ class Supervisor:
         for_workers: socket.socket,
         addresses: Query[None, list[HolderAddress]],
     ) -> None:
-        self._node, self._scope, self._addresses = node, scope, addresses
-        spec = node.host.group.spec
-        folder = spec.checkpoint_dir and os.fsencode(spec.checkpoint_dir)
-        job = os.fsencode(node.facts.settings.job_id)
-        self._setup = m.Setup(
-            node.facts.id, job, node.secret, folder or None, spec.checkpoint_every, spec.checkpoint_copies
-        )
+        self._node, self._scope, self._roster = node, scope, Roster(node, addresses)
+        self._settings = _settings_of(node)
+        self._custody: Custody = node.host.kept.get(EVENT) or node.host.kept.setdefault(EVENT, Custody())
         # The sockets are ours, so that callers wait in their backlogs while a holder starts.
         self._stack = contextlib.ExitStack()
         self._listeners = [for_workers, self._stack.enter_context(node.endpoints.listen())]
         self.port: int = self._listeners[1].getsockname()[1]
+        self._briefing = Briefing(lambda instruction: self._holder.send(instruction))
         self._round: LocalRound | None = None
         self._gathering: asyncio.Task[None] | None = None
-        self._others: list[m.HolderNode] = []
-        self.held_after: int | None = None  # the round whose failure was held for someone to mend
+        self._shown = m.ShowStatus(m.SafeStatus(), os.fsdecode(self._settings.folder or b""))
+        self._deaths, self._oom_kills, self._warned = 0, oom_kills(), False
         self._holder = self._new_holder()
-        self._warned = False
         # Not in the scope, which is closed before the last checkpoint is written.
         self._running = asyncio.create_task(self._keep_running())
-        self._running.add_done_callback(self._gave_up)
-        self._show(m.SafeStatus())
+        self._running.add_done_callback(self._raised)
+        self._show(self._shown)
 
-    def round_began(self, round: LocalRound) -> None:
-        self._round, job = round, round.start.job
-        end, workers = job.last_end, round.context.workers
-        # A kill comes from outside, and so says nothing about the checkpoint.
-        failed = bool(end and end.charged and not (end.failure and end.failure.exitcode == -signal.SIGKILL))
-        key, ranks = (job.run, job.round), (workers[0].rank, len(workers))
-        root, mended = peer_endpoint(job.first_member), self.held_after == job.round - 1
-        self._holder.send(
-            m.RoundBegan(key, round.start.group_rank, ranks, job.world_size, root, failed, mended)
-        )
+    def job_changed(self, job: Job) -> None:
+        self._briefing.job_changed(job)
+        if not self._briefing.key:
+            self._stop_gathering()
+
+    def round_began(self, round: LocalRound, since: int, after_hold: bool) -> None:
+        self._round, job, workers = round, round.start.job, round.context.workers
+        self._limit_memory_after_oom(RESERVE_SHARE)
+        self._briefing.round_began(round.start, (workers[0].rank, len(workers)), since, after_hold)
         self._stop_gathering()
         if round.start.group_rank == 0:
-            self._gathering = self._scope.start(self._gather_roster(key, job.node_count))
+            self._gathering = self._scope.start(self._gather_roster(job))
             self._warn_once(job.size.max_nodes)
 
     async def save_last(self, round: LocalRound) -> None:
@@ -84,61 +81,91 @@ class Supervisor:
         while not done.done() and len(round.context.running()) == running > 0:
             await asyncio.wait([done], timeout=_EXIT_CHECK_S)
 
-    async def round_over(self) -> None:
-        self._round = None
-        self._stop_gathering()
-        self._holder.send(m.RoundOver())
-        if self._node.is_leaving:
-            self._others = await self._read_others()
-            await self._holder.send(m.Leave(False, self._others, self._own()))
+    def workers_ended(self, outcome: Outcome) -> None:
+        self._briefing.workers_ended(outcome, self._node.is_leaving)
+        if not self._briefing.key:
+            self._stop_gathering()
+
+    async def hand_over(self) -> None:
+        await self._holder.send(m.HandOver(await self._roster.read_others()))
 
     async def close(self, finished: Finished | None) -> None:
+        """See the last save into storage, through as many holders as that takes."""
+        node, request = self._node, self._briefing.leave(finished, self._node.is_leaving)
         try:
-            if not self._running.done():
-                self._holder.send(m.RoundOver())
-                job_is_over = not finished or bool(finished.verdict or finished.problem)
-                await self._holder.send(m.Leave(job_is_over, self._others, self._own()))
+            problem = DIED
+            while problem == DIED and not self._running.done():
+                problem = await self._holder.send(request)
+                await asyncio.sleep(_EXIT_CHECK_S * (problem == DIED))
+            if problem == DIED:
+                problem = await in_thread(lambda: self._custody.salvage(self._settings))
+            if problem:
+                node.report_unstored(printable(problem))
+            if (stored := self._shown.status.stored) and not self._settings.folder and not problem:
+                folder = os.path.relpath(self._shown.folder)
+                node.say(printable(f"to resume from step {stored.step}, add --checkpoint-dir {folder}"))
         finally:
             self._running.cancel()
             await asyncio.wait([self._running])
+            self._custody.release_all()
             self._stack.close()
 
     async def _save_now(self) -> str:
         return await self._holder.send(m.SaveSoon(last=False))
 
     def _new_holder(self) -> HolderProcess:
-        holder = HolderProcess(self._node.host, self._take_notice)
-        holder.send(self._setup)
+        setup = link.Setup(self._settings, self._node.secret, self._custody.paths())
+        holder = HolderProcess(self._node.host, setup, self._take_notice)
+        for instruction in self._briefing.standing.values():
+            holder.send(instruction)
         return holder
 
     async def _keep_running(self) -> None:
-        loop, quick_deaths = asyncio.get_running_loop(), 0
+        node = self._node
         while True:
-            began_at = loop.time()
-            what = f"the checkpoint holder {await self._holder.run(self._listeners)}"
-            quick_deaths = quick_deaths + 1 if loop.time() < began_at + _QUICK_DEATH_S else 0
-            if quick_deaths >= _MAX_QUICK_DEATHS:
-                raise RuntimeError(what)
-            self._node.say(
-                f"{what} (pid {self._holder.pid}), and its copies are gone. Another takes its place."
+            what = (
+                f"the checkpoint holder {await self._holder.run(self._listeners, self._custody.journal_fd)}"
             )
+            self._deaths += 1
+            if self._deaths >= MAX_DEATHS + _LAST_CHANCES:
+                return
+            if self._deaths == MAX_DEATHS:
+                node.give_up(
+                    f"{what}, {MAX_DEATHS} times with no new checkpoint in between. See the messages above."
+                )
+            elif self._deaths < MAX_DEATHS:
+                node.say(f"{what} (pid {self._holder.pid}). Another takes over its checkpoints.")
+            self._limit_memory_after_oom(0)
             self._holder = self._new_holder()
-            self._show(m.SafeStatus())  # it reports only changes from this
-            if self._round:
-                self.round_began(self._round)
-                # A new round chooses again from what is left, and makes the missing copies.
-                self._node.end_round("restart", f"on node {self._node.record.name}, {what}")
+            if self._briefing.key:  # the root's decisions may have died with it
+                node.end_round("restart", f"on node {node.record.name}, {what}")
 
-    def _gave_up(self, running: "asyncio.Task[None]") -> None:
+    def _raised(self, running: "asyncio.Task[None]") -> None:
         if not running.cancelled() and (error := running.exception()):
             self._scope.fail(error)
 
-    def _take_notice(self, notice: m.Notice) -> None:
+    def _limit_memory_after_oom(self, least_share: float) -> None:
+        """Halve what checkpoints may take, if the kernel has killed for memory while they took this share of it."""
+        before, self._oom_kills, taken = self._oom_kills, oom_kills(), self._custody.bytes
+        if self._oom_kills > before and taken > least_share * limit_bytes():
+            self._node.say(
+                f"memory ran out while checkpoints took {describe_size(taken)}. They now get half of that, "
+                "and saves that do not fit go straight to storage."
+            )
+            self._briefing.limit_memory(taken // 2)
+
+    def _take_notice(self, notice: link.FromHolder) -> None:
         node = self._node
         match notice:
+            case link.BufferMade(buffer, fd):
+                self._custody.take(buffer, f"/proc/{self._holder.pid}/fd/{fd}")
+            case link.BufferFreed(buffer):
+                self._custody.release(buffer)
+            case link.WantOthers():
+                self._scope.start(self._send_others())
             case m.Notify(text):
                 node.say(printable(text))
-            case m.SafeStatus():
+            case m.ShowStatus():
                 self._show(notice)
             case m.SaveMade() if self._round:
                 self._round.saved_checkpoint = True
@@ -146,18 +173,25 @@ class Supervisor:
                 node.publish(node.round, EVENT, facts)
             case m.DueCalled():
                 node.delay_planned_stop()
+            case m.StopJob(why):
+                node.end_round("stop", printable(why))
 
-    def _show(self, status: m.SafeStatus) -> None:
+    def _show(self, shown: m.ShowStatus) -> None:
+        status, before = shown.status, self._shown.status
+        if status.safe and before.safe and status.safe > before.safe and self._deaths < MAX_DEATHS:
+            self._deaths = 0
+        is_root = self._round and not self._round.start.group_rank
+        if status.stored and not before.stored and not self._settings.folder and is_root:
+            self._node.say(
+                printable(f"checkpoints go to {shown.folder}, since no --checkpoint-dir was given")
+            )
+        self._shown = shown
         safe, stored = (each.step if each else None for each in (status.safe, status.stored))
-        folder = printable(os.fsdecode(self._setup.folder)) if self._setup.folder else None
+        folder = printable(shown.folder) or None
         self._node.show_checkpoints(CheckpointStatus(safe, status.copies, stored, folder), self._save_now)
 
     def _warn_once(self, max_nodes: int) -> None:
-        if not self._warned and not self._setup.folder:
-            self._node.say(
-                "checkpoints are kept only in memory, and end with the job: give --checkpoint-dir to keep them"
-            )
-        if not self._warned and not self._setup.secret and max_nodes > 1 and self._setup.copies > 1:
+        if not self._warned and not self._node.secret and max_nodes > 1 and self._settings.copies > 1:
             self._node.say(
                 "checkpoints are not copied to other nodes: give every node the same ELAUNCH_TOKEN for that"
             )
@@ -167,34 +201,26 @@ class Supervisor:
         if self._gathering:
             self._gathering.cancel()
 
-    async def _gather_roster(self, key: m.RoundKey, size: int) -> None:
-        others, pause_s = await self._read_others(), _FIRST_PAUSE_S
-        while (
-            len(addresses := (await self._node.gather(self._addresses, None, _GATHER_TIMEOUT_S)).value) < size
-        ):
-            await asyncio.sleep(pause_s)
-            pause_s = min(1.5 * pause_s, _LONGEST_PAUSE_S)
-        members = [
-            m.HolderNode(node, name, Endpoint(address, port), (first, count))
-            for _, node, name, address, port, first, count in sorted(addresses)
-        ]
-        present = {member.node for member in members}
-        self._holder.send(
-            m.RoundNodes(key, members, [agent for agent in others if agent.node not in present])
-        )
+    async def _gather_roster(self, job: Job) -> None:
+        self._briefing.tell(await self._roster.gather(job))
 
-    async def _read_others(self) -> list[m.HolderNode]:
-        """The agents of all the job's other nodes, spares included."""
-        try:
-            entries = await self._node.read_keys(
-                (self._node.facts.settings.keys.live,), _COORDINATOR_TIMEOUT_S
-            )
-            nodes = [decode(entry.key, entry.value or b"", Node) for entry in entries]
-        except (Unreachable, ConfigError):
-            return self._others
-        others = (node for node in nodes if node.id != self._setup.node and node.peer_port)
-        return [m.HolderNode(node.id, node.name, peer_endpoint(node)) for node in others]
+    async def _send_others(self) -> None:
+        self._holder.send(link.Others(await self._roster.read_others()))
 
-    def _own(self) -> m.HolderNode:
-        record = self._node.record
-        return m.HolderNode(record.id, record.name, Endpoint(record.address, self.port))
+
+def _settings_of(node: LocalNode) -> m.Settings:
+    spec, program, settings = node.host.group.spec, node.host.program, node.facts.settings
+    # A job of several nodes outlives any one of its processes.
+    process = this_process() if settings.size.max_nodes == 1 else None
+    return m.Settings(
+        node.facts.id,
+        read("/proc/sys/kernel/random", "boot_id").strip() or socket.gethostname(),
+        os.fsencode(settings.job_id).decode(errors="replace"),
+        () if program.returns_value else tuple(places.as_recorded(list(program.arguments))),
+        bool(node.secret),
+        os.fsencode(spec.checkpoint_dir) if spec.checkpoint_dir else None,
+        os.fsencode(os.path.abspath(places.DEFAULT_PARENT)),
+        spec.checkpoint_every,
+        spec.checkpoint_copies,
+        places.writer_of(process, node.record.name),
+    )

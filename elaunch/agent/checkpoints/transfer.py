@@ -2,12 +2,13 @@
 
 import asyncio
 import socket
+from collections.abc import Callable
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from msgspec import Struct
 
-from elaunch.agent.checkpoints.messages import Read
-from elaunch.checkpoint.records import in_chunks
+from elaunch.checkpoint.records import CheckpointId, Count, in_chunks
 from elaunch.endpoints import Endpoint
 from elaunch.net.calls import SERVICE
 from elaunch.net.channel import Channel
@@ -19,13 +20,21 @@ STALL_S = 10.0
 _TAG_BYTES = 16
 
 
-async def send(channel: Channel, data: memoryview) -> None:
+class Read(Struct):
+    checkpoint: CheckpointId
+    rank: Count
+    offset: Count = 0
+    size: Count = 0
+
+
+async def send(channel: Channel, data: memoryview, is_current: Callable[[], bool]) -> None:
+    """Send the data, and hang up before any chunk that was read after its buffer was used again."""
     sock, key, _ = channel.detach()
-    await in_thread(lambda: _send(sock, key, data))
+    await in_thread(lambda: _send(sock, key, data, is_current))
 
 
 async def receive(source: Endpoint, secret: bytes, request: Read, target: memoryview) -> None:
-    """Raises `OSError`. If it is cancelled, the target may still be written to."""
+    """Fill the target, or raise `OSError`."""
     async with asyncio.timeout(STALL_S):
         channel = await Channel.connect(source, SERVICE, secret)
     channel.send((VERB, request))
@@ -33,13 +42,16 @@ async def receive(source: Endpoint, secret: bytes, request: Read, target: memory
     await in_thread(lambda: _receive(sock, key, target))
 
 
-def _send(sock: socket.socket, key: bytes, data: memoryview) -> None:
+def _send(sock: socket.socket, key: bytes, data: memoryview, is_current: Callable[[], bool]) -> None:
     cipher = AESGCM(key)
     with sock:
         sock.settimeout(STALL_S)
         # The key is this connection's alone, so a count serves as the nonce.
         for number, chunk in enumerate(in_chunks(data)):
-            sock.sendall(cipher.encrypt(number.to_bytes(12), chunk, None))
+            sealed = cipher.encrypt(number.to_bytes(12), chunk, None)
+            if not is_current():
+                return
+            sock.sendall(sealed)
 
 
 def _receive(sock: socket.socket, key: bytes, target: memoryview) -> None:

@@ -3,29 +3,28 @@
 import asyncio
 import contextlib
 import mmap
-import os
 import socket
 import time
-from typing import Any
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
 
 from elaunch import linux
-from elaunch.agent.checkpoints import messages as m
-from elaunch.agent.checkpoints.holdings import Held
-from elaunch.agent.checkpoints.member import RoundMember
-from elaunch.agent.checkpoints.memory import Buffer, spare_bytes
-from elaunch.agent.checkpoints.share_server import ShareServer
-from elaunch.agent.checkpoints.state import WORK_TIMEOUT_S, HolderRound, HolderState
+from elaunch.agent.checkpoints import transfer
+from elaunch.agent.checkpoints.driver import Driver
+from elaunch.agent.checkpoints.memory import spare_bytes
+from elaunch.agent.checkpoints.peer_calls import as_text
+from elaunch.agent.checkpoints.rules.commands import ShareIn
+from elaunch.agent.checkpoints.rules.messages import HolderNode
 from elaunch.checkpoint import wire
-from elaunch.checkpoint.records import CheckpointError, CheckpointId, RankShare, describe_size
-from elaunch.endpoints import describe_network_error
-from elaunch.net.calls import PeerError
-from elaunch.threads import in_thread
+from elaunch.checkpoint.records import CheckpointError, Unavailable
+from elaunch.checkpoint.rules.folder import Place
+from elaunch.checkpoint.rules.tasks import settled
 
-_ROUND_WAIT_S = 60.0
-_BUFFER_WAIT_S = 30.0
-_WHOLE_WAIT_S = 30.0
+T = TypeVar("T")
+
 _RETRY_S = 0.05
 
 
@@ -39,8 +38,8 @@ class _WorkerConnection:
             raise CheckpointError("the names of the files are too long. Pack them into an archive.")
         return msgspec.msgpack.decode(await self._read(size), type=kind)
 
-    async def reply(self, value: object, fd: int | None = None, error: str = "") -> None:
-        body = msgspec.msgpack.encode((error.encode(errors="replace").decode(), value))
+    async def reply(self, value: object, fd: int | None = None, error: Exception | None = None) -> None:
+        body = msgspec.msgpack.encode((as_text(error or ""), isinstance(error, Unavailable), value))
         data = len(body).to_bytes(4) + body
         sent = socket.send_fds(self._socket, [data], [] if fd is None else [fd])
         if sent < len(data):
@@ -56,9 +55,8 @@ class _WorkerConnection:
 
 
 class WorkerServer:
-    def __init__(self, state: HolderState, member: RoundMember, shares: ShareServer) -> None:
-        self._state, self._member, self._shares, self._holdings = state, member, shares, state.holdings
-        self._due_called_in: HolderRound | None = None
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._run, self._rules = driver, driver.run, driver.rules.workers
 
     async def serve(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -69,7 +67,7 @@ class WorkerServer:
                 await asyncio.sleep(_RETRY_S)
                 continue
             if wire.is_own_user(sock):
-                self._state.scope.start(self._serve_call(sock))
+                self._driver.scope.start(self._serve_call(sock))
             else:
                 sock.close()
 
@@ -78,161 +76,108 @@ class WorkerServer:
         with sock, contextlib.suppress(ConnectionError):
             try:
                 await self._answer(connection, await connection.receive(wire.AnyRequest))
-            except (CheckpointError, PeerError) as error:
-                await connection.reply(None, error=str(error))
+            except CheckpointError as error:
+                await connection.reply(None, error=error)
             except msgspec.DecodeError as error:
-                await connection.reply(
-                    None, error=f"the agent runs another version of elaunch ({error}). Use one."
-                )
+                problem = CheckpointError(f"the agent runs another version of elaunch ({error}). Use one.")
+                await connection.reply(None, error=problem)
 
     async def _answer(self, connection: _WorkerConnection, request: wire.AnyRequest) -> None:
-        state = self._state
-        await state.until(lambda: state.round and state.round.key[1] == request.round, _ROUND_WAIT_S)
-        if not (round := state.round) or round.key[1] != request.round or round.ended_at:
-            raise CheckpointError(f"round {request.round} has ended")
         match request:
-            case wire.Latest(saves=saves):
-                await connection.reply(await self._latest(round, saves))
+            case wire.Latest():
+                await connection.reply(await self._run(self._rules.latest(request)))
             case wire.Save():
-                await self._save(connection, round, request)
-            case wire.Due(call=call, saves=saves):
-                if self._due_called_in is not round:
-                    self._due_called_in = round
-                    state.tell_agent(m.DueCalled())
-                await connection.reply(await self._member.decide(round, call, saves))
+                await self._save(connection, request)
+            case wire.SkipSave():
+                await self._run(self._rules.skip_save(request))
+                await connection.reply(None)
+            case wire.Due():
+                await connection.reply(await self._run(self._rules.due(request)))
             case wire.Locate():
-                await connection.reply(*await self._locate(round, request))
+                await connection.reply(*await self._locate(request))
             case wire.ReadRange():
-                await self._read_range(connection, round, request)
+                await self._read_range(connection, request)
+            case wire.Unreadable():
+                await self._run(self._rules.note_unreadable(request))
+                await connection.reply(None)
             case wire.HasRoom(size=size):
                 await connection.reply(spare_bytes() > 2 * size)  # the save will need as much again
 
-    async def _latest(self, round: HolderRound, saves: int) -> wire.Chosen | None:
-        plan = await self._member.plan(round, saves)
-        round.loaded_at = round.loaded_at or time.monotonic()
-        if not plan.chosen:
-            return None
-        disk = self._state.disk
-        folder = os.fsencode(disk.storage.folder(plan.chosen)) if disk and not any(plan.holders) else None
-        return wire.Chosen(plan.chosen, plan.shares, folder)
-
-    async def _save(self, connection: _WorkerConnection, round: HolderRound, request: wire.Save) -> None:
-        state, share, began_at = self._state, request.share, time.monotonic()
-        if share.rank not in round.ranks:
-            raise CheckpointError(
-                f"RANK is {share.rank}, which is no rank of this node. Leave it as elaunch set it."
-            )
-        lineage = (await self._member.plan(round, 0)).lineage
-        checkpoint = CheckpointId(
-            *lineage.order, request.serial, lineage.run.id, request.step, round.began.world_size
+    async def _save(self, connection: _WorkerConnection, request: wire.Save) -> None:
+        began_at, grant = time.monotonic(), await self._run(self._rules.begin_save(request))
+        buffer = self._driver.buffer(grant.buffer) if grant.buffer else None
+        held = self._driver.rules.state.holdings.all()
+        inodes = [each.buffer.id for each in held if each.writer == grant.rank] + (
+            [buffer.inode] if buffer else []
         )
-        buffer = await self._take_buffer(share) if share.size else None
-        held = Held(checkpoint, share, buffer, share.rank, spilled=bool(share.size) and not buffer)
-        inodes = self._holdings.inodes(share.rank) + ([buffer.inode] if buffer else [])
-        storage = state.setup.folder if held.spilled else None
-        grant = wire.BufferGrant(checkpoint, lineage.run, inodes, storage, time.monotonic() - began_at)
-        await connection.reply(grant, buffer.fd if buffer else None)
-        commit: wire.CommitSave = await connection.receive(wire.CommitSave)
-        if state.round is round:
-            if not round.reached:
-                state.tell_agent(m.SaveMade())
-            self._holdings.add(held)
-            self._holdings.newest[share.rank] = held
-            round.reached[share.rank], round.costs_s[share.rank] = request.serial, commit.cost_s
+        reply = wire.BufferGrant(
+            grant.checkpoint,
+            grant.spill,
+            buffer.capacity if buffer else 0,
+            inodes,
+            time.monotonic() - began_at,
+        )
+        try:
+            if buffer:
+                buffer.clear()
+            await connection.reply(reply, buffer.fd if buffer else None)
+            commit: wire.CommitSave = await connection.receive(wire.CommitSave)
+        except (ConnectionError, CheckpointError, msgspec.DecodeError):
+            await self._run(self._rules.abandon_save(grant))
+            raise
+        if buffer:
+            buffer.stamp_as(grant.checkpoint, request.share)
+        await self._run(self._rules.commit_save(grant, commit.cost_s))
         try:
             if not commit.wait_until_whole:
                 await connection.reply(None)  # first, since the hashing competes for the CPU
         finally:
-            if share.blobs and not held.spilled:
-                held.hashing = in_thread(held.compute_digests)
-            state.changed()
+            if grant.buffer:
+                self._driver.scope.start(
+                    settled(self._hash(ShareIn(grant.buffer, grant.checkpoint, grant.rank)))
+                )
         if commit.wait_until_whole:
-            await state.until(lambda: round.whole_serial >= request.serial, _WHOLE_WAIT_S)
+            await self._run(self._rules.wait_until_whole(grant))
             await connection.reply(None)
 
-    async def _take_buffer(self, share: RankShare) -> Buffer | None:
-        """None if the share must go straight to storage."""
-        state, deadline = self._state, time.monotonic() + _BUFFER_WAIT_S
-        while not (buffer := await self._holdings.take_buffer(share.size, share.rank)):
-            if self._holdings.will_free(share.size, share.rank) and time.monotonic() < deadline:
-                await asyncio.sleep(_RETRY_S)
-                continue
-            problem = (
-                f"the state of rank {share.rank} takes {describe_size(share.size)}, and this node can spare "
-                f"{describe_size(max(0, spare_bytes()))}"
-            )
-            if not state.disk:
-                raise CheckpointError(f"{problem}. Give --checkpoint-dir, and it goes straight to storage.")
-            state.say_once(
-                "spill", f"{problem}: such saves go straight to {state.disk.root}, and wait for it"
-            )
-            break
-        return buffer
+    async def _hash(self, share: ShareIn) -> None:
+        await self._driver.hashed(share)
 
-    async def _locate(
-        self, round: HolderRound, request: wire.Locate
-    ) -> tuple[wire.Location | None, int | None]:
-        state, checkpoint, rank = self._state, request.checkpoint, request.rank
-        plan, sources = self._sources(round, checkpoint, rank)
-        if "memory" not in request.failed:
-            for source in sources if request.whole and state.setup.secret else ():
-                with contextlib.suppress(CheckpointError):
-                    await self._shares.fetch(checkpoint, plan.shares[rank], source)
-            if (held := self._holdings.get(checkpoint, rank)) and held.buffer:
-                return wire.Location("memory"), held.buffer.fd
-        elif held := self._holdings.get(checkpoint, rank):
-            self._holdings.drop(held)
-            state.say(
-                f"of step {checkpoint.step}, the share of rank {rank} is damaged here; trying another copy"
-            )
-        if sources and state.setup.secret and "peer" not in request.failed:
-            return wire.Location("peer"), None
-        if not state.setup.folder or "storage" in request.failed:
-            if sources and not state.setup.secret:
-                raise CheckpointError(
-                    f"the share of rank {rank} is on node {sources[0].name}. To read another node's, start the job "
-                    "with the same ELAUNCH_TOKEN on every node, or with --checkpoint-dir."
-                )
-            return None, None
-        if sources and not state.setup.secret:
+    async def _locate(self, request: wire.Locate) -> tuple[wire.Location | None, int | None]:
+        while True:
+            found = await self._run(self._rules.locate(request))
+            if found is None or isinstance(found, Place):
+                return wire.Location("storage", place=found) if found else None, None
             try:
-                store = m.Persist(checkpoint, [rank], plan.lineage.run)
-                await state.call(sources[0], "store", store, None, WORK_TIMEOUT_S)
-            except OSError as error:
-                raise CheckpointError(
-                    f"node {sources[0].name} does not answer ({describe_network_error(error)})"
-                ) from None
-        return wire.Location("storage", state.setup.folder), None
+                if isinstance(found, ShareIn):
+                    buffer = self._driver.buffer(found.buffer)
+                    stamp, share = buffer.stamp, await self._driver.hashed(found)
+                    buffer.check_stamp(stamp)
+                    return wire.Location("memory", share, stamp=(buffer.capacity, stamp)), buffer.fd
+                read = transfer.Read(request.checkpoint, request.owner)
+                return wire.Location(
+                    "peer", await _from_any(found, partial(self._driver.describe, request=read))
+                ), None
+            except Unavailable:
+                request.failed.append("memory" if isinstance(found, ShareIn) else "peer")
 
-    async def _read_range(
-        self, connection: _WorkerConnection, round: HolderRound, request: wire.ReadRange
-    ) -> None:
+    async def _read_range(self, connection: _WorkerConnection, request: wire.ReadRange) -> None:
         if not 0 < request.size <= wire.MAX_RANGE_BYTES:
             raise CheckpointError(f"cannot read {request.size} bytes at once")
-        read = m.Read(request.checkpoint, request.rank, request.offset, request.size)
-        problem = CheckpointError("no other node has it")
+        read = transfer.Read(request.checkpoint, request.owner, request.offset, request.size)
+        _, sources = await self._run(self._rules.sources(request))
         with open(linux.memfd_create("elaunch-range"), "r+b") as file:
             file.truncate(request.size)
             target = memoryview(mmap.mmap(file.fileno(), request.size))
-            for source in self._sources(round, request.checkpoint, request.rank)[1]:
-                try:
-                    await self._shares.read(source, read, target)
-                except CheckpointError as error:
-                    problem = error
-                else:
-                    return await connection.reply(None, file.fileno())
-        raise problem
+            await _from_any(sources, lambda peer: self._driver.read(peer, read, target))
+            await connection.reply(None, file.fileno())
 
-    def _sources(
-        self, round: HolderRound, checkpoint: CheckpointId, rank: int
-    ) -> tuple[m.ResumePlan, list[m.HolderNode]]:
-        """The other nodes that have a share. Nodes begin with different ones, to spread the load."""
-        plan = next((plan for plan in reversed(round.plans.values()) if plan.chosen == checkpoint), None)
-        if not plan:
-            raise CheckpointError(
-                f"step {checkpoint.step} was found in an earlier round. Call latest() again."
-            )
-        own = round.began.group_rank
-        others = [plan.members[each] for each in plan.holders[rank] if each != own]
-        first = own % len(others) if others else 0
-        return plan, others[first:] + others[:first]
+
+async def _from_any(sources: list[HolderNode], ask: Callable[[HolderNode], Awaitable[T]]) -> T:
+    problem = Unavailable("no other node has it")
+    for source in sources:
+        try:
+            return await ask(source)
+        except Unavailable as error:
+            problem = error
+    raise problem

@@ -1,0 +1,164 @@
+"""The memory that shares are kept in. Each buffer says what it holds, so a new holder can take it over.
+
+A buffer is a file without a name. After its `capacity` come a random stamp and labels, of which the last counts.
+"""
+
+import contextlib
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from elaunch import linux
+from elaunch.agent.checkpoints.memory import spare_bytes
+from elaunch.checkpoint.commands import carry_out
+from elaunch.checkpoint.records import (
+    Blob,
+    CheckpointId,
+    Damaged,
+    RankShare,
+    Unavailable,
+    WritingRun,
+    digest_of,
+    in_chunks,
+)
+from elaunch.checkpoint.repository import Repository
+from elaunch.checkpoint.rules.folder import CallStorage, Place
+
+_STEP_BYTES = 64 * 2**20
+_HEADROOM_SHARE = 0.01  # so that a state that grows a little still fits its buffer
+_STAMP_BYTES = 16
+
+
+class Label(msgspec.Struct):
+    checkpoint: CheckpointId
+    share: RankShare
+
+
+class SharedBuffer:
+    """It owns the descriptor. Only `stamp_as`, `clear` and `free` may be called on the loop."""
+
+    def __init__(self, fd: int, capacity: int, flags: int = 0) -> None:
+        self.fd, self.capacity, self.inode = fd, capacity, os.fstat(fd).st_ino
+        self._map = mmap.mmap(fd, capacity, mmap.MAP_SHARED | flags)
+        self._hashing = threading.Lock()
+        self._labelling = threading.Lock()
+        tail = os.pread(fd, os.fstat(fd).st_size - capacity, capacity)
+        self.stamp, self.label = tail[:_STAMP_BYTES], _last_label(tail[_STAMP_BYTES:])
+
+    @classmethod
+    def reserve(cls, size: int) -> "SharedBuffer | None":
+        """Make a buffer whose pages are all there, or return None if the node cannot spare them."""
+        capacity = -(-int(max(1, size) * (1 + _HEADROOM_SHARE)) // mmap.PAGESIZE) * mmap.PAGESIZE
+        with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
+            on_failure.callback(os.close, fd := linux.memfd_create("elaunch-checkpoint"))
+            for start in range(0, capacity, _STEP_BYTES):  # in steps, since others take memory meanwhile
+                if spare_bytes() < capacity - start:
+                    return None
+                os.posix_fallocate(fd, start, min(_STEP_BYTES, capacity - start))
+            buffer = cls(fd, capacity, mmap.MAP_POPULATE)
+            on_failure.pop_all()
+            return buffer
+        return None
+
+    def data(self, offset: int, size: int) -> memoryview:
+        return memoryview(self._map)[offset : offset + size]
+
+    def holds(self, checkpoint: CheckpointId, rank: int) -> bool:
+        return bool((label := self.label) and (label.checkpoint, label.share.rank) == (checkpoint, rank))
+
+    def clear(self) -> None:
+        """Remove the label before the buffer is filled again."""
+        with self._labelling:
+            self.stamp, self.label = b"", None
+            os.ftruncate(self.fd, self.capacity)
+
+    def stamp_as(self, checkpoint: CheckpointId, share: RankShare) -> None:
+        with self._labelling:
+            self.stamp = os.urandom(_STAMP_BYTES)
+            os.pwrite(self.fd, self.stamp, self.capacity)
+            self._append(Label(checkpoint, share))
+
+    def hashed(self, checkpoint: CheckpointId, rank: int) -> RankShare:
+        """Return the share with its digests, which the first call computes."""
+        with self._hashing:
+            stamp, share = self._current(checkpoint, rank)
+            if all(blob.digest for blob in share.blobs):
+                return share
+            share = self.digests(share)
+            with self._labelling:
+                self.check_stamp(stamp)
+                self._append(Label(checkpoint, share))
+            return share
+
+    def checked(self, checkpoint: CheckpointId, rank: int) -> tuple[bytes, RankShare]:
+        """Return the stamp and the share, or raise `Damaged` if its bytes have changed."""
+        (stamp, _), share = self._current(checkpoint, rank), self.hashed(checkpoint, rank)
+        is_intact = self.digests(share) == share
+        self.check_stamp(stamp)
+        if not is_intact:
+            raise Damaged(f"the share of rank {rank} is damaged in memory")
+        return stamp, share
+
+    def digests(self, share: RankShare) -> RankShare:
+        layout = share.layout()
+        blobs = (replace(blob, digest=digest_of([self.data(offset, blob.size)])) for blob, offset in layout)
+        return RankShare(share.rank, tuple(blobs))
+
+    def check_stamp(self, stamp: bytes) -> None:
+        if self.stamp != stamp:
+            raise Unavailable("the memory of that share has been used again")
+
+    def write(
+        self, checkpoint: CheckpointId, rank: int, place: Place, run: WritingRun, stall_s: float
+    ) -> None:
+        """Store the share. It is checked first, since a write goes over what another node may have stored."""
+        _, share = self.checked(checkpoint, rank)
+        offsets = {blob.name: offset for blob, offset in share.layout()}
+
+        def content(blob: Blob) -> Iterator[memoryview]:
+            return in_chunks(self.data(offsets[blob.name], blob.size))
+
+        carry_out(CallStorage(place, Repository.write, (checkpoint, run, share, content), stall_s))
+
+    def free(self) -> None:
+        """Give the pages back once nothing here uses them, on a thread, and even if a worker still maps them."""
+        self.stamp, self.label = b"", None
+        weakref.finalize(self, _release_soon, self.fd, self._map)
+
+    def _current(self, checkpoint: CheckpointId, rank: int) -> tuple[bytes, RankShare]:
+        with self._labelling:
+            if not self.label or not self.holds(checkpoint, rank):
+                raise Unavailable("the memory of that share has been used again")
+            return self.stamp, self.label.share
+
+    def _append(self, label: Label) -> None:
+        text = msgspec.msgpack.encode(label)
+        os.pwrite(self.fd, len(text).to_bytes(4) + text, os.fstat(self.fd).st_size)
+        self.label = label
+
+
+def _last_label(labels: bytes) -> Label | None:
+    label = None
+    with contextlib.suppress(msgspec.DecodeError):  # the holder died as it wrote this one
+        while labels:
+            end = 4 + int.from_bytes(labels[:4])
+            label, labels = msgspec.msgpack.decode(labels[4:end], type=Label), labels[end:]
+    return label
+
+
+def _release_soon(fd: int, mapped: mmap.mmap) -> None:
+    def release() -> None:
+        with contextlib.suppress(BufferError):  # a write that hangs still has a view of it
+            mapped.close()
+            os.ftruncate(fd, 0)
+        os.close(fd)
+
+    try:
+        threading.Thread(target=release, daemon=True).start()
+    except RuntimeError:  # the workers have used up `ulimit -u`
+        release()

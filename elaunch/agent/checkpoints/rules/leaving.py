@@ -1,0 +1,269 @@
+"""What a holder does when its node leaves or the job ends: it hands over, and sees the last save into storage.
+
+Invariants (promise 3):
+- `leave` returns no problem only if a listing, or the word of a node that made one, shows the last save or a later one.
+- Otherwise this node's shares of it are with a node that stays, or have been written elsewhere on this node.
+
+Nobody directs this. Each holder looks at all the others and asks for what is missing, so any may go at any time.
+"""
+
+from elaunch.agent.checkpoints.rules import messages as m
+from elaunch.agent.checkpoints.rules.holdings import merge_blanks, order_of
+from elaunch.agent.checkpoints.rules.shares import Shares
+from elaunch.agent.checkpoints.rules.state import BRIEF_SILENCE_S, HolderState
+from elaunch.agent.checkpoints.rules.storing import Scattered, Storing
+from elaunch.agent.checkpoints.rules.survey import Survey, Whereabouts, newest, reaches
+from elaunch.checkpoint.layout import step_name
+from elaunch.checkpoint.records import CheckpointError, CheckpointId, Damaged, Refused, Unavailable
+from elaunch.checkpoint.rules.catalog import Listing, describe_silent_rank
+from elaunch.checkpoint.rules.folder import WRITE_PATIENCE_S, FolderRules, Place
+from elaunch.checkpoint.rules.tasks import FIRST_PAUSE_S, LONGEST_PAUSE_S, Lock, settled
+
+RESCUE_AFTER_S = 2.0  # of failing, since a kill may come before the folder is back
+HURRIED_STALL_S = 15.0
+
+_EARLIER_WRITE_WAIT_S = 3.0
+_MAX_NEW_HOLDERS = 3
+
+
+class _Incomplete(CheckpointError):
+    """The last save lacks shares that no node has."""
+
+
+class Leaving:
+    def __init__(self, state: HolderState, shares: Shares, storing: Storing) -> None:
+        self._state, self._tasks, self._shares, self._storing = state, state.tasks, shares, storing
+        self._turn = Lock(state.tasks)
+        self._strangers: list[m.HolderNode] = []  # the holders of nodes that were not in the last round
+        self._survey = Survey({}, [])
+        self._goal: CheckpointId | None = None
+        self._unstored: list[Whereabouts] = []  # what a rescue is to write
+        self._handed_over = False
+        self._problem = ""
+
+    async def hand_over(self, others: list[m.HolderNode]) -> None:
+        state = self._state
+        state.leaving = True
+        async with self._turn.held():
+            if not (lineage := state.memory.lineage) or not state.holdings:
+                return
+            known = {peer.node for peer in state.members}
+            strangers = [agent for agent in others if agent.node not in known]
+            self._strangers = list((await state.survey_agents(strangers)).inventories)
+            await self._look(m.TakeInventory(lineage.key))
+            if all(each.leaving for each in self._survey.inventories.values()) and state.settings.has_secret:
+                spares = await state.survey_agents(strangers[:_MAX_NEW_HOLDERS], start=True)
+                self._strangers = list(dict.fromkeys([*self._strangers, *spares.inventories]))
+            await self._look()
+            self._raise_goal(lineage, succeeded=False)
+            self._handed_over = await self._copy_to_one_that_stays()
+            if not self._handed_over:  # the next round must find it in storage
+                self._problem = await self._store_last(m.Leave(job_is_over=False, in_a_hurry=True))
+
+    async def leave(self, request: m.Leave) -> str:
+        """Return why the last save is not in storage and where it is instead, or nothing."""
+        state = self._state
+        state.leaving = True
+        async with self._turn.held():
+            if not (lineage := state.memory.lineage):
+                return ""
+            if not request.job_is_over:  # the other nodes' workers may not have made their last save yet
+                await self._look(m.TakeInventory(lineage.key))
+            self._problem = self._problem or await self._store_last(request)
+            if request.job_is_over or all(each.leaving for each in self._survey.inventories.values()):
+                await state.folder(lineage.first_run).release()
+            return self._problem
+
+    async def _look(self, request: m.TakeInventory | None = None) -> None:
+        state = self._state
+        peers = dict.fromkeys([*state.members, state.own, *self._strangers])
+        self._survey = await state.survey(peers, BRIEF_SILENCE_S, request)
+
+    def _raise_goal(self, lineage: m.Lineage, succeeded: bool) -> None:
+        """Note that round's last save: the newest that is whole or was safe, or the very last if none will be."""
+        survey, works = self._survey, self._survey.works(lineage)
+        whole = (each for each in survey.whole(Listing()) if order_of(each) <= (*lineage.order, m.NEVER))
+        is_one_sided = any(work.silent for work in works) and any(work.furthest > 1 for work in works)
+        all_count = succeeded or is_one_sided or any(work.unpaired for work in works)
+        saved = (work.newest for work in works if all_count)
+        self._goal = newest(self._goal, next(whole, None), survey.safe(lineage), *saved)
+
+    async def _copy_to_one_that_stays(self) -> bool:
+        state, survey = self._state, self._survey
+        staying = {peer: each for peer, each in survey.inventories.items() if not each.leaving}
+        if not staying or not (checkpoint := self._goal) or not state.settings.has_secret:
+            return False
+        elsewhere = Survey(staying, []).find(checkpoint)
+        if survey.find(checkpoint).ranks != set(range(checkpoint.world_size)):
+            return False
+        if len(elsewhere.ranks) == checkpoint.world_size:
+            return True
+        state.holdings.add_blanks(checkpoint, survey.find(checkpoint).blanks.values())
+        needed = [held for held in state.holdings.of(checkpoint) if held.rank not in elsewhere.ranks]
+        for peer in sorted(
+            staying, key=lambda p: (staying[p].host == state.settings.host, len(staying[p].shares))
+        ):
+            if not await settled(self._shares.copy_to(peer, checkpoint, needed, lasting=True)):
+                # One that has begun to leave since may have looked at its shares before these came.
+                after = (await state.survey([peer], BRIEF_SILENCE_S)).inventories.get(peer)
+                if after and not after.leaving:
+                    return True
+        return False
+
+    async def _store_last(self, request: m.Leave) -> str:
+        state, tasks = self._state, self._tasks
+        assert state.memory.lineage
+        folder = state.folder(state.memory.lineage.first_run)
+        if request.in_a_hurry:
+            folder.stall_s = HURRIED_STALL_S
+        await tasks.until(lambda: not self._storing.under_way, _EARLIER_WRITE_WAIT_S)
+        began_at, failed_at, pause_s = tasks.now, None, FIRST_PAUSE_S
+        rescued: dict[CheckpointId, tuple[list[int], Place | None]] = {}
+        while error := await settled(self._try_to_store(request)):
+            failed_at = failed_at or tasks.now
+            gives_up = (
+                not isinstance(error, Unavailable | Damaged) or tasks.now >= failed_at + WRITE_PATIENCE_S
+            )
+            if (gives_up or tasks.now >= began_at + RESCUE_AFTER_S) and not isinstance(error, Scattered):
+                await self._rescue(folder, rescued)
+            if gives_up:
+                return self._describe(folder, error, rescued)
+            await tasks.sleep(pause_s)
+            pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+        for checkpoint, (ranks, place) in rescued.items():
+            if place:
+                await folder.undo_rescue(place, checkpoint, ranks)
+                state.say(
+                    f"{folder.root} has taken the last save after all, so the copy in {place} is removed"
+                )
+        return ""
+
+    async def _try_to_store(self, request: m.Leave) -> None:
+        state = self._state
+        await self._look()
+        running = [peer for peer, each in self._survey.inventories.items() if each.running]
+        lineage = state.memory.lineage if running and not request.job_is_over else self._survey.lineage
+        assert lineage
+        works, folder = self._survey.works(lineage), state.folder(lineage.first_run)
+        self._raise_goal(lineage, request.succeeded)
+        survey, goal = self._survey, self._goal
+        is_known_stored = reaches(newest(survey.stored(lineage), state.memory.status.stored), goal)
+        if not goal or (is_known_stored and goal not in survey.checkpoints()):
+            return
+        excused = [blank.start for work in works for blank in work.excused]
+        if excused and any(work.newest for work in works):
+            state.say_once("pairing", describe_silent_rank(min(excused)))
+        in_memory = [each for each in survey.whole(Listing()) if order_of(each) <= order_of(goal)][:1]
+        last = (each for each in sorted(survey.checkpoints()) if order_of(each) == order_of(goal))
+        self._unstored = [survey.find(each) for each in dict.fromkeys([*in_memory, *last])]
+        if isinstance(listing := await settled(folder.scan()), CheckpointError):
+            if is_known_stored:
+                return
+            raise listing
+        if not self._shows(listing, lineage, goal):
+            try:
+                await self._store(request, lineage, listing.usable_by(lineage.run), goal)
+            except Scattered:
+                # A node whose folder is its own cannot see what another node has stored.
+                await self._look()
+                if reaches(self._survey.stored(lineage), goal):
+                    return
+                raise
+            listing = await folder.scan()
+        if not (stored := self._shows(listing, lineage, goal)):
+            self._fail_for_lack(request, lineage, listing, goal)
+            return
+        status = state.memory.status
+        state.set_status(m.SafeStatus(stored, status.copies if status.safe == stored else 0, stored))
+        if request.job_is_over and stored == goal and folder.claimed and not state.running_root:
+            await folder.prune(lineage.run, listing, lineage.spared)
+
+    def _shows(self, listing: Listing, lineage: m.Lineage, goal: CheckpointId) -> CheckpointId | None:
+        """Return the stored checkpoint that is the goal, or that this job saved later."""
+        for each in listing.whole():
+            step, held = listing.steps[each], self._survey.find(each).holders
+            is_later = (
+                each > goal and each not in lineage.spared and step.run and step.run.continues(lineage.run)
+            )
+            if is_later or (
+                each == goal
+                and (step.pending.isdisjoint(held) or reaches(self._state.memory.status.stored, each))
+            ):
+                return each
+        return None
+
+    async def _store(
+        self, request: m.Leave, lineage: m.Lineage, listing: Listing, goal: CheckpointId
+    ) -> None:
+        state, survey, root = self._state, self._survey, self._state.folder(lineage.first_run).root
+        for peer, found in survey.inventories.items():
+            can_store = found.leads and not request.job_is_over and reaches(found.status.safe, goal)
+            if can_store and not await settled(state.call(peer, m.AskStore())):
+                return
+        # A later one serves too, and it is all that a job which has gone on may still have.
+        whole = survey.whole(listing)
+        if best := goal if goal in whole else next(iter(whole), None):
+            await self._storing.store(survey.find(best), lineage, prunes=request.job_is_over)
+            if best not in listing.whole():
+                state.say(f"step {best.step} is in {root}/{step_name(best)}")
+            self._unstored = [each for each in self._unstored if each.checkpoint > best]
+            if self._storing.is_unshared:
+                news = m.TakeStatus(m.SafeStatus(best, 0, best), lineage)
+                await self._tasks.each(state.call(peer, news) for peer in survey.inventories)
+
+    def _fail_for_lack(
+        self, request: m.Leave, lineage: m.Lineage, listing: Listing, goal: CheckpointId
+    ) -> None:
+        survey = self._survey
+        found = survey.find(goal).ranks | listing.ranks_of(goal)
+        lacking = [rank for rank in range(goal.world_size) if rank not in found]
+        if not lacking or goal in listing.doubts(""):
+            raise Unavailable(f"{step_name(goal)} does not show in storage")
+        if (folder := self._state.folder(lineage.first_run)).scattered == goal:
+            raise Scattered.of(goal, folder)
+        if not request.was_in_last_round:  # the nodes that came after answer for the job
+            return
+        if survey.silent:
+            raise m.Unanswered(f"node {survey.silent[0].name} has a part of it, and does not answer")
+        if any(each.running for each in survey.inventories.values()):
+            raise Unavailable(f"no node has the share of rank {lacking[0]}")
+        if len(survey.works(lineage)) < len(self._state.members) or reaches(survey.safe(lineage), goal):
+            raise _Incomplete(f"the share of rank {lacking[0]} was lost with its node, or is damaged")
+        raise _Incomplete(
+            f"rank {lacking[0]} did not save it. Every rank must make the same calls of save(), "
+            "with None if it has nothing to add"
+        )
+
+    async def _rescue(
+        self, folder: FolderRules, rescued: dict[CheckpointId, tuple[list[int], Place | None]]
+    ) -> None:
+        state, lineage = self._state, self._survey.lineage
+        assert lineage
+        others_stay = any(not each.leaving for each in self._survey.inventories.values())
+        for where in () if self._handed_over and others_stay else self._unstored:
+            checkpoint = where.checkpoint
+            held = [each.rank for each in state.holdings.of(checkpoint)]
+            if not held or rescued.get(checkpoint, ([], None))[1]:
+                continue
+            ranks = sorted({*held, *where.blanks})
+
+            async def write(place: Place, where: Whereabouts = where, ranks: list[int] = ranks) -> None:
+                blanks = merge_blanks(where.blanks.values())
+                await self._shares.write(place, where.checkpoint, ranks, blanks, lineage.run, folder.stall_s)
+
+            rescued[checkpoint] = ranks, await folder.rescue(checkpoint, ranks, write)
+            if place := rescued[checkpoint][1]:
+                state.say(f"wrote step {checkpoint.step} to {place}, since it is not in {folder.root}")
+
+    def _describe(
+        self,
+        folder: FolderRules,
+        error: CheckpointError,
+        rescued: dict[CheckpointId, tuple[list[int], Place | None]],
+    ) -> str:
+        assert self._goal
+        text = f"the last save, of step {self._goal.step}, is not in storage: {str(error).rstrip('.')}."
+        for checkpoint, (ranks, place) in sorted(rescued.items(), reverse=True):
+            can_move = not isinstance(error, Refused | _Incomplete)
+            text += f" {folder.describe_rescue(checkpoint, ranks, place, can_move)}"
+        return text if rescued or not self._handed_over else f"{text} The nodes that stay have it in memory."

@@ -1,0 +1,107 @@
+"""When the root has the newest whole checkpoint stored: the run's first at once, then now and then, and on request.
+
+A write that fails is tried again for as long as the round lasts (promise 5).
+"""
+
+import math
+
+from elaunch.agent.checkpoints.rules import messages as m
+from elaunch.agent.checkpoints.rules.holdings import Order, order_of
+from elaunch.agent.checkpoints.rules.replication import Replicator
+from elaunch.agent.checkpoints.rules.state import HolderState, Round
+from elaunch.agent.checkpoints.rules.storing import Scattered, Storing
+from elaunch.agent.checkpoints.rules.survey import Whereabouts, reaches
+from elaunch.checkpoint.records import CheckpointError, CheckpointId, Refused
+from elaunch.checkpoint.rules.tasks import settled
+
+FIRST_RETRY_S = 0.5
+LONGEST_RETRY_S = 10.0
+
+
+class Persister:
+    def __init__(self, state: HolderState, round: Round, storing: Storing, replicator: Replicator) -> None:
+        self._state, self._tasks, self._round = state, state.tasks, round
+        self._storing, self._replicator = storing, replicator
+        self._wanted: Order | None = None  # someone waits for this save or a later one to be stored
+        self._attempted: CheckpointId | None = None  # the last whose write has ended, well or not
+        self._attempts = 0
+        self._problem = ""
+        self._scattered: CheckpointId | None = None
+        self._not_before = 0.0
+
+    async def run(self, lineage: m.Lineage) -> None:
+        state, round, pause_s = self._state, self._round, FIRST_RETRY_S
+        folder, resumed = state.folder(lineage.first_run), lineage.resumed
+        work, has_saved = state.memory.work, resumed and resumed.run == lineage.run.id
+        # The claim comes early, so that a second job is refused before it has trained for long.
+        if await state.while_in(round, lambda: has_saved or round.whole_serial or (work and work.newest)):
+            state.keeps_claim = True
+            if isinstance(error := await settled(folder.claim(lineage.run)), Refused):
+                return self._stop_job(error)
+        while not round.over:
+            due_at = self._due_at(lineage)
+            if self._tasks.now < due_at:
+                await self._wait_for_change(lineage, due_at)
+                continue
+            whole = self._replicator.whole
+            assert whole
+            if isinstance(error := await self._store(whole, lineage), Refused):
+                return self._stop_job(error)
+            self._not_before = self._tasks.now + pause_s if error else 0.0
+            pause_s = min(2 * pause_s, LONGEST_RETRY_S) if error else FIRST_RETRY_S
+        return None
+
+    async def store_now(self, order: Order) -> None:
+        """Wait for one attempt to store that save or a later one, and raise if it failed."""
+        state, attempts = self._state, self._attempts
+
+        def is_stored() -> bool:
+            return bool((stored := state.memory.status.stored) and order_of(stored) >= order)
+
+        def has_failed() -> bool:
+            return bool(self._attempts > attempts and self._attempted and order_of(self._attempted) >= order)
+
+        self._wanted = max(order, self._wanted or order)
+        await state.while_in(self._round, lambda: is_stored() or has_failed() or self._attempts == m.NEVER)
+        if not is_stored():
+            raise CheckpointError(self._problem or "the round ended before the checkpoint was stored")
+
+    def _due_at(self, lineage: m.Lineage) -> float:
+        memory, whole = self._state.memory, self._replicator.whole
+        stored = memory.status.stored
+        if not whole or reaches(stored, whole.checkpoint):
+            return math.inf
+        if self._wanted and order_of(whole.checkpoint) >= self._wanted:
+            return 0.0
+        if whole.checkpoint == self._scattered:
+            return math.inf
+        is_first = not self._scattered and not (stored and stored.run == lineage.run.id)
+        regular_at = 0.0 if is_first or whole.spilled else memory.stored_at + self._state.settings.every_s
+        return max(regular_at, self._not_before)
+
+    async def _wait_for_change(self, lineage: m.Lineage, due_at: float) -> None:
+        await self._state.while_in(
+            self._round, lambda: self._due_at(lineage) != due_at, due_at - self._tasks.now
+        )
+
+    async def _store(self, whole: Whereabouts, lineage: m.Lineage) -> CheckpointError | None:
+        state, checkpoint = self._state, whole.checkpoint
+        self._replicator.storing = checkpoint
+        error = await settled(self._storing.store(whole, lineage))
+        self._replicator.storing, self._attempted, self._attempts = None, checkpoint, self._attempts + 1
+        self._problem = f"step {checkpoint.step} is not in storage: {error}" if error else ""
+        if self._wanted and order_of(checkpoint) >= self._wanted:
+            self._wanted = None
+        if isinstance(error, Scattered):
+            self._scattered, state.memory.stored_at = checkpoint, self._tasks.now
+            state.say_once("scattered", f"{self._problem}.")
+            return None
+        if error and not isinstance(
+            error, m.Unanswered | Refused
+        ):  # a node that is lost is announced as such
+            state.say_once("storage", f"{self._problem}. The job goes on, and elaunch keeps trying.")
+        return error
+
+    def _stop_job(self, error: Refused) -> None:
+        self._problem, self._attempts = str(error), m.NEVER
+        self._tasks.tell(m.StopJob(str(error).partition(". ")[0]))

@@ -1,0 +1,176 @@
+"""The root's loop: it picks a save, has every node copy it, and then lets go of the one before.
+
+Invariants:
+- A checkpoint is called safe only after every node has confirmed its copies, or once it is in storage (promise 2).
+- The safe one, the newest whole one and the one being stored are in every `Sync`'s list of what to keep.
+
+Saves that come in meanwhile are skipped. Nothing here goes through the coordinator.
+"""
+
+from collections.abc import Callable
+
+from elaunch.agent.checkpoints.rules import messages as m
+from elaunch.agent.checkpoints.rules.holdings import blanks_by_rank, merge_blanks
+from elaunch.agent.checkpoints.rules.member import Member
+from elaunch.agent.checkpoints.rules.placement import partners
+from elaunch.agent.checkpoints.rules.state import HolderState, LocalWork, Round
+from elaunch.agent.checkpoints.rules.survey import Whereabouts, reaches
+from elaunch.checkpoint.records import CheckpointError, CheckpointId
+from elaunch.checkpoint.rules.tasks import Lock, settled
+
+_PAUSE_S = 0.2  # after a node gave no answer
+_MAX_LEAD = 1024
+_RECOPY_DELAY_S = 1.0  # workers are loading, and a save of theirs may make the copying needless
+
+
+class Replicator:
+    def __init__(
+        self, state: HolderState, round: Round, member: Member, on_cost: Callable[[float], None]
+    ) -> None:
+        self.turn = Lock(state.tasks)  # a choice for latest() must not cross with letting go
+        self.given: set[CheckpointId] = set()  # by latest(), or to fall back on
+        self.whole: Whereabouts | None = None
+        self.storing: CheckpointId | None = None
+        self._state, self._tasks, self._round, self._member = state, state.tasks, round, member
+        self._on_cost = on_cost
+        self._safe: CheckpointId | None = None
+        self._copies = 0
+        self._blanks: list[m.Blank] = []  # of `whole`
+        self._announced: tuple[object, ...] = ()
+
+    async def run(self, plan: m.ResumePlan, work: LocalWork) -> None:
+        state, round = self._state, self._round
+        self._resume(plan)
+        # Ranks that save faster than they can be asked have to be told a number ahead: the lead.
+        number = tried = lead = furthest = 0
+        wanted: int | None = None
+        self._announced = self._news()
+        while not round.over:
+            reached = work.reached() if work.reached() < m.NEVER else max(tried + 1, furthest)
+            if wanted is None and reached > tried:
+                wanted = reached + lead
+            if wanted is None and self._announced == self._news():
+                await self._wait_for_news(work, tried)
+                continue
+            async with self.turn.held():
+                news, number = self._news(), number + 1
+                reply = await settled(self._member.sync(self._request(number, wanted)))
+            if isinstance(reply, CheckpointError) or not reply.complete:
+                await state.while_in(round, bool, _PAUSE_S)
+                continue
+            self._announced, furthest = news, reply.furthest
+            if wanted is None:
+                continue
+            if reply.missed:
+                reached = min(work.reached(), furthest)
+                lead = min(_MAX_LEAD, max(2 * lead, 1, furthest - reached + 1))
+                tried, wanted = min(wanted, reached), None
+            elif not reply.pending or len(reply.steps) > 1:
+                if not self._take(plan, work, wanted, reply):
+                    return
+                tried, lead, wanted = wanted, lead * 3 // 4, None
+            elif wanted > furthest > tried:  # they have stopped short of it
+                wanted = furthest
+
+    def has_announced(self, stored: CheckpointId | None) -> bool:
+        """Return whether every member has been told that this checkpoint is stored."""
+        return any(isinstance(each, CheckpointId) and reaches(each, stored) for each in self._announced[:1])
+
+    async def _wait_for_news(self, work: LocalWork, tried: int) -> None:
+        await self._state.while_in(
+            self._round, lambda: work.reached() > tried or self._news() != self._announced
+        )
+
+    def _news(self) -> tuple[object, ...]:
+        return (
+            self._state.memory.status.stored,
+            self._safe,
+            self._copies,
+            self.whole and self.whole.checkpoint,
+        )
+
+    def _resume(self, plan: m.ResumePlan) -> None:
+        self.given.update(plan.keep)
+        if plan.chosen:
+            holders = {rank: [plan.members[each[0]]] for rank, each in enumerate(plan.holders) if each}
+            blanks = blanks_by_rank(self._state.holdings.blanks.get(plan.chosen, ()), plan.chosen.world_size)
+            self.whole = Whereabouts(plan.chosen, holders, blanks)
+            self._safe, self._copies = plan.chosen, plan.status.copies
+            self._tasks.start(self._copy_again(plan))
+
+    def _request(self, number: int, serial: int | None) -> m.Sync:
+        memory, order = self._state.memory, self._round.plans[0].lineage.order
+        stored = memory.status.stored
+        if stored and (stored.generation, stored.round) == order and (not self._safe or stored > self._safe):
+            self._make_safe(stored, 0)
+        whole = self.whole.checkpoint if self.whole else None
+        keep = sorted({*self.given, *filter(None, (self._safe, whole, self.storing))})
+        is_new = whole and (whole.generation, whole.round) == order
+        status = m.SafeStatus(self._safe, self._copies, stored)
+        return m.Sync(
+            self._round.key,
+            number,
+            keep,
+            status,
+            whole if is_new else None,
+            self._blanks,
+            memory.cost_s,
+            serial,
+        )
+
+    def _take(self, plan: m.ResumePlan, work: LocalWork, serial: int, reply: m.Synced) -> bool:
+        """Note a save that every rank has made. Return False if no rank is left that saves."""
+        state, settings = self._state, self._state.settings
+        work.unpaired = len(reply.steps) > 1
+        if work.unpaired:
+            state.say_once(
+                "pairing",
+                f"a checkpoint is dropped: one rank saved step {reply.steps[0]} where another saved step "
+                f"{reply.steps[1]}. Every rank must make the same calls of save(), with None if it has nothing to add.",
+            )
+        if len(reply.steps) != 1:
+            return bool(reply.steps)
+        checkpoint = CheckpointId(
+            *plan.lineage.order, serial, plan.lineage.run.id, reply.steps[0], work.world_size
+        )
+        blanks = blanks_by_rank(reply.blanks, work.world_size)
+        owners = ((rank, peer) for peer in plan.members for rank in range(peer.ranks[0], sum(peer.ranks)))
+        holders = {rank: [peer] for rank, peer in owners if rank not in blanks}
+        self.whole, self._blanks = (
+            Whereabouts(checkpoint, holders, blanks, reply.spilled),
+            merge_blanks(reply.blanks),
+        )
+        self._on_cost(reply.cost_s)
+        if reply.copied and not reply.spilled:
+            self._make_safe(checkpoint, min(settings.copies, len(plan.members)) if settings.has_secret else 1)
+        return True
+
+    def _make_safe(self, checkpoint: CheckpointId, copies: int) -> None:
+        self.given = {each for each in self.given if each >= checkpoint}
+        self._safe, self._copies = checkpoint, copies
+
+    async def _copy_again(self, plan: m.ResumePlan) -> None:
+        """Bring the checkpoint that the round resumes from back to its number of copies."""
+        state, wanted = self._state, min(self._state.settings.copies, len(plan.members))
+        if not (state.settings.has_secret and plan.chosen and 0 < self._copies < wanted):
+            return
+        if (
+            await state.while_in(self._round, lambda: self._safe != plan.chosen, _RECOPY_DELAY_S)
+            or self._round.over
+        ):
+            return
+        fetches: dict[tuple[int, int], m.Fetch] = {}
+        for rank, holders in enumerate(plan.holders):
+            lacking = (
+                [each for each in partners(plan.hosts, holders[0], wanted) if each not in holders]
+                if holders
+                else []
+            )
+            for partner in lacking[: max(0, wanted - len(holders))]:
+                fetch = m.Fetch(plan.chosen, [], [], plan.members[holders[0]], plan.lineage)
+                fetches.setdefault((partner, holders[0]), fetch).shares.append((rank, plan.shares[rank]))
+        errors = await self._tasks.each(
+            state.call(plan.members[key[0]], fetch) for key, fetch in fetches.items()
+        )
+        if self._safe == plan.chosen and not any(errors):
+            self._copies = wanted

@@ -1,0 +1,200 @@
+"""What any holder does with its shares when another asks: list, verify, fetch and write them."""
+
+from elaunch.agent.checkpoints.rules import messages as m
+from elaunch.agent.checkpoints.rules.commands import Check, Download, Write
+from elaunch.agent.checkpoints.rules.holdings import FROM_PEER, Held, blanks_by_rank
+from elaunch.agent.checkpoints.rules.state import HolderState
+from elaunch.agent.checkpoints.rules.survey import newest
+from elaunch.checkpoint.records import (
+    CheckpointError,
+    CheckpointId,
+    Damaged,
+    RankShare,
+    ShareInfo,
+    Unavailable,
+    WritingRun,
+    describe_size,
+)
+from elaunch.checkpoint.repository import Repository
+from elaunch.checkpoint.rules.folder import CallStorage, Place
+from elaunch.checkpoint.rules.tasks import Outcome
+
+SURVEY_WAIT_S = 30.0
+
+
+class Shares:
+    def __init__(self, state: HolderState) -> None:
+        self._state, self._tasks, self._holdings = state, state.tasks, state.holdings
+        self._fetching: dict[tuple[CheckpointId, int], Outcome[None]] = {}
+        self._writing: dict[tuple[CheckpointId, int, Place], Outcome[None]] = {}
+
+    async def take_inventory(self, request: m.TakeInventory) -> m.Inventory:
+        state, memory = self._state, self._state.memory
+
+        def has_settled() -> bool:
+            round = state.round
+            if not round or round.key != request.key or round.over or round.succeeded:
+                return True
+            if request.saves is None:
+                return False
+            return not request.saves or bool(
+                round.plans and memory.work and memory.work.reached() >= request.saves
+            )
+
+        await self._tasks.until(has_settled, SURVEY_WAIT_S)
+        round, plan = state.round, memory.plan
+        took_part = plan and plan.lineage == memory.lineage
+        return m.Inventory(
+            state.settings.host,
+            self._holdings.inventory(),
+            list(self._holdings.blanks.items()),
+            memory.lineage,
+            memory.work.summary(len(state.members)) if memory.work and took_part else None,
+            memory.status,
+            self._tasks.now - memory.stored_at,
+            memory.cost_s,
+            (round.key[0], round.began.since) if round else None,
+            state.is_running,
+            bool(round and state.is_running and round.plans and not round.began.group_rank),
+            state.leaving,
+            self._holdings.is_over_limit,
+            state.members if request.with_members else [],
+        )
+
+    async def verify_memory(self, checkpoint: CheckpointId) -> list[tuple[int, ShareInfo | None]]:
+        """Return each share that is here, with None for a damaged one.
+
+        A damaged one stays until a plan does without it, so that the next round does not start from nothing instead.
+        """
+        self._holdings.keep.add(checkpoint)
+        held = self._holdings.of(checkpoint)
+        results = await self._tasks.each(self._tasks.do(Check(each.share)) for each in held)
+        for result in results:
+            if isinstance(result, Unavailable):
+                raise result
+        return [(each.rank, None if bad else each.info) for each, bad in zip(held, results, strict=True)]
+
+    async def verify_stored(self, request: m.VerifyStored) -> list[ShareInfo]:
+        folder = self._state.folder(request.lineage.first_run)
+        return [await folder.call(Repository.verify, request.checkpoint, rank) for rank in request.ranks]
+
+    async def drop_if_damaged(self, held: Held) -> None:
+        try:
+            await self._tasks.do(Check(held.share))
+        except Damaged:
+            self._drop_damaged(held)
+
+    async def copy_to(
+        self, peer: m.HolderNode, checkpoint: CheckpointId, held: list[Held], lasting: bool = False
+    ) -> None:
+        """Have that holder fetch these shares, and learn of the checkpoint's blank ones."""
+        state, blanks = self._state, self._holdings.blanks.get(checkpoint, [])
+        assert state.memory.lineage
+        shares = [(each.rank, each.info) for each in held]
+        with self._holdings.pinned(checkpoint):
+            await state.call(
+                peer, m.Fetch(checkpoint, shares, blanks, state.own, state.memory.lineage, lasting)
+            )
+
+    async def fetch_all(self, request: m.Fetch) -> None:
+        state, memory = self._state, self._state.memory
+        if not state.settings.has_secret:
+            raise CheckpointError("this job has no secret, so it takes no checkpoint from another node")
+        if not memory.lineage or memory.lineage.order < request.lineage.order:
+            memory.lineage = request.lineage  # it may become the only node that knows
+            state.set_status(m.SafeStatus())
+        elif request.lineage.order < memory.lineage.order and request.checkpoint != memory.lineage.resumed:
+            raise Unavailable("the job has gone on since")
+        (self._holdings.lasting if request.lasting else self._holdings.keep).add(request.checkpoint)
+        self._holdings.add_blanks(request.checkpoint, request.blanks)
+        for rank, info in request.shares:
+            await self.fetch(request.checkpoint, rank, info, request.source)
+
+    async def fetch(self, checkpoint: CheckpointId, rank: int, info: ShareInfo, source: m.HolderNode) -> None:
+        async def download() -> None:
+            try:
+                if not (buffer := await self._holdings.take_buffer(info.size, FROM_PEER)):
+                    name, size = self._state.settings.writer.host, describe_size(info.size)
+                    raise CheckpointError(f"node {name} has no memory to spare for {size}")
+                held = Held(checkpoint, rank, info, buffer)
+                try:
+                    await self._tasks.do(Download(held.share, source))
+                except CheckpointError:
+                    self._holdings.give_back(buffer)
+                    raise
+                self._holdings.add(held)
+            finally:
+                del self._fetching[key]
+
+        if not self._holdings.get(*(key := (checkpoint, rank))):
+            if key not in self._fetching:
+                self._fetching[key] = self._tasks.attempt(download())
+            await self._tasks.join(self._fetching[key])
+
+    async def store(self, request: m.Store) -> list[int]:
+        place = self._state.folder(request.lineage.first_run).place
+        arguments = (request.ranks, request.blanks, request.lineage.run, request.stall_s)
+        return await self.write(place, request.checkpoint, *arguments)
+
+    async def write(
+        self,
+        place: Place,
+        checkpoint: CheckpointId,
+        ranks: list[int],
+        blanks: list[m.Blank],
+        run: WritingRun,
+        stall_s: float,
+    ) -> list[int]:
+        """Write these shares, and return the ranks of those that are not here. Several nodes may ask at once."""
+        blank, lacking = blanks_by_rank(blanks, checkpoint.world_size), []
+
+        async def write_one(rank: int, held: Held | None) -> None:
+            command: Write | CallStorage
+            if held:
+                command = Write(held.share, place, run, stall_s)
+            elif blank[rank].content == "absent":
+                command = CallStorage(place, Repository.write_absent, (checkpoint, rank), stall_s)
+            else:
+                command = CallStorage(
+                    place, Repository.write, (checkpoint, run, RankShare(rank), None), stall_s
+                )
+            try:
+                await self._tasks.do(command)
+            except Damaged:
+                assert held
+                self._drop_damaged(held)
+                raise
+            finally:
+                del self._writing[checkpoint, rank, place]
+
+        with self._holdings.pinned(checkpoint):
+            for rank in ranks:
+                if not (held := self._holdings.get(checkpoint, rank)) and rank not in blank:
+                    lacking.append(rank)
+                    continue
+                if (key := (checkpoint, rank, place)) not in self._writing:
+                    self._writing[key] = self._tasks.attempt(write_one(rank, held))
+                await self._tasks.join(self._writing[key])
+        return lacking
+
+    async def note_scattered(self, request: m.NoteScattered) -> None:
+        lineage = self._state.memory.lineage
+        if lineage and lineage.run == request.lineage.run:
+            folder = self._state.folder(lineage.first_run)
+            folder.scattered = request.checkpoint
+            await folder.claim(lineage.run)
+            await folder.beat()
+            own = (each for each in (await folder.scan()).steps if each.run == lineage.run.id)
+            await folder.remove_unfinished([each for each in own if each < request.oldest_kept])
+
+    def take_status(self, request: m.TakeStatus) -> None:
+        state, lineage = self._state, self._state.memory.lineage
+        if lineage and lineage.key == request.lineage.key and not state.is_running:
+            stored = newest(request.status.stored, state.memory.status.stored)
+            state.set_status(m.SafeStatus(request.status.safe, request.status.copies, stored))
+
+    def _drop_damaged(self, held: Held) -> None:
+        self._holdings.drop(held)
+        self._state.say(
+            f"of step {held.checkpoint.step}, the share of rank {held.rank} is damaged in memory here"
+        )

@@ -1,0 +1,86 @@
+"""What the holders that answered have between them."""
+
+from typing import NamedTuple
+
+from elaunch.agent.checkpoints.rules import messages as m
+from elaunch.agent.checkpoints.rules.holdings import blanks_by_rank
+from elaunch.checkpoint.records import CheckpointId
+from elaunch.checkpoint.rules.catalog import Listing, is_whole
+
+
+class Whereabouts(NamedTuple):
+    """Where one checkpoint's shares are in memory."""
+
+    checkpoint: CheckpointId
+    holders: dict[int, list[m.HolderNode]]  # by rank, for the shares that have data
+    blanks: dict[int, m.Blank]  # by rank
+    spilled: bool = False  # some went straight to storage, so the rest must follow
+
+    @property
+    def ranks(self) -> set[int]:
+        return {*self.holders, *self.blanks}
+
+
+class Survey:
+    def __init__(self, inventories: dict[m.HolderNode, m.Inventory], silent: list[m.HolderNode]) -> None:
+        self.inventories = inventories
+        self.silent = silent  # they gave no answer, and may be alive
+        lineages = (each.lineage for each in inventories.values() if each.lineage)
+        self.lineage = max(lineages, key=lambda lineage: lineage.order, default=None)
+
+    def __or__(self, other: "Survey") -> "Survey":
+        return Survey(self.inventories | other.inventories, self.silent + other.silent)
+
+    def of_round(self, lineage: m.Lineage | None) -> list[m.Inventory]:
+        """Return the inventories of the nodes that know this lineage and no later one."""
+        known = self.inventories.values()
+        return [each for each in known if lineage and each.lineage and each.lineage.key == lineage.key]
+
+    def works(self, lineage: m.Lineage | None) -> list[m.Work]:
+        return [each.work for each in self.of_round(lineage) if each.work]
+
+    def stored(self, lineage: m.Lineage | None) -> CheckpointId | None:
+        return newest(*(each.status.stored for each in self.of_round(lineage)))
+
+    def safe(self, lineage: m.Lineage | None) -> CheckpointId | None:
+        """Return the newest that was ever called safe in that round."""
+        shown = (each.status.safe for each in self.of_round(lineage))
+        return newest(*shown, *(work.safe for work in self.works(lineage)))
+
+    def checkpoints(self) -> set[CheckpointId]:
+        return {each for found in self.inventories.values() for each, _ in (*found.shares, *found.blanks)}
+
+    def find(self, checkpoint: CheckpointId) -> Whereabouts:
+        holders: dict[int, list[m.HolderNode]] = {}
+        blanks: list[m.Blank] = []
+        for peer, found in self.inventories.items():
+            for rank in next((ranks for each, ranks in found.shares if each == checkpoint), ()):
+                holders.setdefault(rank, []).append(peer)
+            blanks += next((known for each, known in found.blanks if each == checkpoint), ())
+            if (
+                found.work
+                and found.lineage
+                and found.lineage.order == (checkpoint.generation, checkpoint.round)
+            ):
+                blanks += found.work.excused
+        by_rank = blanks_by_rank(blanks, checkpoint.world_size) if blanks else {}
+        return Whereabouts(
+            checkpoint, holders, {r: blank for r, blank in by_rank.items() if r not in holders}
+        )
+
+    def whole(self, listing: Listing) -> list[CheckpointId]:
+        """Return the checkpoints of which memory and this storage together have every share, newest first."""
+        return [
+            each
+            for each in sorted({*self.checkpoints(), *listing.steps}, reverse=True)
+            if is_whole(each, self.find(each).ranks | listing.ranks_of(each))
+        ]
+
+
+def newest(*checkpoints: CheckpointId | None) -> CheckpointId | None:
+    return max(filter(None, checkpoints), default=None)
+
+
+def reaches(checkpoint: CheckpointId | None, goal: CheckpointId | None) -> bool:
+    """Return whether the checkpoint is the goal or a later one. Anything reaches no goal."""
+    return goal is None or (checkpoint is not None and checkpoint >= goal)

@@ -1,0 +1,91 @@
+"""Where checkpoints go: the folder that the user named, the default one, and the places of last resort."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+from elaunch.checkpoint import layout
+from elaunch.checkpoint.records import digest_of
+from elaunch.checkpoint.rules.catalog import DEFAULT_PREFIX
+from elaunch.checkpoint.rules.folder import Place, Writer
+
+DIR_VARIABLE = "ELAUNCH_CHECKPOINT_DIR"
+DEFAULT_PARENT = "checkpoints"
+RESCUED = "rescued-checkpoints"
+
+
+def writer_of(process: layout.Process | None, host: str = "") -> Writer:
+    """Describe this node. The working folder is the first resort, since it often outlasts the job and is shared."""
+    name = f"elaunch-{RESCUED}-{os.urandom(4).hex()}"
+    temporary = dict.fromkeys((os.environ.get("TMPDIR") or "/tmp", "/var/tmp", "/dev/shm"))
+    elsewhere = [Place(os.fsencode(os.path.abspath(os.path.join(base, name))), True) for base in temporary]
+    working = Place(os.fsencode(os.path.abspath(RESCUED)))
+    return Writer(host or socket.gethostname(), process, (working, *elsewhere))
+
+
+def own_command() -> list[str]:
+    """Return this program's script or module and its arguments, without those that a launcher gives each rank."""
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    script, *arguments = sys.argv or [""]
+    if script == "-c":
+        start = ["-c", *sys.orig_argv[-len(sys.argv) :][:1]]
+    elif spec and spec.name != "__main__":
+        start = ["-m", spec.name.removesuffix(".__main__")]
+    else:
+        start = [script]
+    return as_recorded([*start, *arguments])
+
+
+def as_recorded(command: list[str]) -> list[str]:
+    """Spell a command alike however it was started, so that two can be compared."""
+    if command[0] and not command[0].startswith("-") and "/" in command[0]:
+        command = [os.path.relpath(command[0]), *command[1:]]
+    words = (word for word in command if not word.startswith(("--local-rank=", "--local_rank=")))
+    return [os.fsencode(word).decode(errors="backslashreplace") for word in words]
+
+
+def folder_of_command(command: list[str]) -> str:
+    """Return the default folder outside elaunch. Code that was typed or piped in is never the same command twice."""
+    is_known = command[0] not in ("", "-")
+    digest = digest_of([os.fsencode("\0".join(command))]) if is_known else os.urandom(4).hex()
+    return os.path.abspath(os.path.join(DEFAULT_PARENT, DEFAULT_PREFIX + digest[:8]))
+
+
+def wrong_folder(folder: str) -> str:
+    """Say why a named folder cannot be a run's, if it is one checkpoint or lies inside one."""
+    for path in (Path(folder), Path(os.path.realpath(folder))):
+        for step in (path, *path.parents):
+            if layout.parse_step_name(step.name):
+                return (
+                    f"{folder} is {'' if step == path else 'inside '}one checkpoint, not a run's folder. Give "
+                    f"{step.parent} to resume from the newest, or link this step into a new folder and give that."
+                )
+    if os.path.isfile(os.path.join(folder, "rank-0.json")):
+        return (
+            f"{folder} is one checkpoint, not a run's folder. Give the folder that holds the step-* folders."
+        )
+    return ""
+
+
+def is_read_only(folder: str) -> bool:
+    return not os.access(_nearest_existing(folder), os.W_OK)
+
+
+def write_problem(folder: str) -> str:
+    """Say why a named folder cannot be written, without making it."""
+    path = _nearest_existing(folder)
+    if not os.path.isdir(path):
+        return f"{path} is no folder"
+    space = os.statvfs(path)
+    if space.f_flag & os.ST_RDONLY:
+        return "its file system is read-only"
+    if not os.access(path, os.W_OK | os.X_OK):
+        return f"this user may not write in {path}"
+    return "its file system is full" if space.f_blocks and not space.f_bavail else ""
+
+
+def _nearest_existing(path: str) -> str:
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return path

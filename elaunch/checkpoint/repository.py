@@ -1,0 +1,297 @@
+"""Reads, writes and removes checkpoints in a `Storage`. It decides nothing: the rules say what to do.
+
+Invariants:
+- A share counts once its record can be parsed, and the record is written after all that it names is durable.
+- A record that cannot be parsed is unfinished if its `.pending` is there, and damaged if it is not.
+- A share loses its record before any of its files, so a removal that stops half-way leaves nothing that counts.
+- Writing a share again, even from two nodes at once, never harms it.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from pathlib import PurePosixPath
+
+import xxhash
+from msgspec.structs import replace
+
+from elaunch.checkpoint import layout
+from elaunch.checkpoint.layout import Claim, ShareRecord, blob_key, record_key, step_name
+from elaunch.checkpoint.records import (
+    CHUNK_BYTES,
+    FILES,
+    Blob,
+    CheckpointError,
+    CheckpointId,
+    Damaged,
+    RankShare,
+    ShareInfo,
+    WritingRun,
+    arrays_name,
+    digest_of,
+    pickle_name,
+)
+from elaunch.checkpoint.rules.catalog import Listing, StoredStep
+from elaunch.checkpoint.storage import Chunks, Storage
+
+BlobContent = Callable[[Blob], Chunks]
+
+_READ_BYTES = 4 * CHUNK_BYTES
+
+
+class Repository:
+    """Its methods raise `OSError` when storage fails, and `Damaged` only for a checksum that is wrong twice."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def scan(self) -> Listing:
+        """List the checkpoints. One that cannot be read has the reason instead, since it may be too old to matter."""
+        entries = self._storage.list("")
+        if any(map(layout.RECORD.fullmatch, entries)):
+            raise CheckpointError(
+                "it is one checkpoint's own folder. Give the folder that holds the step-* folders."
+            )
+        steps, runs = {}, dict[str, WritingRun]()
+        for name, kind in entries.items():
+            if kind != "file" and (checkpoint := layout.parse_step_name(name)):
+                try:
+                    step = self._read_step(checkpoint, runs)
+                except OSError as error:
+                    step = StoredStep(problem=error.strerror or str(error))
+                if step:
+                    steps[checkpoint] = replace(step, linked=kind == "link")
+        steps = {each: replace(step, run=runs.get(each.run)) for each, step in steps.items()}
+        others = [name for name, kind in entries.items() if kind == "folder" and not name.startswith("step-")]
+        return Listing(steps, self.claims() if layout.CLAIMS in entries else {}, others)
+
+    def claims(self) -> dict[str, Claim | bytes]:
+        """Return each run's claim by its id, or the bare text of one that is half written."""
+        claims: dict[str, Claim | bytes] = {}
+        for match in filter(None, map(layout.CLAIM.fullmatch, self._storage.list(layout.CLAIMS))):
+            with contextlib.suppress(FileNotFoundError, Damaged):
+                claims[match[1]] = text = self._get_record(key := layout.claim_key(match[1]))
+                claims[match[1]] = layout.decode(key, text, Claim)
+        return claims
+
+    def put_claim(self, claim: Claim) -> None:
+        self._storage.put(layout.claim_key(claim.run.id), [layout.encode(claim)])
+
+    def delete_claim(self, run_id: str) -> None:
+        self._storage.delete(layout.claim_key(run_id))
+
+    def write(
+        self, checkpoint: CheckpointId, run: WritingRun, share: RankShare, content: BlobContent
+    ) -> None:
+        """Store one share. Raise `Damaged` if a blob has a digest, and its content another."""
+        key, pending = record_key(checkpoint, share.rank), record_key(checkpoint, share.rank, "pending")
+        if not (text := self._committed(key)):
+            names = RankShare(share.rank, tuple(replace(blob, digest="") for blob in share.blobs))
+            self._storage.put(pending, [layout.encode(ShareRecord(checkpoint, run, names))])
+            text = layout.encode(self._write_blobs(checkpoint, run, share, content))
+        try:
+            self._storage.put(key, [text], exclusive=True)
+        except FileExistsError:
+            # A record that is there is put again, since the write that left it may not have been durable.
+            self._storage.put(key, [self._committed(key) or text])
+        with contextlib.suppress(OSError):
+            self._storage.delete(pending)
+
+    def write_absent(self, checkpoint: CheckpointId, rank: int) -> None:
+        self._storage.put(record_key(checkpoint, rank, "absent"), [])
+
+    def record(self, checkpoint: CheckpointId, rank: int) -> ShareRecord:
+        """Read a share's record, which says where each of its blobs is."""
+        record = self._read_record(checkpoint, rank, "json")
+        if record.aside is None:
+            any_aside = f"rank-{rank}.files" in self._storage.list(step_name(checkpoint))
+            blobs = record.share.blobs if any_aside else ()
+            record.aside = frozenset(
+                b.name for b in blobs if self._exists(blob_key(checkpoint, rank, b, True))
+            )
+        return record
+
+    def read(self, key: str, offset: int, size: int) -> bytes:
+        return self._storage.get(key, offset, size)
+
+    def verify(self, checkpoint: CheckpointId, rank: int) -> ShareInfo:
+        """Read all of one share, and compare it with its digests."""
+        try:
+            record = self.record(checkpoint, rank)
+        except (FileNotFoundError, Damaged) as error:
+            began = isinstance(error, FileNotFoundError) or self._exists(
+                record_key(checkpoint, rank, "pending")
+            )
+            if began and self._exists(record_key(checkpoint, rank, "absent")):
+                return ShareInfo("absent")
+            raise
+        for blob in record.share.blobs:
+            digests = (digest_of(self._read_all(record.key_of(blob))) for _ in range(2))
+            if blob.kind != "folder" and blob.digest not in digests:
+                raise Damaged(f"{blob.name} does not match its digest")
+        return record.share.info
+
+    def remove(self, checkpoint: CheckpointId, only_ranks: Collection[int] | None = None) -> None:
+        """Delete the files that the checkpoint's records name. Others may be removing it too."""
+        names = self._storage.list(step_name(checkpoint))
+        found, owners = _records_among(names), filter(None, map(layout.OF_RANK.match, names))
+        ranks = sorted({int(each[1]) for each in owners if only_ranks is None or int(each[1]) in only_ranks})
+        records = {rank: self._any_record(checkpoint, rank) for rank in ranks}
+        for rank, record in records.items():
+            if (rank, "json") in found and record and record.share.info.content == "files":
+                with contextlib.suppress(OSError):  # a full disk must not keep us from making room
+                    self._storage.put(record_key(checkpoint, rank, "pending"), [layout.encode(record)])
+            for suffix in ("json", "absent"):
+                if (rank, suffix) in found:
+                    self._storage.delete(record_key(checkpoint, rank, suffix))
+        folders = {step_name(checkpoint)}
+        for rank, record in records.items():
+            blobs = record.share.blobs if record else (Blob(arrays_name(rank), 0), Blob(pickle_name(rank), 0))
+            for blob in blobs:
+                for aside in (False, True) if blob.name.startswith(FILES) else (False,):
+                    key = blob_key(checkpoint, rank, blob, aside)
+                    folders.update(map(str, PurePosixPath(key).parents[:-1]))
+                    if blob.kind == "folder":
+                        folders.add(key)
+                    else:
+                        self._storage.delete(key)
+        *inner, outer = sorted(folders, reverse=True)
+        pending = [record_key(checkpoint, rank, "pending") for rank in ranks]
+        for key in (*(f"{folder}/" for folder in inner), *pending, f"{outer}/"):
+            self._storage.delete(key)
+
+    def remove_unfinished(self, checkpoint: CheckpointId) -> None:
+        """Delete the checkpoint, unless a writer has finished it since it was listed."""
+        if (step := self._read_step(checkpoint, {})) and not step.is_whole(checkpoint):
+            self.remove(checkpoint)
+
+    def _read_step(self, checkpoint: CheckpointId, runs: dict[str, WritingRun]) -> StoredStep | None:
+        """Return None for a folder in which only the user's own files are left. It adds the step's run to `runs`."""
+        names = self._storage.list(step_name(checkpoint))
+        if names and not any(name.startswith("rank-") for name in names):
+            return None
+        found = _records_among(names)
+        pending = {rank for rank, suffix in found if suffix == "pending"}
+        ranks = {
+            rank
+            for rank, suffix in found
+            if suffix == "json" and (rank not in pending or self._committed(record_key(checkpoint, rank)))
+        }
+        absent = {rank for rank, suffix in found if suffix == "absent"} - ranks
+        for rank, suffix in sorted(found):
+            if checkpoint.run not in runs and suffix != "absent":
+                with contextlib.suppress(FileNotFoundError, Damaged):
+                    runs[checkpoint.run] = self._read_record(checkpoint, rank, suffix).run
+        return StoredStep(frozenset(ranks | absent), frozenset(pending), frozenset(absent))
+
+    def _write_blobs(
+        self, checkpoint: CheckpointId, run: WritingRun, share: RankShare, content: BlobContent
+    ) -> ShareRecord:
+        blobs, aside, others = [], set(), _OtherRanks(self._other_records(checkpoint, share.rank))
+
+        def put(blob: Blob, set_aside: bool = False, exclusive: bool = False) -> None:
+            digest = xxhash.xxh3_128()
+
+            def hashed() -> Iterator[bytes | memoryview]:
+                for chunk in content(blob):
+                    digest.update(chunk)
+                    yield chunk
+
+            key = blob_key(checkpoint, share.rank, blob, set_aside) + "/" * (blob.kind == "folder")
+            self._storage.put(key, hashed(), exclusive=exclusive, executable=blob.kind == "executable")
+            if blob.digest not in ("", digest.hexdigest()):
+                raise Damaged(f"{blob.name} has changed in memory")
+            blobs.append(replace(blob, digest=digest.hexdigest()))
+
+        for blob in share.blobs:
+            try:
+                put(blob, exclusive=blob.name.startswith(FILES))
+            except (FileExistsError, NotADirectoryError):
+                # Every rank lists its names before it writes. If no other has this one, the file is our own.
+                if others.need(blob.name):
+                    aside.add(blob.name)
+                put(blob, blob.name in aside)
+        return ShareRecord(checkpoint, run, RankShare(share.rank, tuple(blobs)), frozenset(aside))
+
+    def _other_records(self, checkpoint: CheckpointId, own: int) -> Callable[[], Iterator[ShareRecord]]:
+        seen = {own}
+
+        def unseen() -> Iterator[ShareRecord]:
+            for rank in sorted({rank for rank, _ in self._record_names(checkpoint)} - seen):
+                if record := self._any_record(checkpoint, rank):
+                    seen.add(rank)
+                    yield record
+
+        return unseen
+
+    def _record_names(self, checkpoint: CheckpointId) -> set[tuple[int, str]]:
+        return _records_among(self._storage.list(step_name(checkpoint)))
+
+    def _any_record(self, checkpoint: CheckpointId, rank: int) -> ShareRecord | None:
+        for suffix in ("pending", "json"):  # in this order, a share that is being finished has one of them
+            with contextlib.suppress(FileNotFoundError, Damaged):
+                return self._read_record(checkpoint, rank, suffix)
+        return None
+
+    def _read_record(self, checkpoint: CheckpointId, rank: int, suffix: str) -> ShareRecord:
+        key = record_key(checkpoint, rank, suffix)
+        try:
+            record = layout.decode(key, self._get_record(key), ShareRecord)
+        except Damaged:
+            record = layout.decode(key, self._get_record(key), ShareRecord)
+        if (record.checkpoint, record.share.rank) != (checkpoint, rank):
+            raise Damaged(f"rank-{rank}.{suffix} is the record of another share")
+        return record
+
+    def _committed(self, key: str) -> bytes | None:
+        """Return the record's text if it is there and whole."""
+        for _ in range(2):
+            try:
+                layout.decode(key, text := self._get_record(key), ShareRecord)
+            except FileNotFoundError:
+                return None
+            except Damaged:
+                continue
+            return text
+        return None
+
+    def _get_record(self, key: str) -> bytes:
+        return b"".join(self._read_all(key, layout.MAX_RECORD_BYTES, 64 * 2**10))
+
+    def _read_all(self, key: str, most: int = 2**63, first_size: int = _READ_BYTES) -> Iterator[bytes]:
+        offset, size = 0, first_size
+        while offset < most:
+            yield (chunk := self._storage.get(key, offset, size))
+            if len(chunk) < size:
+                return
+            offset, size = offset + size, _READ_BYTES
+
+    def _exists(self, key: str) -> bool:
+        try:
+            self._storage.get(key, 0, 0)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return False
+        return True
+
+
+class _OtherRanks:
+    """The names that a checkpoint's other ranks use, read only as far as is needed."""
+
+    def __init__(self, unseen: Callable[[], Iterator[ShareRecord]]) -> None:
+        self._unseen = unseen
+        self._files: set[PurePosixPath] = set()
+        self._folders: set[PurePosixPath] = set()
+
+    def need(self, name: str) -> bool:
+        """Return whether another rank has this path, a path beneath it, or a file in place of a folder above it."""
+        path, records = PurePosixPath(name), self._unseen()
+        while path not in self._folders and self._files.isdisjoint((path, *path.parents)):
+            if not (record := next(records, None)):
+                return False
+            for blob in record.share.blobs:
+                (self._folders if blob.kind == "folder" else self._files).add(PurePosixPath(blob.name))
+                self._folders.update(PurePosixPath(blob.name).parents)
+        return True
+
+
+def _records_among(names: Collection[str]) -> set[tuple[int, str]]:
+    return {(int(match[1]), match[2]) for match in map(layout.RECORD.fullmatch, names) if match}

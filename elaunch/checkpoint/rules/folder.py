@@ -1,0 +1,299 @@
+"""One run's dealings with its folder: claiming it, making room, pruning, and going elsewhere when it fails.
+
+Invariants:
+- A run writes only after it has claimed the folder. A claim is live while its process runs or its beat changes, so
+  it compares no clocks and does not outlive a killed job.
+- No data depends on the claim. Two runs that both write never delete each other's new checkpoints.
+- Whatever is deleted is older than a checkpoint that has just been written or verified (promise 4).
+"""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
+
+from msgspec import Struct
+
+from elaunch.checkpoint.layout import Claim, Process, step_name
+from elaunch.checkpoint.records import CheckpointError, CheckpointId, Damaged, NoRoom, Refused, WritingRun
+from elaunch.checkpoint.repository import Repository
+from elaunch.checkpoint.rules import catalog
+from elaunch.checkpoint.rules.catalog import Listing
+from elaunch.checkpoint.rules.tasks import Lock, Tasks
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+READ_PATIENCE_S = 60.0  # how long a checkpoint that cannot be read is waited for
+WRITE_PATIENCE_S = 15.0  # how long a write is tried again while a script or an exit waits for it
+STALL_S = 60.0  # how long one call may make no progress
+BEAT_S = 5.0
+SILENCE_S = 3 * BEAT_S  # after which a claim is dead
+
+_WATCH_EVERY_S = 1.0
+
+
+class Place(Struct, frozen=True):
+    """A folder of checkpoints. A private one is made readable by its owner alone."""
+
+    path: bytes
+    private: bool = False
+
+    def __str__(self) -> str:
+        return self.path.decode(errors="replace")
+
+
+class Writer(Struct, frozen=True):
+    """Who claims a folder, and the places on its node for a checkpoint that the folder will not take."""
+
+    host: str
+    process: Process | None
+    elsewhere: tuple[Place, ...]
+
+
+class CallStorage(Struct, frozen=True):
+    """The command to call a method of `Repository`. It fails with `Unavailable` after `stall_s` with no progress."""
+
+    place: Place
+    method: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    stall_s: float = STALL_S
+
+
+class IsRunning(Struct, frozen=True):
+    """The command to look for a process. The result is None if this machine cannot tell."""
+
+    process: Process
+
+
+class FolderRules:
+    def __init__(self, tasks: Tasks, place: Place, writer: Writer, stall_s: float = STALL_S) -> None:
+        self.tasks, self.place, self.root, self.stall_s = tasks, place, str(place), stall_s
+        self.claimed: WritingRun | None = None
+        self.scattered: CheckpointId | None = None
+        self.damaged: set[CheckpointId] = set()
+        self._writer = writer
+        self._claiming = Lock(tasks)
+
+    async def call(self, method: Callable[Concatenate[Repository, P], T], *args: P.args, **_: P.kwargs) -> T:
+        result: T = await self.tasks.do(CallStorage(self.place, method, args, self.stall_s))
+        return result
+
+    async def scan(self) -> Listing:
+        return await self.call(Repository.scan)
+
+    async def claim(self, run: WritingRun, only_look: bool = False) -> None:
+        """Raise `Refused` if another job writes here, or has written since this run began."""
+        async with self._claiming.held():
+            if self.claimed == run:
+                return
+            own = (await self.call(Repository.claims)).get(run.id)
+            if isinstance(own, Claim) and own.state == "writing":
+                self.scattered = self.scattered or own.scattered
+            else:
+                try:
+                    await self._wait_out_others(run, only_look)
+                    self.check_not_overtaken(run, await self.scan(), is_new=not isinstance(own, Claim))
+                except Refused:
+                    if not only_look:
+                        await self._withdraw(run, had_claim=own is not None)
+                    raise
+            if not only_look:
+                await self._put_claim(run, "writing")
+            self.claimed = run
+
+    async def beat(self) -> None:
+        """Show that the run is alive. A beat that fails is made good by the next."""
+        async with self._claiming.held():
+            if self.claimed:
+                with contextlib.suppress(CheckpointError):
+                    await self._put_claim(self.claimed, "writing")
+
+    async def release(self) -> None:
+        """End the claim, which spares the next run the wait for its silence."""
+        async with self._claiming.held():
+            if run := self.claimed:
+                self.claimed = None
+                with contextlib.suppress(CheckpointError):
+                    await self._put_claim(run, "ended")
+
+    def check_not_overtaken(self, run: WritingRun, listing: Listing, is_new: bool = False) -> None:
+        """Raise `Refused` if another run has stored a checkpoint here that this run does not come after."""
+        for each in listing.whole():
+            other = listing.steps[each].run
+            if other and each.run in listing.claims and not run.includes(each, other.series):
+                if is_new:
+                    overtook = not run.continues(other) and (run.follows is None or each > run.follows)
+                else:
+                    overtook = (other.generation, other.id) > (run.generation, run.id)
+                if overtook and other.id not in run.replaces:
+                    raise Refused(
+                        f"another job has saved step {each.step} in {self.root} since this one began. "
+                        "Give each job a folder of its own, or start this one again to resume from there."
+                    )
+
+    async def with_room(
+        self,
+        write: Callable[[], Awaitable[T]],
+        run: WritingRun,
+        target: CheckpointId,
+        spared: Collection[CheckpointId],
+        in_use: Collection[CheckpointId],
+    ) -> T:
+        """Write, and delete the least useful checkpoint each time that the storage is full."""
+        tried: set[CheckpointId] = set()
+        while True:
+            try:
+                return await write()
+            except NoRoom:
+                if not await self._make_room(run, target, spared, in_use, tried):
+                    raise
+
+    async def remove_unfinished(self, checkpoints: Collection[CheckpointId]) -> None:
+        for each in checkpoints:
+            with contextlib.suppress(CheckpointError):  # pruning tries it again, and reports it
+                await self.call(Repository.remove_unfinished, each)
+
+    async def prune(
+        self,
+        run: WritingRun,
+        listing: Listing,
+        spared: Collection[CheckpointId],
+        in_use: Collection[CheckpointId] = (),
+    ) -> str:
+        """Delete all but the newest few. Return what went wrong, which takes nothing from the new checkpoint."""
+        spared, problem = {*spared, *self.damaged}, ""
+        good = [each for each in catalog.written_here(run, listing).whole() if each not in self.damaged]
+        newest = good[:1] if good and good[0].run == run.id else []
+        kept = [*newest, *(each for each in good[1:] if each not in spared)][: catalog.KEEP]
+        for each in catalog.outdated(run, listing, kept, {*spared, *in_use}) if newest else ():
+            try:
+                await self.call(Repository.remove, each)
+            except CheckpointError as error:
+                problem = f"the old step {each.step} stays for now: {error}"
+        present = {each.run for each in listing.steps}
+        for run_id, claim in listing.claims.items():
+            if run_id not in present and isinstance(claim, Claim) and claim.state == "ended":
+                with contextlib.suppress(CheckpointError):
+                    await self.call(Repository.delete_claim, run_id)
+        return problem
+
+    async def rescue(
+        self, checkpoint: CheckpointId, ranks: Collection[int], write: Callable[[Place], Awaitable[None]]
+    ) -> Place | None:
+        """Write these ranks' shares to the first other place on the node that takes them (promise 3)."""
+        for place in self._writer.elsewhere:
+            try:
+                await write(place)
+            except CheckpointError:
+                await self.undo_rescue(place, checkpoint, ranks)
+            else:
+                return place
+        return None
+
+    async def undo_rescue(self, place: Place, checkpoint: CheckpointId, ranks: Collection[int]) -> None:
+        with contextlib.suppress(CheckpointError):
+            await self.tasks.do(CallStorage(place, Repository.remove, (checkpoint, ranks), self.stall_s))
+
+    def describe_rescue(
+        self, checkpoint: CheckpointId, ranks: Collection[int], place: Place | None, can_move: bool = True
+    ) -> str:
+        """Say where these ranks' shares went. `can_move` says that they belong in the folder once it is mended."""
+        if not place:
+            return f"No other place on node {self._writer.host} took it either."
+        where = f"{place}/{step_name(checkpoint)} on node {self._writer.host}"
+        if catalog.is_whole(checkpoint, ranks):
+            text, remedy = f"It is in {where} instead.", f"Move that into {self.root} before the next run."
+        else:
+            text, remedy = (
+                f"A part of it is in {where}.",
+                f"Copy all parts into one such folder in {self.root}.",
+            )
+        return f"{text} {remedy}" if can_move else text
+
+    async def _wait_out_others(self, run: WritingRun, only_look: bool) -> None:
+        first_seen: dict[str, tuple[Claim | bytes, float]] = {}
+        while True:
+            if not only_look:
+                await self._put_claim(run, "asking")
+            waiting = False
+            for run_id, claim in (await self.call(Repository.claims)).items():
+                if run_id in (run.id, *run.replaces) or (isinstance(claim, Claim) and claim.state == "ended"):
+                    continue
+                before, since = first_seen.setdefault(run_id, (claim, self.tasks.now))
+                is_live = await self._is_running(claim)
+                if is_live is None and claim != before:
+                    is_live, first_seen[run_id] = True, (claim, self.tasks.now)
+                if is_live and isinstance(claim, Claim) and (claim.state == "writing" or run_id < run.id):
+                    job = f"job {claim.run.job}" if claim.run.job not in ("", "none") else "another job"
+                    pid = f" (pid {claim.process.pid})" if claim.process else ""
+                    raise Refused(
+                        f"{job} on {claim.host}{pid} is saving checkpoints in {self.root}. "
+                        "Give this job a folder of its own, or wait until that one has ended."
+                    )
+                if is_live is not False and self.tasks.now < since + SILENCE_S:
+                    waiting = True
+                elif isinstance(claim, Claim) and not only_look:
+                    ended = Claim(claim.run, "ended", claim.beat, claim.host, None, claim.scattered)
+                    with contextlib.suppress(CheckpointError):  # it may be another user's file
+                        await self.call(Repository.put_claim, ended)
+            if not waiting:
+                return
+            await self.tasks.sleep(_WATCH_EVERY_S)
+
+    async def _is_running(self, claim: Claim | bytes) -> bool | None:
+        if not isinstance(claim, Claim) or not claim.process:
+            return None
+        if claim.process == self._writer.process:  # it was an earlier run of this very process
+            return False
+        is_running: bool | None = await self.tasks.do(IsRunning(claim.process))
+        return is_running
+
+    async def _withdraw(self, run: WritingRun, had_claim: bool) -> None:
+        with contextlib.suppress(CheckpointError):
+            await (self._put_claim(run, "ended") if had_claim else self.call(Repository.delete_claim, run.id))
+
+    async def _put_claim(self, run: WritingRun, state: Literal["asking", "writing", "ended"]) -> None:
+        writer = self._writer
+        claim = Claim(run, state, self.tasks.now, writer.host, writer.process, self.scattered)
+        await self.call(Repository.put_claim, claim)
+
+    async def _make_room(
+        self,
+        run: WritingRun,
+        target: CheckpointId,
+        spared: Collection[CheckpointId],
+        in_use: Collection[CheckpointId],
+        tried: set[CheckpointId],
+    ) -> bool:
+        """Try to delete one more thing, and return whether there was any."""
+        listing = await self.scan()
+        ours = catalog.written_here(run, listing)
+        whole = ours.whole()
+        unfinished = [each for each in ours.steps if each < target and each not in (*whole, *in_use, *tried)]
+        if unfinished:
+            tried.update(unfinished)
+            await self.remove_unfinished(unfinished)
+            return True
+        for last_good in (each for each in whole if each not in spared and each not in self.damaged):
+            victims = catalog.outdated(run, listing, [last_good], {*spared, *self.damaged, *tried})
+            if not (victims := [each for each in victims if each in whole]):
+                break
+            if await self._is_good(last_good):
+                tried.add(victim := _least_useful(victims, in_use))
+                with contextlib.suppress(CheckpointError):
+                    await self.call(Repository.remove, victim)
+                return True
+        return False
+
+    async def _is_good(self, checkpoint: CheckpointId) -> bool:
+        try:
+            for rank in range(checkpoint.world_size):
+                await self.call(Repository.verify, checkpoint, rank)
+        except Damaged:
+            self.damaged.add(checkpoint)
+            return False
+        return True
+
+
+def _least_useful(checkpoints: Sequence[CheckpointId], in_use: Collection[CheckpointId]) -> CheckpointId:
+    return min(checkpoints, key=lambda each: (each in in_use, each))

@@ -1,0 +1,137 @@
+"""Which folder a run uses, and who else may use it meanwhile."""
+
+import re
+import signal
+import sys
+
+import pytest
+
+from tests.checkpoints.rig import (
+    ON_REQUEST,
+    SECRET,
+    STATES,
+    save,
+    start_node,
+    stored_steps,
+    with_constants,
+)
+from tests.support.agents import embedded_flags
+
+ONE_MORE = f"{STATES}\nstep = resume() + 1\ncheckpoint.save(step, state(step))"
+PLAIN = """
+from elaunch import checkpoint
+saved = checkpoint.latest()
+print(step := saved.step if saved else 0)
+checkpoint.save(step + 1, "state")
+"""
+
+
+def python(lab, *arguments, status=0, **options):
+    process = lab.spawn(sys.executable, *arguments, **options)
+    assert process.wait() == status, process
+    return process
+
+
+def test_each_run_without_a_folder_gets_its_own_and_says_how_to_resume(lab):
+    lab.run(lab.script(f"{STATES}\nresume()"))
+    assert not (lab.folder / "checkpoints").exists()
+    first, second = (lab.run(lab.script(ONE_MORE)) for _ in range(2))
+    assert second.told("up")[0]["step"] is None and len(list(lab.folder.glob("checkpoints/run-*"))) == 2
+    flag = re.fullmatch(
+        r"elaunch: to resume from step 1, add (--checkpoint-dir \S+)", first.stderr.splitlines()[-1]
+    )[1]
+    assert lab.run(*flag.split(), "script.py").told("up")[0]["step"] == 1
+    assert "To resume a run inside it" in lab.run("--checkpoint-dir=checkpoints", "script.py").stderr
+
+
+def test_outside_elaunch_only_the_same_command_resumes_from_a_folder_that_nobody_named(lab):
+    script = lab.script(PLAIN, prelude="")
+    runs = [
+        [script, "--lr", "1"],
+        [script, "--lr", "2"],
+        ["-u", f"./{script}", "--lr", "1"],
+        ["-c", PLAIN],
+        ["-c", f"{PLAIN}#"],
+    ]
+    assert [python(lab, *command).stdout for command in runs] == ["0\n", "0\n", "1\n", "0\n", "0\n"]
+
+
+def test_a_named_folder_is_always_resumed_and_shows_what_differs(lab):
+    script, named = lab.script(PLAIN, prelude=""), {"ELAUNCH_CHECKPOINT_DIR": "stored"}
+    python(lab, script, "--lr", "1", "--seed", "7", env=named)
+    second = lab.run(script, "--lr", "2", "--seed", "7", env=named)
+    assert second.stdout == "1\n" and "that had `--lr 1`, and this has `--lr 2`" in second.stderr
+    assert python(lab, script, "--lr", "2", "--seed", "7", env=named).stderr == ""
+    assert "that had `--seed 7`" in python(lab, script, "--lr", "2", env=named).stderr
+
+
+def test_a_steps_own_folder_is_refused(lab):
+    script = lab.script(PLAIN, prelude="")
+    python(lab, script, env={"ELAUNCH_CHECKPOINT_DIR": "stored"})
+    [step] = lab.folder.glob("stored/step-*")
+    (lab.folder / "latest").symlink_to(step)
+    for given in (step, step / "files", "latest"):
+        refused = lab.run(f"--checkpoint-dir={given}", script, status=2)
+        assert re.fullmatch(
+            r"elaunch: --checkpoint-dir .* one checkpoint, not a run's folder. Give \S+/stored .*\n",
+            refused.stderr,
+        )
+    step.rename(lab.folder / "best")
+    assert (
+        "not a run's folder" in python(lab, script, env={"ELAUNCH_CHECKPOINT_DIR": "best"}, status=1).stderr
+    )
+
+
+@pytest.mark.parametrize("nnodes", ["1", "1:2"])  # the second job's claim can only be watched
+def test_a_second_writer_is_refused_while_a_reader_and_a_requeue_are_not(lab, nnodes):
+    lab.env |= with_constants(lab, BEAT_S=0.2, SILENCE_S=5, _WATCH_EVERY_S=0.1) | {
+        "ELAUNCH_CHECKPOINT_DIR": "stored"
+    }
+    flags = [f"--nnodes={nnodes}", *embedded_flags(), "--rdzv-conf=quiet_window=0.01"]
+    first = start_node(lab, *flags, lab.script(ON_REQUEST, "first.py"))
+    first.wait_told("up")
+    save(lab, first, 1, place="storage")
+    second = lab.run(lab.script(f"{ONE_MORE}\ntime.sleep(600)"), status=74)
+    assert re.search(r"job job on \S+( \(pid \d+\))? is saving checkpoints in \S+stored. Give", second.stderr)
+    assert "is saving checkpoints in" in python(lab, "-c", PLAIN, status=1).stderr
+    assert lab.run(lab.script(f"{STATES}\nresume()")).told("up")[0]["step"] == 1
+    assert stored_steps(lab.folder / "stored") == [1]
+
+    first.signal(signal.SIGKILL)
+    first.wait()
+    lab.wait_empty()
+    lab.run(*flags, lab.script(ONE_MORE))
+    assert stored_steps(lab.folder / "stored") == [1, 2]
+
+
+def test_a_job_that_was_overtaken_before_its_first_save_is_refused(lab):
+    lab.env["ELAUNCH_CHECKPOINT_DIR"] = "stored"
+    slow = lab.start(
+        lab.script(f"{STATES}\nresume()\nwait_for('go')\ncheckpoint.save(1, state(1))", "slow.py")
+    )
+    slow.wait_told("up")
+    lab.run(lab.script(f"{STATES}\ncheckpoint.save(500, state(500))"))
+    lab.touch("go")
+    assert slow.wait() == 74 and "another job has saved step 500" in slow.stderr
+    assert stored_steps(lab.folder / "stored") == [500]
+
+
+@pytest.mark.parametrize("secret", [{}, SECRET], ids=["no secret", "secret"])
+def test_nodes_that_do_not_share_the_folder_call_nothing_stored_that_is_not_whole(lab, secret):
+    flags = ["--nnodes=2", *embedded_flags(), lab.folder / lab.script(ONE_MORE)]
+    places = [lab.folder / name for name in "ab"]
+    for place in places:
+        place.mkdir()
+    nodes = [lab.start("--checkpoint-dir=stored", *flags, cwd=place, env=secret) for place in places]
+    assert [node.wait() for node in nodes] == ([0, 0] if secret else [74, 74])
+    assert any("the nodes do not share" in node.stderr for node in nodes)
+    env = with_constants(lab, READ_PATIENCE_S=0.1)
+    runs = [
+        lab.start(f"--checkpoint-dir={place}/stored", lab.script(f"{STATES}\nresume()"), env=env)
+        for place in places
+    ]
+    if secret:
+        assert any(run.wait() == 0 and run.told("up")[0]["step"] == 1 for run in runs)
+    else:
+        assert all(run.wait() == 1 and "only a part of step 1" in run.stderr for run in runs)
+    assert all(run.wait() is not None for run in runs)
