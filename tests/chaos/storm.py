@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 from safetensors.numpy import load_file
 
-from tests.checkpoints.rig import holder_of, metrics
+from tests.checkpoints.rig import Mount, flip_byte, holder_of, metrics
 from tests.support.agents import ROOT, etcd_flags
 from tests.support.waiting import wait_until
 
@@ -31,6 +31,7 @@ class Storm:
             *("--checkpoint-dir=saved", "--checkpoint-every=5", "--metrics-port=0"),
         ]
         self._names = (f"n{number}" for number in itertools.count())
+        self._mount = Mount(lab, "saved")
         self.nodes = []
         self._promises = []  # before each fault: the round, and the step that one fault cannot undo
         lab.env |= {"ELAUNCH_TOKEN": "chaos", "OMP_NUM_THREADS": "1"}
@@ -41,7 +42,12 @@ class Storm:
             self.kill_worker: 6,
             self.crash_worker: 2,
             self.kill_two_workers_in_a_row: 2,
-            self.kill_holder: 1,
+            self.kill_holder: 2,
+            self.kill_keeper: 1,
+            self.break_storage: 1,
+            self.break_storage_and_kill_worker: 1,
+            self.break_storage_and_kill_node: 1,
+            self.damage_newest_stored: 1,
             self.kill_agent: 1,
             self.kill_node: 1,
             self.drain_node: 2,
@@ -108,8 +114,28 @@ class Storm:
         self.kill_worker()
 
     def kill_holder(self):
-        holders = wait_until(lambda: list(filter(None, map(holder_of, self.nodes))), "a holder")
-        self.rng.choice(holders).kill()
+        self._any_holder().kill()
+
+    def kill_keeper(self):
+        self._any_holder().parent().kill()
+
+    def break_storage(self, meanwhile=lambda: None):
+        self._mount.fail()
+        meanwhile()
+        time.sleep(self.rng.uniform(1, 8))
+        self._mount.mend()
+
+    def break_storage_and_kill_worker(self):
+        self.break_storage(self.kill_worker)
+
+    def break_storage_and_kill_node(self):
+        self.break_storage(self.kill_node)
+
+    def damage_newest_stored(self):
+        for path in sorted(self._mount.real.glob("step-*/rank-0.json"))[-1:]:
+            with contextlib.suppress(FileNotFoundError):
+                flip_byte(path.with_suffix(".safetensors"), 100)
+        self.kill_worker()
 
     def kill_agent(self):
         self._take_node().signal(signal.SIGKILL)
@@ -150,6 +176,9 @@ class Storm:
         send(signal.SIGSTOP)
         time.sleep(duration_s)
         send(signal.SIGCONT)
+
+    def _any_holder(self):
+        return self.rng.choice(wait_until(lambda: list(filter(None, map(holder_of, self.nodes))), "a holder"))
 
     def _take_node(self):
         return self.nodes.pop(self.rng.randrange(len(self.nodes)))

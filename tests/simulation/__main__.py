@@ -1,18 +1,21 @@
 """Runs seeds through the simulator, or replays one."""
 
+import gc
 import multiprocessing
 import sys
 import time
 import traceback
+from functools import partial
 
 import click
 
-from tests.simulation.seeds import run_seed
+from tests.simulation import seeds as rendezvous
+from tests.simulation.checkpoints import seeds as checkpoints
 
 _SHOWN_FAILURES = 20
 
 
-def failure_of(seed):
+def failure_of(run_seed, seed):
     try:
         run_seed(seed)
     except Exception as error:
@@ -20,7 +23,7 @@ def failure_of(seed):
     return None
 
 
-def replay(seed):
+def replay(run_seed, seed):
     transcript = []
     try:
         run_seed(seed, transcript)
@@ -39,13 +42,19 @@ def replay(seed):
     "--jobs", type=click.IntRange(1), default=1, show_default=True, help="Processes to run them in."
 )
 @click.option("--seed", type=click.IntRange(0), help="Replay this one seed, and print its transcript.")
-def main(seeds, first, jobs, seed):
+@click.option("--checkpoints", "saves", is_flag=True, help="Run jobs that save, and break their storage too.")
+def main(seeds, first, jobs, seed, saves):
+    run_seed = checkpoints.run_seed if saves else rendezvous.run_seed
     if seed is not None:
-        replay(seed)
+        replay(run_seed, seed)
         return
+    gc.freeze()
+    gc.set_threshold(100_000)  # a seed makes many cycles, and they are all garbage at its end
     began_at, failures = time.monotonic(), 0
     with multiprocessing.get_context("fork").Pool(jobs) as pool:
-        for failure in filter(None, pool.imap(failure_of, range(first, first + seeds), chunksize=50)):
+        for failure in filter(
+            None, pool.imap(partial(failure_of, run_seed), range(first, first + seeds), chunksize=50)
+        ):
             failures += 1
             if failures <= _SHOWN_FAILURES:
                 click.echo(failure)

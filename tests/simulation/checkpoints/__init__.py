@@ -1,0 +1,1 @@
+"""The checkpoint rules, run together with the rendezvous through faults of nodes, holders and storage."""

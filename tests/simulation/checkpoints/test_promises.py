@@ -1,0 +1,94 @@
+"""The seeds hold every promise, and each promise's check fires when its rule is broken."""
+
+import pytest
+
+from elaunch.agent.checkpoints.rules.leaving import Leaving
+from elaunch.agent.checkpoints.rules.persistence import Persister
+from elaunch.agent.checkpoints.rules.replication import Replicator
+from elaunch.agent.checkpoints.rules.verification import Verification
+from elaunch.checkpoint.rules import catalog
+from elaunch.checkpoint.rules.folder import FolderRules
+from tests.simulation.checkpoints.promises import DEADLINES, DELETES, LOADABLE, NOT_OLDER, STORED_AT_EXIT
+from tests.simulation.checkpoints.seeds import run_seed
+from tests.simulation.test_planted_bugs import plant
+from tests.simulation.violation import Violation
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:coroutine .* was never awaited"
+)  # a node may die at any moment
+
+SEEDS = 3000
+
+# The bug: the promise that it breaks, the function, its right text, and the wrong text.
+BUGS = {
+    "what cannot be read is taken for damaged": (
+        NOT_OLDER,
+        Verification._verify_stored,
+        "isinstance(reply, Damaged)",
+        "isinstance(reply, CheckpointError)",
+    ),
+    "a save is safe before it is copied": (
+        LOADABLE,
+        Replicator._take,
+        "reply.copied and not reply.spilled",
+        "True",
+    ),
+    "a failed last write is not reported": (
+        STORED_AT_EXIT,
+        Leaving._store_last,
+        "return self._describe(folder, error, rescued)",
+        'return ""',
+    ),
+    "the only copy is not rescued": (STORED_AT_EXIT, Leaving._rescue, "if not held or", "if True or"),
+    "a linked step is pruned": (DELETES, catalog.written_here, " and not step.linked", ""),
+    "a copied step is pruned": (DELETES, catalog.written_here, "each.run in listing.claims", "True"),
+    "room is made without a look at what stays": (
+        DELETES,
+        FolderRules._make_room,
+        "await self._is_good(last_good)",
+        "True",
+    ),
+    "a failed write is not tried again": (
+        DEADLINES,
+        Persister.run,
+        "self._tasks.now + pause_s if",
+        "math.inf if",
+    ),
+    "the last write is tried for ever": (DEADLINES, Leaving._store_last, "+ WRITE_PATIENCE_S", "+ 1e9"),
+}
+
+
+@pytest.mark.parametrize("first", [0, 100])
+def test_every_promise_holds(first):
+    outcomes = set()
+    for seed in range(first, first + 100):
+        try:
+            outcomes |= run_seed(seed).promises.outcomes
+        except Exception as error:
+            error.add_note(f"replay it with: bin/simulate --checkpoints --seed {seed}")
+            raise
+    assert outcomes == {"started", "resumed", "pruned", "stored", "unstored", "rescued"}
+
+
+def test_a_seed_replays_exactly():
+    for seed in range(5):
+        first, second = [], []
+        run_seed(seed, first)
+        run_seed(seed, second)
+        assert first[1:] == second[1:]
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_promise_catches(bug, monkeypatch):
+    promise, *edit = BUGS[bug]
+    plant(monkeypatch, *edit)
+    fired = set()
+    for seed in range(SEEDS):
+        try:
+            run_seed(seed)
+        except Violation as violation:
+            if violation.check == promise:
+                print(f"caught at seed {seed}")
+                return
+            fired.add(violation.check)
+    pytest.fail(f"{promise!r} never fired, only {fired}")
