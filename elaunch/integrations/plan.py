@@ -33,13 +33,15 @@ class Plan:
         self._said: set[str] = set()
         self._asked = self.batch = Batch(1, 1, 1)
         self._source: Any = None
+        self._obstacle: str | None = None
         self._is_settled = False
         self.pieces = 1  # how many of this round's batches stand for one of the first round's
         self.is_dealt = False  # whether the first round's batches are cut up for other ranks
 
     def capture(self) -> dict[str, Any]:
         shapes = {"asked": tuple(self._asked), "batch": tuple(self.batch), "pieces": self.pieces}
-        return {"settings": self._before["settings"] | self._settings, "source": self._source} | shapes
+        data = {"source": self._source, "obstacle": self._obstacle}
+        return {"settings": self._before["settings"] | self._settings} | shapes | data
 
     def say(self, text: str) -> None:
         """Tell the user once, from one rank."""
@@ -75,7 +77,10 @@ class Plan:
         `source` describes the data and their order. `obstacle` says why other ranks could not share these batches.
         """
         kept = self.batch_to_keep(asked)
-        if kept != asked and not obstacle and self._before["source"] not in (None, source):
+        self._obstacle = obstacle
+        if kept != asked and not obstacle:
+            obstacle = self._before["obstacle"]
+        if kept != asked and not obstacle and self._before["source"] != source:
             obstacle = "the script's data set or sampler depends on the world size"
         self._asked, self._source, self.batch = asked, source, asked if obstacle else kept
         self.is_dealt = self.batch != asked

@@ -209,9 +209,8 @@ class TrainerLoop:
             self._feed.is_behind = False
             self._restore()
         if self._is_resumed_epoch and not self._steps_in_round:
-            control.should_training_stop = (
-                False  # older versions take an epoch with no step left for empty data
-            )
+            # Older versions take an epoch with no step left for empty data.
+            control.should_training_stop = False
         self._is_ending_epoch = True
         return plain(args, state, control)
 

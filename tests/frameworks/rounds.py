@@ -67,7 +67,7 @@ class Training:
     def kill_after_every_step(self, ranks):
         """The last kill comes when the training has finished."""
         while not self.round(ranks, steps=1):
-            pass
+            assert len(self.said) < 20, "the training makes no progress"
         assert len(self.said) == result_of(self.folder)["steps"]
         return self.run(ranks)
 

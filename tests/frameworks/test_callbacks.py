@@ -12,11 +12,12 @@ pytestmark = [pytest.mark.optin, pytest.mark.timeout(900)]
 
 # Later rounds begin after the imports.
 SCRIPT = """
-import {imports}
+import gc, torch._dynamo, {imports}
 from elaunch.integrations import {framework}_loop as loop
 from elaunch.worker import restart_from_here
 from tests.frameworks.trainings import parts, with_{framework} as training
-parts.torch.set_num_threads(1)
+torch.set_num_threads(1)
+gc.freeze()  # Collecting the imports' garbage would be most of a round's work.
 restart_from_here()
 {prelude}
 begun = []
@@ -35,7 +36,7 @@ def until_stopped(step, save, plain=loop.after_step):
         plain(step, save)
         time.sleep(0.05)
         if WORLD > 1:
-            parts.torch.distributed.barrier()
+            torch.distributed.barrier()
 loop.after_step = until_stopped
 """
 UNTIL_KILLED = """
@@ -89,7 +90,7 @@ def test_a_planned_stop_of_three_ranks_at_every_step_changes_nothing(lab, ctl, f
     agent = lab.start("--nproc-per-node=3", "--shutdown-timeout=600", "--checkpoint-dir=stored", path)
     for step in range(1, STEPS):
         agent.wait_told("waiting", 3, step=step, round=step - 1)
-        ctl("restart")
+        ctl.start("restart")
     assert agent.wait() == 0
     assert_same_as_undisturbed(lab, framework, 3)
 

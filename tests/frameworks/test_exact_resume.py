@@ -1,5 +1,7 @@
 """A training that is killed after every step ends bit for bit as an undisturbed one, whatever its set-up."""
 
+import importlib.metadata
+
 import pytest
 
 from tests.frameworks.rounds import Training, assert_same
@@ -23,7 +25,8 @@ TRANSFORMERS = {
         1,
         {"data": "stream", "samples": 12, "max_steps": 7, "dataloader_num_workers": 1},
     ),
-    "an early stop": (1, {"patience": 2}),
+    "an early stop": (1, {"samples": 32, "patience": 2}),
+    "a shuffled stream of datasets": (1, {"data": "datasets", "samples": 12, "max_steps": 7}),
     "PEFT under a wrapper": (1, {"model": "peft", "samples": 8, **NO_SAVES}),
     "DistributedConfig": (2, {"model": "sharded", "samples": 16, "num_train_epochs": 2, **NO_SAVES}),
 }
@@ -38,14 +41,21 @@ LIGHTNING = {
     "two loaders": (1, {**SHORT, "data": "two", "samples": 24}),
     "a stateful loader": (1, {**SHORT, "data": "stateful"}),
     "an early stop": (1, {"patience": 2}),
+    "averaged weights": (1, {**SHORT, "averages": True}),
     "FSDP2": (2, {**SHORT, "is_sharded": True}),
 }
+NEWEST = (
+    "lightning, averaged weights",
+    "lightning, FSDP2",
+    "transformers, DistributedConfig",
+    "transformers, a short last step",
+)
 CASES = {f"transformers, {name}": ("transformers", *case) for name, case in TRANSFORMERS.items()}
 CASES |= {f"lightning, {name}": ("lightning", *case) for name, case in LIGHTNING.items()}
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.newest] * ("DistributedConfig" in name)) for name in CASES]
+    "name", [pytest.param(name, marks=[pytest.mark.newest] * (name in NEWEST)) for name in CASES]
 )
 def test_a_kill_after_every_step_changes_nothing(tmp_path, name):
     framework, ranks, options = CASES[name]
@@ -56,3 +66,10 @@ def test_a_kill_after_every_step_changes_nothing(tmp_path, name):
     lines = "".join(killed.said).splitlines()
     assert [line for line in lines if "after a resize" not in line] == [lines[-1]]
     assert "the training had finished at step" in lines[-1]
+
+
+def test_a_short_last_step_is_called_inexact_only_under_older_transformers(tmp_path):
+    training = Training(tmp_path, "transformers", samples=9)
+    assert not training.round(1, steps=0)
+    is_old = importlib.metadata.version("transformers") == "4.48.0"
+    assert ("loses the last of them at a resume" in training.said[0]) == is_old

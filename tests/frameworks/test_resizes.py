@@ -34,6 +34,8 @@ CASES = {
         1e-9,
     ),
 }
+# transformers 4.48.0 has a bug that keeps the number of tokens from the loss.
+NEWEST = ("transformers with a loss by token", "transformers with DistributedConfig")
 
 
 def resized(folder, framework, sizes, **options):
@@ -49,7 +51,7 @@ def numbers_by_step(training):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.newest] * ("DistributedConfig" in name)) for name in CASES]
+    "name", [pytest.param(name, marks=[pytest.mark.newest] * (name in NEWEST)) for name in CASES]
 )
 def test_resizes_keep_the_samples_and_the_weights(tmp_path, name):
     (sizes, options, tolerance), framework = CASES[name], name.split()[0]

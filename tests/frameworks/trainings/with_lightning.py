@@ -19,6 +19,7 @@ def train(
     loader=(),
     package="lightning.pytorch",
     is_sharded=False,
+    averages=False,
     patience=100,
     callback=True,
     stop_at=None,
@@ -116,6 +117,8 @@ def train(
     callbacks = [average, pl.callbacks.EarlyStopping("val_loss", 100.0 * (patience < 10), patience)]
     if not is_sharded:
         callbacks.append(pl.callbacks.ModelCheckpoint("out", monitor="val_loss"))
+    if averages:
+        callbacks.append(pl.callbacks.EMAWeightAveraging(decay=0.5))
     if callback:
         module = importlib.import_module(f"elaunch.integrations.{package.removesuffix('.pytorch')}")
         callbacks.insert(0, module.CheckpointCallback())

@@ -48,6 +48,7 @@ def train(
         "metric_for_best_model": "loss",
         "load_best_model_at_end": True,
         "ddp_find_unused_parameters": False,
+        "label_names": ["labels"],
         "remove_unused_columns": False,
         "use_cpu": True,
         "ddp_backend": "gloo" if parts.place()[1] > 1 else None,
@@ -58,7 +59,9 @@ def train(
     parts.seed(0)
     if model == "net":
         net, evaluated = parts.Net(is_random), parts.Samples(6, is_random)
-        trained = {"indexed": parts.Samples, "stream": parts.Stream}[data](samples, is_random)
+        trained = {"indexed": parts.Samples, "stream": parts.Stream, "datasets": shuffled_stream}[data](
+            samples, is_random
+        )
     else:
         net, trained = language_model(model, is_random), texts(samples)
         evaluated = [{name: each[name] for name in ("input_ids", "labels")} for each in trained[:6]]
@@ -76,6 +79,17 @@ def train(
         logs=[timeless(line) for line in trainer.state.log_history],
         best=trainer.state.best_model_checkpoint,
     )
+
+
+def shuffled_stream(count, _):
+    import datasets
+
+    rows = [
+        {name: torch.as_tensor(value).tolist() for name, value in parts.sample(number, False).items()}
+        for number in range(count)
+    ]
+    stream = datasets.Dataset.from_list(rows).to_iterable_dataset(num_shards=2).shuffle(seed=0, buffer_size=4)
+    return stream.map(lambda row: row | {"x": torch.tensor(row["x"], dtype=torch.float64)})
 
 
 def texts(count):
