@@ -31,6 +31,7 @@ tell("finished")
 # Each round stays at the end of its first step, and goes on asking whether to save and to stop.
 UNTIL_STOPPED = """
 def until_stopped(step, save, plain=loop.after_step):
+    plain(step, save)  # The agent asks for a last save only of a round that has called due().
     tell("waiting", step=step)
     while not os.path.exists(f"hurry-{WORLD}"):
         plain(step, save)
