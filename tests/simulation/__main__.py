@@ -5,6 +5,7 @@ import multiprocessing
 import sys
 import time
 import traceback
+import warnings
 from functools import partial
 
 import click
@@ -48,6 +49,7 @@ def main(seeds, first, jobs, seed, saves):
     if seed is not None:
         replay(run_seed, seed)
         return
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # a node may die at any moment
     gc.freeze()
     gc.set_threshold(100_000)  # a seed makes many cycles, and they are all garbage at its end
     began_at, failures = time.monotonic(), 0

@@ -259,6 +259,12 @@ class Checks:
                 None,
                 job.verdict,
             )
+        elif job.standby:  # only the list of the members that are gone may change
+            allowed = (job.standby.verdict, job.standby.until_s, job.ledger) == (
+                held,
+                old.standby.until_s,
+                old.ledger,
+            )
         else:
             fresh = not held or job.restarts_left(job.clock_s) == job.budget.max_restarts
             allowed = (*key, "resume") in self.orders and job.phase == "forming" and fresh
