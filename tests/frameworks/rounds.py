@@ -88,10 +88,10 @@ def _rank(variables, folder, framework, steps, options):
         os.dup2(output, stream.fileno())
     multiprocessing.set_start_method("fork", force=True)  # for the loaders' workers
     torch.set_num_threads(1)
-    begun = []
+    begun = set()  # An old Trainer begins a step twice if a stream ends in the middle of it.
 
     def before_step(done):
-        begun.append(done)
+        begun.add(done)
         if steps is not None and len(begun) > steps:
             if torch.distributed.is_initialized():
                 torch.distributed.barrier()

@@ -27,6 +27,7 @@ TRANSFORMERS = {
     ),
     "an early stop": (1, {"samples": 32, "patience": 2}),
     "a shuffled stream of datasets": (1, {"data": "datasets", "samples": 12, "max_steps": 7}),
+    "saved as files": (2, {"by_files": True, "samples": 16, "num_train_epochs": 2}),
     "PEFT under a wrapper": (1, {"model": "peft", "samples": 8, **NO_SAVES}),
     "DistributedConfig": (2, {"model": "sharded", "samples": 16, "num_train_epochs": 2, **NO_SAVES}),
 }
@@ -45,6 +46,7 @@ LIGHTNING = {
     "FSDP2": (2, {**SHORT, "is_sharded": True}),
 }
 NEWEST = (
+    "transformers, saved as files",
     "lightning, averaged weights",
     "lightning, FSDP2",
     "transformers, DistributedConfig",
@@ -73,3 +75,17 @@ def test_a_short_last_step_is_called_inexact_only_under_older_transformers(tmp_p
     assert not training.round(1, steps=0)
     is_old = importlib.metadata.version("transformers") == "4.48.0"
     assert ("loses the last of them at a resume" in training.said[0]) == is_old
+
+
+def test_a_resume_keeps_the_batch_size_that_the_trainer_has_found(tmp_path):
+    options = {
+        "samples": 16,
+        "num_train_epochs": 1,
+        "auto_find_batch_size": True,
+        "per_device_train_batch_size": 3,
+    }
+    undisturbed = Training(tmp_path / "undisturbed", "transformers", **options).run(1)
+    killed = Training(tmp_path / "killed", "transformers", **options)
+    assert not killed.round(1, steps=3)
+    assert not killed.run(1).said[1]
+    assert_same(killed.folder, undisturbed.folder)

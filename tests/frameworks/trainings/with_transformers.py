@@ -1,5 +1,7 @@
 """A short training with the `Trainer`. It runs as it is under the released callback too."""
 
+import sys
+
 import torch
 import transformers
 
@@ -13,6 +15,7 @@ def train(
     data="indexed",
     samples=parts.SAMPLES,
     model="net",
+    by_files=False,
     patience=100,
     callback=True,
     stop_at=None,
@@ -30,6 +33,8 @@ def train(
 
     class Trainer(transformers.Trainer):
         def training_step(self, model, inputs, *rest):
+            if self.args.auto_find_batch_size and len(inputs["number"]) > 2:
+                raise RuntimeError("CUDA out of memory.")
             numbers, values = inputs.pop("number").tolist(), inputs.get("x", inputs["labels"]).sum().item()
             parts.note("samples", step=self.state.global_step + 1, numbers=numbers, values=values)
             return super().training_step(model, inputs, *rest)
@@ -68,6 +73,8 @@ def train(
     stopping = transformers.EarlyStoppingCallback(patience, 0.0 if patience > 10 else 100.0)
     callbacks = [Watch(), *[stopping] * arguments.load_best_model_at_end]
     trainer = Trainer(net, arguments, train_dataset=trained, eval_dataset=evaluated, callbacks=callbacks)
+    if by_files:  # The Trainer shards only on accelerators, so this takes that route with a whole model.
+        sys.modules["elaunch.integrations.transformers_saves"]._is_sharded_by_trainer = lambda _: True
     if callback:
         trainer.add_callback(CheckpointCallback(trainer))
     output = trainer.train(resume_from)
