@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from elaunch.checkpoint import objects
-from elaunch.checkpoint.backend import CheckpointBackend
+from elaunch.checkpoint.backend import CheckpointBackend, say
 from elaunch.checkpoint.client import HolderClient
 from elaunch.checkpoint.files import Files
 from elaunch.checkpoint.pieces import Payload
@@ -30,20 +30,24 @@ class _Process:
         if rank >= world_size:
             raise CheckpointError(f"RANK is {rank} and WORLD_SIZE is {world_size}. Set both, or neither.")
         self.backend: CheckpointBackend
-        if os.environ.get(folder.CHECKPOINT_SOCKET_VARIABLE) and os.environ.get(folder.VARIABLE):
+        if (
+            os.environ.get(folder.CHECKPOINT_SOCKET_VARIABLE)
+            and os.environ.get(folder.VARIABLE)
+            and not _has_own_folder()
+        ):
             self.backend = HolderClient(rank, world_size, _number("ELAUNCH_ROUND", 0))
         else:
             self.backend = Standalone(rank, world_size)
         self._calls = self._quiet_calls = 0  # of due(), since the last that asked
-        self._latest: list[Saved | None] = []  # the answer since the last save
+        self._latest: Saved | None = None  # the answer since the last save
         self._due_at: float | None = None
         self._last = False
 
     def latest(self) -> Saved | None:
-        if not self._latest:
-            found = self.backend.latest()
-            self._latest = [found and Saved(self.backend, found)]
-        return self._latest[0]
+        found = self.backend.latest()
+        if not found or not self._latest or self._latest._found.checkpoint != found.checkpoint:
+            self._latest = Saved(self.backend, found) if found else None
+        return self._latest
 
     def due(self) -> bool:
         self._calls += 1
@@ -64,9 +68,9 @@ class _Process:
 
         def finish(payload: Payload) -> None:
             nonlocal counted
-            for saved in filter(None, self._latest):
-                saved._supersede()
-            last, self._last, self._latest, counted = self._last, False, [], True
+            if self._latest:
+                self._latest._supersede()
+            last, self._last, self._latest, counted = self._last, False, None, True
             self.backend.save(step, payload, began_at, last)
 
         try:
@@ -140,6 +144,20 @@ def writing(step: int) -> Iterator[Files]:
             finish(files._collect())
         finally:
             files._discard()
+
+
+def _has_own_folder() -> bool:
+    """Return whether the script or a wrapper has named another folder than the job's. It then writes there itself."""
+    given = os.environ.get(DIR_VARIABLE, "").strip()
+    inherited, _, jobs = os.environ.get(folder.CHECKPOINT_FOLDER_VARIABLE, "").partition("\n")
+    if given in ("", inherited) or (
+        jobs and os.path.realpath(os.path.expanduser(given)) == os.path.realpath(jobs)
+    ):
+        return False
+    say(
+        f"{DIR_VARIABLE} was changed to {given} inside the job, so checkpoints go straight there, and not to memory"
+    )
+    return True
 
 
 def _checked(step: int) -> int:

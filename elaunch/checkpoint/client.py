@@ -210,7 +210,7 @@ def _read_from(fd: int, target: memoryview, offset: int) -> None:
 def _spill(checkpoint: CheckpointId, spill: wire.Spill, payload: Payload) -> None:
     async def write(tasks: Tasks) -> None:
         rules = FolderRules(tasks, spill.place, writer_of(None))
-        rules.claimed = spill.run  # the holder has seen to that
+        rules.claimed = spill.run if spill.is_claimed else None
         share, content = payload.share, payload.chunks
         await direct.write(
             rules, checkpoint, spill.run, share, content, spill.spared, spill.in_use, WaitNotice()

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from elaunch.checkpoint.layout import Process
 from elaunch.checkpoint.records import CheckpointError, Damaged, NoRoom, Unavailable
 from elaunch.checkpoint.repository import Repository
-from elaunch.checkpoint.rules.folder import CallStorage, IsRunning
+from elaunch.checkpoint.rules.folder import CallStorage, IsRunning, Place
 from elaunch.checkpoint.rules.tasks import Tasks
 from elaunch.checkpoint.storage import Chunks, EntryKind, LocalFolder, Storage
 
@@ -43,29 +43,33 @@ def carry_out(command: CallStorage | IsRunning) -> Any:
     """Return the command's result, or raise `CheckpointError`. It blocks, but not for ever."""
     if isinstance(command, IsRunning):
         return _is_running(command.process)
-    place = command.place
+    return with_deadline(command.place, command.stall_s, lambda storage: call_repository(storage, command))
+
+
+def with_deadline(place: Place, stall_s: float, work: Callable[[Storage], T]) -> T:
+    """Do the work on a thread, and raise `Unavailable` once it has made no progress for that long."""
     hung = _hung[place.path] = [call for call in _hung.get(place.path, ()) if not call.done()]
     if len(hung) >= _MAX_HUNG_CALLS:
         raise Unavailable(f"{place} still does not answer")
     storage = _Watched(LocalFolder(os.fsdecode(place.path), place.private))
-    result: Future[Any] = Future()
+    result: Future[T] = Future()
 
     def call() -> None:
         try:
-            result.set_result(call_repository(storage, command))
+            result.set_result(work(storage))
         except BaseException as error:
             result.set_exception(error)
 
     try:
         threading.Thread(target=call, name="elaunch storage", daemon=True).start()
     except RuntimeError:  # Python is exiting, or `ulimit -u` is used up, and a save must still be made
-        return call_repository(storage, command)
+        return work(storage)
     try:
-        while not wait([result], command.stall_s / _TICKS).done:
+        while not wait([result], stall_s / _TICKS).done:
             storage.silent_ticks += 1
             if storage.silent_ticks >= _TICKS:
                 _hung[place.path].append(result)
-                raise Unavailable(f"{place} gave no answer in {command.stall_s:g} s")
+                raise Unavailable(f"{place} gave no answer in {stall_s:g} s")
     finally:
         storage.abandoned = True
     return result.result()

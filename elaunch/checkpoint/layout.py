@@ -73,6 +73,7 @@ class Claim(Struct, frozen=True):
     state: Literal["asking", "writing", "ended"]
     beat: float
     host: str
+    folder: str  # as its writer named it; a copy of the folder has the claim too
     process: Process | None = None  # given only if the run ends with that process
     scattered: CheckpointId | None = None  # its nodes wrote their parts of this one to folders of their own
 

@@ -15,13 +15,26 @@ DEFAULT_PARENT = "checkpoints"
 RESCUED = "rescued-checkpoints"
 
 
+def working_folder() -> str:
+    """Return the working folder, or a path that leads to it if it has been removed."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return "/proc/self/cwd"
+
+
 def writer_of(process: layout.Process | None, host: str = "") -> Writer:
     """Describe this node. The working folder is the first resort, since it often outlasts the job and is shared."""
-    name = f"elaunch-{RESCUED}-{os.urandom(4).hex()}"
+    working, name = working_folder(), f"elaunch-{RESCUED}-{os.urandom(4).hex()}"
     temporary = dict.fromkeys((os.environ.get("TMPDIR") or "/tmp", "/var/tmp", "/dev/shm"))
-    elsewhere = [Place(os.fsencode(os.path.abspath(os.path.join(base, name))), True) for base in temporary]
-    working = Place(os.fsencode(os.path.abspath(RESCUED)))
-    return Writer(host or socket.gethostname(), process, (working, *elsewhere))
+    private = [Place(os.fsencode(os.path.join(working, base, name)), True) for base in temporary]
+    return Writer(
+        host or socket.gethostname(), process, (Place(os.fsencode(os.path.join(working, RESCUED))), *private)
+    )
+
+
+def default_parent() -> str:
+    return os.path.join(working_folder(), DEFAULT_PARENT)
 
 
 def own_command() -> list[str]:
@@ -40,7 +53,10 @@ def own_command() -> list[str]:
 def as_recorded(command: list[str]) -> list[str]:
     """Spell a command alike however it was started, so that two can be compared."""
     if command[0] and not command[0].startswith("-") and "/" in command[0]:
-        command = [os.path.relpath(command[0]), *command[1:]]
+        command = [
+            os.path.relpath(os.path.join(working_folder(), command[0]), working_folder()),
+            *command[1:],
+        ]
     words = (word for word in command if not word.startswith(("--local-rank=", "--local_rank=")))
     return [os.fsencode(word).decode(errors="backslashreplace") for word in words]
 
@@ -49,7 +65,7 @@ def folder_of_command(command: list[str]) -> str:
     """Return the default folder outside elaunch. Code that was typed or piped in is never the same command twice."""
     is_known = command[0] not in ("", "-")
     digest = digest_of([os.fsencode("\0".join(command))]) if is_known else os.urandom(4).hex()
-    return os.path.abspath(os.path.join(DEFAULT_PARENT, DEFAULT_PREFIX + digest[:8]))
+    return os.path.join(default_parent(), DEFAULT_PREFIX + digest[:8])
 
 
 def wrong_folder(folder: str) -> str:
@@ -66,10 +82,6 @@ def wrong_folder(folder: str) -> str:
             f"{folder} is one checkpoint, not a run's folder. Give the folder that holds the step-* folders."
         )
     return ""
-
-
-def is_read_only(folder: str) -> bool:
-    return not os.access(_nearest_existing(folder), os.W_OK)
 
 
 def write_problem(folder: str) -> str:

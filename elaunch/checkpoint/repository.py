@@ -96,6 +96,15 @@ class Repository:
         with contextlib.suppress(OSError):
             self._storage.delete(pending)
 
+    def write_again(
+        self, checkpoint: CheckpointId, run: WritingRun, share: RankShare, content: BlobContent
+    ) -> None:
+        """Store a share over a stored copy of it that may be damaged."""
+        self.write(checkpoint, run, share, content)
+        record = self.record(checkpoint, share.rank)
+        for blob in (blob for blob in share.blobs if blob.kind != "folder"):
+            self._storage.put(record.key_of(blob), content(blob))
+
     def write_absent(self, checkpoint: CheckpointId, rank: int) -> None:
         self._storage.put(record_key(checkpoint, rank, "absent"), [])
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import mmap
 import os
 import shutil
 import tempfile
@@ -10,7 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from elaunch.checkpoint import layout, places
 from elaunch.checkpoint.agreement import Agreement
@@ -27,6 +28,7 @@ from elaunch.checkpoint.schedule import Decision, Schedule
 T = TypeVar("T")
 
 _EXIT_STALL_S = 5.0
+_SAVES, _CALLS = 0, 1
 
 
 class Standalone:
@@ -40,38 +42,52 @@ class Standalone:
             )
         if self._named and (problem := places.wrong_folder(os.path.abspath(self._named))):
             raise CheckpointError(problem)
-        self._base = os.path.abspath(self._named or places.DEFAULT_PARENT)
+        self._base = os.path.abspath(self._named or places.default_parent())
         own = self._base if self._named else places.folder_of_command(self._command)
         self._place = Place(os.fsencode(own))
         self._writer = places.writer_of(this_process())
-        # Ranks that may not write in the folder cannot save either, so each reads it by itself.
-        agreeing = 1 if world_size == 1 or places.is_read_only(self._base) else world_size
-        self._agreement = Agreement(Path(self._base), rank, agreeing, bool(self._named))
-        self._schedule, self._upkeep = Schedule(), Upkeep(say)
+        self._agreement = Agreement(Path(self._base), rank, world_size, bool(self._named), self._make_room)
+        self._schedule, self._upkeep = Schedule(), Upkeep(rank, say)
         self._run: WritingRun | None = None
+        self._is_agreed = False  # every rank has that same run
         self._claimed: WritingRun | None = None
-        self._saves = self._calls = 0
+        self._found: dict[int, Found | None] = {}  # the last answer, by the count of saves
+        # The counts are shared with forked children, so that their saves come in line with this process's.
+        self._counts = memoryview(mmap.mmap(-1, 16)).cast("q")
         self._exiting = threading.Event()
 
     def latest(self) -> Found | None:
-        with self._explained():
-            self._agreement.wait_for_all(f"latest-{self._saves}")  # so that their saves have ended
-        path, choice = self._agree(f"latest-{self._saves}", tuple[bytes, direct.Choice], self._choose)
-        self._place, self._run = Place(path), choice.run
-        if not choice.checkpoint:
-            return None
-        folder = Path(os.fsdecode(path), layout.step_name(choice.checkpoint))
-        return Found(choice.checkpoint, choice.shares, folder)
+        if (saves := self._counts[_SAVES]) not in self._found:
+            # Ranks cannot agree through a folder that they cannot write, so each then reads it by itself.
+            if self.world_size > 1 and not self._is_agreed and places.write_problem(self._base):
+                path, choice = self._choose()
+            else:
+                self._agreement.wait_for_all(f"latest-{saves}")  # so that their saves have ended
+                path, choice = self._agreement.decide(
+                    f"latest-{saves}", tuple[bytes, direct.Choice], self._choose
+                )
+                self._is_agreed = True
+            self._place, self._run, found = Place(path), choice.run, choice.checkpoint
+            self._upkeep.note_choice(choice)
+            folder = Path(os.fsdecode(path), layout.step_name(found)) if found else None
+            self._found = {saves: Found(found, choice.shares, folder) if found else None}
+        return self._found[saves]
 
     def save(self, step: int, payload: Payload, began_at: float, last: bool) -> None:
-        self._saves += 1
-        if not self._run:
-            path, self._run = self._agree("run", tuple[bytes, WritingRun], self._begin)
-            self._place = Place(path)
-        run, upkeep = self._run, self._upkeep
-        checkpoint = CheckpointId(run.generation, 0, self._saves, run.id, step, self.world_size)
+        self.skip_save()
+        problem, upkeep = None, self._upkeep
+        try:
+            if not self._is_agreed:
+                path, self._run = self._agreement.decide("run", tuple[bytes, WritingRun], self._begin)
+                self._place, self._is_agreed = Place(path), True
+        except CheckpointError as error:
+            problem = error
+        run = self._run or WritingRun(run_id := os.urandom(4).hex(), 1, "", run_id)
+        checkpoint = CheckpointId(run.generation, 0, self._counts[_SAVES], run.id, step, self.world_size)
 
         async def write(folder: FolderRules) -> None:
+            if problem:
+                await direct.rescue(folder, checkpoint, run, payload.share, payload.chunks, problem)
             try:
                 arguments = (payload.share, payload.chunks, upkeep.spared, upkeep.in_use, WaitNotice())
                 await direct.write(folder, checkpoint, run, *arguments)
@@ -79,18 +95,19 @@ class Standalone:
                 if folder.claimed and not self._claimed:
                     self._claimed = folder.claimed
                     self._keep_claim()
-            if self.rank == 0:
-                await upkeep.after_save(folder, run, checkpoint)
+            await upkeep.after_save(folder, run, checkpoint)
 
         self._in_folder(write)
         self._schedule.saved(time.monotonic() - began_at, time.monotonic())
 
     def skip_save(self) -> None:
-        self._saves += 1
+        self._counts[_SAVES] += 1
 
     def decide(self, calls: int) -> Answer:
-        call = self._calls = self._calls + calls
-        decision = self._agree(f"due-{call}", Decision, lambda: self._schedule.decide(call, time.monotonic()))
+        call = self._counts[_CALLS] = self._counts[_CALLS] + calls
+        decision = self._agreement.decide(
+            f"due-{call}", Decision, lambda: self._schedule.decide(call, time.monotonic())
+        )
         return Answer(decision.due, decision.next_call - call - 1, False)
 
     def copies(self, checkpoint: CheckpointId, rank: int) -> Iterator[StoredCopy]:
@@ -116,17 +133,26 @@ class Standalone:
         return direct.begin(folder, os.urandom(4).hex(), job, self._command)
 
     def _begin(self) -> tuple[bytes, WritingRun]:
-        return self._place.path, self._patiently(self._new_run)
+        return self._place.path, self._run or self._patiently(self._new_run)
+
+    def _make_room(self) -> None:
+        """Delete one old checkpoint of a run that is about to save. A run that only reads never gets here."""
+
+        async def make_room(folder: FolderRules) -> None:
+            if run := self._run:
+                await folder.make_room(run, CheckpointId(run.generation, 0, 0, run.id, 0, 1), (), (), set())
+
+        with contextlib.suppress(CheckpointError):
+            self._in_folder(make_room)
 
     def _choose(self) -> tuple[bytes, direct.Choice]:
         async def choose(folder: FolderRules) -> direct.Choice:
             run = self._run or await self._new_run(folder)
-            return await direct.choose(folder, run, self._saves, self._upkeep.stored)
+            return await direct.choose(folder, run, self._counts[_SAVES], self._upkeep.stored)
 
         choice = self._patiently(choose)
-        self._upkeep.note_choice(choice)
         found, notes = choice.checkpoint, "; ".join(choice.notes)
-        if found and (notes or not (self._named or self._saves)):
+        if found and (notes or not (self._named or self._counts[_SAVES])):
             say(f"resuming from step {found.step}, in {self._place}{': ' * bool(notes)}{notes}")
         elif notes:
             say(f"starting from the beginning: {notes}")
@@ -143,7 +169,7 @@ class Standalone:
             raise direct.give_up(error, str(self._place)) from None
 
     def _keep_claim(self) -> None:
-        """Have rank 0 show that the run is alive, and end its claim when Python exits."""
+        """Have rank 0 show that the run is alive until Python exits, and every rank look at its last save then."""
         pid = os.getpid()
 
         def beat() -> None:
@@ -153,17 +179,18 @@ class Standalone:
         async def end(folder: FolderRules) -> None:
             folder.stall_s = _EXIT_STALL_S
             await self._upkeep.before_exit(folder)
-            await folder.release()
+            if self.rank == 0:
+                await folder.release()
 
         def at_exit() -> None:
             self._exiting.set()
             if os.getpid() == pid and os.path.isdir(self._place.path):
                 self._in_folder(end)
 
+        atexit.register(at_exit)
         if self.rank == 0:
             if not self._named:
                 say(f"saving in {self._place}, which only the same command resumes from")
-            atexit.register(at_exit)
             with contextlib.suppress(RuntimeError):  # Python is exiting, so the claim is about to end
                 threading.Thread(target=beat, name="elaunch claim", daemon=True).start()
 
@@ -174,17 +201,3 @@ class Standalone:
             return work(folder)
 
         return run_rules(start)
-
-    def _agree(self, topic: str, kind: Any, decide: Callable[[], T]) -> T:
-        with self._explained():
-            return self._agreement.decide(topic, kind, decide)
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise CheckpointError(
-                f"the ranks cannot agree through {self._base} ({error.strerror or error}). "
-                f"Make room there, or set {places.DIR_VARIABLE} to a writable folder."
-            ) from None

@@ -48,6 +48,7 @@ class Spill(Struct):
 
     place: Place
     run: WritingRun
+    is_claimed: bool
     spared: list[CheckpointId]
     in_use: list[CheckpointId]
 

@@ -21,5 +21,7 @@ RESULT_ERROR = "result-error"  # why there is none
 STACK_SIGNAL = 41  # SIGRTMIN + 7 with glibc
 UNWINDING_SIGNAL = 42
 CHECKPOINT_SOCKET_VARIABLE = "ELAUNCH_CHECKPOINT_SOCKET"  # the holder's name in the abstract namespace
+# Two lines: ELAUNCH_CHECKPOINT_DIR as the agent got it, and the folder that the job uses.
+CHECKPOINT_FOLDER_VARIABLE = "ELAUNCH_CHECKPOINT_FOLDER"
 EXIT_TIMEOUT_VARIABLE = "ELAUNCH_EXIT_TIMEOUT"  # the seconds that a crashed worker has to exit
 NOT_RUNNABLE = "cannot be run: "  # begins the summary of a crash when the module is not found

@@ -69,7 +69,8 @@ def test_a_planned_stop_gives_143_only_if_the_folder_comes_back(lab, ctl, comes_
     if comes_back:
         mount.mend()
     assert agent.wait() == (143 if comes_back else 74)
-    assert stored_steps(mount.real) + stored_steps(lab.folder / "rescued-checkpoints") == [1, 2]
+    assert stored_steps(mount.real) == [1, 2][: 1 + comes_back]
+    assert stored_steps(lab.folder / "rescued-checkpoints") == [2]
     [result] = lab.folder.glob("logs/**/result.json")
     assert re.search(rf'"status": ?{agent.wait()}', result.read_text())
 

@@ -1,6 +1,7 @@
 """Which folder a run uses, and who else may use it meanwhile."""
 
 import re
+import shutil
 import signal
 import sys
 
@@ -16,6 +17,7 @@ from tests.checkpoints.rig import (
     with_constants,
 )
 from tests.support.agents import embedded_flags
+from tests.support.waiting import free_port
 
 ONE_MORE = f"{STATES}\nstep = resume() + 1\ncheckpoint.save(step, state(step))"
 PLAIN = """
@@ -94,6 +96,7 @@ def test_a_second_writer_is_refused_while_a_reader_and_a_requeue_are_not(lab, nn
     second = lab.run(lab.script(f"{ONE_MORE}\ntime.sleep(600)"), status=74)
     assert re.search(r"job job on \S+( \(pid \d+\))? is saving checkpoints in \S+stored. Give", second.stderr)
     assert "is saving checkpoints in" in python(lab, "-c", PLAIN, status=1).stderr
+    assert 2 in stored_steps(lab.folder / "rescued-checkpoints")
     assert lab.run(lab.script(f"{STATES}\nresume()")).told("up")[0]["step"] == 1
     assert stored_steps(lab.folder / "stored") == [1]
 
@@ -135,3 +138,27 @@ def test_nodes_that_do_not_share_the_folder_call_nothing_stored_that_is_not_whol
     else:
         assert all(run.wait() == 1 and "only a part of step 1" in run.stderr for run in runs)
     assert all(run.wait() is not None for run in runs)
+
+
+def test_a_checkpoint_that_only_one_node_sees_is_said_and_never_passed_over(lab):
+    script = lab.folder / lab.script(
+        f"{STATES}\ncheckpoint.latest()\ncheckpoint.save(1, None if RANK else state(1))"
+    )
+    env, places = with_constants(lab, READ_PATIENCE_S=0.1), [lab.folder / name for name in "ab"]
+
+    def run(places):
+        flags = ["--nnodes=2", f"--master-port={free_port()}", "--checkpoint-dir=stored"]
+        return [
+            lab.start(*flags, f"--node-rank={rank}", script, cwd=place, env=env)
+            for rank, place in enumerate(places)
+        ]
+
+    for place in places:
+        place.mkdir()
+    first = run(places)
+    assert [node.wait() for node in first] == [0, 0] and "the nodes do not share" in first[0].stderr
+    shutil.rmtree(places[1] / "stored", ignore_errors=True)
+    swapped = run(places[::-1])
+    assert [node.wait() for node in swapped] == [1, 1] and "All nodes must share that folder" in swapped[
+        0
+    ].stderr

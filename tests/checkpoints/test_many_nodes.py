@@ -40,7 +40,8 @@ def test_nodes_die_one_after_another_with_no_storage_and_no_save_between(lab, et
 
 def test_a_damaged_copy_gives_way_to_the_peers_and_a_frozen_peer_blocks_no_save(lab, etcd):
     (first, second), _ = start_nodes(lab, etcd, 2, lab.script(ON_REQUEST))
-    save(lab, first, 1)
+    save(lab, first, 1, place="storage")
+    wait_for_copies(first, 2)
     damage_in_memory(first, step=1, rank=0)
     assert next_start(first, lambda: kill_worker(second)) == 1
     first.wait_said("resuming from step 1, in memory: of step 1, the share of rank 0 is damaged in memory on")

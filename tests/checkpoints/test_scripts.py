@@ -8,6 +8,7 @@ import torch
 
 from elaunch import checkpoint
 from tests.checkpoints.rig import (
+    SECRET,
     STATES,
     metrics,
     start_node,
@@ -15,7 +16,7 @@ from tests.checkpoints.rig import (
     stored_steps,
     with_constants,
 )
-from tests.support.waiting import wait_until
+from tests.support.waiting import free_port, wait_until
 
 ONLY_RANK_0 = """
 from elaunch import checkpoint
@@ -124,3 +125,47 @@ def test_a_tensor_whose_storage_was_freed_is_named(stored, state):
         checkpoint.CheckpointError, match=r"tensor model\.\S*weight of shape \(300, 300\).*freed"
     ):
         checkpoint.save(1, state)
+
+
+@pytest.mark.parametrize("others_have_saved", [False, True])
+def test_what_rank_0_alone_saves_at_sigterm_is_kept(lab, others_have_saved):
+    script = f"""{STATES}
+def stop(*_):
+    RANK or checkpoint.save(500, state(500))
+    sys.exit()
+signal.signal(signal.SIGTERM, stop)
+{others_have_saved} and checkpoint.save(1, state(1))
+checkpoint.latest()
+tell("up")
+time.sleep(600)
+"""
+    agent = lab.start("--nproc-per-node=2", "--checkpoint-dir=stored", lab.script(script))
+    agent.wait_told("up", 2)
+    agent.signal(signal.SIGTERM)
+    assert agent.wait() == (74 if others_have_saved else 143)
+    assert stored_steps(lab.folder / ("rescued-checkpoints" if others_have_saved else "stored")) == [500]
+
+
+@pytest.mark.optin  # it takes 40 s
+def test_a_slow_last_save_has_the_whole_grace_period_on_every_node(lab):
+    script = f"""{STATES}
+def stop(*_):
+    time.sleep(36 * RANK)
+    checkpoint.save(500, state(500))
+    sys.exit()
+signal.signal(signal.SIGTERM, stop)
+resume()
+time.sleep(600)
+"""
+    flags = [
+        "--nnodes=2",
+        f"--master-port={free_port()}",
+        "--shutdown-timeout=120",
+        "--checkpoint-dir=stored",
+    ]
+    nodes = [lab.start(*flags, f"--node-rank={rank}", lab.script(script), env=SECRET) for rank in (0, 1)]
+    for node in nodes:
+        node.wait_told("up")
+    for node in nodes:
+        node.signal(signal.SIGTERM)
+    assert [node.wait() for node in nodes] == [143, 143] and stored_steps(lab.folder / "stored") == [500]

@@ -53,7 +53,7 @@ def test_a_checkpoint_on_request_then_a_pause_that_loses_no_step(lab, ctl):
 
 
 def test_the_time_limits_last_checkpoint_reaches_storage(lab):
-    flags = ["--checkpoint-dir=stored", "--time-limit=606", "--shutdown-timeout=600"]
+    flags = ["--checkpoint-dir=stored", "--time-limit=612", "--shutdown-timeout=600"]
     agent = start(lab, *flags, arguments=["--should-stop"], after_saves=1)
     assert agent.wait() == 75
     assert stored_steps(lab.folder / "stored")[-1:] == [agent.told("stopped")[0]["step"]] == saves(agent)[-1:]

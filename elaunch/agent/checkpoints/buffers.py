@@ -114,7 +114,13 @@ class SharedBuffer:
             raise Unavailable("the memory of that share has been used again")
 
     def write(
-        self, checkpoint: CheckpointId, rank: int, place: Place, run: WritingRun, stall_s: float
+        self,
+        checkpoint: CheckpointId,
+        rank: int,
+        place: Place,
+        run: WritingRun,
+        stall_s: float,
+        again: bool = False,
     ) -> None:
         """Store the share. It is checked first, since a write goes over what another node may have stored."""
         _, share = self.checked(checkpoint, rank)
@@ -123,7 +129,8 @@ class SharedBuffer:
         def content(blob: Blob) -> Iterator[memoryview]:
             return in_chunks(self.data(offsets[blob.name], blob.size))
 
-        carry_out(CallStorage(place, Repository.write, (checkpoint, run, share, content), stall_s))
+        method = Repository.write_again if again else Repository.write
+        carry_out(CallStorage(place, method, (checkpoint, run, share, content), stall_s))
 
     def free(self) -> None:
         """Give the pages back once nothing here uses them, on a thread, and even if a worker still maps them."""

@@ -148,9 +148,11 @@ class Driver:
                 await in_thread(partial(self.buffer(share.buffer).checked, share.checkpoint, share.rank))
             case c.Download(share, source):
                 await self._download(share, source)
-            case c.Write(share, place, run, stall_s):
+            case c.Write(share, place, run, stall_s, again):
                 buffer = self.buffer(share.buffer)
-                await in_thread(partial(buffer.write, share.checkpoint, share.rank, place, run, stall_s))
+                await in_thread(
+                    partial(buffer.write, share.checkpoint, share.rank, place, run, stall_s, again)
+                )
             case CallStorage() | IsRunning():
                 return await in_thread(partial(carry_out, command))
             case _:

@@ -1,4 +1,4 @@
-"""The holder's latest snapshot, in memory that its agent owns. It has two slots, so a death in mid-write loses none."""
+"""The holder's latest snapshot, in memory that its agent owns. A write never touches the one before."""
 
 import os
 import struct
@@ -10,22 +10,23 @@ from elaunch.agent.checkpoints.rules.holder import Snapshot
 from elaunch.agent.checkpoints.rules.messages import ResumePlan
 from elaunch.checkpoint.records import digest_of
 
-_HEADER = struct.Struct("QQ32s")  # the number of the write, the size, and the digest
-_SLOT_BYTES = 2**30  # the file is sparse
+_HEADER = struct.Struct("QQQ32s")  # the number of the write, and the offset, size and digest of its text
+_TEXTS_START = 2 * _HEADER.size
 
 
 class Journal:
     def __init__(self, fd: int) -> None:
         self._fd, self._number, self._written = fd, 0, b""
+        self._offset = _TEXTS_START
         self._plan: tuple[ResumePlan | None, msgspec.Raw] = None, msgspec.Raw(msgspec.msgpack.encode(None))
 
     def read(self) -> Snapshot | None:
-        for slot in (0, _SLOT_BYTES):
+        for slot in (0, _HEADER.size):
             if len(header := os.pread(self._fd, _HEADER.size, slot)) == _HEADER.size:
-                number, size, digest = _HEADER.unpack(header)
-                text = os.pread(self._fd, size, slot + _HEADER.size)
+                number, offset, size, digest = _HEADER.unpack(header)
+                text = os.pread(self._fd, size, offset)
                 if number > self._number and digest_of([text]).encode() == digest:
-                    self._number, self._written = number, text
+                    self._number, self._offset, self._written = number, offset, text
         if not self._written:
             return None
         snapshot, plan = msgspec.msgpack.decode(self._written, type=tuple[Snapshot, ResumePlan | None])
@@ -37,6 +38,9 @@ class Journal:
             self._plan = plan, msgspec.Raw(msgspec.msgpack.encode(plan))
         rest = replace(snapshot, memory=replace(snapshot.memory, plan=None))
         if (text := msgspec.msgpack.encode((rest, self._plan[1]))) != self._written:
+            fits_before = _TEXTS_START + len(text) <= self._offset
+            self._offset = _TEXTS_START if fits_before else self._offset + len(self._written)
             self._number, self._written = self._number + 1, text
-            header = _HEADER.pack(self._number, len(text), digest_of([text]).encode())
-            os.pwritev(self._fd, [header, text], self._number % 2 * _SLOT_BYTES)
+            header = _HEADER.pack(self._number, self._offset, len(text), digest_of([text]).encode())
+            os.pwrite(self._fd, text, self._offset)
+            os.pwrite(self._fd, header, self._number % 2 * _HEADER.size)

@@ -1,7 +1,9 @@
 """Until a worker or another node first asks for the holder, this only listens."""
 
 import asyncio
+import contextlib
 import socket
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -14,17 +16,18 @@ from elaunch.net.tree import Part, Query
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Outcome, Report
 from elaunch.text import printable
-from elaunch.threads import FileCalls, preload
-from elaunch.worker.folder import CHECKPOINT_SOCKET_VARIABLE
+from elaunch.threads import FileCalls, preload, within
+from elaunch.worker.folder import CHECKPOINT_FOLDER_VARIABLE, CHECKPOINT_SOCKET_VARIABLE
 
 if TYPE_CHECKING:
     from elaunch.agent.checkpoints.supervisor import Supervisor
 
+HAND_OVER_S = 20.0  # the rules allow a sweep 25 s beyond the grace period
+
 
 class Checkpoints(Service):
     title = "checkpointing"
-    round_over_timeout_s = 20.0  # only a node that leaves takes any, and the rules allow a sweep 25 s
-    close_timeout_s = 86_400.0  # the holder gives up on storage that makes no progress
+    round_over_timeout_s = close_timeout_s = 86_400.0  # both have deadlines of their own
 
     _listener: socket.socket | None = None
     _supervisor: "Supervisor | None" = None
@@ -46,6 +49,9 @@ class Checkpoints(Service):
         self._listener.bind("\0" + name)
         self._listener.listen(BACKLOG)
         node.host.environment[CHECKPOINT_SOCKET_VARIABLE] = name
+        if folder:
+            inherited = node.host.environment.get("ELAUNCH_CHECKPOINT_DIR", "").strip()
+            node.host.environment[CHECKPOINT_FOLDER_VARIABLE] = f"{inherited}\n{folder}"
         asyncio.get_running_loop().add_reader(self._listener, self._worker_called)
         self.serve(PORT_VERB, bool, self._port)
         self.offer(self._query)
@@ -75,7 +81,10 @@ class Checkpoints(Service):
         if self._supervisor:
             self._supervisor.workers_ended(self._outcome)
             if self.node.is_leaving:
-                await self._supervisor.hand_over()
+                # Other nodes' workers may be saving until the grace period ends, and may need our coordinator.
+                grace_left_s = max(0, (round.context.told_at or 0) + self.node.host.grace_s - time.time())
+                with contextlib.suppress(TimeoutError):
+                    await within(self._supervisor.hand_over(), grace_left_s + HAND_OVER_S)
 
     async def close(self, finished: Finished | None) -> None:
         try:

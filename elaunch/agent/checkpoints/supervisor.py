@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import time
 
 from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.checkpoints import link
@@ -25,6 +26,7 @@ from elaunch.checkpoint.records import describe_size
 from elaunch.net.tree import Query
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Outcome
+from elaunch.rendezvous.protocol.restart_policy import STOPPED_STATUS
 from elaunch.text import printable
 from elaunch.threads import in_thread
 
@@ -55,6 +57,7 @@ class Supervisor:
         self._gathering: asyncio.Task[None] | None = None
         self._shown = m.ShowStatus(m.SafeStatus(), os.fsdecode(self._settings.folder or b""))
         self._deaths, self._oom_kills, self._warned = 0, oom_kills(), False
+        self._saved_last_at = 0.0
         self._holder = self._new_holder()
         # Not in the scope, which is closed before the last checkpoint is written.
         self._running = asyncio.create_task(self._keep_running())
@@ -80,8 +83,14 @@ class Supervisor:
         running = len(round.context.running())
         while not done.done() and len(round.context.running()) == running > 0:
             await asyncio.wait([done], timeout=_EXIT_CHECK_S)
+        self._saved_last_at = time.time()
 
     def workers_ended(self, outcome: Outcome) -> None:
+        if outcome == "stopped" and self._round and (context := self._round.context).told_at:
+            ranks = [worker.rank for worker in context.workers if worker.exitcode in (0, STOPPED_STATUS)]
+            self._holder.send(
+                m.WorkersStopped(ranks, time.time() - max(context.told_at, self._saved_last_at))
+            )
         self._briefing.workers_ended(outcome, self._node.is_leaving)
         if not self._briefing.key:
             self._stop_gathering()
@@ -102,7 +111,7 @@ class Supervisor:
             if problem:
                 node.report_unstored(printable(problem))
             if (stored := self._shown.status.stored) and not self._settings.folder and not problem:
-                folder = os.path.relpath(self._shown.folder)
+                folder = os.path.relpath(self._shown.folder, places.working_folder())
                 node.say(printable(f"to resume from step {stored.step}, add --checkpoint-dir {folder}"))
         finally:
             self._running.cancel()
@@ -219,8 +228,9 @@ def _settings_of(node: LocalNode) -> m.Settings:
         () if program.returns_value else tuple(places.as_recorded(list(program.arguments))),
         bool(node.secret),
         os.fsencode(spec.checkpoint_dir) if spec.checkpoint_dir else None,
-        os.fsencode(os.path.abspath(places.DEFAULT_PARENT)),
+        os.fsencode(places.default_parent()),
         spec.checkpoint_every,
         spec.checkpoint_copies,
+        node.host.grace_s,
         places.writer_of(process, node.record.name),
     )

@@ -112,7 +112,7 @@ def outdated(
         if each < kept[0]
         and each not in kept
         and each not in spared
-        and (each.run == run.id or each.step <= kept[0].step or not step.is_whole(each))
+        and (each.run == run.id or each.step <= kept[0].step or not step.ranks)
     )
 
 
@@ -129,6 +129,13 @@ def describe_silent_rank(rank: int) -> str:
     return (
         f"rank {rank} has not saved, while other ranks have. Every rank must call save(), with None if it has "
         "nothing to add, as in save(step, state if rank == 0 else None)."
+    )
+
+
+def describe_other_steps(one: int, another: int) -> str:
+    return (
+        f"one rank saved step {one} where another saved step {another}. "
+        "Every rank must make the same calls of save(), with None if it has nothing to add."
     )
 
 

@@ -1,6 +1,7 @@
 """A script's own dealings with the folder: outside elaunch, and under it when a state does not fit in memory."""
 
 from collections.abc import Callable, Collection, Sequence
+from typing import NoReturn
 
 from msgspec import Struct
 
@@ -101,9 +102,6 @@ async def write(
         await folder.claim(run, only_look=share.rank > 0)
         await folder.call(Repository.write, *arguments)
 
-    async def write_elsewhere(place: Place) -> None:
-        await folder.tasks.do(CallStorage(place, Repository.write, arguments))
-
     outcome = await settled(
         folder.tasks.retry(
             lambda: folder.with_room(claim_and_write, run, checkpoint, spared, in_use),
@@ -111,9 +109,23 @@ async def write(
             on_failure,
         )
     )
-    if isinstance(outcome, Unavailable):
-        place = await folder.rescue(checkpoint, [share.rank], write_elsewhere)
-        rescue = folder.describe_rescue(checkpoint, [share.rank], place)
-        raise CheckpointError(f"step {checkpoint.step} is not in storage: {outcome}. {rescue}")
     if outcome:
-        raise outcome
+        await rescue(folder, checkpoint, run, share, content, outcome)
+
+
+async def rescue(
+    folder: FolderRules,
+    checkpoint: CheckpointId,
+    run: WritingRun,
+    share: RankShare,
+    content: BlobContent,
+    cause: CheckpointError,
+) -> NoReturn:
+    """Write a share that the folder will not take somewhere else, and raise the error that says where."""
+
+    async def write_elsewhere(place: Place) -> None:
+        await folder.tasks.do(CallStorage(place, Repository.write, (checkpoint, run, share, content)))
+
+    place = await folder.rescue(checkpoint, [share.rank], write_elsewhere)
+    where = folder.describe_rescue(checkpoint, [share.rank], place, can_move=isinstance(cause, Unavailable))
+    raise CheckpointError(f"step {checkpoint.step} is not in storage: {str(cause).rstrip('.')}. {where}")

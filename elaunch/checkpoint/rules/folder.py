@@ -18,7 +18,7 @@ from elaunch.checkpoint.records import CheckpointError, CheckpointId, Damaged, N
 from elaunch.checkpoint.repository import Repository
 from elaunch.checkpoint.rules import catalog
 from elaunch.checkpoint.rules.catalog import Listing
-from elaunch.checkpoint.rules.tasks import Lock, Tasks
+from elaunch.checkpoint.rules.tasks import Lock, Tasks, settled
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -145,7 +145,7 @@ class FolderRules:
             try:
                 return await write()
             except NoRoom:
-                if not await self._make_room(run, target, spared, in_use, tried):
+                if not await self.make_room(run, target, spared, in_use, tried):
                     raise
 
     async def remove_unfinished(self, checkpoints: Collection[CheckpointId]) -> None:
@@ -183,16 +183,19 @@ class FolderRules:
         """Write these ranks' shares to the first other place on the node that takes them (promise 3)."""
         for place in self._writer.elsewhere:
             try:
-                await write(place)
+                had_step = (
+                    checkpoint
+                    in (await self.tasks.do(CallStorage(place, Repository.scan, (), self.stall_s))).steps
+                )
             except CheckpointError:
-                await self.undo_rescue(place, checkpoint, ranks)
-            else:
+                continue
+            if not await settled(write(place)):
                 return place
+            if not had_step:  # or the place may be this very folder under another name
+                await settled(
+                    self.tasks.do(CallStorage(place, Repository.remove, (checkpoint, ranks), self.stall_s))
+                )
         return None
-
-    async def undo_rescue(self, place: Place, checkpoint: CheckpointId, ranks: Collection[int]) -> None:
-        with contextlib.suppress(CheckpointError):
-            await self.tasks.do(CallStorage(place, Repository.remove, (checkpoint, ranks), self.stall_s))
 
     def describe_rescue(
         self, checkpoint: CheckpointId, ranks: Collection[int], place: Place | None, can_move: bool = True
@@ -233,7 +236,9 @@ class FolderRules:
                 if is_live is not False and self.tasks.now < since + SILENCE_S:
                     waiting = True
                 elif isinstance(claim, Claim) and not only_look:
-                    ended = Claim(claim.run, "ended", claim.beat, claim.host, None, claim.scattered)
+                    ended = Claim(
+                        claim.run, "ended", claim.beat, claim.host, self.root, None, claim.scattered
+                    )
                     with contextlib.suppress(CheckpointError):  # it may be another user's file
                         await self.call(Repository.put_claim, ended)
             if not waiting:
@@ -246,7 +251,7 @@ class FolderRules:
         if claim.process == self._writer.process:  # it was an earlier run of this very process
             return False
         is_running: bool | None = await self.tasks.do(IsRunning(claim.process))
-        return is_running
+        return None if is_running and claim.folder != self.root else is_running
 
     async def _withdraw(self, run: WritingRun, had_claim: bool) -> None:
         with contextlib.suppress(CheckpointError):
@@ -254,10 +259,10 @@ class FolderRules:
 
     async def _put_claim(self, run: WritingRun, state: Literal["asking", "writing", "ended"]) -> None:
         writer = self._writer
-        claim = Claim(run, state, self.tasks.now, writer.host, writer.process, self.scattered)
+        claim = Claim(run, state, self.tasks.now, writer.host, self.root, writer.process, self.scattered)
         await self.call(Repository.put_claim, claim)
 
-    async def _make_room(
+    async def make_room(
         self,
         run: WritingRun,
         target: CheckpointId,

@@ -1,4 +1,4 @@
-"""What rank 0 does for the folder outside elaunch: it prunes, and sees to ranks that do not save."""
+"""What the lowest rank that saves does for the folder outside elaunch: it prunes, and sees that the saves pair up."""
 
 import contextlib
 from collections.abc import Callable
@@ -17,16 +17,16 @@ _EXIT_WAIT_S = 5.0
 
 
 class Upkeep:
-    def __init__(self, say: Callable[[str], None]) -> None:
+    def __init__(self, rank: int, say: Callable[[str], None]) -> None:
         self.stored: CheckpointId | None = None  # the newest that this run has seen whole
         self.spared: set[CheckpointId] = set()
         self.in_use: list[CheckpointId] = []
-        self._say = say
+        self._rank, self._say = rank, say
         self._said: set[str] = set()
         self._resumed: list[ShareInfo] = []
         self._newest: CheckpointId | None = None
         self._first_at = 0.0
-        self._savers: set[int] = set()
+        self._savers = {rank}
 
     def note_choice(self, choice: Choice) -> None:
         self.spared.update(choice.damaged)
@@ -35,22 +35,24 @@ class Upkeep:
             self._resumed = choice.shares
 
     async def after_save(self, folder: FolderRules, run: WritingRun, checkpoint: CheckpointId) -> None:
-        """Raise `Refused` if another job has taken the folder. No other trouble here makes the save fail."""
+        """Raise if another job has taken the folder, or the ranks' steps differ. No other trouble fails the save."""
         if not self._newest:
             self._first_at = folder.tasks.now
-        self._newest, waited_s = checkpoint, folder.tasks.now - self._first_at
+        self._newest, waited_s, problem = checkpoint, folder.tasks.now - self._first_at, ""
         try:
-            listing = await folder.scan()
-            folder.check_not_overtaken(run, listing)
-            if (silent := self._silent_ranks(listing)) and waited_s >= SAY_SILENT_AFTER_S:
-                self._say_once("silent", catalog.describe_silent_rank(silent[0]))
-                if waited_s >= DO_WITHOUT_AFTER_S:
-                    await self._do_without(folder, silent)
-                    listing = await folder.scan()
+            if self._is_lowest:
+                listing = await self._scan(folder)
+                folder.check_not_overtaken(run, listing)
+                _check_pairing(listing, run)
+                if self._is_lowest and self._silent_ranks and waited_s >= SAY_SILENT_AFTER_S:
+                    self._say_once("silent", catalog.describe_silent_rank(self._silent_ranks[0]))
+                if self._is_lowest and self._silent_ranks and waited_s >= DO_WITHOUT_AFTER_S:
+                    await self._do_without(folder)
+                    listing = await self._scan(folder)
                     own = sorted(each for each in listing.steps if each.run == run.id)
                     await folder.remove_unfinished(own[: -catalog.KEEP])
-            self.stored = next((each for each in listing.whole() if each.run == run.id), self.stored)
-            problem = await folder.prune(run, listing, self.spared, self.in_use)
+                if self._is_lowest and (self._rank == 0 or waited_s >= DO_WITHOUT_AFTER_S):
+                    problem = await folder.prune(run, listing, self.spared, self.in_use)
         except Unavailable as error:
             problem = f"old steps stay for now: {error}"
         self.in_use = []
@@ -58,35 +60,72 @@ class Upkeep:
             self._say_once("prune", problem)
 
     async def before_exit(self, folder: FolderRules) -> None:
-        """Complete the last save if some ranks never made one, so that it is kept."""
-
-        async def all_have_saved() -> None:
-            if self._silent_ranks(await folder.scan()):
-                raise Unavailable("a rank has not saved")
-
-        if not self._newest or len(self._savers) >= self._newest.world_size:
+        """Complete the last save if some ranks never made one, and say so if it still lacks a share."""
+        if not (newest := self._newest) or newest == self.stored:
             return
-        with contextlib.suppress(CheckpointError):
-            await folder.tasks.retry(all_have_saved, _EXIT_WAIT_S)
-        with contextlib.suppress(CheckpointError):
-            if silent := self._silent_ranks(await folder.scan()):
-                self._say_once("silent", catalog.describe_silent_rank(silent[0]))
-                await self._do_without(folder, silent)
 
-    def _silent_ranks(self, listing: Listing) -> list[int]:
+        async def lacking() -> None:
+            step = (await self._scan(folder)).steps.get(newest)
+            if step and (ranks := set(range(newest.world_size)) - step.ranks - step.pending):
+                raise _Lacking(min(ranks), min(step.ranks, default=self._rank))
+
+        try:
+            await folder.tasks.retry(lacking, _EXIT_WAIT_S)
+        except _Lacking as error:
+            if error.args[1] != self._rank:  # the lowest rank that has saved it speaks for all
+                return
+            if error.args[0] in self._silent_ranks:
+                self._say_once("silent", catalog.describe_silent_rank(error.args[0]))
+                with contextlib.suppress(CheckpointError):
+                    if await self._do_without(folder):
+                        return
+            self._say(
+                f"the last save, of step {newest.step}, does not count, since rank {error.args[0]} has not made it. "
+                f"Every rank must make the same calls of save(). The part that was saved stays in {folder.root}."
+            )
+        except CheckpointError:
+            return
+
+    @property
+    def _is_lowest(self) -> bool:
+        return self._rank == min(self._savers)
+
+    @property
+    def _silent_ranks(self) -> list[int]:
         assert self._newest
+        return sorted(set(range(self._newest.world_size)) - self._savers)
+
+    async def _scan(self, folder: FolderRules) -> Listing:
+        assert self._newest
+        listing = await folder.scan()
         for each, step in listing.steps.items():
             if each.run == self._newest.run:
                 self._savers.update(step.pending, step.ranks - step.absent)
-        return sorted(set(range(self._newest.world_size)) - self._savers)
+        self.stored = next((each for each in listing.whole() if each.run == self._newest.run), self.stored)
+        return listing
 
-    async def _do_without(self, folder: FolderRules, ranks: list[int]) -> None:
+    async def _do_without(self, folder: FolderRules) -> bool:
         assert self._newest
-        if all(catalog.stand_in(rank, self._newest.world_size, self._resumed, False) for rank in ranks):
-            for rank in ranks:
-                await folder.call(Repository.write_absent, self._newest, rank)
+        if not all(
+            catalog.stand_in(r, self._newest.world_size, self._resumed, False) for r in self._silent_ranks
+        ):
+            return False
+        for rank in self._silent_ranks:
+            await folder.call(Repository.write_absent, self._newest, rank)
+        return True
 
     def _say_once(self, topic: str, text: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
             self._say(text)
+
+
+class _Lacking(Unavailable):
+    """Its arguments are the lowest rank that has not begun the last save, and the lowest that has made it."""
+
+
+def _check_pairing(listing: Listing, run: WritingRun) -> None:
+    steps: dict[int, int] = {}
+    for each in listing.steps:
+        if each.run == run.id and steps.setdefault(each.serial, each.step) != each.step:
+            raise CheckpointError(catalog.describe_other_steps(steps[each.serial], each.step))

@@ -2,7 +2,7 @@
 
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.briefing import Briefing
-from elaunch.agent.checkpoints.service import Checkpoints
+from elaunch.agent.checkpoints.service import HAND_OVER_S
 from elaunch.agent.rules import ReadyToStop, Requested, SaveFirst, Swept
 from elaunch.checkpoint.records import CheckpointError
 from elaunch.checkpoint.rules.folder import Place, Writer
@@ -20,7 +20,7 @@ class CheckpointingAgent(Agent):
     def __init__(self, world, settings, hosts_coordinator):
         super().__init__(world, settings, hosts_coordinator)
         writer = Writer(self.name, None, (Place(b"/full"), Place(b"/rescued")))
-        place = (world.folder, b"/checkpoints", world.every_s, world.copies, writer)
+        place = (world.folder, b"/checkpoints", world.every_s, world.copies, world.script.grace_s, writer)
         self.holder = Holder(self, m.Settings(self.id, self.name, "job", (), world.has_secret, *place))
         self.holder.most_buffers = world.most_buffers
         self.briefing = Briefing(self._instruct)
@@ -84,7 +84,7 @@ class CheckpointingAgent(Agent):
                 Agent.post(self, event)
 
         self._instruct(m.HandOver(self.read_others()), report)
-        self.world.after(Checkpoints.round_over_timeout_s, report)
+        self.world.after(HAND_OVER_S, report)
 
     def _instruct(self, instruction, then=None):
         def done(outcome):

@@ -177,7 +177,9 @@ class Holder:
     def _as_storage_call(self, write):
         self._check(write.share)
         arguments = write_arguments(write.share.checkpoint, write.run, write.share.rank)
-        return CallStorage(write.place, Repository.write, arguments)
+        return CallStorage(
+            write.place, Repository.write_again if write.again else Repository.write, arguments
+        )
 
     def _in_storage(self, rules, order, command, make_call):
         world = self.world

@@ -101,7 +101,7 @@ class Worker:
 
         spill, share = grant.spill, share_of(self.rank)
         folder = FolderRules(self.tasks, spill.place, self.holder.settings.writer)
-        folder.claimed = spill.run
+        folder.claimed = spill.run if spill.is_claimed else None
         await direct.write(folder, grant.checkpoint, spill.run, share, content, spill.spared, spill.in_use)
 
     async def _load(self, checkpoint, owner):
@@ -127,4 +127,5 @@ class Worker:
                     await self.rules.workers.note_unreadable(wire.Unreadable(*self.caller))
                 raise problem
 
-        await self.tasks.retry(attempt, READ_PATIENCE_S)
+        if await settled(attempt()):  # even what is damaged is read twice
+            await self.tasks.retry(attempt, READ_PATIENCE_S)

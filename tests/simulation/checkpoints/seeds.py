@@ -184,7 +184,9 @@ class Storm:
                 if run is own:
                     self.storage.links.add(name)
         world.highest_step = 3
-        repository.put_claim(Claim(own, "ended" if rng.random() < 0.96 else "writing", 0.0, "a host"))
+        repository.put_claim(
+            Claim(own, "ended" if rng.random() < 0.96 else "writing", 0.0, "a host", "/folder")
+        )
 
     def _lasts(self, duration_s):
         self.calm_at = max(self.calm_at, self.world.now + duration_s)

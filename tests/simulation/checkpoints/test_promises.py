@@ -44,7 +44,7 @@ BUGS = {
     "a copied step is pruned": (DELETES, catalog.written_here, "each.run in listing.claims", "True"),
     "room is made without a look at what stays": (
         DELETES,
-        FolderRules._make_room,
+        FolderRules.make_room,
         "await self._is_good(last_good)",
         "True",
     ),

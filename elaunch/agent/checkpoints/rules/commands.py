@@ -76,3 +76,4 @@ class Write(Struct, frozen=True):
     place: Place
     run: WritingRun
     stall_s: float
+    again: bool = False

@@ -63,6 +63,10 @@ class HolderRules:
                 round.succeeded = True
                 if round.plans and memory.work:
                     memory.work.excuse(round.plans[0], have_finished=True)
+            case m.WorkersStopped(ranks, told_s_ago) if round and round.plans and memory.work:
+                began_at = (memory.work.began_at.get(rank, -math.inf) for rank in ranks)
+                memory.work.is_final |= max(began_at, default=-math.inf) > self.tasks.now - told_s_ago
+                memory.work.excuse(round.plans[0], have_finished=True, only=ranks)
             case m.RoundOver():
                 self._end_round()
             case m.JobRuns(root):
@@ -98,6 +102,8 @@ class HolderRules:
                 return await shares.store(request)
             case m.NoteScattered():
                 await shares.note_scattered(request)
+            case m.ListStored(first_run):
+                return (await self.state.folder(first_run).scan()).whole()[:1]
             case m.TakeStatus():
                 shares.take_status(request)
             case m.Excuse(key) if memory.plan and memory.work and memory.plan.lineage.key == key:

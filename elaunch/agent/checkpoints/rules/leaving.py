@@ -84,7 +84,7 @@ class Leaving:
         survey, works = self._survey, self._survey.works(lineage)
         whole = (each for each in survey.whole(Listing()) if order_of(each) <= (*lineage.order, m.NEVER))
         is_one_sided = any(work.silent for work in works) and any(work.furthest > 1 for work in works)
-        all_count = succeeded or is_one_sided or any(work.unpaired for work in works)
+        all_count = succeeded or is_one_sided or any(work.unpaired or work.is_final for work in works)
         saved = (work.newest for work in works if all_count)
         self._goal = newest(self._goal, next(whole, None), survey.safe(lineage), *saved)
 
@@ -130,12 +130,8 @@ class Leaving:
                 return self._describe(folder, error, rescued)
             await tasks.sleep(pause_s)
             pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
-        for checkpoint, (ranks, place) in rescued.items():
-            if place:
-                await folder.undo_rescue(place, checkpoint, ranks)
-                state.say(
-                    f"{folder.root} has taken the last save after all, so the copy in {place} is removed"
-                )
+        for place in {place for _, place in rescued.values() if place}:
+            state.say(f"{folder.root} has taken the last save after all, so it is in {place} as well")
         return ""
 
     async def _try_to_store(self, request: m.Leave) -> None:
@@ -148,7 +144,11 @@ class Leaving:
         self._raise_goal(lineage, request.succeeded)
         survey, goal = self._survey, self._goal
         is_known_stored = reaches(newest(survey.stored(lineage), state.memory.status.stored), goal)
-        if not goal or (is_known_stored and goal not in survey.checkpoints()):
+        if (
+            not goal
+            or reaches(state.stored_elsewhere, goal)
+            or (is_known_stored and goal not in survey.checkpoints())
+        ):
             return
         excused = [blank.start for work in works for blank in work.excused]
         if excused and any(work.newest for work in works):
@@ -207,9 +207,6 @@ class Leaving:
             if best not in listing.whole():
                 state.say(f"step {best.step} is in {root}/{step_name(best)}")
             self._unstored = [each for each in self._unstored if each.checkpoint > best]
-            if self._storing.is_unshared:
-                news = m.TakeStatus(m.SafeStatus(best, 0, best), lineage)
-                await self._tasks.each(state.call(peer, news) for peer in survey.inventories)
 
     def _fail_for_lack(
         self, request: m.Leave, lineage: m.Lineage, listing: Listing, goal: CheckpointId
@@ -221,7 +218,9 @@ class Leaving:
             raise Unavailable(f"{step_name(goal)} does not show in storage")
         if (folder := self._state.folder(lineage.first_run)).scattered == goal:
             raise Scattered.of(goal, folder)
-        if not request.was_in_last_round:  # the nodes that came after answer for the job
+        if not request.was_in_last_round or reaches(
+            self._state.stored_elsewhere, goal
+        ):  # others answer for it
             return
         if survey.silent:
             raise m.Unanswered(f"node {survey.silent[0].name} has a part of it, and does not answer")

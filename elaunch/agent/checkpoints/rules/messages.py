@@ -54,6 +54,7 @@ class Settings(Struct, frozen=True):
     default_parent: bytes
     every_s: float
     copies: int
+    grace_s: float
     writer: Writer
 
 
@@ -80,6 +81,13 @@ class RoundNodes(Message, frozen=True):
 
 class WorkersSucceeded(Message, frozen=True):
     """The round goes on until it is over, since other nodes' workers may still save and load."""
+
+
+class WorkersStopped(Message, frozen=True):
+    """These ranks were told to stop so long ago, and then ended by themselves and without an error."""
+
+    ranks: list[int]
+    told_s_ago: float
 
 
 class RoundOver(Message, frozen=True):
@@ -122,6 +130,7 @@ Instruction = (
     RoundBegan
     | RoundNodes
     | WorkersSucceeded
+    | WorkersStopped
     | RoundOver
     | JobRuns
     | SaveSoon
@@ -200,6 +209,7 @@ class Work(Struct, frozen=True):
     excused: list[Blank]  # ranks that have not saved, and are not waited for
     irregular: bool  # storage may have a checkpoint of this round that memory does not show
     unpaired: bool  # the ranks gave different steps for their last save
+    is_final: bool  # a rank made its last save because it was told to stop
     ran_s: float | None  # from latest() to the end of the round
     had_trouble: bool  # a worker could not read or write storage
 
@@ -258,6 +268,7 @@ class Store(Message, frozen=True):
     blanks: list[Blank]
     lineage: Lineage
     stall_s: float
+    again: bool = False  # over copies that may be damaged
 
 
 class NoteScattered(Message, frozen=True):
@@ -266,6 +277,12 @@ class NoteScattered(Message, frozen=True):
     checkpoint: CheckpointId
     oldest_kept: CheckpointId  # the parts of earlier ones may go
     lineage: Lineage
+
+
+class ListStored(Message, frozen=True):
+    """Asks for the newest whole checkpoint that a node sees, to find out whether the nodes share the folder."""
+
+    first_run: RunId
 
 
 class Excuse(Message, frozen=True):
@@ -277,6 +294,7 @@ class Excuse(Message, frozen=True):
 class TakeStatus(Message, frozen=True):
     status: SafeStatus
     lineage: Lineage
+    is_unshared: bool = False  # what is stored is in a folder that the receiver may not see
 
 
 class ResumePlan(Message, frozen=True):
@@ -357,6 +375,7 @@ PeerRequest = (
     | Fetch
     | Store
     | NoteScattered
+    | ListStored
     | Excuse
     | TakeStatus
     | ResumePlan

@@ -16,6 +16,7 @@ from elaunch.agent.checkpoints.rules.placement import partners
 from elaunch.agent.checkpoints.rules.state import HolderState, LocalWork, Round
 from elaunch.agent.checkpoints.rules.survey import Whereabouts, reaches
 from elaunch.checkpoint.records import CheckpointError, CheckpointId
+from elaunch.checkpoint.rules.catalog import describe_other_steps
 from elaunch.checkpoint.rules.tasks import Lock, settled
 
 _PAUSE_S = 0.2  # after a node gave no answer
@@ -123,11 +124,7 @@ class Replicator:
         state, settings = self._state, self._state.settings
         work.unpaired = len(reply.steps) > 1
         if work.unpaired:
-            state.say_once(
-                "pairing",
-                f"a checkpoint is dropped: one rank saved step {reply.steps[0]} where another saved step "
-                f"{reply.steps[1]}. Every rank must make the same calls of save(), with None if it has nothing to add.",
-            )
+            state.say_once("pairing", f"a checkpoint is dropped: {describe_other_steps(*reply.steps[:2])}")
         if len(reply.steps) != 1:
             return bool(reply.steps)
         checkpoint = CheckpointId(

@@ -11,7 +11,13 @@ from msgspec.structs import replace
 from elaunch.agent.checkpoints.rules import fallback
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.holdings import order_of
-from elaunch.agent.checkpoints.rules.state import OUTSIDER_SILENCE_S, SILENCE_S, HolderState, Round
+from elaunch.agent.checkpoints.rules.state import (
+    OUTSIDER_SILENCE_S,
+    SILENCE_S,
+    HolderState,
+    Round,
+    raise_first,
+)
 from elaunch.agent.checkpoints.rules.storing import Storing
 from elaunch.agent.checkpoints.rules.survey import Survey, newest, reaches
 from elaunch.agent.checkpoints.rules.verification import Verification, Verified
@@ -50,10 +56,26 @@ class Selection:
         # A default folder is new, so it is empty until this job has saved.
         is_empty = not state.settings.folder and not earlier and self._has_seen_all_rounds()
         folder = state.folder(earlier.first_run if earlier else self._run_id)
+        seen = {} if earlier or is_empty else await self._list_on_other_members()
         self._listing = Listing() if is_empty else await folder.scan()
+        for peer, each in seen.items():
+            if each > self._listing.whole()[:1]:
+                raise Unavailable(
+                    f"node {peer.name} has step {each[0].step} in {folder.root}, and node {state.own.name} does not. "
+                    "All nodes must share that folder"
+                )
         plan = await self._choose()
         assert plan
         return plan
+
+    async def _list_on_other_members(self) -> dict[m.HolderNode, list[CheckpointId]]:
+        """Return the newest that each sees in storage. It comes before the root's own listing, which must show them."""
+        state, others = self._state, self._roster.members[1:]
+        seen = await state.tasks.each(
+            state.call(peer, m.ListStored(self._run_id), list[CheckpointId]) for peer in others
+        )
+        raise_first(seen)
+        return {peer: each for peer, each in zip(others, seen, strict=True) if isinstance(each, list)}
 
     async def _survey_members(self) -> Survey:
         members = self._roster.members

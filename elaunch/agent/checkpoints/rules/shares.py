@@ -41,7 +41,9 @@ class Shares:
                 round.plans and memory.work and memory.work.reached() >= request.saves
             )
 
-        await self._tasks.until(has_settled, SURVEY_WAIT_S)
+        await self._tasks.until(
+            has_settled, SURVEY_WAIT_S + (state.settings.grace_s if request.saves is None else 0)
+        )
         round, plan = state.round, memory.plan
         took_part = plan and plan.lineage == memory.lineage
         return m.Inventory(
@@ -133,7 +135,7 @@ class Shares:
 
     async def store(self, request: m.Store) -> list[int]:
         place = self._state.folder(request.lineage.first_run).place
-        arguments = (request.ranks, request.blanks, request.lineage.run, request.stall_s)
+        arguments = (request.ranks, request.blanks, request.lineage.run, request.stall_s, request.again)
         return await self.write(place, request.checkpoint, *arguments)
 
     async def write(
@@ -144,6 +146,7 @@ class Shares:
         blanks: list[m.Blank],
         run: WritingRun,
         stall_s: float,
+        again: bool = False,
     ) -> list[int]:
         """Write these shares, and return the ranks of those that are not here. Several nodes may ask at once."""
         blank, lacking = blanks_by_rank(blanks, checkpoint.world_size), []
@@ -151,7 +154,7 @@ class Shares:
         async def write_one(rank: int, held: Held | None) -> None:
             command: Write | CallStorage
             if held:
-                command = Write(held.share, place, run, stall_s)
+                command = Write(held.share, place, run, stall_s, again)
             elif blank[rank].content == "absent":
                 command = CallStorage(place, Repository.write_absent, (checkpoint, rank), stall_s)
             else:
@@ -189,6 +192,8 @@ class Shares:
 
     def take_status(self, request: m.TakeStatus) -> None:
         state, lineage = self._state, self._state.memory.lineage
+        if lineage and lineage.key == request.lineage.key and request.is_unshared:
+            state.stored_elsewhere = request.status.stored
         if lineage and lineage.key == request.lineage.key and not state.is_running:
             stored = newest(request.status.stored, state.memory.status.stored)
             state.set_status(m.SafeStatus(request.status.safe, request.status.copies, stored))

@@ -33,12 +33,14 @@ class LocalWork(Struct):
     begun: dict[int, tuple[int, int]] = {}  # the ticket and the serial of the last save that began
     calls: dict[int, tuple[int, int]] = {}  # the ticket and the number of the last call of due() that asked
     spilled: dict[int, CheckpointId] = {}  # the last save, if it went straight to storage
+    began_at: dict[int, float] = {}  # the last save
     costs_s: dict[int, float] = {}
     excused: dict[int, m.Blank] = {}
     newest: CheckpointId | None = None
     safe: CheckpointId | None = None
     irregular: bool = False
     unpaired: bool = False
+    is_final: bool = False
     had_trouble: bool = False
     loaded_at: float | None = None
     ran_s: float | None = None
@@ -54,9 +56,9 @@ class LocalWork(Struct):
     def furthest(self) -> int:
         return max(self.saves.values(), default=0)
 
-    def excuse(self, plan: m.ResumePlan, have_finished: bool) -> None:
+    def excuse(self, plan: m.ResumePlan, have_finished: bool, only: Iterable[int] | None = None) -> None:
         """Stop waiting for the ranks that have never saved, unless a state that they resumed would be lost."""
-        for rank in self.own_ranks:
+        for rank in self.own_ranks if only is None else only:
             content = stand_in(rank, self.world_size, plan.shares, have_finished)
             if rank not in self.begun and content in ("nothing", "absent"):
                 self.excused[rank] = m.Blank(rank, rank + 1, "nothing" if content == "nothing" else "absent")
@@ -64,7 +66,7 @@ class LocalWork(Struct):
     def summary(self, nodes: int) -> m.Work:
         silent = [rank for rank in self.own_ranks if rank not in self.begun and rank not in self.excused]
         excused = merge_blanks(self.excused.values())
-        flags = (self.irregular, self.unpaired, self.ran_s, self.had_trouble)
+        flags = (self.irregular, self.unpaired, self.is_final, self.ran_s, self.had_trouble)
         return m.Work(nodes, self.reached(), self.furthest(), self.newest, self.safe, silent, excused, *flags)
 
 
@@ -99,6 +101,7 @@ class HolderState:
         self.round: Round | None = None
         self.running_root: Endpoint | None = None  # the agent of group rank 0, while any round runs
         self.leaving = False
+        self.stored_elsewhere: CheckpointId | None = None  # in a folder that this node does not see
         self.keeps_claim = False  # it is this node that shows the folder that the run is alive
         self.serve: Callable[[m.PeerRequest], Awaitable[Any]]
         self._folders: dict[str, FolderRules] = {}

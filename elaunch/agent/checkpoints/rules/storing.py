@@ -5,7 +5,7 @@ A checkpoint is called stored only when a listing made after its writes shows ev
 
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.holdings import merge_blanks
-from elaunch.agent.checkpoints.rules.state import HolderState, raise_first
+from elaunch.agent.checkpoints.rules.state import BRIEF_SILENCE_S, HolderState, raise_first
 from elaunch.agent.checkpoints.rules.survey import Whereabouts, newest
 from elaunch.checkpoint.layout import step_name
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, NoRoom, Unavailable
@@ -30,7 +30,7 @@ class Storing:
     def __init__(self, state: HolderState) -> None:
         self._state, self._tasks = state, state.tasks
         self.under_way = 0
-        self.is_unshared = False
+        self.is_unshared = self._has_checked = False
         self._parts: list[CheckpointId] = []  # the last few that other nodes wrote to folders of their own
 
     async def store(self, where: Whereabouts, lineage: m.Lineage, prunes: bool = True) -> None:
@@ -41,13 +41,13 @@ class Storing:
         finally:
             self.under_way -= 1
 
-    async def write_part(self, where: Whereabouts, lineage: m.Lineage) -> None:
+    async def write_part(self, where: Whereabouts, lineage: m.Lineage, again: bool = False) -> None:
         """Write only these shares, for a node that has no other way to read them."""
         folder = self._state.folder(lineage.first_run)
 
         async def write() -> None:
             await folder.claim(lineage.run)
-            await self._write(folder, where, sorted(where.ranks), lineage)
+            await self._write(folder, where, sorted(where.ranks), lineage, again)
 
         await folder.with_room(write, lineage.run, where.checkpoint, lineage.spared, self._in_use(lineage))
 
@@ -85,13 +85,19 @@ class Storing:
                 await self._note_scattered(folder, where, lineage)
             await self._tasks.sleep(_LISTING_LAG_S)
             self.is_unshared = not (await folder.scan()).ranks_of(checkpoint) >= where.ranks
-        self._note_stored(folder, whole[0], lineage)
+        self._note_stored(whole[0], folder)
+        await self._check_sharing(folder, whole[0], lineage)
         spared = (lineage.spared, self._in_use(lineage))
         if prunes and whole[0] == checkpoint and (problem := await folder.prune(run, listing, *spared)):
             state.say_once("prune", problem)
 
     async def _write(
-        self, folder: FolderRules, where: Whereabouts, ranks: list[int], lineage: m.Lineage
+        self,
+        folder: FolderRules,
+        where: Whereabouts,
+        ranks: list[int],
+        lineage: m.Lineage,
+        again: bool = False,
     ) -> None:
         state, checkpoint = self._state, where.checkpoint
         helpers = list(dict.fromkeys(peer for peers in where.holders.values() for peer in peers)) or [
@@ -109,7 +115,7 @@ class Storing:
 
         async def ask(peer: m.HolderNode) -> None:
             blanks = merge_blanks(where.blanks[rank] for rank in writers[peer] if rank in where.blanks)
-            request = m.Store(checkpoint, writers[peer], blanks, lineage, folder.stall_s)
+            request = m.Store(checkpoint, writers[peer], blanks, lineage, folder.stall_s, again)
             lacking = await state.call(peer, request, list[int])
             if lacking and not (await folder.scan()).ranks_of(checkpoint).issuperset(lacking):
                 raise Unavailable(f"node {peer.name} no longer has the share of rank {lacking[0]}")
@@ -134,16 +140,40 @@ class Storing:
         of_round = (each for each in steps if (each.generation, each.round) == lineage.order)
         return [each for each in of_round if each < target and not steps[each].is_whole(each)]
 
-    def _note_stored(self, folder: FolderRules, checkpoint: CheckpointId, lineage: m.Lineage) -> None:
+    def _note_stored(self, checkpoint: CheckpointId, folder: FolderRules) -> None:
         state, status = self._state, self._state.memory.status
         state.may_say_again("storage")
-        if self.is_unshared:
-            state.say_once("unshared", f"{_describe_unshared(folder)}, so this node writes all that it holds")
         if checkpoint != status.stored:
             where = f"{folder.root}/{step_name(checkpoint)}"
             self._tasks.tell(m.LogEvent({"action": "stored", "step": checkpoint.step, "where": where}))
         state.set_status(m.SafeStatus(status.safe, status.copies, newest(status.stored, checkpoint)))
         state.memory.stored_at = self._tasks.now
+
+    async def _check_sharing(self, folder: FolderRules, stored: CheckpointId, lineage: m.Lineage) -> None:
+        """Find out once whether the other members see what is stored, and tell those that do not of each store."""
+        state = self._state
+        others = [peer for peer in state.members if peer.node != state.settings.node]
+        unsure = [] if self._has_checked or self.is_unshared else others
+        for pause_s in (0.0, _LISTING_LAG_S, _LISTING_LAG_S) if unsure else ():
+            await self._tasks.sleep(pause_s if unsure else 0.0)
+            request = m.ListStored(lineage.first_run)
+            seen = await self._tasks.each(
+                state.call(p, request, list[CheckpointId], BRIEF_SILENCE_S) for p in unsure
+            )
+            unsure = [
+                peer
+                for peer, each in zip(unsure, seen, strict=True)
+                if isinstance(each, list) and each < [stored]
+            ]
+        self._has_checked, self.is_unshared = True, self.is_unshared or bool(unsure)
+        if self.is_unshared:
+            state.say_once(
+                "unshared",
+                f"{_describe_unshared(folder)}, so only node {state.settings.writer.host} has what is stored there. "
+                "Give --checkpoint-dir a folder that all nodes share.",
+            )
+            news = m.TakeStatus(m.SafeStatus(stored, 0, stored), lineage, is_unshared=True)
+            await self._tasks.each(state.call(peer, news, None, BRIEF_SILENCE_S) for peer in others)
 
     async def _note_scattered(self, folder: FolderRules, where: Whereabouts, lineage: m.Lineage) -> None:
         """Leave word in each folder, so that no later run takes this checkpoint for an unfinished one. It raises."""

@@ -16,8 +16,8 @@ from elaunch.agent.checkpoints.rules.survey import Whereabouts, newest
 from elaunch.checkpoint import wire
 from elaunch.checkpoint.backend import Answer
 from elaunch.checkpoint.layout import step_name
-from elaunch.checkpoint.records import CheckpointError, CheckpointId, ShareInfo, Unavailable, describe_size
-from elaunch.checkpoint.rules.folder import WRITE_PATIENCE_S, Place
+from elaunch.checkpoint.records import CheckpointError, CheckpointId, ShareInfo, describe_size
+from elaunch.checkpoint.rules.folder import Place
 from elaunch.checkpoint.rules.tasks import settled
 from elaunch.checkpoint.schedule import Decision
 
@@ -82,14 +82,9 @@ class Workers:
             f"the state of rank {rank} takes {describe_size(info.size)}, which this node cannot spare: "
             f"such saves go straight to {folder.root}, and wait for it",
         )
-        claimed = await settled(self._tasks.retry(lambda: folder.claim(lineage.run), WRITE_PATIENCE_S))
-        if claimed and not isinstance(
-            claimed, Unavailable
-        ):  # after that, the worker's write fails and is rescued
-            work.saves[rank], work.had_trouble = serial, True
-            raise claimed
+        is_claimed = not await settled(folder.claim(lineage.run))  # or else the worker tries, and reports it
         in_use = list(filter(None, [lineage.resumed]))
-        spill = wire.Spill(folder.place, lineage.run, list(lineage.spared), in_use)
+        spill = wire.Spill(folder.place, lineage.run, is_claimed, list(lineage.spared), in_use)
         return Grant(round, checkpoint, rank, info, None, spill)
 
     async def commit_save(self, grant: Grant, cost_s: float) -> None:
@@ -143,11 +138,14 @@ class Workers:
             await self._shares.drop_if_damaged(held)
         if sources and has_secret and "peer" not in request.failed:
             return sources
-        if "storage" in request.failed:
-            return None
-        if sources and not has_secret:
-            await self._storing.write_part(Whereabouts(checkpoint, {owner: sources}, {}), plan.lineage)
-        return state.folder(plan.lineage.first_run).place
+        has_failed = "storage" in request.failed
+        if (
+            sources and not has_secret
+        ):  # a stored copy that has failed is written again, for the worker's next try
+            await self._storing.write_part(
+                Whereabouts(checkpoint, {owner: sources}, {}), plan.lineage, has_failed
+            )
+        return None if has_failed else state.folder(plan.lineage.first_run).place
 
     async def sources(self, request: wire.Locate | wire.ReadRange) -> tuple[m.ResumePlan, list[m.HolderNode]]:
         """Return the other nodes that have a share. Nodes begin with different ones, to spread the load."""
@@ -180,7 +178,7 @@ class Workers:
     def _count_save(self, work: LocalWork, request: wire.Save | wire.SkipSave) -> int:
         ticket, serial = work.begun.get(request.rank, (None, 0))
         serial += ticket != request.ticket
-        work.begun[request.rank] = request.ticket, serial
+        work.begun[request.rank], work.began_at[request.rank] = (request.ticket, serial), self._tasks.now
         if work.excused.pop(request.rank, None):
             work.irregular = True
         return serial

@@ -1,0 +1,121 @@
+"""Under plain Python or torchrun: forks, programs in a row, other jobs, and a folder that is full."""
+
+import shutil
+import sys
+
+import pytest
+
+from tests.checkpoints.rig import on_tmpfs, stored_steps, with_constants
+
+START = """
+import os, sys, time
+from elaunch import checkpoint
+RANK = int(os.environ.get("RANK", 0))
+saved = checkpoint.latest()
+start = saved.step if saved else 0
+print(start, flush=True)
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+"""
+
+
+@pytest.fixture(autouse=True)
+def named(lab):
+    lab.env |= with_constants(lab, _EXIT_WAIT_S=1) | {"ELAUNCH_CHECKPOINT_DIR": "stored"}
+
+
+def ranks(lab, *command):
+    return [lab.spawn(*command, env={"RANK": rank, "WORLD_SIZE": "2"}) for rank in "01"]
+
+
+def python(lab, body, name="script.py"):
+    return sys.executable, lab.script(body, name, START)
+
+
+def test_forked_stages_save_in_line(lab):
+    body = """
+        import multiprocessing
+        def stage(count):
+            start = (saved := checkpoint.latest()) and saved.step or 0
+            for step in range(start + 1, start + 1 + count):
+                checkpoint.save(step, step)
+        for count in (10, 2):
+            (child := multiprocessing.get_context("fork").Process(target=stage, args=[count])).start()
+            child.join()
+        assert checkpoint.latest().load() == 12
+    """
+    assert lab.spawn(*python(lab, body)).wait() == 0 and stored_steps(lab.folder / "stored") == [10, 11, 12]
+
+
+def test_a_rank_may_begin_its_second_program_while_another_ends_its_first(lab):
+    lab.script("checkpoint.save(start + 1, RANK)\nRANK and start == 0 and wait_for('second')", prelude=START)
+    twice = f"{sys.executable} script.py && touch second && {sys.executable} script.py"
+    assert [(rank.wait(), rank.stdout) for rank in ranks(lab, "sh", "-c", twice)] == [(0, "0\n1\n")] * 2
+
+
+def test_a_reader_with_the_same_address_leaves_a_training_alone_and_a_copy_is_free(lab):
+    body = """
+        checkpoint.save(1, RANK)
+        print("saved", flush=True)
+        wait_for("go")
+        checkpoint.due()
+        checkpoint.save(2, RANK)
+    """
+    training = ranks(lab, *python(lab, body))
+    for rank in training:
+        rank._wait_for(lambda rank=rank: "saved" in rank.stdout, "a save")
+    assert [(rank.wait(), rank.stdout) for rank in ranks(lab, *python(lab, "", "read.py"))] == [
+        (0, "1\n")
+    ] * 2
+    shutil.copytree(lab.folder / "stored", lab.folder / "copy")
+    env = with_constants(lab, SILENCE_S=0.3, _WATCH_EVERY_S=0.1) | {
+        "ELAUNCH_CHECKPOINT_DIR": "copy",
+        "RANK": "0",
+    }
+    assert lab.spawn(*python(lab, "checkpoint.save(7, 0)", "branch.py"), env=env).wait() == 0
+    lab.touch("go")
+    assert [rank.wait() for rank in training] == [0, 0] and stored_steps(lab.folder / "stored") == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("body", "said", "resumes"),
+    [
+        ("RANK and checkpoint.save(5, 'state')", "rank 0 has not saved", 5),
+        ("checkpoint.save(1, 0)\nRANK or checkpoint.save(2, 0)", "step 2, does not count, since rank 1", 1),
+        (
+            "for n in (1, 2):\n    checkpoint.save(2 * n + RANK, 0)\n    checkpoint.latest()",
+            "where another saved step",
+            0,
+        ),
+    ],
+)
+def test_saves_that_do_not_pair_up_are_told(lab, body, said, resumes):
+    both = ranks(lab, *python(lab, body))
+    both[0].wait()
+    if "another" in said:
+        both[1].process.kill()
+    both[1].wait()
+    assert said in both[0].stderr + both[1].stderr
+    reader = lab.spawn(*python(lab, "", "read.py"))
+    assert (reader.wait(), reader.stdout) == (0, f"{resumes}\n")
+
+
+def test_two_ranks_resume_from_a_full_folder_and_make_room(lab):
+    lab.script("checkpoint.due()\ncheckpoint.save(start + 1, bytes(40_000))", prelude=START)
+    both = f"for r in 0 1; do RANK=$r WORLD_SIZE=2 {sys.executable} script.py & done; wait"
+    steps = f"{both}; {both}; {both}; cat /dev/zero > stored/filler; {both}"
+    shell = lab.spawn(*on_tmpfs("size=1m", "sh", "-c", steps, afterwards="cp -r stored copy"))
+    assert shell.wait() == 0 and shell.stdout.split() == list("00112233")
+    assert stored_steps(lab.folder / "copy")[-2:] == [3, 4]
+
+
+def test_a_folder_that_the_script_names_under_elaunch_is_used_as_under_plain_python(lab):
+    body = """
+        for name in "ab":
+            os.environ["ELAUNCH_CHECKPOINT_DIR"] = name
+            assert checkpoint.latest() is None
+            checkpoint.save(1, name)
+    """
+    lab.run(lab.script(body, prelude=START))
+    assert [stored_steps(lab.folder / name) for name in ("a", "b", "stored")] == [[1], [1], []]
