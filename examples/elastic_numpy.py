@@ -30,8 +30,8 @@ sampler = ElasticSampler(SAMPLES, batch_size=BATCH, seed=0)
 
 for step in steps(options.steps, weights=weights):
     mine = sampler.indices(step)
-    gradient = inputs[mine].T @ (inputs[mine] @ weights - targets[mine])
-    weights -= LEARNING_RATE * group.all_reduce(gradient, "sum") / BATCH
+    gradient = inputs[mine].T @ (inputs[mine] @ weights - targets[mine]) / len(mine)
+    weights -= LEARNING_RATE * group.all_reduce(gradient * sampler.weight, "mean")
     if group.rank == 0 and step % 1000 == 0:
         loss = np.mean((inputs @ weights - targets) ** 2)
         print(f"step {step}: loss {loss:.6f}, world size {group.world_size}", flush=True)

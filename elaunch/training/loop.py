@@ -4,13 +4,16 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from elaunch import checkpoint
+from elaunch.errors import ConfigError
 from elaunch.training import position
 from elaunch.training.arguments import whole_number
 from elaunch.training.ranks import Ranks
 from elaunch.training.state import TrainingState
+from elaunch.training.variables import Variables
 from elaunch.worker import heartbeat, should_stop
 
 _began_in_round: str | None = None
@@ -35,7 +38,7 @@ def steps(total: int, /, **state: Any) -> Iterator[int]:
     ranks = Ranks()
     training = TrainingState(ranks, total, state)
     done = 0
-    if saved := checkpoint.latest():
+    if saved := position.newest_checkpoint():
         training.restore(saved)
         done = saved.step
         if done >= training.total:
@@ -46,15 +49,22 @@ def steps(total: int, /, **state: Any) -> Iterator[int]:
         elif round is None:  # An agent would have said it.
             ranks.say(f"resuming after step {done}")
     _began_in_round = round
-    return _run(training, done)
+    return _run(ranks, training, done, sys._getframe(1), state)
 
 
-def _run(training: TrainingState, done: int) -> Iterator[int]:
+def _run(
+    ranks: Ranks, training: TrainingState, done: int, caller: FrameType, state: dict[str, Any]
+) -> Iterator[int]:
     training.begin()
+    variables = Variables(caller, state)
     try:
         for step in range(done + 1, training.total + 1):
             position.running_step = step
             yield step
+            # These come before the heartbeat and the save, so that a job which has just grown goes back.
+            variables.check()
+            if position.why_weights_matter and not position.has_read_weights:
+                _object_to_missing_weights(ranks, training)
             heartbeat(step)
             if has_saved := checkpoint.due() or step == training.total:
                 training.save(step)
@@ -64,4 +74,13 @@ def _run(training: TrainingState, done: int) -> Iterator[int]:
                 # If the loop only ended, the script would go on to evaluate and publish a half-trained model.
                 sys.exit(128 + signal.SIGTERM)
     finally:
-        position.running_step = None
+        position.end_loop()
+
+
+def _object_to_missing_weights(ranks: Ranks, training: TrainingState) -> None:
+    """Refuse the step under torch, which averages over ranks. Any other script may well add up its samples instead."""
+    problem = f"{position.why_weights_matter}, or the gradient is not that of the global batch."
+    if training.has_torch_model:
+        raise ConfigError(f"{problem} If the loss allows for that already, read the attribute once.")
+    ranks.say(problem)
+    position.has_read_weights = True  # It is said only once.

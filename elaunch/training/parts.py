@@ -38,6 +38,10 @@ class Part:
         """Return what an exact resume needs and `state` lacks."""
         return {}
 
+    def members(self) -> dict[Any, Any]:
+        """Return the object and what it keeps through a load, by names that are the same in each run."""
+        return {None: self.value}
+
     def settings_in(self, state: Any) -> Any:
         """Return the part of the state in which the script's settings are."""
         return state
@@ -96,6 +100,13 @@ class Model(Part):
             },
             "switches": {key: on for key, on in switches.items() if on != self._first_switches.get(key)},
             "ddp": ddp.capture(self.outermost),
+        }
+
+    def members(self) -> dict[Any, Any]:
+        inside = (*self.value.named_modules(), *self.value.named_parameters(), *self.value.named_buffers())
+        # A module follows its wrappers, and so takes the plain name that they share.
+        return {None: self.value, ("outermost",): self.outermost} | {
+            self._plain_name(name): each for name, each in inside
         }
 
     def check(self, state: Any, extras: dict[str, Any]) -> None:
@@ -162,6 +173,9 @@ class Optimizer(Tunable):
             "shapes": [" ".join(str(tuple(each.shape)) for each in group["params"]) for group in self._groups]
         }
 
+    def members(self) -> dict[Any, Any]:
+        return super().members() | dict(enumerate(self.parameters()))
+
     def settings_in(self, state: Any) -> Any:
         groups = state.get("param_groups", [])
         return {"param_groups": [{key: each[key] for key in each.keys() - {"params"}} for each in groups]}
@@ -205,6 +219,11 @@ class Sampler(Tunable):
         return {name: getattr(self.value, name) for name in ("size", "batch_size", "seed")}
 
     def load(self, state: Any, extras: dict[str, Any]) -> None:
+        if self.value._is_in_use and state != self.state():
+            raise Misfit(
+                "the job goes on with another batch size, seed or number of samples than the script has given, and "
+                "the script has already taken batches or weights. Take them after the call of steps()"
+            )
         vars(self.value).update(state)
 
     def check_resizable(self, name: str, differing: list[Path]) -> bool:

@@ -44,11 +44,18 @@ class ElasticSampler:
             self._place = whole_number("rank", rank, 0, world_size - 1), world_size
         self._block: tuple[object, NDArray[np.int64]] = None, np.empty(0, np.int64)
         self._generator_before_iter: Any = None
+        self._is_in_use = False  # It has given out batches or weights, which hold only for these settings.
         self._share()  # It refuses a batch that is too small for the job.
 
     def indices(self, step: int) -> NDArray[np.int64]:
         """Return this rank's share of the step's samples. Steps count from 1."""
-        step, (start, stop, _) = whole_number("the step", step, 1, 2**63 // self.batch_size), self._share()
+        step = whole_number("the step", step, 1, 2**63 // self.batch_size)
+        start, stop, world_size = self._share()
+        if self.batch_size % world_size and position.running_step:
+            position.why_weights_matter = (
+                f"{world_size} ranks have uneven shares of the batch of {self.batch_size}, and the script has not "
+                "used sampler.weight. Multiply each rank's mean loss by it"
+            )
         steps_at_once = max(1, _SAMPLES_AT_ONCE // (stop - start))
         number, row = divmod(step - 1, steps_at_once)
         key, block = (number, start, stop, self.size, self.batch_size, self.seed), self._block
@@ -64,6 +71,7 @@ class ElasticSampler:
     @property
     def weight(self) -> float:
         """The factor for this rank's mean loss that makes the mean over ranks the mean over the global batch."""
+        self._is_in_use = position.has_read_weights = True
         start, stop, world_size = self._share()
         return (stop - start) * world_size / self.batch_size
 
@@ -72,19 +80,13 @@ class ElasticSampler:
 
         All ranks get equally many, so a rank that is a sample short may repeat one with a factor of 0.
         """
-        indices, weights = self.indices(step), self.weights
-        pieces = np.array_split(indices, len(weights))
-        return [
-            (piece if len(piece) else indices[:1], weight)
-            for piece, weight in zip(pieces, weights, strict=True)
-        ]
+        return list(zip(self._pieces(step), self.weights, strict=True))
 
     @property
     def weights(self) -> list[float]:
         """The factors that `micro_batches` gives, which are the same at every step."""
-        start, stop, world_size = self._share()
-        largest_share = -(-self.batch_size // world_size)
-        count = -(-largest_share // (self.micro_batch_size or largest_share))
+        self._is_in_use = position.has_read_weights = True
+        (start, stop, world_size), count = self._share(), self._count_pieces()
         length, longer = divmod(stop - start, count)
         return [(length + (number < longer)) * world_size / self.batch_size for number in range(count)]
 
@@ -98,6 +100,20 @@ class ElasticSampler:
         if torch and position.running_step is not None and self._generator_before_iter is None:
             self._generator_before_iter = torch.get_rng_state()
         return _Batches(self, position.upcoming_step())
+
+    def _count_pieces(self) -> int:
+        largest_share = -(-self.batch_size // self._share()[2])
+        return -(-largest_share // (self.micro_batch_size or largest_share))
+
+    def _pieces(self, step: int) -> list[NDArray[np.int64]]:
+        indices, count = self.indices(step), self._count_pieces()
+        self._is_in_use = True
+        if count > 1 and position.running_step:
+            position.why_weights_matter = (
+                f"each step has {count} micro-batches, and the script has not used sampler.weights. "
+                "Take one batch for each of those, and multiply its mean loss by it"
+            )
+        return [piece if len(piece) else indices[:1] for piece in np.array_split(indices, count)]
 
     def _share(self) -> tuple[int, int, int]:
         """Return where this rank's share of a batch starts and stops, and the world size."""
@@ -131,7 +147,7 @@ class _Batches:
 
     def __init__(self, sampler: ElasticSampler, step: int) -> None:
         self._sampler, self._step, self._taken = sampler, step, 0
-        self._pieces: list[tuple[NDArray[np.int64], float]] = []
+        self._pieces: list[NDArray[np.int64]] = []
 
     def __iter__(self) -> "_Batches":
         return self
@@ -139,8 +155,8 @@ class _Batches:
     def __next__(self) -> list[int]:
         sampler = self._sampler
         sampler._undo_the_loaders_draw()
-        self._pieces = self._pieces or sampler.micro_batches(self._step)
-        batch = _Batch(self._pieces[self._taken][0].tolist())
+        self._pieces = self._pieces or sampler._pieces(self._step)
+        batch = _Batch(self._pieces[self._taken].tolist())
         batch.seed = generators.fresh_seed((sampler.seed, self._taken), self._step, sampler._share()[0])
         self._taken += 1
         if self._taken == len(self._pieces):

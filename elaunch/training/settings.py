@@ -8,18 +8,23 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from enum import Enum
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from elaunch.training import trees
-from elaunch.training.parts import Optimizer, Part
+from elaunch.training.parts import Optimizer, Part, saves_itself
 from elaunch.training.trees import Path
 
 Settings = dict[Path, Any]
 
 _MAX_ITEMS = 100  # longer lists are data
+_MAX_ARRAY_ITEMS = 2**16  # larger arrays are weights or data
+_MAX_DEPTH = 4  # Objects may refer to each other in circles.
 _MAX_MESSAGES = 10
+_REPLACED = "The checkpoint's value replaces it. To change that, set it inside the loop"
 _SCHEDULED = ("lr", "momentum", "betas")  # how the settings end that a scheduler may drive
 
 
@@ -30,6 +35,36 @@ def collect(tree: Any, path: Path = ()) -> Settings:
         for inner, value in trees.walk(tree, path, _is_one_setting)
         if _is_one_setting(value) and (plain := _plain(value)) is not ...
     }
+
+
+def collect_others(tree: Any, path: Path = (), depth: int = _MAX_DEPTH) -> Settings:
+    """Describe the values that `collect` leaves out, such as a dataclass's fields, a path or a small array."""
+    found = {}
+    for inner, value in trees.walk(tree, path, lambda each: _plain(each) is not ...):
+        if (plain := _plain(value)) is not ...:
+            if depth < _MAX_DEPTH:
+                found[inner] = plain
+        elif trees.is_array(value):
+            if trees.is_dense(value) and math.prod(value.shape) <= _MAX_ARRAY_ITEMS:
+                found[inner] = _Contents(str(trees.digest(value)))
+        elif trees.has_attributes(value) and not saves_itself(value):
+            found |= collect_others(vars(value), inner, depth - 1) if depth else {}
+        elif isinstance(value, set | frozenset):
+            found[inner] = _plain(sorted(map(repr, value)))
+        elif isinstance(value, Enum | PurePath | range) or trees.is_a(value, "torch", "dtype"):
+            found[inner] = str(value)
+    return {
+        inner: each
+        for inner, each in found.items()
+        if each is not ... and all(type(key) in (str, int) for key in inner)
+    }
+
+
+class _Contents(str):
+    """The checksum of an array."""
+
+    def __repr__(self) -> str:
+        return f"<checksum {self[:6]}>"
 
 
 def _is_one_setting(value: Any) -> bool:
@@ -85,18 +120,50 @@ class Changes:
                 changes |= self._apply_one(path, saved)
         return trees.replaced(saved, changes)
 
+    def note_others(self, then: Settings, now: Settings, saved: Any) -> Settings:
+        """Add the changes among what `collect_others` found, which the checkpoint undoes. Return what to record."""
+        paths = [path for path in now if path in then and _differ(then[path], now[path])]
+        if paths:
+            # An array that training has changed is no setting, and may well have begun at random.
+            old = collect_others({name: saved[name] for name in {path[0] for path in paths} & saved.keys()})
+            paths = [
+                path for path in paths if not isinstance(now[path], _Contents) or old.get(path) == then[path]
+            ]
+        # A setting may also have been removed, or have become a value of another kind.
+        self._then, self._now = self._then | then, self._now | now
+        names = {path[0] for path in self._now}
+        gone = [
+            path
+            for path in self._then
+            if path not in self._now and path[0] in names and not self._root_of(path)
+        ]
+        for path in paths + gone:
+            self._paths.append(path)
+            self._outcomes[path] = _REPLACED
+        return now | {path: then[path] for path in paths}
+
     def tell(self, say: Callable[[str], None]) -> None:
         """Say what has become of each change. Call this after all parts are loaded."""
         for path, part in self._parts.items():
             if trees.is_a(part.value, "torch.optim.lr_scheduler", "LambdaLR"):
                 self._tell_of_new_function(trees.name_of(path), part.value, say)
         # A scheduler repeats the rates under private names.
-        paths = [path for path in self._paths if not str(path[-1]).startswith("_")] or self._paths
+        paths = [
+            path
+            for path in self._paths
+            if self._outcomes[path] == _REPLACED or not str(path[-1]).startswith("_")
+        ] or self._paths
         for path in paths[:_MAX_MESSAGES]:
-            then, now = (repr(each[path])[:60] for each in (self._then, self._now))
+            then, now = (
+                repr(each[path])[:60] if path in each else "something else"
+                for each in (self._then, self._now)
+            )
             say(f"the script has changed {trees.name_of(path)} from {then} to {now}. {self._outcomes[path]}.")
-        if len(paths) > _MAX_MESSAGES:
-            say(f"the script has also changed {', '.join(map(trees.name_of, paths[_MAX_MESSAGES:]))[:1000]}")
+        rest: dict[str, list[str]] = {}
+        for path in paths[_MAX_MESSAGES:]:
+            rest.setdefault(self._outcomes[path], []).append(trees.name_of(path))
+        for outcome, names in rest.items():
+            say(f"the script has also changed each of {', '.join(names)[:1000]}. {outcome}.")
 
     def _tell_of_new_function(self, name: str, scheduler: Any, say: Callable[[str], None]) -> None:
         """A checkpoint lacks a LambdaLR's function, but has the rate that it gave for the coming step."""
@@ -108,8 +175,11 @@ class Changes:
                 f"The checkpoint's {saved:g} is used until the scheduler's next step."
             )
 
+    def _root_of(self, path: Path) -> Path | None:
+        return next((root for root in self._parts if path[: len(root)] == root), None)
+
     def _apply_one(self, path: Path, saved: Any) -> dict[Path, Any]:
-        root = next((root for root in self._parts if path[: len(root)] == root), None)
+        root = self._root_of(path)
         if root is not None and (part := self._parts[root]).is_tunable:
             old, then, now = _plain(trees.at(saved, path)), self._then[path], self._now[path]
             # A script that loads a checkpoint of its own first may have the saved value already.
@@ -120,7 +190,7 @@ class Changes:
                 rate = old * now / then
                 self._outcomes[path] = f"Training had made it {old:g}, so it is now {rate:g}"
                 return {path: rate}
-        self._outcomes[path] = "The checkpoint's value replaces it. To change that, set it inside the loop"
+        self._outcomes[path] = _REPLACED
         self.recorded[path] = self._then[path]
         return {}
 

@@ -8,12 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from elaunch.checkpoint import CheckpointError, Saved
-from elaunch.training import ddp, generators, settings, sharded, shares, trees
+from elaunch.training import ddp, generators, links, settings, sharded, shares, trees
 from elaunch.training.in_place import PlainData
 from elaunch.training.parts import Generator, Loader, Misfit, Model, Optimizer, Part, part_for, saves_itself
 from elaunch.training.ranks import Ranks
 from elaunch.training.shares import RECORD
 from elaunch.training.trees import Path
+from elaunch.worker import section
+
+# A resume may take far longer than a step, so --hang-timeout does not apply to it. A dead file system is still noticed.
+_LOADING_LIMIT_S = 3600
 
 
 class TrainingState:
@@ -25,6 +29,7 @@ class TrainingState:
         self._named = {name: value for name, value in named.items() if value is not None}
         self._parts: dict[Path, Part] = {}
         self._settings: settings.Settings = {}
+        self._others: settings.Settings = {}
         self._sharded: dict[Path, Any] = {}
         self._devices: dict[str, Any] = {}  # This rank's device of each type, such as "cuda".
         plain: dict[Path, Any] = {}
@@ -32,6 +37,7 @@ class TrainingState:
             with _saving(name):
                 plain |= self._inspect(name, value)
         self._plain = PlainData(plain)
+        self.has_torch_model = any(isinstance(part, Model | Optimizer) for part in self._parts.values())
         self._batches_taken = self._count_batches()
         self._restored: tuple[int, dict[str, Any], bool] | None = None
 
@@ -40,12 +46,22 @@ class TrainingState:
         if not (saves_itself(value) or isinstance(value, dict | list) or trees.is_array(value)):
             raise CheckpointError(_cannot_restore(name, value))
         found = dict(trees.walk(value, (name,), saves_itself))
+        for *parent, key in found:
+            if type(key) not in (str, int) and pickle.loads(pickle.dumps(key)) not in {key}:
+                raise CheckpointError(
+                    f"{trees.name_of(tuple(parent))} has a {type(key).__name__} as a key, which a restart cannot "
+                    "recognize. Use names as keys."
+                )
         parts = {path: part_for(each) for path, each in found.items() if saves_itself(each)}
         states = {path: part.state() for path, part in parts.items()}
         tree = trees.replaced({name: value}, states)
-        _DryPickler(io.BytesIO()).dump(tree)
+        links.DryPickler(io.BytesIO()).dump(tree)
         in_settings = {path: part.settings_in(states[path]) for path, part in parts.items()}
         self._settings |= settings.collect(trees.replaced({name: value}, in_settings))
+        untuned: dict[Path, Any] = {
+            path: {} if part.is_tunable else in_settings[path] for path, part in parts.items()
+        }
+        self._others |= settings.collect_others(trees.replaced({name: value}, untuned))
         self._parts |= parts
         # These say how to split what is loaded at or below their paths.
         models = dict(trees.walk(tree))
@@ -69,7 +85,10 @@ class TrainingState:
             for path, part in self._parts.items()
             if saves_itself(found.get(path))
         }
-        share = trees.replaced(dict(self._named), {path: part.state() for path, part in parts.items()})
+        plain = self._plain.record(found)
+        linked = self._pack_linked(found, parts, plain["is_first_object"])
+        states = {path: part.state() for path, part in parts.items()}
+        share = trees.replaced(dict(self._named), states | linked)
         self_moving = {path for path, part in parts.items() if part.moves_tensors}
         devices = {
             path: each.device.type
@@ -79,32 +98,62 @@ class TrainingState:
         share[RECORD] = {
             "kinds": {path: part.kind for path, part in parts.items()},
             "extras": {path: part.extras() for path, part in parts.items()},
-            "plain": self._plain.record(found),
+            "plain": plain,
             "devices": devices,
             "settings": self._settings,
+            "other_settings": self._others,
             "total": (self._asked_total, self.total),
-            "round": _this_round(),
+            "run": _this_run(),
+            "linked": list(linked),
             "generators": generators.capture(),
         }
-        shares.write(self._ranks, step, share)
+        with section("saving the checkpoint"):  # The next step gets the whole of --hang-timeout.
+            shares.write(self._ranks, step, share)
+
+    def _pack_linked(
+        self, found: dict[Path, Any], parts: dict[Path, Part], is_first: dict[Path, bool]
+    ) -> dict[Path, Any]:
+        """Pickle those of the script's own objects that refer to other state."""
+        objects = {
+            path: each for path, each in found.items() if path not in parts and trees.has_attributes(each)
+        }
+        if not objects:
+            return {}
+        targets = links.targets(parts, {path: found[path] for path in is_first if is_first[path]})
+        keys = links.keys_of(targets)
+        return {path: data for path, each in objects.items() if (data := links.packed(each, keys))}
+
+    def _unpack_linked(self, step: int, share: dict[str, Any]) -> Any:
+        paths = [path for path in share[RECORD].get("linked", ()) if path[0] in self._named]
+        if not paths:
+            return share
+        live, objects = links.targets(self._parts, dict(trees.walk(self._named, (), saves_itself))), {}
+        for path in paths:
+            with _loading(step, trees.name_of(path)):
+                objects[path] = links.unpacked(trees.at(share, path), live)
+        return trees.replaced(share, objects)
 
     def restore(self, saved: Saved) -> None:
-        ranks, reader = self._ranks, shares.Reader(saved)
+        ranks = self._ranks
         is_resized = saved.world_size != ranks.world_size
-        share = reader.read(0 if is_resized else ranks.rank, self._model_of)
+        with _resuming():
+            reader = shares.Reader(saved)
+            share = reader.read(0 if is_resized else ranks.rank, self._model_of)
         record = share[RECORD]
         self._check(saved.step, share)
+        share = self._unpack_linked(saved.step, share)
         if is_resized:
             self._check_resize(saved, reader)
         changes = settings.Changes(record["settings"], self._settings, self._parts)
         # Within one run, nobody has typed a new command, so what differs was computed from the size.
-        follows_size = is_resized and _is_this_run(record["round"])
+        follows_size = is_resized and _this_run() is not None and record.get("run") == _this_run()
         if follows_size:
             changes.ignore()
         else:
             with _loading(saved.step, "the schedule"):
                 share = changes.apply(share)
-        self._restore_total(record["total"], follows_size)
+        self._others = changes.note_others(record.get("other_settings", {}), self._others, share)
+        self._restore_total(record["total"], follows_size, is_resized)
         self._load(saved.step, share, is_resized)
         changes.tell(ranks.say)
         self._settings, self._batches_taken = changes.recorded, self._count_batches()
@@ -159,6 +208,7 @@ class TrainingState:
     def _check_resize(self, saved: Saved, reader: shares.Reader) -> None:
         """Raise if rank 0's state cannot stand for that of all ranks. Only rank 0 reads every share for this."""
 
+        @_resuming()
         def problem() -> str:
             differing, own = reader.differing_paths(), set()
             for root, part in self._parts.items():
@@ -180,7 +230,7 @@ class TrainingState:
             sizes = f"{saved.world_size} ranks and now there are {self._ranks.world_size}"
             raise CheckpointError(f"step {saved.step} was saved by {sizes}, but {text}.")
 
-    def _restore_total(self, saved: tuple[int, int], follows_size: bool) -> None:
+    def _restore_total(self, saved: tuple[int, int], follows_size: bool, is_resized: bool) -> None:
         asked, used = saved
         if asked == self._asked_total or follows_size:
             self.total = used
@@ -188,6 +238,11 @@ class TrainingState:
             self._ranks.say(
                 f"the script asks for {self._asked_total} steps since a resize. "
                 f"That number follows the world size, so the job keeps its {used}."
+            )
+        elif is_resized and self.total != used:
+            self._ranks.say(
+                f"the script has changed the number of steps from {used} to {self.total}, in a new run at another "
+                "world size. The new number is used."
             )
 
     def _load(self, step: int, share: dict[str, Any], is_resized: bool) -> None:
@@ -231,21 +286,15 @@ class TrainingState:
         return {path: part.batches_taken() for path, part in self._parts.items() if isinstance(part, Loader)}
 
 
-class _DryPickler(pickle.Pickler):
-    """Finds what cannot be pickled, without copying any array."""
-
-    def reducer_override(self, value: Any) -> Any:
-        holds_numbers = trees.is_array(value) and not getattr(value.dtype, "hasobject", False)
-        return (int, ()) if holds_numbers else NotImplemented
+def _this_run() -> str | None:
+    return os.environ.get("ELAUNCH_RUN")
 
 
-def _this_round() -> tuple[str, int]:
-    return os.environ.get("TORCHELASTIC_RUN_ID", ""), int(os.environ.get("ELAUNCH_ROUND", 0))
-
-
-def _is_this_run(saved_in: tuple[str, int]) -> bool:
-    job, round = _this_round()
-    return saved_in[0] == job and saved_in[1] < round
+@contextlib.contextmanager
+def _resuming() -> Iterator[None]:
+    """No rank may wait for another inside this, or a rank that hangs in its set-up would go unnoticed."""
+    with section("loading the checkpoint", _LOADING_LIMIT_S):
+        yield
 
 
 def _is_same_container(live: Any, saved: Any) -> bool:
@@ -289,7 +338,8 @@ def _saving(name: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _loading(step: int, name: str) -> Iterator[None]:
     try:
-        yield
+        with _resuming():
+            yield
     except Misfit as error:
         raise _misfit(step, f"in {name}, {error}") from None
     except (ValueError, KeyError, IndexError, TypeError, AssertionError, RuntimeError) as error:

@@ -4,6 +4,8 @@ import copy
 import ctypes
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -66,6 +68,18 @@ def is_tensor(value: Any) -> bool:
 
 def is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def has_attributes(value: Any) -> bool:
+    """Return whether the value is an object that keeps its state in attributes, as a dataclass does."""
+    return bool(
+        not (isinstance(value, dict | type | Enum | FunctionType | ModuleType) or is_array(value))
+        and type(value).__dictoffset__
+    )
+
+
+def is_dense(array: Any) -> bool:
+    return (type(array) is np.ndarray and not array.dtype.hasobject) or _is_dense_tensor(array)
 
 
 def digest(value: Any) -> str | None:

@@ -72,3 +72,62 @@ def test_a_long_loop_that_prints_nothing_is_no_hang_but_a_stuck_step_is(lab):
                 wait_for("never")
     """)
     assert lab.run("--hang-timeout=20", script, status=124).told("stuck")
+
+
+def test_a_later_run_with_the_same_id_takes_the_new_settings_in_any_round(lab):
+    script = lab.script("""
+        from elaunch.training import ElasticSampler, steps
+
+        WORLD == 2 and ROUND == 0 and os.kill(os.getpid(), 9)
+        sampler = ElasticSampler(100, int(sys.argv[1]))
+        for step in steps(WORLD, sampler=sampler):
+            tell("step", batch=sampler.batch_size)
+    """)
+    command = ["--rdzv-id=job", "--checkpoint-dir=saved", "--max-restarts=1", script]
+    lab.run(*command, 4)
+    agent = lab.run("--nproc-per-node=2", *command, 8)
+    assert [told["batch"] for told in agent.told("step")] == [8, 8]
+    assert "the number of steps from 1 to 2" in agent.stderr
+
+
+@pytest.mark.optin
+def test_a_slow_resume_is_no_hang(lab):
+    script = lab.script("""
+        from elaunch import checkpoint
+        from elaunch.training import steps
+
+        def slow(call):
+            return lambda *args, **options: (time.sleep(8), call(*args, **options))[1]
+
+        class Reader:
+            state_dict, load_state_dict = dict, slow(lambda *_: None)
+
+        if sys.argv[1] == "2":
+            checkpoint.latest, checkpoint.Saved.load = slow(checkpoint.latest), slow(checkpoint.Saved.load)
+        for step in steps(int(sys.argv[1]), reader=Reader()):
+            tell("step", step=step)
+    """)
+    lab.run("--checkpoint-dir=saved", script, 1)
+    assert lab.run("--checkpoint-dir=saved", "--hang-timeout=4", script, 2).told("step", step=2)
+
+
+@pytest.mark.optin
+def test_batches_that_were_cut_for_the_new_size_are_never_trained_on(lab, etcd):
+    script = lab.script("""
+        from elaunch.training import ElasticSampler, steps
+
+        sampler = ElasticSampler(100, batch_size=4 * WORLD)
+        batches = iter(sampler)
+        batch = next(batches)  # A loader's workers fetch ahead like this.
+        for step in steps(10**6, sampler=sampler):
+            tell("step", samples=len(batch) * WORLD)
+            batch = next(batches)
+            time.sleep(0.02)
+    """)
+    command = ["--nnodes=1:2", "--rdzv-conf=quiet_window=0.2", *etcd_flags(etcd), script]
+    first = lab.start(*command)
+    first.wait_told("step", 3)
+    lab.start(*command)
+    first.wait_said("already taken batches")
+    first.wait_told("step", round=2, world=1)
+    assert {told["samples"] for told in first.told("step")} == {4}

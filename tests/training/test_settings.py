@@ -1,5 +1,9 @@
 """A hyper-parameter that the user has changed takes effect, or the user is told."""
 
+import argparse
+import dataclasses
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -105,10 +109,42 @@ def test_a_sampler_takes_a_new_batch_size(folder, capsys):
 
 
 def test_a_dict_is_restored_and_each_run_says_which_changes_that_undoes(folder, capsys):
-    list(steps(1, config={"rate": 0.1, "best": float("nan"), "noise": np.random.rand(3)}))
+    config = {"rate": 0.1, "best": float("nan"), "noise": np.random.rand(3)}
+    for _ in steps(1, config=config):
+        config["noise"] += 1
     for total in (2, 3):
         config = {"rate": 0.2, "best": float("nan"), "noise": np.random.rand(3)}
         list(steps(total, config=config))
         assert config["rate"] == 0.1
         [line] = [line for line in capsys.readouterr().err.splitlines() if "changed" in line]
         assert "config.rate from 0.1 to 0.2. The checkpoint's value replaces it" in line
+
+
+@dataclasses.dataclass
+class Options:
+    inner: object
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda n: {"args": argparse.Namespace(lr=n)}, "config.args.lr"),
+        (lambda n: {"args": Options(Options({"lr": n}))}, "config.args.inner.inner.lr"),
+        (lambda n: {"data": Path(str(n))}, "config.data"),
+        (lambda n: {"layers": {n}}, "config.layers"),
+        (lambda n: {"type": (torch.half, torch.float)[n]}, "config.type"),
+        (lambda n: {"classes": np.full(3, n)}, "config.classes"),
+        (lambda n: {"loss": torch.nn.NLLLoss(torch.full((3,), n + 1.0))}, "config.loss.weight"),
+        (lambda n: {"kept": 1} | ({} if n else {"clip": 1}), "config.clip"),
+        (lambda n: {"clip": {"norm": 1} if n else None}, "config.clip"),
+        (lambda n: {"_lr": n, "other": n}, "config._lr"),
+        (lambda n: dict.fromkeys("abcdefghijkl", n), "config.l"),
+    ],
+)
+def test_no_kind_of_setting_is_replaced_in_silence(folder, capsys, make, name):
+    for total in (1, 2):
+        list(steps(total, config=make(0)))
+    assert "changed" not in capsys.readouterr().err
+    steps(3, config=make(1))
+    [line] = [line for line in capsys.readouterr().err.splitlines() if name in line]
+    assert "The checkpoint's value replaces it" in line

@@ -47,6 +47,7 @@ def worker_variables(
         "TORCHELASTIC_RESTART_COUNT": job.ledger.restarts,
         "TORCHELASTIC_MAX_RESTARTS": job.budget.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,
+        "ELAUNCH_RUN": f"{job.run:x}",
         "ELAUNCH_ROUND": job.round,
         "ELAUNCH_STORE": Endpoint(endpoints.for_workers(job.first_member.address), job.store_port),
         "ELAUNCH_LOCAL_ADDR": endpoints.for_workers(endpoints.address),

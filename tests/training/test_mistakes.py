@@ -1,0 +1,126 @@
+"""Loops as people write them either resume exactly or are refused before anything wrong is saved."""
+
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from elaunch import ConfigError, checkpoint
+from elaunch.checkpoint import CheckpointError
+from elaunch.training import ElasticSampler, position, steps
+
+pytestmark = pytest.mark.usefixtures("folder")
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_loop():
+    position.end_loop()
+
+
+class Average:
+    """It has no state_dict, and refers to the model in one of the usual ways."""
+
+    def __init__(self, source):
+        self.source, self.mean = source, 0
+
+    def update(self):
+        parameters = self.source.parameters() if isinstance(self.source, nn.Module) else self.source
+        self.mean = 0.5 * self.mean + next(iter(parameters)).detach()
+
+
+class Warmup:
+    def __init__(self, optimizer, stats):
+        self.optimizer, self.stats, self.count = optimizer, stats, 0
+
+    def step(self):
+        self.count += 1
+        self.optimizer.param_groups[0]["lr"] = self.stats["rate"] = self.count / 10
+        self.optimizer.step()
+
+
+@pytest.mark.parametrize("begins_in_step", [0, 2])
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda model: model,
+        lambda model: model[0],
+        lambda model: list(model.parameters()),
+        lambda model: list(model.state_dict().values()),
+    ],
+)
+def test_an_object_in_a_dict_stays_attached_to_the_state_that_it_refers_to(folder, source, begins_in_step):
+    def train(total):
+        torch.manual_seed(0)
+        model, stats = nn.Sequential(nn.Linear(2, 1)), {}
+        optimizer = torch.optim.Adam(model.parameters())
+        warmup = Warmup(optimizer, stats)
+        own = {"warmup": warmup, "average": None if begins_in_step else Average(source(model))}
+        for step in steps(total, model=model, optimizer=optimizer, own=own, stats=stats):
+            model(torch.randn(2)).backward()
+            warmup.step()
+            if step == begins_in_step:
+                own["average"] = Average(source(model))
+            if own["average"]:
+                own["average"].update()
+        return model[0].weight.tolist(), own["average"] and own["average"].mean.tolist(), stats
+
+    wanted = train(5)
+    folder("interrupted")
+    assert [train(total) for total in range(1, 6)][-1] == wanted
+
+
+def test_a_dict_whose_keys_are_parameters_is_refused():
+    model = nn.Linear(2, 1)
+    with pytest.raises(CheckpointError, match="average has a Parameter as a key"):
+        steps(2, model=model, average={each: each.detach().clone() for each in model.parameters()})
+
+
+@pytest.mark.parametrize("name", ["weights", "other"])
+def test_a_variable_that_the_loop_assigns_to_is_refused_before_the_save(name):
+    weights = np.zeros(2)
+    with pytest.raises(CheckpointError, match="assigned a new object to weights"):
+        for _ in steps(3, **{name: weights}):
+            weights = weights + 1
+    assert checkpoint.latest() is None
+
+
+def test_a_global_variable_is_watched_too():
+    with pytest.raises(CheckpointError, match="assigned a new object to stats"):
+        exec("stats = {}\nfor _ in steps(3, stats=stats): stats = stats | {1: 2}", {"steps": steps})
+
+
+def test_other_uses_of_variables_are_left_alone_and_nothing_is_kept_alive():
+    pair = [nn.Linear(1, 1), nn.Linear(1, 1)]
+    each, weights, model = pair[0], np.zeros(1), nn.Linear(1, 1)
+    alias, alive = weights, weakref.ref(model)
+    for _ in steps(3, first=pair[0], second=pair[1], weights=weights, model=model):
+        each, alias = pair[1], alias + 1
+        weights += each.in_features
+        model = model.train()
+    del model
+    assert alive() is None
+
+
+def test_uneven_shares_without_their_weights_are_refused_before_the_save():
+    sampler = ElasticSampler(9, 4, rank=0, world_size=3)
+    with pytest.raises(ConfigError, match=r"3 ranks have uneven shares .* sampler.weight"):
+        for step in steps(2, model=nn.Linear(1, 1)):
+            sampler.indices(step)
+    assert checkpoint.latest() is None
+    assert sampler.weight == 1.5
+    assert [len(sampler.indices(step)) for step in steps(2, model=nn.Linear(1, 1))] == [2, 2]
+
+
+def test_one_micro_batch_is_not_taken_for_a_whole_step():
+    loader = DataLoader(range(9), batch_sampler=ElasticSampler(9, 4, micro_batch_size=2))
+    with pytest.raises(ConfigError, match="each step has 2 micro-batches"):
+        list(zip(steps(3, model=nn.Linear(1, 1)), loader, strict=False))
+
+
+def test_a_script_without_a_torch_model_is_told_of_uneven_shares_once(capsys):
+    sampler = ElasticSampler(9, 4, rank=0, world_size=3)
+    assert len([sampler.indices(step) for step in steps(3)]) == 3
+    assert capsys.readouterr().err.count("uneven shares") == 1
