@@ -39,10 +39,13 @@ def keys_of(targets: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def packed(value: Any, keys: dict[Any, Any]) -> bytes | None:
-    """Pickle the value with the keys of the targets in it, or return None if it has none."""
+    """Pickle the value with the keys of the targets in it, or return None if a plain pickle will do."""
     seen = []
 
     def key_of(_: Any, each: Any) -> Any:
+        if trees.is_tensor(each) and each.grad_fn:  # It would come back as a leaf, which `+=` refuses.
+            seen.append(each)
+            return each.detach()
         if key := (None if each is value else keys.get(id(each)) or keys.get(_memory(each))):
             seen.append(key)
         return key and pickle.dumps(key)  # The objects in a key would be looked up too.
@@ -58,7 +61,9 @@ def unpacked(data: bytes, live: dict[Any, Any]) -> Any:
     """Return what `packed` was given, attached to this run's targets."""
 
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, pickled: bytes) -> Any:
+        def persistent_load(self, pickled: Any) -> Any:
+            if trees.is_tensor(pickled):
+                return pickled
             key, is_detached = pickle.loads(pickled)
             return live[key].detach() if is_detached else live[key]
 
@@ -66,6 +71,11 @@ def unpacked(data: bytes, live: dict[Any, Any]) -> Any:
 
 
 def _memory(value: Any) -> tuple[Any, ...] | None:
-    if trees.is_tensor(value) and trees.is_dense(value.data) and value.numel():
+    if (
+        trees.is_tensor(value)
+        and not trees.is_a(value, "torch.nn.parameter", "UninitializedTensorMixin")
+        and trees.is_dense(value.data)
+        and value.numel()
+    ):
         return value.data_ptr(), value.shape, value.stride(), value.dtype
     return None

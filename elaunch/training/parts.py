@@ -1,6 +1,7 @@
 """Saves and restores each kind of object that has state of its own: models, optimizers, loaders and the rest."""
 
 import functools
+import itertools
 import random
 from typing import Any
 
@@ -119,8 +120,7 @@ class Model(Part):
                 more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
                 raise Misfit(f"{problem} lacks {min(lacking)}{more}")
         for name, parameter in self.parameters().items():
-            is_lazy = is_a(parameter, "torch.nn", "UninitializedParameter")
-            if name in state and not is_lazy and state[name].shape != parameter.shape:
+            if name in state and _shape(parameter) is not None and state[name].shape != parameter.shape:
                 raise Misfit(
                     f"{name} has the shape {tuple(parameter.shape)}, and was saved as {tuple(state[name].shape)}"
                 )
@@ -153,6 +153,11 @@ class Model(Part):
         return modules | {(name, "requires_grad"): each for name, each in self.parameters().items()}
 
 
+def _shape(parameter: Any) -> tuple[int, ...] | None:
+    """A lazy layer's parameter has no shape before it is used or loaded."""
+    return None if is_a(parameter, "torch.nn", "UninitializedParameter") else tuple(parameter.shape)
+
+
 def _without_wrappers(module: Any, name: str) -> str:
     words = []
     for word in name.split("."):
@@ -169,9 +174,7 @@ class Optimizer(Tunable):
     moves_tensors = True
 
     def extras(self) -> dict[str, Any]:
-        return {
-            "shapes": [" ".join(str(tuple(each.shape)) for each in group["params"]) for group in self._groups]
-        }
+        return {"shapes": [[_shape(each) for each in group["params"]] for group in self._groups]}
 
     def members(self) -> dict[Any, Any]:
         return super().members() | dict(enumerate(self.parameters()))
@@ -181,7 +184,9 @@ class Optimizer(Tunable):
         return {"param_groups": [{key: each[key] for key in each.keys() - {"params"}} for each in groups]}
 
     def check(self, state: Any, extras: dict[str, Any]) -> None:
-        if extras["shapes"] != self.extras()["shapes"]:
+        then, now = extras["shapes"], self.extras()["shapes"]
+        shapes = zip(itertools.chain(*then), itertools.chain(*now), strict=True)
+        if list(map(len, then)) != list(map(len, now)) or any(new not in (old, None) for old, new in shapes):
             raise Misfit("it was saved with other parameters, or with them in other groups")
 
     def load(self, state: Any, extras: dict[str, Any]) -> None:

@@ -38,6 +38,11 @@ class TrainingState:
                 plain |= self._inspect(name, value)
         self._plain = PlainData(plain)
         self.has_torch_model = any(isinstance(part, Model | Optimizer) for part in self._parts.values())
+        self._first_groups = {
+            path: len(part.value.param_groups)
+            for path, part in self._parts.items()
+            if isinstance(part, Optimizer)
+        }
         self._batches_taken = self._count_batches()
         self._restored: tuple[int, dict[str, Any], bool] | None = None
 
@@ -87,8 +92,12 @@ class TrainingState:
         }
         plain = self._plain.record(found)
         linked = self._pack_linked(found, parts, plain["is_first_object"])
+        # A sum of losses would come back as a leaf that requires a gradient, which `+=` refuses.
+        detached = {
+            path: each.detach() for path, each in found.items() if trees.is_tensor(each) and each.grad_fn
+        }
         states = {path: part.state() for path, part in parts.items()}
-        share = trees.replaced(dict(self._named), states | linked)
+        share = trees.replaced(dict(self._named), states | linked | detached)
         self_moving = {path for path, part in parts.items() if part.moves_tensors}
         devices = {
             path: each.device.type
@@ -105,10 +114,39 @@ class TrainingState:
             "total": (self._asked_total, self.total),
             "run": _this_run(),
             "linked": list(linked),
+            "added_groups": self._added_groups(parts),
             "generators": generators.capture(),
         }
         with section("saving the checkpoint"):  # The next step gets the whole of --hang-timeout.
             shares.write(self._ranks, step, share)
+
+    def _added_groups(self, parts: dict[Path, Part]) -> dict[Path, dict[int, list[Any]]]:
+        """Name the parameters of each group that the loop has added to an optimizer, as when it thaws a layer."""
+        added = {
+            path: dict(list(enumerate(parts[path].value.param_groups))[count:])
+            for path, count in self._first_groups.items()
+            if isinstance(parts.get(path), Optimizer) and len(parts[path].value.param_groups) > count
+        }
+        keys = {id(each): key for key, each in self._model_members().items()} if added else {}
+        return {
+            path: {
+                number: [keys.get(id(each)) for each in group["params"]] for number, group in groups.items()
+            }
+            for path, groups in added.items()
+        }
+
+    def _add_groups(self, step: int, added: dict[Path, dict[int, list[Any]]]) -> None:
+        for path in added.keys() & self._first_groups.keys():
+            optimizer, live = self._parts[path].value, self._model_members()
+            for number, keys in added[path].items():
+                if number == len(optimizer.param_groups) and all(key in live for key in keys):
+                    with _loading(step, trees.name_of(path)):
+                        optimizer.add_param_group({"params": [live[key] for key in keys]})
+
+    def _model_members(self) -> dict[Any, Any]:
+        return links.targets(
+            {path: part for path, part in self._parts.items() if isinstance(part, Model)}, {}
+        )
 
     def _pack_linked(
         self, found: dict[Path, Any], parts: dict[Path, Part], is_first: dict[Path, bool]
@@ -140,6 +178,7 @@ class TrainingState:
             reader = shares.Reader(saved)
             share = reader.read(0 if is_resized else ranks.rank, self._model_of)
         record = share[RECORD]
+        self._add_groups(saved.step, record.get("added_groups", {}))
         self._check(saved.step, share)
         share = self._unpack_linked(saved.step, share)
         if is_resized:

@@ -18,7 +18,7 @@ class Variables:
         self._frame = frame
         self._state = {name: value for name, value in state.items() if value is not None}
         self._names = {
-            name: [variable for variable, each in self._visible().items() if each is value]
+            name: [variable for variable, each in self.visible().items() if each is value]
             for name, value in self._state.items()
         }
         self._counts = self._count_references()
@@ -37,7 +37,7 @@ class Variables:
         self._counts = self._count_references()
 
     def _reassigned(self, name: str) -> str | None:
-        visible, names = self._visible(), self._names[name]
+        visible, names = self.visible(), self._names[name]
         old, given = self._state[name], {id(each) for each in self._state.values()}
         now = {each: visible.get(each) for each in ([name] if name in names else names)}
         # A variable that still leads to some of the state, or to a wrapper, has merely been used for another purpose.
@@ -45,7 +45,7 @@ class Variables:
             return None
         return next((each for each, new in now.items() if _can_stand_for(old, new)), None)
 
-    def _visible(self) -> dict[str, Any]:
+    def visible(self) -> dict[str, Any]:
         own = self._frame.f_locals
         visible = {**self._frame.f_globals, **own}
         # Before Python 3.13, a function's frame keeps this copy, so `del model` would no longer free the model.

@@ -124,3 +124,34 @@ def test_a_script_without_a_torch_model_is_told_of_uneven_shares_once(capsys):
     sampler = ElasticSampler(9, 4, rank=0, world_size=3)
     assert len([sampler.indices(step) for step in steps(3)]) == 3
     assert capsys.readouterr().err.count("uneven shares") == 1
+
+
+class Meter:
+    total = 0
+
+
+@pytest.mark.filterwarnings("ignore:.*(worker processes|fork)")
+@pytest.mark.parametrize("habit", ["lazy layer", "sums with a graph", "persistent workers", "added group"])
+def test_common_habits_resume_exactly(folder, habit):
+    def train(total):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.LazyLinear(3) if habit == "lazy layer" else nn.Linear(3, 3), nn.Linear(3, 1))
+        optimizer = torch.optim.Adam((model[1] if habit == "added group" else model).parameters())
+        stats = {"sum": 0, "meter": Meter()}
+        evaluation = DataLoader(range(2), num_workers=1, persistent_workers=True)
+        for step in steps(total, optimizer=optimizer, model=model, stats=stats):
+            loss = model(torch.randn(3)).sum()
+            loss.backward()
+            optimizer.step()
+            if habit == "sums with a graph":
+                stats["sum"] += loss
+                stats["meter"].total += loss
+            elif habit == "persistent workers":
+                list(evaluation)
+            elif habit == "added group" and step == 1:
+                optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.5})
+        return [each.tolist() for each in model.parameters()], stats["sum"], stats["meter"].total
+
+    wanted = train(3)
+    folder("interrupted")
+    assert [train(total) for total in range(1, 4)][-1] == wanted
