@@ -9,6 +9,7 @@ import contextlib
 import errno
 import os
 import shutil
+import sys
 import time
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -72,6 +73,10 @@ class Agreement:
             for rank in range(1, self._world_size if self._rank == 0 else 0):
                 self._wait(partial(_has, self._session / f"at-{rank}", topic), f"rank {rank}")
 
+    def has_finished(self, rank: int) -> bool:
+        """Return whether that rank has exited without an exception."""
+        return "_session" in vars(self) and self._call((self._session / f"left-{rank}").exists)
+
     @cached_property
     def _session(self) -> Path:
         sessions, ours = self._root / _FOLDER, os.urandom(8).hex()
@@ -104,7 +109,7 @@ class Agreement:
         """Have the last rank that exits remove the session, and the default folder if that leaves it empty."""
 
         def leave(_: object) -> None:
-            (session / f"left-{self._rank}").touch()
+            (session / f"left-{self._rank}{'-failed' * hasattr(sys, 'last_value')}").touch()
             if sum(1 for _ in session.glob("left-*")) == self._world_size:
                 shutil.rmtree(session)
                 session.parent.rmdir()

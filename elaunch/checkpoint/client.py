@@ -1,5 +1,6 @@
 """Under elaunch: the node's holder lends the memory, and does all the rest in the background."""
 
+import math
 import mmap
 import os
 import socket
@@ -21,7 +22,7 @@ from elaunch.checkpoint.records import Blob, CheckpointError, CheckpointId, Rank
 from elaunch.checkpoint.rules import direct
 from elaunch.checkpoint.rules.folder import FolderRules
 from elaunch.checkpoint.rules.tasks import Tasks
-from elaunch.worker import folder
+from elaunch.worker import folder, section
 
 T = TypeVar("T")
 
@@ -69,7 +70,8 @@ class HolderClient:
         self._maps = {}
 
     def latest(self) -> Found | None:
-        chosen = self._ask(wire.Latest(*self._caller), wire.Chosen | None)
+        with section("finding the checkpoint", math.inf):  # the holder's waits have their own deadlines
+            chosen = self._ask(wire.Latest(*self._caller), wire.Chosen | None)
         if chosen is None:
             return None
         return Found(chosen.checkpoint, chosen.shares, chosen.folder and Path(os.fsdecode(chosen.folder)))

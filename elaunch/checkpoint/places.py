@@ -1,6 +1,7 @@
 """Where checkpoints go: the folder that the user named, the default one, and the places of last resort."""
 
 import os
+import re
 import socket
 import sys
 from pathlib import Path
@@ -38,16 +39,15 @@ def default_parent() -> str:
 
 
 def own_command() -> list[str]:
-    """Return this program's script or module and its arguments, without those that a launcher gives each rank."""
-    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
-    script, *arguments = sys.argv or [""]
-    if script == "-c":
-        start = ["-c", *sys.orig_argv[-len(sys.argv) :][:1]]
-    elif spec and spec.name != "__main__":
-        start = ["-m", spec.name.removesuffix(".__main__")]
-    else:
-        start = [script]
-    return as_recorded([*start, *arguments])
+    """Return this program's script, module or code and its arguments as typed, since it may change `sys.argv`."""
+    if "--multiprocessing-fork" in sys.orig_argv:  # its own command line differs each time
+        return as_recorded(sys.argv)
+    words = sys.orig_argv[1:]
+    while (
+        words and re.fullmatch(r"-[^cm-].*|--.+", words[0]) and not re.fullmatch(r"-[a-zA-Z]+[cm]", words[0])
+    ):
+        words = words[2 if words[0] in ("-W", "-X", "--check-hash-based-pycs") else 1 :]
+    return as_recorded(words or [""])
 
 
 def as_recorded(command: list[str]) -> list[str]:

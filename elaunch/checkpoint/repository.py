@@ -146,7 +146,7 @@ class Repository:
         ranks = sorted({int(each[1]) for each in owners if only_ranks is None or int(each[1]) in only_ranks})
         records = {rank: self._any_record(checkpoint, rank) for rank in ranks}
         for rank, record in records.items():
-            if (rank, "json") in found and record and record.share.info.content == "files":
+            if (rank, "json") in found and record:
                 with contextlib.suppress(OSError):  # a full disk must not keep us from making room
                     self._storage.put(record_key(checkpoint, rank, "pending"), [layout.encode(record)])
             for suffix in ("json", "absent"):
@@ -175,10 +175,16 @@ class Repository:
 
     def _read_step(self, checkpoint: CheckpointId, runs: dict[str, WritingRun]) -> StoredStep | None:
         """Return None for a folder in which only the user's own files are left. It adds the step's run to `runs`."""
-        names = self._storage.list(step_name(checkpoint))
-        if names and not any(name.startswith("rank-") for name in names):
+        listed = self._storage.list(step_name(checkpoint))
+        names = [name for name in listed if not name.endswith(".tmp")]  # version 1 wrote those first
+        if listed and not any(name.startswith("rank-") or name == FILES[:-1] for name in names):
             return None
         found = _records_among(names)
+        # Every write begins with a record and every removal ends with one, so data without any has lost it.
+        with_data = {int(each[1]) for each in map(layout.OF_RANK.match, names) if each}
+        recorded = {rank for rank, _ in found}
+        if lost := with_data - recorded or ({0} if names and not found else set()):
+            return StoredStep(problem=f"rank-{min(lost)}.json is missing")
         pending = {rank for rank, suffix in found if suffix == "pending"}
         ranks = {
             rank
@@ -201,7 +207,9 @@ class Repository:
             digest = xxhash.xxh3_128()
 
             def hashed() -> Iterator[bytes | memoryview]:
-                for chunk in content(blob):
+                for chunk in map(
+                    bytes, content(blob)
+                ):  # a copy, since another thread may be changing the state
                     digest.update(chunk)
                     yield chunk
 

@@ -27,6 +27,7 @@ from elaunch.checkpoint.records import (
 )
 from elaunch.checkpoint.rules.folder import READ_PATIENCE_S
 from elaunch.checkpoint.rules.tasks import FIRST_PAUSE_S, LONGEST_PAUSE_S
+from elaunch.worker import section
 
 T = TypeVar("T")
 
@@ -217,7 +218,8 @@ class Saved:
                         f"cannot read step {self.step}: {problem}. Check the storage that holds the checkpoints."
                     )
                 notice(problem)
-            time.sleep(pause_s)
+            with section("waiting for storage"):
+                time.sleep(pause_s)
             pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
 
     def _each_copy(self, rank: int) -> Iterator[Copy]:

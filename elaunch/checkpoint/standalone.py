@@ -178,7 +178,7 @@ class Standalone:
 
         async def end(folder: FolderRules) -> None:
             folder.stall_s = _EXIT_STALL_S
-            await self._upkeep.before_exit(folder)
+            await self._upkeep.before_exit(folder, self._agreement.has_finished)
             if self.rank == 0:
                 await folder.release()
 

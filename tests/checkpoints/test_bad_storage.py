@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 
 import pytest
@@ -52,7 +53,7 @@ def test_a_last_save_that_the_folder_will_not_take_goes_elsewhere(lab, options):
     where = re.search(r"step 1, is not in storage: .* It is in (\S+) on node", agent.stderr.splitlines()[-1])[
         1
     ]
-    os.rename(where, lab.folder / "stored" / os.path.basename(where))
+    shutil.copytree(where, lab.folder / "stored" / os.path.basename(where))
     assert lab.run("--checkpoint-dir=stored", "script.py").told("up")[0]["step"] == 1
 
 

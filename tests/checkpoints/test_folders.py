@@ -21,6 +21,8 @@ from tests.support.waiting import free_port
 
 ONE_MORE = f"{STATES}\nstep = resume() + 1\ncheckpoint.save(step, state(step))"
 PLAIN = """
+import sys
+del sys.argv[1:]
 from elaunch import checkpoint
 saved = checkpoint.latest()
 print(step := saved.step if saved else 0)
@@ -162,3 +164,15 @@ def test_a_checkpoint_that_only_one_node_sees_is_said_and_never_passed_over(lab)
     assert [node.wait() for node in swapped] == [1, 1] and "All nodes must share that folder" in swapped[
         0
     ].stderr
+
+
+def test_a_reader_ends_well_though_what_it_read_has_been_pruned(lab):
+    flags = ["--nproc-per-node=2", "--checkpoint-dir=stored"]
+    lab.run(*flags, lab.script(f"{STATES}\ncheckpoint.save(1, None if RANK else state(1))"))
+    reader = lab.start(
+        *flags, lab.script(f"{STATES}\ncheckpoint.latest().load()\ntell('up')\nwait_for('go')")
+    )
+    reader.wait_told("up", 2)
+    shutil.rmtree(next(lab.folder.glob("stored/step-*")))
+    lab.touch("go")
+    assert reader.wait() == 0

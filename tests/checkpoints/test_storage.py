@@ -11,6 +11,7 @@ import torch
 
 from elaunch import checkpoint
 from elaunch.checkpoint import layout
+from elaunch.checkpoint.commands import _Watched
 from elaunch.checkpoint.records import Blob, CheckpointId, RankShare, WritingRun
 from elaunch.checkpoint.repository import Repository
 from elaunch.checkpoint.storage import LocalFolder
@@ -90,6 +91,10 @@ def test_a_missing_file_or_a_link_to_nowhere_proves_nothing(stored, new_run):
     with pytest.raises(checkpoint.CheckpointError, match=r"rank-0.pickle is missing.*move the step out"):
         new_run()
     Path("aside").rename(newest / "rank-0.pickle")
+    (newest / "rank-0.json").rename("aside")
+    with pytest.raises(checkpoint.CheckpointError, match=r"rank-0.json is missing"):
+        new_run()
+    Path("aside").rename(newest / "rank-0.json")
     newest.rename("unmounted")
     newest.symlink_to("../mounted")
     with pytest.raises(checkpoint.CheckpointError, match="link to nowhere"):
@@ -138,6 +143,21 @@ def test_an_old_step_that_cannot_be_deleted_fails_no_save(stored, monkeypatch, c
     for step in range(1, 7):
         checkpoint.save(step, step)
     assert checkpoint.latest().load() == 6 and capsys.readouterr().err.count("stays for now") == 1
+
+
+def test_a_state_that_changes_while_it_is_written_is_not_stored_as_damaged(stored, new_run, monkeypatch):
+    weights, real = np.zeros(1000), LocalFolder.put
+
+    def changing(chunks):
+        for chunk in chunks:
+            weights[:] += 1
+            yield chunk
+
+    monkeypatch.setattr(
+        _Watched, "put", lambda self, key, data, **more: real(self._storage, key, changing(data), **more)
+    )
+    checkpoint.save(1, weights)
+    assert new_run().load().shape == (1000,)
 
 
 def write(folder, checkpoint_id, rank, **files):

@@ -204,13 +204,11 @@ class FolderRules:
         if not place:
             return f"No other place on node {self._writer.host} took it either."
         where = f"{place}/{step_name(checkpoint)} on node {self._writer.host}"
-        if catalog.is_whole(checkpoint, ranks):
-            text, remedy = f"It is in {where} instead.", f"Move that into {self.root} before the next run."
-        else:
-            text, remedy = (
-                f"A part of it is in {where}.",
-                f"Copy all parts into one such folder in {self.root}.",
-            )
+        is_whole = catalog.is_whole(checkpoint, ranks)
+        text = f"It is in {where} instead." if is_whole else f"A part of it is in {where}."
+        remedy = (
+            f"Before the next run, copy {'that' if is_whole else 'all parts'} into {self.root} with cp -r."
+        )
         return f"{text} {remedy}" if can_move else text
 
     async def _wait_out_others(self, run: WritingRun, only_look: bool) -> None:

@@ -59,8 +59,8 @@ class Upkeep:
         if problem:
             self._say_once("prune", problem)
 
-    async def before_exit(self, folder: FolderRules) -> None:
-        """Complete the last save if some ranks never made one, and say so if it still lacks a share."""
+    async def before_exit(self, folder: FolderRules, has_finished: Callable[[int], bool]) -> None:
+        """Complete the last save if some ranks finished without any, and say so if it still lacks a share."""
         if not (newest := self._newest) or newest == self.stored:
             return
 
@@ -74,7 +74,7 @@ class Upkeep:
         except _Lacking as error:
             if error.args[1] != self._rank:  # the lowest rank that has saved it speaks for all
                 return
-            if error.args[0] in self._silent_ranks:
+            if error.args[0] in self._silent_ranks and all(map(has_finished, self._silent_ranks)):
                 self._say_once("silent", catalog.describe_silent_rank(error.args[0]))
                 with contextlib.suppress(CheckpointError):
                     if await self._do_without(folder):

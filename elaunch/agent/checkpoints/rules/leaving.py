@@ -85,7 +85,9 @@ class Leaving:
         whole = (each for each in survey.whole(Listing()) if order_of(each) <= (*lineage.order, m.NEVER))
         is_one_sided = any(work.silent for work in works) and any(work.furthest > 1 for work in works)
         all_count = succeeded or is_one_sided or any(work.unpaired or work.is_final for work in works)
-        saved = (work.newest for work in works if all_count)
+        # Memory does not show a share that went straight to storage.
+        reached = min((work.reached for work in works), default=0) if any(w.irregular for w in works) else 0
+        saved = (w.newest for w in works if w.newest and (all_count or w.newest.serial == reached))
         self._goal = newest(self._goal, next(whole, None), survey.safe(lineage), *saved)
 
     async def _copy_to_one_that_stays(self) -> bool:
@@ -147,7 +149,7 @@ class Leaving:
         if (
             not goal
             or reaches(state.stored_elsewhere, goal)
-            or (is_known_stored and goal not in survey.checkpoints())
+            or (is_known_stored and not survey.find(goal).holders)
         ):
             return
         excused = [blank.start for work in works for blank in work.excused]
