@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.support.agents import ROOT
 from tests.warm import test_restart_points as points
 from tests.warm.rig import Job, idle_forks, install, script
 
@@ -48,16 +49,24 @@ READS = {
     "python": ("runpy.run_path('settings.py')['VALUE']", write("settings.py", "VALUE = 'newer'")),
     "package data": ("pkgutil.get_data('data', 'settings').decode()", write("site-packages/data/settings")),
     "sqlite": ("user_version()", store(2)),
+    "by C": ("read_by_c('settings')", write("settings")),
+    "by C, in parts": ("read_by_c(f'{os.getcwd()}/plugins/old.bin')", write("plugins/old.bin")),
+    "by C, joined": ("read_by_c(pathlib.Path.cwd() / 'plugins' / 'old.bin')", write("plugins/old.bin")),
 }
 TOOLS = """
-import configparser, glob, io, os, pathlib, pkgutil, runpy, sqlite3
+import configparser, ctypes, glob, io, os, pathlib, pkgutil, runpy, sqlite3
+def read_by_c(path):
+    libc, text = ctypes.CDLL(None), ctypes.create_string_buffer(9)
+    libc.read(fd := libc.open(os.fsencode(path), os.O_RDONLY), text, 8)
+    libc.close(fd)
+    return text.value.decode()
 def user_version():
     database = sqlite3.connect("settings.db")
     ((version,),) = database.execute("pragma user_version")
     database.close()
     return version
 """
-QUICK = ("open", "exists", "listing")
+QUICK = ("open", "exists", "listing", "by C, in parts")
 EACH_READ = [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.optin]) for name in READS]
 
 
@@ -66,7 +75,7 @@ def files(lab):
     install(lab, data="")
     (lab.folder / "plugins").mkdir()
     (lab.folder / "latest").symlink_to("settings")
-    for name in ("settings", "site-packages/data/settings"):
+    for name in ("settings", "site-packages/data/settings", "plugins/old.bin"):
         (lab.folder / name).write_text("old")
     (lab.folder / "settings.py").write_text("VALUE = 'old'")
     store(1)(lab.folder)
@@ -105,6 +114,68 @@ def test_a_change_to_what_the_set_up_has_read_is_seen(lab, name):
     change(lab.folder)
     assert points.why_from_the_top(job).endswith("which the set-up used, has changed")
     assert job.up()[0]["value"] == plain_value(lab, expression) != before["value"]
+
+
+@pytest.mark.optin
+@pytest.mark.parametrize(
+    "path",
+    [
+        "sys.argv[1][7:]",
+        "os.environ['DATA']",
+        "glob.glob('plugins/*.bin')[0]",
+        "f'plugins/{\"dlo\"[::-1]}.bin'",
+    ],
+)
+def test_a_change_to_what_c_has_read_in_the_set_up_is_seen_wherever_the_path_came_from(lab, path):
+    lab.env["DATA"] = "plugins/old.bin"
+    name = points.script(lab, f"{TOOLS}\nvalue = read_by_c({path})", "value=value")
+    job = points.started(lab, name, *["--data=plugins/old.bin"] * ("argv" in path), workers=1)
+    assert job.restart()[0]["kept"]
+    write("plugins/old.bin")(lab.folder)
+    assert job.restart()[0]["value"] == "new"
+
+
+def test_a_change_to_what_a_program_of_the_set_up_has_read_is_seen(lab):
+    set_up = "import subprocess; value = subprocess.getoutput('cat plugins/old.bin')"
+    job = points.started(lab, points.script(lab, set_up, "value=value"), workers=1)
+    write("plugins/old.bin")(lab.folder)
+    assert job.restart()[0]["value"] == "new"
+
+
+@pytest.mark.optin
+def test_a_change_to_a_tokenizer_or_to_weights_that_the_set_up_has_loaded_is_seen(lab):
+    lab.env["PYTHON_EXEC"] = python = str(ROOT / ".venv-frameworks/bin/python")
+    saves = {
+        "words": "import tokenizers as t; t.Tokenizer(t.models.WordLevel({'a': N}, 'a')).save('plugins/words.json')",
+        "weights": "import numpy, safetensors.numpy as s; s.save_file({'w': numpy.array([N])}, 'weights.st')",
+    }
+
+    def save(name, number):
+        assert lab.spawn(python, "-c", f"N = {number}; {saves[name]}").wait() == 0
+
+    set_up = """
+        import safetensors.numpy, tokenizers
+        folder = "plugins"
+        value = [tokenizers.Tokenizer.from_file(f"{folder}/words.json").token_to_id("a")]
+        value += safetensors.numpy.load_file("weights.st")["w"].tolist()
+    """
+    save("words", 0)
+    save("weights", 0)
+    job = points.started(lab, points.script(lab, set_up, "value=value"), workers=1)
+    assert job.restart()[0]["kept"]
+    save("words", 1)
+    assert job.restart()[0]["value"] == [1, 0]
+    save("weights", 2)
+    assert job.restart()[0]["value"] == [1, 2]
+
+
+def test_files_that_a_script_only_names_do_not_cost_it_the_restart_point(lab):
+    (lab.folder / "status").symlink_to("/proc/self/status")
+    path = points.script(
+        lab, "names = ['status', 'weights.pt']", after="open(names[1], 'w').write(str(ROUND))"
+    )
+    job = points.started(lab, path, workers=1)
+    assert job.restart()[0]["kept"] and job.restart()[0]["kept"]
 
 
 def test_a_change_that_the_last_worker_makes_as_it_ends_is_seen(lab):

@@ -25,6 +25,7 @@ def offer(bootstrap: dict[str, Any], worker_folder: str) -> None:
     """Returns in this worker, and once more in each later one. `bootstrap` is that module's globals."""
     journal = bootstrap["_journal"]
     set_up = journal.set_up
+    set_up.note_native_reads()
     read = set_up.end() - {folder.VARIABLE}
     has_a_checkpoint = folder.CHECKPOINT_SOCKET_VARIABLE in read
     problem = (

@@ -7,7 +7,7 @@ import posix
 import sys
 from _operator import is_
 
-from . import surroundings
+from . import named_files, surroundings
 from .effects import is_ours
 from .file_stamps import CONTENTS, KIND
 from .interception import Patches
@@ -15,6 +15,7 @@ from .interception import Patches
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import CodeType
     from typing import Any
 
     from .file_stamps import FileStamps
@@ -43,6 +44,8 @@ class FileProbes:
         self._changed: dict[str, int] = {}  # each with the aspect that the change has set
         self.module = ""  # the one that a template began to import last
         self._first_lookers: dict[str, str] = {}
+        self._codes: dict[str, CodeType] = {}  # the modules that have run, by file
+        self._looked_up: set[str] = set()
         self._patches = Patches()
         self._hook: Any = None
 
@@ -63,9 +66,34 @@ class FileProbes:
         while self._changed:
             self._stamps.note_written(*self._changed.popitem())
 
+    def note_native_reads(self, values: list[object]) -> None:
+        """Records the files that C code may have read for the modules that have run, or from paths in `values`."""
+        search, codes, self._codes = named_files.NamedFiles(), self._codes, {}
+        modules = [vars(module) for module in list(sys.modules.values()) if type(module) is type(sys)]
+        namespaces = {str(namespace.get("__file__")): namespace for namespace in modules}
+        here = _absolute(".") or "/"
+        found = named_files.held_files()
+        own = [text for value in values for text in named_files.strings(value, depth=3)]
+        for path, code in codes.items():
+            is_own = not surroundings.is_installed(path)
+            texts = [
+                *named_files.constants(code, with_words=is_own),
+                *named_files.strings(namespaces.get(path), depth=3 if is_own else 1),
+            ]
+            if is_own:
+                own += [*texts, os.path.dirname(path)]
+            else:
+                found |= search.find(texts, [here, os.path.dirname(path)], by_extension=False)
+        found |= search.find(own, [here], by_extension=True)
+        found |= set(filter(search.may_have_been_read, self._looked_up))
+        for path in found - self._changed.keys():
+            self._note(path, CONTENTS)
+
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _EVENTS or not (caller := sys._getframe().f_back):
             return
+        if event == "exec":
+            self._note_code(arguments[0])
         if is_ours(caller) and caller.f_code.co_name != "_open":  # that one stands in for `os.open`
             return
         if event == "exec":  # a settings file may be Python that is run without an import
@@ -90,7 +118,14 @@ class FileProbes:
             for path in filter(None, map(_absolute, arguments[: _CHANGES[event]])):
                 self._changed.setdefault(path, KIND)
         else:
+            words = (word for text in named_files.strings(arguments[:2], depth=2) for word in text.split())
+            self._looked_up.update(_absolute(word.rpartition("=")[2].strip("'\"<;")) for word in words)
             self._on_program()
+
+    def _note_code(self, code: Any) -> None:
+        path = getattr(code, "co_filename", "<")
+        if not path.startswith("<") and not surroundings.is_standard(path):
+            self._codes.setdefault(path, code)
 
     def _note_data_of_a_package(self, caller: Any, path: object) -> None:
         if caller.f_code.co_name == "get_data":
@@ -110,6 +145,7 @@ class FileProbes:
         if arguments and options.get("dir_fd") is None and not is_ours(caller):
             asks_for_more = call is posix.stat and _wants_size_or_time(caller) and _is_file(arguments[0])
             self._note(arguments[0], CONTENTS if asks_for_more else KIND)
+            self._looked_up.add(_absolute(arguments[0]))
         return call(*arguments, **options)
 
     def _note(self, name: object, aspect: int) -> None:

@@ -93,8 +93,10 @@ class Preloader:
         stop_intercepting()
         self.recorder.remove()
         self._kept_values.remove()
-        self._file_probes.remove()
         self.probes.remove()
+        if not self._spoiled:
+            self._file_probes.note_native_reads([])
+        self._file_probes.remove()
         if not self._spoiled:
             self._tidy_up()
         if self._pacing:

@@ -6,6 +6,7 @@ import os
 import sys
 
 from . import surroundings
+from .effects import is_ours
 from .file_probes import FileProbes
 from .freshness import stamp
 from .interception import Patches
@@ -51,6 +52,17 @@ class SetUp:
             self._patches.wrap(sys.modules.get("random"), "seed", self._seed)
             self._patches.wrap(sys.modules.get("random"), "setstate", self._seed)
             self.unseeded.install(self._patches)
+
+    def note_native_reads(self) -> None:
+        """Call it at the restart point, whose callers' variables may hold paths."""
+        values: list[object] = [[word.rpartition("=")[2] for word in sys.argv[1:]]]
+        frame = sys._getframe().f_back
+        while frame:
+            if not surroundings.is_installed(frame.f_code.co_filename) and not is_ours(frame):
+                values.append(dict(frame.f_locals))
+            frame = frame.f_back
+        if self._watching:
+            self._file_probes.note_native_reads(values)
 
     def end(self) -> set[str]:
         """Returns the variables that were asked for by name."""
