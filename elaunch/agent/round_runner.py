@@ -253,9 +253,9 @@ class RoundRunner:
                 self._driver.post(CallsCounted(max(calls)))
             case ReleaseCalls(stop_at_call):
                 await context.release_calls(stop_at_call)
-            case SignalWorkers(signum, after_failure=True):
+            case SignalWorkers(signum, after_failure=True, patience_s=patience_s):
                 await self._look_at_survivors(round)
-                await self._wait_for_like_failures(round)
+                await self._wait_for_like_failures(round, patience_s)
                 # A worker that is on its way out keeps the time to run its exit handlers and flush its files.
                 context.ask_to_exit([w for w in context.workers if not round.diagnosis.is_exiting(w)], signum)
             case SignalWorkers(signum):
@@ -276,15 +276,16 @@ class RoundRunner:
         await self._extensions.before_stop(round)
         await round.diagnosis.gather()
 
-    async def _wait_for_like_failures(self, round: LocalRound) -> None:
+    async def _wait_for_like_failures(self, round: LocalRound, patience_s: float) -> None:
         """Spares the other workers while a failed one exits, as torchrun does, for up to a second.
 
         One bug often fails every rank within moments, and a signal would cost the later ones their open files.
+        When the failed worker is another node's, the first one here has `patience_s` to follow it.
         """
-        deadline = time.monotonic() + _LIKE_FAILURES_S
-        while time.monotonic() < deadline:
+        began_at = time.monotonic()
+        while (waited_s := time.monotonic() - began_at) < _LIKE_FAILURES_S:
             exiting = list(map(round.diagnosis.is_exiting, round.context.running()))
-            if not any(exiting) or all(exiting):
+            if all(exiting) or (not any(exiting) and waited_s >= patience_s):
                 return
             await asyncio.sleep(_LOOK_EVERY_S)
             await round.diagnosis.gather()

@@ -14,6 +14,9 @@ AGREEMENT_TIMEOUT_S = 3.0  # for the nodes to agree on a call of should_stop()
 # What a worker started in its own process group may outlive it this long, to flush or clean up.
 MIN_PATIENCE_AFTER_SUCCESS_S = 2.0  # While it works, it has the grace period.
 PATIENCE_AFTER_STOP_S = 0.25
+# A bug that has ended a rank on another node may be about to end ours, whose files a signal would leave unfinished.
+PATIENCE_FOR_LIKE_FAILURES_S = 0.25
+_EXITED_BY_ITSELF = " exited with code "  # These are the words of `describe_exit`.
 # A node whose sweep does not end must leave, or the job would wait for its report for ever. The time is counted
 # in steps, so that a node that was suspended during a sweep does not give up when it wakes.
 SWEEP_STEP_S = 5.0
@@ -98,6 +101,7 @@ class ReleaseCalls(Message, frozen=True):
 class SignalWorkers(Message, frozen=True):
     signum: int
     after_failure: bool = False
+    patience_s: float = 0  # The workers get this long to fail by themselves first.
 
 
 class Sweep(Message, frozen=True):
@@ -221,7 +225,9 @@ class NodeRules:
             self._sweep(0, now)
         elif not ending.polite:
             if self.stage in ("running", "saving", "holding", "draining"):
-                self._signal(signal.SIGTERM, now, after_failure=ending.reason in ("failure", "lost"))
+                may_be_a_bug = ending.reason == "failure" and _EXITED_BY_ITSELF in ending.detail
+                patience_s = min(PATIENCE_FOR_LIKE_FAILURES_S, self._grace_s / 2) if may_be_a_bug else 0
+                self._signal(signal.SIGTERM, now, ending.reason in ("failure", "lost"), patience_s)
         else:
             if self.stage == "running":
                 self._begin_planned_stop(now)
@@ -257,14 +263,14 @@ class NodeRules:
         self.stage = stage
         self._commands.append(ReleaseCalls(stop_at_call))
 
-    def _signal(self, signum: int, now: float, after_failure: bool = False) -> None:
+    def _signal(self, signum: int, now: float, after_failure: bool = False, patience_s: float = 0) -> None:
         if self.stage in ("saving", "holding"):
             self.participant.count_stop_calls(0)
             self._release(None, "signalled")
         if self.stage != "sweeping":
             self.stage = "signalled"
         self._kill_at = min(self._kill_at, now + self._grace_s)
-        self._commands.append(SignalWorkers(signum, after_failure))
+        self._commands.append(SignalWorkers(signum, after_failure, patience_s))
 
     def _sweep(self, patience_s: float, now: float, overdue: bool = False) -> None:
         if self.stage != "idle":

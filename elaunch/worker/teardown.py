@@ -33,6 +33,41 @@ _QUIET_FINALISERS = (
 )
 _QUIET_PACKAGES = ("torch",)  # so do its generators and the callbacks of its weak references
 _QUIET_THREADS = ("tqdm._monitor", "flight_recorder")
+# The native code of these packages writes no file as the process exits.
+_QUIET_LIBRARIES = (
+    *("torch", "functorch", "torchvision", "torchaudio", "triton", "nvidia", "numpy", "scipy", "pandas"),
+    *(
+        "pyarrow",
+        "sklearn",
+        "scikit_learn",
+        "PIL",
+        "pillow",
+        "tokenizers",
+        "safetensors",
+        "sentencepiece",
+        "hf_xet",
+    ),
+    *(
+        "regex",
+        "yaml",
+        "markupsafe",
+        "charset_normalizer",
+        "psutil",
+        "xxhash",
+        "pydantic_core",
+        "msgspec",
+        "rpds",
+    ),
+    *("aiohttp", "multidict", "yarl", "propcache", "frozenlist", "zmq", "pyzmq", "httptools", "google"),
+    *("cryptography", "_cffi_backend", "ml_dtypes", "kernels"),
+)
+_SYSTEM_LIBRARIES = (
+    "/lib/",
+    "/lib64/",
+    "/usr/lib/",
+    "/usr/lib64/",
+    os.path.realpath(sys.base_prefix) + "/lib",
+)
 _QUIET_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/pts/")
 
 
@@ -91,8 +126,10 @@ def _acts_when_freed(thing: Any) -> bool:
     if issubclass(kind, _weakref.ref):
         callback = vars(_weakref.ref)["__callback__"].__get__(thing)
         code = getattr(callback, "__code__", None)
-        is_quiet = code is None or code.co_filename.startswith((_STANDARD_LIBRARY, "<frozen "))
-        if code and "-packages/" in code.co_filename:
+        if code is None:  # A `partial` or another callable object may do anything.
+            return type(callback).__module__ != "builtins"
+        is_quiet = code.co_filename.startswith((_STANDARD_LIBRARY, "<frozen "))
+        if "-packages/" in code.co_filename:
             is_quiet = str(callback.__module__).partition(".")[0] in _QUIET_PACKAGES
         return not is_quiet
     if kind is _io.FileIO:
@@ -112,7 +149,7 @@ def holds_anything(worker_folder: str, raw_files: set[tuple[int, int]]) -> bool:
     `raw_files` has the descriptor and inode of each file from `os.open`, which no buffer stands behind.
     """
     pages = int(_read("/proc/self/statm").split()[1])
-    if pages * os.sysconf("SC_PAGESIZE") > _MAX_MEMORY_BYTES or has_threads():
+    if pages * os.sysconf("SC_PAGESIZE") > _MAX_MEMORY_BYTES or has_threads() or _has_unknown_libraries():
         return True
     if any(_read(f"/proc/self/task/{thread}/children") for thread in os.listdir("/proc/self/task")):
         return True
@@ -126,6 +163,20 @@ def holds_anything(worker_folder: str, raw_files: set[tuple[int, int]]) -> bool:
         is_quiet = not target.startswith("/") or target.startswith((*_QUIET_DEVICES, worker_folder + "/"))
         if not is_quiet and _may_write_or_lock(fd, target, raw_files):
             return True
+    return False
+
+
+def _has_unknown_libraries() -> bool:
+    """C's exit handlers cannot be listed. Those of a profiler, or of the user's own library, may write files."""
+    if os.environ.get("LD_PRELOAD") or os.environ.get("LD_AUDIT"):
+        return True
+    for line in _read("/proc/self/maps").splitlines():
+        if b" r-xp " in line and b".so" in line:
+            path = os.fsdecode(line[line.find(b"/") :])
+            package = path.partition("-packages/")[2].partition("/")[0].partition(".")[0]
+            is_quiet = package in _QUIET_LIBRARIES or package.endswith("__mypyc")  # that is compiled Python
+            if not (is_quiet if package else path.startswith(_SYSTEM_LIBRARIES)):
+                return True
     return False
 
 

@@ -1,13 +1,19 @@
 """However a worker was started and however it ends, it leaves what plain Python would, before the next round looks."""
 
 import gzip
+import os
 import re
+import shutil
 import sys
 import zipfile
+from pathlib import Path
 
+import msgspec._core
 import pytest
 
+from tests.support.agents import embedded_flags
 from tests.support.pythons import conda_python
+from tests.support.waiting import wait_until
 from tests.warm.rig import Job, install, script
 
 LIBRARY = """
@@ -20,6 +26,7 @@ LIBRARY = """
     class Registry:
         notes = []
     notes = []
+    leave_mark = eval("lambda make, _: make('out/partial')", {})
 """
 # Each leaves something in `out` only if the interpreter is torn down.
 LEFT_OPEN = {
@@ -42,6 +49,9 @@ next(running := steps())""",
     "callback": """
 import weakref
 library.watch = weakref.ref(library.Registry, lambda _, make=os.mkdir: make("out/callback"))""",
+    "partial": """
+import functools, weakref
+library.other = weakref.ref(library.Note, functools.partial(library.leave_mark, os.mkdir))""",
     "C stream": """
 import ctypes
 libc = ctypes.CDLL(None)
@@ -142,6 +152,27 @@ def test_a_rank_that_fails_just_after_another_finishes_its_files_too(lab):
     assert "root cause: rank 0" in agent.stderr
 
 
+def test_a_rank_that_fails_just_after_one_on_another_node_finishes_its_files_too(lab):
+    body = """
+        import zipfile
+        archive = zipfile.ZipFile(f"{RANK}.zip", "w")
+        archive.writestr("name", "kept")
+        open(f"up-{RANK}", "w").close()
+        wait_for(f"up-{1 - RANK}")
+        time.sleep(RANK)  # Rank 1's agent hears of rank 0 meanwhile.
+        1 / 0
+    """
+    # The test takes its time, so the launcher's patience is stretched.
+    code = (
+        "import elaunch.agent.rules as r, elaunch.agent.round_runner as w, elaunch.__main__ as m;"
+        "r.PATIENCE_FOR_LIKE_FAILURES_S = w._LIKE_FAILURES_S = 15; m.main()"
+    )
+    flags = ["--nnodes=2", *embedded_flags(), lab.script(body)]
+    agents = [lab.spawn(sys.executable, "-c", code, *flags) for _ in range(2)]
+    assert [agent.wait() for agent in agents] == [1, 1]
+    assert [zipfile.ZipFile(lab.folder / f"{rank}.zip").read("name") for rank in (0, 1)] == [b"kept"] * 2
+
+
 # C's exit handlers come last in a teardown. These wait for a writer on a FIFO, and then print.
 STUCK_IN_C = """
     import ctypes
@@ -167,6 +198,27 @@ def test_the_next_round_overlaps_a_teardown_that_has_nothing_of_the_scripts_left
     assert job.agent.wait() == 0
     assert re.search("rank 0 printed as it exited:\nthe last words\n", job.agent.stderr)
     assert "round 0 ended: rank 0 on" in job.agent.stderr and "code 1: ZeroDivisionError" in job.agent.stderr
+
+
+def test_a_teardown_that_the_ended_job_waits_for_gets_its_priority_back(lab):
+    body = STUCK_IN_C.format("tell('failing')")
+    job = Job(lab, "--shutdown-timeout=600", script(lab, body), workers=1)
+    job.agent.wait_told("up", round=1)
+    pid = job.agent.told("failing")[0]["pid"]
+    autogroup = Path(f"/proc/{pid}/autogroup")
+
+    def is_lowered():
+        return (
+            autogroup.read_text().endswith("nice 19\n")
+            if autogroup.exists()
+            else os.getpriority(0, pid) == 19
+        )
+
+    wait_until(is_lowered)
+    lab.touch("done")
+    wait_until(lambda: not is_lowered())
+    lab.touch("go-on")
+    assert job.agent.wait() == 0
 
 
 def test_an_overlapped_teardown_that_hangs_is_ended(lab):
@@ -196,5 +248,22 @@ def test_the_next_round_waits_for_a_worker_that_holds_something(lab, held):
             {HELD[held]}
             1 / 0
         assert not os.path.exists(f"/proc/{{open('pid').read()}}")
+    """
+    lab.run("--max-restarts=1", lab.script(body))
+
+
+@pytest.mark.parametrize("folder", [".", "site-packages"])
+def test_the_next_round_waits_for_the_exit_handlers_of_an_unknown_library(lab, folder):
+    (lab.folder / folder).mkdir(exist_ok=True)
+    shutil.copy(msgspec._core.__file__, lab.folder / folder / "profiler.so")
+    body = f"""
+        import ctypes
+        if not ROUND:
+            ctypes.CDLL("{folder}/profiler.so")
+            libc = ctypes.CDLL(None)
+            libc.strdup.restype = ctypes.c_void_p
+            libc.__cxa_atexit(libc.system, ctypes.c_void_p(libc.strdup(b"sleep 0.5; touch profile")), None)
+            1 / 0
+        assert os.path.exists("profile")
     """
     lab.run("--max-restarts=1", lab.script(body))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import socket
 
@@ -18,13 +19,17 @@ _SHOWN_BYTES, _READ_BYTES = 2**14, 2**18
 class Teardowns:
     def __init__(self, listeners: WorkerListeners, host: Host) -> None:
         self._host = host
-        self._running: set[asyncio.Task[None]] = set()
+        self._running: dict[asyncio.Task[None], int] = {}  # Each has its process's id.
         listeners.serve(folder.TEARDOWN, socket.SOCK_STREAM, self._release)
 
     async def wait(self) -> None:
-        """Returns once they have all exited."""
-        if self._running:
-            await asyncio.wait(self._running)
+        """Returns once they have all exited. On a busy machine, they would starve at their low priority."""
+        for pid in self._running.values():
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/autogroup", "wb", buffering=0) as file:
+                file.write(b"0")
+            with contextlib.suppress(OSError):  # This takes a privilege.
+                os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, 0))
+        await asyncio.gather(*self._running)
 
     async def _release(
         self, context: ProcessContext, worker: WorkerProcess, connection: socket.socket
@@ -39,10 +44,9 @@ class Teardowns:
                 connection.send(b".")
             exit = context.release(worker, status[0])
             # Not in the service's scope, which is closed before the agent waits for these.
-            self._running.add(
-                task := asyncio.create_task(self._follow(worker.rank, worker.pid, connection, exit))
-            )
-            task.add_done_callback(self._running.discard)
+            task = asyncio.create_task(self._follow(worker.rank, worker.pid, connection, exit))
+            self._running[task] = worker.pid
+            task.add_done_callback(self._running.pop)
             on_refusal.pop_all()
 
     async def _follow(
