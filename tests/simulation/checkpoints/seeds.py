@@ -73,7 +73,9 @@ class CheckpointWorld(World):
         self.is_harmless = True  # no fault so far excuses a last save that is not stored
         self.promises = Promises(self)
         self._elsewhere, self._folder_in_use = {}, None
-        self.note("settings", f"{self.settings} {self.training} {vars(self)}"[:1200])
+        if transcript is not None:
+            shown = ("folder", "has_secret", "copies", "every_s", "most_buffers")
+            self.note("settings", f"{self.settings} {self.training} { {k: vars(self)[k] for k in shown} }")
 
     def start(self, name=None):
         self.agents.append(

@@ -75,7 +75,7 @@ def test_a_seed_replays_exactly():
         first, second = [], []
         run_seed(seed, first)
         run_seed(seed, second)
-        assert first[1:] == second[1:]
+        assert first == second
 
 
 @pytest.mark.parametrize("bug", BUGS)

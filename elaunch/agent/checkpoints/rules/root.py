@@ -42,9 +42,7 @@ class Root:
     async def plan(self, saves: int) -> m.ResumePlan:
         if saves in self._round.plans:
             return self._round.plans[saves]
-        if saves not in self._plans or isinstance(
-            getattr(self._plans[saves], "value", None), CheckpointError
-        ):
+        if not (made := self._plans.get(saves)) or (made.done and isinstance(made.value, CheckpointError)):
             self._plans[saves] = self._tasks.attempt(self._make_plan(saves))
             if len(self._plans) > _REMEMBERED_PLANS:
                 del self._plans[min(each for each in self._plans if each)]

@@ -12,6 +12,7 @@ from elaunch.agent.checkpoints.rules import fallback
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.holdings import order_of
 from elaunch.agent.checkpoints.rules.state import (
+    MAX_LISTERS,
     OUTSIDER_SILENCE_S,
     SILENCE_S,
     HolderState,
@@ -70,7 +71,7 @@ class Selection:
 
     async def _list_on_other_members(self) -> dict[m.HolderNode, list[CheckpointId]]:
         """Return the newest that each sees in storage. It comes before the root's own listing, which must show them."""
-        state, others = self._state, self._roster.members[1:]
+        state, others = self._state, self._roster.members[1:][:MAX_LISTERS]
         seen = await state.tasks.each(
             state.call(peer, m.ListStored(self._run_id), list[CheckpointId]) for peer in others
         )

@@ -20,6 +20,7 @@ from elaunch.endpoints import Endpoint
 SILENCE_S = 10.0  # from a holder that is at work for us
 BRIEF_SILENCE_S = 3.0  # from one that only has to answer
 OUTSIDER_SILENCE_S = 1.0  # from a node outside the round, which may be dead while the restart waits
+MAX_LISTERS = 32  # how many members are asked what they see in storage, since each must list all of it
 
 _ENTER_WAIT_S = 5.0
 

@@ -5,7 +5,7 @@ A checkpoint is called stored only when a listing made after its writes shows ev
 
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.holdings import merge_blanks
-from elaunch.agent.checkpoints.rules.state import BRIEF_SILENCE_S, HolderState, raise_first
+from elaunch.agent.checkpoints.rules.state import BRIEF_SILENCE_S, MAX_LISTERS, HolderState, raise_first
 from elaunch.agent.checkpoints.rules.survey import Whereabouts, newest
 from elaunch.checkpoint.layout import step_name
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, NoRoom, Unavailable
@@ -153,7 +153,7 @@ class Storing:
         """Find out once whether the other members see what is stored, and tell those that do not of each store."""
         state = self._state
         others = [peer for peer in state.members if peer.node != state.settings.node]
-        unsure = [] if self._has_checked or self.is_unshared else others
+        unsure = [] if self._has_checked or self.is_unshared else others[:MAX_LISTERS]
         for pause_s in (0.0, _LISTING_LAG_S, _LISTING_LAG_S) if unsure else ():
             await self._tasks.sleep(pause_s if unsure else 0.0)
             request = m.ListStored(lineage.first_run)
