@@ -28,7 +28,7 @@ TRAINING = """
         optimizer.zero_grad()
         tell("step", step=step)
         if how != "calm" and WORLD != 3:
-            time.sleep(0.3)
+            time.sleep(1)
     tell("ended", weights=model.module.weight[0].tolist())
     dist.barrier()
     os._exit(0)
