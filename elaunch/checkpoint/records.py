@@ -125,6 +125,28 @@ class RankShare(Struct, frozen=True):
         return next((blob for blob in self.blobs if blob.name == name), None)
 
 
+class Names:
+    """The paths that some blobs take up in one folder."""
+
+    def __init__(self) -> None:
+        self._files: set[str] = set()
+        self._folders: set[str] = set()
+
+    def add(self, blob: Blob) -> None:
+        (self._folders if blob.kind == "folder" else self._files).add(blob.name)
+        self._folders.update(_parents(blob.name))
+
+    def collide(self, blob: Blob) -> bool:
+        """Return whether a file is where the blob or a folder above it would be, or a folder where its file would."""
+        is_folder_there = blob.kind != "folder" and blob.name in self._folders
+        return is_folder_there or not self._files.isdisjoint((blob.name, *_parents(blob.name)))
+
+
+def _parents(name: str) -> Iterator[str]:
+    while name := name.rpartition("/")[0]:
+        yield name
+
+
 def arrays_name(rank: int) -> str:
     return f"rank-{rank}.safetensors"
 

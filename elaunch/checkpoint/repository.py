@@ -23,6 +23,7 @@ from elaunch.checkpoint.records import (
     CheckpointError,
     CheckpointId,
     Damaged,
+    Names,
     RankShare,
     ShareInfo,
     WritingRun,
@@ -201,7 +202,7 @@ class Repository:
     def _write_blobs(
         self, checkpoint: CheckpointId, run: WritingRun, share: RankShare, content: BlobContent
     ) -> ShareRecord:
-        blobs, aside, others = [], set(), _OtherRanks(self._other_records(checkpoint, share.rank))
+        blobs, aside, others_need = [], set(), self._other_ranks(checkpoint, share.rank)
 
         def put(blob: Blob, set_aside: bool = False, exclusive: bool = False) -> None:
             digest = xxhash.xxh3_128()
@@ -224,21 +225,27 @@ class Repository:
                 put(blob, exclusive=blob.name.startswith(FILES))
             except (FileExistsError, NotADirectoryError):
                 # Every rank lists its names before it writes. If no other has this one, the file is our own.
-                if others.need(blob.name):
+                if others_need(blob):
                     aside.add(blob.name)
                 put(blob, blob.name in aside)
         return ShareRecord(checkpoint, run, RankShare(share.rank, tuple(blobs)), frozenset(aside))
 
-    def _other_records(self, checkpoint: CheckpointId, own: int) -> Callable[[], Iterator[ShareRecord]]:
-        seen = {own}
+    def _other_ranks(self, checkpoint: CheckpointId, own: int) -> Callable[[Blob], bool]:
+        """Return a test of whether another rank needs a blob's path. It reads only as many records as it must."""
+        seen, taken = {own}, Names()
 
-        def unseen() -> Iterator[ShareRecord]:
-            for rank in sorted({rank for rank, _ in self._record_names(checkpoint)} - seen):
-                if record := self._any_record(checkpoint, rank):
+        def need(blob: Blob) -> bool:
+            unseen = (
+                () if taken.collide(blob) else {rank for rank, _ in self._record_names(checkpoint)} - seen
+            )
+            for rank in sorted(unseen):
+                if not taken.collide(blob) and (record := self._any_record(checkpoint, rank)):
                     seen.add(rank)
-                    yield record
+                    for each in record.share.blobs:
+                        taken.add(each)
+            return taken.collide(blob)
 
-        return unseen
+        return need
 
     def _record_names(self, checkpoint: CheckpointId) -> set[tuple[int, str]]:
         return _records_among(self._storage.list(step_name(checkpoint)))
@@ -287,26 +294,6 @@ class Repository:
             self._storage.get(key, 0, 0)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return False
-        return True
-
-
-class _OtherRanks:
-    """The names that a checkpoint's other ranks use, read only as far as is needed."""
-
-    def __init__(self, unseen: Callable[[], Iterator[ShareRecord]]) -> None:
-        self._unseen = unseen
-        self._files: set[PurePosixPath] = set()
-        self._folders: set[PurePosixPath] = set()
-
-    def need(self, name: str) -> bool:
-        """Return whether another rank has this path, a path beneath it, or a file in place of a folder above it."""
-        path, records = PurePosixPath(name), self._unseen()
-        while path not in self._folders and self._files.isdisjoint((path, *path.parents)):
-            if not (record := next(records, None)):
-                return False
-            for blob in record.share.blobs:
-                (self._folders if blob.kind == "folder" else self._files).add(PurePosixPath(blob.name))
-                self._folders.update(PurePosixPath(blob.name).parents)
         return True
 
 

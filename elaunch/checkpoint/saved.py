@@ -19,6 +19,7 @@ from elaunch.checkpoint.records import (
     Blob,
     CheckpointError,
     Damaged,
+    Names,
     Unavailable,
     arrays_name,
     digest_of,
@@ -96,8 +97,12 @@ class Saved:
     @cached_property
     def _files(self) -> dict[str, tuple[int, Blob]]:
         """Each file's rank and blob. Of several with one name, a rank sees its own, or else the lowest rank's."""
-        ranked = sorted(self._all_files, key=lambda each: (each[0] == self._backend.rank, -each[0]))
-        return {blob.name.removeprefix(FILES): (rank, blob) for rank, blob in ranked}
+        files, taken = dict[str, tuple[int, Blob]](), Names()
+        for rank, blob in sorted(self._all_files, key=lambda each: (each[0] != self._backend.rank, each[0])):
+            if not taken.collide(blob):
+                taken.add(blob)
+                files[blob.name.removeprefix(FILES)] = rank, blob
+        return files
 
     @cached_property
     def _all_files(self) -> list[tuple[int, Blob]]:
@@ -215,7 +220,7 @@ class Saved:
                 self._backend.note_unreadable()
                 if time.monotonic() >= deadline:
                     raise CheckpointError(
-                        f"cannot read step {self.step}: {problem}. Check the storage that holds the checkpoints."
+                        f"cannot read step {self.step}: {problem}. Check that folder, and that all nodes share it."
                     )
                 notice(problem)
             with section("waiting for storage"):

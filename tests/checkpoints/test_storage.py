@@ -189,6 +189,8 @@ def test_ranks_whose_names_collide_each_keep_their_bytes(stored):
     for rank, files in enumerate(shares):
         record = repository.record(step, rank)
         assert {b.name[6:]: repository.read(record.key_of(b), 0, 99) for b in record.share.blobs} == files
+    path = checkpoint.latest().path
+    assert {each.name: each.read_bytes() for each in path.iterdir()} == shares[0]
     repository.remove(step)
     assert os.listdir(stored) == []
 
