@@ -81,7 +81,7 @@ class Feed:
             self.epoch, self.used = epoch, 0
             self._recent.clear()
         elif "at_start" in self._saved:
-            self._restore_own_generators()
+            self._restore_own_generators(self._saved["at_start"]["own"])
             generators.restore(self._saved["at_start"]["global"])
         self._at_start = self._capture_generators()
         samplers = [getattr(loader, "batch_sampler", None) for loader in self._loaders]
@@ -103,7 +103,7 @@ class Feed:
         if self.is_behind and not self.used:
             self.is_behind = False
             if "at_start" in self._saved:
-                self._restore_own_generators()
+                self._restore_own_generators(self._saved["at_start"]["own"])
 
     def end_epoch(self) -> None:
         self.epoch, self.used, self._last = self.epoch + 1, 0, []
@@ -135,6 +135,10 @@ class Feed:
                 f"the resume is not exact: the data ended after {self.used} of the {wanted} batches that had been used."
             )
             return
+        # Workers read ahead by a number of batches, which is another number of samples after a resize.
+        is_same_place = is_same_size or not any(getattr(each, "num_workers", 0) for each in self._loaders)
+        if is_same_place and not self._plan.has_new_batch and {"at_start", "own"} <= self._saved.keys():
+            self._restore_own_generators(self._saved["own"])  # An evaluation's loader may share them.
         if is_same_size and self._last and self._saved.get("digest") not in (None, self._digest()):
             self._plan.say(
                 "the resume is not exact: the loader gave another batch than before the restart. The data have "
@@ -145,14 +149,15 @@ class Feed:
         state = {"epoch": self.epoch, "used": self.used, "origin": self.origin, "at_start": self._at_start}
         if self.has_state:
             return state | {"states": [loader.state_dict() for loader in self._loaders]}
-        return state | {"recent": list(self._recent), "digest": self._digest()}
+        own = self._capture_generators()["own"]
+        return state | {"recent": list(self._recent), "digest": self._digest(), "own": own}
 
     def _capture_generators(self) -> dict[str, Any]:
         own = [generator.get_state() for generator in self._own_generators()]
         return {"global": generators.capture(), "own": own}
 
-    def _restore_own_generators(self) -> None:
-        for generator, state in zip(self._own_generators(), self._saved["at_start"]["own"], strict=False):
+    def _restore_own_generators(self, states: list[Any]) -> None:
+        for generator, state in zip(self._own_generators(), states, strict=False):
             generator.set_state(state)
 
     def _own_generators(self) -> list[Any]:

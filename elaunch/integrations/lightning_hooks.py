@@ -17,7 +17,8 @@ class LightningHooks:
     _patches: Patches | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage != "fit":
+        # A Tuner calls fit() only to run its finder, which then exits.
+        if stage != "fit" or any(getattr(each, "_early_exit", False) for each in trainer.callbacks):
             return
         package = type(trainer.fit_loop).__module__.partition(".")[0]
         require_version(package, sys.modules[package].__version__, OLDEST_VERSION)

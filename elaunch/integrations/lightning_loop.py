@@ -4,14 +4,16 @@ Lightning's own resume drops or repeats work, depending on its version and on wh
 to begin the checkpoint's epoch as if for the first time, with the batches so far counted and left out.
 """
 
+import copy
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from elaunch.integrations import lightning_logs, lightning_saves
+from elaunch.integrations import lightning_logs, lightning_saves, rank_state
 from elaunch.integrations.feed import Feed
 from elaunch.integrations.lightning_data import LightningData
+from elaunch.integrations.lightning_sources import Sources
 from elaunch.integrations.loop import Patches, after_step
 from elaunch.integrations.progress import Progress
 from elaunch.worker import heartbeat
@@ -40,6 +42,8 @@ class LightningLoop:
         self._plan, self._feed = progress.plan, progress.feed
         self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._data = LightningData(trainer, progress, patches)
+        self._sources = Sources(trainer, progress, patches)
+        self._callback_states: list[tuple[Any, Any]] | None = None
         self._step = 0
         self._is_first_epoch, self._is_step_open, self._is_pause = True, False, False
         # Scripts derive these from the world size.
@@ -47,6 +51,7 @@ class LightningLoop:
         self._fit_loop.max_epochs = self._plan.keep("max_epochs", trainer.max_epochs)
         self._limits = trainer.max_steps, trainer.max_epochs
         patches.wrap(trainer.strategy, "setup", self._set_up)
+        patches.wrap(trainer._checkpoint_connector, "restore_callbacks", self._load_callbacks)
         # The finders of learning rate and batch size run the loop before this, and must not save.
         patches.wrap(trainer, "_run_stage", self._run_stage)
 
@@ -54,6 +59,20 @@ class LightningLoop:
         """The strategy makes the optimizers here, and loads their state later."""
         plain(trainer)
         self._progress.tuning.before_loading(trainer.optimizers, self._schedulers())
+
+    def _load_callbacks(self, plain: Plain) -> None:
+        """Give each rank's callbacks their own state, and keep it: `state_dict` may not return what was loaded."""
+        trainer, progress = self._trainer, self._progress
+        if progress.own and self._callback_states is None:
+            loaded = trainer._checkpoint_connector._loaded_checkpoint
+            if trainer.global_rank and not progress.is_resized:
+                loaded["callbacks"] = progress.own["callbacks"]
+            self._callback_states = [
+                (each, copy.deepcopy(loaded.get("callbacks", {}).get(each.state_key)))
+                for each in trainer.callbacks
+                if _has_start_hooks(each)
+            ]
+        plain()
 
     def _schedulers(self) -> list[Any]:
         return [config.scheduler for config in self._trainer.lr_scheduler_configs]
@@ -77,12 +96,19 @@ class LightningLoop:
         self._fit_loop.setup_data()
         if progress.first:
             self._resume_counters()
+            self._sources.resume_validation()
         for config in trainer.lr_scheduler_configs:
             if config.interval == "step" and config.frequency > 1:
                 config.frequency *= self._plan.pieces
         self._say_what_is_inexact()
-        callbacks = [each for each in trainer.callbacks if _has_start_hooks(each)]
-        progress.start(trainer.strategy.model, trainer.optimizers, self._schedulers(), callbacks)
+        package = type(self._fit_loop).__module__.partition(".")[0]
+        has_own_hooks = any(
+            rank_state.has_own_hook(each, _START_HOOKS, package)
+            for each in (trainer.lightning_module, *trainer.callbacks)
+        )
+        states, self._callback_states = self._callback_states or [], []
+        progress.start(trainer.strategy.model, trainer.optimizers, self._schedulers(), states, has_own_hooks)
+        del states
         if progress.is_finished(self._limits):
             # The script may rely on what these hooks do, such as moving averaged weights into the model.
             self._fit_loop.on_run_start()
@@ -208,6 +234,11 @@ class LightningLoop:
             trainer.strategy.model,
             end=end,
             logs=lightning_logs.capture(trainer),
+            sources=self._sources.capture(),
+            # Lightning's checkpoint has rank 0's.
+            callbacks={
+                each.state_key: each.state_dict() for each in trainer.callbacks if trainer.global_rank
+            },
             should_stop=trainer.should_stop,
             is_distributed=self._data.is_distributed,
             loaded_in_epoch=self._fit_loop._last_train_dl_reload_epoch,

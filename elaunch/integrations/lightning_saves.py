@@ -41,7 +41,14 @@ def prepare_loading(trainer: Any, progress: Progress, saved: checkpoint.Saved, p
             loading.set(trainer.strategy, "load_checkpoint", lambda *_, **__: state)
             return plain(f"elaunch step {saved.step}", **options)
 
+    def keep_loaded(plain: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        """A finder of learning rate or batch size restores a file of its own, while ours is half applied."""
+        with Patches() as finding:
+            finding.set(trainer._checkpoint_connector, "_loaded_checkpoint", {})
+            plain(*arguments, **options)
+
     patches.wrap(trainer._checkpoint_connector, "resume_start", resume)
+    patches.wrap(trainer._checkpoint_connector, "restore", keep_loaded)
 
 
 def _use_own_path(strategy: Any, path: Path, patches: Patches) -> None:

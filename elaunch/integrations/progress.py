@@ -33,6 +33,7 @@ class Progress:
         if saved:
             self._read(saved, rank % saved.world_size)
         self.is_resized = saved is not None and saved.world_size != world_size
+        self._switches: dict[tuple[str, str], bool] = {}  # as they are when the training has begun
         self.rewind()
         self.tuning = Tuning(self.first.get("tuning"), self.plan)
         if saved and not self.first:
@@ -45,7 +46,7 @@ class Progress:
         """Forget what has happened since the checkpoint."""
         self.plan = Plan(self.first.get("plan"), self.is_resized, speaks=self._rank == 0)
         self.feed = Feed(self.plan, self._rank)
-        self._put_back: Callable[[], None] = lambda: None
+        self._put_back: list[Callable[[], None]] = []
 
     def _read(self, saved: checkpoint.Saved, rank: int) -> None:
         if self.state is None:
@@ -68,6 +69,8 @@ class Progress:
     def capture(self, model: Any, **more: Any) -> dict[str, Any]:
         """Return this rank's record. Every rank must call this."""
         record = {"version": VERSION, "plan": self.plan.capture(), "feed": self.feed.capture()}
+        # Only what the training has changed is saved, so that an edit to the script applies.
+        record["switches"] = dict(rank_state.switches(model).items() - self._switches.items())
         return record | {"tuning": self.tuning.capture(), "rank": rank_state.capture(model)} | more
 
     def write(self, folder: Path, record: dict[str, Any]) -> None:
@@ -82,18 +85,34 @@ class Progress:
             saved = {key: saved[key] for key in saved.keys() - {"origin", "at_start"}}
         self.feed.resume(saved["epoch"], self.plan.convert(saved["used"]), saved)
 
-    def start(self, model: Any, optimizers: list[Any], schedulers: list[Any], callbacks: list[Any]) -> None:
-        """Call this between the framework's loading and the hooks that begin a training."""
+    def start(
+        self,
+        model: Any,
+        optimizers: list[Any],
+        schedulers: list[Any],
+        states: list[tuple[Any, Any]],
+        has_own_hooks: bool,
+    ) -> None:
+        """Call this between the framework's loading and the hooks that begin a training.
+
+        `states` pairs callbacks with their saved state. `has_own_hooks` is whether any such hook is the script's.
+        """
         ddp.restore(model, self.own["rank"]["ddp"] if self.own and not self.is_resized else None)
         self.tuning.after_loading(optimizers, schedulers)
         if self.own:
-            self._put_back = rank_state.snapshot(optimizers, [*schedulers, *callbacks])
+            states = [*((each, each.state_dict()) for each in schedulers), *states]
+            self._put_back = [rank_state.snapshot(optimizers, states)]
+            if has_own_hooks:
+                self._put_back.append(rank_state.snapshot_weights(model, optimizers))
 
     def restore(self, model: Any) -> None:
         """Make this rank's state what it was at the save. Call this again after any hook that had run by then."""
+        self._switches = self._switches or rank_state.switches(model)
         if not self.own:
             return
-        self._put_back()
+        for put_back in self._put_back:
+            put_back()
+        rank_state.set_switches(model, self._switches | self.own["switches"])
         self.feed.resume_between_epochs()
         rank_state.restore(model, self.own["rank"])
         if self.is_resized:
@@ -102,9 +121,9 @@ class Progress:
             generators.restore(self.own["rank"]["generators"])
 
     def settle(self) -> None:
-        """Call this when the resume is over. It frees the copies of the callbacks' state, which may be large."""
+        """Call this when the resume is over. It frees the copies of the saved state, which may be large."""
         self.plan.settle()
-        self._put_back = lambda: None
+        self._put_back = []
 
     def is_finished(self, limits: Any) -> bool:
         """Return whether the checkpoint's training had ended, and if so, say that. Other limits undo the end.

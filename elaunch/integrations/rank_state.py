@@ -34,8 +34,19 @@ def restore(model: Any, state: dict[str, Any]) -> None:
             setattr(metric, key, _on(metric.device, value))
 
 
-def snapshot(optimizers: Iterable[Any], others: Iterable[Any]) -> Callable[[], None]:
-    """Return a function that puts back the optimizers' hyper-parameters, and the `state_dict` of the others.
+def switches(model: Any) -> dict[tuple[str, str], bool]:
+    """Return which parameters are frozen and which modules are in training mode."""
+    return {key: getattr(owner, key[1]) for key, owner in _switches(model)}
+
+
+def set_switches(model: Any, values: dict[tuple[str, str], bool]) -> None:
+    for key, owner in _switches(model):
+        if key in values and values[key] != getattr(owner, key[1]):
+            setattr(owner, key[1], values[key])
+
+
+def snapshot(optimizers: Iterable[Any], states: Iterable[tuple[Any, Any]]) -> Callable[[], None]:
+    """Return a function that puts back the optimizers' hyper-parameters, and loads each state into its owner.
 
     The hooks that begin a training and an epoch run again at a resume, since they set things up that no checkpoint
     holds. What they do to saved state has been done already.
@@ -44,17 +55,61 @@ def snapshot(optimizers: Iterable[Any], others: Iterable[Any]) -> Callable[[], N
         (optimizer, [copy.deepcopy({**group, "params": None}) for group in optimizer.param_groups])
         for optimizer in optimizers
     ]
-    states = [(other, copy.deepcopy(other.state_dict())) for other in others]
+    copies = [(owner, copy.deepcopy(state)) for owner, state in states if state]
 
     def put_back() -> None:
         for optimizer, saved in groups:
             for group, values in zip(optimizer.param_groups, saved, strict=False):
                 group.update(copy.deepcopy(values), params=group["params"])
-        for other, state in states:
-            if state:
-                other.load_state_dict(copy.deepcopy(state))
+        for owner, state in copies:
+            owner.load_state_dict(copy.deepcopy(state))
 
     return put_back
+
+
+def snapshot_weights(model: Any, optimizers: Iterable[Any]) -> Callable[[], None]:
+    """Return a function that puts back the parameters and the optimizers' moments, from copies in host memory."""
+    states = [getattr(optimizer, "state", {}) for optimizer in optimizers]
+    entries = [{key: copy.copy(entry) for key, entry in state.items()} for state in states]
+    moments = [
+        value
+        for each in entries
+        for entry in each.values()
+        if isinstance(entry, dict)
+        for value in entry.values()
+    ]
+    is_peft = any(getattr(module, "peft_config", None) for module in model.modules())
+    weights = [each for each in model.parameters() if each.requires_grad or not is_peft]
+    tensors = [each for each in (*weights, *moments) if torch.is_tensor(each) and not each.is_meta]
+    copies = [
+        (each, _local(each).to("cpu", copy=True)) for each in tensors if _local(each).is_floating_point()
+    ]
+
+    def put_back() -> None:
+        for state, saved in zip(states, entries, strict=True):
+            state.update({key: copy.copy(entry) for key, entry in saved.items()})
+        for tensor, value in copies:
+            if _local(tensor).shape == value.shape:
+                _local(tensor).copy_(value)
+
+    return put_back
+
+
+def has_own_hook(owner: Any, names: Iterable[str], package: str) -> bool:
+    """Return whether one of these hooks comes from outside the framework's package."""
+    modules = (getattr(getattr(owner, name, None), "__module__", None) or "" for name in names)
+    return any(module.partition(".")[0] != package for module in modules)
+
+
+def _local(tensor: Any) -> Any:
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
+
+
+def _switches(model: Any) -> Iterator[tuple[tuple[str, str], Any]]:
+    for prefix, module in _modules(model):
+        yield (prefix, "training"), module
+        for name, parameter in module.named_parameters(recurse=False):
+            yield (f"{prefix}.{name}", "requires_grad"), parameter
 
 
 def _modules(model: Any) -> Iterator[tuple[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from elaunch.integrations import transformers_saves
+from elaunch.integrations import rank_state, transformers_saves
 from elaunch.integrations.batches import has_length
 from elaunch.integrations.feed import is_stateful
 from elaunch.integrations.loop import Patches, after_step, is_at_least
@@ -138,15 +138,21 @@ class TrainerLoop:
         state.global_step = trainer._globalstep_last_logged = int(state.global_step)
         if hasattr(trainer, "_initial_global_step"):
             trainer._initial_global_step = 0 if progress.own else state.global_step
+        states: list[tuple[Any, Any]] = []
         if progress.own:
             self._restore_logs(progress.first["logs"] if progress.is_resized else progress.own["logs"])
             if scaler := progress.first["scaler"]:
                 trainer.accelerator.scaler.load_state_dict(scaler)
-            for callback, saved in zip(self._stateful_callbacks(), progress.own["callbacks"], strict=False):
-                callback.load_state_dict(saved)
-        progress.start(
-            trainer.model_wrapped, [trainer.optimizer], [trainer.lr_scheduler], self._stateful_callbacks()
+            states = list(zip(self._stateful_callbacks(), progress.own["callbacks"], strict=False))
+        has_own_hooks = any(
+            rank_state.has_own_hook(each, ("on_train_begin", "on_epoch_begin"), "transformers")
+            for each in trainer.callback_handler.callbacks
         )
+        progress.start(
+            trainer.model_wrapped, [trainer.optimizer], [trainer.lr_scheduler], states, has_own_hooks
+        )
+        for callback, saved in states:
+            callback.load_state_dict(saved)
         control = plain(args, state, control)
         if progress.state or progress.own:
             self._patches.set(args, "eval_on_start", False)  # the first round has done that

@@ -14,6 +14,7 @@ for name in (
     "elaunch.integrations.lightning",
     "elaunch.integrations.pytorch_lightning",
     "tests.frameworks.rounds",
+    "tests.frameworks.trainings.with_demo",
     "tests.frameworks.trainings.with_lightning",
     "tests.frameworks.trainings.with_transformers",
 ):
