@@ -33,9 +33,9 @@ _CATCH_UP_S = 150
 _POLL_S = 0.5
 
 
-def run_seed(seed, transcript=None):
+def run_seed(seed, transcript=None, kind=None):
     """Raise `Violation`, or whatever the rules raise."""
-    storm = Storm(seed, transcript)
+    storm = (kind or Storm)(seed, transcript)
     with contextlib.suppress(AnotherRun):
         storm.rage()
         storm.calm_down()
