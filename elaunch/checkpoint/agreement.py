@@ -9,6 +9,7 @@ import contextlib
 import errno
 import os
 import shutil
+import socket
 import sys
 import time
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from elaunch.checkpoint.commands import with_deadline
 from elaunch.checkpoint.records import CheckpointError, Unavailable, digest_of
 from elaunch.checkpoint.rules.folder import READ_PATIENCE_S, STALL_S, Place
 from elaunch.checkpoint.rules.tasks import FIRST_PAUSE_S
+from elaunch.endpoints import is_loopback
 
 T = TypeVar("T")
 
@@ -43,7 +45,9 @@ class Agreement:
     ) -> None:
         self._root, self._rank, self._world_size = root, rank, world_size
         self._is_named, self._make_room = is_named, make_room
-        job = (os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"))
+        job = [os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
+        if not job[0] or is_loopback(job[0]):  # such an address does not tell jobs on different hosts apart
+            job += [socket.gethostname() if job[0] else "", os.environ.get("SLURM_JOB_ID", "")]
         self._prefix = f"{digest_of([os.fsencode(' '.join(job))])[:12]}-{world_size}-"
         self._offset = 0  # how far the decisions have been read
         self._unread: dict[str, bytes] = {}

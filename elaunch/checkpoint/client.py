@@ -3,9 +3,11 @@
 import math
 import mmap
 import os
+import signal
 import socket
 import struct
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -79,7 +81,7 @@ class HolderClient:
     def save(self, step: int, payload: Payload, began_at: float, last: bool) -> None:
         # Holding such a worker here until the nodes have agreed makes its very next should_stop() true.
         awaits_stop = last and self._read_stop_cells()[0] > 0
-        request = wire.Save(*self._caller, _new_ticket(), step, payload.share)
+        request = wire.Save(*self._caller, _new_ticket(), step, payload.share, _is_in_sigterm_handler())
 
         def save(call: _HolderCall) -> None:
             grant: wire.BufferGrant = call.ask(request, wire.BufferGrant)
@@ -219,6 +221,11 @@ def _spill(checkpoint: CheckpointId, spill: wire.Spill, payload: Payload) -> Non
         )
 
     run_rules(write)
+
+
+def _is_in_sigterm_handler() -> bool:
+    code = getattr(signal.getsignal(signal.SIGTERM), "__code__", None)
+    return code is not None and any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
 def _new_ticket() -> int:

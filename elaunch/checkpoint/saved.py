@@ -62,7 +62,8 @@ class Saved:
         if self._found.shares[rank].content == "absent":
             raise CheckpointError(
                 f"rank {rank} had not called save() when the others saved step {self.step}. Read what is there with "
-                "load(rank=0), and have every rank call save(), with None if it has nothing to add."
+                "load(rank=0), or move that step out of the folder to do without it. Have every rank call save(), "
+                "with None if it has nothing to add."
             )
         if self._found.shares[rank].content != "object":
             return None

@@ -16,11 +16,11 @@ from typing import TypeVar
 from elaunch.checkpoint import layout, places
 from elaunch.checkpoint.agreement import Agreement
 from elaunch.checkpoint.backend import Answer, Found, StoredCopy, WaitNotice, say
-from elaunch.checkpoint.commands import run_rules, this_process
+from elaunch.checkpoint.commands import run_rules, this_process, with_deadline
 from elaunch.checkpoint.pieces import Payload
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Unavailable, WritingRun
 from elaunch.checkpoint.rules import direct
-from elaunch.checkpoint.rules.folder import BEAT_S, READ_PATIENCE_S, FolderRules, Place
+from elaunch.checkpoint.rules.folder import BEAT_S, READ_PATIENCE_S, STALL_S, FolderRules, Place
 from elaunch.checkpoint.rules.tasks import Tasks
 from elaunch.checkpoint.rules.upkeep import Upkeep
 from elaunch.checkpoint.schedule import Decision, Schedule
@@ -40,11 +40,11 @@ class Standalone:
             raise CheckpointError(
                 f"{places.DIR_VARIABLE} is the URL {self._named}. Mount that storage, and give its folder."
             )
-        if self._named and (problem := places.wrong_folder(os.path.abspath(self._named))):
-            raise CheckpointError(problem)
         self._base = os.path.abspath(self._named or places.default_parent())
         own = self._base if self._named else places.folder_of_command(self._command)
         self._place = Place(os.fsencode(own))
+        if self._named and (problem := self._look(places.wrong_folder)):
+            raise CheckpointError(problem)
         self._writer = places.writer_of(this_process())
         self._agreement = Agreement(Path(self._base), rank, world_size, bool(self._named), self._make_room)
         self._schedule, self._upkeep = Schedule(), Upkeep(rank, say)
@@ -59,7 +59,7 @@ class Standalone:
     def latest(self) -> Found | None:
         if (saves := self._counts[_SAVES]) not in self._found:
             # Ranks cannot agree through a folder that they cannot write, so each then reads it by itself.
-            if self.world_size > 1 and not self._is_agreed and places.write_problem(self._base):
+            if self.world_size > 1 and not self._is_agreed and self._look(places.write_problem):
                 path, choice = self._choose()
             else:
                 self._agreement.wait_for_all(f"latest-{saves}")  # so that their saves have ended
@@ -128,6 +128,12 @@ class Standalone:
         atexit.register(lambda: shutil.rmtree(path, ignore_errors=True) if os.getpid() == pid else None)
         return Path(path)
 
+    def _look(self, check: Callable[[str], str | bool], stall_s: float = STALL_S) -> str | bool:
+        """Check the folder with a deadline. The calls that follow report a folder that does not answer."""
+        with contextlib.suppress(OSError, Unavailable):
+            return with_deadline(self._place, stall_s, lambda _: check(self._base))
+        return False
+
     def _new_run(self, folder: FolderRules) -> Awaitable[WritingRun]:
         job = os.environ.get("TORCHELASTIC_RUN_ID", "").encode(errors="replace").decode()
         return direct.begin(folder, os.urandom(4).hex(), job, self._command)
@@ -184,7 +190,7 @@ class Standalone:
 
         def at_exit() -> None:
             self._exiting.set()
-            if os.getpid() == pid and os.path.isdir(self._place.path):
+            if os.getpid() == pid and self._look(os.path.isdir, _EXIT_STALL_S):
                 self._in_folder(end)
 
         atexit.register(at_exit)

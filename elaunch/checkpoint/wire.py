@@ -37,6 +37,7 @@ class Save(Request):
     ticket: int  # the same when the call is made again, so that the save counts once
     step: int
     share: RankShare
+    at_sigterm: bool = False  # the script's handler makes it, so it is meant as the last
 
 
 class SkipSave(Request):

@@ -142,8 +142,23 @@ time.sleep(600)
     agent = lab.start("--nproc-per-node=2", "--checkpoint-dir=stored", lab.script(script))
     agent.wait_told("up", 2)
     agent.signal(signal.SIGTERM)
-    assert agent.wait() == (74 if others_have_saved else 143)
-    assert stored_steps(lab.folder / ("rescued-checkpoints" if others_have_saved else "stored")) == [500]
+    assert agent.wait() == 74 and stored_steps(lab.folder / "stored") == [1] * others_have_saved
+    check = lab.script(f"{STATES}\nassert checkpoint.latest().load(rank=0)['label'] == state(500)['label']")
+    lab.run("--checkpoint-dir=rescued-checkpoints", check)
+
+
+def test_a_rank_that_saves_late_takes_the_place_of_its_stand_in(lab):
+    script = f"""{STATES}
+if not resume():
+    RANK and wait_for("go")
+    checkpoint.save(1, state(1))
+    wait_for("go")
+"""
+    flags = ["--nproc-per-node=2", "--checkpoint-dir=stored", lab.script(script)]
+    agent = lab.start(*flags, env=with_constants(lab, SAY_SILENT_AFTER_S=0.1, DO_WITHOUT_AFTER_S=0.2))
+    wait_until(lambda: list(lab.folder.glob("stored/step-*/rank-1.absent")))
+    lab.touch("go")
+    assert agent.wait() == 0 and [up["step"] for up in lab.run(*flags).told("up")] == [1, 1]
 
 
 @pytest.mark.optin  # it takes 40 s

@@ -26,7 +26,6 @@ from elaunch.checkpoint.records import describe_size
 from elaunch.net.tree import Query
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Outcome
-from elaunch.rendezvous.protocol.restart_policy import STOPPED_STATUS
 from elaunch.text import printable
 from elaunch.threads import in_thread
 
@@ -87,10 +86,7 @@ class Supervisor:
 
     def workers_ended(self, outcome: Outcome) -> None:
         if outcome == "stopped" and self._round and (context := self._round.context).told_at:
-            ranks = [worker.rank for worker in context.workers if worker.exitcode in (0, STOPPED_STATUS)]
-            self._holder.send(
-                m.WorkersStopped(ranks, time.time() - max(context.told_at, self._saved_last_at))
-            )
+            self._holder.send(m.WorkersStopped(time.time() - max(context.told_at, self._saved_last_at)))
         self._briefing.workers_ended(outcome, self._node.is_leaving)
         if not self._briefing.key:
             self._stop_gathering()

@@ -26,6 +26,10 @@ class StoredStep(Struct, frozen=True):
     def is_whole(self, checkpoint: CheckpointId) -> bool:
         return is_whole(checkpoint, self.ranks)
 
+    def unsettled(self, held: Collection[int]) -> frozenset[int]:
+        """Return which of these ranks should be written again: they may not be durable, or have only a stand-in."""
+        return (self.pending | self.absent).intersection(held)
+
 
 class Listing(Struct, frozen=True):
     steps: dict[CheckpointId, StoredStep] = {}

@@ -30,6 +30,7 @@ BEAT_S = 5.0
 SILENCE_S = 3 * BEAT_S  # after which a claim is dead
 
 _WATCH_EVERY_S = 1.0
+_LOOK_S = 3.0  # for another place, which may be on the file system that hangs
 
 
 class Place(Struct, frozen=True):
@@ -83,6 +84,8 @@ class FolderRules:
 
     async def claim(self, run: WritingRun, only_look: bool = False) -> None:
         """Raise `Refused` if another job writes here, or has written since this run began."""
+        if self.claimed == run:  # before the lock, which a beat that hangs may hold
+            return
         async with self._claiming.held():
             if self.claimed == run:
                 return
@@ -185,7 +188,7 @@ class FolderRules:
             try:
                 had_step = (
                     checkpoint
-                    in (await self.tasks.do(CallStorage(place, Repository.scan, (), self.stall_s))).steps
+                    in (await self.tasks.do(CallStorage(place, Repository.scan, (), _LOOK_S))).steps
                 )
             except CheckpointError:
                 continue

@@ -63,10 +63,8 @@ class HolderRules:
                 round.succeeded = True
                 if round.plans and memory.work:
                     memory.work.excuse(round.plans[0], have_finished=True)
-            case m.WorkersStopped(ranks, told_s_ago) if round and round.plans and memory.work:
-                began_at = (memory.work.began_at.get(rank, -math.inf) for rank in ranks)
-                memory.work.is_final |= max(began_at, default=-math.inf) > self.tasks.now - told_s_ago
-                memory.work.excuse(round.plans[0], have_finished=True, only=ranks)
+            case m.WorkersStopped(told_s_ago) if round and round.plans and memory.work:
+                memory.work.is_final |= memory.work.began_at > self.tasks.now - told_s_ago
             case m.RoundOver():
                 self._end_round()
             case m.JobRuns(root):

@@ -20,7 +20,7 @@ from elaunch.checkpoint.rules.folder import WRITE_PATIENCE_S, FolderRules, Place
 from elaunch.checkpoint.rules.tasks import FIRST_PAUSE_S, LONGEST_PAUSE_S, Lock, settled
 
 RESCUE_AFTER_S = 2.0  # of failing, since a kill may come before the folder is back
-HURRIED_STALL_S = 15.0
+HURRIED_STALL_S = 12.0
 
 _EARLIER_WRITE_WAIT_S = 3.0
 _MAX_NEW_HOLDERS = 3
@@ -86,8 +86,9 @@ class Leaving:
         is_one_sided = any(work.silent for work in works) and any(work.furthest > 1 for work in works)
         all_count = succeeded or is_one_sided or any(work.unpaired or work.is_final for work in works)
         # Memory does not show a share that went straight to storage.
-        reached = min((work.reached for work in works), default=0) if any(w.irregular for w in works) else 0
-        saved = (w.newest for w in works if w.newest and (all_count or w.newest.serial == reached))
+        is_hidden = any(work.irregular for work in works) and len(works) == works[0].nodes
+        made = min(work.committed for work in works) if is_hidden else 0
+        saved = (w.newest for w in works if w.newest and (all_count or w.newest.serial == made))
         self._goal = newest(self._goal, next(whole, None), survey.safe(lineage), *saved)
 
     async def _copy_to_one_that_stays(self) -> bool:
@@ -187,10 +188,12 @@ class Leaving:
             is_later = (
                 each > goal and each not in lineage.spared and step.run and step.run.continues(lineage.run)
             )
-            if is_later or (
-                each == goal
-                and (step.pending.isdisjoint(held) or reaches(self._state.memory.status.stored, each))
-            ):
+            lacks = (
+                step.absent.intersection(held)
+                if reaches(self._state.memory.status.stored, each)
+                else step.unsettled(held)
+            )
+            if is_later or (each == goal and not lacks):
                 return each
         return None
 
@@ -220,9 +223,8 @@ class Leaving:
             raise Unavailable(f"{step_name(goal)} does not show in storage")
         if (folder := self._state.folder(lineage.first_run)).scattered == goal:
             raise Scattered.of(goal, folder)
-        if not request.was_in_last_round or reaches(
-            self._state.stored_elsewhere, goal
-        ):  # others answer for it
+        is_elsewhere = reaches(self._state.stored_elsewhere, goal)
+        if is_elsewhere or not request.was_in_last_round:  # other nodes answer for it
             return
         if survey.silent:
             raise m.Unanswered(f"node {survey.silent[0].name} has a part of it, and does not answer")
@@ -230,6 +232,9 @@ class Leaving:
             raise Unavailable(f"no node has the share of rank {lacking[0]}")
         if len(survey.works(lineage)) < len(self._state.members) or reaches(survey.safe(lineage), goal):
             raise _Incomplete(f"the share of rank {lacking[0]} was lost with its node, or is damaged")
+        for where in self._unstored:  # so that what is rescued can be loaded
+            never = set(range(goal.world_size)) - where.ranks - listing.ranks_of(where.checkpoint)
+            where.blanks.update((rank, m.Blank(rank, rank + 1, "absent")) for rank in never)
         raise _Incomplete(
             f"rank {lacking[0]} did not save it. Every rank must make the same calls of save(), "
             "with None if it has nothing to add"

@@ -111,7 +111,7 @@ class Member:
         state, began_at = self._state, self._tasks.now
         for wait_s, do_without in ((SAY_SILENT_AFTER_S, False), (DO_WITHOUT_AFTER_S, True)):
             await state.while_in(round, lambda: round.whole_serial, began_at + wait_s - self._tasks.now)
-            patience_s = m.NEVER if do_without else began_at + DO_WITHOUT_AFTER_S - self._tasks.now
+            patience_s = began_at + DO_WITHOUT_AFTER_S - self._tasks.now
             await state.while_in(round, lambda: round.whole_serial or work.furthest() > 1, patience_s)
             if round.whole_serial or round.over:
                 return

@@ -84,9 +84,8 @@ class WorkersSucceeded(Message, frozen=True):
 
 
 class WorkersStopped(Message, frozen=True):
-    """These ranks were told to stop so long ago, and then ended by themselves and without an error."""
+    """Says how long ago the workers, which have now ended, were told to stop."""
 
-    ranks: list[int]
     told_s_ago: float
 
 
@@ -202,13 +201,14 @@ class Work(Struct, frozen=True):
 
     nodes: int  # of that round
     reached: int  # the count of saves that all its ranks have made
+    committed: int  # the last save that none of its ranks failed to make
     furthest: int
     newest: CheckpointId | None  # that any of its ranks saved
     safe: CheckpointId | None  # the newest that was called safe
     silent: list[int]  # ranks that have not saved, and are waited for
     excused: list[Blank]  # ranks that have not saved, and are not waited for
     irregular: bool  # storage may have a checkpoint of this round that memory does not show
-    unpaired: bool  # the ranks gave different steps for their last save
+    unpaired: bool  # the last saves cannot become whole
     is_final: bool  # a rank made its last save because it was told to stop
     ran_s: float | None  # from latest() to the end of the round
     had_trouble: bool  # a worker could not read or write storage

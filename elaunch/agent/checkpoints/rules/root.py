@@ -100,7 +100,8 @@ class Root:
             works = (await state.survey(members, SILENCE_S)).works(round.plans[0].lineage)
             if silent := [rank for each in works for rank in each.silent]:
                 state.say_once("pairing", f"no checkpoint is whole: {describe_silent_rank(min(silent))}")
-                if do_without:
+                if do_without and state.memory.work:
+                    state.memory.work.unpaired = True  # until a checkpoint is whole
                     await self._tasks.each(state.call(peer, m.Excuse(round.key)) for peer in members)
 
     def _note_cost(self, cost_s: float) -> None:

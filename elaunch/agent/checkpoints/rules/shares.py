@@ -26,7 +26,7 @@ class Shares:
     def __init__(self, state: HolderState) -> None:
         self._state, self._tasks, self._holdings = state, state.tasks, state.holdings
         self._fetching: dict[tuple[CheckpointId, int], Outcome[None]] = {}
-        self._writing: dict[tuple[CheckpointId, int, Place], Outcome[None]] = {}
+        self._writing: dict[tuple[CheckpointId, int, Place, float], Outcome[None]] = {}
 
     async def take_inventory(self, request: m.TakeInventory) -> m.Inventory:
         state, memory = self._state, self._state.memory
@@ -168,14 +168,15 @@ class Shares:
                 self._drop_damaged(held)
                 raise
             finally:
-                del self._writing[checkpoint, rank, place]
+                del self._writing[checkpoint, rank, place, stall_s]
 
         with self._holdings.pinned(checkpoint):
             for rank in ranks:
                 if not (held := self._holdings.get(checkpoint, rank)) and rank not in blank:
                     lacking.append(rank)
                     continue
-                if (key := (checkpoint, rank, place)) not in self._writing:
+                # A caller in a hurry must not wait for a write that may hang for longer.
+                if (key := (checkpoint, rank, place, stall_s)) not in self._writing:
                     self._writing[key] = self._tasks.attempt(write_one(rank, held))
                 await self._tasks.join(self._writing[key])
         return lacking

@@ -31,15 +31,16 @@ class LocalWork(Struct):
     ranks: tuple[int, int]
     world_size: int
     saves: dict[int, int] = {}  # that have ended, whether or not they failed
+    committed: dict[int, int] = {}  # the serial of the last that did not fail
     begun: dict[int, tuple[int, int]] = {}  # the ticket and the serial of the last save that began
     calls: dict[int, tuple[int, int]] = {}  # the ticket and the number of the last call of due() that asked
     spilled: dict[int, CheckpointId] = {}  # the last save, if it went straight to storage
-    began_at: dict[int, float] = {}  # the last save
     costs_s: dict[int, float] = {}
     excused: dict[int, m.Blank] = {}
     newest: CheckpointId | None = None
     safe: CheckpointId | None = None
     irregular: bool = False
+    began_at: float = 0.0  # the last save of any rank
     unpaired: bool = False
     is_final: bool = False
     had_trouble: bool = False
@@ -57,18 +58,23 @@ class LocalWork(Struct):
     def furthest(self) -> int:
         return max(self.saves.values(), default=0)
 
-    def excuse(self, plan: m.ResumePlan, have_finished: bool, only: Iterable[int] | None = None) -> None:
+    def excuse(self, plan: m.ResumePlan, have_finished: bool) -> None:
         """Stop waiting for the ranks that have never saved, unless a state that they resumed would be lost."""
-        for rank in self.own_ranks if only is None else only:
+        for rank in self.own_ranks:
             content = stand_in(rank, self.world_size, plan.shares, have_finished)
             if rank not in self.begun and content in ("nothing", "absent"):
                 self.excused[rank] = m.Blank(rank, rank + 1, "nothing" if content == "nothing" else "absent")
 
     def summary(self, nodes: int) -> m.Work:
         silent = [rank for rank in self.own_ranks if rank not in self.begun and rank not in self.excused]
+        committed = min(
+            (self.committed.get(r, 0) for r in self.own_ranks if r not in self.excused), default=m.NEVER
+        )
         excused = merge_blanks(self.excused.values())
         flags = (self.irregular, self.unpaired, self.is_final, self.ran_s, self.had_trouble)
-        return m.Work(nodes, self.reached(), self.furthest(), self.newest, self.safe, silent, excused, *flags)
+        return m.Work(
+            nodes, self.reached(), committed, self.furthest(), self.newest, self.safe, silent, excused, *flags
+        )
 
 
 class Memory(Struct):

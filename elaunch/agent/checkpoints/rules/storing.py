@@ -64,9 +64,8 @@ class Storing:
             ):
                 return listing
             await folder.remove_unfinished(self._abandoned(listing, checkpoint, lineage))
-            # A share whose write is not known to have ended may not be durable yet.
             step = listing.steps.get(checkpoint)
-            done = step.ranks - (step.pending & where.ranks) if step else frozenset()
+            done = step.ranks - step.unsettled(where.holders) if step else frozenset()
             missing = [rank for rank in range(checkpoint.world_size) if rank not in done]
             if not missing:
                 return listing

@@ -72,6 +72,7 @@ class Workers:
         round, work = await self._enter(request)
         lineage, rank, info = round.plans[0].lineage, request.rank, request.share.info
         serial = self._count_save(work, request)
+        work.is_final |= request.at_sigterm
         checkpoint = CheckpointId(*lineage.order, serial, lineage.run.id, request.step, work.world_size)
         buffer = await self._take_buffer(round, rank, info.size) if info.has_data else None
         if buffer or not info.has_data:
@@ -103,6 +104,7 @@ class Workers:
         else:
             self._holdings.add_blanks(checkpoint, [m.Blank(rank, rank + 1)])
         work.saves[rank], work.costs_s[rank] = max(checkpoint.serial, work.saves.get(rank, 0)), cost_s
+        work.committed[rank] = checkpoint.serial
         work.newest = newest(work.newest, checkpoint)
         return None
 
@@ -178,7 +180,7 @@ class Workers:
     def _count_save(self, work: LocalWork, request: wire.Save | wire.SkipSave) -> int:
         ticket, serial = work.begun.get(request.rank, (None, 0))
         serial += ticket != request.ticket
-        work.begun[request.rank], work.began_at[request.rank] = (request.ticket, serial), self._tasks.now
+        work.begun[request.rank], work.began_at = (request.ticket, serial), self._tasks.now
         if work.excused.pop(request.rank, None):
             work.irregular = True
         return serial
