@@ -12,10 +12,10 @@ from benchmarks.launchers import QUICK
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.argument("names", nargs=-1, type=click.Choice(list(page.TITLES)))
 @click.option(
-    "--write", is_flag=True, help="Put the results of the named benchmarks into docs/benchmarks.md."
+    "--write", is_flag=True, help="Put the results of the named benchmarks into docs/reference/benchmarks.md."
 )
 def main(names, write):
-    """Runs the named benchmarks. Without names, runs all and rewrites docs/benchmarks.md.
+    """Runs the named benchmarks. Without names, runs all and rewrites docs/reference/benchmarks.md.
 
     Keep the machine otherwise idle. The status is 1 if a target is missed. ELAUNCH_BENCH_QUICK=1 makes the long
     ones short, and writes nothing.

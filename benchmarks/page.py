@@ -1,4 +1,4 @@
-"""Writes docs/benchmarks.md and its chart from the latest results of each benchmark."""
+"""Writes docs/reference/benchmarks.md and its chart from the latest results of each benchmark."""
 
 import ast
 import dataclasses
@@ -16,8 +16,8 @@ from benchmarks.results import Row
 HERE = Path(__file__).parent
 RESULTS, PAGE, CHART = (
     HERE / "results.json",
-    HERE.parent / "docs/benchmarks.md",
-    HERE.parent / "docs/benchmarks.svg",
+    HERE.parent / "docs/reference/benchmarks.md",
+    HERE.parent / "docs/reference/benchmarks.svg",
 )
 TITLES = {
     "launch": "Launch",

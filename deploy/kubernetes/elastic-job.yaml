@@ -1,5 +1,5 @@
 # A job that runs on 2 to 8 nodes and outlives any of them. It needs etcd (see etcd.yaml), the secret
-# elaunch-token and a ReadWriteMany claim named checkpoints; see docs/clusters.md. To resize it:
+# elaunch-token and a ReadWriteMany claim named checkpoints; see docs/guides/clusters.md. To resize it:
 #
 #     kubectl patch job elastic --patch '{"spec": {"parallelism": 6}}'
 apiVersion: batch/v1

@@ -1,5 +1,5 @@
 # A job on two nodes, with the coordinator inside pod 0. It needs the secret elaunch-token and a ReadWriteMany
-# claim named checkpoints; see docs/clusters.md.
+# claim named checkpoints; see docs/guides/clusters.md.
 apiVersion: v1
 kind: Service
 metadata:

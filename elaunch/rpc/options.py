@@ -23,7 +23,7 @@ def to_limit(timeout: float, name: str = "timeout") -> float:
 
 
 class RpcBackendOptions:
-    """See docs/rpc.md. `encrypt`, `tcp_only` and `heartbeat_timeout` default to the environment's."""
+    """See docs/reference/rpc.md. `encrypt`, `tcp_only` and `heartbeat_timeout` default to the environment's."""
 
     def __init__(
         self,

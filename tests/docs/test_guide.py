@@ -13,7 +13,7 @@ import pytest
 from tests.support.agents import ROOT
 from tests.support.waiting import free_port, wait_until
 
-GUIDE = (ROOT / "docs/long-run.md").read_text()
+GUIDE = (ROOT / "docs/start/long-run.md").read_text()
 COMMANDS = re.findall(r"^```sh\n(.*?)^```", GUIDE, re.DOTALL | re.MULTILINE)
 DIFF = re.search(r"^```diff\n(.*?)^```", GUIDE, re.DOTALL | re.MULTILINE)[1].splitlines()
 PLAIN = "\n".join(line[1:] for line in DIFF if not line.startswith("+"))

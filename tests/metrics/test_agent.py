@@ -84,7 +84,7 @@ def test_the_agents_names_are_those_of_the_manual(lab):
         for state, rank in states
     ]
     assert "exited with code 3" in events[5]["metadata"]["raw_error"]
-    manual = (ROOT / "docs/metrics.md").read_text()
+    manual = (ROOT / "docs/reference/metrics.md").read_text()
     for word in {*simple, *local, *outcomes, *dict(states), *events[0]["metadata"]}:
         assert re.search(rf"[`.]{word}`", manual), word
 

@@ -51,7 +51,7 @@ def test_the_actor_and_learner_example_ends_the_same_with_a_crash(lab):
     assert crashed == ["learning from step 0", "learning from step 30", smooth[-1]]
 
 
-PROGRAMS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/rpc.md").read_text(), re.DOTALL)
+PROGRAMS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/rpc.md").read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("number", range(len(PROGRAMS)))

@@ -1,1 +1,1 @@
-"""Runs the real rendezvous and agent rules in virtual time. docs/protocol.md describes it."""
+"""Runs the real rendezvous and agent rules in virtual time. docs/internals/protocol.md describes it."""
