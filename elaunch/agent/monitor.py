@@ -11,8 +11,8 @@ from elaunch.agent.processes.results import Results
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.rules import Observed
 from elaunch.agent.types import ProcessFailure, RunResult, WorkerGroup, WorkerState, describe_exit
+from elaunch.rendezvous.protocol.policy.restarts import likeliest_cause
 from elaunch.rendezvous.protocol.records import Failure
-from elaunch.rendezvous.protocol.restart_policy import likeliest_cause
 
 _MIN_INTERVAL_S = 0.001
 

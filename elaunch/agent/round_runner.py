@@ -38,7 +38,7 @@ from elaunch.agent.rules import (
 from elaunch.agent.types import WorkerState
 from elaunch.rendezvous.driver import Driver
 from elaunch.rendezvous.protocol.messages import Message, StartRound
-from elaunch.rendezvous.protocol.restart_policy import name_ranks
+from elaunch.rendezvous.protocol.policy.restarts import name_ranks
 from elaunch.rendezvous.round_ports import NodeEndpoints
 from elaunch.worker import folder
 

@@ -18,6 +18,7 @@ from elaunch.net.calls import Peers
 from elaunch.net.tree import Tree
 from elaunch.rendezvous.config import Plan
 from elaunch.rendezvous.driver import Driver
+from elaunch.rendezvous.protocol.keys.placements import position_of
 from elaunch.rendezvous.protocol.messages import (
     Finished,
     JobChanged,
@@ -28,7 +29,6 @@ from elaunch.rendezvous.protocol.messages import (
     StartRound,
 )
 from elaunch.rendezvous.protocol.participant import Participant
-from elaunch.rendezvous.protocol.placements import position_of
 from elaunch.rendezvous.protocol.records import Budget
 from elaunch.rendezvous.round_ports import NodeEndpoints
 

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from elaunch.rendezvous.protocol.rank_assignment import assign_ranks
+from elaunch.rendezvous.protocol.policy.ranks import assign_ranks
 from elaunch.rendezvous.protocol.records import Budget, Job, Member, Node, RestartHistory, Size, Strike
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)

@@ -80,8 +80,8 @@ class Firewall:
 
 def test_a_node_behind_a_rejecting_firewall_objects_and_stays(etcd, monkeypatch):
     # All in one process, a stall of this machine would pass for the suspect's silence.
-    monkeypatch.setattr("elaunch.rendezvous.protocol.suspicions.OBJECTION_S", 60)
-    monkeypatch.setattr("elaunch.rendezvous.protocol.suspicions._SELF_FENCE_S", 60)
+    monkeypatch.setattr("elaunch.rendezvous.protocol.member.suspicions.OBJECTION_S", 60)
+    monkeypatch.setattr("elaunch.rendezvous.protocol.member.suspicions._SELF_FENCE_S", 60)
 
     async def scenario():
         settings = settings_of(Size(2, 2))

@@ -7,9 +7,9 @@ import pytest
 
 from elaunch.errors import ConfigError
 from elaunch.rendezvous.coordinators.contract import Put, Txn
+from elaunch.rendezvous.protocol.keys.view import decode
 from elaunch.rendezvous.protocol.records import Budget, Job, Lead, Member, Node, Size, Strike, Verdict
 from elaunch.rendezvous.protocol.settings import Keys
-from elaunch.rendezvous.protocol.view import decode
 from tests.simulation.scenes import end, running_job, undisturbed
 from tests.simulation.world import World
 

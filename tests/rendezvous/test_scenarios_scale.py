@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from elaunch.rendezvous.coordinators.keyspace import Keyspace
-from elaunch.rendezvous.protocol import membership
+from elaunch.rendezvous.protocol.member import membership
 from elaunch.rendezvous.protocol.messages import Question
 from elaunch.rendezvous.protocol.records import Budget
 from elaunch.rendezvous.protocol.settings import default_lease_ttl_s

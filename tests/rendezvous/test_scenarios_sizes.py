@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from elaunch.agent.rules import Requested
+from elaunch.rendezvous.protocol.policy.sizes import MAX_REMEMBERED, TRIAL_S
 from elaunch.rendezvous.protocol.records import Budget
-from elaunch.rendezvous.protocol.sizes import MAX_REMEMBERED, TRIAL_S
 from tests.simulation.scenes import DEEP, end, finish, next_round, running_job, statuses
 from tests.simulation.workers import Script
 from tests.simulation.world import World

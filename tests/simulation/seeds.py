@@ -9,8 +9,8 @@ from dataclasses import replace
 import msgspec
 
 from elaunch.agent.rules import Requested
+from elaunch.rendezvous.protocol.policy.sizes import TRIES
 from elaunch.rendezvous.protocol.records import Budget, Size
-from elaunch.rendezvous.protocol.sizes import TRIES
 from tests.simulation.checks import REPORT_LIMIT_S, Violation
 from tests.simulation.workers import Script
 from tests.simulation.world import World

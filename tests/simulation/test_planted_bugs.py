@@ -6,16 +6,18 @@ import textwrap
 import pytest
 
 from elaunch.agent.rules import NodeRules
-from elaunch.rendezvous.protocol import leader_decisions, restart_policy, run, sizes
-from elaunch.rendezvous.protocol.confirmations import Confirmations
-from elaunch.rendezvous.protocol.leader_election import LeaderElection
+from elaunch.rendezvous.protocol.joining import run
+from elaunch.rendezvous.protocol.keys.registration import Registration
+from elaunch.rendezvous.protocol.keys.shared_keys import SharedKeys
+from elaunch.rendezvous.protocol.lead import decisions
+from elaunch.rendezvous.protocol.lead.election import LeaderElection
+from elaunch.rendezvous.protocol.lead.takeover import Takeover
+from elaunch.rendezvous.protocol.member.confirmations import Confirmations
+from elaunch.rendezvous.protocol.member.suspicions import Suspicions
 from elaunch.rendezvous.protocol.participant import Participant
+from elaunch.rendezvous.protocol.policy import restarts, sizes
 from elaunch.rendezvous.protocol.preflight_lead import PreflightLead
 from elaunch.rendezvous.protocol.records import Size
-from elaunch.rendezvous.protocol.registration import Registration
-from elaunch.rendezvous.protocol.shared_keys import SharedKeys
-from elaunch.rendezvous.protocol.suspicions import Suspicions
-from elaunch.rendezvous.protocol.takeover import Takeover
 from tests.simulation.checks import Violation
 from tests.simulation.scenes import DEEP, next_round, running_job
 from tests.simulation.seeds import run_seed
@@ -26,7 +28,7 @@ SEEDS = 1500
 BUGS = {
     "a round number is used again": (
         "one membership",
-        leader_decisions.LeaderDecisions._seal,
+        decisions.LeaderDecisions._seal,
         "for node in nodes)) + 1",
         "for node in nodes), 0)",
     ),
@@ -41,7 +43,7 @@ BUGS = {
     ),
     "the restart file is overlooked": (
         "resumes",
-        leader_decisions.LeaderDecisions._seal,
+        decisions.LeaderDecisions._seal,
         "node.sees_restart_file for",
         "False for",
     ),
@@ -71,26 +73,26 @@ BUGS = {
     ),
     "a round is judged before all have stopped": (
         "one round a node",
-        leader_decisions.LeaderDecisions._decide,
+        decisions.LeaderDecisions._decide,
         "if census.unsettled:",
         "if not census.settled:",
     ),
     "a failure costs two restarts": (
         "charged once",
-        restart_policy._charge,
+        restarts._charge,
         "ledger.restarts + 1",
         "ledger.restarts + 2",
     ),
-    "a failure costs nothing": ("charged once", restart_policy._round_end, "charged=True", "charged=False"),
+    "a failure costs nothing": ("charged once", restarts._round_end, "charged=True", "charged=False"),
     "a lost peer is charged to its followers": (
         "charged once",
-        restart_policy._round_end,
+        restarts._round_end,
         "if lost:",
         "if False:",
     ),
     "one node's success is the job's": (
         "one verdict",
-        leader_decisions.LeaderDecisions._decide,
+        decisions.LeaderDecisions._decide,
         "len(census.succeeded) == job.node_count",
         "census.succeeded",
     ),
@@ -102,7 +104,7 @@ BUGS = {
     ),
     "the stop call has already begun": (
         "one stop call",
-        leader_decisions._guide_polite_stop,
+        decisions._guide_polite_stop,
         "max(counts) + 1",
         "max(counts)",
     ),

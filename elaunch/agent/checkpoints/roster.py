@@ -9,8 +9,8 @@ from elaunch.endpoints import Endpoint
 from elaunch.errors import ConfigError
 from elaunch.net.tree import Query
 from elaunch.rendezvous.coordinators.contract import Unreachable
+from elaunch.rendezvous.protocol.keys.view import decode
 from elaunch.rendezvous.protocol.records import Job, Node, peer_endpoint
-from elaunch.rendezvous.protocol.view import decode
 
 _COORDINATOR_TIMEOUT_S = 1.0
 _GATHER_TIMEOUT_S = 30.0

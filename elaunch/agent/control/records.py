@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from elaunch.agent.control.messages import Records
 from elaunch.rendezvous.coordinators.contract import Coordinator, Entry, Txn
-from elaunch.rendezvous.protocol.placements import members_by_rank, read_pages
+from elaunch.rendezvous.protocol.keys.placements import members_by_rank, read_pages
+from elaunch.rendezvous.protocol.keys.view import decode
 from elaunch.rendezvous.protocol.records import Job, Node
 from elaunch.rendezvous.protocol.settings import Keys
-from elaunch.rendezvous.protocol.view import decode
 
 
 def prefixes_of(keys: Keys) -> tuple[str, ...]:

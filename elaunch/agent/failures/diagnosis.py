@@ -13,8 +13,8 @@ from elaunch.agent.failures.evidence import Evidence, read_evidence
 from elaunch.agent.failures.oom import memory_in_use, oom_kills
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.types import describe_exit, signal_name
+from elaunch.rendezvous.protocol.policy.restarts import likeliest_cause
 from elaunch.rendezvous.protocol.records import Failure, Node, Outcome, Report
-from elaunch.rendezvous.protocol.restart_policy import likeliest_cause
 from elaunch.threads import FileCalls
 from elaunch.worker import folder
 

@@ -2,8 +2,8 @@
 
 import textwrap
 
+from elaunch.rendezvous.protocol.policy.restarts import name_ranks
 from elaunch.rendezvous.protocol.records import Job
-from elaunch.rendezvous.protocol.restart_policy import name_ranks
 from elaunch.text import printable
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from elaunch.agent.flight_recorder.records import CollectiveCall, FlightRecords, Log, Rank
-from elaunch.rendezvous.protocol.restart_policy import name_ranks
+from elaunch.rendezvous.protocol.policy.restarts import name_ranks
 
 HARMLESS_AFTER_CALLS = 16  # a difference after which every rank got through this many calls did no harm
 

@@ -14,8 +14,8 @@ from elaunch.agent.rounds import LocalRound
 from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode, Service
 from elaunch.net.tree import Query
+from elaunch.rendezvous.protocol.policy.restarts import likeliest_cause
 from elaunch.rendezvous.protocol.records import Ending, Failure, Job, Report
-from elaunch.rendezvous.protocol.restart_policy import likeliest_cause
 from elaunch.threads import in_thread, preload, within
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from elaunch.agent.inspection.views import RankView
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import LocalNode
 from elaunch.agent.types import HANG_STATUS
+from elaunch.rendezvous.protocol.policy.restarts import name_nodes, rank_ranges
 from elaunch.rendezvous.protocol.records import Failure
-from elaunch.rendezvous.protocol.restart_policy import name_nodes, rank_ranges
 from elaunch.text import printable
 
 _RETRY_S = 5.0

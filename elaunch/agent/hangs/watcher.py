@@ -16,8 +16,8 @@ from elaunch.agent.service import LocalNode, Service
 from elaunch.errors import ConfigError
 from elaunch.net.tree import Query
 from elaunch.rendezvous.protocol.messages import Finished
+from elaunch.rendezvous.protocol.policy.restarts import name_ranks
 from elaunch.rendezvous.protocol.records import Report
-from elaunch.rendezvous.protocol.restart_policy import name_ranks
 from elaunch.threads import preload
 
 if TYPE_CHECKING:

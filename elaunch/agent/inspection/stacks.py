@@ -7,7 +7,7 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 
 from elaunch.agent.inspection.views import Frame, RankView
-from elaunch.rendezvous.protocol import restart_policy
+from elaunch.rendezvous.protocol.policy import restarts
 
 MAX_SOURCE_LENGTH = 120
 
@@ -126,7 +126,7 @@ def group(views: Iterable[RankView]) -> list[list[RankView]]:
 
 
 def name_ranks(views: Sequence[RankView]) -> str:
-    return restart_policy.name_ranks(view.rank for view in views)
+    return restarts.name_ranks(view.rank for view in views)
 
 
 def where(view: RankView) -> str:

@@ -14,8 +14,8 @@ from elaunch.agent.processes.environment import assign_ranks, worker_variables
 from elaunch.agent.service import LocalNode
 from elaunch.agent.types import WorkerGroup
 from elaunch.errors import ConfigError
+from elaunch.rendezvous.protocol.keys.placements import place
 from elaunch.rendezvous.protocol.messages import RunPairTest, StartRound
-from elaunch.rendezvous.protocol.placements import place
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job, PairResult
 from elaunch.threads import in_thread
 

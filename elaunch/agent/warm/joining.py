@@ -5,8 +5,8 @@ import contextlib
 from elaunch.agent.service import LocalNode
 from elaunch.errors import ConfigError
 from elaunch.rendezvous.coordinators.contract import Unreachable
+from elaunch.rendezvous.protocol.keys.view import decode
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job
-from elaunch.rendezvous.protocol.view import decode
 
 _READ_TIMEOUT_S = 2.0
 

@@ -4,9 +4,14 @@ import math
 import random
 from typing import Literal
 
-from elaunch.rendezvous.protocol.conflicts import Conflicts
-from elaunch.rendezvous.protocol.leader_election import LeaderElection
-from elaunch.rendezvous.protocol.membership import Membership
+from elaunch.rendezvous.protocol.joining.conflicts import Conflicts
+from elaunch.rendezvous.protocol.joining.readiness import Readiness
+from elaunch.rendezvous.protocol.joining.run import Run
+from elaunch.rendezvous.protocol.joining.waiting import Waiting
+from elaunch.rendezvous.protocol.keys.registration import Registration
+from elaunch.rendezvous.protocol.lead.election import LeaderElection
+from elaunch.rendezvous.protocol.member.membership import Membership
+from elaunch.rendezvous.protocol.member.suspicions import Suspicions
 from elaunch.rendezvous.protocol.messages import (
     Answer,
     Answered,
@@ -26,13 +31,8 @@ from elaunch.rendezvous.protocol.messages import (
     StartRound,
     Turn,
 )
-from elaunch.rendezvous.protocol.readiness import Readiness
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Alarm, Job, Node, Order, Reason, Report
-from elaunch.rendezvous.protocol.registration import Registration
-from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
-from elaunch.rendezvous.protocol.suspicions import Suspicions
-from elaunch.rendezvous.protocol.waiting import Waiting
 
 GOODBYE_TIMEOUT_S = 1.0
 

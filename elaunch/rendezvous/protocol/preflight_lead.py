@@ -13,12 +13,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from elaunch.rendezvous.protocol.census import Census
+from elaunch.rendezvous.protocol.keys.census import Census
 from elaunch.rendezvous.protocol.messages import Turn
+from elaunch.rendezvous.protocol.policy.restarts import describe_bad_nodes
 from elaunch.rendezvous.protocol.preflight_pages import PairWriter
 from elaunch.rendezvous.protocol.preflight_pairs import Findings
 from elaunch.rendezvous.protocol.records import Job, Member, Node, Pair, PairResult, Verdict
-from elaunch.rendezvous.protocol.restart_policy import describe_bad_nodes
 from elaunch.rendezvous.protocol.settings import Settings
 
 RESULT_MARGIN_S = 60.0  # beyond the test's own time-out, for the nodes to meet and clean up

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import msgspec
 
 from elaunch.rendezvous.coordinators.contract import Compare, Put
-from elaunch.rendezvous.protocol.batch_writer import BatchWriter
+from elaunch.rendezvous.protocol.keys.batch_writer import BatchWriter
+from elaunch.rendezvous.protocol.keys.view import View
 from elaunch.rendezvous.protocol.messages import Changed, Replied, RunPairTest, Slot, Turn, Watch
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Node, Pair, PairPage
 from elaunch.rendezvous.protocol.settings import Settings
-from elaunch.rendezvous.protocol.view import View
 
 
 def _page_key(settings: Settings, node: str) -> str:

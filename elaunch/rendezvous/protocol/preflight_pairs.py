@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from elaunch.rendezvous.protocol.policy.restarts import growing_cool_down_s
 from elaunch.rendezvous.protocol.records import BadNode, Member, Pair, PairResult
-from elaunch.rendezvous.protocol.restart_policy import growing_cool_down_s
 
 SLOW_RATIO = 2
 SLOW_MARGIN_S = 1.0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from elaunch.agent.checkpoints.rules.messages import Lineage, RoundBegan, Work
 from elaunch.checkpoint.records import CheckpointId
-from elaunch.rendezvous.protocol.restart_policy import STRIKES_BEFORE_COOL_DOWN
+from elaunch.rendezvous.protocol.policy.restarts import STRIKES_BEFORE_COOL_DOWN
 
 FAILURES = 2
 RIGHT_AFTER_S = 60.0

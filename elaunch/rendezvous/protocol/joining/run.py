@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from elaunch.rendezvous.protocol.keys.registration import Registration
+from elaunch.rendezvous.protocol.keys.shared_keys import SharedKeys
 from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job, Lead, Member, Placement
-from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.settings import Settings
-from elaunch.rendezvous.protocol.shared_keys import SharedKeys
 
 
 class Run:

@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from elaunch.rendezvous.protocol.census import Census
-from elaunch.rendezvous.protocol.loss_check import LossCheck
+from elaunch.rendezvous.protocol.keys.census import Census
+from elaunch.rendezvous.protocol.lead.loss_check import LossCheck
+from elaunch.rendezvous.protocol.lead.takeover import Takeover
 from elaunch.rendezvous.protocol.messages import Answered, Turn
-from elaunch.rendezvous.protocol.rank_assignment import assign_ranks, sits_out_until_s
-from elaunch.rendezvous.protocol.records import Ending, Job, Member, Reason, Verdict
-from elaunch.rendezvous.protocol.restart_policy import judge, name_nodes
-from elaunch.rendezvous.protocol.settings import Settings
-from elaunch.rendezvous.protocol.sizes import refused_until_s, size_to_grow_to
-from elaunch.rendezvous.protocol.standby import (
+from elaunch.rendezvous.protocol.policy.ranks import assign_ranks, sits_out_until_s
+from elaunch.rendezvous.protocol.policy.restarts import judge, name_nodes
+from elaunch.rendezvous.protocol.policy.sizes import refused_until_s, size_to_grow_to
+from elaunch.rendezvous.protocol.policy.standby import (
     end_at_time_limit,
     leave_standby,
     note_absences,
     stand_by_if_due,
 )
-from elaunch.rendezvous.protocol.takeover import Takeover
+from elaunch.rendezvous.protocol.records import Ending, Job, Member, Reason, Verdict
+from elaunch.rendezvous.protocol.settings import Settings
 
 if TYPE_CHECKING:
     from elaunch.rendezvous.protocol.preflight_lead import PreflightLead

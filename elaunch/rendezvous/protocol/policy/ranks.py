@@ -2,8 +2,8 @@
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 
+from elaunch.rendezvous.protocol.policy.sizes import open_sizes, size_to_form
 from elaunch.rendezvous.protocol.records import Job, Node
-from elaunch.rendezvous.protocol.sizes import open_sizes, size_to_form
 
 
 def sits_out_until_s(job: Job, node: Node, is_member: bool) -> float:

@@ -6,13 +6,13 @@ import random
 import msgspec
 
 from elaunch.rendezvous.coordinators.contract import Compare, Put, Txn
-from elaunch.rendezvous.protocol.census import Census
-from elaunch.rendezvous.protocol.member_pages import Draft, MemberPages
+from elaunch.rendezvous.protocol.keys.census import Census
+from elaunch.rendezvous.protocol.keys.member_pages import Draft, MemberPages
+from elaunch.rendezvous.protocol.keys.registration import Registration
+from elaunch.rendezvous.protocol.keys.view import View
 from elaunch.rendezvous.protocol.messages import Changed, Commit, Grant, KeepAlive, Replied, Slot, Turn, Watch
 from elaunch.rendezvous.protocol.records import Job, Lead, Node, Suspicion
-from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.settings import Settings
-from elaunch.rendezvous.protocol.view import View
 
 
 class SharedKeys:

@@ -4,7 +4,7 @@ An etcd leader that stalls and then goes on can revoke leases that its successor
 3.5.13). Their owners find that out at their next renewal, and register again.
 """
 
-from elaunch.rendezvous.protocol.census import Census
+from elaunch.rendezvous.protocol.keys.census import Census
 from elaunch.rendezvous.protocol.messages import Answered, Ask, Question, Turn
 from elaunch.rendezvous.protocol.settings import Settings
 

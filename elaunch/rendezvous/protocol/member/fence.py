@@ -2,7 +2,7 @@
 
 import math
 
-from elaunch.rendezvous.protocol.confirmations import Confirmations
+from elaunch.rendezvous.protocol.member.confirmations import Confirmations
 from elaunch.rendezvous.protocol.messages import Say, Turn
 from elaunch.rendezvous.protocol.settings import Settings
 

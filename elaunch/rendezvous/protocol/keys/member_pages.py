@@ -7,9 +7,15 @@ import msgspec
 from msgspec.structs import replace
 
 from elaunch.rendezvous.coordinators.contract import Compare, Put, Txn
-from elaunch.rendezvous.protocol.batch_writer import BatchWriter
+from elaunch.rendezvous.protocol.keys.batch_writer import BatchWriter
+from elaunch.rendezvous.protocol.keys.placements import (
+    members_by_rank,
+    page_of,
+    place,
+    read_pages,
+    write_pages,
+)
 from elaunch.rendezvous.protocol.messages import Commit, Replied, Slot, Turn
-from elaunch.rendezvous.protocol.placements import members_by_rank, page_of, place, read_pages, write_pages
 from elaunch.rendezvous.protocol.records import Job, Member, Placement, Roster
 from elaunch.rendezvous.protocol.settings import Settings
 

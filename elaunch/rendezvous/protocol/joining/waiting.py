@@ -3,13 +3,13 @@
 import math
 from typing import Literal
 
-from elaunch.rendezvous.protocol.conflicts import VERSIONS_REMEDY, describe_versions
+from elaunch.rendezvous.protocol.joining.conflicts import VERSIONS_REMEDY, describe_versions
+from elaunch.rendezvous.protocol.joining.run import Run
+from elaunch.rendezvous.protocol.keys.registration import Registration
 from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
-from elaunch.rendezvous.protocol.rank_assignment import sits_out_until_s
+from elaunch.rendezvous.protocol.policy.ranks import sits_out_until_s
+from elaunch.rendezvous.protocol.policy.restarts import describe_bad_nodes, rank_ranges
 from elaunch.rendezvous.protocol.records import Standby
-from elaunch.rendezvous.protocol.registration import Registration
-from elaunch.rendezvous.protocol.restart_policy import describe_bad_nodes, rank_ranges
-from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
 
 _SILENT_FOR_S = 1.0

@@ -3,12 +3,12 @@
 import msgspec
 from msgspec.structs import replace
 
-from elaunch.rendezvous.protocol.confirmations import Confirmations
-from elaunch.rendezvous.protocol.fence import Fence
+from elaunch.rendezvous.protocol.joining.run import Run
+from elaunch.rendezvous.protocol.keys.registration import Registration
+from elaunch.rendezvous.protocol.member.confirmations import Confirmations
+from elaunch.rendezvous.protocol.member.fence import Fence
 from elaunch.rendezvous.protocol.messages import Answer, Asked, Say, StopRound, Turn
 from elaunch.rendezvous.protocol.records import Alarm, Job, Placement, Reason, Report
-from elaunch.rendezvous.protocol.registration import Registration
-from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
 
 _KILL = StopRound(None)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from elaunch.net.tree import Gap
+from elaunch.rendezvous.protocol.policy.sizes import note_round, refuse_size
 from elaunch.rendezvous.protocol.records import (
     BadNode,
     Failure,
@@ -20,7 +21,6 @@ from elaunch.rendezvous.protocol.records import (
     Strike,
     Verdict,
 )
-from elaunch.rendezvous.protocol.sizes import note_round, refuse_size
 
 QUICK_FAILURE_S = 10.0
 QUICK_FAILURES_BEFORE_BACKOFF = 5

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from elaunch.errors import ConfigError
 from elaunch.net.tree import Neighbour, Position, neighbours_of
 from elaunch.rendezvous.coordinators.contract import Entry
+from elaunch.rendezvous.protocol.keys.view import decode
 from elaunch.rendezvous.protocol.records import (
     FORMAT_VERSION,
     Job,
@@ -16,7 +17,6 @@ from elaunch.rendezvous.protocol.records import (
     Roster,
     peer_endpoint,
 )
-from elaunch.rendezvous.protocol.view import decode
 
 
 def place(members: Sequence[Member], fan_out: int) -> list[Placement]:

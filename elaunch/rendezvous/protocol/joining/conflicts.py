@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 from elaunch import __version__
 from elaunch.errors import ConfigError
+from elaunch.rendezvous.protocol.joining.run import Run
+from elaunch.rendezvous.protocol.keys.registration import Registration
+from elaunch.rendezvous.protocol.keys.view import decode
 from elaunch.rendezvous.protocol.messages import Answered, Ask, Finished, Question, Turn
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Member, Node
-from elaunch.rendezvous.protocol.registration import Registration
-from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
-from elaunch.rendezvous.protocol.view import decode
 
 _PROBE_EVERY_S = 1.0
 _PROBES_AT_ONCE = 3

@@ -2,9 +2,9 @@
 
 import math
 
+from elaunch.rendezvous.protocol.keys.registration import Registration
 from elaunch.rendezvous.protocol.messages import Prepare, Prepared, Turn
-from elaunch.rendezvous.protocol.registration import Registration
-from elaunch.rendezvous.protocol.restart_policy import growing_cool_down_s
+from elaunch.rendezvous.protocol.policy.restarts import growing_cool_down_s
 from elaunch.rendezvous.protocol.settings import Settings
 
 RECHECK_HEALTH_S = 5.0

@@ -5,14 +5,14 @@ import random
 
 from msgspec.structs import replace
 
-from elaunch.rendezvous.protocol.census import Census
-from elaunch.rendezvous.protocol.leader_decisions import LeaderDecisions
+from elaunch.rendezvous.protocol.joining.run import Run
+from elaunch.rendezvous.protocol.keys.census import Census
+from elaunch.rendezvous.protocol.keys.registration import Registration
+from elaunch.rendezvous.protocol.keys.shared_keys import SharedKeys
+from elaunch.rendezvous.protocol.lead.decisions import LeaderDecisions
 from elaunch.rendezvous.protocol.messages import Answered, Replied, Say, Turn
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job, Lead, Member, RestartHistory
-from elaunch.rendezvous.protocol.registration import Registration
-from elaunch.rendezvous.protocol.run import Run
 from elaunch.rendezvous.protocol.settings import Settings
-from elaunch.rendezvous.protocol.shared_keys import SharedKeys
 
 _CLAIM_STAGGER_S = 0.05  # the first members claim a vacant lead in order of rank
 _CLAIM_PLACES = 8

@@ -9,6 +9,9 @@ import math
 from msgspec.structs import replace
 
 from elaunch.errors import ConfigError
+from elaunch.rendezvous.protocol.keys.registration import Registration
+from elaunch.rendezvous.protocol.keys.shared_keys import SharedKeys
+from elaunch.rendezvous.protocol.keys.view import decode
 from elaunch.rendezvous.protocol.messages import (
     KeepLinks,
     LinkChanged,
@@ -19,10 +22,7 @@ from elaunch.rendezvous.protocol.messages import (
     Turn,
 )
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job, Node, Placement, Suspicion
-from elaunch.rendezvous.protocol.registration import Registration
 from elaunch.rendezvous.protocol.settings import Settings
-from elaunch.rendezvous.protocol.shared_keys import SharedKeys
-from elaunch.rendezvous.protocol.view import decode
 
 OBJECTION_S = 0.5
 _SELF_FENCE_S = 0.4  # a node that may have been accused, and cannot object, kills its workers just before

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from elaunch.rendezvous.protocol.census import Census
+from elaunch.rendezvous.protocol.keys.census import Census
 from elaunch.rendezvous.protocol.messages import Turn
+from elaunch.rendezvous.protocol.policy.restarts import STOPPED_STATUS, name_nodes
 from elaunch.rendezvous.protocol.records import (
     Alarm,
     Ending,
@@ -20,7 +21,6 @@ from elaunch.rendezvous.protocol.records import (
     Standby,
     Verdict,
 )
-from elaunch.rendezvous.protocol.restart_policy import STOPPED_STATUS, name_nodes
 
 REPEATS_BEFORE_HOLD = 3
 EARLY_FAILURE_S = 60.0  # for a script that never shows progress

@@ -6,9 +6,9 @@ It is built once for each such version. After that a change of one record costs 
 from collections.abc import Sequence
 from typing import TypeVar
 
+from elaunch.rendezvous.protocol.keys.view import View
 from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Alarm, Job, Member, Node, Order
 from elaunch.rendezvous.protocol.settings import Keys
-from elaunch.rendezvous.protocol.view import View
 
 T = TypeVar("T")
 

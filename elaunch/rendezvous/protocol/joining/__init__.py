@@ -1,0 +1,1 @@
+"""What a node does outside a round: it finds the job's run, gets ready and waits."""

@@ -1,0 +1,1 @@
+"""The coordinator's keys as one node reads and writes them."""

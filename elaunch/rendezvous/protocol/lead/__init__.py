@@ -1,0 +1,1 @@
+"""How a node becomes the lead, and what it decides while it is."""
