@@ -38,7 +38,7 @@ _EXIT_STALL_S = 5.0
 
 
 class Agreement:
-    """A rank calls `make_room` if the folder is too full for these few bytes."""
+    """Passes rank 0's decisions to the other ranks. It calls `make_room` if the folder is too full for them."""
 
     def __init__(
         self, root: Path, rank: int, world_size: int, is_named: bool, make_room: Callable[[], None]

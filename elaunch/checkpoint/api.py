@@ -1,4 +1,4 @@
-"""The calls that a script makes."""
+"""Offers the calls that a script makes."""
 
 import contextlib
 import operator
@@ -22,8 +22,6 @@ _PLACE_VARIABLES = (folder.VARIABLE, "RANK", "WORLD_SIZE", DIR_VARIABLE)
 
 
 class _Process:
-    """This process's calls so far."""
-
     def __init__(self, place: list[str | None]) -> None:
         self.place = place
         rank, world_size = _number("RANK", 0), _number("WORLD_SIZE", 1)

@@ -1,4 +1,4 @@
-"""numpy arrays and torch tensors, behind one face. Neither library is imported unless the state has its kind."""
+"""Treats numpy arrays and torch tensors alike. Neither library is imported unless the state has its kind."""
 
 import ctypes
 import math
@@ -22,14 +22,13 @@ _SAFETENSORS_TYPES = {
 
 
 class Array:
-    """One array of a state that is being saved. Its bytes are saved in C order."""
+    """Describes one array of a state that is being saved. Strides are in bytes, and items are saved in C order."""
 
     library = ""
 
     def __init__(
         self, value: Any, type_name: str, item_size: int, address: int, strides: tuple[int, ...], device: str
     ) -> None:
-        """`strides` are in bytes."""
         self.value, self.item_size, self.address, self.strides = value, item_size, address, strides
         self.device, self.dtype, self.shape = device, value.dtype, tuple(value.shape)
         self.size = math.prod(self.shape) * item_size
@@ -38,14 +37,14 @@ class Array:
 
     @property
     def span(self) -> tuple[int, int]:
-        """The addresses between which its items lie."""
+        """Return the addresses between which its items lie."""
         reaches = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
         below, above = (sum(pick(0, reach) for reach in reaches) for pick in (min, max))
         return self.address + below, self.address + above + self.item_size
 
     @property
     def dense(self) -> bool:
-        """Whether its items fill its span, in any order of the axes."""
+        """Return whether its items fill its span, in any order of the axes."""
         axes = sorted(zip(self.strides, self.shape, strict=True), reverse=True)
         strides, shape = (tuple(axis[column] for axis in axes) for column in (0, 1))
         return strides == _c_strides(shape, self.item_size, strides)
@@ -125,7 +124,7 @@ class Allocated(NamedTuple):
 
 
 def allocate(library: str, dtype: Any, shape: tuple[int, ...]) -> Allocated:
-    """In C order, on the CPU."""
+    """Make an empty array in C order, on the CPU."""
     import numpy
 
     if library == "numpy":
@@ -140,14 +139,14 @@ def allocate(library: str, dtype: Any, shape: tuple[int, ...]) -> Allocated:
 
 
 def with_strides(library: str, array: Any, strides: tuple[int, ...]) -> Any:
-    """A copy of the array with its axes in another order in memory, such as channels last."""
+    """Return a copy of the array with its axes in another order in memory, such as channels last."""
     copy = view_of(library, allocate(library, array.dtype, array.shape).array, array.shape, strides, 0)
     copy[...] = array
     return copy
 
 
 def view_of(library: str, base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
-    """`strides` and `offset` are in bytes, and `base` is dense."""
+    """Return a view into the dense array `base`. The strides and the offset are in bytes."""
     if library == "numpy":
         return sys.modules["numpy"].ndarray(shape, base.dtype, base.ravel("K"), offset, strides)
     item_size = base.element_size()
@@ -155,7 +154,7 @@ def view_of(library: str, base: Any, shape: tuple[int, ...], strides: tuple[int,
 
 
 def _c_strides(shape: tuple[int, ...], item_size: int, given: tuple[int, ...]) -> tuple[int, ...]:
-    """An axis of one item may have any stride, so it keeps the given one."""
+    """Return the strides of C order. An axis of one item may have any stride, so it keeps the given one."""
     strides, step = [], item_size
     for length, stride in zip(reversed(shape), reversed(given), strict=True):
         strides.append(stride if length == 1 else step)

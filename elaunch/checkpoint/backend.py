@@ -1,4 +1,4 @@
-"""What the calls need from where checkpoints are kept: the node's holder under elaunch, and a folder outside it."""
+"""Defines what the calls need from the node's holder under elaunch, and from a folder outside it."""
 
 import sys
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from elaunch.text import printable
 
 
 class Copy(Protocol):
-    """One copy of one rank's share."""
+    """Reads one copy of one rank's share."""
 
     share: RankShare
 
@@ -24,7 +24,7 @@ class Copy(Protocol):
 
 
 class Found(NamedTuple):
-    """A checkpoint that has been verified."""
+    """Describes a checkpoint that has been verified."""
 
     checkpoint: CheckpointId
     shares: list[ShareInfo]  # by rank
@@ -32,7 +32,7 @@ class Found(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """The answer to due(), and how many calls after this one are false without asking."""
+    """Answers due(), and says how many calls after this one are false without asking."""
 
     due: bool
     quiet_calls: int
@@ -40,7 +40,7 @@ class Answer(NamedTuple):
 
 
 class CheckpointBackend(Protocol):
-    """It counts the rank's saves and calls of due(), by which ranks pair theirs."""
+    """Keeps a rank's checkpoints, and counts its saves and calls of due(), by which ranks pair theirs."""
 
     rank: int
     world_size: int

@@ -1,4 +1,4 @@
-"""Under elaunch: the node's holder lends the memory, and does all the rest in the background."""
+"""Saves and loads through the node's holder, which lends the memory and does the rest in the background."""
 
 import math
 import mmap
@@ -179,7 +179,7 @@ class HolderClient:
 
 
 class _MemoryCopy:
-    """A share in a buffer of this node's holder. It owns the descriptor."""
+    """Reads a share from a buffer of this node's holder, and closes the descriptor when it is freed."""
 
     def __init__(self, share: RankShare, fd: int, stamp: tuple[int, bytes]) -> None:
         self.share, self._fd, self._stamp = share, fd, stamp

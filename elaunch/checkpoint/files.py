@@ -1,4 +1,4 @@
-"""The files that a script writes inside `with checkpoint.writing(step)`."""
+"""Collects the files that a script writes inside `with checkpoint.writing(step)`."""
 
 import contextlib
 import io
@@ -23,7 +23,7 @@ _TORCH_SAVE_THREAD = "AsyncCheckpointExecutor"
 
 
 class Files:
-    """Where this rank writes its files, by either way or both. `path` is an empty folder of its own."""
+    """Takes this rank's files through `path`, which is an empty folder of its own, through `url`, or both."""
 
     def __init__(self, backend: CheckpointBackend) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="writing-", dir=backend.scratch()))
@@ -32,7 +32,10 @@ class Files:
 
     @cached_property
     def url(self) -> str:
-        """An fsspec URL, valid in this process. What is written through it stays in memory while there is room."""
+        """Return an fsspec URL, valid in this process.
+
+        What is written through it stays in memory while there is room.
+        """
         from elaunch.checkpoint import filesystem
 
         return filesystem.mount(self._staged)
@@ -73,7 +76,7 @@ class Files:
 
 
 class StagedFiles:
-    """The folder's files, and beside them those in memory, where fsync costs nothing."""
+    """Keeps files in a folder or in memory, where fsync costs nothing."""
 
     def __init__(self, folder: Path, backend: CheckpointBackend) -> None:
         self._folder, self._backend = folder, backend
@@ -153,7 +156,7 @@ class StagedFiles:
 
 
 class _Writer(io.FileIO):
-    """A file in memory that moves to the folder when memory runs short."""
+    """Writes a file in memory, and moves it to the folder when memory runs short."""
 
     def __init__(self, files: StagedFiles, name: str, fd: int, backend: CheckpointBackend) -> None:
         super().__init__(os.dup(fd), "wb")

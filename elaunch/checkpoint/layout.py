@@ -1,4 +1,4 @@
-"""The names and the small records in a folder of checkpoints.
+"""Defines the names and the small records in a folder of checkpoints.
 
     .elaunch/run-5f3a9c01.json              the claim of a run that writes here, or once did
     step-000000100-1.0.7-of-2-5f3a9c01/     the step, generation.round.serial, the world size and the run
@@ -41,7 +41,7 @@ _STEP = re.compile(r"step-(\d+)-(\d+)\.(\d+)\.(\d+)-of-([1-9]\d{0,6})-([0-9a-f]{
 
 
 class _Envelope(Struct):
-    """Every version has this, so that a damaged record is told from a later version's."""
+    """Wraps a record alike in every version, so that a damaged record is told from a later version's."""
 
     version: int
     digest: str

@@ -1,4 +1,4 @@
-"""An object as two blobs: its arrays in safetensors' format, and a pickle of all else.
+"""Saves an object as two blobs: its arrays in safetensors' format, and a pickle of all else.
 
 The pickle blob holds two pickles. The first has the list of the arrays' blob, and says for each array of the object
 which of those it is, or is a view of. The second is the object, with a call of `stored_array` in each array's place.
@@ -22,7 +22,7 @@ _MAX_NAME_DEPTH = 12
 
 
 def stored_array(number: int, requires_grad: bool) -> Any:
-    """Saved pickles name this function, so it stays here. `decode` answers the call."""
+    """Stand for an array in a pickle, where `decode` answers the call. Saved pickles name it, so it cannot move."""
     raise CheckpointError(
         "this pickle's arrays are in another file. Read it with elaunch.checkpoint.latest()."
     )
@@ -53,12 +53,12 @@ class _Pickler(pickle.Pickler):
 
 
 def set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
-    """Saved pickles name this one too."""
+    """Give a tensor its attributes back. Saved pickles name this function, so it cannot move."""
     vars(tensor).update(attributes)
 
 
 def encode(state: object, rank: int) -> dict[str, list[Piece]]:
-    """The pieces point into the state's arrays."""
+    """Return the state's two blobs by name. Their pieces point into the state's arrays."""
     pickler = _Pickler(body := io.BytesIO(), state)
     try:
         pickler.dump(state)
@@ -93,7 +93,7 @@ def encode(state: object, rank: int) -> dict[str, list[Piece]]:
 
 
 def decode(pickled: bytearray, read_arrays: Callable[[list[memoryview]], None]) -> Any:
-    """`read_arrays` fills the buffers, one after another, with the arrays' blob."""
+    """Return the saved object. `read_arrays` fills the buffers, one after another, with the arrays' blob."""
     file = io.BytesIO(pickled)
     header_size, table, views = pickle.load(file)
     allocated = [arrays.allocate(library, dtype, shape) for library, dtype, shape, _ in table]
@@ -120,7 +120,7 @@ def decode(pickled: bytearray, read_arrays: Callable[[list[memoryview]], None]) 
 
 
 def _bases(found: list[Array]) -> list[int]:
-    """For each array, the one whose bytes are saved for it: itself, or a dense one that it lies in."""
+    """Return for each array the one whose bytes are saved for it: itself, or a dense one that it lies in."""
     bases = list(range(len(found)))
     groups: dict[object, list[tuple[int, int, bool, int]]] = {}
     for number, array in enumerate(found):

@@ -1,4 +1,4 @@
-"""The bytes of a share before they are saved: they can be copied into a buffer, or streamed to a file."""
+"""Holds the bytes of a share before they are saved, to be copied into a buffer or streamed to a file."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -51,7 +51,7 @@ class FilePiece:
 
 
 class Payload:
-    """One rank's blobs, each made of pieces."""
+    """Holds one rank's blobs, each made of pieces."""
 
     def __init__(
         self, rank: int, blobs: dict[str, list[Piece]], kinds: Mapping[str, BlobKind] | None = None

@@ -1,4 +1,4 @@
-"""Where checkpoints go: the folder that the user named, the default one, and the places of last resort."""
+"""Chooses where checkpoints go: the folder that the user named, the default one, or a place of last resort."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""What describes a checkpoint, in memory and in storage. New fields need defaults; other changes, a new version."""
+"""Describes checkpoints, in memory and in storage. A new field needs a default, and any other change a new version."""
 
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
@@ -50,7 +50,7 @@ class CheckpointId(Struct, frozen=True, order=True, array_like=True):
 
 
 class WritingRun(Struct, frozen=True):
-    """Who writes. Runs that resume one another form a series, and a run leaves other series alone."""
+    """Names the run that writes. Runs that resume one another form a series, and each leaves other series alone."""
 
     id: RunId
     generation: Count  # above that of every run that it found
@@ -61,7 +61,7 @@ class WritingRun(Struct, frozen=True):
     replaces: tuple[RunId, ...] = ()  # earlier runs of the same agents, whose record the coordinator lost
 
     def includes(self, checkpoint: CheckpointId, series: str) -> bool:
-        """Whether this run may load that checkpoint, and delete it when it is old."""
+        """Return whether this run may load that checkpoint, and delete it when it is old."""
         inherited = series == self.series and self.follows is not None and checkpoint <= self.follows
         return inherited or checkpoint.run == self.id
 
@@ -77,7 +77,7 @@ Content = Literal["nothing", "object", "files", "absent"]
 
 
 class ShareInfo(Struct, frozen=True, array_like=True, gc=False):
-    """The little that every node needs to know of a share. Its list of files may be long, and stays with it."""
+    """Holds what every node needs to know of a share. Its list of files may be long, and stays with it."""
 
     content: Content
     size: Count = 0
@@ -99,13 +99,13 @@ class Blob(Struct, frozen=True, omit_defaults=True):
 
 
 class RankShare(Struct, frozen=True):
-    """What one rank saved."""
+    """Lists what one rank saved."""
 
     rank: Count
     blobs: tuple[Blob, ...] = ()
 
     def layout(self) -> Iterator[tuple[Blob, int]]:
-        """Each blob, and where it begins in a buffer."""
+        """Yield each blob, and where it begins in a buffer."""
         offset = 0
         for blob in self.blobs:
             yield blob, offset
@@ -126,7 +126,7 @@ class RankShare(Struct, frozen=True):
 
 
 class Names:
-    """The paths that some blobs take up in one folder."""
+    """Collects the paths that some blobs take up in one folder."""
 
     def __init__(self) -> None:
         self._files: set[str] = set()

@@ -40,7 +40,10 @@ _READ_BYTES = 4 * CHUNK_BYTES
 
 
 class Repository:
-    """Its methods raise `OSError` when storage fails, and `Damaged` only for a checksum that is wrong twice."""
+    """Handles whole shares.
+
+    It raises `OSError` when storage fails, and `Damaged` for a checksum that is wrong twice.
+    """
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage

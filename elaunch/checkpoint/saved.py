@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 class Saved:
-    """A whole checkpoint, from `latest()`. Read it before this rank's next save, which may reuse its memory.
+    """Reads the checkpoint that `latest()` found. Use it before this rank's next save, which may reuse its memory.
 
     `step` is the number that was given to `save` or `writing`, and `world_size` how many ranks saved it.
     """
@@ -49,8 +49,9 @@ class Saved:
         return f"Saved(step={self.step}, world_size={self.world_size})"
 
     def load(self, rank: int | None = None) -> Any:
-        """The object that this rank saved, or that `rank` did. If only rank 0 saved one, every rank gets that.
+        """Return the object that this rank saved, or that `rank` did.
 
+        If only rank 0 saved one, every rank gets that.
         Arrays and tensors are new copies, on the CPU.
         """
         if rank is None:
@@ -74,7 +75,7 @@ class Saved:
 
     @cached_property
     def path(self) -> Path:
-        """A folder with the files of all ranks, not to be changed. It fetches them all, where `url` need not."""
+        """Return a folder with the files of all ranks, not to be changed. It fetches them all, where `url` need not."""
         own_view = len({(blob.name, blob.digest) for _, blob in self._all_files}) > len(self._files)
         if self._found.folder and self._files and not own_view and self._are_all_in(self._found.folder):
             return self._found.folder / FILES
@@ -89,7 +90,7 @@ class Saved:
 
     @cached_property
     def url(self) -> str:
-        """The same files through fsspec, in this process. Only the ranges that are read are fetched."""
+        """Return an fsspec URL of the same files, valid in this process. Only the ranges that are read are fetched."""
         from elaunch.checkpoint import filesystem
 
         sizes = {name: blob.size for name, (_, blob) in self._files.items() if blob.kind != "folder"}
@@ -97,7 +98,10 @@ class Saved:
 
     @cached_property
     def _files(self) -> dict[str, tuple[int, Blob]]:
-        """Each file's rank and blob. Of several with one name, a rank sees its own, or else the lowest rank's."""
+        """Return each file's rank and blob.
+
+        Of several with one name, a rank sees its own, or else the lowest rank's.
+        """
         files, taken = dict[str, tuple[int, Blob]](), Names()
         for rank, blob in sorted(self._all_files, key=lambda each: (each[0] != self._backend.rank, each[0])):
             if not taken.collide(blob):

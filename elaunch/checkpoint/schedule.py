@@ -1,4 +1,4 @@
-"""When `due()` is true. One process decides for all ranks, and says at which call they are to ask again."""
+"""Decides when `due()` is true. One process does so for all ranks, and says at which call they are to ask again."""
 
 from collections import deque
 
@@ -21,7 +21,7 @@ class Decision(Struct, frozen=True, array_like=True):
 
 
 class Schedule:
-    """It does no I/O. `cost_s` is what a save cost in an earlier round."""
+    """Spaces saves by what they cost. `cost_s` is what one cost in an earlier round."""
 
     def __init__(self, cost_s: float | None = None) -> None:
         self._costs_s = deque([] if cost_s is None else [cost_s] * _TRIAL_SAVES, maxlen=_TRIAL_SAVES)

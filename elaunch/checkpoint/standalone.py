@@ -1,4 +1,4 @@
-"""Outside elaunch: each rank writes straight to the folder, through which the ranks also agree."""
+"""Saves and loads outside elaunch. Each rank writes straight to the folder, through which the ranks also agree."""
 
 import atexit
 import contextlib

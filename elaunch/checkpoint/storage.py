@@ -1,4 +1,4 @@
-"""The four calls that checkpoints need of storage, and a folder that offers them."""
+"""Defines the four calls that checkpoints need of storage, and a folder that offers them."""
 
 import contextlib
 import errno
@@ -14,7 +14,7 @@ _NO_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
 
 class Storage(Protocol):
-    """Keys are paths with slashes, and one that ends in a slash is an empty folder.
+    """Stores bytes by key. Keys are paths with slashes, and one that ends in a slash is an empty folder.
 
     Any call may raise `OSError` or hang. None renames, and none needs to be atomic.
     """
@@ -37,7 +37,7 @@ class Storage(Protocol):
 
 
 class LocalFolder:
-    """Storage in a mounted folder. Beneath the root it reads through links, and never writes or deletes through one."""
+    """Stores in a mounted folder. Beneath the root it reads through links, and never writes or deletes through one."""
 
     def __init__(self, root: str, private: bool = False) -> None:
         self._root, self._root_mode = root, 0o700 if private else 0o777

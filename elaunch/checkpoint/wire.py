@@ -1,4 +1,4 @@
-"""What a worker says to its node's holder. Each call has a connection of its own, so threads and forks share none."""
+"""Defines what a worker says to its holder. Each call has a connection of its own, so threads and forks share none."""
 
 import os
 import socket
@@ -32,7 +32,7 @@ class Chosen(Struct):
 
 
 class Save(Request):
-    """Answered with `BufferGrant`. The buffer is the worker's until it sends `CommitSave` or hangs up."""
+    """Asks for a `BufferGrant`. The buffer is the worker's until it sends `CommitSave` or hangs up."""
 
     ticket: int  # the same when the call is made again, so that the save counts once
     step: int
@@ -55,7 +55,7 @@ class Spill(Struct):
 
 
 class BufferGrant(Struct):
-    """It comes with a buffer's descriptor, unless the share is empty or is spilled."""
+    """Lets a save begin. It comes with a buffer's descriptor, unless the share is empty or is spilled."""
 
     checkpoint: CheckpointId
     spill: Spill | None
@@ -75,7 +75,7 @@ class Due(Request):
 
 
 class Locate(Request):
-    """Answered with `Location`, or None when there is no further copy."""
+    """Asks for the `Location` of a copy. The answer is None when there is no further one."""
 
     checkpoint: CheckpointId
     owner: int  # the rank that saved the share
@@ -83,7 +83,7 @@ class Locate(Request):
 
 
 class Location(Struct):
-    """A copy in memory comes with its buffer's descriptor, and one on a peer is read with `ReadRange`."""
+    """Says where a copy is. One in memory comes with a descriptor, and one on a peer is read with `ReadRange`."""
 
     kind: LocationKind
     share: RankShare | None = None
@@ -92,7 +92,7 @@ class Location(Struct):
 
 
 class ReadRange(Request):
-    """Answered with the descriptor of a file that holds just these bytes of the share."""
+    """Asks for the descriptor of a file that holds just these bytes of the share."""
 
     checkpoint: CheckpointId
     owner: int

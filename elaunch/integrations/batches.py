@@ -1,4 +1,4 @@
-"""A batch sampler whose output depends on the epoch and the place in it, and not on the rounds before."""
+"""Samples batches that depend on the epoch and the place in it, and not on the rounds before."""
 
 import copy
 import itertools
@@ -99,7 +99,7 @@ class Batches:
 
 
 class _Seeded(list[int]):
-    """A batch's indices, which seed the generators of the loader's worker that unpickles them.
+    """Holds a batch's indices, which seed the generators of the loader's worker that unpickles them.
 
     What a worker draws for a batch thus does not depend on the batches that it has loaded before.
     """
@@ -123,7 +123,7 @@ def _hash(numbers: tuple[int, ...]) -> int:
 
 
 class DistributedBatches:
-    """The batches that `ranks` ranks take at once from a `DistributedSampler`, joined into one."""
+    """Yields the batches that `ranks` ranks take at once from a `DistributedSampler`, joined into one."""
 
     def __init__(self, sampler: Any, ranks: int, size: int, drop_last: bool) -> None:
         self._sampler, self._ranks, self._size, self._drop_last = sampler, ranks, size, drop_last

@@ -19,7 +19,7 @@ _REPEATED_FETCHES = 2
 
 
 class Feed:
-    """The place of a training loop in its data.
+    """Keeps the place of a training loop in its data.
 
     A loader with indices skips batches unread, one with a `state_dict` is given its state, and any other is read again
     from the start of the epoch.
@@ -99,7 +99,7 @@ class Feed:
                 sampler.begin(self.epoch, self.skipped if self.skips else 0)
 
     def resume_between_epochs(self) -> None:
-        """If the checkpoint fell between two epochs, there is nothing to skip. Call this before the next one begins."""
+        """End the resume if the checkpoint fell between two epochs. Call this before the next one begins."""
         if self.is_behind and not self.used:
             self.is_behind = False
             if "at_start" in self._saved:

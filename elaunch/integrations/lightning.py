@@ -1,4 +1,4 @@
-"""Checkpoints, heartbeats and planned stops for the `Trainer` of `lightning.pytorch`."""
+"""Offers checkpoints, heartbeats and planned stops for the `Trainer` of `lightning.pytorch`."""
 
 from lightning.pytorch import Callback
 
@@ -8,4 +8,4 @@ __all__ = ["CheckpointCallback"]
 
 
 class CheckpointCallback(LightningHooks, Callback):  # type: ignore[misc]
-    """With this among its `callbacks`, `trainer.fit()` saves, and resumes by itself."""
+    """Has `trainer.fit()` save, and resume by itself. Put it among the trainer's `callbacks`."""

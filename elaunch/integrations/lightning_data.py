@@ -1,4 +1,4 @@
-"""Lightning's batches, and their losses, as the job's first round had them."""
+"""Keeps Lightning's batches, and their losses, as the job's first round had them."""
 
 import copy
 import sys

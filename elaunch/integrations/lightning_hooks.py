@@ -1,4 +1,4 @@
-"""The callback's hooks. Lightning comes under two package names, and each accepts only its own base class."""
+"""Defines the callback's hooks. Lightning comes under two package names, and each accepts only its own base class."""
 
 import os
 import sys

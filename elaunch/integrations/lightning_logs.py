@@ -1,4 +1,4 @@
-"""What `self.log()` has gathered in an epoch so far, which Lightning leaves out of its checkpoints."""
+"""Saves what `self.log()` has gathered in an epoch so far, which Lightning leaves out of its checkpoints."""
 
 import dataclasses
 import sys

@@ -24,7 +24,7 @@ _START_HOOKS = ("on_train_start", "on_train_epoch_start")
 
 
 class _Counted:
-    """A data fetcher whose batches the feed counts."""
+    """Wraps a data fetcher so that the feed counts its batches."""
 
     def __init__(self, fetcher: Any, feed: Feed) -> None:
         self._fetcher, self._feed = fetcher, feed
@@ -56,7 +56,7 @@ class LightningLoop:
         patches.wrap(trainer, "_run_stage", self._run_stage)
 
     def _set_up(self, plain: Plain, trainer: Any) -> None:
-        """The strategy makes the optimizers here, and loads their state later."""
+        """Note the optimizers' settings once the strategy has made them, and before it loads their state."""
         plain(trainer)
         self._progress.tuning.before_loading(trainer.optimizers, self._schedulers())
 
@@ -210,7 +210,7 @@ class LightningLoop:
         self._close_step()
 
     def _close_step(self) -> None:
-        """The last step is saved when the training ends."""
+        """End the open step, unless it is the last, which is saved when the training ends."""
         trainer = self._trainer
         is_last = 0 <= trainer.max_steps <= self._step or 0 <= trainer.max_epochs <= trainer.current_epoch
         if (

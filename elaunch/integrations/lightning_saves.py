@@ -42,7 +42,7 @@ def prepare_loading(trainer: Any, progress: Progress, saved: checkpoint.Saved, p
             return plain(f"elaunch step {saved.step}", **options)
 
     def keep_loaded(plain: Callable[..., None], *arguments: Any, **options: Any) -> None:
-        """A finder of learning rate or batch size restores a file of its own, while ours is half applied."""
+        """Keep our half-applied checkpoint while a finder of learning rate or batch size restores its own."""
         with Patches() as finding:
             finding.set(trainer._checkpoint_connector, "_loaded_checkpoint", {})
             plain(*arguments, **options)
@@ -52,7 +52,7 @@ def prepare_loading(trainer: Any, progress: Progress, saved: checkpoint.Saved, p
 
 
 def _use_own_path(strategy: Any, path: Path, patches: Patches) -> None:
-    """A sharding strategy has all ranks use rank 0's path, which other nodes cannot see."""
+    """Keep a sharding strategy from giving all ranks rank 0's path, which other nodes cannot see."""
 
     def all_but_the_path(broadcast: Callable[..., Any], value: Any, src: int = 0) -> Any:
         return value if value is path else broadcast(value, src)

@@ -10,7 +10,7 @@ from elaunch.training import generators
 
 
 class Sources:
-    """These hooks may draw random numbers or read the epoch. So a resume calls them with both as they were."""
+    """Calls the loaders' hooks at a resume with the generators and the epoch as they were, since they may use both."""
 
     def __init__(self, trainer: Any, progress: Progress, patches: Patches) -> None:
         self._trainer, self._val_loop = trainer, trainer.fit_loop.epoch_loop.val_loop

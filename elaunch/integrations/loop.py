@@ -1,4 +1,4 @@
-"""What every framework's callback does before its loop, and after each step."""
+"""Does what every framework's callback does before its loop, and after each step."""
 
 import functools
 import signal

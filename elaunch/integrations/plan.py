@@ -1,4 +1,4 @@
-"""The global batch, step count and schedule of a job's first round, which it keeps at any other size."""
+"""Keeps the global batch, step count and schedule of a job's first round at any other size."""
 
 import math
 import sys
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Batch(NamedTuple):
-    """The shape of a step: each of `ranks` accumulates the gradients of `accumulation` batches of `size`."""
+    """Gives the shape of a step: each of `ranks` accumulates the gradients of `accumulation` batches of `size`."""
 
     ranks: int
     size: int

@@ -1,4 +1,4 @@
-"""A training's progress: what the callbacks add to a framework's checkpoint, and do with it at a resume."""
+"""Adds a training's progress to a framework's checkpoint, and restores it at a resume."""
 
 import os
 from collections.abc import Callable
@@ -19,7 +19,7 @@ VERSION = 2  # version 1 had no records
 
 
 class Progress:
-    """`first` is rank 0's record, and `own` this rank's. They are empty unless a checkpoint has records.
+    """Holds rank 0's record in `first`, and this rank's in `own`. They are empty unless a checkpoint has records.
 
     `state` is the object that rank 0 saved, or None if the checkpoint is made of files.
     """

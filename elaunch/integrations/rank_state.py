@@ -1,4 +1,4 @@
-"""The state that differs between ranks, and that the frameworks leave out of their checkpoints."""
+"""Saves the state that differs between ranks, and that the frameworks leave out of their checkpoints."""
 
 import copy
 import sys
@@ -11,7 +11,7 @@ from elaunch.training import ddp, generators
 
 
 def capture(model: Any) -> dict[str, Any]:
-    """Every rank must call this, between two steps. `model` includes its DDP wrapper, if it has one."""
+    """Return this rank's state. Every rank must call it, between two steps, on the model with any DDP wrapper."""
     return {
         "generators": generators.capture(),
         "ddp": ddp.capture(model),
@@ -113,7 +113,7 @@ def _switches(model: Any) -> Iterator[tuple[tuple[str, str], Any]]:
 
 
 def _modules(model: Any) -> Iterator[tuple[str, Any]]:
-    """The names do not depend on DDP's wrapper, which a single rank goes without."""
+    """Yield the modules by names that do not depend on DDP's wrapper, which a single rank goes without."""
     is_wrapped = isinstance(model, torch.nn.parallel.DistributedDataParallel)
     yield from (model.module if is_wrapped else model).named_modules()
 

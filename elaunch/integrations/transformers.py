@@ -1,4 +1,4 @@
-"""Checkpoints, heartbeats and planned stops for the transformers `Trainer`."""
+"""Offers checkpoints, heartbeats and planned stops for the transformers `Trainer`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ OLDEST_VERSION = (4, 48)
 
 
 class CheckpointCallback(transformers.TrainerCallback):  # type: ignore[misc]
-    """With `trainer.add_callback(CheckpointCallback(trainer))`, `trainer.train()` saves, and resumes by itself."""
+    """Has `trainer.train()` save, and resume by itself, after `trainer.add_callback(CheckpointCallback(trainer))`."""
 
     def __init__(self, trainer: Any) -> None:
         require_version("transformers", transformers.__version__, OLDEST_VERSION)
@@ -35,7 +35,7 @@ class CheckpointCallback(transformers.TrainerCallback):  # type: ignore[misc]
         progress = Progress(saved, trainer.args.process_index, trainer.args.world_size)
 
         def follow(plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-            """The Trainer runs its loop again if it retries with a smaller batch."""
+            """Follow one pass of the loop. The Trainer makes another if it retries with a smaller batch."""
             with Patches() as patches:
                 progress.rewind()
                 TrainerLoop(trainer, progress, patches)

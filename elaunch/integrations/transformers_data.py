@@ -1,4 +1,4 @@
-"""The `Trainer`'s batches, and their losses, as the job's first round had them."""
+"""Keeps the `Trainer`'s batches, and their losses, as the job's first round had them."""
 
 import itertools
 from collections import deque
@@ -133,7 +133,7 @@ class TrainerData:
 
 
 class _ShardedBatches:
-    """The batches that Accelerate would give `ranks` ranks at once, joined into one."""
+    """Yields the batches that Accelerate would give `ranks` ranks at once, joined into one."""
 
     def __init__(self, batches: Any, ranks: int, accelerator: Any) -> None:
         self._inner = getattr(batches._plain, "batch_sampler", batches._plain)

@@ -27,7 +27,7 @@ _RESUMES_ACCUMULATION = (
 
 
 class _Step(int):
-    """A step number that tells the Trainer where to resume.
+    """Tells the Trainer where to resume, in place of its step number.
 
     The Trainer divides it by the steps in an epoch. That is wrong for a stream, whose length it does not know.
     """
@@ -111,7 +111,7 @@ class TrainerLoop:
         plain(folder)
 
     def _on_state_loaded(self, plain: Plain) -> None:
-        """The Trainer is about to work out where it resumes, from any checkpoint."""
+        """Set the place in the data just before the Trainer works out where it resumes."""
         plain()
         trainer, feed = self._trainer, self._feed
         step, accumulation = trainer.state.global_step, trainer.args.gradient_accumulation_steps
@@ -223,7 +223,7 @@ class TrainerLoop:
     def _log_evaluate_and_save(
         self, plain: Plain, loss: Any, grad_norm: Any, *arguments: Any, **options: Any
     ) -> None:
-        """This is the last that the Trainer does in a step, and in an epoch."""
+        """Wrap the last thing that the Trainer does in a step, and in an epoch."""
         trainer, is_ending_epoch = self._trainer, self._is_ending_epoch
         if self._unlogged is not None:
             loss += self._unlogged
@@ -287,6 +287,6 @@ class TrainerLoop:
     def _speed_metrics(
         self, plain: Plain, split: str, began_at: float, *arguments: Any, **options: Any
     ) -> Any:
-        """The training's totals cover all rounds, and so must its time."""
+        """Count the training's time over all rounds, as its totals are counted."""
         is_total = split == "train" and options.get("num_steps") is not None and self._progress.own
         return plain(split, self._began_at if is_total else began_at, *arguments, **options)

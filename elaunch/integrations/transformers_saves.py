@@ -51,7 +51,7 @@ def prepare_loading(trainer: Any, progress: Progress, saved: checkpoint.Saved, p
         return saved.path
 
     def load_optimizer(_: Any) -> None:
-        """It is called again if the Trainer retries with a smaller batch."""
+        """Load the optimizer and the scheduler, also a second time if the Trainer retries with a smaller batch."""
         trainer.optimizer.load_state_dict(state.pop("optimizer", None) or saved.load(rank=0)["optimizer"])
         trainer.lr_scheduler.load_state_dict(state["scheduler"])
 
@@ -89,7 +89,7 @@ def _is_sharded_by_trainer(trainer: Any) -> bool:
 
 
 def _has_dtensors(model: Any) -> bool:
-    """The Trainer cannot resume a model that came to it sharded, as `DistributedConfig` makes them."""
+    """Return whether the model is sharded already, as by `DistributedConfig`. The Trainer cannot resume such a one."""
     return any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
 
 
@@ -125,7 +125,7 @@ def _load_shards(trainer: Any, folder: Path) -> None:
 
 
 def _weights_of(model: Any) -> dict[str, Any]:
-    """Under PEFT, the script loads the frozen model again, as it must for the Trainer's own checkpoints."""
+    """Return the weights to save. Under PEFT the frozen ones are left out, since the script loads them again."""
     weights: dict[str, Any] = model.state_dict()
     if not getattr(model, "peft_config", None):
         return weights

@@ -8,7 +8,7 @@ from elaunch.training.parts import Optimizer, Part, Tunable
 
 
 class _Groups(Optimizer):
-    """An optimizer's hyper-parameters alone, which even a sharded one can give on any rank."""
+    """Holds an optimizer's hyper-parameters alone, which even a sharded one can give on any rank."""
 
     def state(self) -> Any:
         return self.settings_in({"param_groups": self.value.param_groups})

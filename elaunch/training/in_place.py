@@ -13,7 +13,7 @@ from elaunch.training.trees import Path
 
 
 class PlainData:
-    """The script's dicts, lists and arrays, and all else in them that has no `state_dict`.
+    """Restores the script's dicts, lists and arrays, and all else in them that has no `state_dict`.
 
     A value that the loop changes in place is restored in place, so that the script's other names for it see that. One
     that the loop replaces is replaced: writing into a first batch, say, would change the data set that it is a view of.
@@ -70,7 +70,7 @@ class PlainData:
 
 
 def _reference(value: Any) -> Callable[[], Any]:
-    """An array that the loop replaces must not stay in memory for our sake."""
+    """Return a function that gives the value back. It does not keep alive an array that the loop replaces."""
     return weakref.ref(value) if trees.is_array(value) else lambda: value
 
 

@@ -17,7 +17,7 @@ class Misfit(Exception):
 
 
 class Part:
-    """Any object with `state_dict` and `load_state_dict`. Subclasses add what a kind needs beyond those."""
+    """Saves any object with `state_dict` and `load_state_dict`. Subclasses add what a kind needs beyond those."""
 
     # The settings in its state are hyper-parameters, so a change in the script takes effect.
     is_tunable = False
@@ -29,7 +29,7 @@ class Part:
 
     @property
     def kind(self) -> str:
-        """A name that must be the same in the run that saves and the run that loads."""
+        """Return a name that must be the same in the run that saves and the run that loads."""
         return type(self.value).__name__
 
     def state(self) -> Any:
@@ -154,7 +154,7 @@ class Model(Part):
 
 
 def _shape(parameter: Any) -> tuple[int, ...] | None:
-    """A lazy layer's parameter has no shape before it is used or loaded."""
+    """Return the parameter's shape, or None for a lazy layer's that has not been used or loaded."""
     return None if is_a(parameter, "torch.nn", "UninitializedParameter") else tuple(parameter.shape)
 
 
@@ -213,7 +213,7 @@ class Optimizer(Tunable):
 
 
 class Sampler(Tunable):
-    """An `ElasticSampler` has no position. Its settings are saved so that a change of them is noticed."""
+    """Saves an `ElasticSampler`'s settings, so that a change of them is noticed. It has no position."""
 
     kind = "ElasticSampler"
 
@@ -236,7 +236,7 @@ class Sampler(Tunable):
 
 
 class Loader(Part):
-    """A `StatefulDataLoader` of torchdata."""
+    """Saves a `StatefulDataLoader` of torchdata."""
 
     def extras(self) -> dict[str, Any]:
         return {"epochs": {name: each.epoch for name, each in self._epoch_counters().items()}}
@@ -258,7 +258,7 @@ class Loader(Part):
             loader._iterator = in_use
 
     def load_resized(self, state: Any, extras: dict[str, Any]) -> None:
-        """Its `ElasticSampler` knows where to go on."""
+        """Load nothing, since the loader's `ElasticSampler` knows where to go on."""
 
     def check_resizable(self, name: str, differing: list[Path]) -> bool:
         if not isinstance(self.value.batch_sampler, ElasticSampler):
@@ -284,7 +284,7 @@ class Loader(Part):
 
 
 class Generator(Part):
-    """A random generator of the script's own, from Python, numpy or torch."""
+    """Saves a random generator of the script's own, from Python, numpy or torch."""
 
     def state(self) -> Any:
         if isinstance(self.value, random.Random):

@@ -34,7 +34,7 @@ def _process_group() -> Any:
 
 
 class Ranks:
-    """The ranks of one loop. All of them must call `ask_rank_0` equally often."""
+    """Connects the ranks of one loop. All of them must call `ask_rank_0` equally often."""
 
     def __init__(self) -> None:
         self.rank, self.world_size = place()

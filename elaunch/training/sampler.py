@@ -70,7 +70,7 @@ class ElasticSampler:
 
     @property
     def weight(self) -> float:
-        """The factor for this rank's mean loss that makes the mean over ranks the mean over the global batch."""
+        """Return the factor for this rank's mean loss that makes the mean over ranks the mean over the global batch."""
         self._is_in_use = position.has_read_weights = True
         start, stop, world_size = self._share()
         return (stop - start) * world_size / self.batch_size
@@ -84,7 +84,7 @@ class ElasticSampler:
 
     @property
     def weights(self) -> list[float]:
-        """The factors that `micro_batches` gives, which are the same at every step."""
+        """Return the factors that `micro_batches` gives, which are the same at every step."""
         self._is_in_use = position.has_read_weights = True
         (start, stop, world_size), count = self._share(), self._count_pieces()
         length, longer = divmod(stop - start, count)

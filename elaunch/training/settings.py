@@ -61,7 +61,7 @@ def collect_others(tree: Any, path: Path = (), depth: int = _MAX_DEPTH) -> Setti
 
 
 class _Contents(str):
-    """The checksum of an array."""
+    """Stands for an array by its checksum."""
 
     def __repr__(self) -> str:
         return f"<checksum {self[:6]}>"
@@ -96,7 +96,7 @@ def _differ(one: Any, other: Any) -> bool:
 
 
 class Changes:
-    """The settings that differ between the script that saved a checkpoint and this one."""
+    """Finds the settings that differ between the script that saved a checkpoint and this one."""
 
     def __init__(self, then: Settings, now: Settings, parts: dict[Path, Part]) -> None:
         self._then, self._now, self._parts = then, now, parts
@@ -166,7 +166,7 @@ class Changes:
             say(f"the script has also changed each of {', '.join(names)[:1000]}. {outcome}.")
 
     def _tell_of_new_function(self, name: str, scheduler: Any, say: Callable[[str], None]) -> None:
-        """A checkpoint lacks a LambdaLR's function, but has the rate that it gave for the coming step."""
+        """Say if a LambdaLR's function has changed. A checkpoint lacks it, but has the rate that it gave last."""
         saved = float(scheduler.get_last_lr()[0])
         new = float(scheduler.base_lrs[0] * scheduler.lr_lambdas[0](scheduler.last_epoch))
         if not math.isclose(saved, new, rel_tol=1e-6):
@@ -236,7 +236,7 @@ class Changes:
 
 
 def _steps_taken(scheduler: dict[str, Any]) -> int:
-    """A ChainedScheduler leaves the counting to its members."""
+    """Return a scheduler's count of steps, which a ChainedScheduler leaves to its members."""
     return (
         int(scheduler["last_epoch"])
         if "last_epoch" in scheduler

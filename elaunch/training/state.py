@@ -331,7 +331,10 @@ def _this_run() -> str | None:
 
 @contextlib.contextmanager
 def _resuming() -> Iterator[None]:
-    """No rank may wait for another inside this, or a rank that hangs in its set-up would go unnoticed."""
+    """Allow time for loading.
+
+    No rank may wait for another in here, or one that hangs in its set-up would go unnoticed.
+    """
     with section("loading the checkpoint", _LOADING_LIMIT_S):
         yield
 

@@ -12,7 +12,7 @@ _UNSHARED = 3  # the references from a frame, from one variable and from the cal
 
 
 class Variables:
-    """The variables by which the caller of `steps()` knows its state."""
+    """Watches the variables by which the caller of `steps()` knows its state."""
 
     def __init__(self, frame: FrameType, state: dict[str, Any]) -> None:
         self._frame = frame

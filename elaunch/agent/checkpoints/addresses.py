@@ -1,4 +1,4 @@
-"""How agents and holders find each other's holders."""
+"""Defines how agents and holders find each other's holders."""
 
 PORT_VERB = "checkpoint-port"  # gives the holder's port, or 0. The request says whether to start a holder.
 

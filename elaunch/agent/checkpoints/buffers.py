@@ -1,4 +1,4 @@
-"""The memory that shares are kept in. Each buffer says what it holds, so a new holder can take it over.
+"""Keeps shares in memory. Each buffer says what it holds, so a new holder can take it over.
 
 A buffer is a file without a name. After its `capacity` come a random stamp and labels, of which the last counts.
 """
@@ -40,7 +40,7 @@ class Label(msgspec.Struct):
 
 
 class SharedBuffer:
-    """It owns the descriptor. Only `stamp_as`, `clear` and `free` may be called on the loop."""
+    """Maps a buffer, and owns its descriptor. Only `stamp_as`, `clear` and `free` may be called on the loop."""
 
     def __init__(self, fd: int, capacity: int, flags: int = 0) -> None:
         self.fd, self.capacity, self.inode = fd, capacity, os.fstat(fd).st_ino

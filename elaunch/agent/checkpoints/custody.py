@@ -21,7 +21,7 @@ _SALVAGED = 2  # the newest checkpoint may lack another node's share, so the one
 
 
 class Custody:
-    """It has a descriptor of each buffer, and the holder's journal. It maps none of them."""
+    """Keeps a descriptor of each buffer, and the holder's journal. It maps none of them."""
 
     def __init__(self) -> None:
         self.journal_fd = linux.memfd_create("elaunch-journal")

@@ -1,4 +1,4 @@
-"""The holder's latest snapshot, in memory that its agent owns. A write never touches the one before."""
+"""Keeps the holder's latest snapshot in memory that its agent owns. A write never touches the one before."""
 
 import os
 import struct

@@ -1,4 +1,4 @@
-"""What an agent and its holder's process say to each other, besides the rules' instructions and notices."""
+"""Defines what an agent and its holder's process say to each other, besides the rules' instructions and notices."""
 
 from elaunch.agent.checkpoints.rules.commands import Buffer
 from elaunch.agent.checkpoints.rules.messages import HolderNode, Instruction, Message, Notice, Settings

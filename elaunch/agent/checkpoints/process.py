@@ -1,4 +1,4 @@
-"""The agent's end of one holder process."""
+"""Starts and watches one holder process, and passes messages to and from it."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Until a worker or another node first asks for the holder, this only listens."""
+"""Listens for the first worker or node that asks for the holder, and then starts its supervisor."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Which of a folder's checkpoints a run may resume from, and which it may delete."""
+"""Decides which of a folder's checkpoints a run may resume from, and which it may delete."""
 
 import difflib
 import shlex

@@ -1,4 +1,4 @@
-"""A script's own dealings with the folder: outside elaunch, and under it when a state does not fit in memory."""
+"""Decides how a script itself uses the folder: outside elaunch, and when a state does not fit in memory."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import NoReturn

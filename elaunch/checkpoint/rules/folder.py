@@ -1,4 +1,4 @@
-"""One run's dealings with its folder: claiming it, making room, pruning, and going elsewhere when it fails.
+"""Decides how one run claims its folder, makes room, prunes, and goes elsewhere when the folder fails.
 
 Invariants:
 - A run writes only after it has claimed the folder. A claim is live while its process runs or its beat changes, so
@@ -34,7 +34,7 @@ _LOOK_S = 3.0  # for another place, which may be on the file system that hangs
 
 
 class Place(Struct, frozen=True):
-    """A folder of checkpoints. A private one is made readable by its owner alone."""
+    """Names a folder of checkpoints. A private one is made readable by its owner alone."""
 
     path: bytes
     private: bool = False
@@ -44,7 +44,7 @@ class Place(Struct, frozen=True):
 
 
 class Writer(Struct, frozen=True):
-    """Who claims a folder, and the places on its node for a checkpoint that the folder will not take."""
+    """Names who claims a folder, and the places on its node for a checkpoint that the folder will not take."""
 
     host: str
     process: Process | None
@@ -52,7 +52,7 @@ class Writer(Struct, frozen=True):
 
 
 class CallStorage(Struct, frozen=True):
-    """The command to call a method of `Repository`. It fails with `Unavailable` after `stall_s` with no progress."""
+    """Call a method of `Repository`. It fails with `Unavailable` after `stall_s` with no progress."""
 
     place: Place
     method: Callable[..., Any]
@@ -61,7 +61,7 @@ class CallStorage(Struct, frozen=True):
 
 
 class IsRunning(Struct, frozen=True):
-    """The command to look for a process. The result is None if this machine cannot tell."""
+    """Look for a process. The result is None if this machine cannot tell."""
 
     process: Process
 

@@ -23,7 +23,7 @@ _MAX_AT_ONCE = 64
 
 
 class Outcome(Generic[T]):
-    """A value or a `CheckpointError` that is still to come."""
+    """Holds a value or a `CheckpointError` that is still to come."""
 
     done = False
     value: T | CheckpointError
@@ -38,7 +38,7 @@ class Outcome(Generic[T]):
 
 
 class Order(Outcome[Any]):
-    """A command for whoever runs the rules, who finishes the order and then calls `advance`."""
+    """Passes a command to whoever runs the rules, who finishes the order and then calls `advance`."""
 
     def __init__(self, command: object) -> None:
         self.command = command

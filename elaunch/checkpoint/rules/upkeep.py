@@ -1,4 +1,4 @@
-"""What the lowest rank that saves does for the folder outside elaunch: it prunes, and sees that the saves pair up."""
+"""Has the lowest rank that saves outside elaunch prune the folder, and check that the saves pair up."""
 
 import contextlib
 from collections.abc import Callable
@@ -121,7 +121,7 @@ class Upkeep:
 
 
 class _Lacking(Unavailable):
-    """Its arguments are the lowest rank that has not begun the last save, and the lowest that has made it."""
+    """Names the lowest rank that has not begun the last save, and the lowest that has made it."""
 
 
 def _check_pairing(listing: Listing, run: WritingRun) -> None:

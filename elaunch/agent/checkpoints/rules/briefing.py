@@ -1,4 +1,4 @@
-"""What an agent tells its holder about the job, and tells again to a holder that replaces a dead one."""
+"""Decides what an agent tells its holder about the job, and tells again to a holder that replaces a dead one."""
 
 import errno
 import os

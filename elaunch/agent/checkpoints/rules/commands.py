@@ -1,4 +1,4 @@
-"""What the rules have the holder do, besides the folder's commands and the notices to the agent.
+"""Defines what the rules have the holder do, besides the folder's commands and the notices to the agent.
 
 Each command ends by itself, with its result or a `CheckpointError`.
 """

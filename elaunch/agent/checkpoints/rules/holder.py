@@ -1,4 +1,4 @@
-"""`HolderRules`: the parts of the rules put together, and the requests that they answer."""
+"""Puts the parts of the rules together as `HolderRules`, and routes each request to its part."""
 
 import math
 from typing import Any
@@ -21,7 +21,7 @@ from elaunch.checkpoint.rules.tasks import Tasks
 
 
 class Snapshot(Struct):
-    """All that a new holder needs to go on where a dead one stopped. The buffers outlive both."""
+    """Holds all that a new holder needs to go on where a dead one stopped. The buffers outlive both."""
 
     memory: Memory
     shares: list[Held]

@@ -1,4 +1,4 @@
-"""The shares that one holder has, and which of them may be overwritten.
+"""Keeps track of one holder's shares, and of which may be overwritten.
 
 Invariants:
 - A share stays while its checkpoint is kept, pinned or being copied, and while it is a worker's newest.

@@ -1,4 +1,4 @@
-"""What a holder does when its node leaves or the job ends: it hands over, and sees the last save into storage.
+"""Hands the shares over when the node leaves, and sees the last save into storage when it or the job ends.
 
 Invariants (promise 3):
 - `leave` returns no problem only if a listing, or the word of a node that made one, shows the last save or a later one.

@@ -1,4 +1,4 @@
-"""A holder's part in a round: it takes the root's plans, copies its workers' saves, and passes questions up."""
+"""Takes the root's plans, copies this node's saves, and passes its workers' questions up to the root."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What an agent and its holder say to each other, and what holders say among themselves."""
+"""Defines what an agent and its holder say to each other, and what holders say among themselves."""
 
 from typing import Literal
 
@@ -25,7 +25,7 @@ class Message(Struct, tag=True, frozen=True):
 
 
 class HolderNode(Struct, frozen=True, array_like=True):
-    """A node's holder, or its agent while the holder's port is not known."""
+    """Names a node's holder, or its agent while the holder's port is not known."""
 
     node: str
     name: str
@@ -34,7 +34,7 @@ class HolderNode(Struct, frozen=True, array_like=True):
 
 
 class Blank(Struct, frozen=True, array_like=True, order=True):
-    """A range of ranks whose shares have no data, so that knowing of them is as good as holding them."""
+    """Names a range of ranks whose shares have no data, so that knowing of them is as good as holding them."""
 
     start: Count
     stop: Count
@@ -80,7 +80,7 @@ class RoundNodes(Message, frozen=True):
 
 
 class WorkersSucceeded(Message, frozen=True):
-    """The round goes on until it is over, since other nodes' workers may still save and load."""
+    """Says that this node's workers are done. The round goes on, since other nodes' workers may still save and load."""
 
 
 class WorkersStopped(Message, frozen=True):
@@ -180,7 +180,7 @@ Notice = ShowStatus | Notify | LogEvent | DueCalled | SaveMade | StopJob
 
 
 class Lineage(Struct, frozen=True):
-    """What one round hands on to the next."""
+    """Holds what one round hands on to the next."""
 
     key: RoundKey
     run: WritingRun
@@ -197,7 +197,7 @@ class Lineage(Struct, frozen=True):
 
 
 class Work(Struct, frozen=True):
-    """What one node's workers did in the round of its lineage."""
+    """Says what one node's workers did in the round of its lineage."""
 
     nodes: int  # of that round
     reached: int  # the count of saves that all its ranks have made
@@ -232,7 +232,10 @@ class Inventory(Struct):
 
 
 class TakeInventory(Message, frozen=True):
-    """It waits a while until that round's workers have ended, or have made so many saves."""
+    """Asks for an `Inventory`.
+
+    The answer waits a while until that round's workers have ended, or made so many saves.
+    """
 
     key: RoundKey | None = None
     saves: int | None = None
@@ -298,7 +301,7 @@ class TakeStatus(Message, frozen=True):
 
 
 class ResumePlan(Message, frozen=True):
-    """The root's answer to latest() after so many saves in a round."""
+    """Holds the root's answer to latest() after so many saves in a round."""
 
     saves: int
     lineage: Lineage
@@ -355,7 +358,7 @@ class Sync(Message, frozen=True):
 
 
 class Synced(Struct):
-    """The answer of one node, or of several."""
+    """Answers `Sync` for one node, or for several."""
 
     complete: bool = True  # every node answered
     furthest: int = 0  # the highest count of saves of any rank

@@ -1,4 +1,4 @@
-"""When the root has the newest whole checkpoint stored: the run's first at once, then now and then, and on request.
+"""Has the newest whole checkpoint stored: the run's first at once, then now and then, and on request.
 
 A write that fails is tried again for as long as the round lasts (promise 5).
 """

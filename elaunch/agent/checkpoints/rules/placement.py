@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def partners(hosts: Sequence[str], node: int, copies: int) -> list[int]:
-    """`hosts` has each node's host. `copies` counts the node's own.
+    """Return the nodes that keep this node's copies. `hosts` has each node's host, and `copies` counts its own.
 
     Hosts copy within groups of that size, since two failures are less likely to hit one pair than two neighbours of a
     ring. Nodes that share a host copy to each other only when there are too few hosts.

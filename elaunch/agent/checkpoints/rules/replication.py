@@ -1,4 +1,4 @@
-"""The root's loop: it picks a save, has every node copy it, and then lets go of the one before.
+"""Has the root pick a save, have every node copy it, and then let go of the one before.
 
 Invariants:
 - A checkpoint is called safe only after every node has confirmed its copies, or once it is in storage (promise 2).

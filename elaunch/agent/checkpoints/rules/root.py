@@ -21,7 +21,7 @@ _REMEMBERED_DECISIONS = 100_000  # ranks that never wait for each other may be f
 
 
 class Root:
-    """The root of one round. One that replaces a dead holder only keeps what there is, until the restart."""
+    """Decides for one round. One that replaces a dead holder only keeps what there is, until the restart."""
 
     def __init__(self, state: HolderState, round: Round, member: Member, storing: Storing) -> None:
         self._state, self._tasks, self._round, self._member = state, state.tasks, round, member

@@ -1,4 +1,4 @@
-"""The root's answer to latest(): the newest checkpoint of which every share has a copy that has just been verified.
+"""Answers latest() with the newest checkpoint of which every share has a copy that has just been verified.
 
 Invariants (promise 1):
 - A checkpoint is passed over only if it is damaged, is known to lack a share, or made rounds fail.
@@ -33,7 +33,7 @@ _MAX_NOTES = 3
 
 
 class Selection:
-    """One attempt. `saves` is how many saves the callers of latest() have made in this round."""
+    """Makes one attempt to choose. `saves` is how many saves the callers of latest() have made in this round."""
 
     def __init__(
         self, state: HolderState, storing: Storing, round: Round, others: list[m.HolderNode], saves: int

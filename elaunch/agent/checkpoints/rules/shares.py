@@ -1,4 +1,4 @@
-"""What any holder does with its shares when another asks: list, verify, fetch and write them."""
+"""Lists, verifies, fetches and writes this holder's shares when another holder asks."""
 
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.commands import Check, Download, Write

@@ -1,4 +1,4 @@
-"""What a holder does while it is in no round.
+"""Decides what a holder does while it is in no round.
 
 While the job is held, paused or waits for nodes, the first member that answers looks after the newest checkpoint: it
 makes lost copies again, stores it, and keeps every node's status true. While the job runs without this node, the

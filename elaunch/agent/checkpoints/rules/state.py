@@ -1,4 +1,4 @@
-"""What all parts of a holder's rules share: its memory, the round, the folder, and the way to other holders."""
+"""Holds what all parts of a holder's rules share: its memory, the round, the folder, and the way to other holders."""
 
 import math
 import posixpath
@@ -26,7 +26,7 @@ _ENTER_WAIT_S = 5.0
 
 
 class LocalWork(Struct):
-    """What this node's workers have done in the round of its plan. The dictionaries are by rank."""
+    """Records what this node's workers have done in the round of its plan. The dictionaries are by rank."""
 
     ranks: tuple[int, int]
     world_size: int
@@ -78,7 +78,7 @@ class LocalWork(Struct):
 
 
 class Memory(Struct):
-    """What a holder that replaces this one must know, besides the shares."""
+    """Holds what a holder that replaces this one must know, besides the shares."""
 
     lineage: m.Lineage | None = None
     plan: m.ResumePlan | None = None  # the first of the last round that this node took part in
@@ -89,7 +89,7 @@ class Memory(Struct):
 
 
 class Round:
-    """This node's part in one round."""
+    """Records this node's part in one round."""
 
     def __init__(self, began: m.RoundBegan) -> None:
         self.began, self.key = began, began.key
@@ -124,7 +124,7 @@ class HolderState:
 
     @property
     def own(self) -> m.HolderNode:
-        """This holder, as others reach it if it has been in a round."""
+        """Return this holder, as others reach it if it has been in a round."""
         found = (peer for peer in self.members if peer.node == self.settings.node)
         return next(found, m.HolderNode(self.settings.node, self.settings.writer.host, Endpoint("", 0)))
 

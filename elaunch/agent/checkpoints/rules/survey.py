@@ -1,4 +1,4 @@
-"""What the holders that answered have between them."""
+"""Sums up what the holders that answered have between them."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from elaunch.checkpoint.rules.catalog import Listing, is_whole
 
 
 class Whereabouts(NamedTuple):
-    """Where one checkpoint's shares are in memory."""
+    """Says where one checkpoint's shares are in memory."""
 
     checkpoint: CheckpointId
     holders: dict[int, list[m.HolderNode]]  # by rank, for the shares that have data

@@ -1,4 +1,4 @@
-"""The answers to this node's workers.
+"""Answers this node's workers.
 
 The holder counts each rank's saves and calls of due(), so that they pair up across all the programs that a rank runs.
 """
@@ -27,7 +27,7 @@ _WHOLE_WAIT_S = 30.0
 
 
 class Grant(NamedTuple):
-    """A save that has begun. It must be committed or abandoned."""
+    """Describes a save that has begun. It must be committed or abandoned."""
 
     round: Round
     checkpoint: CheckpointId
