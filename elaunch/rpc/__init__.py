@@ -19,13 +19,13 @@ from elaunch.rpc.api import (
     shutdown,
     wait_all_workers,
 )
+from elaunch.rpc.backend.faulty import FaultyRpcBackendOptions
 from elaunch.rpc.backend_registry import BackendType
 from elaunch.rpc.errors import RpcTimeout, WorkerLost
-from elaunch.rpc.faulty import FaultyRpcBackendOptions
 from elaunch.rpc.futures import Future, collect_all, wait_all
+from elaunch.rpc.messages.pickling import Pickler, use_pickler
 from elaunch.rpc.options import RpcBackendOptions
-from elaunch.rpc.pickling import Pickler, use_pickler
-from elaunch.rpc.rref import RRef
+from elaunch.rpc.rrefs.rref import RRef
 from elaunch.rpc.workers import WorkerInfo
 
 TensorPipeRpcBackendOptions = ProcessGroupRpcBackendOptions = RpcBackendOptions

@@ -9,18 +9,19 @@ from typing import Any
 
 from elaunch.errors import ConfigError
 from elaunch.locks import Lock
-from elaunch.rpc import backend_registry, current, porting
-from elaunch.rpc.agent import NO_LIMIT_S, Agent
+from elaunch.rpc import backend_registry, porting
+from elaunch.rpc.backend.agent import NO_LIMIT_S, Agent
+from elaunch.rpc.backend.calls import Args, Kwargs
+from elaunch.rpc.backend.custom_agent import CustomAgent
+from elaunch.rpc.backend.faulty import FaultyRpcBackendOptions
+from elaunch.rpc.backend.startup import StartupConfig
 from elaunch.rpc.backend_registry import Backend, BackendType
-from elaunch.rpc.calls import Args, Kwargs
-from elaunch.rpc.custom_agent import CustomAgent
 from elaunch.rpc.errors import RpcConfigError
-from elaunch.rpc.faulty import FaultyRpcBackendOptions
 from elaunch.rpc.futures import Future
-from elaunch.rpc.gil import GilMeter
 from elaunch.rpc.options import UNSET_TIMEOUT, RpcBackendOptions, to_limit
-from elaunch.rpc.rref import RRef
-from elaunch.rpc.startup import StartupConfig
+from elaunch.rpc.profiler.gil import GilMeter
+from elaunch.rpc.rrefs.rref import RRef
+from elaunch.rpc.runtime import current
 from elaunch.rpc.workers import Destination, WorkerInfo, check_name
 
 _starting = Lock()

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from elaunch.rpc.agent import Agent
+from elaunch.rpc.backend.agent import Agent
+from elaunch.rpc.backend.faulty import FaultyAgent, FaultyRpcBackendOptions
 from elaunch.rpc.errors import RpcConfigError
-from elaunch.rpc.faulty import FaultyAgent, FaultyRpcBackendOptions
 from elaunch.rpc.options import DEFAULT_INIT_METHOD, DEFAULT_TIMEOUT_S, RpcBackendOptions
 
 __all__ = [

@@ -9,10 +9,10 @@ from types import TracebackType
 from typing import Any, Generic, NoReturn, TypeVar
 
 from elaunch.locks import Lock
-from elaunch.rpc import contexts
 from elaunch.rpc.errors import timed_out
+from elaunch.rpc.gradients import contexts
 from elaunch.rpc.options import to_limit
-from elaunch.rpc.pool import blocking
+from elaunch.rpc.runtime.pool import blocking
 
 __all__ = ["Future", "collect_all", "wait_all"]
 

@@ -6,10 +6,11 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from elaunch.rpc import api, pickling
+from elaunch.rpc import api
 from elaunch.rpc.errors import RpcConfigError
 from elaunch.rpc.futures import Future
-from elaunch.rpc.rref import RRef
+from elaunch.rpc.messages import pickling
+from elaunch.rpc.rrefs.rref import RRef
 
 __all__ = ["RemoteModule"]
 

@@ -5,10 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from elaunch.locks import Lock
-from elaunch.rpc import api, autograd, contexts, current
-from elaunch.rpc.core import AgentCore
+from elaunch.rpc import api, autograd
 from elaunch.rpc.futures import Future
-from elaunch.rpc.rref import RRef
+from elaunch.rpc.gradients import contexts
+from elaunch.rpc.rrefs.rref import RRef
+from elaunch.rpc.runtime import current
+from elaunch.rpc.runtime.core import AgentCore
 
 __all__ = ["DistributedOptimizer"]
 

@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from elaunch import rpc
-from elaunch.rpc import protocol
-from elaunch.rpc.call import Call
+from elaunch.rpc.messages import protocol
+from elaunch.rpc.replies.call import Call
 from tests.rpc.world import (
     debug_value,
     echo,

@@ -15,7 +15,8 @@ import zmq
 
 from elaunch import rpc
 from elaunch.auth import derive_key
-from elaunch.rpc import backend_registry, protocol
+from elaunch.rpc import backend_registry
+from elaunch.rpc.messages import protocol
 from elaunch.transport import MeshClosed
 from elaunch.transport.link import OutgoingLink
 from tests.rpc.world import (

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from elaunch.rpc import refcounts
-from elaunch.rpc.ordered_delivery import OrderedDelivery
-from elaunch.rpc.refcounts import RefCounts
+from elaunch.rpc.rrefs import refcounts
+from elaunch.rpc.rrefs.ordered_delivery import OrderedDelivery
+from elaunch.rpc.rrefs.refcounts import RefCounts
 
 WORLD = 4
 

@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from elaunch.rpc.refcounts import Note
+from elaunch.rpc.rrefs.refcounts import Note
 
 _RETRY_BURST = 64
 

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 
 from elaunch.locks import Lock
-from elaunch.rpc import graph_nodes, leaf_gradients
-from elaunch.rpc.contexts import Context
+from elaunch.rpc.autograd import leaf_gradients
 from elaunch.rpc.errors import BackwardAborted, CapturedError
 from elaunch.rpc.futures import Future
-from elaunch.rpc.pushes import Pushes
+from elaunch.rpc.gradients import graph_nodes
+from elaunch.rpc.gradients.contexts import Context
+from elaunch.rpc.replies.pushes import Pushes
 
 Sent = tuple[int, int]  # a message's number, and a tensor's place in it
 Reached = dict[int, list[Sent]]  # by sender

@@ -8,11 +8,11 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from elaunch.rpc import pickling, protocol
-from elaunch.rpc.call import Call
-from elaunch.rpc.core import AgentCore
 from elaunch.rpc.errors import CapturedError
-from elaunch.rpc.reader import ReplyReader
+from elaunch.rpc.messages import pickling, protocol
+from elaunch.rpc.replies.call import Call
+from elaunch.rpc.replies.reader import ReplyReader
+from elaunch.rpc.runtime.core import AgentCore
 from elaunch.transport import PeerLost
 
 Key = tuple[int, ...]

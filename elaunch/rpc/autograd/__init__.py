@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
-from elaunch.rpc import contexts, current, torch_profiler
-from elaunch.rpc.backward_pass import BackwardPass, Reached, Sent
-from elaunch.rpc.calls import Calls
-from elaunch.rpc.contexts import Context
-from elaunch.rpc.core import AgentCore
+from elaunch.rpc.autograd.backward_pass import BackwardPass, Reached, Sent
 from elaunch.rpc.errors import BackwardAborted, RpcTimeout, WorkerLost
 from elaunch.rpc.futures import Future, wait_all
+from elaunch.rpc.gradients import contexts
+from elaunch.rpc.gradients.contexts import Context
+from elaunch.rpc.profiler import torch_profiler
+from elaunch.rpc.rrefs.rref import RRefAgent
+from elaunch.rpc.runtime import current
+from elaunch.rpc.runtime.core import AgentCore
 
 __all__ = ["backward", "context", "get_gradients", "is_available"]
 
@@ -125,8 +127,8 @@ def _merged(frontier: list[Reached]) -> Reached:
 
 
 def _call(peer: int, function: Any, *args: Any) -> Future[Any]:
-    calls: Calls = current.get().calls
-    return calls.call_internal(peer, function, args)
+    agent: RRefAgent = current.get()
+    return agent.calls.call_internal(peer, function, args)
 
 
 def _pass(found: Context, key: _PassKey) -> BackwardPass:

@@ -9,20 +9,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from elaunch.locks import Lock
-from elaunch.rpc import contexts, current, pickling, profiler, protocol, torch_profiler
-from elaunch.rpc.barriers import Barriers
-from elaunch.rpc.batching import Reassembler
-from elaunch.rpc.call import Call
-from elaunch.rpc.core import AgentCore
+from elaunch.rpc import profiler
+from elaunch.rpc.backend.barriers import Barriers
 from elaunch.rpc.errors import CapturedError, WorkerLost, timed_out
 from elaunch.rpc.futures import run_callbacks
+from elaunch.rpc.gradients import contexts
+from elaunch.rpc.gradients.tracking import Tracked
+from elaunch.rpc.messages import pickling, protocol
+from elaunch.rpc.messages.batching import Reassembler
 from elaunch.rpc.options import UNSET_TIMEOUT
-from elaunch.rpc.pool import blocking, this_thread
-from elaunch.rpc.pushes import Pushes
-from elaunch.rpc.reader import ReplyReader
-from elaunch.rpc.references import References
-from elaunch.rpc.rref import RRef
-from elaunch.rpc.tracking import Tracked
+from elaunch.rpc.profiler import torch_profiler
+from elaunch.rpc.replies.call import Call
+from elaunch.rpc.replies.pushes import Pushes
+from elaunch.rpc.replies.reader import ReplyReader
+from elaunch.rpc.rrefs.references import References
+from elaunch.rpc.rrefs.rref import RRef
+from elaunch.rpc.runtime import current
+from elaunch.rpc.runtime.core import AgentCore
+from elaunch.rpc.runtime.pool import blocking, this_thread
 from elaunch.transport import MeshClosed, Message, PeerLost
 
 Args = Sequence[Any] | None
@@ -155,7 +159,7 @@ class Calls:
         own, callee = self._agent.info, self._agent.workers.infos[peer]
         name, record = f"rpc_{mode}#{torch_profiler.name_of(func, args)}({own.name} -> {callee.name})", None
         if torch_profiler.is_legacy():
-            from elaunch.rpc.legacy_profiler import CallRecord
+            from elaunch.rpc.profiler.legacy_profiler import CallRecord
 
             record = CallRecord(name, own.id)
         with torch_profiler.scope(record.marker if record else name):

@@ -2,13 +2,12 @@
 
 from abc import ABC, abstractmethod
 
-from elaunch.rpc import protocol
-from elaunch.rpc.batching import BatchSender
-from elaunch.rpc.contexts import Contexts, Release
+from elaunch.rpc.gradients.contexts import Contexts, Release
+from elaunch.rpc.messages import protocol
+from elaunch.rpc.messages.batching import BatchSender
 from elaunch.rpc.options import UNSET_TIMEOUT, RpcBackendOptions, to_limit
-from elaunch.rpc.pool import Pool
-from elaunch.rpc.refcounts import Note
-from elaunch.rpc.ticker import Ticker
+from elaunch.rpc.runtime.pool import Pool
+from elaunch.rpc.runtime.ticker import Ticker
 from elaunch.rpc.workers import Directory, WorkerInfo
 from elaunch.transport import Mesh
 
@@ -37,9 +36,6 @@ class AgentCore(ABC):
     def send_request(self, peer: int, packet: protocol.Packet, urgent: bool, deadline: float) -> None:
         """Raises if the packet was not sent. A backend that learns this only later calls `on_unsent`."""
         self.requests.send(peer, packet, urgent, deadline)
-
-    def send_note(self, peer: int, sequence: int, note: Note, urgent: bool) -> None:
-        self.requests.post(peer, protocol.NOTE, sequence, note, urgent)
 
     def send_release(self, peer: int, release: Release) -> None:
         self.requests.post(peer, protocol.RELEASE, 0, release, urgent=False)

@@ -6,21 +6,23 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from elaunch.rpc import contexts, pickling, profiler, protocol
-from elaunch.rpc.barriers import Barriers
-from elaunch.rpc.batching import Reassembler
-from elaunch.rpc.core import AgentCore
+from elaunch.rpc import profiler
+from elaunch.rpc.backend.barriers import Barriers
+from elaunch.rpc.backend.failure_log import FailureLog
+from elaunch.rpc.backend.open_group import OpenGroup
 from elaunch.rpc.errors import BackwardAborted, CapturedError
-from elaunch.rpc.failure_log import FailureLog
 from elaunch.rpc.functions import ASYNC_MARK
 from elaunch.rpc.futures import Future, collect_all, run_callbacks
-from elaunch.rpc.gil import GilMeter
-from elaunch.rpc.methods import Deferred
-from elaunch.rpc.open_group import OpenGroup
-from elaunch.rpc.pool import Task
-from elaunch.rpc.references import References, Slot
-from elaunch.rpc.rref import RRef
-from elaunch.rpc.tracking import Tracked
+from elaunch.rpc.gradients import contexts
+from elaunch.rpc.gradients.tracking import Tracked
+from elaunch.rpc.messages import pickling, protocol
+from elaunch.rpc.messages.batching import Reassembler
+from elaunch.rpc.profiler.gil import GilMeter
+from elaunch.rpc.rrefs.references import References, Slot
+from elaunch.rpc.rrefs.rref import RRef
+from elaunch.rpc.runtime.core import AgentCore
+from elaunch.rpc.runtime.methods import Deferred
+from elaunch.rpc.runtime.pool import Task
 from elaunch.transport import MeshClosed, PeerLost
 
 _NO_KWARGS: dict[str, Any] = {}
@@ -153,7 +155,7 @@ class Server:
             if scope is not None:
                 stack.enter_context(contexts.inside(scope.context))
                 if scope.profiled:
-                    from elaunch.rpc.legacy_profiler import Recording
+                    from elaunch.rpc.profiler.legacy_profiler import Recording
 
                     scope.recording = Recording(agent.info.id)
                     stack.enter_context(scope.recording.running())

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from elaunch.rpc.arrays import reduce_array, reduce_torch
 from elaunch.rpc.errors import MissingCode
-from elaunch.rpc.tracking import Tracked
+from elaunch.rpc.gradients.tracking import Tracked
+from elaunch.rpc.messages.arrays import reduce_array, reduce_torch
 
 Dumped = tuple[bytes, Sequence[Any], Sequence[Any]]  # the pickle, its buffers and its RRefs
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from elaunch.locks import Lock
-from elaunch.rpc.methods import call_method
+from elaunch.rpc.runtime.methods import call_method
 
 __all__ = ["Average", "Event", "profile", "record_function", "server_profile"]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from elaunch.rpc.contexts import Context
+from elaunch.rpc.gradients.contexts import Context
 
 
 class Tracked:
@@ -40,7 +40,7 @@ class Tracked:
     def _record(self) -> tuple[Any, ...] | None:
         if not self._tensors:
             return None
-        from elaunch.rpc.graph_nodes import mark_sent
+        from elaunch.rpc.gradients.graph_nodes import mark_sent
 
         context, stand_ins = self._context, mark_sent(self._tensors)
         with context.lock:
@@ -73,7 +73,7 @@ def _trackable(tensor: Any) -> Any:
 
 def _receive(value: Any, record: tuple[Any, ...] | None) -> Any:
     if record is not None:
-        from elaunch.rpc.graph_nodes import mark_received
+        from elaunch.rpc.gradients.graph_nodes import mark_received
 
         mark_received(*record)
     return value

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from elaunch.rpc import pickling, profiler
+from elaunch.rpc import profiler
 from elaunch.rpc.errors import CapturedError
 from elaunch.rpc.futures import Future, not_done
-from elaunch.rpc.reader import ReplyReader
+from elaunch.rpc.messages import pickling
+from elaunch.rpc.replies.reader import ReplyReader
 
 
 class Call(Future[Any]):

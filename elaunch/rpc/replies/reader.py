@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from elaunch.rpc import protocol
-from elaunch.rpc.core import AgentCore
 from elaunch.rpc.futures import Future
-from elaunch.rpc.pool import blocking
+from elaunch.rpc.messages import protocol
+from elaunch.rpc.runtime.core import AgentCore
+from elaunch.rpc.runtime.pool import blocking
 from elaunch.transport import MeshClosed, Message, PeerLost
 
 log = logging.getLogger("elaunch.rpc")

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from elaunch.locks import Lock
-from elaunch.rpc import protocol, refcounts
 from elaunch.rpc.errors import CapturedError
 from elaunch.rpc.futures import Future, run_callbacks
-from elaunch.rpc.ordered_delivery import OrderedDelivery
-from elaunch.rpc.refcounts import Id, Note, RefCounts
-from elaunch.rpc.rref import RRef, RRefAgent
+from elaunch.rpc.messages import protocol
+from elaunch.rpc.rrefs import refcounts
+from elaunch.rpc.rrefs.ordered_delivery import OrderedDelivery
+from elaunch.rpc.rrefs.refcounts import Id, Note, RefCounts
+from elaunch.rpc.rrefs.rref import RRef, RRefAgent
 
 Slot = Future[Any]  # its result is the value, or a Failure
 Fork = tuple[int, Id, Id]  # owner, RRef, fork

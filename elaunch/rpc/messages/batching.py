@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from elaunch.locks import Lock
-from elaunch.rpc.protocol import ABORT, Packet
+from elaunch.rpc.messages.protocol import ABORT, Packet
 from elaunch.transport import CHUNK_BYTES, CHUNKS_AHEAD, Mesh, MeshClosed, Message, PeerLost
 
 BATCH_BYTES = 64 << 10

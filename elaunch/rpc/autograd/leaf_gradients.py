@@ -18,7 +18,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from elaunch.locks import Lock
-from elaunch.rpc.contexts import Context
+from elaunch.rpc.gradients.contexts import Context
 
 _HOOKED = "elaunch.rpc.hooked"
 _hooking = Lock()

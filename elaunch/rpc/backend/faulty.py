@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from elaunch.locks import Lock
-from elaunch.rpc import protocol, refcounts
-from elaunch.rpc.agent import Agent
-from elaunch.rpc.contexts import Release
+from elaunch.rpc.backend.agent import Agent
 from elaunch.rpc.errors import RpcConfigError
+from elaunch.rpc.gradients.contexts import Release
+from elaunch.rpc.messages import protocol
 from elaunch.rpc.options import RpcBackendOptions, to_limit
-from elaunch.rpc.refcounts import Note
+from elaunch.rpc.rrefs import refcounts
+from elaunch.rpc.rrefs.refcounts import Note
 from elaunch.store import Store
 
 # The names are torch's.

@@ -13,10 +13,11 @@ from contextlib import suppress
 
 import msgspec
 
-from elaunch.rpc import current, protocol
-from elaunch.rpc.calls import Calls
-from elaunch.rpc.core import AgentCore
+from elaunch.rpc.backend.calls import Calls
 from elaunch.rpc.errors import RpcConfigError, RpcTimeout
+from elaunch.rpc.messages import protocol
+from elaunch.rpc.runtime import current
+from elaunch.rpc.runtime.core import AgentCore
 from elaunch.rpc.workers import WorkerInfo
 from elaunch.store import Store, StoreError
 from elaunch.transport import Card

@@ -13,9 +13,10 @@ from collections.abc import Callable
 from typing import Any
 
 from elaunch.locks import Lock
-from elaunch.rpc import current, protocol
-from elaunch.rpc.core import AgentCore
 from elaunch.rpc.errors import RpcTimeout, WorkerLost
+from elaunch.rpc.messages import protocol
+from elaunch.rpc.runtime import current
+from elaunch.rpc.runtime.core import AgentCore
 from elaunch.transport import PeerLost
 
 _FINISHED = -1  # in place of a wave's number

@@ -7,14 +7,17 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
-from elaunch.rpc import current, pickling, porting, torch_profiler
-from elaunch.rpc.call import Call
-from elaunch.rpc.core import AgentCore
+from elaunch.rpc import porting
 from elaunch.rpc.errors import CapturedError, timed_out
 from elaunch.rpc.futures import Future
-from elaunch.rpc.methods import call_method, lacks_method
+from elaunch.rpc.messages import pickling, protocol
 from elaunch.rpc.options import UNSET_TIMEOUT
-from elaunch.rpc.refcounts import Id
+from elaunch.rpc.profiler import torch_profiler
+from elaunch.rpc.replies.call import Call
+from elaunch.rpc.rrefs.refcounts import Id, Note
+from elaunch.rpc.runtime import current
+from elaunch.rpc.runtime.core import AgentCore
+from elaunch.rpc.runtime.methods import call_method, lacks_method
 from elaunch.rpc.workers import WorkerInfo
 
 T = TypeVar("T")
@@ -23,7 +26,7 @@ T = TypeVar("T")
 class _Calls(Protocol):
     def fetch(self, rref: "RRef[Any]", limit_s: float, started: float, wants_value: bool) -> Call: ...
 
-    def call_internal(self, peer: int, func: Any, args: tuple[Any, ...], timeout: float) -> Call: ...
+    def call_internal(self, peer: int, func: Any, args: tuple[Any, ...], timeout: float = ...) -> Call: ...
 
 
 class _References(Protocol):
@@ -37,6 +40,9 @@ class RRefAgent(AgentCore):
 
     calls: _Calls
     references: _References
+
+    def send_note(self, peer: int, sequence: int, note: Note, urgent: bool) -> None:
+        self.requests.post(peer, protocol.NOTE, sequence, note, urgent)
 
     @abstractmethod
     def backward_from(self, rref: "RRef[Any]", context_id: int, retain_graph: bool) -> None: ...

@@ -7,21 +7,21 @@ import time
 from typing import Any
 
 from elaunch.locks import Lock
-from elaunch.rpc import protocol
-from elaunch.rpc.barriers import Barriers
-from elaunch.rpc.batching import BatchSender
-from elaunch.rpc.calls import Args, Calls, Kwargs
-from elaunch.rpc.contexts import Contexts
+from elaunch.rpc.backend.barriers import Barriers
+from elaunch.rpc.backend.calls import Args, Calls, Kwargs
+from elaunch.rpc.backend.open_group import OpenGroup, card_info, read_card, take_mesh_rank
+from elaunch.rpc.backend.server import Server
+from elaunch.rpc.backend.startup import own_address, require_key
 from elaunch.rpc.errors import RpcConfigError, RpcTimeout
 from elaunch.rpc.futures import Future
-from elaunch.rpc.open_group import OpenGroup, card_info, read_card, take_mesh_rank
+from elaunch.rpc.gradients.contexts import Contexts
+from elaunch.rpc.messages import protocol
+from elaunch.rpc.messages.batching import BatchSender
 from elaunch.rpc.options import RpcBackendOptions, to_limit
-from elaunch.rpc.pool import Pool, blocking, this_thread
-from elaunch.rpc.references import References
-from elaunch.rpc.rref import RRef, RRefAgent, format_id
-from elaunch.rpc.server import Server
-from elaunch.rpc.startup import own_address, require_key
-from elaunch.rpc.ticker import TICK_S, Ticker
+from elaunch.rpc.rrefs.references import References
+from elaunch.rpc.rrefs.rref import RRef, RRefAgent, format_id
+from elaunch.rpc.runtime.pool import Pool, blocking, this_thread
+from elaunch.rpc.runtime.ticker import TICK_S, Ticker
 from elaunch.rpc.workers import Destination, Directory, WorkerInfo
 from elaunch.store import Store
 from elaunch.transport import Mesh

@@ -1,0 +1,1 @@
+"""Autograd contexts, and the tensors that cross calls inside them. `autograd` runs the backward pass."""

@@ -1,0 +1,1 @@
+"""How calls and results become packets, and how packets travel on the mesh."""

@@ -1,0 +1,1 @@
+"""Remote references, and the counting that keeps their values alive."""
