@@ -21,7 +21,7 @@ import psutil
 from benchmarks.launchers import QUICK
 from benchmarks.results import Row
 from benchmarks.warm_job import running
-from elaunch.worker.template.wire import IDLE_TITLE
+from elaunch.worker.template.forks.wire import IDLE_TITLE
 from tests.support.etcd import EtcdCluster
 
 KILLS, PEER_KILLS = (10, 1) if QUICK else (50, 15)

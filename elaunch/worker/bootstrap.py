@@ -152,7 +152,7 @@ def _borrow(name: str) -> Any:
     for package, folder in (("_elaunch", os.path.dirname(here)), ("_elaunch.worker", here)):
         sys.modules[package] = type(sys)(package)  # empty, since the real ones need a newer Python
         sys.modules[package].__path__ = [folder]
-    module = getattr(__import__("_elaunch.worker.template", fromlist=[name]), name)
+    module = __import__(f"_elaunch.worker.template.{name}", fromlist=["__name__"])
     for added in set(sys.modules) - known:
         if added.startswith("_elaunch") or not added.startswith("_"):  # C modules may not load twice
             del sys.modules[added]
@@ -262,7 +262,7 @@ if __name__ == "__main__":
         if sys.version_info >= (3, 8):  # noqa: UP036
             _store_hook = _borrow("store_hook").StoreHook()
         wanted = os.path.exists(os.path.join(os.environ["ELAUNCH_WORKER_DIR"], "imports"))
-        module = _borrow("journal") if wanted and sys.version_info >= (3, 8) else None
+        module = _borrow("learning.journal") if wanted and sys.version_info >= (3, 8) else None
         prepare_main(arguments)
         if module:
             _journal = module.begin(os.environ["ELAUNCH_WORKER_DIR"])

@@ -7,7 +7,7 @@ import textwrap
 
 import psutil
 
-from elaunch.worker.template.wire import IDLE_TITLE
+from elaunch.worker.template.forks.wire import IDLE_TITLE
 from tests.support.agents import ELAUNCH
 from tests.support.waiting import wait_until
 

@@ -11,7 +11,7 @@ import pytest
 from elaunch.agent.user_cache import KEPT_FILES
 from elaunch.agent.warm.import_cache import Cache, decode, encode
 from elaunch.agent.warm.imports import JournalReader, Learner
-from elaunch.worker.template.surroundings import PATH, VARIES
+from elaunch.worker.template.process.surroundings import PATH, VARIES
 from tests.support.agents import etcd_flags
 from tests.warm.rig import READY, complete_template, install, script
 
@@ -79,7 +79,7 @@ def test_the_cache_does_not_grow_with_every_script_ever_run(tmp_path, monkeypatc
 def test_a_journal_ends_at_a_record_that_a_full_disk_cut_short(lab):
     body = """
         import marshal, os, resource
-        from elaunch.worker.template.journal import Journal
+        from elaunch.worker.template.learning.journal import Journal
         journal, record = Journal(".", {}), ("imported", [("library", {})])
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         room = os.path.getsize("imports") + marshal.dumps(record, 4).index(b"library") - 4

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from elaunch.agent.warm.variables import NAMES
-from elaunch.worker.template.resources import describe_open
+from elaunch.worker.template.process.resources import describe_open
 from tests.support.agents import Lab
 from tests.support.pythons import OWN_VERSION, conda_python
 from tests.warm.rig import Job, install, script

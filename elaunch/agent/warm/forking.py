@@ -9,7 +9,7 @@ from typing import Any
 
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.processes.keeper import Keeper
-from elaunch.worker.template import wire
+from elaunch.worker.template.forks import wire
 
 FORK_TIMEOUT_S = 3.0
 

@@ -9,7 +9,7 @@ from elaunch.agent.processes.context import ProcessContext
 from elaunch.agent.processes.keeper import Keeper
 from elaunch.agent.warm.forking import FORK_TIMEOUT_S, ForkChannel, TemplateError, assign, fork_timeout_s
 from elaunch.threads import within
-from elaunch.worker.template import wire
+from elaunch.worker.template.forks import wire
 
 # The template may look for changed packages this long before a round starts, which lets it do so while the old
 # workers stop. A cold worker's imports are spread over a much longer time.

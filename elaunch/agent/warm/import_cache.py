@@ -17,7 +17,7 @@ from elaunch.agent.warm.imports import MAX_MODULES, Changes, Imports, Learner
 from elaunch.auth import derive_key
 from elaunch.net.calls import PeerError
 from elaunch.rendezvous.protocol.records import Job, peer_endpoint
-from elaunch.worker.template.surroundings import FOLDER, PATH, VARIES
+from elaunch.worker.template.process.surroundings import FOLDER, PATH, VARIES
 
 FORMAT_VERSION = 2  # version 1 has the same layout, and knows only variables, the path and the folder
 

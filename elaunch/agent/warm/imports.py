@@ -11,8 +11,8 @@ from typing import Any
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.threads import FileCalls
 from elaunch.worker import folder
-from elaunch.worker.template.change_keys import CODE, SETTING, STARTED_AGAIN, names_under
-from elaunch.worker.template.surroundings import VARIES, only_surroundings
+from elaunch.worker.template.learning.change_keys import CODE, SETTING, STARTED_AGAIN, names_under
+from elaunch.worker.template.process.surroundings import VARIES, only_surroundings
 
 Changes = dict[bytes, bytes | None]
 Imports = dict[str, Changes]  # in order, each module with what had been changed by the time it was imported

@@ -22,8 +22,8 @@ from elaunch.agent.warm.variables import per_worker_names
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Report
 from elaunch.threads import in_thread, within
-from elaunch.worker.template.change_keys import IMPORTED_AFRESH, KEPT, STARTED_AGAIN, STUCK
-from elaunch.worker.template.surroundings import describe
+from elaunch.worker.template.learning.change_keys import IMPORTED_AFRESH, KEPT, STARTED_AGAIN, STUCK
+from elaunch.worker.template.process.surroundings import describe
 
 QUICK_FAILURE_S = 10.0
 JOIN_DELAY_S = 60.0

@@ -13,7 +13,7 @@ from elaunch.agent.warm.idle_forks import IdleForks
 from elaunch.agent.warm.imports import Imports
 from elaunch.agent.warm.variables import per_worker_names
 from elaunch.threads import within
-from elaunch.worker.template import wire
+from elaunch.worker.template.forks import wire
 
 IMPORT_TIMEOUT_S = 300.0  # for one module with all that it imports, perhaps from a slow file system
 

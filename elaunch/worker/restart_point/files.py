@@ -11,8 +11,8 @@ import weakref
 from typing import Any
 
 from elaunch.worker import teardown
-from elaunch.worker.template import resources, surroundings
-from elaunch.worker.template.file_stamps import CONTENTS, IDENTITY, FileStamps
+from elaunch.worker.template.files.file_stamps import CONTENTS, IDENTITY, FileStamps
+from elaunch.worker.template.process import resources, surroundings
 
 
 class SharedFiles:

@@ -8,8 +8,8 @@ import threading
 
 from elaunch.worker.restart_point import hazards
 from elaunch.worker.restart_point.files import SharedFiles
-from elaunch.worker.template import randomness, resources
-from elaunch.worker.template.file_stamps import FileStamps
+from elaunch.worker.template.files.file_stamps import FileStamps
+from elaunch.worker.template.process import randomness, resources
 
 _SEMAPHORE_BYTES = 32
 

@@ -9,7 +9,7 @@ import time
 from types import FrameType
 from typing import Any
 
-from elaunch.worker.template import resources
+from elaunch.worker.template.process import resources
 
 _WEB_PORTS = (80, 443)  # clients keep such connections in a pool, and replace one that has been closed
 # These libraries start their thread pools again in a fork, or go on without them.

@@ -9,8 +9,9 @@ from typing import Any
 from elaunch.worker import folder, progress, stopping, teardown
 from elaunch.worker.restart_point import hazards
 from elaunch.worker.restart_point.fork_state import ForkState
-from elaunch.worker.template import forking, kernel, randomness, surroundings, wire
-from elaunch.worker.template.freshness import Freshness
+from elaunch.worker.template.files.freshness import Freshness
+from elaunch.worker.template.forks import forking, wire
+from elaunch.worker.template.process import kernel, randomness, surroundings
 
 # A script that has copied the whole environment is taken to depend on every variable but these.
 _NEW_IN_EACH_ROUND = frozenset(

@@ -35,6 +35,16 @@ def as_import_machinery(function: Any) -> Any:
     return function
 
 
+def is_ours(frame: Any) -> bool:
+    return is_our_module(frame.f_globals)
+
+
+def is_our_module(namespace: dict[str, Any]) -> bool:
+    """Returns whether these are the globals of a module in this package, or in one below it."""
+    package = namespace.get("__package__")
+    return type(package) is str and package.startswith(__package__)
+
+
 class BuiltinStandIn:
     """Passes for a built-in function: it is never bound as a method, and sets such as `os.supports_fd` find it."""
 

@@ -9,17 +9,19 @@ from __future__ import annotations
 import os
 import sys
 
-from . import gpus, kernel, resources, start_up, wire
-from .after_fork import become_worker
-from .forking import fork_workers, reaped
-from .preloader import Preloader
+from .forks import wire
+from .forks.after_fork import become_worker
+from .forks.forking import fork_workers, reaped
+from .preloading import start_up
+from .preloading.preloader import Preloader
+from .process import gpus, kernel, resources
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from .journal import Journal
+    from .learning.journal import Journal
     from .store_hook import StoreHook
 
 

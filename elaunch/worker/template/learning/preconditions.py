@@ -10,19 +10,19 @@ import _imp
 import os
 import sys
 
-from . import settings, shared_state, surroundings
+from ..interception import BuiltinStandIn, is_our_module
+from ..process import settings, shared_state, surroundings
+from ..process.randomness import GlobalGenerators
+from ..process.resources import read
+from ..process.surroundings import VARIES
 from .change_keys import CODE, IMPORT_HOOK, MODULE, SEEDED, SETTING, SIGNALS, STATE
-from .interception import BuiltinStandIn
-from .randomness import GlobalGenerators
-from .resources import read
-from .surroundings import VARIES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .shared_state import Change, Path, SharedState
-    from .surroundings import Changes
+    from ..process.shared_state import Change, Path, SharedState
+    from ..process.surroundings import Changes
 
 # Every import looks at these. Its own additions are merged in, and its warnings are issued again.
 _MERGED = (("sys", "meta_path"), ("sys", "path_hooks"), ("warnings", "filters"), ("warnings", "showwarning"))
@@ -135,7 +135,7 @@ def _paths_that_matter(change: Change) -> list[Path]:
 def _is_our_wrapper(value: Any) -> bool:
     if type(value) is BuiltinStandIn:
         return True
-    return type(value) is type(key_of) and value.__globals__.get("__package__") == __package__
+    return type(value) is type(key_of) and is_our_module(value.__globals__)
 
 
 def _is_on_demand(old: Any, new: Any) -> bool:

@@ -8,17 +8,26 @@ from __future__ import annotations
 import os
 import time
 
-from . import resources, settings, surroundings
-from .change_keys import BY_LIBRARY, CODE, IMPORTED_AFRESH, KEPT, SETTING, SIGNALS, STARTED_AGAIN, STUCK
-from .preconditions import key_of
-from .surroundings import FOLDER, PATH
+from ..learning.change_keys import (
+    BY_LIBRARY,
+    CODE,
+    IMPORTED_AFRESH,
+    KEPT,
+    SETTING,
+    SIGNALS,
+    STARTED_AGAIN,
+    STUCK,
+)
+from ..learning.preconditions import key_of
+from ..process import resources, settings, surroundings
+from ..process.surroundings import FOLDER, PATH
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .hidden_modules import ImportPlan, PreloadedModule
-    from .journal import Journal
-    from .preloader import Preloader
-    from .surroundings import Snapshot
+    from ..learning.journal import Journal
+    from ..preloading.hidden_modules import ImportPlan, PreloadedModule
+    from ..preloading.preloader import Preloader
+    from ..process.surroundings import Snapshot
 
 _RESTART_TIMEOUT_S = 60.0
 

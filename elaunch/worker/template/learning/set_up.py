@@ -5,18 +5,17 @@ from __future__ import annotations
 import os
 import sys
 
-from . import surroundings
-from .effects import is_ours
-from .file_probes import FileProbes
-from .freshness import stamp
-from .interception import Patches
+from ..files.file_probes import FileProbes
+from ..files.freshness import stamp
+from ..interception import Patches, is_ours
+from ..process import surroundings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .file_stamps import FileStamps
-    from .randomness import UnseededGenerators
+    from ..files.file_stamps import FileStamps
+    from ..process.randomness import UnseededGenerators
 
 # Every worker has it and no script asks for it, so whoever reads it is walking the whole environment.
 _NEVER_WANTED = b"ELAUNCH_EXIT_TIMEOUT"

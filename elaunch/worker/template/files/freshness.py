@@ -7,7 +7,7 @@ import os
 import posix
 import sys
 
-from . import surroundings
+from ..process import surroundings
 from .file_stamps import FileStamps
 
 

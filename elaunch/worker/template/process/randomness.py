@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import random
     from typing import Any
 
-    from .interception import Patches
+    from ..interception import Patches
 else:
     import _random as random
 

@@ -7,10 +7,10 @@ import posix
 import sys
 from _operator import is_
 
-from . import named_files, surroundings
-from .effects import is_ours
+from ..interception import Patches, is_ours
+from ..process import surroundings
+from . import named_files
 from .file_stamps import CONTENTS, KIND
-from .interception import Patches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

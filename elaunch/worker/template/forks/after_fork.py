@@ -7,15 +7,16 @@ import os
 import sys
 import time
 
-from . import gpus, kernel, randomness, store_hook, surroundings
+from .. import store_hook
+from ..learning.journal import Journal
+from ..process import gpus, kernel, randomness, surroundings
 from .divergence_checks import DivergenceChecks
 from .forking import take_assignment
-from .journal import Journal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .preloader import Preloader
-    from .randomness import UnseededGenerators
+    from ..preloading.preloader import Preloader
+    from ..process.randomness import UnseededGenerators
 
 _track, _untrack = (
     ctypes.PYFUNCTYPE(None, ctypes.py_object)((name, ctypes.pythonapi))

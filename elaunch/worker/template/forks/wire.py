@@ -5,7 +5,7 @@ from __future__ import annotations
 import marshal
 import sys
 
-from ... import linux
+from .... import linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import sys
 
-from . import settings, surroundings
-from .surroundings import PATH
+from ..interception import is_ours
+from ..process import settings, surroundings
+from ..process.surroundings import PATH
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .surroundings import Changes, Snapshot
+    from ..process.surroundings import Changes, Snapshot
 
 
 class SetSurroundings:
@@ -136,7 +137,3 @@ class Warn:
                 frame = frame.f_back
             place = (frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__"))
         sys.modules["warnings"].warn_explicit(warning.message, warning.category, *place)
-
-
-def is_ours(frame: Any) -> bool:
-    return bool(frame.f_globals.get("__package__") == __package__)

@@ -11,7 +11,7 @@ import posix
 import time
 from _stat import S_ISDIR, S_ISREG
 
-from . import resources
+from ..process import resources
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -12,22 +12,23 @@ import sys
 import time
 from _thread import get_ident
 
-from . import preconditions, surroundings
+from ..files.file_stamps import FileStamps
+from ..interception import as_import_machinery, intercept_loads, stop_intercepting
+from ..process import surroundings
+from ..process.randomness import UnseededGenerators
+from ..process.shared_state import SharedState
+from . import preconditions
 from .change_keys import BY_LIBRARY, LOADER
 from .ending import Ending
-from .file_stamps import FileStamps
-from .interception import as_import_machinery, intercept_loads, stop_intercepting
 from .preconditions import Preconditions
-from .randomness import UnseededGenerators
 from .set_up import SetUp
-from .shared_state import SharedState
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Container
     from typing import Any
 
-    from .surroundings import Changes, Snapshot
+    from ..process.surroundings import Changes, Snapshot
 
 # Looking at the shared state takes some 20 ms once torch is loaded. That is always spent when the user's code has
 # moved on since the last import, and otherwise only within this allowance.

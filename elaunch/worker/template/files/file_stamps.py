@@ -7,7 +7,7 @@ import marshal
 import posix
 from _stat import S_IFMT, S_ISDIR, S_ISREG
 
-from . import surroundings
+from ..process import surroundings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

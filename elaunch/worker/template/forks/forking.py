@@ -6,7 +6,8 @@ import io
 import os
 import sys
 
-from . import kernel, wire
+from ..process import kernel
+from . import wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -6,20 +6,21 @@ import builtins
 import os
 import sys
 
-from ... import linux
-from . import effects, settings, shared_state, surroundings
+from .... import linux
+from ..interception import MACHINERY, Patches, as_import_machinery, is_ours
+from ..process import settings, shared_state, surroundings
+from ..process.surroundings import FOLDER
+from . import effects
 from .hidden_modules import PreloadedModule, Step
-from .interception import MACHINERY, Patches, as_import_machinery
 from .lookup_probes import ProbeKey
-from .surroundings import FOLDER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from ..process.shared_state import Change, Part, SharedState
     from .hidden_modules import HiddenModules
-    from .shared_state import Change, Part, SharedState
 
 _STREAMS = (sys.stdout, sys.stderr)
 
@@ -225,9 +226,7 @@ class ImportRecorder:
         frame: Any = sys._getframe()
         while frame and frame.f_code.co_filename != warning.filename:
             frame = frame.f_back
-        module = (
-            None if frame and effects.is_ours(frame) else frame.f_globals.get("__name__") if frame else ""
-        )
+        module = None if frame and is_ours(frame) else frame.f_globals.get("__name__") if frame else ""
         if self.stack:
             self.stack[-1].events.append(effects.Warn(warning, module))
 

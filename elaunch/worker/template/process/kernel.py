@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 
-from ... import linux
+from .... import linux
 from .resources import read
 
 _PR_SET_MM, _PR_SET_MM_MAP = 35, 14

@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 from opcode import opmap
 
-from . import preconditions, shared_state
-from .change_keys import MODULE, SIGNALS, STATE, names_under
-from .effects import is_ours
+from ..interception import is_ours
+from ..learning import preconditions
+from ..learning.change_keys import MODULE, SIGNALS, STATE, names_under
+from ..process import shared_state
 from .lookup_probes import LookupProbes
 
 TYPE_CHECKING = False
@@ -15,8 +16,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from .shared_state import Part, Path, SharedState
-    from .surroundings import Changes
+    from ..process.shared_state import Part, Path, SharedState
+    from ..process.surroundings import Changes
 
 _IMPORT_NAME = opmap["IMPORT_NAME"]
 # This module makes the world's group a default argument. In a template that is None, which means the same group.

@@ -6,7 +6,7 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .surroundings import Changes
+    from ..process.surroundings import Changes
 
 # Each of these is followed by a name.
 STATE = b"=state "  # an attribute or a container, with its fingerprint

@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import os
 
-from .. import teardown
-from .interception import Patches
+from ... import teardown
+from ..interception import Patches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from . import resources, surroundings, wire
+from ..forks import wire
+from ..process import resources, surroundings
 
 _RANDOMNESS = (b"seed(", b"Random(", b"default_rng(")
 

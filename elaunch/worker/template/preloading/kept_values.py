@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import time
 
-from . import randomness, shared_state
-from .interception import Patches
+from ..interception import Patches
+from ..process import randomness, shared_state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

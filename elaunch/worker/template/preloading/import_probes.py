@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import sys
 
-from . import effects, surroundings
-from .interception import Patches
-from .randomness import UnseededGenerators
-from .resources import read
+from ..interception import Patches
+from ..process import surroundings
+from ..process.randomness import UnseededGenerators
+from ..process.resources import read
+from . import effects
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -10,27 +10,28 @@ import gc
 import os
 import sys
 
-from .. import teardown
-from . import gpus, preconditions, randomness, resources, settings, surroundings
-from .change_keys import BY_LIBRARY, IMPORT_HOOK, LOADER, SEEDED, SETTING, names_under
+from ... import teardown
+from ..files.file_probes import FileProbes
+from ..files.freshness import Freshness
+from ..interception import as_import_machinery, intercept_loads, pool_new_modules
+from ..learning import preconditions
+from ..learning.change_keys import BY_LIBRARY, IMPORT_HOOK, LOADER, SEEDED, SETTING, names_under
+from ..process import gpus, randomness, resources, settings, surroundings
+from ..process.shared_state import SharedState
+from ..process.surroundings import PATH, VARIES
 from .conflicts import ImportConflicts
-from .file_probes import FileProbes
-from .freshness import Freshness
 from .hidden_modules import HiddenModules, Step
 from .import_probes import ImportProbes
-from .interception import as_import_machinery, intercept_loads, pool_new_modules
 from .kept_values import KeptValues
 from .pacing import Pacing
 from .recorder import ImportRecorder
-from .shared_state import SharedState
-from .surroundings import PATH, VARIES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from .surroundings import Changes
+    from ..process.surroundings import Changes
 
 
 _MAY_RUN_PROGRAMS = ("ctypes.util", "platform", "uuid")

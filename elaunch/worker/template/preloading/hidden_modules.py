@@ -5,14 +5,14 @@ from __future__ import annotations
 import _imp
 import sys
 
-from .interception import MACHINERY, as_import_machinery
+from ..interception import MACHINERY, as_import_machinery
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from .surroundings import Changes, Snapshot
+    from ..process.surroundings import Changes, Snapshot
 
 
 class Step:
