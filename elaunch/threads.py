@@ -12,6 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+from elaunch.timing import AwakeClock
+
 __all__: list[str] = []
 
 T = TypeVar("T")
@@ -21,6 +23,7 @@ FILE_TIMEOUT_S = 1.0
 _RESERVED_THREADS = 2
 _RETRY_START_S = 0.1
 _WAIT_STEPS = 4
+_NO_ANSWER = "the file system does not answer"
 
 
 class _Pool:
@@ -134,16 +137,17 @@ class FileCalls:
 
     async def run(self, call: Callable[[], T], timeout_s: float = FILE_TIMEOUT_S) -> T:
         """Raises `TimeoutError`, which is an `OSError`. The call may still take effect later."""
-        if not self._overdue:
-            future = in_thread(call)
-            future.add_done_callback(self._forget)
-            # In steps, so that a process that was suspended does not blame the file system when it wakes.
-            for _ in range(_WAIT_STEPS):
-                await asyncio.wait([future], timeout=timeout_s / _WAIT_STEPS)
-                if future.done():
-                    return future.result()
-            self._overdue.add(future)
-        raise TimeoutError("the file system does not answer")
+        if self._overdue:
+            raise TimeoutError(_NO_ANSWER)
+        future, clock = in_thread(call), AwakeClock(timeout_s / _WAIT_STEPS)
+        future.add_done_callback(self._forget)
+        while True:
+            await asyncio.wait([future], timeout=clock.step_s)
+            if future.done():
+                return future.result()
+            if clock.tick() >= timeout_s:
+                self._overdue.add(future)
+                raise TimeoutError(_NO_ANSWER)
 
     def _forget(self, future: "asyncio.Future[Any]") -> None:
         self._overdue.discard(future)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from elaunch import codec
 from elaunch.endpoints import Endpoint
 from elaunch.net.channel import Channel
 from elaunch.net.listener import Listener
@@ -53,13 +54,13 @@ class Peers:
     def offer_channel(
         self, verb: str, request_type: Any, take: Callable[[Any, Channel], Awaitable[None]]
     ) -> None:
-        """For a verb that keeps the connection to itself until `take` returns."""
+        """Offers a verb that keeps the connection to itself until `take` returns."""
         self._channel_verbs[verb] = (request_type, take)
 
     async def call(
         self, endpoint: Endpoint, verb: str, request: object, reply_type: Any, timeout_s: float
     ) -> Any:
-        """Raises `OSError` or `PeerError`. A call may be made twice, so verbs are safe to repeat."""
+        """Returns the reply, or raises `OSError` or `PeerError`. A verb must be safe to run twice for one call."""
         async with asyncio.timeout(timeout_s):
             if channel := self._idle.pop(endpoint, None):
                 try:
@@ -76,12 +77,12 @@ class Peers:
             try:
                 if verb in self._channel_verbs:
                     request_type, take = self._channel_verbs[verb]
-                    await take(msgspec.msgpack.decode(body, type=request_type), channel)
+                    await take(decode_request(body, request_type), channel)
                     return
                 if verb not in self._verbs:
                     raise PeerError(f"this agent does not offer {verb[:50]!r}")
                 request_type, handler = self._verbs[verb]
-                channel.send(("", await handler(msgspec.msgpack.decode(body, type=request_type))))
+                channel.send(("", await handler(decode_request(body, request_type))))
             except (PeerError, msgspec.DecodeError) as error:
                 channel.send((str(error), None))
 
@@ -107,10 +108,17 @@ class Peers:
         return decode_reply(error, body, reply_type)
 
 
+def decode_request(body: msgspec.Raw, request_type: Any) -> Any:
+    try:
+        return codec.decode(body, request_type)
+    except codec.Malformed as malformed:
+        raise PeerError(str(malformed)) from None
+
+
 def decode_reply(error: str, body: msgspec.Raw, reply_type: Any) -> Any:
     if error:
         raise PeerError(error)
     try:
-        return msgspec.msgpack.decode(body, type=reply_type)
-    except msgspec.DecodeError as malformed:
+        return codec.decode(body, reply_type)
+    except codec.Malformed as malformed:
         raise PeerError(f"its reply is malformed: {malformed}") from None

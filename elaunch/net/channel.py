@@ -1,23 +1,20 @@
 """Messages between agents: typed, bounded, and authenticated one by one. Nothing here is unpickled."""
 
 import asyncio
-import hmac
 import socket
 from socket import socket as Socket
 from typing import Any
 
-import msgspec
-
-from elaunch.auth import derive_key
+from elaunch import codec
+from elaunch.auth import SIGNATURE_BYTES, derive_key, sign, verify
 from elaunch.endpoints import Endpoint
 from elaunch.net.handshake import GREETING, HELLO, MAGIC_BYTES, PROOF_BYTES, REFUSAL, Handshake
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_UNSENT_BYTES = 64 * 2**20
 
 _NAME = b"elaunch"
-_TAG_BYTES = 32
 
 
 class WrongService(ConnectionError):
@@ -29,7 +26,7 @@ class WrongSecret(ConnectionError):
 
 
 class OtherVersion(ConnectionError):
-    """An elaunch that speaks another version of the protocol."""
+    """The other end is an elaunch that speaks another version of the protocol."""
 
     def __init__(self, version: int) -> None:
         super().__init__(
@@ -38,7 +35,7 @@ class OtherVersion(ConnectionError):
 
 
 class Channel:
-    """One connection. Any fault in it is an `OSError`."""
+    """An authenticated connection. Any fault in it is an `OSError`."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
@@ -57,7 +54,7 @@ class Channel:
         return sock
 
     async def shake_hands(self, service: str, secret: bytes | None, *, dialled: bool) -> None:
-        """Both ends prove the secret without sending it. Closes the channel on failure."""
+        """Has both ends prove the secret without sending it, and closes the channel if that fails."""
         # The blank line makes a web server answer.
         magic = _NAME + bytes([PROTOCOL_VERSION]) + derive_key(b"", service)[:4] + b"\r\n\r\n"
         handshake = Handshake(magic, secret)
@@ -81,28 +78,24 @@ class Channel:
         self._send_key, self._receive_key = (to_server, to_caller) if dialled else (to_caller, to_server)
 
     def send(self, message: object) -> None:
-        """Never waits. A peer that lets too much pile up is cut off."""
+        """Queues the message without waiting. A peer that lets too much pile up is cut off."""
         if self._writer.transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
             self._writer.transport.abort()
         if not self._writer.is_closing():
-            body = msgspec.msgpack.encode(message)
-            self._writer.write(len(body).to_bytes(4) + body + _tag(self._send_key, self._sent, body))
+            body = sign(self._send_key, codec.encode(message), self._sent.to_bytes(8))
+            self._writer.write(codec.HEADER.pack(len(body)) + body)
             self._sent += 1
 
     async def receive(self, kind: Any) -> Any:
-        size = int.from_bytes(await self._read(4))
-        if size > MAX_MESSAGE_BYTES:
-            raise ConnectionError(f"a message of {size} bytes is over the limit of {MAX_MESSAGE_BYTES}")
-        body = await self._read(size)
-        if not hmac.compare_digest(
-            await self._read(_TAG_BYTES), _tag(self._receive_key, self._received, body)
-        ):
-            raise ConnectionError("a message failed authentication")
+        size = codec.body_size(await self._read(codec.HEADER.size), MAX_MESSAGE_BYTES + SIGNATURE_BYTES)
+        body = verify(self._receive_key, await self._read(size), self._received.to_bytes(8))
+        if body is None:
+            raise codec.Malformed("a message failed authentication")
         self._received += 1
         try:
-            return msgspec.msgpack.decode(body, type=kind)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise ConnectionError(f"a message is malformed: {error}") from None
+            return codec.decode(body, kind)
+        except codec.Malformed as error:
+            raise codec.Malformed(f"a message is malformed: {error}") from None
 
     def detach(self) -> tuple[Socket, bytes, bytes]:
         """Hands over the connection, with new keys to send and to receive. Nothing may be on its way to this end."""
@@ -127,7 +120,3 @@ class Channel:
             return await self._reader.readexactly(size)
         except asyncio.IncompleteReadError:
             raise ConnectionResetError("the connection was closed") from None
-
-
-def _tag(key: bytes, number: int, body: bytes) -> bytes:
-    return hmac.digest(key, number.to_bytes(8) + body, "sha256")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -10,6 +11,7 @@ import msgspec
 from elaunch.endpoints import Endpoint, probe_when_idle
 from elaunch.net.calls import SERVICE, PeerError, Peers, decode_reply
 from elaunch.net.channel import Channel, WrongService
+from elaunch.timing import backoff
 
 # "refused": nothing listens on its port, or something else does. "left": it said goodbye.
 LinkState = Literal["up", "reset", "refused", "left"]
@@ -18,9 +20,9 @@ MAX_LINKS = 256  # that other agents hold to this one
 
 _VERB = "link"
 _CONNECT_TIMEOUT_S = 10.0
-_FIRST_PAUSE_S = 0.002  # a dying process closes its listener just after its connections
-_LONGEST_PAUSE_S = 30.0
 _PROBE_AFTER_S = 60  # so that a NAT on the way remembers the connection
+# The first pause is short, since a dying process closes its listener just after its connections.
+_pauses = partial(backoff, 0.002, 30.0, factor=4)
 
 
 class Links:
@@ -32,23 +34,22 @@ class Links:
 
     async def keep(self, endpoint: Endpoint, node: str, report: Callable[[LinkState], None]) -> None:
         """Dials that node again after each break, until it leaves or this is cancelled."""
-        pause_s = _FIRST_PAUSE_S
+        pauses = _pauses()
         while True:
             try:
                 with contextlib.closing(await self._dial(endpoint, node)) as channel:
                     report("up")
-                    pause_s = _FIRST_PAUSE_S
+                    pauses = _pauses()
                     if await self._wait_for_end(channel, report):
                         return
             except (ConnectionRefusedError, WrongService, PeerError):
                 report("refused")
             except OSError:
                 pass
-            await asyncio.sleep(pause_s)
-            pause_s = min(4 * pause_s, _LONGEST_PAUSE_S)
+            await asyncio.sleep(next(pauses))
 
     def ping(self) -> None:
-        """A firewall that rejects packets resets an idle connection only once something is sent on it."""
+        """Sends on each link, since a firewall that rejects packets resets an idle connection only then."""
         for channel in self._dialled:
             channel.send(None)
 

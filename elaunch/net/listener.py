@@ -4,18 +4,52 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Awaitable, Callable
-from typing import Any
 
+from elaunch.codec import Malformed
 from elaunch.endpoints import BACKLOG
 from elaunch.net.channel import Channel, OtherVersion, WrongSecret, WrongService
 from elaunch.net.handshake import MAX_STRANGERS
+from elaunch.timing import AwakeClock
 
 HANDSHAKE_TIMEOUT_S = 10.0
 
 _ACCEPT_PAUSE_S = 0.02
+_ACCEPTS_PER_PASS = 256
 # At the limit, a stranger this old makes room. Younger ones may be a large job's nodes, all calling at once.
-# Age is counted in pauses, so that no caller is blamed for the time that this process stood still.
-_STRANGER_GRACE_PAUSES = 25
+_STRANGER_GRACE_S = 0.5
+
+
+async def accept_forever(
+    listening: socket.socket,
+    take: Callable[[socket.socket], object],
+    make_room: Callable[[], Awaitable[None]] | None = None,
+) -> None:
+    """Hands each new connection to `take`, which owns it. Awaits `make_room` before each accept."""
+    listening.setblocking(False)
+    while True:
+        await _readable(listening)
+        for _ in range(_ACCEPTS_PER_PASS):
+            if make_room:
+                await make_room()
+            try:
+                sock, _ = listening.accept()
+            except BlockingIOError:
+                break
+            except OSError:  # There is no free descriptor, so the caller waits in the backlog.
+                await asyncio.sleep(_ACCEPT_PAUSE_S)
+                break
+            sock.setblocking(False)
+            take(sock)
+
+
+async def _readable(sock: socket.socket) -> None:
+    """Waits for a caller. `loop.sock_accept` would drop a connection that arrives as its task is cancelled."""
+    loop, ready, fd = asyncio.get_running_loop(), asyncio.Event(), sock.fileno()
+    loop.add_reader(fd, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(fd)
 
 
 class Listener:
@@ -29,59 +63,41 @@ class Listener:
         say: Callable[[str], None],
     ) -> None:
         self._service, self._secret, self._serve, self._say = service, secret, serve, say
-        self._socket: socket.socket | None = None
-        self._resume: asyncio.TimerHandle | None = None
+        self._accepting: asyncio.Task[None] | None = None
         self._connections: dict[asyncio.Task[None], socket.socket] = {}
-        self._strangers: dict[socket.socket, tuple[int, asyncio.Task[None]]] = {}  # oldest first
-        self._pauses = 0
+        self._strangers: dict[socket.socket, tuple[float, asyncio.Task[None]]] = {}  # oldest first
+        self._crowded = AwakeClock(_ACCEPT_PAUSE_S)  # It runs only while there is no room.
         self._warned = False
 
     async def start(self, sock: socket.socket) -> None:
-        sock.setblocking(False)
         sock.listen(BACKLOG)
-        self._socket = sock
-        asyncio.get_running_loop().add_reader(sock, self._accept, sock)
+        self._accepting = asyncio.create_task(accept_forever(sock, self._take, self._make_room))
+        self._accepting.add_done_callback(lambda _: sock.close())
 
     async def close(self, linger_s: float = 0) -> None:
-        """Gives clients `linger_s` to hang up first."""
-        if self._resume:
-            self._resume.cancel()
-        if self._socket:
-            asyncio.get_running_loop().remove_reader(self._socket)
-            self._socket.close()
-            self._socket = None
+        """Stops listening, gives clients `linger_s` to hang up, and ends the connections that are left."""
+        if self._accepting and self._accepting.cancel():
+            await asyncio.wait([self._accepting])
         if self._connections and linger_s:
             await asyncio.wait(self._connections, timeout=linger_s)
         for task in self._connections:
             task.cancel()
         await asyncio.gather(*self._connections, return_exceptions=True)
 
-    def _accept(self, listening: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        if len(self._strangers) >= MAX_STRANGERS:
+    async def _make_room(self) -> None:
+        while len(self._strangers) >= MAX_STRANGERS:
             accepted_at, oldest = next(iter(self._strangers.values()))
-            if self._pauses - accepted_at < _STRANGER_GRACE_PAUSES:
-                self._pause(listening)
+            if self._crowded.elapsed_s - accepted_at < _STRANGER_GRACE_S:
+                await asyncio.sleep(self._crowded.step_s)
+                self._crowded.tick()
             else:
                 oldest.cancel()
-            return
-        while len(self._strangers) < MAX_STRANGERS:
-            try:
-                sock, peer = listening.accept()
-            except BlockingIOError:
-                return
-            except OSError:  # out of descriptors, and the socket stays readable
-                self._pause(listening)
-                return
-            task = loop.create_task(self._run(sock, peer))
-            self._connections[task], self._strangers[sock] = sock, (self._pauses, task)
-            task.add_done_callback(self._forget)
+                await asyncio.wait([oldest])
 
-    def _pause(self, listening: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        loop.remove_reader(listening)
-        self._pauses += 1
-        self._resume = loop.call_later(_ACCEPT_PAUSE_S, loop.add_reader, listening, self._accept, listening)
+    def _take(self, sock: socket.socket) -> None:
+        task = asyncio.create_task(self._run(sock))
+        self._connections[task], self._strangers[sock] = sock, (self._crowded.elapsed_s, task)
+        task.add_done_callback(self._forget)
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         sock = self._connections.pop(task)
@@ -89,19 +105,23 @@ class Listener:
             # A task that is cancelled before it starts never closes its socket. Any transport has closed by then.
             asyncio.get_running_loop().call_soon(sock.close)
 
-    async def _run(self, sock: socket.socket, peer: Any) -> None:
+    async def _run(self, sock: socket.socket) -> None:
+        origin = "this host"
         try:
             if sock.family != socket.AF_UNIX:
+                origin = sock.getpeername()[0]
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             with contextlib.closing(Channel(*await asyncio.open_connection(sock=sock))) as channel:
                 async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
                     await channel.shake_hands(self._service, self._secret, dialled=False)
                 del self._strangers[sock]
                 await self._serve(channel)
-        except OSError as error:
-            if type(error) in (ConnectionError, WrongService, WrongSecret, OtherVersion) and not self._warned:
+        except (Malformed, WrongService, WrongSecret, OtherVersion) as error:
+            if not self._warned:
                 self._warned = True
                 self._say(
-                    f"dropped a connection from {peer[0] if peer else 'this host'} to the {self._service} "
-                    f"port: {error}. The job is not affected; further ones are dropped silently."
+                    f"dropped a connection from {origin} to the {self._service} port: {error}. "
+                    "The job is not affected; further ones are dropped silently."
                 )
+        except OSError:
+            pass

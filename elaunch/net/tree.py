@@ -14,8 +14,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
+from elaunch import codec
 from elaunch.endpoints import Endpoint, describe_network_error
-from elaunch.net.calls import PeerError, Peers, call_each, decode_reply
+from elaunch.net.calls import PeerError, Peers, call_each, decode_reply, decode_request
 
 Q = TypeVar("Q")
 R = TypeVar("R")
@@ -28,7 +29,7 @@ _RELAY_SHARE = 0.9  # of its caller's time-out, so that a relay can still say wh
 
 
 def neighbours_of(rank: int, size: int, fan_out: int = FAN_OUT) -> list[int]:
-    """Its parent, unless it is the root, and then its children."""
+    """Returns the rank's parent, unless it is the root, and then its children."""
     parent = [(rank - 1) // fan_out] if rank else []
     return [*parent, *range(rank * fan_out + 1, min(size, (rank + 1) * fan_out + 1))]
 
@@ -76,7 +77,7 @@ class Gathered(NamedTuple, Generic[R]):
 
 @dataclass(frozen=True)
 class Query(Generic[Q, R]):
-    """Every node offers the same. `answer` may run twice for one request, and may raise `PeerError`."""
+    """A question that every node offers. `answer` may run twice for one request, and may raise `PeerError`."""
 
     name: str
     request_type: Any
@@ -119,11 +120,11 @@ class Tree:
         self.offer_lazily(query.name, loaded)
 
     def offer_lazily(self, name: str, load: Callable[[], Awaitable[Query[Any, Any]]]) -> None:
-        """For a query whose code most jobs never need. `load` is called for each request."""
+        """Offers a query whose code most jobs never need. `load` is called for each request."""
         self._queries[name] = load
 
     async def gather(self, query: Query[Q, R], request: Q, timeout_s: float) -> Gathered[R]:
-        """From all members of the round that this node started last. Raises only what our own `answer` does."""
+        """Asks all members of the round that this node started last. It raises only what our own `answer` does."""
         return await self._gather(query, request, timeout_s, caller=None)
 
     async def _gather(
@@ -132,8 +133,7 @@ class Tree:
         position = self.position
         assert position, "no round has started"
         onward = [neighbour for neighbour in position.neighbours if neighbour.rank != caller]
-        encoded = msgspec.Raw(msgspec.msgpack.encode(request))
-        call = _Call(query.name, position.round, position.rank, os.urandom(16), timeout_s, encoded)
+        call = _Call(query.name, position.round, position.rank, os.urandom(16), timeout_s, codec.raw(request))
         self._tickets.add(call.ticket)
         asking = asyncio.create_task(call_each(onward, lambda n: self._ask(n, call, query.result_type)))
         try:
@@ -181,12 +181,12 @@ class Tree:
             await self._call_back(caller, call)
             if self.position is not position:
                 return None
-        request = msgspec.msgpack.decode(call.request, type=query.request_type)
+        request = decode_request(call.request, query.request_type)
         value, nodes, gaps = await self._gather(query, request, call.timeout_s * _RELAY_SHARE, caller.rank)
-        return _Reply(msgspec.Raw(msgspec.msgpack.encode(value)), nodes, gaps, received_at, time.monotonic())
+        return _Reply(codec.raw(value), nodes, gaps, received_at, time.monotonic())
 
     async def _call_back(self, caller: Neighbour, call: _Call) -> None:
-        """Without a secret anyone can call us, so we ask the neighbour at the address that it published."""
+        """Asks the neighbour, at its published address, whether the call is its own, for a job without a secret."""
         try:
             vouched = await self._peers.call(caller.endpoint, _VOUCH, call.ticket, bool, call.timeout_s)
         except OSError:

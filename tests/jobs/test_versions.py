@@ -15,7 +15,7 @@ def released(tmp_path_factory):
 
 def check_names_both_versions(agent):
     assert agent.wait() == 2, agent
-    assert "protocol 1" in agent.stderr and ("protocol 2" in agent.stderr or "speaks 2" in agent.stderr)
+    assert "protocol 1" in agent.stderr and ("protocol 3" in agent.stderr or "speaks 3" in agent.stderr)
     assert not agent.told("up")
 
 

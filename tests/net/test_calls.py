@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from elaunch.auth import SIGNATURE_BYTES
 from elaunch.endpoints import Endpoint, listen, parse_endpoints
 from elaunch.net.calls import MAX_CALLS_AT_ONCE, SERVICE, PeerError, Peers, call_each
 from elaunch.net.channel import MAX_MESSAGE_BYTES, Channel, WrongSecret
@@ -51,8 +52,8 @@ def test_unknown_verbs_and_wrong_types_get_an_answer():
 @pytest.mark.parametrize(
     ("frame", "words"),
     [
-        ((MAX_MESSAGE_BYTES + 1).to_bytes(4), "over the limit"),
-        ((1).to_bytes(4) + bytes(33), "failed authentication"),
+        ((MAX_MESSAGE_BYTES + SIGNATURE_BYTES + 1).to_bytes(4), "over the limit"),
+        ((33).to_bytes(4) + bytes(33), "failed authentication"),
     ],
 )
 def test_an_oversized_or_forged_message_ends_only_its_connection(frame, words):
