@@ -3,8 +3,8 @@
 import dataclasses
 import importlib
 import re
-import shlex
 import sys
+from xml.etree import ElementTree
 
 import click
 import pytest
@@ -48,15 +48,20 @@ def test_python_examples_run(lab, name):
     assert agent.wait() == 0
 
 
-def test_the_readmes_job_crashes_and_recovers_as_shown(lab):
-    readme = PAGES[ROOT / "README.md"]
-    *flags, script = shlex.split(re.search(r"^bin/elaunch (.*)", readme, re.MULTILINE)[1])
-    agent = lab.run(
-        *flags, ROOT / script, env={"PET_WARM": "always"}
-    )  # a busy machine may be late with its template
-    shown = re.search(r"```text\n(.*?)```", readme, re.DOTALL)[1].splitlines()
-    assert [line for line in shown if not line.startswith("elaunch:")] == agent.stdout.splitlines()
-    assert re.search("round 1 started.*warm", agent.stderr)
+def test_the_readmes_job_crashes_and_recovers_as_its_picture_shows(lab):
+    def lines(picture):
+        texts = ElementTree.parse(picture).iterfind(".//{*}text")
+        return [" ".join(text.text.split()) for text in texts if text.text]
+
+    def workers_lines(picture):
+        return [line for line in lines(picture) if re.match(r"step \d|rank 3 crashes|resuming|done:", line)]
+
+    shown, drawn = ROOT / "docs/recovery.svg", lab.folder / "drawn.svg"
+    # A busy machine may be late with its template.
+    assert lab.spawn(sys.executable, ROOT / "docs/picture.py", drawn, env={"PET_WARM": "always"}).wait() == 0
+    assert len(workers_lines(shown)) == 9 and workers_lines(drawn) == workers_lines(shown)
+    command_line = re.search(r"^bin/elaunch .*", PAGES[ROOT / "README.md"], re.MULTILINE)[0]
+    assert f"$ {command_line}" in lines(shown) and f"$ {command_line}" in lines(drawn)
 
 
 def test_commands_in_the_manual_use_flags_that_exist():
