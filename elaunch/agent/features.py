@@ -26,3 +26,4 @@ FEATURES: tuple[Feature, ...] = (
     control.parts,
     notifications.parts,
 )
+GATES = (preflight.gate,)  # a job has one at most

@@ -14,7 +14,7 @@ from elaunch.agent.service import LocalNode, Service
 from elaunch.agent.snapshots import RoundSnapshot
 from elaunch.agent.types import WorkerState
 from elaunch.errors import ConfigError
-from elaunch.rendezvous.protocol.messages import Finished, RunPairTest
+from elaunch.rendezvous.protocol.messages import Finished, RunCheck
 from elaunch.rendezvous.protocol.records import Job, Report
 from elaunch.text import printable
 
@@ -110,9 +110,9 @@ class Extensions:
                 return problem
         return ""
 
-    def test_pair(self, order: RunPairTest) -> None:
+    def run_check(self, order: RunCheck) -> None:
         for service in self._services:
-            service.call(lambda part: part.test_pair(order))
+            service.call(lambda part: part.run_check(order))
 
     async def start_workers(self, round: LocalRound) -> None:
         for slot in self._services:

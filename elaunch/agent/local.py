@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from elaunch.agent.error_file import write_launcher_error_file
 from elaunch.agent.failures.last_words import last_words
-from elaunch.agent.features import FEATURES
+from elaunch.agent.features import FEATURES, GATES
 from elaunch.agent.host import Host, lift_descriptor_limit, open_standard_streams
 from elaunch.agent.limits import check_limits, naming_limits
 from elaunch.agent.monitor import Monitor, failed_result
@@ -189,7 +189,7 @@ class LocalElasticAgent:
         method = self._monitor_workers
         overridden = getattr(method, "__func__", None) is not LocalElasticAgent._monitor_workers
         self._monitor = Monitor(host.group, method, overridden, self._load_value)
-        session = self._session = Session(host, plan, self._monitor, FEATURES)
+        session = self._session = Session(host, plan, self._monitor, FEATURES, GATES)
         if self._exit_signal:
             session.driver.post(Signalled(self._exit_signal))
         with contextlib.closing(self._monitor):

@@ -20,8 +20,8 @@ from elaunch.net.calls import PeerError, Peers
 from elaunch.net.tree import Gathered, Q, Query, R, Tree
 from elaunch.rendezvous.coordinators.contract import Coordinator, Entry, Txn, Unreachable
 from elaunch.rendezvous.driver import Driver, clock
-from elaunch.rendezvous.protocol.messages import Finished, PairTested, RunPairTest
-from elaunch.rendezvous.protocol.records import Failure, Job, Node, Order, PairResult, Reason, Report
+from elaunch.rendezvous.protocol.messages import Checked, Finished, RunCheck
+from elaunch.rendezvous.protocol.records import Failure, Job, Node, Order, Reason, Report
 from elaunch.rendezvous.round_ports import NodeEndpoints
 
 
@@ -120,8 +120,9 @@ class LocalNode:
         save = self._state.save_checkpoint
         return await save() if save else "its workers have not called elaunch.checkpoint.due()"
 
-    def report_pair_test(self, result: PairResult) -> None:
-        self._driver.post(PairTested(result))
+    def report_check(self, result: object) -> None:
+        """Gives the lead the result of `Service.run_check`."""
+        self._driver.post(Checked(result))
 
     def leave(self) -> None:
         """As SIGTERM does. A second call would cut the grace period short, so it does nothing."""
@@ -169,8 +170,8 @@ class Service:
         """
         return ""
 
-    def test_pair(self, order: RunPairTest) -> None:
-        """Under --preflight, the lead has ordered a test. The node has no workers."""
+    def run_check(self, order: RunCheck) -> None:
+        """Begins the check that the job's `Gate` has ordered. The node has no workers."""
 
     async def start_workers(self, round: LocalRound) -> None:
         """May give workers a process. The rest are started cold. It is cancelled if the round ends meanwhile."""

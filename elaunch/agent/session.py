@@ -1,7 +1,7 @@
 """One node's time in one job: it connects the rules to the coordinator, the workers and the features."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from elaunch.agent.host import Host
@@ -13,28 +13,38 @@ from elaunch.agent.rounds import SessionState
 from elaunch.agent.rules import Fenced, KillWorkersAt, NodeRules, Unfit
 from elaunch.agent.service import LocalNode
 from elaunch.agent.snapshots import NodeFacts
+from elaunch.agent.types import WorkerSpec
 from elaunch.errors import ConfigError
 from elaunch.net.calls import Peers
 from elaunch.net.tree import Tree
 from elaunch.rendezvous.config import Plan
 from elaunch.rendezvous.driver import Driver
+from elaunch.rendezvous.protocol.gate import Gate
 from elaunch.rendezvous.protocol.keys.placements import position_of
 from elaunch.rendezvous.protocol.messages import (
     Finished,
     JobChanged,
     Message,
     Prepare,
-    RunPairTest,
+    RunCheck,
     Say,
     StartRound,
 )
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.records import Budget
+from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.round_ports import NodeEndpoints
 
 
 class Session:
-    def __init__(self, host: Host, plan: Plan, monitor: Monitor, features: Sequence[Feature]) -> None:
+    def __init__(
+        self,
+        host: Host,
+        plan: Plan,
+        monitor: Monitor,
+        features: Sequence[Feature],
+        gates: Sequence[Callable[[WorkerSpec, Settings], Gate | None]],
+    ) -> None:
         spec = host.group.spec
         budget = Budget(
             spec.max_restarts,
@@ -47,12 +57,11 @@ class Session:
             budget=budget,
             workers=spec.local_world_size,
             role=spec.role,
-            preflight="command" if spec.preflight_command else "built-in" if spec.preflight else "",
-            preflight_timeout_s=spec.health_check_timeout,
         )
         self._host, self._say = host, host.console.say
+        gate = next(filter(None, (make(spec, settings) for make in gates)), None)
         self.rules = rules = NodeRules(
-            Participant(settings, random.Random()), host.grace_s, host.time_limit_at
+            Participant(settings, random.Random(), gate), host.grace_s, host.time_limit_at
         )
         self.state = state = SessionState()
         peers, coordinator = Peers(plan.secret, self._say), plan.open_coordinator(self._say)
@@ -110,8 +119,8 @@ class Session:
                 self._host.keeper.kill_workers_at(deadline)
             case Prepare():
                 self.driver.start(self._prepare(command))
-            case RunPairTest():
-                self._extensions.test_pair(command)
+            case RunCheck():
+                self._extensions.run_check(command)
             case StartRound(job, placement):
                 self._tree.position = position_of(job, placement)
                 self._runner.order(command)

@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from elaunch.agent.control import messages as m
+from elaunch.agent.preflight.rules.records import BadNode, bad_nodes
 from elaunch.ctl.link import Link, NoAnswer
-from elaunch.rendezvous.protocol.records import BadNode, Job, Member, Node, RoundEnd
+from elaunch.rendezvous.protocol.records import Job, Member, Node, RoundEnd
 
 FORMAT_VERSION = 1
 
@@ -56,7 +57,7 @@ async def read_status(link: Link) -> Document:
         "ending": job.ending.detail if job and job.ending else None,
         "standby": _standby(job),
         "checkpoint": await _checkpoint(link, replies, records.nodes),
-        "preflight": [_bad_node(id, bad) for id, bad in job.bad_nodes.items()] if job else [],
+        "preflight": [_bad_node(id, bad) for id, bad in bad_nodes(job).items()] if job else [],
         "last_end": _last_end(job),
         "last_failure": _last_failure(job, await _remembered_failure(link, job, members, replies)),
         "verdict": msgspec.structs.asdict(job.verdict) if job and job.verdict else None,

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elaunch.rendezvous.protocol.preflight_pairs import Findings
-from elaunch.rendezvous.protocol.records import Member, PairResult
+from elaunch.agent.preflight.rules.findings import Findings
+from elaunch.agent.preflight.rules.records import PairResult
+from elaunch.rendezvous.protocol.records import Member
 
 DEFECTS = ("slow", "wrong", "cut off")
 

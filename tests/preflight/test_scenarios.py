@@ -3,11 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
+from elaunch.agent.preflight.rules.records import bad_nodes
 from elaunch.rendezvous.protocol.records import Budget
 from tests.simulation.scenes import DEEP, end, next_round, running_job, undisturbed
 from tests.simulation.world import World
 
-SETTINGS = {"preflight": "built-in", "preflight_timeout_s": 20, "budget": Budget(9)}
+SETTINGS = {"preflight": True, "preflight_timeout_s": 20, "budget": Budget(9)}
 
 
 def job_with(defects, min_nodes, max_nodes, **settings):
@@ -19,7 +20,7 @@ def job_with(defects, min_nodes, max_nodes, **settings):
 
 
 def faults(world):
-    return {fault.name: fault for fault in world.job.bad_nodes.values()}
+    return {fault.name: fault for fault in bad_nodes(world.job).values()}
 
 
 def fail_without_a_rank(agent):
@@ -132,9 +133,9 @@ def test_a_new_lead_begins_again_and_keeps_what_was_found():
 
 def test_a_node_without_the_flag_is_refused():
     world, *members = running_job(2, 4, 2, **SETTINGS)
-    plain = world.start(preflight="")
+    plain = world.start(preflight=False)
     world.run(10)
-    assert "runs with --preflight, but this node was given no preflight" in plain.finished.why
+    assert "runs with --preflight, but this node was given no --preflight" in plain.finished.why
     assert undisturbed(*members)
 
 

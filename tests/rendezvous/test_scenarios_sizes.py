@@ -27,9 +27,7 @@ def join(world, nodes=1):
 
 
 @either_script
-@pytest.mark.parametrize(
-    "settings", [{}, DEEP, {"preflight": "built-in"}], ids=["plain", "deep", "preflight"]
-)
+@pytest.mark.parametrize("settings", [{}, DEEP, {"preflight": True}], ids=["plain", "deep", "preflight"])
 def test_a_refused_size_is_undone_for_free_and_the_next_is_tried(shows_steps, settings):
     world, *members = running_job(
         2, 4, nodes=2, script=Script(refuses=(3,), shows_steps=shows_steps), **settings

@@ -4,22 +4,23 @@ import math
 import random
 import signal
 
+from elaunch.agent.preflight.rules.gate import PreflightGate
+from elaunch.agent.preflight.rules.records import PairResult, RunPairTest
 from elaunch.agent.rules import Fenced, KillWorkersAt, NodeRules, Ordered, Signalled
 from elaunch.rendezvous.protocol.messages import (
     Ask,
+    Checked,
     Commit,
     Finished,
     Grant,
     JobChanged,
     KeepAlive,
     KeepLinks,
-    PairTested,
     PingLinks,
     Prepare,
     Prepared,
     RestartFileSeen,
     Revoke,
-    RunPairTest,
     Say,
     SendAnswer,
     StartRound,
@@ -28,7 +29,7 @@ from elaunch.rendezvous.protocol.messages import (
     Watch,
 )
 from elaunch.rendezvous.protocol.participant import Participant
-from elaunch.rendezvous.protocol.records import Order, PairResult
+from elaunch.rendezvous.protocol.records import Order
 from tests.simulation.coordinator import Stream
 from tests.simulation.peers import PeerPort
 from tests.simulation.workers import Crew
@@ -37,10 +38,11 @@ _REQUESTS = frozenset((Grant, KeepAlive, Revoke, Commit))
 
 
 class Agent:
-    def __init__(self, world, settings, hosts_coordinator):
+    def __init__(self, world, settings, hosts_coordinator, preflight):
         self.world, self.settings, self.name = world, settings, settings.name
         self.hosts_coordinator = hosts_coordinator
-        self.participant = Participant(settings, random.Random(world.rng.getrandbits(32)))
+        gate = PreflightGate(settings, "--preflight", world.preflight_timeout_s) if preflight else None
+        self.participant = Participant(settings, random.Random(world.rng.getrandbits(32)), gate)
         self.rules = NodeRules(self.participant, world.script.grace_s)
         self.id = self.participant.record.id
         self.port = PeerPort(self)
@@ -83,11 +85,7 @@ class Agent:
     @property
     def is_sound(self):
         record = self.participant.record
-        return (
-            self.alive
-            and record.healthy
-            and not (record.leaving or self.defect or self.world.settings.preflight)
-        )
+        return self.alive and record.healthy and not (record.leaving or self.defect or self.world.preflight)
 
     def clock(self):
         return self.world.now * self.clock_rate
@@ -290,7 +288,7 @@ class Agent:
 
     def _end_test(self, result):
         if result.pass_id == self._pass_id:
-            self.post(PairTested(result))
+            self.post(Checked(result))
 
     def _impair(self, fault, what, duration_s):
         self.world.note(self.name, f"{what} for {duration_s:.1f} s", "!")

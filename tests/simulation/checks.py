@@ -313,7 +313,7 @@ class Checks:
         for agent in map(self.by_id.__getitem__, ids):
             if agent.crew and agent.crew.alive and agent.crew.job.run not in self._forgotten_runs:
                 raise Violation("one round a node", f"{agent} is sealed into round {job.round} with workers")
-            if job.preflight and (
+            if job.gate and (
                 (agent.defect in ("wrong", "mute") and not agent.crews) or not agent.tested_with
             ):
                 raise Violation("tested first", f"{agent} is sealed into round {job.round} without a pass")

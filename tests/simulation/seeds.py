@@ -72,7 +72,7 @@ class Storm:
             join_timeout_s=rng.choice((2, 6)) * ttl_s,
             takeover_delay_s=rng.choice((1.5, 3)) * ttl_s,
             cool_down_s=ttl_s,
-            preflight="built-in" if seed % 8 == 7 else "",
+            preflight=seed % 8 == 7,
             preflight_timeout_s=ttl_s,
         )
         world.latency_s = rng.choice((0.004, 0.004, 0.02 * ttl_s))
@@ -115,7 +115,7 @@ class Storm:
             self.calm_at = max(self.calm_at, time)
             time += rng.choice((0.02, 0.3, 1.5)) * self.ttl_s * rng.random()
         self._plan_operator()
-        if world.settings.preflight:
+        if world.preflight:
             world.at(rng.random() * self.ttl_s / 4, self._spoil_a_node)
         world.run(self.ttl_s)
         while world.now <= self.calm_at:

@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from elaunch.agent.preflight.rules.lead import PreflightLead
 from elaunch.agent.rules import NodeRules
 from elaunch.rendezvous.protocol.joining import run
 from elaunch.rendezvous.protocol.keys.registration import Registration
@@ -16,7 +17,6 @@ from elaunch.rendezvous.protocol.member.confirmations import Confirmations
 from elaunch.rendezvous.protocol.member.suspicions import Suspicions
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.policy import restarts, sizes
-from elaunch.rendezvous.protocol.preflight_lead import PreflightLead
 from elaunch.rendezvous.protocol.records import Size
 from tests.simulation.checks import Violation
 from tests.simulation.scenes import DEEP, next_round, running_job

@@ -32,6 +32,8 @@ class World:
         script=None,
         transcript=None,
         drift=0.0,
+        preflight=False,
+        preflight_timeout_s=300.0,
         **settings,
     ):
         self.rng = random.Random(seed)
@@ -39,6 +41,7 @@ class World:
         self.settings = Settings(
             "job", Size(min_nodes, max_nodes, unit, allowed), "the coordinator", **settings
         )
+        self.preflight, self.preflight_timeout_s = preflight, preflight_timeout_s
         self.script = script or Script()
         self.transcript = transcript  # a list, or None to save the time
         self.latency_s = 0.004  # the most that a message takes one way
@@ -80,9 +83,10 @@ class World:
         if self.transcript is not None:
             self.transcript.append(f"{self.now:9.3f} {who:>11} {arrow} {describe(what)}")
 
-    def start(self, name=None, *, hosts_coordinator=False, **settings):
+    def start(self, name=None, *, hosts_coordinator=False, preflight=None, **settings):
         name = name or f"n{len(self.agents)}"
-        agent = Agent(self, replace(self.settings, name=name, **settings), hosts_coordinator)
+        preflight = self.preflight if preflight is None else preflight
+        agent = Agent(self, replace(self.settings, name=name, **settings), hosts_coordinator, preflight)
         self.agents.append(agent)
         if hosts_coordinator:
             self.coordinator.come_back_empty()

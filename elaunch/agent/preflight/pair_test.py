@@ -9,14 +9,15 @@ from msgspec.structs import replace
 from elaunch.agent.preflight.computation import wrong_answer
 from elaunch.agent.preflight.gpu_health import gpu_problem
 from elaunch.agent.preflight.partner import TRANSFER_BYTES, LinkError, Partner, Ports
+from elaunch.agent.preflight.rules.records import PairResult, RunPairTest
 from elaunch.agent.processes.commands import run_command
 from elaunch.agent.processes.environment import assign_ranks, worker_variables
 from elaunch.agent.service import LocalNode
 from elaunch.agent.types import WorkerGroup
 from elaunch.errors import ConfigError
 from elaunch.rendezvous.protocol.keys.placements import place
-from elaunch.rendezvous.protocol.messages import RunPairTest, StartRound
-from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job, PairResult
+from elaunch.rendezvous.protocol.messages import StartRound
+from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job
 from elaunch.threads import in_thread
 
 PATIENCE_S = 1.0  # once the partner's command has failed, ours may still give an error of its own

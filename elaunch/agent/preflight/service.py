@@ -4,10 +4,11 @@ import asyncio
 
 from elaunch.agent.preflight import partner
 from elaunch.agent.preflight.pair_test import PairTest
+from elaunch.agent.preflight.rules.records import BadNode, RunPairTest, bad_nodes
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import Service
-from elaunch.rendezvous.protocol.messages import RunPairTest
-from elaunch.rendezvous.protocol.records import BadNode, Job
+from elaunch.rendezvous.protocol.messages import RunCheck
+from elaunch.rendezvous.protocol.records import Job
 from elaunch.text import printable
 
 
@@ -24,13 +25,15 @@ class Preflight(Service):
         self.serve(partner.FAILED, int, self._take_failure)
 
     def job_changed(self, job: Job) -> None:
-        for id, bad in job.bad_nodes.items():
+        found = bad_nodes(job)
+        for id, bad in found.items():
             told = self._told.get(id)
             if not told or _kind(told) != _kind(bad):
                 self._tell(job, bad)
-        self._told = job.bad_nodes
+        self._told = found
 
-    def test_pair(self, order: RunPairTest) -> None:
+    def run_check(self, order: RunCheck) -> None:
+        assert isinstance(order, RunPairTest)
         if self._task:
             self._task.cancel()
         self._test = PairTest(self.node, order)
@@ -51,7 +54,7 @@ class Preflight(Service):
             result = await test.run()
             await keeper.sweep()
         self._task = None
-        self.node.report_pair_test(result)
+        self.node.report_check(result)
 
     def _tell(self, job: Job, bad: BadNode) -> None:
         if bad.in_round:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from elaunch.net.links import LinkState
 from elaunch.rendezvous.coordinators.contract import Entry, Txn
-from elaunch.rendezvous.protocol.records import Ending, Job, Member, Pair, PairResult, Placement, Verdict
+from elaunch.rendezvous.protocol.records import Ending, Job, Member, Placement, Verdict
 
 RETRY_S = 0.25
 
@@ -148,15 +148,12 @@ class RestartFileSeen(Message, frozen=True):
     exists: bool
 
 
-class RunPairTest(Message, frozen=True):
-    """Do this node's part in a pass of preflight, in place of any earlier one, and send `PairTested`."""
-
-    pass_id: int
-    pair: Pair
+class RunCheck(Message, frozen=True):
+    """Check this node for the `Gate`, whose subclass of this says how, and send `Checked`."""
 
 
-class PairTested(Message, frozen=True):
-    result: PairResult
+class Checked(Message, frozen=True):
+    result: object  # anything that can be stored as JSON
 
 
 class StartRound(Message, frozen=True):

@@ -4,6 +4,9 @@ import math
 import random
 from typing import Literal
 
+import msgspec
+
+from elaunch.rendezvous.protocol.gate import Gate
 from elaunch.rendezvous.protocol.joining.conflicts import Conflicts
 from elaunch.rendezvous.protocol.joining.readiness import Readiness
 from elaunch.rendezvous.protocol.joining.run import Run
@@ -17,11 +20,11 @@ from elaunch.rendezvous.protocol.messages import (
     Answered,
     Asked,
     Changed,
+    Checked,
     Finished,
     JobChanged,
     LinkChanged,
     Message,
-    PairTested,
     Prepared,
     Replied,
     RestartFileSeen,
@@ -40,8 +43,9 @@ GOODBYE_TIMEOUT_S = 1.0
 class Participant:
     """Give it events with `take`, then call `advance`; call that again at the turn's `wake_at`."""
 
-    def __init__(self, settings: Settings, rng: random.Random) -> None:
+    def __init__(self, settings: Settings, rng: random.Random, gate: Gate | None = None) -> None:
         self.settings = s = settings
+        self._gate = gate = gate or Gate()
         id = f"{rng.getrandbits(48):012x}"
         record = Node(
             FORMAT_VERSION,
@@ -53,20 +57,15 @@ class Participant:
             s.token_mark,
             s.node_rank,
             lease_ttl_s=s.lease_ttl_s,
-            preflight=s.preflight,
+            gate=gate.flag,
         )
         self._registration = Registration(settings, record, rng)
         self.run = Run(settings, self._registration)
-        self.waiting = Waiting(settings, self._registration, self.run)
-        self._election = LeaderElection(settings, self._registration, self.run, rng)
+        self.waiting = Waiting(settings, self._registration, self.run, gate)
+        self._election = LeaderElection(settings, self._registration, self.run, gate, rng)
         self._readiness = Readiness(settings, self._registration)
         self._suspicions = Suspicions(settings, self._registration)
         self._conflicts = Conflicts(settings, self._registration, self.run, rng)
-        self._pair_watcher = None
-        if s.preflight:
-            from elaunch.rendezvous.protocol.preflight_pages import PairWatcher
-
-            self._pair_watcher = PairWatcher(settings, id)
         self._answers: list[SendAnswer] = []
         self._membership: Membership | None = None
         self._last_membership: Membership | None = None
@@ -113,10 +112,10 @@ class Participant:
             self._suspicions.take_link(event, now)
         elif isinstance(event, RestartFileSeen):
             self._registration.update(sees_restart_file=event.exists)
-        elif isinstance(event, PairTested):
-            self._registration.update(pair_result=event.result)
-        elif isinstance(event, Changed) and self._pair_watcher:
-            self._pair_watcher.take(event, now)
+        elif isinstance(event, Checked):
+            self._registration.update(gate_result=msgspec.to_builtins(event.result))
+        elif isinstance(event, Changed):
+            self._gate.take(event, now)
         if self.run.shared and isinstance(event, (Replied, Changed)):
             self.run.shared.take(event, now)
 
@@ -201,8 +200,7 @@ class Participant:
             self._keep_report(job)
         if not self._membership and run.current:
             self._follow(turn, job)
-        if self._pair_watcher:
-            self._pair_watcher.advance(turn, self.record, self._registration.created)
+        self._gate.advance(turn, self.record, self._registration.created)
         if self.has_workers:
             self.waiting.reset()
         else:

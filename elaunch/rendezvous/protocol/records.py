@@ -1,6 +1,6 @@
 """What agents store at the coordinator. New fields need defaults; any other change needs a new version."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -10,7 +10,6 @@ FORMAT_VERSION = 2
 
 Phase = Literal["forming", "running", "ending", "done"]
 Reason = Literal["failure", "lost", "leave", "grow", "restart", "pause", "stop", "time_limit"]
-PreflightKind = Literal["", "built-in", "command"]
 Outcome = Literal["succeeded", "failed", "stopped", "fenced"]
 
 
@@ -103,15 +102,6 @@ class Order(Record, frozen=True):
     detail: str
 
 
-class PairResult(Record, frozen=True):
-    """How one pass of preflight went on one node."""
-
-    pass_id: int
-    seconds: float = 0.0
-    problem: str = ""
-    local: bool = False  # the problem has nothing to do with its partner
-
-
 class Node(Record, frozen=True):
     """One agent, under its own lease."""
 
@@ -138,8 +128,8 @@ class Node(Record, frozen=True):
     out_of_time: bool = False  # its --time-limit is near, which ends the job
     sees_restart_file: bool = False
     order: Order | None = None
-    preflight: PreflightKind = ""
-    pair_result: PairResult | None = None
+    gate: str = ""  # the flag of its `Gate`
+    gate_result: Any = None  # of its last check
     round: int = -1  # the round that the fields below speak of
     group_rank: int | None = None
     alarm: Alarm | None = None
@@ -160,17 +150,6 @@ class Member(Struct, frozen=True, array_like=True, gc=False):
     @classmethod
     def of(cls, node: Node) -> "Member":
         return cls(node.id, node.name, node.address, node.peer_port, node.workers, node.role)
-
-
-Pair = tuple[Member, ...]  # two nodes that preflight tests together, or one that has no partner
-
-
-class PairPage(Record, frozen=True):
-    """Those pairs of a pass that have a node whose id falls on this page."""
-
-    version: int
-    pass_id: int
-    pairs: tuple[Pair, ...]
 
 
 class Placement(Struct, frozen=True, array_like=True, gc=False):
@@ -275,24 +254,6 @@ class SizeHistory(Record, frozen=True):
     shows_steps: bool = False  # some round has made steps, so their lack means something
 
 
-class BadNode(Record, frozen=True):
-    """Why preflight has a node sit out."""
-
-    name: str
-    why: str
-    repeats: int = 0
-    retest_at_s: float = 0.0
-    slow: bool = False  # it runs if the job cannot do without it
-    in_round: bool = False  # and so it does
-    local: bool = False  # a test without a partner shows the fault
-    uncertain: bool = False  # its partner may be the cause
-
-    def __str__(self) -> str:
-        what = "was slow in" if self.slow else "failed"
-        who = f"node {self.name} or its partner" if self.uncertain else f"node {self.name}"
-        return f"{who} {what} preflight: {self.why}"
-
-
 class Job(Record, frozen=True):
     """The one record of a run's state, under the lease whose id is `run`.
 
@@ -326,8 +287,8 @@ class Job(Record, frozen=True):
     has_restart_file: bool = False  # some node saw the file of --restart-file when the round was sealed
     standby: Standby | None = None  # only while forming
     verdict: Verdict | None = None
-    preflight: PreflightKind = ""
-    bad_nodes: dict[str, BadNode] = {}  # by node id; only the first few
+    gate: str = ""  # the flag of every node's `Gate`
+    bad_nodes: dict[str, Any] = {}  # by node id, what the gate holds against the first few that did not pass
 
     @property
     def node_count(self) -> int:

@@ -6,7 +6,7 @@ from functools import cached_property
 from urllib.parse import quote
 
 from elaunch.net.tree import FAN_OUT
-from elaunch.rendezvous.protocol.records import Budget, PreflightKind, Size
+from elaunch.rendezvous.protocol.records import Budget, Size
 
 # Nodes that die together are accused in this many keys at a time, since every node hears of each.
 SUSPICION_KEYS = 16
@@ -32,7 +32,6 @@ class Keys:
         self.ranks = self.root + "ranks/"
         self.members = self.root + "members/"
         self.draft = self.members + "draft"
-        self.preflight = self.root + "preflight/"
 
     def pages(self, area: int) -> str:
         return f"{self.members}{area}/"
@@ -61,8 +60,6 @@ class Settings:
     last_call_timeout_s: float = 30.0
     takeover_delay_s: float = 60.0
     cool_down_s: float = 30.0
-    preflight: PreflightKind = ""
-    preflight_timeout_s: float = 300.0
     first_round: int = 0  # these two carry a job on across the rounds of another back end
     restarts_spent: int = 0
     # Only the simulator changes these three, to reach the rules for large jobs with few nodes.

@@ -134,7 +134,7 @@ class Run:
         return census is not None and census.follower_wrote_at > since
 
     def _adopt(self, turn: Turn, job: Job) -> None:
-        if why := _disagreement(job, self._settings):
+        if why := _disagreement(job, self._settings, self._registration.record.gate):
             self.problem = Finished(problem="config", why=why)
             return
         if job.budget != self._settings.budget:
@@ -157,7 +157,7 @@ def _is_behind(stored: Job | None, known: Job, revision_fell: bool) -> bool:
     return stored.serial < known.serial and (from_a_copy or stored.clock_s < stored.hold_until_s)
 
 
-def _disagreement(job: Job, settings: Settings) -> str:
+def _disagreement(job: Job, settings: Settings, gate: str) -> str:
     if job.size != settings.size:
         return (
             f"job {settings.job_id} runs with {job.size}, but this node was given {settings.size}. "
@@ -168,10 +168,9 @@ def _disagreement(job: Job, settings: Settings) -> str:
             f"job {settings.job_id} has another token than this node. "
             "Give every node the same ELAUNCH_TOKEN or --token-file, or choose another --rdzv-id."
         )
-    if job.preflight != settings.preflight:
-        flags = {"": "no preflight", "built-in": "--preflight", "command": "--preflight-command"}
+    if job.gate != gate:
         return (
-            f"job {settings.job_id} runs with {flags[job.preflight]}, but this node was given "
-            f"{flags[settings.preflight]}. Give every node the same."
+            f"job {settings.job_id} runs with {job.gate or f'no {gate}'}, but this node was given "
+            f"{gate or f'no {job.gate}'}. Give every node the same."
         )
     return ""

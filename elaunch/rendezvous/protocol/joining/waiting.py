@@ -3,12 +3,13 @@
 import math
 from typing import Literal
 
+from elaunch.rendezvous.protocol.gate import Gate
 from elaunch.rendezvous.protocol.joining.conflicts import VERSIONS_REMEDY, describe_versions
 from elaunch.rendezvous.protocol.joining.run import Run
 from elaunch.rendezvous.protocol.keys.registration import Registration
 from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
 from elaunch.rendezvous.protocol.policy.ranks import sits_out_until_s
-from elaunch.rendezvous.protocol.policy.restarts import describe_bad_nodes, rank_ranges
+from elaunch.rendezvous.protocol.policy.restarts import rank_ranges
 from elaunch.rendezvous.protocol.records import Standby
 from elaunch.rendezvous.protocol.settings import Settings
 
@@ -18,9 +19,9 @@ _REPEAT_EVERY_S = 60.0
 
 
 class Waiting:
-    def __init__(self, settings: Settings, registration: Registration, run: Run) -> None:
+    def __init__(self, settings: Settings, registration: Registration, run: Run, gate: Gate) -> None:
         self.what = ""
-        self._settings, self._registration, self._run = settings, registration, run
+        self._settings, self._registration, self._run, self._gate = settings, registration, run, gate
         self._idle_since: float | None = None
         self._stuck_since = self._changed_at = -math.inf
         self._said, self._said_at = "", -math.inf
@@ -93,9 +94,9 @@ class Waiting:
                     True,
                 )
             joined = run.lead.joined if run.lead and run.lead.run == job.run else 0
-            if job.preflight and joined >= job.size.smallest:
-                return f"preflight tests the nodes of {name}", True
-            if joined < job.size.smallest and (bad := describe_bad_nodes(job.bad_nodes)):
+            if record.gate and joined >= job.size.smallest:
+                return f"{self._gate.title} tests the nodes of {name}", True
+            if joined < job.size.smallest and (bad := self._gate.describe_unfit(job)):
                 return f"{name} has {joined} of {job.size.smallest} good nodes, since {bad}", False
             count = max(1, joined)
             wanted = job.size.smallest if count < job.size.smallest else f"up to {job.size.max_nodes}"
@@ -107,7 +108,10 @@ class Waiting:
             )
             return f"the other nodes have yet to {'finish' if finished else 'stop'} round {job.round}", True
         if record.id in job.bad_nodes:
-            return f"this node sits out until it passes preflight, while {name} runs without it", True
+            return (
+                f"this node sits out until it passes {self._gate.title}, while {name} runs without it",
+                True,
+            )
         if record.resting or not turn.wait_until(turn.now + sits_out_until_s(job, record, False) - now_s):
             return f"this node sits out a cool-down while {name} runs without it", True
         refused = rank_ranges(size for size in job.sizes.refused if size > job.node_count)
@@ -130,7 +134,7 @@ class Waiting:
             problem, remedy = "config", VERSIONS_REMEDY
         elif self._registration.rank_taken_since is not None and not unreachable:
             problem, remedy = "config", "Give each node its own --node-rank, or leave the flag out."
-        elif self._run.job and describe_bad_nodes(self._run.job.bad_nodes) and not unreachable:
+        elif self._run.job and self._gate.describe_unfit(self._run.job) and not unreachable:
             remedy = "Repair or replace the nodes that failed."
         elif not unreachable:
             remedy = (

@@ -128,7 +128,7 @@ def is_ready(node: Node, job: Job) -> bool:
 def _belongs(node: Node, job: Job) -> bool:
     # A node that remembers another run may be about to restore it.
     fits = (node.version, node.size, node.token_mark) == (FORMAT_VERSION, job.size, job.token_mark)
-    return fits and node.preflight == job.preflight and node.run in (None, job.run)
+    return fits and node.gate == job.gate and node.run in (None, job.run)
 
 
 def _set(group: dict[str, T], id: str, value: T | None) -> None:

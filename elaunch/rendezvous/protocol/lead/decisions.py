@@ -1,10 +1,10 @@
 """The lead's decisions: from the job record and the census of the nodes to the next job record."""
 
 import math
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from elaunch.rendezvous.protocol.gate import GateLead
 from elaunch.rendezvous.protocol.keys.census import Census
 from elaunch.rendezvous.protocol.lead.loss_check import LossCheck
 from elaunch.rendezvous.protocol.lead.takeover import Takeover
@@ -21,15 +21,12 @@ from elaunch.rendezvous.protocol.policy.standby import (
 from elaunch.rendezvous.protocol.records import Ending, Job, Member, Reason, Verdict
 from elaunch.rendezvous.protocol.settings import Settings
 
-if TYPE_CHECKING:
-    from elaunch.rendezvous.protocol.preflight_lead import PreflightLead
-
 
 class LeaderDecisions:
     """What it remembers only delays decisions, so another node can take over with an empty one."""
 
-    def __init__(self, settings: Settings, node: str, now: float, preflight: "PreflightLead | None") -> None:
-        self.preflight = preflight
+    def __init__(self, settings: Settings, node: str, now: float, gate: GateLead) -> None:
+        self.gate = gate
         self.takeover: Takeover | None = None
         self.last_arrival_at = -math.inf
         self._settings, self._node, self._began_at = settings, node, now
@@ -46,10 +43,8 @@ class LeaderDecisions:
 
     def decide(self, turn: Turn, job: Job, census: Census, *, promising: bool) -> Job | None:
         """`job.clock_s` is now. `promising`: this node has promised to stay, so a member without a key may be alive."""
-        if not self.preflight:
-            return self._decide(turn, job, census, promising)
-        self.preflight.follow(job, census)
-        return self.preflight.record(job, self._decide(turn, job, census, promising))
+        self.gate.follow(job, census)
+        return self.gate.record(job, self._decide(turn, job, census, promising))
 
     def _decide(self, turn: Turn, job: Job, census: Census, promising: bool) -> Job | None:
         if job.serial != self._serial:
@@ -80,14 +75,14 @@ class LeaderDecisions:
         if census.unsettled:
             return _guide_polite_stop(job, census)
         reporters, lost_members = census.by_rank(census.reporters), census.by_rank(census.missing)
-        ready = len(census.ready) - (self.preflight.count_broken(census) if self.preflight else 0)
+        ready = len(census.ready) - self.gate.count_unfit(census)
         judged = judge(job, reporters, lost_members, ready, self._settings.cool_down_s)
         judged = stand_by_if_due(job, judged, reporters)
         judged = note_absences(judged, census) or judged
         if judged.phase == "forming" and census.out_of_time:
             return end_at_time_limit(judged, _time_is_up(census))
         if judged.phase == "forming" and not judged.standby and judged.ledger.not_before_s <= job.clock_s:
-            if self.preflight and self.preflight.wants_tests_first(judged, census):
+            if self.gate.delays_restart(judged, census):
                 return judged
             return self._seal(judged, census) or judged  # survivors get no last call
         return judged
@@ -119,14 +114,10 @@ class LeaderDecisions:
 
     def _form(self, turn: Turn, job: Job, census: Census) -> Job | None:
         gathered = self._wait_for_last_call(turn, job, job.size.fit(len(census.ready)))
-        if preflight := self.preflight:
-            preflight.test_before_round(turn, job, census, gathered=gathered)
-            if preflight.holds_up_round:
-                return None
-            quiet_at = self.last_arrival_at + self._settings.quiet_window_s
-            no_spare_comes = job.size.max_nodes == 1 or turn.wait_until(quiet_at)
-            if no_spare_comes and (ended := preflight.end_if_hopeless(job, census)):
-                return ended
+        if not self.gate.check_before_round(turn, job, census, gathered=gathered):
+            return None
+        if ended := self.gate.end_if_hopeless(turn, job, census, self.last_arrival_at):
+            return ended
         if not gathered:
             return None
         if not turn.wait_until(turn.now + job.ledger.not_before_s - job.clock_s):
@@ -134,7 +125,7 @@ class LeaderDecisions:
         return self._seal(job, census)
 
     def _grow(self, turn: Turn, job: Job, census: Census, promising: bool) -> Job | None:
-        if self.preflight and not self.preflight.test_newcomers(turn, job, census, self.last_arrival_at):
+        if not self.gate.check_newcomers(turn, job, census, self.last_arrival_at):
             return None
         unwelcome = {
             id
@@ -147,10 +138,7 @@ class LeaderDecisions:
                 )
             )
         }
-        if self.preflight:
-            unwelcome.update(
-                id for id in self.preflight.bad_nodes if id in census.newcomers or id in census.live
-            )
+        unwelcome.update(id for id in self.gate.bad_nodes if id in census.newcomers or id in census.live)
         nodes = len(census.live) + len(census.newcomers) - len(unwelcome)
         turn.wake_by(turn.now + refused_until_s(job, job.size.fit(nodes)) - job.clock_s)
         size = size_to_grow_to(job, nodes)
@@ -175,10 +163,8 @@ class LeaderDecisions:
 
     def _seal(self, job: Job, census: Census) -> Job | None:
         """The result lists every member. If they are many, they go into pages as it is written."""
-        ready, preflight = census.ready_by_arrival(), self.preflight
-        if preflight:
-            ready = preflight.admit(census, ready)
-        nodes = assign_ranks(job, census.ranks, ready, job.clock_s, preflight.bad_nodes if preflight else ())
+        ready = self.gate.admit(census, census.ready_by_arrival())
+        nodes = assign_ranks(job, census.ranks, ready, job.clock_s, self.gate.bad_nodes)
         if not nodes:
             return None
         return replace(

@@ -5,6 +5,7 @@ import random
 
 from msgspec.structs import replace
 
+from elaunch.rendezvous.protocol.gate import Gate
 from elaunch.rendezvous.protocol.joining.run import Run
 from elaunch.rendezvous.protocol.keys.census import Census
 from elaunch.rendezvous.protocol.keys.registration import Registration
@@ -23,26 +24,24 @@ _REWRITE_PAUSE_S_PER_NODE = 0.005
 
 
 class LeaderElection:
-    def __init__(self, settings: Settings, registration: Registration, run: Run, rng: random.Random) -> None:
+    def __init__(
+        self, settings: Settings, registration: Registration, run: Run, gate: Gate, rng: random.Random
+    ) -> None:
         self._settings, self._registration, self._run, self._rng = settings, registration, run, rng
+        self._gate = gate
         self._decisions: LeaderDecisions | None = None
         self._claim_at: float | None = None
         self._sign_of_life_at: float | None = None
         self._rewritten_at = -math.inf
         self._ignored = ""
-        self._preflight_type = None
-        if settings.preflight:  # imported now, since no file may be opened once the node has joined
-            from elaunch.rendezvous.protocol.preflight_lead import PreflightLead
-
-            self._preflight_type = PreflightLead
 
     def take(self, event: Answered, now: float) -> None:
         if self._decisions:
             self._decisions.take(event, now)
 
     def take_reply(self, reply: Replied) -> None:
-        if self._decisions and self._decisions.preflight:
-            self._decisions.preflight.writer.take(reply)
+        if self._decisions:
+            self._decisions.gate.take(reply)
 
     def advance(self, turn: Turn, *, promising: bool) -> None:
         run, shared, node = self._run, self._run.shared, self._registration.record.id
@@ -60,8 +59,7 @@ class LeaderElection:
             return
         if shared.nodes is None or self._decisions is None:
             shared.watch_nodes(turn)
-            preflight = self._preflight_type(self._settings, self._rng) if self._preflight_type else None
-            self._decisions = LeaderDecisions(self._settings, node, turn.now, preflight)
+            self._decisions = LeaderDecisions(self._settings, node, turn.now, self._gate.lead(self._rng))
         elif shared.nodes.problem != self._ignored:
             self._ignored = shared.nodes.problem
             if self._ignored:
@@ -73,8 +71,7 @@ class LeaderElection:
         elif run.job and run.current and not run.job.verdict:
             self._lead(turn, shared, self._decisions, lead, run.job, promising)
             run.awaits_takeover = self._decisions.takeover is not None
-            if self._decisions.preflight:
-                self._decisions.preflight.writer.advance(turn, shared.still_leading())
+            self._decisions.gate.write(turn, shared.still_leading())
 
     def _claim(self, turn: Turn, shared: SharedKeys) -> None:
         if self._claim_at is None:
@@ -143,7 +140,7 @@ class LeaderElection:
     ) -> None:
         """It tells waiting nodes how many they are, and shows a node that has just come that the run is alive."""
         job, revision = census.job, shared.view.modified(self._settings.keys.lead)
-        joined = len(census.ready) - (decisions.preflight.count_broken(census) if decisions.preflight else 0)
+        joined = len(census.ready) - decisions.gate.count_unfit(census)
         wanted = replace(lead, run=job.run, joined=joined if job.phase == "forming" else lead.joined)
         if wanted == lead and census.stranger_came_at <= max(revision, shared.job_revision):
             return
@@ -182,6 +179,6 @@ class LeaderElection:
             replaces_run=old.run if old else None,
             round=last_round,
             ledger=RestartHistory(restarts=settings.restarts_spent),
-            preflight=settings.preflight,
+            gate=self._gate.flag,
         )
         shared.write_job_as_lead(turn, job, self._rng, counts_nodes_absent=old is not None)

@@ -3,14 +3,13 @@
 import itertools
 import os
 import signal
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
 from elaunch.net.tree import Gap
 from elaunch.rendezvous.protocol.policy.sizes import note_round, refuse_size
 from elaunch.rendezvous.protocol.records import (
-    BadNode,
     Failure,
     Job,
     Member,
@@ -63,12 +62,6 @@ def name_nodes(nodes: Sequence[Member | Node | Gap]) -> str:
         return f"node {nodes[0].name}"
     names = ", ".join(node.name for node in nodes[:3])
     return f"nodes {names} and {len(nodes) - 3} more" if len(nodes) > 3 else f"nodes {names}"
-
-
-def describe_bad_nodes(nodes: Mapping[str, BadNode]) -> str:
-    """Those that are too bad to run."""
-    broken = [str(node) for node in nodes.values() if not node.slow]
-    return "; ".join(broken[:3]) + ("; and more" if len(broken) > 3 else "")
 
 
 def growing_cool_down_s(first_s: float, repeats: int) -> float:

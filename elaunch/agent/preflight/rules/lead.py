@@ -1,28 +1,48 @@
 """The lead's part in preflight: when a pass begins and ends, and which nodes may enter a round.
 
-The job record holds only the bad nodes, so that it stays small. A new lead takes the last round's members to have
-passed, and tests all other nodes again.
+Invariants:
+- A node enters a round only if it has passed, or was merely slow.
+- One pass is under way at a time, and none of its nodes enters a round before it ends.
+- The job record holds only the bad nodes, so that it stays small. A new lead takes the last round's members to have
+  passed, and tests all other nodes again.
 """
 
 import itertools
 import math
 import os
 import random
+import zlib
 from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass
 
+import msgspec
 from msgspec.structs import replace
 
+from elaunch.agent.preflight.rules.findings import Findings
+from elaunch.agent.preflight.rules.records import (
+    Pair,
+    PairPage,
+    PairResult,
+    bad_nodes,
+    describe_broken,
+    last_result,
+)
+from elaunch.rendezvous.coordinators.contract import Compare, Put
+from elaunch.rendezvous.protocol.gate import GateLead
+from elaunch.rendezvous.protocol.keys.batch_writer import BatchWriter
 from elaunch.rendezvous.protocol.keys.census import Census
-from elaunch.rendezvous.protocol.messages import Turn
-from elaunch.rendezvous.protocol.policy.restarts import describe_bad_nodes
-from elaunch.rendezvous.protocol.preflight_pages import PairWriter
-from elaunch.rendezvous.protocol.preflight_pairs import Findings
-from elaunch.rendezvous.protocol.records import Job, Member, Node, Pair, PairResult, Verdict
+from elaunch.rendezvous.protocol.messages import Replied, Slot, Turn
+from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job, Member, Node, Verdict
 from elaunch.rendezvous.protocol.settings import Settings
 
 RESULT_MARGIN_S = 60.0  # beyond the test's own time-out, for the nodes to meet and clean up
 MAX_RECORDED_NODES = 32
+
+
+def page_key(settings: Settings, node: str) -> str:
+    """Returns the key under which a node learns of its partner. It watches only that one, whatever the job's size."""
+    pages = -(-settings.size.max_nodes // settings.page_nodes)
+    return f"{settings.keys.root}preflight/{zlib.crc32(node.encode()) % pages:05}"
 
 
 @dataclass
@@ -30,14 +50,15 @@ class _Pass:
     id: int
     pairs: list[Pair]
     awaited: list[Pair]  # taken from the end, so that each result costs the lead a constant time
+    unwritten: list[Put]  # its pages
     holds_up_round: bool  # a restart does not wait for tests that began beside the last round
     due_at: float = math.inf
 
 
-class PreflightLead:
-    def __init__(self, settings: Settings, rng: random.Random) -> None:
-        self.writer = PairWriter(settings)
-        self._settings, self._rng = settings, rng
+class PreflightLead(GateLead):
+    def __init__(self, settings: Settings, test_timeout_s: float, rng: random.Random) -> None:
+        self._settings, self._test_timeout_s, self._rng = settings, test_timeout_s, rng
+        self._writer = BatchWriter(f"{settings.keys.root}preflight/last", settings.write_timeout_s)
         self._findings = Findings(settings.cool_down_s)
         self._pass: _Pass | None = None
         self._run: int | None = None
@@ -49,35 +70,30 @@ class PreflightLead:
     def bad_nodes(self) -> Collection[str]:
         return self._findings.bad
 
-    @property
-    def holds_up_round(self) -> bool:
-        return self._pass is not None and self._pass.holds_up_round
-
-    def count_broken(self, census: Census) -> int:
+    def count_unfit(self, census: Census) -> int:
         return sum(id in census.ready and not bad.slow for id, bad in self._findings.bad.items())
 
     def follow(self, job: Job, census: Census) -> None:
-        """Comes first for each record that is decided on."""
         if job.run != self._run:
-            self._run, self._pass, self._doubted_round, self.writer.unwritten = job.run, None, -1, []
+            self._run, self._pass, self._doubted_round = job.run, None, -1
             self._findings = Findings(self._settings.cool_down_s, census.ranks.keys() - job.bad_nodes.keys())
-            self._findings.bad.update(job.bad_nodes)
+            self._findings.bad.update(bad_nodes(job))
         end = job.last_end if job.phase == "forming" else None
         if end and end.failure and end.failure.uncertain and end.round > self._doubted_round:
             self._doubted_round = end.round
             self._findings.forget(census.ranks)
 
     def record(self, job: Job, decided: Job | None) -> Job | None:
-        """Adds the findings to the lead's decision, or makes a decision of them."""
         bad = self._findings.bad
         if decided and decided.phase == "running" and job.phase != "running":
             members = {member.id for member in decided.listed}
             bad.update({id: replace(node, in_round=id in members) for id, node in bad.items()})
         recorded = dict(itertools.islice(bad.items(), MAX_RECORDED_NODES))
-        return decided if recorded == job.bad_nodes else replace(decided or job, bad_nodes=recorded)
+        if recorded == bad_nodes(job):
+            return decided
+        return replace(decided or job, bad_nodes=msgspec.to_builtins(recorded))
 
-    def wants_tests_first(self, judged: Job, census: Census) -> bool:
-        """Whether the next round must wait for a pass, and so cannot be sealed as the last is judged."""
+    def delays_restart(self, judged: Job, census: Census) -> bool:
         self.follow(judged, census)
         has_grown = judged.last_end and judged.last_end.reason == "grow"
         if any(self._findings.is_pending(id) and (has_grown or id in census.ranks) for id in census.ready):
@@ -85,20 +101,18 @@ class PreflightLead:
         retests = (self._findings.bad[id] for id in self._worth_retesting(judged, census))
         return any(bad.uncertain or bad.retest_at_s <= judged.clock_s for bad in retests)
 
-    def test_before_round(self, turn: Turn, job: Job, census: Census, *, gathered: bool) -> None:
-        """`gathered`: the last call is over."""
-        if not self._conclude(turn, job, census) or not gathered:
-            return
-        findings = self._findings
-        self._forget_departed(census)
-        # Spares can be tested beside the round.
-        if findings.suspects or self._has_room(job, census):
-            free = census.ready_by_arrival()
-            if self._begin(job, free, self._worth_retesting(job, census)):
-                self._tested_after_round = job.round
+    def check_before_round(self, turn: Turn, job: Job, census: Census, *, gathered: bool) -> bool:
+        if self._conclude(turn, job, census) and gathered:
+            self._forget_departed(census)
+            # Spares can be tested beside the round.
+            if self._findings.suspects or self._has_room(job, census):
+                free = census.ready_by_arrival()
+                if self._begin(job, free, self._worth_retesting(job, census)):
+                    self._tested_after_round = job.round
+        return not (self._pass and self._pass.holds_up_round)
 
-    def test_newcomers(self, turn: Turn, job: Job, census: Census, last_arrival_at: float) -> bool:
-        """Returns whether each has passed or is bad. Those that arrive together are tested together."""
+    def check_newcomers(self, turn: Turn, job: Job, census: Census, last_arrival_at: float) -> bool:
+        """Tests the newcomers that arrive together in one pass."""
         if not self._conclude(turn, job, census):
             return False
         settings = self._settings
@@ -110,7 +124,7 @@ class PreflightLead:
         return not self._begin(job, census.newcomers.values(), census.newcomers)
 
     def admit(self, census: Census, ready: Sequence[Node]) -> list[Node]:
-        """Those that may enter a round. None may while a member of the last one has yet to be tested."""
+        """Returns those that may enter a round. None may while a member of the last one has yet to be tested."""
         findings, pairs = self._findings, self._pass.pairs if self._pass else []
         unsettled = {node.id for pair in pairs for node in pair}
         unsettled.update(node.id for node in ready if findings.is_pending(node.id))
@@ -118,20 +132,27 @@ class PreflightLead:
             return []
         return [node for node in ready if node.id not in unsettled and not findings.is_broken(node.id)]
 
-    def end_if_hopeless(self, job: Job, census: Census) -> Job | None:
-        """Only when no further node is expected. A job that has run waits for a replacement, as for a lost node."""
-        if (
-            job.node_count
-            or len(census.ready) < job.size.fit(job.size.max_nodes)
-            or self._can_form(job, census)
-        ):
+    def end_if_hopeless(self, turn: Turn, job: Job, census: Census, last_arrival_at: float) -> Job | None:
+        quiet_at = last_arrival_at + self._settings.quiet_window_s
+        if job.size.max_nodes > 1 and not turn.wait_until(quiet_at):
             return None
-        bad = describe_bad_nodes(self._findings.bad)
+        is_full = len(census.ready) >= job.size.fit(job.size.max_nodes)
+        # A job that has run waits for a replacement, as for a lost node.
+        if job.node_count or not is_full or self._can_form(job, census):
+            return None
+        bad = describe_broken(self._findings.bad)
         why = f"{bad}. Too few nodes are left for {job.size}. Repair or replace the nodes that failed."
         return replace(job, phase="done", verdict=Verdict("failed", os.EX_TEMPFAIL, why))
 
+    def write(self, turn: Turn, still_leading: Compare) -> None:
+        if self._pass:
+            self._writer.write(turn, self._pass.unwritten, (still_leading,))
+
+    def take(self, reply: Replied) -> None:
+        self._writer.take(reply)
+
     def _can_form(self, job: Job, census: Census) -> bool:
-        return bool(job.size.fit(len(census.ready) - self.count_broken(census)))
+        return bool(job.size.fit(len(census.ready) - self.count_unfit(census)))
 
     def _has_room(self, job: Job, census: Census) -> bool:
         passed = sum(id in self._findings.passed for id in census.ready)
@@ -149,22 +170,31 @@ class PreflightLead:
 
     def _begin(self, job: Job, free: Iterable[Node], may_retest: Container[str]) -> bool:
         pairs = self._findings.plan(list(map(Member.of, free)), may_retest, job.clock_s)
-        if pairs:
-            self._pass = _Pass(self._rng.getrandbits(48), pairs, list(pairs), job.phase == "forming")
-            self.writer.begin(self._pass.id, pairs, job.run)
-        return bool(pairs)
+        if not pairs:
+            return False
+        pass_id, pages = self._rng.getrandbits(48), dict[str, list[Pair]]()
+        for pair in pairs:
+            for key in dict.fromkeys(page_key(self._settings, node.id) for node in pair):
+                pages.setdefault(key, []).append(pair)
+        puts = [
+            Put(key, msgspec.json.encode(PairPage(FORMAT_VERSION, pass_id, tuple(page))), job.run)
+            for key, page in pages.items()
+        ]
+        self._pass = _Pass(pass_id, pairs, list(pairs), puts, job.phase == "forming")
+        self._writer.slot = Slot()
+        return True
 
     def _conclude(self, turn: Turn, job: Job, census: Census) -> bool:
         """Returns whether no pass is under way any more."""
         if not (current := self._pass):
             return True
-        if self.writer.unwritten:
+        if current.unwritten:
             return False
-        current.due_at = min(current.due_at, turn.now + self._settings.preflight_timeout_s + RESULT_MARGIN_S)
+        current.due_at = min(current.due_at, turn.now + self._test_timeout_s + RESULT_MARGIN_S)
         overdue = turn.wait_until(current.due_at)
 
         def result_of(id: str) -> PairResult | None:
-            result = census.ready[id].pair_result if id in census.ready else None
+            result = last_result(census.ready[id]) if id in census.ready else None
             if result and result.pass_id == current.id:
                 return result
             late = overdue and id in census.ready

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from elaunch.agent.preflight.rules.records import BadNode, Pair, PairResult
 from elaunch.rendezvous.protocol.policy.restarts import growing_cool_down_s
-from elaunch.rendezvous.protocol.records import BadNode, Member, Pair, PairResult
+from elaunch.rendezvous.protocol.records import Member
 
 SLOW_RATIO = 2
 SLOW_MARGIN_S = 1.0

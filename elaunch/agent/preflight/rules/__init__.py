@@ -1,0 +1,1 @@
+"""The rules of preflight, which run inside the rendezvous protocol as its gate. They do no I/O."""
