@@ -117,9 +117,9 @@ def _set_arguments(argv: list[str]) -> None:
 def _execute(argv: list[str], namespace: dict[str, Any]) -> None:
     path = namespace.get("__file__")
     if argv[0] == "-m":
-        _runpy()._run_module_as_main(argv[1])
+        __import__("runpy")._run_module_as_main(argv[1])
     elif path is None:
-        _runpy()._run_module_as_main("__main__", alter_argv=False)
+        __import__("runpy")._run_module_as_main("__main__", alter_argv=False)
     else:
         with open(path, "rb") as file:
             source = file.read()
@@ -164,10 +164,6 @@ def _load(name: str) -> Any:
     module, path = type(sys)(name), os.path.join(os.path.dirname(_FILE), name + ".py")
     _LOADERS.SourceFileLoader(name, path).exec_module(module)
     return module
-
-
-def _runpy() -> Any:
-    return __import__("runpy")
 
 
 def _put_first_on_path(folder: str) -> None:
@@ -265,7 +261,7 @@ if __name__ == "__main__":
         module = _borrow("learning.journal") if wanted and sys.version_info >= (3, 8) else None
         prepare_main(arguments)
         if module:
-            _journal = module.begin(os.environ["ELAUNCH_WORKER_DIR"])
+            _journal = module.Journal(os.environ["ELAUNCH_WORKER_DIR"])
     watch_for_faults(os.environ["ELAUNCH_WORKER_DIR"])
     if _store_hook:
         _store_hook.pass_on()

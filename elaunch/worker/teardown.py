@@ -207,9 +207,8 @@ def _keeps_an_address(fd: int) -> bool:
     sock = sockets.socket(fileno=fd)
     try:
         address = sock.getsockname()
-        if sock.type == sockets.SOCK_STREAM and not sock.getsockopt(
-            sockets.SOL_SOCKET, sockets.SO_ACCEPTCONN
-        ):
+        is_listening = sock.getsockopt(sockets.SOL_SOCKET, sockets.SO_ACCEPTCONN)
+        if sock.type == sockets.SOCK_STREAM and not is_listening:
             return False
         if not isinstance(address, tuple):
             return bool(address)
@@ -247,9 +246,8 @@ def step_aside(worker_folder: str, status: int, timeout_s: float) -> None:
 
 def _lower_priority() -> None:
     os.nice(_NICEST)
-    if os.path.exists(
-        _AUTOGROUP
-    ):  # the kernel then shares the CPUs between sessions, whatever their processes say
+    # With autogroups, the kernel shares the CPUs between sessions, whatever their processes' nice values.
+    if os.path.exists(_AUTOGROUP):
         with open(_AUTOGROUP, "wb", buffering=0) as file:
             file.write(b"%d" % _NICEST)
 

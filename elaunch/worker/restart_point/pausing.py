@@ -65,12 +65,8 @@ def offer(bootstrap: dict[str, Any], worker_folder: str) -> None:
 
 class _RestartPoint:
     def __init__(self, bootstrap: dict[str, Any], read: set[str], state: ForkState) -> None:
-        self._bootstrap, self._journal, self._read, self._state = (
-            bootstrap,
-            bootstrap["_journal"],
-            read,
-            state,
-        )
+        self._bootstrap, self._read, self._state = bootstrap, read, state
+        self._journal = bootstrap["_journal"]
 
     def serve(self, channel: socket.socket) -> None:
         """Returns only in a new worker."""
@@ -143,10 +139,8 @@ def _seeded(journal: Any) -> set[str]:
 
 def _connect(worker_folder: str) -> socket.socket:
     """Through a descriptor, since the folder's path may be too long for a socket's."""
-    channel, directory = (
-        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET),
-        os.open(worker_folder, os.O_PATH),
-    )
+    channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    directory = os.open(worker_folder, os.O_PATH)
     try:
         channel.setblocking(True)
         channel.connect(f"/proc/self/fd/{directory}/{folder.RESTART_POINT}")

@@ -9,20 +9,14 @@ from __future__ import annotations
 import os
 import sys
 
-from .forks import wire
+from .forks import start_up, wire
 from .forks.after_fork import become_worker
 from .forks.forking import fork_workers, reaped
-from .preloading import start_up
+from .hints import Any, Callable
+from .learning.journal import Journal
 from .preloading.preloader import Preloader
 from .process import gpus, kernel, resources
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from .learning.journal import Journal
-    from .store_hook import StoreHook
+from .store_hook import StoreHook
 
 
 def serve(prepare_main: Callable[[list[str]], None]) -> tuple[list[str], Journal, StoreHook]:

@@ -6,21 +6,15 @@ import os
 import posix
 import sys
 from _operator import is_
+from _stat import S_ISREG
 
+from ..hints import Any, Callable, CodeType
 from ..interception import Patches, is_ours
 from ..process import surroundings
 from . import named_files
-from .file_stamps import CONTENTS, KIND
+from .file_stamps import CONTENTS, KIND, FileStamps
+from .named_files import KERNEL_FOLDERS, has_kind
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from types import CodeType
-    from typing import Any
-
-    from .file_stamps import FileStamps
-
-_KERNEL_FOLDERS = ("/proc/", "/sys/", "/dev/")
 _SHARED_MEMORY = "/dev/shm/"
 # These search `sys.path`, whose folders `Freshness` watches for what matters to them.
 _FINDERS = ("importlib.metadata", "importlib_metadata", "pkg_resources", "pkgutil", "zipimport")
@@ -101,8 +95,9 @@ class FileProbes:
             if not path.startswith("<") and not surroundings.is_installed(path):
                 self._note(path, CONTENTS)
         elif caller.f_code.co_filename == _IMPORT_SYSTEM:
-            if event == "open" and not str(arguments[0]).endswith((".py", ".pyc")):
-                self._note_data_of_a_package(caller, arguments[0])
+            reads_package_data = event == "open" and caller.f_code.co_name == "get_data"
+            if reads_package_data and not str(arguments[0]).endswith((".py", ".pyc")):
+                self._note(arguments[0], CONTENTS)
         elif event == "open":
             self._note_open(arguments[0], arguments[2])
         elif event == "sqlite3.connect":
@@ -127,10 +122,6 @@ class FileProbes:
         if not path.startswith("<") and not surroundings.is_standard(path):
             self._codes.setdefault(path, code)
 
-    def _note_data_of_a_package(self, caller: Any, path: object) -> None:
-        if caller.f_code.co_name == "get_data":
-            self._note(path, CONTENTS)
-
     def _note_open(self, name: object, flags: int) -> None:
         if flags & os.O_ACCMODE == os.O_RDONLY:
             self._note(name, KIND if flags & os.O_DIRECTORY else CONTENTS)
@@ -143,9 +134,10 @@ class FileProbes:
     def _look_up(self, call: Any, *arguments: Any, **options: Any) -> Any:
         caller = sys._getframe(2)
         if arguments and options.get("dir_fd") is None and not is_ours(caller):
-            asks_for_more = call is posix.stat and _wants_size_or_time(caller) and _is_file(arguments[0])
+            path = _absolute(arguments[0])
+            asks_for_more = call is posix.stat and _wants_size_or_time(caller) and has_kind(path, S_ISREG)
             self._note(arguments[0], CONTENTS if asks_for_more else KIND)
-            self._looked_up.add(_absolute(arguments[0]))
+            self._looked_up.add(path)
         return call(*arguments, **options)
 
     def _note(self, name: object, aspect: int) -> None:
@@ -162,13 +154,6 @@ def _wants_size_or_time(caller: Any) -> bool:
     return caller.f_code.co_name.startswith("get") or not surroundings.is_standard(caller.f_code.co_filename)
 
 
-def _is_file(name: object) -> bool:
-    try:
-        return posix.stat(_absolute(name)).st_mode & 0o170000 == 0o100000
-    except (OSError, ValueError):
-        return False
-
-
 def _absolute(name: Any) -> str:
     """Returns nothing for a descriptor, and for the kernel's files and the worker's own, which always change."""
     try:
@@ -178,5 +163,5 @@ def _absolute(name: Any) -> str:
     except (TypeError, OSError):
         return ""
     path = "/" + "/".join(part for part in path.split("/") if part not in ("", "."))
-    is_the_kernels = (path + "/").startswith(_KERNEL_FOLDERS) and not path.startswith(_SHARED_MEMORY)
+    is_the_kernels = (path + "/").startswith(KERNEL_FOLDERS) and not path.startswith(_SHARED_MEMORY)
     return "" if is_the_kernels or surroundings.is_in_worker_folder(path) else path

@@ -7,11 +7,8 @@ import marshal
 import posix
 from _stat import S_IFMT, S_ISDIR, S_ISREG
 
+from ..hints import Any
 from ..process import surroundings
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 # What the code depends on: what kind of thing has the name, which file that is, or all that it holds.
 KIND, IDENTITY, CONTENTS = range(3)

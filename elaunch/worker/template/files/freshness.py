@@ -7,7 +7,7 @@ import os
 import posix
 import sys
 
-from ..process import surroundings
+from ..process import resources, surroundings
 from .file_stamps import FileStamps
 
 
@@ -91,7 +91,4 @@ def stamp(path: str, folder_fd: int | None = None) -> object:
 
 
 def _entries(folder: str) -> set[str]:
-    try:
-        return set(os.listdir(folder)) - {"__pycache__"}
-    except OSError:
-        return set()
+    return resources.entries(folder) - {"__pycache__"}

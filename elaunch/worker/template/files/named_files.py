@@ -11,15 +11,11 @@ import posix
 import time
 from _stat import S_ISDIR, S_ISREG
 
+from ..hints import Callable, CodeType, Iterable, Iterator
 from ..process import resources
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
-    from types import CodeType
-
 _MAX_PATH, _MAX_ITEMS, _MAX_INNER_ITEMS, _MAX_FOLDERS = 4096, 1000, 64, 200
-_KERNEL_FOLDERS = ("/proc/", "/sys/", "/dev/")
+KERNEL_FOLDERS = ("/proc/", "/sys/", "/dev/")
 _WATCHED_ELSEWHERE = (".py", ".pyc")
 _LOGS = (".log", ".out", ".err")
 _KEEP_ACCESS_TIMES = (b"ext4", b"xfs", b"btrfs", b"tmpfs")
@@ -67,7 +63,7 @@ def held_files() -> set[str]:
         flags = resources.read(f"/proc/self/fdinfo/{fd}").partition(b"flags:")[2].split()
         if fd > 2 and flags and int(flags[0], 8) & os.O_ACCMODE == os.O_RDONLY:
             found.add(path)
-    return {path for path in found if path.startswith("/") and _mode(path, S_ISREG)}
+    return {path for path in found if path.startswith("/") and has_kind(path, S_ISREG)}
 
 
 class NamedFiles:
@@ -99,10 +95,10 @@ class NamedFiles:
         found, seen, visits = set(), set(), 0
         while pending:
             path = os.path.abspath(pending.pop())
-            if path in seen or path == "/" or (path + "/").startswith(_KERNEL_FOLDERS):
+            if path in seen or path == "/" or (path + "/").startswith(KERNEL_FOLDERS):
                 continue
             seen.add(path)
-            if path in self._listings or _mode(path, S_ISDIR):
+            if path in self._listings or has_kind(path, S_ISDIR):
                 if (visits := visits + 1) <= _MAX_FOLDERS:
                     pending[:0] = self._children(path, parts, tuple(extensions.difference(_LOGS)))
             elif self.may_have_been_read(path):
@@ -111,10 +107,7 @@ class NamedFiles:
 
     def _children(self, folder: str, parts: dict[str, list[str]], extensions: tuple[str, ...]) -> list[str]:
         if folder not in self._listings:
-            try:
-                self._listings[folder] = set(posix.listdir(folder))
-            except OSError:
-                self._listings[folder] = set()
+            self._listings[folder] = resources.entries(folder)
         entries = self._listings[folder]
         names = [part for first in entries.intersection(parts) for part in parts[first]]
         if extensions and len(entries) <= _MAX_ITEMS:
@@ -142,7 +135,7 @@ def _is_pattern(name: str) -> bool:
     return bool(dot) and extension.isalnum() and (not stem or any(sign in stem for sign in "*{%"))
 
 
-def _mode(path: str, test: Callable[[int], bool]) -> bool:
+def has_kind(path: str, test: Callable[[int], bool]) -> bool:
     try:
         return test(posix.stat(path).st_mode)
     except (OSError, ValueError):
@@ -156,8 +149,7 @@ def _devices_with_access_times() -> set[int]:
         fields = line.split()
         device = os.makedev(*map(int, fields[2].split(b":")))
         options = fields[5].split(b",")
-        is_kept = fields[fields.index(b"-") + 1] in _KEEP_ACCESS_TIMES and not {b"noatime", b"ro"} & {
-            *options
-        }
+        kind = fields[fields.index(b"-") + 1]
+        is_kept = kind in _KEEP_ACCESS_TIMES and {b"noatime", b"ro"}.isdisjoint(options)
         (kept if is_kept else others).add(device)
     return kept - others

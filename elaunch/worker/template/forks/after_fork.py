@@ -9,14 +9,11 @@ import time
 
 from .. import store_hook
 from ..learning.journal import Journal
+from ..preloading.preloader import Preloader
 from ..process import gpus, kernel, randomness, surroundings
+from ..process.randomness import UnseededGenerators
 from .divergence_checks import DivergenceChecks
 from .forking import take_assignment
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..preloading.preloader import Preloader
-    from ..process.randomness import UnseededGenerators
 
 _track, _untrack = (
     ctypes.PYFUNCTYPE(None, ctypes.py_object)((name, ctypes.pythonapi))
@@ -84,7 +81,8 @@ def _renew(name: str, unseeded: UnseededGenerators, hook: store_hook.StoreHook) 
     elif name == "torch._C":
         randomness.reseed_global("torch")
     elif name == "multiprocessing.process":
-        randomness.renew_authkey()
+        if process := getattr(module, "_current_process", None):
+            process.authkey = os.urandom(32)
     elif name == "logging":  # for %(relativeCreated)d, in nanoseconds from Python 3.13
         vars(module)["_startTime"] = time.time_ns() if isinstance(module._startTime, int) else time.time()
     elif name == "threading":

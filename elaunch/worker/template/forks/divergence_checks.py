@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import time
 
+from ..hints import Snapshot
 from ..learning.change_keys import (
     BY_LIBRARY,
     CODE,
@@ -18,16 +19,12 @@ from ..learning.change_keys import (
     STARTED_AGAIN,
     STUCK,
 )
+from ..learning.journal import Journal
 from ..learning.preconditions import key_of
+from ..preloading.hidden_modules import ImportPlan, PreloadedModule
+from ..preloading.preloader import Preloader
 from ..process import resources, settings, surroundings
 from ..process.surroundings import FOLDER, PATH
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..learning.journal import Journal
-    from ..preloading.hidden_modules import ImportPlan, PreloadedModule
-    from ..preloading.preloader import Preloader
-    from ..process.surroundings import Snapshot
 
 _RESTART_TIMEOUT_S = 60.0
 
@@ -100,13 +97,8 @@ class DivergenceChecks:
         """Libraries add folders of their own, so only one that holds a module of the same name counts."""
         names = {record.name.partition(".")[0] for record in records} | self._preloader.recorder.missed
         for folder in set(surroundings.split_path(expected)) ^ set(surroundings.split_path(actual)):
-            try:
-                entries = os.listdir(folder or ".")
-            except OSError:
-                continue
-            if not surroundings.is_package(folder) and any(
-                entry.partition(".")[0] in names for entry in entries
-            ):
+            modules = {entry.partition(".")[0] for entry in resources.entries(folder or ".")}
+            if not surroundings.is_package(folder) and modules & names:
                 return True
         return False
 

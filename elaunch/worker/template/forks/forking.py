@@ -6,12 +6,9 @@ import io
 import os
 import sys
 
+from ..hints import Any
 from ..process import kernel
 from . import wire
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 
 def fork_workers(channel_fds: list[int]) -> int:

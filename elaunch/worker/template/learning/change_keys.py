@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import os
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..process.surroundings import Changes
+from ..hints import Changes
 
 # Each of these is followed by a name.
 STATE = b"=state "  # an attribute or a container, with its fingerprint

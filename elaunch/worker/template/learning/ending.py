@@ -6,11 +6,8 @@ import gc
 import os
 
 from ... import teardown
+from ..hints import Any
 from ..interception import Patches
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 
 class Ending:

@@ -13,6 +13,7 @@ import time
 from _thread import get_ident
 
 from ..files.file_stamps import FileStamps
+from ..hints import Any, Callable, Changes, Container, Snapshot
 from ..interception import as_import_machinery, intercept_loads, stop_intercepting
 from ..process import surroundings
 from ..process.randomness import UnseededGenerators
@@ -22,13 +23,6 @@ from .change_keys import BY_LIBRARY, LOADER
 from .ending import Ending
 from .preconditions import Preconditions
 from .set_up import SetUp
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Container
-    from typing import Any
-
-    from ..process.surroundings import Changes, Snapshot
 
 # Looking at the shared state takes some 20 ms once torch is loaded. That is always spent when the user's code has
 # moved on since the last import, and otherwise only within this allowance.
@@ -42,12 +36,13 @@ class Journal:
     def __init__(
         self,
         folder: str,
-        origin: Snapshot,
+        origin: Snapshot | None = None,
         state: SharedState | None = None,
         known: Container[str] = (),
         unseeded: UnseededGenerators | None = None,
         inputs: FileStamps | None = None,
     ) -> None:
+        self.origin = origin or surroundings.snapshot()
         self.preconditions = Preconditions(state or SharedState())
         is_expected = os.path.exists(os.path.join(folder, "watch-set-up"))
         self.set_up = SetUp(unseeded or UnseededGenerators(), inputs or FileStamps(), is_expected)
@@ -56,7 +51,7 @@ class Journal:
         self.on_reveal: Callable[[list[str]], None] = lambda _: None
         self._is_learning = True
         self._open(folder)
-        self.origin, self._last = origin, dict(origin)
+        self._last = dict(self.origin)
         self._known, self._knows_main = known, False
         self._changes: Changes = {}
         self._observed: Changes = {}
@@ -152,7 +147,8 @@ class Journal:
     def _finish(self, imports: dict[str, Changes]) -> None:
         self.write("imported", [entry for entry in imports.items() if entry[0] not in self._known])
         try:
-            self.preconditions.note_imported(list(imports))
+            self.preconditions.state.add_modules(list(imports))
+            self.preconditions.note_revealed(list(imports))
         except Exception:
             self._cut_short = True  # what cannot be watched is not learned, and the script is unharmed
         self._idle_since = time.monotonic()
@@ -184,7 +180,3 @@ def _users_call_into_a_library() -> object:
         by_library |= surroundings.is_package(frame.f_code.co_filename)
         frame = frame.f_back
     return (frame.f_code, frame.f_lasti) if by_library else None
-
-
-def begin(folder: str) -> Journal:
-    return Journal(folder, surroundings.snapshot())

@@ -10,19 +10,14 @@ import _imp
 import os
 import sys
 
+from ..hints import Any, Changes, Path
 from ..interception import BuiltinStandIn, is_our_module
 from ..process import settings, shared_state, surroundings
 from ..process.randomness import GlobalGenerators
 from ..process.resources import read
+from ..process.shared_state import Change, SharedState
 from ..process.surroundings import VARIES
 from .change_keys import CODE, IMPORT_HOOK, MODULE, SEEDED, SETTING, SIGNALS, STATE
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from ..process.shared_state import Change, Path, SharedState
-    from ..process.surroundings import Changes
 
 # Every import looks at these. Its own additions are merged in, and its warnings are issued again.
 _MERGED = (("sys", "meta_path"), ("sys", "path_hooks"), ("warnings", "filters"), ("warnings", "showwarning"))
@@ -55,12 +50,8 @@ class Preconditions:
         self.imported = set(sys.modules)
         self._generators = GlobalGenerators()
         self._defaults, self._signals = settings.current(), signals_fingerprint()
-        self._watch_writes()
-
-    def note_imported(self, names: list[str]) -> None:
-        """Once an outermost import has ended."""
-        self.state.add_modules(names)
-        self.note_revealed(names)
+        for name in ("putenv", "unsetenv", "chdir"):  # `os.environ` calls the first two
+            vars(os)[name] = self._noting_the_writer(name, vars(os)[name])
 
     def note_revealed(self, names: list[str]) -> None:
         self.imported.update(names)
@@ -96,11 +87,6 @@ class Preconditions:
         if any(_is_the_users_hook(hook) for hook in sys.meta_path + sys.path_hooks):
             found[IMPORT_HOOK] = VARIES
         return found
-
-    def _watch_writes(self) -> None:
-        """`os.environ` calls the first two."""
-        for name in ("putenv", "unsetenv", "chdir"):
-            vars(os)[name] = self._noting_the_writer(name, vars(os)[name])
 
     def _noting_the_writer(self, name: str, call: Any) -> Any:
         def write(*arguments: Any, **options: Any) -> None:

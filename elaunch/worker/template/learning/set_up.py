@@ -6,16 +6,12 @@ import os
 import sys
 
 from ..files.file_probes import FileProbes
+from ..files.file_stamps import FileStamps
 from ..files.freshness import stamp
+from ..hints import Any
 from ..interception import Patches, is_ours
 from ..process import surroundings
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from ..files.file_stamps import FileStamps
-    from ..process.randomness import UnseededGenerators
+from ..process.randomness import UnseededGenerators
 
 # Every worker has it and no script asks for it, so whoever reads it is walking the whole environment.
 _NEVER_WANTED = b"ELAUNCH_EXIT_TIMEOUT"

@@ -5,19 +5,13 @@ from __future__ import annotations
 import sys
 from opcode import opmap
 
+from ..hints import Any, Callable, Changes, Path
 from ..interception import is_ours
 from ..learning import preconditions
 from ..learning.change_keys import MODULE, SIGNALS, STATE, names_under
 from ..process import shared_state
+from ..process.shared_state import Part, SharedState
 from .lookup_probes import LookupProbes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from ..process.shared_state import Part, Path, SharedState
-    from ..process.surroundings import Changes
 
 _IMPORT_NAME = opmap["IMPORT_NAME"]
 # This module makes the world's group a default argument. In a template that is None, which means the same group.
@@ -57,12 +51,7 @@ class ImportConflicts:
     def _ways_to(self, path: Path, fingerprint: bytes | None) -> list[tuple[Part, str]]:
         """The attributes through which a module would reach it. None if it is here as it was in the worker."""
         state = self._state
-        if (
-            path[0] == "logging"
-            and len(path) == 3
-            and path[:2] not in state.parts
-            and "logging" in sys.modules
-        ):
+        if _is_of_a_logger(path) and path[:2] not in state.parts and "logging" in sys.modules:
             sys.modules["logging"].getLogger(path[1])
             state.add_new_loggers()
         holder, container = state.parts.get(path[:-1]), state.parts.get(path)
@@ -94,8 +83,12 @@ class ImportConflicts:
         return notice
 
 
+def _is_of_a_logger(path: Path) -> bool:
+    return path[0] == "logging" and len(path) == 3
+
+
 def describe(path: Path) -> str:
-    if path[0] == "logging" and len(path) == 3:
+    if _is_of_a_logger(path):
         return f"the {path[2]} of the logger {path[1]}"
     return ".".join(path)
 

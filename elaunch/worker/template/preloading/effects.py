@@ -5,27 +5,22 @@ from __future__ import annotations
 import os
 import sys
 
+from ..hints import Any, Changes, Snapshot
 from ..interception import is_ours
 from ..process import settings, surroundings
 from ..process.surroundings import PATH
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from ..process.surroundings import Changes, Snapshot
 
 
 class SetSurroundings:
     """Variables are set, and folders are added to or taken from `sys.path` as it is then."""
 
     def __init__(self, before: Snapshot, after: Snapshot) -> None:
-        self._variables: Changes = surroundings.difference(before, after)
-        self._variables.pop(PATH, None)
+        self.variables: Changes = surroundings.difference(before, after)
+        self.variables.pop(PATH, None)
         self._old_path, self._new_path = (surroundings.split_path(one[PATH]) for one in (before, after))
 
     def apply(self) -> None:
-        for name, value in self._variables.items():
+        for name, value in self.variables.items():
             if value is None:
                 os.environb.pop(name, None)
             else:
@@ -38,17 +33,6 @@ class SetSurroundings:
             for place, folder in enumerate(new):
                 if folder not in old:
                     sys.path.insert(place if place < len(old) else len(sys.path), folder)
-
-    def variables(self) -> list[bytes]:
-        return list(self._variables)
-
-
-class SetSettings:
-    def __init__(self, old: dict[str, bytes], new: dict[str, bytes]) -> None:
-        self.new = {name: value for name, value in new.items() if old.get(name, value) != value}
-
-    def apply(self) -> None:
-        settings.restore(self.new)
 
 
 class SetSignalHandlers:
@@ -77,63 +61,39 @@ class BindSubmodule:
             del self._namespace[self._name]
 
 
-class MakeLoggers:
-    """`logging.config` disables the loggers that exist, and these did not."""
-
-    def __init__(self, loggers: list[Any]) -> None:
-        self._loggers = loggers
-
-    def apply(self) -> None:
-        for logger in self._loggers:
-            logger.disabled = False
-
-
-class RegisterExitHandler:
-    def __init__(
-        self, register: Any, handler: Any, arguments: tuple[Any, ...], options: dict[str, Any]
-    ) -> None:
-        self._register, self.handler, self._arguments, self._options = register, handler, arguments, options
-
-    def apply(self) -> None:
-        if self.handler:
-            self._register(self.handler, *self._arguments, **self._options)
-
-
-class PostponedCall:
-    """One that the template left out."""
+class Call:
+    """Calls a function in the worker, unless `cancelled` has been set."""
 
     def __init__(self, function: Any, /, *arguments: Any, **options: Any) -> None:
         self._function, self._arguments, self._options = function, arguments, options
+        self.cancelled = False
 
     def apply(self) -> None:
-        self._function(*self._arguments, **self._options)
+        if not self.cancelled:
+            self._function(*self._arguments, **self._options)
 
 
-class Print:
-    def __init__(self, fd: int, data: bytes) -> None:
-        self._fd, self._data = fd, data
-
-    def apply(self) -> None:
-        try:
-            (sys.stdout if self._fd == 1 else sys.stderr).flush()
-            with open(self._fd, "wb", closefd=False) as stream:
-                stream.write(self._data)
-        except (AttributeError, OSError, ValueError):
-            pass  # the script has closed it
+def enable_loggers(loggers: list[Any]) -> None:
+    """Undoes `logging.config`, which disables the loggers that exist. In a cold worker, these did not yet."""
+    for logger in loggers:
+        logger.disabled = False
 
 
-class Warn:
-    """It goes through the script's filters. Without `module`, it was aimed at whoever did the import."""
+def print_again(fd: int, data: bytes) -> None:
+    try:
+        (sys.stdout if fd == 1 else sys.stderr).flush()
+        with open(fd, "wb", closefd=False) as stream:
+            stream.write(data)
+    except (AttributeError, OSError, ValueError):
+        pass  # the script has closed it
 
-    def __init__(self, warning: Any, module: str | None) -> None:
-        self._warning, self._module = warning, module
 
-    def apply(self) -> None:
-        warning = self._warning
-        place = (warning.filename, warning.lineno, self._module)
-        if self._module is None:
-            frame = sys._getframe()
-            while frame.f_back and (is_ours(frame) or "importlib._bootstrap" in frame.f_code.co_filename):
-                frame = frame.f_back
-            place = (frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__"))
-        sys.modules["warnings"].warn_explicit(warning.message, warning.category, *place)
+def warn_again(warning: Any, module: str | None) -> None:
+    """Issues the warning through the script's filters. Without `module`, it is aimed at whoever did the import."""
+    place = (warning.filename, warning.lineno, module)
+    if module is None:
+        frame = sys._getframe()
+        while frame.f_back and (is_ours(frame) or "importlib._bootstrap" in frame.f_code.co_filename):
+            frame = frame.f_back
+        place = (frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__"))
+    sys.modules["warnings"].warn_explicit(warning.message, warning.category, *place)

@@ -5,14 +5,8 @@ from __future__ import annotations
 import _imp
 import sys
 
+from ..hints import Any, Callable, Changes, Snapshot
 from ..interception import MACHINERY, as_import_machinery
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from ..process.surroundings import Changes, Snapshot
 
 
 class Step:
@@ -37,6 +31,12 @@ class PreloadedModule:
         self.events: list[Any] = []  # in order: the names that it imported, and its effects
         self.reads: set[bytes] = set()  # variables, and the folder
         self.aliases: list[str] = []  # what else it put into sys.modules
+
+    def absorb(self, other: PreloadedModule) -> None:
+        """Counts all that the other module's import did as done by this one's."""
+        self.events += other.events
+        self.aliases += other.aliases
+        self.reads |= other.reads
 
 
 class ImportPlan:

@@ -5,16 +5,12 @@ from __future__ import annotations
 import os
 import sys
 
+from ..hints import Any, Callable
 from ..interception import Patches
 from ..process import surroundings
 from ..process.randomness import UnseededGenerators
 from ..process.resources import read
 from . import effects
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
 
 # Its folder only holds generated code, under names that depend on nothing else. Older torch always imports it.
 _MAY_SHARE_A_FOLDER = "torch.distributed.nn.jit.instantiator"
@@ -36,11 +32,10 @@ class ImportProbes:
     ) -> None:
         self.unseeded = UnseededGenerators()
         self._on_read, self._on_effect, self._report = on_read, on_effect, report
-        self._patches = Patches()
 
-    def install(self) -> None:
+    def install(self, patches: Patches) -> None:
         """Call it again after each import, for the modules that have come since."""
-        wrap = self._patches.wrap
+        wrap = patches.wrap
         wrap(type(os.environ), "__getitem__", self._read_variable)
         wrap(os, "getcwd", self._read_folder)
         wrap(os, "getpid", self._read_pid)
@@ -48,11 +43,7 @@ class ImportProbes:
         wrap(getattr(sys.modules.get("tempfile"), "TemporaryDirectory", None), "__init__", self._hold_folder)
         for call in _GPU_CALLS:
             wrap(sys.modules.get("torch._C"), call, self._ask_for_gpus)
-        self.unseeded.install(self._patches)
-
-    def remove(self) -> None:
-        self._patches.remove()
-        self.unseeded.find_numpys()
+        self.unseeded.install(patches)
 
     def _read_variable(self, call: Any, environment: object, key: Any) -> Any:
         """The per-worker ones are unset in a template, so walking the environment does not come here for them."""
@@ -78,7 +69,7 @@ class ImportProbes:
 
     def _hold_folder(self, call: Any, folder: Any, *arguments: Any, **options: Any) -> None:
         if sys._getframe(2).f_globals.get("__name__") in _MAY_GET_A_NEW_FOLDER:
-            self._on_effect(effects.PostponedCall(call, folder, *arguments, **options))
+            self._on_effect(effects.Call(call, folder, *arguments, **options))
         else:
             call(folder, *arguments, **options)
 

@@ -5,12 +5,9 @@ from __future__ import annotations
 import os
 import time
 
+from ..hints import Any
 from ..interception import Patches
 from ..process import randomness, shared_state
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 # The first only tags its requests to the hub. The second names attributes, and the third dates generated code.
 _HARMLESS = ("transformers.utils.hub", "torch.distributed._composable.contract", "numpy.f2py.rules")
@@ -41,13 +38,9 @@ class KeptValues:
     def __init__(self) -> None:
         self._stack: list[_Import] = []
         self._positions: list[object] = []
-        self._patches = Patches()
 
-    def install(self) -> None:
-        self._patches.wrap(os, "urandom", self._urandom)
-
-    def remove(self) -> None:
-        self._patches.remove()
+    def install(self, patches: Patches) -> None:
+        patches.wrap(os, "urandom", self._urandom)
 
     def begin_module(self) -> None:
         self._note_draws()

@@ -13,26 +13,18 @@ import sys
 from ... import teardown
 from ..files.file_probes import FileProbes
 from ..files.freshness import Freshness
-from ..interception import as_import_machinery, intercept_loads, pool_new_modules
+from ..hints import Any, Callable, Changes
+from ..interception import Patches, as_import_machinery, intercept_loads, pool_new_modules
 from ..learning import preconditions
 from ..learning.change_keys import BY_LIBRARY, IMPORT_HOOK, LOADER, SEEDED, SETTING, names_under
-from ..process import gpus, randomness, resources, settings, surroundings
+from ..process import gpus, kernel, randomness, resources, settings, surroundings
 from ..process.shared_state import SharedState
 from ..process.surroundings import PATH, VARIES
 from .conflicts import ImportConflicts
 from .hidden_modules import HiddenModules, Step
 from .import_probes import ImportProbes
 from .kept_values import KeptValues
-from .pacing import Pacing
 from .recorder import ImportRecorder
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from ..process.surroundings import Changes
-
 
 _MAY_RUN_PROGRAMS = ("ctypes.util", "platform", "uuid")
 
@@ -51,15 +43,15 @@ class Preloader:
         )
         self.listed: set[str] = set()  # whether or not they stay cold
         self.freshness, self.hidden, self.state = Freshness(), HiddenModules(), SharedState()
-        self.recorder = ImportRecorder(self.hidden, self.state, lambda effect: self._report(effect, True))
+        self.recorder = ImportRecorder(
+            self.hidden, self.state, lambda effect: self._report(effect, certain=True)
+        )
         self.probes = ImportProbes(self._note_read, self.recorder.note_effect, self._report)
         self._file_probes = FileProbes(self.freshness.inputs, self._note_write, self._note_program)
-        self._kept_values = KeptValues()
+        self._kept_values, self._patches = KeptValues(), Patches()
         self._written: list[tuple[str, str]] = []  # each file with the module that is writing it
         self.has_finalisers = False  # whether a preloaded object may have work to do when it is freed
-        self._conflicts = ImportConflicts(
-            self.state, self.recorder.written, lambda effect: self._report(effect, False)
-        )
+        self._conflicts = ImportConflicts(self.state, self.recorder.written, self._report)
         self._forced = forced
         self._defaults = settings.current()
         self._own_folders: list[str] = []  # which preloaded modules added to sys.path
@@ -71,16 +63,19 @@ class Preloader:
         """Whether this process is still fit to fork from."""
         self._imports, self._cold, self._tell = imports, set(cold), tell
         self._spoiled = self._driver_started = False
-        self._pacing = None if in_a_hurry else Pacing()
+        # A batch job never pre-empts a worker. Forks would inherit a nice value, and could not undo it.
+        is_paced = not in_a_hurry and os.sched_getscheduler(0) == os.SCHED_OTHER
+        if is_paced:
+            kernel.schedule_as(os.SCHED_BATCH)
         self.listed.update(imports)
         self._parents = {name.rpartition(".")[0] for name, changes in imports.items() if changes}
         gc.unfreeze()
         self.hidden.show_all()
         self._generators = randomness.GlobalGenerators()
-        self.probes.install()
+        self.probes.install(self._patches)
         self._file_probes.install()
-        self._kept_values.install()
-        self.recorder.install()
+        self._kept_values.install(self._patches)
+        self.recorder.install(self._patches)
         self.state.changes(save=True)
         stop_intercepting, stop_pooling = intercept_loads(self._load), pool_new_modules()
         passed_over: list[str] = []
@@ -92,16 +87,15 @@ class Preloader:
                 passed_over.append(name)
         stop_pooling()
         stop_intercepting()
-        self.recorder.remove()
-        self._kept_values.remove()
-        self.probes.remove()
+        self._patches.remove()
+        self.probes.unseeded.find_numpys()
         if not self._spoiled:
             self._file_probes.note_native_reads([])
         self._file_probes.remove()
         if not self._spoiled:
             self._tidy_up()
-        if self._pacing:
-            self._pacing.end()
+        if is_paced:
+            kernel.schedule_as(os.SCHED_OTHER)
         return not self._spoiled
 
     def _tidy_up(self) -> None:
@@ -185,13 +179,13 @@ class Preloader:
             self._check_generators()
             self._check_writes(name)
             if name not in self._cold and (gained := held.gained() or self._gpu_use(place)):
-                self._report(gained, True)
+                self._report(gained, certain=True)
         finally:
             self.recorder.end_module(loaded)
         if name in self._cold:
             sys.modules.pop(name, None)
             raise _StaysCold(name)
-        self.probes.install()
+        self.probes.install(self._patches)
         return module
 
     @as_import_machinery
@@ -204,7 +198,7 @@ class Preloader:
             is_standard = surroundings.is_standard(surroundings.place_of(spec))
             kept = self._kept_values.end_module(spec.name, None if is_standard else module)
         if kept:
-            self._report(kept, False)
+            self._report(kept)
         return module
 
     def _objection(self, spec: Any, place: str) -> str:
@@ -241,23 +235,22 @@ class Preloader:
     def _note_read(self, key: bytes) -> None:
         self.recorder.note_read(key)
         if key in self.per_worker:
-            self._report(f"reads {surroundings.describe(key)}", True)
+            self._report(f"reads {surroundings.describe(key)}", certain=True)
         elif (stack := self.recorder.stack) and key not in self.recorder.own_variables:
             varies = stack[-1].step.changes.get(key) == VARIES
             if varies:
-                self._report(f"reads {surroundings.describe(key)}, which may vary,", False)
+                self._report(f"reads {surroundings.describe(key)}, which may vary,")
 
     def _note_write(self, path: str) -> None:
-        if self.recorder.stack and not surroundings.is_installed(
-            path
-        ):  # a package may keep a cache in itself
+        # A package may keep a cache in its own folder.
+        if self.recorder.stack and not surroundings.is_installed(path):
             self._written.append((path, self.recorder.stack[-1].name))
 
     def _check_writes(self, name: str) -> None:
         """A file that is gone again or empty needs no repeating, as long as it stays so."""
         while self._written and self._written[-1][1] == name:
             if os.path.isfile(path := self._written.pop()[0]) and os.path.getsize(path):
-                self._report(f"writes {path}", False)
+                self._report(f"writes {path}")
 
     def _note_program(self) -> None:
         """What another program reads cannot be seen. The standard library runs some to learn about the system."""
@@ -266,7 +259,7 @@ class Preloader:
             if frame.f_globals.get("__name__") in _MAY_RUN_PROGRAMS:
                 return
             frame = frame.f_back
-        self._report("runs a program", False)
+        self._report("runs a program")
 
     def _gpu_use(self, place: str) -> str:
         """Only the first module to start the driver can be told. The next attempt finds the next."""
@@ -277,15 +270,16 @@ class Preloader:
 
     def _check_generators(self) -> None:
         for generator in self._generators.newly_seeded():
-            self._report(f"seeds {generator}'s global generator", True)
+            self._report(f"seeds {generator}'s global generator", certain=True)
         for generator, before in self._seeded.items():
             self._seeded[generator] = now = randomness.position_of(generator)
             if before is not None and now != before:
                 self._report(
-                    f"draws from {generator}'s global generator, which has been seeded by then,", True
+                    f"draws from {generator}'s global generator, which has been seeded by then,", certain=True
                 )
 
-    def _report(self, effect: str, certain: bool) -> None:
+    def _report(self, effect: str, certain: bool = False) -> None:
+        """Keeps the module that is being imported cold. `--preload` overrules what is not `certain`."""
         if stack := self.recorder.stack:
             name = stack[-1].name
             if certain or not self._is_forced(name):

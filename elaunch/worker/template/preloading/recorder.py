@@ -7,20 +7,14 @@ import os
 import sys
 
 from .... import linux
+from ..hints import Any, Callable
 from ..interception import MACHINERY, Patches, as_import_machinery, is_ours
 from ..process import settings, shared_state, surroundings
+from ..process.shared_state import Change, Part, SharedState
 from ..process.surroundings import FOLDER
 from . import effects
-from .hidden_modules import PreloadedModule, Step
+from .hidden_modules import HiddenModules, PreloadedModule, Step
 from .lookup_probes import ProbeKey
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from ..process.shared_state import Change, Part, SharedState
-    from .hidden_modules import HiddenModules
 
 _STREAMS = (sys.stdout, sys.stderr)
 
@@ -36,12 +30,11 @@ class ImportRecorder:
         self.missed: set[str] = set()  # modules that were asked for, and are not there
         self._hidden, self._state, self._report = hidden, state, report
         self.sets_signal_handlers = False
-        self._patches = Patches()
-        self._exit_handlers: list[effects.RegisterExitHandler] = []
+        self._exit_handlers: list[tuple[Any, effects.Call]] = []
         self._imported: list[set[str]] = []  # by each module on the stack
 
-    def install(self) -> None:
-        self._known = set(sys.modules)
+    def install(self, patches: Patches) -> None:
+        self._patches, self._known = patches, set(sys.modules)
         for fd in (1, 2):
             os.dup2(output := linux.memfd_create("output"), fd)
             os.close(output)
@@ -49,9 +42,6 @@ class ImportRecorder:
         self._patches.wrap(builtins, "__import__", self._import)
         self._patches.wrap(sys.modules["_frozen_importlib"], "_gcd_import", self._import_by_name)
         self._watch_standard_modules()
-
-    def remove(self) -> None:
-        self._patches.remove()
 
     def begin_step(self, step: Step) -> None:
         """The surroundings and settings are now those in which the script does this import."""
@@ -62,9 +52,12 @@ class ImportRecorder:
     def end_step(self) -> None:
         step = self._step
         self._state.changes(common_only=True, save=True)  # the probes for look-ups have just left
-        step.effects.append(effects.SetSettings(step.settings, settings.current()))
+        changed = {
+            name: new for name, new in settings.current().items() if step.settings.get(name, new) != new
+        }
+        step.effects.append(effects.Call(settings.restore, changed))
         if loggers := self._state.add_new_loggers():
-            step.effects.append(effects.MakeLoggers(loggers))
+            step.effects.append(effects.Call(effects.enable_loggers, loggers))
         self._keep(step.effects, self._state.changes(save=True))
         if (signals := effects.SetSignalHandlers(self._signals, settings.signal_handlers())).new:
             step.effects.append(signals)
@@ -91,14 +84,10 @@ class ImportRecorder:
         if not loaded:  # what it did until it failed stays done
             self._known.discard(record.name)
             if self.stack:
-                self.stack[-1].events += record.events
-                self.stack[-1].aliases += record.aliases
-                self.stack[-1].reads |= record.reads
+                self.stack[-1].absorb(record)
             return
         if inner := self._hidden.records.get(record.name):  # cv2 loads its C module under its own name
-            record.events += inner.events
-            record.aliases += inner.aliases
-            record.reads |= inner.reads
+            record.absorb(inner)
             record.is_native |= inner.is_native
         self._hidden.records[record.name] = record
         if not self.stack:
@@ -144,10 +133,10 @@ class ImportRecorder:
                 self._report("changes the working directory")
             else:
                 record.events.append(effect := effects.SetSurroundings(self._surroundings, now))
-                self.own_variables.update({name: now.get(name) for name in effect.variables()})
+                self.own_variables.update(effect.variables)
             self._surroundings = now
         self._keep(record.events, self._state.changes(common_only=True, save=True))
-        self._note_output(record)
+        self._note_output()
         if len(sys.modules) != len(self._known) or next(reversed(sys.modules)) not in self._known:
             now_known = set(sys.modules)
             # A module written in C may enter sys.modules only after its own imports.
@@ -157,7 +146,7 @@ class ImportRecorder:
             for name in filter(_is_lazy, added):
                 self._report(f"leaves {name} to be loaded at its first use")
 
-    def _note_output(self, record: PreloadedModule) -> None:
+    def _note_output(self) -> None:
         for fd, stream in zip((1, 2), _STREAMS):
             try:
                 stream.flush()
@@ -165,7 +154,7 @@ class ImportRecorder:
                 self._report("detaches or closes a standard stream")
             if (size := os.fstat(fd).st_size) > (start := self._printed[fd]):
                 self._printed[fd] = size
-                record.events.append(effects.Print(fd, os.pread(fd, size - start, start)))
+                self.note_effect(effects.Call(effects.print_again, fd, os.pread(fd, size - start, start)))
 
     def _note_import(self, name: str) -> None:
         if name and self.stack and name not in self._imported[-1]:
@@ -206,15 +195,15 @@ class ImportRecorder:
         """The standard library registers some once, for whoever comes first, so those cannot wait."""
         if not self.stack or getattr(handler, "__module__", "") in ("weakref", "multiprocessing.util"):
             return call(handler, *arguments, **options)
-        self._exit_handlers.append(effect := effects.RegisterExitHandler(call, handler, arguments, options))
-        self.stack[-1].events.append(effect)
+        self.note_effect(effect := effects.Call(call, handler, *arguments, **options))
+        self._exit_handlers.append((handler, effect))
         return handler
 
     def _unregister(self, call: Any, handler: Any) -> None:
         call(handler)
-        for effect in self._exit_handlers:
-            if effect.handler == handler:
-                effect.handler = None
+        for registered, effect in self._exit_handlers:
+            if registered == handler:
+                effect.cancelled = True
 
     def _watch_standard_modules(self) -> None:
         """Those that have been imported so far."""
@@ -228,7 +217,7 @@ class ImportRecorder:
             frame = frame.f_back
         module = None if frame and is_ours(frame) else frame.f_globals.get("__name__") if frame else ""
         if self.stack:
-            self.stack[-1].events.append(effects.Warn(warning, module))
+            self.note_effect(effects.Call(effects.warn_again, warning, module))
 
 
 def _is_lazy(name: str) -> bool:

@@ -47,6 +47,13 @@ def outlive_parent() -> None:
     linux.signal_at_parent_death(0)
 
 
+def schedule_as(policy: int) -> None:
+    try:
+        os.sched_setscheduler(0, policy, os.sched_param(0))
+    except OSError:
+        pass  # a sandbox refuses
+
+
 def use_huge_pages() -> None:
     """A fork copies page tables and an exit frees them, and this makes them 512 times smaller.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 import sys
 
 from . import surroundings
@@ -95,11 +94,6 @@ def reseed_global(name: str) -> None:
     if name == "numpy":
         # A new generator stands at another place in its key than a seeded one, and `datasets` takes a seed from there.
         generator._bit_generator.__init__()
-
-
-def renew_authkey() -> None:
-    if process := getattr(sys.modules.get("multiprocessing.process"), "_current_process", None):
-        process.authkey = os.urandom(32)
 
 
 class UnseededGenerators:

@@ -85,6 +85,14 @@ def shared_memory() -> set[bytes]:
     return {line for line in read("/proc/self/maps").splitlines() if b" rw-s " in line}
 
 
+def entries(folder: str) -> set[str]:
+    """Returns the names in a folder, or none if it cannot be listed."""
+    try:
+        return set(os.listdir(folder))
+    except OSError:
+        return set()
+
+
 def read(path: str) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:

@@ -12,13 +12,8 @@ import sys
 from _operator import is_
 from itertools import chain
 
+from ..hints import Any, Path
 from . import surroundings
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    Path = tuple[str, ...]
 
 MISSING = object()
 
@@ -71,9 +66,7 @@ class Part:
         return self.items.values() if self.is_mapping else self.items
 
     def keys(self) -> Any:
-        if isinstance(self.items, dict):
-            return dict.keys(self.items)
-        return self.items
+        return dict.keys(self.items) if isinstance(self.items, dict) else self.items
 
 
 class Change:

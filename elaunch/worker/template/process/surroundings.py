@@ -5,12 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    Snapshot = dict[bytes, bytes]
-    Changes = dict[bytes, bytes | None]  # None: removed
+from ..hints import Any, Changes, Snapshot
 
 # Neither can be a variable's name, nor the last a variable's value.
 PATH = b"=sys.path"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from ..forks import wire
 from ..process import resources, surroundings
+from . import wire
 
 _RANDOMNESS = (b"seed(", b"Random(", b"default_rng(")
 
