@@ -48,10 +48,17 @@ def test_the_next_job_of_that_script_starts_from_the_cached_list(lab, cached):
     assert preloaded(lab.run("--warm=always", "other.py")) == []
 
 
+def write_version_1(path):
+    stored = {"version": 1, "changes": [{}, {b"HF_HOME": b"/data/hf"}], "modules": [["library", 0], ["b", 1]]}
+    path.write_bytes(msgspec.msgpack.encode(stored))
+
+
 @pytest.mark.parametrize(
-    "spoil", [lambda path: path.write_bytes(path.read_bytes()[:-3]), lambda path: path.chmod(0o666)]
+    "spoil",
+    [lambda path: path.write_bytes(path.read_bytes()[:-3]), lambda path: path.chmod(0o666), write_version_1],
+    ids=["damaged", "untrusted", "old"],
 )
-def test_a_damaged_or_untrusted_cache_is_learned_again(lab, cached, spoil):
+def test_a_damaged_untrusted_or_old_cache_is_learned_again(lab, cached, spoil):
     spoil(cached)
     assert preloaded(lab.run("--warm=always", "script.py")) == []
     assert preloaded(lab.run("--warm=always", "script.py")) == ["library"]
@@ -92,11 +99,6 @@ def test_a_journal_ends_at_a_record_that_a_full_disk_cut_short(lab):
     reader.create()
     assert lab.spawn(sys.executable, lab.script(body, prelude="")).wait() == 0
     assert list(reader.new_records(*reader.fetch())) == [("started",)]
-
-
-def test_a_list_of_version_1_is_still_read():
-    stored = {"version": 1, "changes": [{}, {b"HF_HOME": b"/data/hf"}], "modules": [["a", 0], ["b", 1]]}
-    assert decode(msgspec.msgpack.encode(stored)) == {"a": {}, "b": {b"HF_HOME": b"/data/hf"}}
 
 
 def test_only_settings_and_paths_leave_the_agent():

@@ -1,7 +1,6 @@
 """Runs a command that is no worker as a child of the keeper, and takes its output."""
 
 import asyncio
-import io
 import os
 import signal
 import weakref
@@ -16,16 +15,15 @@ _PIPE_BYTES = 2**20  # A pipe holds no more than this.
 _PAUSE_S = 0.005  # It comes between reads, so a command that prints without end cannot keep the agent busy.
 
 
-class _OutputTail:
-    """A pipe of which only the end is kept.
+class OutputTail:
+    """Takes over the descriptor of a pipe or a socket, reads it in the background, and keeps only the end.
 
     It is read until its last writer has gone, since what a command left in the background would die of SIGPIPE.
     """
 
-    def __init__(self, tail_bytes: int) -> None:
-        readable, self.writable = os.pipe()
+    def __init__(self, readable: int, tail_bytes: int) -> None:
         os.set_blocking(readable, False)
-        self._pipe = io.FileIO(readable, closefd=False)
+        self._fd = readable
         self._close = weakref.finalize(self, os.close, readable)  # The loop may end before the writers do.
         self._tail, self._tail_bytes = b"", tail_bytes
         self._loop = asyncio.get_running_loop()
@@ -36,10 +34,10 @@ class _OutputTail:
         return self._tail.decode(errors="replace").strip()
 
     def _wait_for_data(self) -> None:
-        self._loop.add_reader(self._pipe, self._take_data)
+        self._loop.add_reader(self._fd, self._take_data)
 
     def _take_data(self) -> None:
-        self._loop.remove_reader(self._pipe)
+        self._loop.remove_reader(self._fd)
         if self._read():
             self._loop.call_later(_PAUSE_S, self._wait_for_data)
         else:
@@ -47,8 +45,11 @@ class _OutputTail:
 
     def _read(self) -> bool:
         """Return whether more may come."""
-        data = self._pipe.read(_PIPE_BYTES)
-        self._tail = (self._tail + (data or b""))[-self._tail_bytes :]
+        try:
+            data = os.read(self._fd, _PIPE_BYTES) if self._close.alive else b""
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        self._tail = (self._tail + data)[-self._tail_bytes :]
         return data != b""
 
 
@@ -63,10 +64,11 @@ async def run_command(
     spared: bool = False,
 ) -> tuple[str, str]:
     """What went wrong, if anything, and the end of the output. `spared`: the end of a round does not kill it."""
-    output = _OutputTail(tail_bytes)
-    with open(output.writable, "wb"), open(linux.memfd_create("input"), "w+b") as given:
+    readable, writable = os.pipe()
+    output = OutputTail(readable, tail_bytes)
+    with open(writable, "wb"), open(linux.memfd_create("input"), "w+b") as given:
         os.pwrite(given.fileno(), stdin, 0)
-        fds, pid = [given.fileno(), output.writable, output.writable], None
+        fds, pid = [given.fileno(), writable, writable], None
         try:
             async with asyncio.timeout(timeout_s):
                 pid = await keeper.spawn(argv, environment, fds, spared=spared)

@@ -109,10 +109,8 @@ class Keeper:
                 )
             except BlockingIOError:
                 return True
-            except (
-                ConnectionResetError
-            ):  # The agent died with replies unread. Its last requests still follow.
-                continue
+            except ConnectionResetError:
+                continue  # The agent died with replies unread. Its last requests still follow.
             except OSError:
                 return False
             if not data:
@@ -282,19 +280,6 @@ def _become(request: "dict[str, Any]", fds: list[int], keeper: int) -> None:
     os.execvpe(request["argv"][0], request["argv"], request["env"])
 
 
-def _remove_tree(path: str) -> None:
-    if os.path.islink(path):  # a cleaner removed ours, and this is someone else's
-        return
-    for parent, folders, files in os.walk(path, topdown=False):
-        try:
-            links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
-            for name in files + links:
-                os.unlink(os.path.join(parent, name))
-            os.rmdir(parent)
-        except OSError:
-            pass
-
-
 def main() -> None:
     os.setsid()
     linux.close_from(AGENT_FD + 1)
@@ -309,7 +294,8 @@ def main() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
         for folder in reversed(keeper.folders):
             signal.alarm(_REMOVAL_TIMEOUT_S)
-            _remove_tree(folder)
+            if os.path.lexists(folder):  # the agent has usually removed it, and shutil is slow to import
+                __import__("shutil").rmtree(folder, ignore_errors=True)  # it follows no link
     os._exit(0)
 
 

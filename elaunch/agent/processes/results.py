@@ -1,8 +1,9 @@
 """The values that a round's functions returned."""
 
 import asyncio
-import os
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
@@ -41,7 +42,7 @@ class Results:
         values = {}
         for worker in self._context.workers:
             try:
-                values[worker.rank] = await within(self._load_in_thread(worker), LOAD_TIMEOUT_S)
+                values[worker.rank] = await within(in_thread(partial(self._read, worker)), LOAD_TIMEOUT_S)
             except TimeoutError:
                 self._fail(worker, f"returned a value that could not be read within {LOAD_TIMEOUT_S:g} s")
                 break
@@ -49,9 +50,5 @@ class Results:
                 self._fail(worker, f"returned a value that cannot be unpickled: {error!r}")
         return values
 
-    def _load_in_thread(self, worker: WorkerProcess) -> "asyncio.Future[Any]":
-        def load() -> Any:
-            with open(os.path.join(worker.folder, folder.RESULT), "rb") as file:
-                return self._load(file.read())
-
-        return in_thread(load)
+    def _read(self, worker: WorkerProcess) -> Any:
+        return self._load(Path(worker.folder, folder.RESULT).read_bytes())

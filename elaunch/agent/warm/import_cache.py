@@ -19,7 +19,7 @@ from elaunch.net.calls import PeerError
 from elaunch.rendezvous.protocol.records import Job, peer_endpoint
 from elaunch.worker.template.process.surroundings import FOLDER, PATH, VARIES
 
-FORMAT_VERSION = 2  # version 1 has the same layout, and knows only variables, the path and the folder
+FORMAT_VERSION = 2
 
 _VERB = "imports"
 _CALL_TIMEOUT_S = 5.0
@@ -54,7 +54,7 @@ def decode(data: bytes) -> Imports:
     """Empty for a damaged list, or one in another format: it is simply learned again."""
     with contextlib.suppress(msgspec.DecodeError, UnicodeError, IndexError):
         stored = msgspec.msgpack.decode(data, type=_Stored)
-        if 1 <= stored.version <= FORMAT_VERSION:
+        if stored.version == FORMAT_VERSION:
             return {name: stored.changes[number] for name, number in stored.modules}
     return {}
 

@@ -166,11 +166,9 @@ class WarmStarts(Service):
                 await self._builder.ready.idle_forks.fill(len(self.node.host.group.workers))
 
     def _why_last_round_forbids(self) -> str:
-        job = self.node.job
-        if (failure := self._quick_failure()) and job and job.last_end and job.last_end.failure:
-            return (
-                f"{failure} after a warm start, which may be the cause" if job.last_end.failure.warm else ""
-            )
+        job, failure = self.node.job, self._quick_failure()
+        if failure and job and job.last_end and job.last_end.failure and job.last_end.failure.warm:
+            return f"{failure} after a warm start, which may be the cause"
         return ""
 
     def _quick_failure(self) -> str:

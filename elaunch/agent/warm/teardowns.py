@@ -8,12 +8,13 @@ import socket
 
 from elaunch.agent.host import Host
 from elaunch.agent.processes import tree
+from elaunch.agent.processes.commands import OutputTail
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.warm.listeners import WorkerListeners
 from elaunch.text import printable
 from elaunch.worker import folder
 
-_SHOWN_BYTES, _READ_BYTES = 2**14, 2**18
+_SHOWN_BYTES = 2**14
 
 
 class Teardowns:
@@ -35,46 +36,26 @@ class Teardowns:
         self, context: ProcessContext, worker: WorkerProcess, connection: socket.socket
     ) -> None:
         loop = asyncio.get_running_loop()
-        with contextlib.suppress(OSError), contextlib.ExitStack() as on_refusal:
-            on_refusal.enter_context(connection)
+        with contextlib.suppress(OSError), connection:
             status = await loop.sock_recv(connection, 1)
             if not status or not worker.pid or not await context.keeper.claim(worker.pid, spared=True):
                 return
             with contextlib.suppress(OSError):  # it has been spared, so it is waited for in any case
                 connection.send(b".")
             exit = context.release(worker, status[0])
+            printed = OutputTail(connection.detach(), _SHOWN_BYTES)
             # Not in the service's scope, which is closed before the agent waits for these.
-            task = asyncio.create_task(self._follow(worker.rank, worker.pid, connection, exit))
+            task = asyncio.create_task(self._follow(worker.rank, worker.pid, printed, exit))
             self._running[task] = worker.pid
             task.add_done_callback(self._running.pop)
-            on_refusal.pop_all()
 
-    async def _follow(
-        self, rank: int, pid: int, connection: socket.socket, exit: asyncio.Future[int]
-    ) -> None:
-        printed, loop, timeout_s = bytearray(), asyncio.get_running_loop(), max(self._host.grace_s, 1)
-
-        def read() -> None:
-            data = b""
-            with contextlib.suppress(OSError):
-                data = connection.recv(_READ_BYTES)
-            printed[:] = (printed + data)[-_SHOWN_BYTES:]
-            if not data:
-                loop.remove_reader(connection)
-
-        loop.add_reader(connection, read)
-        try:
-            # At its low priority, it may have had to wait for a CPU all this time.
-            while not (await asyncio.wait([exit], timeout=timeout_s))[0] and tree.state_of(pid) == "R":
-                pass
-            if not exit.done():
-                self._host.console.say(
-                    f"killing the failed rank {rank}, whose exit hangs for {timeout_s:g} s"
-                )
-                self._host.keeper.signal([pid], signal.SIGKILL)
-            read()
-        finally:
-            loop.remove_reader(connection)
-            connection.close()
-        if lines := printed.decode(errors="replace").strip().splitlines():
+    async def _follow(self, rank: int, pid: int, printed: OutputTail, exit: asyncio.Future[int]) -> None:
+        timeout_s = max(self._host.grace_s, 1)
+        # At its low priority, it may have had to wait for a CPU all this time.
+        while not (await asyncio.wait([exit], timeout=timeout_s))[0] and tree.state_of(pid) == "R":
+            pass
+        if not exit.done():
+            self._host.console.say(f"killing the failed rank {rank}, whose exit hangs for {timeout_s:g} s")
+            self._host.keeper.signal([pid], signal.SIGKILL)
+        if lines := printed.text().splitlines():
             self._host.console.say("\n".join([f"rank {rank} printed as it exited:", *map(printable, lines)]))

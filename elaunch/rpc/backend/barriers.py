@@ -13,9 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 from elaunch.locks import Lock
-from elaunch.rpc.errors import RpcTimeout, WorkerLost
+from elaunch.rpc.errors import WorkerLost
 from elaunch.rpc.messages import protocol
-from elaunch.rpc.runtime import current
 from elaunch.rpc.runtime.core import AgentCore
 from elaunch.transport import PeerLost
 
@@ -137,11 +136,6 @@ class Barriers:
             self._waiting = True
             try:
                 while ranks := missing():
-                    if self._agent.closed:
-                        raise current.not_initialized()
-                    if (left_s := deadline - time.monotonic()) <= 0:
-                        names = ", ".join(self._infos[rank].name for rank in ranks)
-                        raise RpcTimeout(f"{what} timed out waiting for {names}.")
-                    self._changed.wait(min(left_s, threading.TIMEOUT_MAX))
+                    self._changed.wait(self._agent.time_left_for(ranks, deadline, what))
             finally:
                 self._waiting = False

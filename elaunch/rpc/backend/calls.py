@@ -85,10 +85,8 @@ class Calls:
         """A call of RPC's own: it is in no autograd context and no profile, and goes out at once."""
         agent = self._agent
         call = Call(self.reader, protocol.CALL, func, agent.limit_s(timeout), time.monotonic())
-        body, buffers, rrefs = pickling.dump(
-            call._pickler, (func, args, None), agent.options.max_message_bytes
-        )
-        self._send(peer, call, body, buffers, rrefs, None, urgent=True)
+        dumped = pickling.dump(call._pickler, (func, args, None), agent.options.max_message_bytes)
+        self._send(peer, call, dumped, None, urgent=True)
         return call
 
     def fetch(self, rref: RRef[Any], limit_s: float, started: float, wants_value: bool) -> Call:
@@ -98,7 +96,7 @@ class Calls:
             detail = _extended(detail, context, profiled=False)
 
         def send() -> None:
-            self._send(rref._owner, call, b"", (), (), detail, urgent=True)
+            self._send(rref._owner, call, (b"", (), ()), detail, urgent=True)
 
         if rref._confirmation is None or rref._confirmation.done():
             send()
@@ -130,12 +128,10 @@ class Calls:
         call = Call(self.reader, kind, func, agent.limit_s(timeout), time.monotonic())
         if (context := contexts.active.get()) is not None and context.add_callee(peer):
             tracked = Tracked((func, args, kwargs), context, agent.rank)
-            body, buffers, rrefs = pickling.dump(call._pickler, tracked, options.max_message_bytes)
+            dumped = pickling.dump(call._pickler, tracked, options.max_message_bytes)
         else:
             context = None
-            body, buffers, rrefs = pickling.dump_call(
-                call._pickler, func, args, kwargs, options.max_message_bytes
-            )
+            dumped = pickling.dump_call(call._pickler, func, args, kwargs, options.max_message_bytes)
         detail: object = creates
         if context is not None or record is not None:
             detail, call.record = _extended(creates, context, profiled=record is not None), record
@@ -150,7 +146,7 @@ class Calls:
                     self._references.abandon(peer, (agent.rank, creates))
                 self._complete(call, CapturedError.local(self._timeout_error(peer, call)))
                 return call
-        self._send(peer, call, body, buffers, rrefs, detail, urgent=mode == "sync" or not num_pending)
+        self._send(peer, call, dumped, detail, urgent=mode == "sync" or not num_pending)
         return call
 
     def _call_in_torch_scope(
@@ -170,17 +166,9 @@ class Calls:
                 self.reader.wait(call, 0)
         return call
 
-    def _send(
-        self,
-        peer: int,
-        call: Call,
-        body: bytes,
-        buffers: Sequence[Any],
-        rrefs: Sequence[RRef[Any]],
-        detail: Any,
-        urgent: bool,
-    ) -> None:
+    def _send(self, peer: int, call: Call, dumped: pickling.Dumped, detail: Any, urgent: bool) -> None:
         agent = self._agent
+        body, buffers, rrefs = dumped
         self.last_id = number = next(self._ids)
         forks = self._references.lend(rrefs, peer) if rrefs and peer not in self._refusals else ()
         packet = (call.kind, number, body, forks, detail, buffers)

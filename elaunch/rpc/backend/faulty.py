@@ -108,33 +108,26 @@ class FaultyAgent(Agent):
 
     def send_note(self, peer: int, sequence: int, note: Note, urgent: bool) -> None:
         name = _NOTES.get(note.kind, "")
-        send = partial(super().send_note, peer, sequence, note, urgent)
-        if self._fails(name, peer):
-            return
-        if name in self._faults.messages_to_delay:
-            self._delay(name, send)
-        else:
-            send()
+        if not self._fails(name, peer):
+            self._delay(name, partial(super().send_note, peer, sequence, note, urgent))
 
     def send_release(self, peer: int, release: Release) -> None:
         while self._fails(_RELEASE, peer):
             pass  # a send that fails is tried again at once
-        send = partial(super().send_release, peer, release)
-        if _RELEASE in self._faults.messages_to_delay:
-            self._delay(_RELEASE, send)
-        else:
-            send()
+        self._delay(_RELEASE, partial(super().send_release, peer, release))
 
     def _fails(self, name: str, peer: int) -> bool:
         with self._faults_lock:
-            fails = (
-                name in self._faults.messages_to_fail
-                and self._failed[name, peer] < self._faults.num_fail_sends
-            )
+            limit = self._faults.num_fail_sends if name in self._faults.messages_to_fail else 0
+            fails = self._failed[name, peer] < limit
             self._failed[name, peer] += fails
             return fails
 
     def _delay(self, name: str, send: Callable[[], None]) -> None:
+        """Calls `send` after the delay of that type of message, or at once if it has none."""
+        if name not in self._faults.messages_to_delay:
+            send()
+            return
         due = time.monotonic() + self._faults.messages_to_delay[name]
         with self._faults_lock:
             heapq.heappush(self._delayed, (due, next(self._order), send))

@@ -14,9 +14,8 @@ from contextlib import suppress
 import msgspec
 
 from elaunch.rpc.backend.calls import Calls
-from elaunch.rpc.errors import RpcConfigError, RpcTimeout
+from elaunch.rpc.errors import RpcConfigError
 from elaunch.rpc.messages import protocol
-from elaunch.rpc.runtime import current
 from elaunch.rpc.runtime.core import AgentCore
 from elaunch.rpc.workers import WorkerInfo
 from elaunch.store import Store, StoreError
@@ -172,9 +171,4 @@ class OpenGroup:
     def _wait_for(self, missing: Callable[[], list[int]], deadline: float, what: str) -> None:
         with self._changed:
             while peers := missing():
-                if self._agent.closed:
-                    raise current.not_initialized()
-                if time.monotonic() >= deadline:
-                    names = ", ".join(self._agent.workers.infos[peer].name for peer in peers)
-                    raise RpcTimeout(f"{what} timed out waiting for {names}.")
-                self._changed.wait(_RECHECK_S)
+                self._changed.wait(min(self._agent.time_left_for(peers, deadline, what), _RECHECK_S))

@@ -4,6 +4,7 @@ import pickle
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from elaunch.rpc import profiler
@@ -17,6 +18,7 @@ from elaunch.rpc.gradients import contexts
 from elaunch.rpc.gradients.tracking import Tracked
 from elaunch.rpc.messages import pickling, protocol
 from elaunch.rpc.messages.batching import Reassembler
+from elaunch.rpc.messages.pickling import Dumped
 from elaunch.rpc.profiler.gil import GilMeter
 from elaunch.rpc.rrefs.references import References, Slot
 from elaunch.rpc.rrefs.rref import RRef
@@ -28,13 +30,13 @@ from elaunch.transport import MeshClosed, PeerLost
 _NO_KWARGS: dict[str, Any] = {}
 
 
+@dataclass
 class _Scope:
     """What a call brings along besides its arguments. Most have none."""
 
-    def __init__(self, context: contexts.Context | None, profiled: bool) -> None:
-        self.context = context
-        self.profiled = profiled
-        self.recording: Any = None
+    context: contexts.Context | None
+    profiled: bool
+    recording: Any = None
 
 
 class Server:
@@ -76,7 +78,7 @@ class Server:
                     rrefs = self._references.borrow(forks) if forks else ()
                     slot = None if kind == protocol.CALL else self._references.take_call((peer, detail))
                     size_bytes = len(body or b"") + (sum(map(len, buffers)) if buffers else 0)
-                    task = (self._run, (peer, number, slot, body, buffers, rrefs, scope), size_bytes)
+                    task = (self._run, (peer, number, slot, (body, buffers, rrefs), scope), size_bytes)
                     if not (rrefs and self._defer_until_confirmed(task, rrefs)):
                         tasks.append(task)
                 elif kind == protocol.FETCH:
@@ -114,22 +116,13 @@ class Server:
             collect_all(awaited).add_done_callback(lambda _: submit(function, *args, size_bytes=size_bytes))
         return bool(awaited)
 
-    def _run(
-        self,
-        peer: int,
-        number: int,
-        slot: Slot | None,
-        body: bytes | None,
-        buffers: Sequence[Any],
-        rrefs: Sequence[RRef[Any]],
-        scope: _Scope | None,
-    ) -> None:
+    def _run(self, peer: int, number: int, slot: Slot | None, dumped: Dumped, scope: _Scope | None) -> None:
         if self._agent.closed:
             return
         if self.gil is not None:
             self.gil.sample()
         try:
-            func, args, kwargs = pickling.load(pickling.active, body, buffers, rrefs)
+            func, args, kwargs = pickling.load(pickling.active, dumped)
             if scope is not None or profiler.recording:
                 with self._surroundings(peer, func, args, scope):
                     result = func(*args or (), **kwargs or _NO_KWARGS)

@@ -15,7 +15,8 @@ from elaunch.rpc.errors import MissingCode
 from elaunch.rpc.gradients.tracking import Tracked
 from elaunch.rpc.messages.arrays import reduce_array, reduce_torch
 
-Dumped = tuple[bytes, Sequence[Any], Sequence[Any]]  # the pickle, its buffers and its RRefs
+# The pickle, its buffers and its RRefs. The pickle is None if there was no memory to receive it.
+Dumped = tuple[bytes | None, Sequence[Any], Sequence[Any]]
 
 _NATIVE = frozenset({type(None), bool, float})
 _PLAIN = _NATIVE | {int, str}
@@ -136,7 +137,8 @@ def needs_no_pickle(value: Any) -> bool:
     return type(value) in _NATIVE or (type(value) is int and value.bit_length() < 64)
 
 
-def load(pickler: Pickler, body: bytes | None, buffers: Sequence[Any], rrefs: Sequence[Any]) -> Any:
+def load(pickler: Pickler, dumped: Dumped) -> Any:
+    body, buffers, rrefs = dumped
     if body is None:
         raise MemoryError("there is no memory to receive this RPC message")
     if not rrefs:

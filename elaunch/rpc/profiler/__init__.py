@@ -18,6 +18,8 @@ __all__ = ["Average", "Event", "profile", "record_function", "server_profile"]
 
 MAX_EVENTS = 1_000_000
 
+_Totals = dict[str, tuple[int, float, float]]  # each name's count, total and maximum
+
 recording: "list[_Profile]" = []  # every profile that is on, so that the fast paths have one thing to test
 _dropping = Lock()
 _profiles: "ContextVar[tuple[_Profile, ...]]" = ContextVar("profiles", default=())
@@ -48,9 +50,7 @@ class _Profile:
     def __init__(self) -> None:
         self._events: list[Event] = []
         self.dropped = 0  # events past MAX_EVENTS
-        self._dropped_by_name: dict[
-            str, tuple[int, float, float]
-        ] = {}  # Each has a count, a total and a maximum.
+        self._dropped_by_name: _Totals = {}
 
     def start(self) -> None:
         if self in recording:
@@ -136,7 +136,7 @@ class Span:
                     _add_to(target._dropped_by_name, event)
 
 
-def _add_to(totals: dict[str, tuple[int, float, float]], event: Event) -> None:
+def _add_to(totals: _Totals, event: Event) -> None:
     count, total_us, max_us = totals.get(event.name, (0, 0.0, 0.0))
     totals[event.name] = count + 1, total_us + event.duration_us, max(max_us, event.duration_us)
 

@@ -53,7 +53,7 @@ class Call(Future[Any]):
         with self._lock:
             if self._reply is not None and self._value is None:
                 try:
-                    self._value = pickling.load(self._pickler, *self._reply)
+                    self._value = pickling.load(self._pickler, self._reply)
                 except Exception as error:
                     self._error, self._traceback = error, error.__traceback__
                 self._reply = None

@@ -1,11 +1,15 @@
 """The state that all parts of one worker's RPC agent share."""
 
+import threading
+import time
 from abc import ABC, abstractmethod
 
+from elaunch.rpc.errors import RpcTimeout
 from elaunch.rpc.gradients.contexts import Contexts, Release
 from elaunch.rpc.messages import protocol
 from elaunch.rpc.messages.batching import BatchSender
 from elaunch.rpc.options import UNSET_TIMEOUT, RpcBackendOptions, to_limit
+from elaunch.rpc.runtime import current
 from elaunch.rpc.runtime.pool import Pool
 from elaunch.rpc.runtime.ticker import Ticker
 from elaunch.rpc.workers import Directory, WorkerInfo
@@ -39,6 +43,15 @@ class AgentCore(ABC):
 
     def send_release(self, peer: int, release: Release) -> None:
         self.requests.post(peer, protocol.RELEASE, 0, release, urgent=False)
+
+    def time_left_for(self, ranks: list[int], deadline: float, what: str) -> float:
+        """Returns the seconds left to wait for these workers. Raises if there are none, or the agent has closed."""
+        if self.closed:
+            raise current.not_initialized()
+        if (left_s := deadline - time.monotonic()) <= 0:
+            names = ", ".join(self.workers.infos[rank].name for rank in ranks)
+            raise RpcTimeout(f"{what} timed out waiting for {names}.")
+        return min(left_s, threading.TIMEOUT_MAX)
 
     @abstractmethod
     def add_worker(self, peer: int, info: WorkerInfo) -> None:
