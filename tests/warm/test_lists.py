@@ -110,8 +110,8 @@ def test_only_settings_and_paths_leave_the_agent():
     }
 
 
-@pytest.mark.parametrize("token", ["a secret that is long enough", None], ids=["signed", "no secret"])
-def test_a_spare_warms_up_from_the_jobs_list_only_if_it_is_signed(lab, etcd, token):
+@pytest.mark.parametrize("token", ["a secret that is long enough", None], ids=["secret", "no secret"])
+def test_a_spare_warms_up_from_the_jobs_list_only_if_the_job_has_a_secret(lab, etcd, token):
     install(lab, library="")
     flags = ["--nnodes=1", "--max-restarts=3", *etcd_flags(etcd), script(lab, "import library")]
     secret = {"ELAUNCH_TOKEN": token} if token else {}

@@ -20,7 +20,7 @@ _TIMEOUT_PER_WORKER_S = 0.005
 
 
 class Scratch:
-    """Cleaners go by age, so its files are kept young. What is removed all the same is made again at a restart.
+    """Keeps the folder's files young, since cleaners go by age. What is removed is made again at a restart.
 
     `on_made` gets the path of each folder, so that it can be removed even if this process is killed.
     """
@@ -34,7 +34,7 @@ class Scratch:
         self._made: set[str] = set()
         self._lock_fd: int | None = None
         self._tidying: list[asyncio.Future[None]] = []
-        self._timer: asyncio.TimerHandle | None = None
+        self._touching: asyncio.Task[None] | None = None
 
     def keep(self, name: str, make: Callable[[str], object]) -> str:
         """Has a thread call `make(path)` before the next round, and before any that finds the file gone.
@@ -57,7 +57,7 @@ class Scratch:
         else:
             self._move_to(base)
         await self._make_folders([], _FIRST_TIMEOUT_S)
-        self._touch_later()
+        self._touching = asyncio.create_task(self._touch_forever())
 
     async def open_round(self, name: str, workers: int) -> list[str]:
         """Makes each worker's folder, and gives them by local rank."""
@@ -66,8 +66,8 @@ class Scratch:
         return [os.path.join(self.path, name) for name in names]
 
     async def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        if self._touching:
+            self._touching.cancel()
         with contextlib.suppress(TimeoutError):
             await self.files.run(partial(shutil.rmtree, self.path, ignore_errors=True))
             if self._tidying:
@@ -127,18 +127,12 @@ class Scratch:
                 make(path)
                 self._made.add(name)
 
-    def _touch_later(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(TOUCH_EVERY_S, self._start_touching)
-
-    def _start_touching(self) -> None:
-        """The next time is set when this one ends, so that threads do not pile up in a folder that hangs."""
-        timer = self._timer
-
-        def go_on(_: object) -> None:
-            if timer and not timer.cancelled():
-                self._touch_later()
-
-        in_thread(partial(_touch, self.path)).add_done_callback(go_on)
+    async def _touch_forever(self) -> None:
+        while True:
+            await asyncio.sleep(TOUCH_EVERY_S)
+            await in_thread(
+                partial(_touch, self.path)
+            )  # awaited, or threads would pile up in a folder that hangs
 
 
 def _touch(root: str) -> None:

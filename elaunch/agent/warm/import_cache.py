@@ -1,8 +1,7 @@
-"""Where a learned list is kept for later jobs, and how it reaches the job's other nodes."""
+"""Keeps a learned list for later jobs, and hands it to the job's other nodes."""
 
 import contextlib
 import hashlib
-import hmac
 import os
 import random
 import re
@@ -14,7 +13,6 @@ import msgspec
 from elaunch.agent import user_cache
 from elaunch.agent.service import LocalNode, Service
 from elaunch.agent.warm.imports import MAX_MODULES, Changes, Imports, Learner
-from elaunch.auth import derive_key
 from elaunch.net.calls import PeerError
 from elaunch.rendezvous.protocol.records import Job, peer_endpoint
 from elaunch.worker.template.process.surroundings import FOLDER, PATH, VARIES
@@ -35,7 +33,7 @@ class _Stored(msgspec.Struct):
 
 
 def encode(imports: Imports) -> bytes:
-    """A script may put a credential in a variable, so only values that look like settings or paths leave."""
+    """Encodes the list. Only values that look like settings or paths leave, since others may be credentials."""
     numbers: dict[tuple[tuple[bytes, bytes | None], ...], int] = {}
     distinct = {id(changes): changes for changes in imports.values()}
     number_of = {key: numbers.setdefault(tuple(c.items()), len(numbers)) for key, c in distinct.items()}
@@ -51,7 +49,7 @@ def _may_leave(key: bytes, value: bytes | None) -> bool:
 
 
 def decode(data: bytes) -> Imports:
-    """Empty for a damaged list, or one in another format: it is simply learned again."""
+    """Returns the list, or an empty one if it is damaged or of another version: it is then learned again."""
     with contextlib.suppress(msgspec.DecodeError, UnicodeError, IndexError):
         stored = msgspec.msgpack.decode(data, type=_Stored)
         if stored.version == FORMAT_VERSION:
@@ -67,7 +65,7 @@ def script_of(node: LocalNode) -> str:
 
 
 class Cache:
-    """One file for each interpreter and script. Its methods block."""
+    """The file that holds the list of one interpreter and script. Its methods block."""
 
     def __init__(self, interpreter: str, script: str) -> None:
         key = "\0".join(map(os.path.abspath, (shutil.which(interpreter) or interpreter, script)))
@@ -75,7 +73,7 @@ class Cache:
         self._path = os.path.join(self._folder, hashlib.sha256(os.fsencode(key)).hexdigest()[:32])
 
     def load(self) -> Imports:
-        """The list decides what code runs, so it counts only if nobody else can have written it."""
+        """Returns the cached list. It decides what code runs, so it counts only if nobody else can have written it."""
         with contextlib.suppress(OSError), open(self._path, "rb") as file:
             status = os.fstat(file.fileno())
             if status.st_uid == os.geteuid() and not status.st_mode & 0o022:
@@ -83,7 +81,7 @@ class Cache:
         return {}
 
     def save(self, imports: Imports) -> None:
-        """A home that is read-only or full only costs the next job its head start."""
+        """Writes the list if it can. A home that is read-only or full only costs the next job its head start."""
         partial = f"{self._path}.{os.urandom(4).hex()}"
         try:
             os.makedirs(self._folder, 0o700, exist_ok=True)
@@ -97,40 +95,27 @@ class Cache:
 
 
 class ListSharing:
-    """Gives the list to nodes that run the same script, signed with the job's secret."""
+    """Gives the list to nodes that run the same script, in a job with a secret, which authenticates each message."""
 
-    def __init__(self, service: Service, secret: bytes, learner: Learner) -> None:
+    def __init__(self, service: Service, learner: Learner) -> None:
         self._node, self._learner = service.node, learner
         self._encoded = (-1, b"")  # with the learner's version, since spares keep asking
-        self._script = os.fsencode(os.path.basename(script_of(self._node)))
-        self._key = derive_key(secret, "imports", self._node.facts.settings.job_id)
+        script = os.path.basename(script_of(self._node))
+        self._subject = os.fsencode(f"{self._node.facts.settings.job_id}\0{script}")
         service.serve(_VERB, bytes, self._answer)
 
     async def fetch(self, job: Job) -> Imports:
-        """From any one member, so that many spares do not all ask the same."""
+        """Returns a member's list, or an empty one. It asks a random member, so that spares do not all ask the same."""
         node = self._node
         ourselves, role = node.record.id, node.record.role
-        if members := [
-            member for member in job.some_members if member.role == role and member.id != ourselves
-        ]:
-            member = random.choice(members)
+        members = [member for member in job.some_members if member.role == role and member.id != ourselves]
+        if members:
+            endpoint = peer_endpoint(random.choice(members))
             with contextlib.suppress(OSError, PeerError):
-                signature, data = await node.peers.call(
-                    peer_endpoint(member),
-                    _VERB,
-                    self._script,
-                    tuple[bytes, bytes],
-                    _CALL_TIMEOUT_S,
-                )
-                if hmac.compare_digest(signature, self._sign(data)):
-                    return decode(data)
+                return decode(await node.peers.call(endpoint, _VERB, self._subject, bytes, _CALL_TIMEOUT_S))
         return {}
 
-    async def _answer(self, script: bytes) -> tuple[bytes, bytes]:
+    async def _answer(self, subject: bytes) -> bytes:
         if self._encoded[0] != self._learner.version:
             self._encoded = (self._learner.version, encode(self._learner.imports))
-        data = self._encoded[1] if script == self._script else b""
-        return self._sign(data), data
-
-    def _sign(self, data: bytes) -> bytes:
-        return hmac.digest(self._key, self._script + b"\0" + data, "sha256")
+        return self._encoded[1] if subject == self._subject else b""

@@ -59,7 +59,7 @@ class WarmStarts(Service):
         # With a fixed MASTER_PORT, the next round's rank 0 needs the port of this one's.
         self._teardowns = None if self._spec.master_port else Teardowns(self._listeners, host)
         self._cache = Cache(host.program.interpreter[0], script_of(node))
-        self._list_sharing = ListSharing(self, node.secret, self._learner) if node.secret else None
+        self._list_sharing = ListSharing(self, self._learner) if node.peers.secret else None
         self._impossible = _why_impossible(host)
         self._why_no_template = ""
         self._built_version = self._saved_version = -1
@@ -74,7 +74,7 @@ class WarmStarts(Service):
         scope.start(self._fork_ahead_forever())
 
     async def check_node(self, thorough: bool) -> str:
-        """A node that joins a running job stops it, so it gets warm first. It waits only while the job runs."""
+        """Builds a template before this node joins, and so stops, a running job. It waits only while the job runs."""
         was_checked, self._was_checked = self._was_checked, True
         if was_checked or self._impossible or not (job := await job_that_would_stop(self.node)):
             return ""
@@ -90,7 +90,7 @@ class WarmStarts(Service):
         return ""
 
     async def start_workers(self, round: LocalRound) -> None:
-        """Leaves the workers that it does not start without a pid."""
+        """Forks the workers that can start warm, and leaves the others without a pid."""
         self._in_round, self._has_diverged = True, False
         # A job that keeps restarting might never be quiet.
         self._waits_for_quiet, self._was_quiet = self._was_quiet, False
@@ -143,7 +143,7 @@ class WarmStarts(Service):
             await self._teardowns.wait()
 
     async def _start_warm(self, context: ProcessContext) -> str:
-        """Or says why not."""
+        """Forks the workers from the template, or returns why it cannot."""
         async with self._builder.handing_over:
             if not self._builder.ready:
                 return self._why_no_template or "the template is not ready yet"
@@ -172,7 +172,8 @@ class WarmStarts(Service):
         return ""
 
     def _quick_failure(self) -> str:
-        """Goes by the root cause, so every node decides alike, and ranks that only followed do not count."""
+        """Describes the last round's failure if it came soon after the start, or returns nothing."""
+        # It goes by the root cause, so every node decides alike, and ranks that only followed do not count.
         last, job = self._last_round, self.node.job
         end = job.last_end if job else None
         if not last or not end or end.round != last.number or end.reason != "failure" or not end.failure:
@@ -201,7 +202,7 @@ class WarmStarts(Service):
         self._why_no_template, self._built_version = why, -1
 
     async def _prepare_forever(self) -> None:
-        """Looks at the journals ever less often while nothing happens in them."""
+        """Keeps the template up to date. It looks at the journals ever less often while nothing happens in them."""
         while not self._impossible:
             pause_s = min(max((time.monotonic() - self._active_at) / 3, _MIN_PAUSE_S), _MAX_PAUSE_S)
             with contextlib.suppress(TimeoutError):

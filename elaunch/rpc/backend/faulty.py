@@ -6,8 +6,8 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -36,26 +36,22 @@ _NOTES = {
 _RELEASE = "CLEANUP_AUTOGRAD_CONTEXT_REQ"
 
 
+@dataclass(kw_only=True, eq=False)
 class FaultyRpcBackendOptions(RpcBackendOptions):
-    """The first `num_fail_sends` sends of each type in `messages_to_fail`, to each worker, fail.
+    """Makes the first `num_fail_sends` sends of each type in `messages_to_fail`, to each worker, fail.
 
     `messages_to_delay` maps types to seconds.
     """
 
-    def __init__(
-        self,
-        *,
-        messages_to_fail: Iterable[str] = (),
-        messages_to_delay: Mapping[str, float] | None = None,
-        num_fail_sends: int = 1,
-        **options: Any,
-    ) -> None:
-        self.messages_to_fail = (
-            [messages_to_fail] if isinstance(messages_to_fail, str) else list(messages_to_fail)
-        )
-        self.messages_to_delay = dict(messages_to_delay or {})
-        self.num_fail_sends = num_fail_sends
-        super().__init__(**options)
+    messages_to_fail: Iterable[str] = ()
+    messages_to_delay: Mapping[str, float] = field(default_factory=dict)
+    num_fail_sends: int = 1
+
+    def __post_init__(self) -> None:
+        to_fail = self.messages_to_fail
+        self.messages_to_fail = [to_fail] if isinstance(to_fail, str) else list(to_fail)
+        self.messages_to_delay = dict(self.messages_to_delay or {})
+        super().__post_init__()
 
     def _check(self) -> None:
         super()._check()
