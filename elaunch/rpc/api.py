@@ -29,7 +29,7 @@ _agent: Callable[[], Agent] = current.get
 
 
 def is_available() -> bool:
-    """Always true. Programs written for torch ask."""
+    """Returns True. It exists because programs written for torch ask."""
     return True
 
 
@@ -134,7 +134,7 @@ def rpc_async(
     kwargs: Kwargs = None,
     timeout: float = UNSET_TIMEOUT,
 ) -> Future[Any]:
-    """Like `rpc_sync`, but returns a future. It waits only if the worker is far behind."""
+    """Starts a call as `rpc_sync` does, and returns its future. It waits only if the worker is far behind."""
     return _agent().rpc_async(to, func, args, kwargs, timeout)
 
 
@@ -145,12 +145,12 @@ def remote(
     kwargs: Kwargs = None,
     timeout: float = UNSET_TIMEOUT,
 ) -> RRef[Any]:
-    """Like `rpc_async`, but the result stays on that worker, and a reference to it is returned."""
+    """Starts a call whose result stays on that worker, and returns a reference to it."""
     return _agent().remote(to, func, args, kwargs, timeout)
 
 
 def get_worker_info(name: Destination | None = None, *, worker_name: str | None = None) -> WorkerInfo:
-    """That worker, or by default this one. `worker_name` is torch's name for the argument."""
+    """Returns that worker, or by default this one. `worker_name` is torch's name for the argument."""
     agent = _agent()
     name = worker_name if name is None else name
     return agent.info if name is None else agent.get_worker_info(name)
@@ -165,7 +165,7 @@ def get_rpc_timeout() -> float:
 
 
 def set_rpc_timeout(timeout: float) -> None:
-    """The time-out in seconds, or 0 for none, of this worker's later calls that give none."""
+    """Sets the time-out in seconds, or 0 for none, of this worker's later calls that give none."""
     _agent().timeout_s = to_limit(timeout)
 
 
@@ -174,7 +174,7 @@ def get_debug_info() -> dict[str, float]:
 
 
 def enable_gil_profiling(enabled: bool) -> None:
-    """Whether `get_debug_info` reports how long RPC's threads wait for the GIL."""
+    """Sets whether `get_debug_info` reports how long RPC's threads wait for the GIL."""
     server = _agent().server
     server.gil = (server.gil or GilMeter()) if enabled else None
 

@@ -56,7 +56,7 @@ class CapturedError(NamedTuple):
 
     @classmethod
     def local(cls, error: BaseException) -> "CapturedError":
-        """For an error of RPC's own, whose traceback would tell the program nothing."""
+        """Captures an error of RPC's own, without the traceback, which would tell the program nothing."""
         return cls(pickle.dumps(type(error)), str(error))
 
     @classmethod

@@ -13,7 +13,7 @@ ASYNC_MARK = "_wrapped_async_rpc_function"  # torch's decorator sets the same, s
 
 
 def async_execution(function: Callable[P, T]) -> Callable[P, T]:
-    """The function returns a future, ours or torch's. The reply waits for it, with no thread held.
+    """Marks a function that returns a future, ours or torch's. The reply waits for it, with no thread held.
 
     Put it below `@staticmethod` or `@classmethod`.
     """

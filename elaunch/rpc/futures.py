@@ -41,14 +41,14 @@ class Future(Generic[T]):
         return self._done
 
     def wait(self, timeout: float = 0) -> T:
-        """The value, or raises the error. A `timeout` in seconds ends this wait only, not the future."""
+        """Returns the value, or raises the error. A `timeout` in seconds ends this wait only, not the future."""
         limit_s = to_limit(timeout) if timeout else 0
         if not self._done and not self._wait(limit_s):
             raise timed_out("waiting for a future", limit_s)
         return self.value()
 
     def value(self) -> T:
-        """Like `wait`, for a future that is done."""
+        """Returns the value, or raises the error, of a future that is done."""
         if not self._done:
             raise not_done()
         if self._error is not None:
@@ -65,13 +65,13 @@ class Future(Generic[T]):
         self._complete(None, result)
 
     def then(self, callback: "Callable[[Future[T]], S]") -> "Future[S]":
-        """A future for `callback(self)`, which runs once this one is done."""
+        """Returns a future for `callback(self)`, which runs once this one is done."""
         child: Future[S] = Future()
         self._add_callback(callback, child)
         return child
 
     def add_done_callback(self, callback: "Callable[[Future[T]], object]") -> None:
-        """Like `then`, but the result is dropped and an exception is logged."""
+        """Calls `callback(self)` once this future is done. Its result is dropped, and an exception is logged."""
         self._add_callback(callback, None)
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -95,7 +95,7 @@ class Future(Generic[T]):
         )
 
     def _pybind11_conduit_v1_(self, *_: object) -> NoReturn:
-        """pybind11 calls this when one of torch's functions is given this future in place of its own."""
+        """Refuses torch's functions. pybind11 calls this when one is given this future in place of torch's own."""
         raise TypeError(
             "torch's functions take only torch's futures, and this one is from elaunch.rpc. "
             "Use rpc.wait_all and rpc.collect_all in place of those in torch.futures."
@@ -113,7 +113,7 @@ class Future(Generic[T]):
         dependent._wait(0)
 
     def _watch(self, notice: "Callable[[Future[T]], object]") -> None:
-        """Like a callback, but it runs at once on whatever thread completes this. It must not block or raise."""
+        """Has whichever thread completes this future call `notice` at once. It must not block or raise."""
         with self._lock:
             if not self._done:
                 self._sleepers += (_Watcher(notice, self),)
@@ -146,7 +146,7 @@ class Future(Generic[T]):
         run_callbacks(self, [(callback, child)])
 
     def _settle(self, value: Any, error: BaseException | None) -> Iterable[Callback] | None:
-        """Marks it done, and returns the callbacks to run. None if it was done already."""
+        """Marks it done, and returns the callbacks to run, or None if it was done already."""
         with self._lock:
             if self._done:
                 return None
@@ -169,7 +169,7 @@ class Future(Generic[T]):
 
 
 class _Watcher:
-    """Stands among a future's sleepers, and so costs other futures nothing."""
+    """Stands among a future's sleepers and calls `notice` when woken, so that other futures pay nothing for it."""
 
     __slots__ = ("_future", "_notice")
 
@@ -221,7 +221,7 @@ def _callback_failure(error: BaseException) -> RuntimeError:
 
 
 def collect_all(futures: Iterable[Future[Any]]) -> Future[list[Future[Any]]]:
-    """A future for the list of `futures`, done when all are. The first to fail gives it its error at once."""
+    """Returns a future for the list of `futures`, done when all are. The first to fail gives it its error at once."""
     members = _members(futures)
     collected: Future[list[Future[Any]]] = Future()
     countdown = iter(range(len(members), -1, -1))
@@ -243,7 +243,7 @@ def collect_all(futures: Iterable[Future[Any]]) -> Future[list[Future[Any]]]:
 
 
 def wait_all(futures: Iterable[Future[T]]) -> list[T]:
-    """The values, in order. It raises the error of the first to fail, without waiting for the others."""
+    """Returns the values in order, or raises the error of the first to fail without waiting for the others."""
     members = _members(futures)
     if len(members) > 1:
         outcome: Future[Future[T] | None] = Future()  # the one that failed

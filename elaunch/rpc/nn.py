@@ -60,7 +60,7 @@ class RemoteModule(torch.nn.Module):  # type: ignore[misc]
 
     @staticmethod
     def init_from_module_rref(remote_device: str, module_rref: RRef[Any]) -> "RemoteModule":
-        """A handle for a module that exists already."""
+        """Returns a handle for a module that exists already."""
         return _handle(RemoteModule, *_parse(remote_device), module_rref)
 
     def _attach(self, on: str | int, device: str, module_rref: RRef[Any]) -> None:
@@ -76,7 +76,7 @@ class RemoteModule(torch.nn.Module):  # type: ignore[misc]
         )
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[Any]]:
-        """A reference to each parameter, as `DistributedOptimizer` takes them."""
+        """Returns a reference to each parameter, as `DistributedOptimizer` takes them."""
         rrefs: list[RRef[Any]] = api.rpc_sync(
             self.module_rref.owner(), _parameter_rrefs, (self.module_rref, recurse)
         )

@@ -56,7 +56,7 @@ class DistributedOptimizer:
 
 
 def _wait_for_each(calls: list[Future[Any]]) -> list[Any]:
-    """Unlike `wait_all`, it leaves no call running when one has failed."""
+    """Returns the calls' values. Unlike `wait_all`, it leaves no call running when one has failed."""
     for call in calls:
         with suppress(Exception):
             call.wait()

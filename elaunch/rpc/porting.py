@@ -15,7 +15,7 @@ _REPLACEMENTS = {
 
 
 def warn_of_imports(program: Mapping[str, Any]) -> None:
-    """`program` is the globals of the module that calls `init_rpc`."""
+    """Warns of each of torch's RPC parts in `program`, the globals of the module that calls `init_rpc`."""
     for name, value in list(program.items()):
         kind = type(value)
         if kind is ModuleType or issubclass(kind, type) or kind.__module__ == "builtins":
@@ -29,6 +29,6 @@ def warn_of_imports(program: Mapping[str, Any]) -> None:
 
 
 def refuse_torch_caller(caller: Mapping[str, Any]) -> None:
-    """`caller` is the globals of a function that is using one of our RRefs."""
+    """Raises if `caller`, the globals of a function that uses one of our RRefs, is one of torch's RPC modules."""
     if (module := caller.get("__name__")) in _REPLACEMENTS:
         raise TypeError(f"{module} cannot use an RRef of elaunch.rpc. Use {_REPLACEMENTS[module]}.")

@@ -1,4 +1,4 @@
-"""Who the workers are."""
+"""Names the workers, and finds the one that a call is meant for."""
 
 import numbers
 import re
@@ -63,7 +63,7 @@ class Directory:
             self.publish(rank)
 
     def withdraw(self, rank: int) -> None:
-        """Its name stays known, so that a call to it can say what became of it."""
+        """Removes a member. Its name stays known, so that a call to it can say what became of it."""
         self._members.discard(rank)
 
     def rank_of(self, to: Destination) -> int:

@@ -1,4 +1,4 @@
-"""What a script can ask of its agent. Outside elaunch, these calls do nothing."""
+"""These calls let a script talk to its agent. Outside elaunch, they do nothing."""
 
 from elaunch.worker.progress import heartbeat, section
 from elaunch.worker.restart_point import restart_from_here

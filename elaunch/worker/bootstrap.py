@@ -57,7 +57,7 @@ def watch_for_faults(folder: str) -> None:
 
 
 def begin_again(assignment: dict[str, Any]) -> None:
-    """In a worker that has been forked at restart_from_here()."""
+    """Sets up a worker that has been forked at restart_from_here() for its own round."""
     if _store_hook:
         _store_hook.note_round(assignment["variables"])
     watch_for_faults(assignment["folder"])
@@ -133,7 +133,7 @@ def _execute(argv: list[str], namespace: dict[str, Any]) -> None:
 
 
 def _load_compiled(data: bytes) -> Any:
-    """Raises the errors that Python does. Another version's code could crash this one."""
+    """Returns a .pyc file's code, or raises the error that Python does. Another version's code could crash this one."""
     if data[:4] != _LOADERS.MAGIC_NUMBER:
         raise RuntimeError("Bad magic number in .pyc file")
     try:
@@ -146,7 +146,7 @@ def _load_compiled(data: bytes) -> Any:
 
 
 def _borrow(name: str) -> Any:
-    """A module of elaunch.worker.template. What it imports is forgotten, so the script's own modules win."""
+    """Imports a module of elaunch.worker.template, and forgets what it imported, so the script's own modules win."""
     known = set(sys.modules)
     here = os.path.dirname(_FILE)
     for package, folder in (("_elaunch", os.path.dirname(here)), ("_elaunch.worker", here)):
@@ -160,7 +160,7 @@ def _borrow(name: str) -> Any:
 
 
 def _load(name: str) -> Any:
-    """A module beside this one that stands alone. It stays out of `sys.modules`."""
+    """Loads a stand-alone module from beside this one, and keeps it out of `sys.modules`."""
     module, path = type(sys)(name), os.path.join(os.path.dirname(_FILE), name + ".py")
     _LOADERS.SourceFileLoader(name, path).exec_module(module)
     return module
@@ -178,7 +178,7 @@ def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
 
 
 def _show_later(trace: TracebackType | None) -> None:
-    """The interpreter prints the exception and picks the exit status. We only hide our frames from its hook."""
+    """Hides our frames from `sys.excepthook`. The interpreter prints the exception and picks the exit status."""
     hook = sys.excepthook
 
     def show(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
@@ -189,7 +189,7 @@ def _show_later(trace: TracebackType | None) -> None:
 
 
 class _AfterExitHandlers:
-    """Python frees the arguments of its exit handlers once it has run them all, just before its teardown."""
+    """Runs just before Python's teardown, which frees the exit handlers' arguments once it has run them all."""
 
     __module__ = "bootstrap"  # by which the search for other finalisers knows it
 
@@ -209,18 +209,19 @@ class _AfterExitHandlers:
 
 
 def _exit_anyway(status: int) -> None:
-    """A thread or an exit handler that never ends would keep a crashed worker, and so the whole job, waiting."""
+    """Ends a crashed worker after a time-out, since an endless thread or exit handler would hold up the whole job."""
     time.sleep(float(os.environ.get("ELAUNCH_EXIT_TIMEOUT", 30)))
     os._exit(status if status > 0 else 128 - status)
 
 
 def _cut(part: str) -> str:
-    """A huge message must not push the rest of the traceback out of what the agent keeps."""
+    """Shortens a huge message, which would push the rest of the traceback out of what the agent keeps."""
     return part if len(part) <= 2000 else f"{part[:1500]} [... {len(part):,} characters in all] {part[-400:]}"
 
 
 def _record(error: BaseException, trace: TracebackType | None, path: str) -> int:
-    """Shutting down can take seconds, and peers may crash and exit first. The time here says who was first."""
+    """Writes the crash record, and returns the exit status."""
+    # Shutting down can take seconds, and peers may crash and exit first. The time here says who was first.
     failed_at, status, summary, detail = time.time(), 1, "", ""
     try:
         with open(path + ".partial", "w", encoding="utf-8", errors="backslashreplace") as file:

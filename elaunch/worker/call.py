@@ -6,7 +6,7 @@ import sys
 
 
 def _lend_names(names: dict[str, object]) -> None:
-    """So that `pickle` and `torch.save` find the caller's classes in `__main__`. Our own globals stay as they are."""
+    """Puts the caller's classes into a new `__main__`, where `pickle` and `torch.save` look for them."""
     stand_in = type(sys)("__main__")
     stand_in.__dict__.update({"__file__": __file__} | names)
     sys.modules["__elaunch_call__"], sys.modules["__main__"] = sys.modules["__main__"], stand_in

@@ -20,7 +20,7 @@ _DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json", "_dump_xccl_trace_json
 
 
 def attach(folder: str) -> _Recorder:
-    """A program that never imports torch gets no thread."""
+    """Returns a recorder that starts once torch.distributed is imported, so other programs get no thread."""
     recorder = _Recorder(folder)
     if _C10D in sys.modules:
         recorder.start()
@@ -36,17 +36,17 @@ class _Recorder:
         self._writing = _thread.allocate_lock()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """It finds nothing. It stays on `sys.meta_path`, since the import system is walking that list."""
+        """Starts the recorder, and finds nothing. It stays on `sys.meta_path`, which the import system is walking."""
         if name == _C10D and not self._started and os.getpid() == self._pid:
             self.start()
 
     def note_modules(self, names: list[str]) -> None:
-        """A warm worker gets these without a finder."""
+        """Takes note of preloaded modules, which a warm worker gets without a finder."""
         if _C10D in names:
             self.find_spec(_C10D)
 
     def start(self) -> None:
-        """A thread, because a rank that waits in a collective runs no signal handler of Python's."""
+        """Starts a thread for the agent's requests. A rank that waits in a collective runs no Python signal handler."""
         self._started = True
         atexit.register(self._write_at_exit)
         signals = __import__("_signal")
@@ -63,7 +63,7 @@ class _Recorder:
             signals.pthread_sigmask(signals.SIG_SETMASK, mask)
 
     def _serve(self) -> None:
-        """Opening a FIFO waits for the other end, so the script is left no descriptor to close or inherit."""
+        """Writes the record whenever the agent opens the FIFO. The script is left no descriptor to close or inherit."""
         try:
             while True:
                 os.close(os.open(os.path.join(self._folder, _DOORBELL), os.O_RDONLY))
@@ -96,7 +96,7 @@ class _Recorder:
 
 
 def _group_lines() -> bytes:
-    """The recorder does not know the members of gloo's groups."""
+    """Lists each group's ranks, since torch's recorder does not know the members of gloo's groups."""
     world = sys.modules[_C10D]._world
     names = dict(world.pg_names)
     groups = [(names[group], ranks) for group, ranks in list(world.pg_group_ranks.items()) if group in names]

@@ -30,7 +30,7 @@ _pack_name = struct.Struct(f"{NAME_BYTES}s").pack_into
 
 
 def _forget_the_parents_sections() -> None:
-    """They may have ended long before the child enters one of its own. And another thread may hold the lock."""
+    """Starts a fork afresh: its parent's sections may end long before its own, and a thread may hold the lock."""
     global _open_sections, _sections_lock
     _open_sections, _sections_lock = [], threading.RLock()
 
@@ -69,7 +69,7 @@ def heartbeat(step: int | None = None) -> None:
 
 @contextlib.contextmanager
 def section(name: str, timeout: float | None = None) -> Iterator[None]:
-    """A phase that may take `timeout` seconds in all, whatever --hang-timeout says. Taking longer fails the round.
+    """Marks a phase that may take `timeout` seconds, whatever --hang-timeout says. Taking longer fails the round.
 
     `math.inf` lifts the limit. Without a timeout, the phase only counts as progress when it begins and ends.
     """
@@ -94,7 +94,7 @@ def section(name: str, timeout: float | None = None) -> Iterator[None]:
 
 
 def _publish_sections(cells: "memoryview[float]") -> None:
-    """The agent needs only the one that is due first."""
+    """Writes the section that is due first, which is the only one that the agent needs."""
     due_at, timeout_s, name = min(_open_sections) if _open_sections else (0.0, 0.0, b"")
     cells[SECTION_CHANGED_AT] = monotonic()
     _pack_name(cells, NAME_OFFSET, name)

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def reduce_if_shared(value: Any) -> Any:
-    """Return how to pickle a tensor's storage by reference if it is in shared memory, or else None.
+    """Returns how to pickle a tensor's storage by reference if it is in shared memory, or else None.
 
     torch's own way lends a descriptor to one process once, and ours must serve every rank in every round.
     """

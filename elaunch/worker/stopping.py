@@ -28,7 +28,7 @@ class StopCells:
             fcntl.flock(self._fd, fcntl.LOCK_UN)
 
     def hold(self) -> int | None:
-        """The calls begun so far. None if the worker is in the middle of one."""
+        """Takes the lock, and returns the calls begun so far, or None if the worker is in the middle of one."""
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -55,7 +55,7 @@ def _cells() -> StopCells | None:
 
 
 def should_stop() -> bool:
-    """Whether to save and exit now, because a node is leaving or the job is about to resize.
+    """Returns whether to save and exit now, because a node is leaving or the job is about to resize.
 
     Call it equally often on every rank, from one thread, such as once a step. It turns true at the same call on
     all ranks, and stays true. A script that has called it gets the grace period instead of SIGTERM.

@@ -167,7 +167,7 @@ def holds_anything(worker_folder: str, raw_files: set[tuple[int, int]]) -> bool:
 
 
 def _has_unknown_libraries() -> bool:
-    """C's exit handlers cannot be listed. Those of a profiler, or of the user's own library, may write files."""
+    # C's exit handlers cannot be listed. Those of a profiler, or of the user's own library, may write files.
     if os.environ.get("LD_PRELOAD") or os.environ.get("LD_AUDIT"):
         return True
     for line in _read("/proc/self/maps").splitlines():
@@ -202,7 +202,8 @@ def _may_write_or_lock(fd: int, target: str, raw_files: set[tuple[int, int]]) ->
 
 
 def _keeps_an_address(fd: int) -> bool:
-    """The next round has another MASTER_PORT, and gloo listens on whichever port is free."""
+    """Returns whether the next round's worker might need this socket's address."""
+    # The next round has another MASTER_PORT, and gloo listens on whichever port is free.
     sockets = __import__("_socket")
     sock = sockets.socket(fileno=fd)
     try:

@@ -35,7 +35,7 @@ class ColdStarter:
         return ""
 
     async def problem(self) -> str:
-        """After a hang, the node sits out until the program can be read again."""
+        """Returns why the node must sit out, which after a hang it does until the program can be read again."""
         if self._hangs:
             try:
                 await self._files.run(self._read_executable)

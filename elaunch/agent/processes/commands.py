@@ -44,7 +44,7 @@ class OutputTail:
             self._close()
 
     def _read(self) -> bool:
-        """Return whether more may come."""
+        """Returns whether more may come."""
         try:
             data = os.read(self._fd, _PIPE_BYTES) if self._close.alive else b""
         except OSError as error:
@@ -63,7 +63,7 @@ async def run_command(
     tail_bytes: int = _TAIL_BYTES,
     spared: bool = False,
 ) -> tuple[str, str]:
-    """What went wrong, if anything, and the end of the output. `spared`: the end of a round does not kill it."""
+    """Returns what went wrong, if anything, and the end of the output. A `spared` command outlives its round."""
     readable, writable = os.pipe()
     output = OutputTail(readable, tail_bytes)
     with open(writable, "wb"), open(linux.memfd_create("input"), "w+b") as given:
@@ -91,7 +91,7 @@ async def run_shell(
     stdin: bytes = b"",
     spared: bool = False,
 ) -> str:
-    """Nothing if it succeeds. Otherwise what happened to it, and the end of its output."""
+    """Returns nothing if the command succeeds, and otherwise what happened to it and the end of its output."""
     argv = ["/bin/sh", "-c", command]
     problem, tail = await run_command(keeper, argv, environment, timeout_s, stdin=stdin, spared=spared)
     return f"{problem}:\n{tail}" if problem and tail else problem

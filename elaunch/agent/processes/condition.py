@@ -1,4 +1,4 @@
-"""What the kernel says of a worker's process."""
+"""Reads the state of a worker's process from the kernel."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ _SIGNAL_BIT = 1 << (folder.STACK_SIGNAL - 1)
 
 
 class Condition(NamedTuple):
-    """The signal in question is the one that asks for stacks. A process that is gone has no state."""
+    """A process's state, and what it does with the signal that asks for stacks. One that is gone has no state."""
 
     state: str = ""  # the letter that ps shows
     has_handler: bool = False

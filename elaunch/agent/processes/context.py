@@ -72,7 +72,7 @@ class ProcessContext:
         return [worker for worker in self.workers if worker.exitcode is None]
 
     def open_streams(self, worker: WorkerProcess, stack: contextlib.ExitStack) -> list[int]:
-        """The worker's descriptors 0, 1 and 2. They are closed with the stack."""
+        """Returns the worker's descriptors 0, 1 and 2. They are closed with the stack."""
         fds = [os.dup(0) if worker.owns_stdin else os.open(os.devnull, os.O_RDONLY)]
         stack.callback(os.close, fds[0])
         for fd in self.output.child_fds(worker.local_rank):
@@ -95,7 +95,7 @@ class ProcessContext:
             self.adopt(worker, pid)
 
     def adopt(self, worker: WorkerProcess, pid: int) -> None:
-        """The process is the keeper's child, and leads its own session."""
+        """Makes a process this worker's. It must be the keeper's child, and lead its own session."""
         worker.pid = pid
         exit = self._exits[worker.local_rank] = self.keeper.exit_of(pid)
         exit.add_done_callback(lambda done: self._exited(worker, done.result()))
@@ -107,7 +107,7 @@ class ProcessContext:
         return self._exits[worker.local_rank]
 
     def give_up_unstarted(self) -> None:
-        """The round ended before they had a process, so they count as stopped."""
+        """Counts the workers that had no process yet when the round ended as stopped."""
         for worker in self.running():
             if worker.pid is None:
                 self.mark_told()
@@ -120,7 +120,7 @@ class ProcessContext:
     def signal(
         self, signum: int, workers: Iterable[WorkerProcess] | None = None, *, whole_group: bool = True
     ) -> None:
-        """The group of a worker that has exited is signalled too, for what it left running."""
+        """Signals these workers, by default all. An exited one's group is signalled too, for what it left running."""
         chosen = [worker for worker in (self.workers if workers is None else workers) if not worker.released]
         for worker in chosen:
             if worker.exitcode is None:
@@ -134,7 +134,7 @@ class ProcessContext:
         self.signal(SIGCONT, workers)  # a stopped worker would sit out the whole grace period
 
     async def read_progress(self) -> bool:
-        """Brings each worker's `progress` up to date. False if their folders do not answer."""
+        """Brings each worker's `progress` up to date. Returns False if their folders do not answer."""
         try:
             found = await self.files.run(lambda: [read_progress(worker.folder) for worker in self.workers])
         except TimeoutError:
@@ -145,7 +145,7 @@ class ProcessContext:
         return True
 
     async def hold_calls(self) -> list[int]:
-        """Keeps should_stop() from returning, and gives each worker's calls: 0 for one that cannot take part."""
+        """Keeps should_stop() from returning, and returns each worker's count of calls, or 0 if it cannot take part."""
         calls = [0] * len(self.workers)
         held = self._cells
 
@@ -171,7 +171,7 @@ class ProcessContext:
                 await self.files.run(partial(release, held))
 
     async def sweep(self, patience_s: float) -> None:
-        """Afterwards no process of this round is left. Calling it again cuts the patience short."""
+        """Kills all that is left of this round after `patience_s`. Calling it again cuts the patience short."""
         for worker in self.running():
             worker.signals_sent.add(SIGKILL)
         await self.keeper.sweep([worker.pid for worker in self.workers if worker.pid], patience_s)
@@ -181,7 +181,7 @@ class ProcessContext:
         await self.output.close()
 
     def remove_folders(self) -> None:
-        """In the background, since a function's result may be large."""
+        """Removes the workers' folders in the background, since a function's result may be large."""
         in_thread(partial(shutil.rmtree, os.path.dirname(self.workers[0].folder), ignore_errors=True))
 
     def _exited(self, worker: WorkerProcess, exitcode: int) -> None:

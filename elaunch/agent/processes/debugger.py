@@ -11,10 +11,11 @@ _PATCHES = "_pydev_bundle.pydev_monkey"
 
 
 def follows_children() -> bool:
-    """pydevd's stand-in for `os.execv` has this name only if it does. An editor's `subProcess: false` turns it off."""
+    """Returns whether a debugger follows this process's children. An editor's `subProcess: false` stops that."""
+    # pydevd's stand-in for `os.execv` has this name only if it does.
     return _PATCHES in sys.modules and os.execv.__name__ == "new_execv"
 
 
 def with_debugger(command: list[str]) -> list[str]:
-    """A command that does not run Python stays as it is."""
+    """Returns the command as the debugger would run it. One that does not run Python stays as it is."""
     return list(sys.modules[_PATCHES].patch_args(command)) if follows_children() else command

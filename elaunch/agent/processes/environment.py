@@ -11,7 +11,7 @@ from elaunch.rendezvous.round_ports import NodeEndpoints
 
 
 def inherited_environment() -> dict[str, str]:
-    """The agent's, without the job's secrets."""
+    """Returns the agent's environment, without the job's secrets."""
     withheld = (TOKEN_VARIABLE, ROUND_KEY_VARIABLE, PASSWORD_VARIABLE)
     return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | {
         k: v for k, v in os.environ.items() if k not in withheld
@@ -34,7 +34,7 @@ def assign_ranks(group: WorkerGroup, start: StartRound, endpoints: NodeEndpoints
 def worker_variables(
     group: WorkerGroup, start: StartRound, endpoints: NodeEndpoints, job_id: str
 ) -> list[dict[str, str]]:
-    """By local rank."""
+    """Returns each worker's variables, by local rank."""
     job, key = start.job, endpoints.round_key(start.job)
     shared = {
         "LOCAL_WORLD_SIZE": len(group.workers),

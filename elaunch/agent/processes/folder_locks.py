@@ -11,12 +11,12 @@ _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def name_prefix() -> str:
-    """Return how this machine's folders begin. TMPDIR may be shared with hosts that do not see our locks."""
+    """Returns how this machine's folders begin. TMPDIR may be shared with hosts that do not see our locks."""
     return f"elaunch-{tree.read('/proc/sys/kernel/random/boot_id').decode()[:8]}-"
 
 
 def make_locked(path: str) -> int:
-    """Make the folder if it is missing, and return a descriptor that keeps it from `remove_abandoned`."""
+    """Makes the folder if it is missing, and returns a descriptor that keeps it from `remove_abandoned`."""
     while True:
         os.makedirs(path, 0o700, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):  # Another agent has removed it before we had the lock.
@@ -29,7 +29,7 @@ def make_locked(path: str) -> int:
 
 
 def remove_abandoned(base: str) -> None:
-    """Remove this user's private folders under `base` that no agent holds."""
+    """Removes this user's private folders under `base` that no agent holds."""
     prefix = name_prefix()
     with contextlib.suppress(OSError), os.scandir(base) as entries:
         for entry in entries:

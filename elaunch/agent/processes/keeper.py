@@ -54,19 +54,19 @@ class Keeper:
         return self._silent_ticks <= TICKS_BEFORE_SIGCONT
 
     def adopt_orphans(self) -> None:
-        """For an agent that is all that its process does: it ends and reaps what a killed keeper leaves."""
+        """Has this process end and reap what a killed keeper leaves. The agent must be all that the process runs."""
         self._adopts_orphans = True
         linux.become_subreaper()
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap_orphans)
         self._reap_orphans()
 
     def remove_at_end(self, folder: str) -> None:
-        """Whatever becomes of the agent."""
+        """Has the keeper remove the folder when the agent ends, however that happens."""
         self._folders.append(folder)
         self._notify("folders", self._folders)
 
     def kill_workers_at(self, deadline: float) -> None:
-        """By CLOCK_BOOTTIME. It holds even if the agent stands still, until it is moved."""
+        """Has the keeper kill the workers at this time of CLOCK_BOOTTIME, even if the agent stands still."""
         if deadline != self._deadline:
             self._deadline = deadline
             self._notify("deadline", deadline)
@@ -95,14 +95,14 @@ class Keeper:
         return pid
 
     async def claim(self, pid: int, *, spared: bool = False) -> bool:
-        """Whether a process that another one forked is now the keeper's child.
+        """Returns whether a process that another one forked is now the keeper's child.
 
         A spared one may be any descendant. It stays spared until it is claimed without that.
         """
         return bool(await self._ask("claim", pid, spared))
 
     def exit_of(self, pid: int) -> "asyncio.Future[int]":
-        """The exit code, negative for a signal, of a process that is or will be the keeper's child."""
+        """Returns the future exit code, negative for a signal, of a process that is or will be the keeper's child."""
         future = self._exits.setdefault(pid, self._loop.create_future())
         if pid in self._unclaimed_exits:
             self._exits.pop(pid).set_result(self._unclaimed_exits.pop(pid))
@@ -120,11 +120,11 @@ class Keeper:
             )
 
     async def leftovers(self) -> list[int]:
-        """Return the processes that a sweep would kill now."""
+        """Returns the processes that a sweep would kill now."""
         return list(await self._ask("leftovers") or ())
 
     async def stuck(self) -> list[int]:
-        """The processes that a sweep gave up on, and that are still there."""
+        """Returns the processes that a sweep gave up on, and that are still there."""
         return list(await self._ask("stuck") or ())
 
     async def close(self) -> None:
@@ -161,7 +161,7 @@ class Keeper:
         self._notify("deadline", self._deadline)
 
     def _ask(self, verb: str, *arguments: Any, fds: Sequence[int] = ()) -> "asyncio.Future[Any]":
-        """The result is None if the keeper dies first."""
+        """Sends a request, and returns the future of its reply, which is None if the keeper dies first."""
         reply: asyncio.Future[Any] = self._loop.create_future()
         try:
             if not self._socket:
@@ -174,7 +174,7 @@ class Keeper:
         return reply
 
     def _notify(self, verb: str, *arguments: Any) -> None:
-        """Without a keeper there are no workers, and so no reason to start one."""
+        """Sends a request that has no reply. It starts no keeper, since without one there are no workers."""
         if self._socket:
             self._send(verb, 0, *arguments)
 
@@ -262,7 +262,7 @@ class Keeper:
             _resolve(self._replies.popitem()[1], None)
 
     def _reap_keeper(self) -> "asyncio.Future[None]":
-        """On a thread, since a keeper that is stuck in the kernel may never end."""
+        """Waits for the keeper's exit on a thread, since one that is stuck in the kernel may never end."""
         pid = self._pid
 
         def wait() -> None:

@@ -64,7 +64,7 @@ class Keeper:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signum])
 
     def serve(self) -> None:
-        """Until the agent is gone."""
+        """Carries out requests until the agent is gone."""
         while True:
             readable = [AGENT_FD, self._woken, *self._starting]
             ready = select.select(readable, [AGENT_FD] if self._unsent else [], [], self._sleep_s())[0]
@@ -101,7 +101,7 @@ class Keeper:
         return _RECHECK_S if left_s <= 0 else min(left_s, _RECHECK_S if self._sweep else _MAX_SLEEP_S)
 
     def _take_requests(self) -> bool:
-        """False once the agent is gone."""
+        """Carries out every waiting request. Returns False once the agent is gone."""
         while True:
             try:
                 data, ancillary, _, _ = self._agent.recvmsg(
@@ -182,7 +182,7 @@ class Keeper:
         return pid
 
     def _signal(self, pids: list[int], signum: int, whole_group: bool) -> None:
-        """Only our own descendants, since a pid that has been reaped may now be a stranger's."""
+        """Signals only our own descendants, since a pid that has been reaped may now be a stranger's."""
         ours, wanted = tree.descendants(set()), set(pids)
         if not whole_group:
             targets = [pid for pid in ours if pid in wanted]
@@ -194,7 +194,7 @@ class Keeper:
             tree.send_signal(target, signum)
 
     def _fence(self) -> None:
-        """Called until the deadline is moved, since an agent that wakes may still start the workers of its round."""
+        """Kills the workers. It runs until the deadline is moved, since an agent that wakes may still start some."""
         left = [pid for pid in tree.descendants(self._spared | self._stuck) if not _cleans_up(pid)]
         for pid in left:
             tree.send_signal(pid)
@@ -203,7 +203,7 @@ class Keeper:
             self._tell("fenced", 0, 0)
 
     def _sweep_once(self, groups: set[int], patient_until: float) -> "list[tuple[int, str]] | None":
-        """None while there is more to wait for. Otherwise the processes that would not die, with their states."""
+        """Returns None while there is more to wait for, then the processes that would not die, with their states."""
         left = [p for p in tree.descendants(self._spared | self._stuck) if not tree.is_torch_shm_manager(p)]
         now = time.monotonic()
         if now < patient_until and any(tree.group_of(pid) in groups for pid in left):
@@ -217,7 +217,7 @@ class Keeper:
         return [(pid, tree.state_of(pid)) for pid in left]
 
     def _spawn(self, number: int, fd_count: int, fds: list[int]) -> None:
-        """The reply is the pid, or why there is none. It comes when `exec` has ended, which may be never."""
+        """Starts a program. The reply, its pid or why it has none, comes when `exec` has ended, which may be never."""
         keeper = os.getpid()
         pipe: list[int] = []
         try:

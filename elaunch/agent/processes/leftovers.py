@@ -15,7 +15,7 @@ _NAMED = 3
 
 
 async def wait_for_leftovers(keeper: Keeper, limit_s: float, say: Callable[[str], None]) -> None:
-    """Wait while any of them computes or writes, up to the limit. Name those that the sweep is going to kill."""
+    """Waits while any leftover computes or writes, up to the limit. Names those that the sweep is going to kill."""
     began_at = busy_at = time.monotonic()
     before: dict[int, int] = {}
     while work := {pid: _work_done(pid) for pid in await keeper.leftovers()}:
@@ -36,7 +36,7 @@ async def wait_for_leftovers(keeper: Keeper, limit_s: float, say: Callable[[str]
 
 
 def _work_done(pid: int) -> int:
-    """Return a count that rises whenever the process uses a CPU or writes."""
+    """Returns a count that rises whenever the process uses a CPU or writes."""
     written = re.search(rb"wchar: (\d+)", tree.read(f"/proc/{pid}/io"))
     return tree.cpu_ticks_of(pid) + (int(written[1]) if written else 0)
 

@@ -1,4 +1,4 @@
-"""What the workers run: any command, a Python script or module through the bootstrap, or a function."""
+"""Describes what the workers run: any command, a Python script or module through the bootstrap, or a function."""
 
 import io
 import os
@@ -49,7 +49,7 @@ class PickledCall:
 
 
 def _pickle_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
-    """Two pickles: the call, then what it uses of the main script, which plain pickle will look up by name."""
+    """Returns two pickles: the call, then what it uses of the main script, which plain pickle looks up by name."""
     import cloudpickle
 
     from elaunch.worker.shared_tensors import reduce_if_shared
@@ -72,7 +72,7 @@ def _pickle_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> by
 
 @dataclass(frozen=True)
 class Program:
-    """`interpreter` is Python with its options, and empty for other programs; `arguments` is the rest."""
+    """The workers' command. `interpreter` is Python with its options, or empty, and `arguments` is the rest."""
 
     interpreter: tuple[str, ...]
     arguments: tuple[str, ...]

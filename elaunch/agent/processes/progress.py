@@ -22,7 +22,7 @@ class ProgressFile:
         self.section = data[layout.NAME_OFFSET :].rstrip(b"\0").decode(errors="replace")
 
     def steps(self) -> list[tuple[int, float]]:
-        """The latest steps with their times, oldest first."""
+        """Returns the latest steps with their times, oldest first."""
         first = max(0, self.beats - layout.RING_BEATS + 1)  # the slot before it may be half overwritten
         beats = map(self._beat, range(first, self.beats))
         return [(int(step), at) for at, step in beats if math.isfinite(step) and abs(step) < 2**63]
@@ -37,7 +37,7 @@ class ProgressFile:
 
 
 def read_progress(worker_folder: str) -> ProgressFile:
-    """It blocks, so call it on a thread. Empty until the worker's first heartbeat or section."""
+    """Reads the worker's file, which is empty until its first heartbeat or section. It blocks, so use a thread."""
     try:
         with open(os.path.join(worker_folder, folder.PROGRESS), "rb", buffering=0) as file:
             return ProgressFile(file.read(layout.FILE_BYTES))

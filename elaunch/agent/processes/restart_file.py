@@ -18,7 +18,7 @@ class RestartFile:
         self._has_complained = False
 
     async def look(self) -> None:
-        """Post what this node sees now.
+        """Posts what this node sees now.
 
         A file that cannot be looked up counts as there, since a script that starts afresh would overwrite it.
         """
@@ -38,7 +38,7 @@ class RestartFile:
         self._post(RestartFileSeen(exists))
 
     async def watch(self, is_idle: Callable[[], bool]) -> None:
-        """Keep the answer fresh while the node waits, since a user may add or remove the file during a hold."""
+        """Keeps the answer fresh while the node waits, since a user may add or remove the file during a hold."""
         while True:
             await asyncio.sleep(LOOK_EVERY_S)
             if is_idle():

@@ -14,7 +14,7 @@ LOAD_TIMEOUT_S = 600.0
 
 
 class Results:
-    """Loaded on a thread: unpickling may import torch, and the agent has a lease to keep meanwhile."""
+    """Loads the values on a thread, since unpickling may import torch, and the agent has a lease to keep."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class Results:
         self._loading: asyncio.Task[dict[int, Any]] | None = None
 
     def by_rank(self) -> dict[int, Any] | None:
-        """Call it once all workers have succeeded. None while loading; the context announces the end of that."""
+        """Returns the values of workers that have all succeeded, or None until `on_change` says they are loaded."""
         if not self._context.program.returns_value:
             return dict.fromkeys(worker.rank for worker in self._context.workers)
         if self._loading is None:

@@ -19,7 +19,7 @@ def children(pid: int) -> list[int]:
 
 
 def descendants(spared: "set[int]") -> list[int]:
-    """This process's, without the spared ones and what is beneath them."""
+    """Returns this process's descendants, without the spared ones and what is beneath them."""
     found = [os.getpid()]
     for pid in found:
         found += [child for child in children(pid) if child not in spared]
@@ -27,13 +27,13 @@ def descendants(spared: "set[int]") -> list[int]:
 
 
 def parent_of(pid: int) -> int:
-    """0 for a process that is gone."""
+    """Returns the parent's pid, or 0 for a process that is gone."""
     fields = _stat(pid)
     return int(fields[1]) if fields else 0
 
 
 def state_of(pid: int) -> str:
-    """The letter that ps shows, or nothing for a process that is gone."""
+    """Returns the letter that ps shows, or nothing for a process that is gone."""
     return b"".join(_stat(pid)[:1]).decode()
 
 
@@ -49,12 +49,12 @@ def group_of(pid: int) -> int:
 
 
 def status_of(pid: int) -> "dict[bytes, bytes]":
-    """The fields of /proc/PID/status. Empty for a process that is gone."""
+    """Returns the fields of /proc/PID/status, or none for a process that is gone."""
     return dict(line.partition(b":\t")[::2] for line in read(f"/proc/{pid}/status").splitlines())
 
 
 def is_resource_tracker(pid: int) -> bool:
-    """Python's or joblib's. It removes its program's shared memory and semaphores once the program has ended."""
+    """Recognises Python's or joblib's process that removes shared memory and semaphores after their program."""
     status = status_of(pid)
     unheard = int(status.get(b"SigIgn", b"0"), 16) | int(status.get(b"SigBlk", b"0"), 16)
     # Reading the command line of a process that is stuck in a driver would hang, so this rules out most first.
@@ -65,7 +65,7 @@ def is_resource_tracker(pid: int) -> bool:
 
 
 def is_torch_shm_manager(pid: int) -> bool:
-    """torch's counterpart of the resource tracker. It lingers for 2 s after its last client, then cleans up."""
+    """Recognises torch's resource tracker, which lingers for 2 s after its last client, and then cleans up."""
     return read(f"/proc/{pid}/comm") == b"torch_shm_manag\n"
 
 
@@ -85,5 +85,5 @@ def read(path: str) -> bytes:
 
 
 def _stat(pid: int) -> list[bytes]:
-    """State, parent, process group and so on."""
+    """Returns the fields of /proc/PID/stat after the name: state, parent, process group and so on."""
     return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()

@@ -1,4 +1,8 @@
-"""Keeps one template in step with the list of imports."""
+"""Keeps one template in step with the list of imports.
+
+`ready` is always fit to fork from, and is replaced only while no workers are being forked. A build that began before
+a `discard()` never becomes `ready`.
+"""
 
 import asyncio
 import time
@@ -28,7 +32,7 @@ class Builder:
         self._excluded[module] = self._cold[module] = reason
 
     def discard(self) -> None:
-        """What was unsafe may be safe in the package that replaced it, so that is found out again too."""
+        """Ends the template, and forgets which modules were unsafe, since a new version of one may be safe."""
         if self.ready:
             self.ready.end()
         self.ready, self._announced, self._cold = None, None, dict(self._excluded)
@@ -45,7 +49,7 @@ class Builder:
             self.discard()
 
     async def build(self, imports: Imports, in_a_hurry: bool) -> None:
-        """The template in use stays so until its successor is ready. Raises `TemplateError`."""
+        """Replaces the template, once a successor with these imports is ready. Raises `TemplateError`."""
         began_at, discards = time.monotonic(), self._discards
         wanted: Imports = imports | {name: {} for name in self._spec.preload if name not in imports}
         if self.ready and all(name in self.ready.loaded or self._is_cold(name) for name in wanted):
@@ -81,7 +85,7 @@ class Builder:
         return bool(name)
 
     def _announce(self, template: Template, took_s: float) -> None:
-        """Not for each late import of a module or two."""
+        """Says that the template is ready, unless it has only gained a module or two since the last time."""
         causes = [
             f"{name} {why}" for name, why in self._cold.items() if why and not why.startswith("imports ")
         ]

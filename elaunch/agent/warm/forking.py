@@ -21,7 +21,7 @@ class TemplateError(Exception):
 
 
 class ForkChannel:
-    """Without a `connection`, it makes a pair of sockets, and `theirs` is to be handed over."""
+    """The agent's end of a channel. Without a `connection`, it makes a pair, and `theirs` is to be handed over."""
 
     def __init__(self, connection: socket.socket | None = None) -> None:
         self._theirs: socket.socket | None = None
@@ -40,7 +40,7 @@ class ForkChannel:
         wire.send(self._ours, message, fds)
 
     async def receive(self) -> Any:
-        """Raises `OSError` once either end is closed."""
+        """Returns the next message. Raises `OSError` once either end is closed."""
         self._close_theirs()  # by now it has been handed over
         while True:
             with contextlib.suppress(BlockingIOError):
@@ -68,7 +68,7 @@ class ForkChannel:
 
 
 class Parent:
-    """`title` is how a message names it."""
+    """A process from which workers are forked. `title` is how a message names it."""
 
     leads_a_group = False
 
@@ -77,7 +77,7 @@ class Parent:
         self._keeper, self._title = keeper, title
 
     async def claim(self, pid: int) -> bool:
-        """Has the keeper spare it at the end of each round. False if it has died."""
+        """Has the keeper spare the process at the end of each round. Returns False if it has died."""
         if not await self._keeper.claim(pid, spared=True):
             return False
         self.pid = pid
@@ -86,7 +86,7 @@ class Parent:
         return True
 
     async def fork(self, context: ProcessContext, workers: list[WorkerProcess], request: object) -> None:
-        """No script runs before its worker is told to, so a fork that comes too late only exits."""
+        """Forks and starts these workers. No script runs before it is told to, so a late fork only exits."""
         with self._naming_errors(), contextlib.ExitStack() as stack:
             channels = [stack.enter_context(contextlib.closing(ForkChannel())) for _ in workers]
             async with asyncio.timeout(fork_timeout_s(len(workers))):

@@ -23,7 +23,7 @@ class _Fork(NamedTuple):
 
 
 class IdleForks:
-    """Each request brings its own channel for the answer, so one that is given up leaves nothing behind."""
+    """Holds the forks. Each request brings its own channel, so one that is given up leaves no answer behind."""
 
     def __init__(self, keeper: Keeper, template: ForkChannel) -> None:
         self._keeper, self._template = keeper, template
@@ -33,7 +33,7 @@ class IdleForks:
         self._ended = False
 
     async def fill(self, count: int) -> None:
-        """A worker for which this fails is forked when its round starts, and any problem is reported then."""
+        """Forks until `count` are waiting. If that fails, the round's start forks the rest, and reports any problem."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as on_error:
             missing = range(min(count, wire.MAX_FDS) - len(self._forks))
             if channels := [on_error.enter_context(contextlib.closing(ForkChannel())) for _ in missing]:
@@ -44,13 +44,13 @@ class IdleForks:
                     on_error.pop_all()
 
     def check_template(self) -> None:
-        """Call it when a round may start soon."""
+        """Has the template begin to look for changed files. Call it when a round may start soon."""
         if self._forks:
             with contextlib.suppress(OSError):
                 self._ask_template()
 
     async def start_workers(self, context: ProcessContext) -> None:
-        """As many of those without a process as there are forks. Raises `TemplateError` or `OSError`."""
+        """Gives a fork to each worker without a process, while they last. Raises `TemplateError` or `OSError`."""
         workers = [worker for worker in context.workers if worker.pid is None]
         if not self._forks:
             return

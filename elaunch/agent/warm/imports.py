@@ -27,11 +27,11 @@ class JournalReader:
         self._path, self._offset = os.path.join(worker.folder, folder.IMPORTS), 0
 
     def create(self) -> None:
-        """It blocks, as does `fetch`."""
+        """Makes the journal's file, which tells the worker to keep one. It blocks."""
         os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
 
     def fetch(self) -> tuple[int, bytes]:
-        """Where the unread part begins, and that part."""
+        """Returns where the unread part begins, and that part. It blocks."""
         start = self._offset
         with contextlib.suppress(OSError), open(self._path, "rb") as file:
             file.seek(start)
@@ -52,7 +52,7 @@ class JournalReader:
 
 
 class Learner:
-    """`on_divergence(worker, module, keys, outcome)`: the script no longer does what the list says."""
+    """Merges journals into one list. Calls `on_divergence(worker, module, keys, outcome)` if a script leaves it."""
 
     def __init__(
         self, per_worker: set[str], on_divergence: Callable[[WorkerProcess, str, list[bytes], str], None]
@@ -71,7 +71,7 @@ class Learner:
             self.imports, self.version = imports, self.version + 1
 
     async def follow(self, context: ProcessContext) -> None:
-        """Call it before the workers start."""
+        """Has this round's workers keep journals. Call it before they start."""
         readers = [JournalReader(worker) for worker in context.workers]
 
         def create() -> None:
@@ -90,7 +90,7 @@ class Learner:
         return any(reader.open_imports > 0 and reader.worker.exitcode is None for reader in self._readers)
 
     async def read(self) -> bool:
-        """Whether any worker has been importing since the last call."""
+        """Learns from the journals, and returns whether any worker has been importing since the last call."""
         active, readers, fetched = False, self._readers, []
         if readers:
             with contextlib.suppress(TimeoutError):
@@ -108,7 +108,8 @@ class Learner:
         return active
 
     def start_over(self, keys: list[bytes]) -> bool:
-        """After a divergence. Once may be an edit; a value that changes twice is never replayed again."""
+        """Forgets the list, and returns whether one of the keys has diverged before."""
+        # Once may be an edit. A value that changes twice is never replayed again.
         self._divergences.update(keys)
         self.imports, self._this_round, self.version = {}, {}, self.version + 1
         return any(self._divergences[key] > 1 for key in keys)
@@ -137,7 +138,7 @@ class Learner:
                 self.imports[name], self.version = changes, self.version + 1
 
     def _replayable(self, changes: Changes) -> Changes:
-        """A module that reads a per-worker variable stays cold anyway, whatever the script sets it to."""
+        """Marks the changes that vary, and leaves out per-worker variables, whose readers stay cold anyway."""
         return {
             key: VARIES if self._divergences[key] > 1 else value
             for key, value in changes.items()
@@ -146,7 +147,7 @@ class Learner:
 
 
 def contradicts(old: Changes, new: Changes) -> bool:
-    """Whether a module that was preloaded after `old` has to be preloaded again. Fingerprints vary, and may."""
+    """Returns whether a module that was preloaded after `old` must be preloaded again. Fingerprints may vary."""
     if only_surroundings(old) != only_surroundings(new) or not new.keys() <= old.keys() | {CODE}:
         return True
     return names_under(SETTING, old) != names_under(SETTING, new)

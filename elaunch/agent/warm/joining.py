@@ -1,4 +1,4 @@
-"""Whether this node's arrival would stop a running job. It is asked before the node has registered."""
+"""Finds out whether this node's arrival would stop a running job, before the node has registered."""
 
 import contextlib
 
@@ -12,7 +12,8 @@ _READ_TIMEOUT_S = 2.0
 
 
 async def job_that_would_stop(node: LocalNode) -> Job | None:
-    """A killed job's record still says that it runs, but its lead's key goes within a lease."""
+    """Returns the job if it runs and has room for this node."""
+    # A killed job's record still says that it runs, but its lead's key goes within a lease.
     size, keys = node.facts.settings.size, node.facts.settings.keys
     if size.min_nodes == size.max_nodes or node.is_leaving:
         return None

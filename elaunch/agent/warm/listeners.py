@@ -20,11 +20,11 @@ class WorkerListeners:
         self._accepting: list[asyncio.Task[None]] = []
 
     def serve(self, name: str, kind: socket.SocketKind, handler: Handler) -> None:
-        """The handler owns the connection, and is cancelled when the round is over."""
+        """Has `handler` take each worker's call. It owns the connection, and is cancelled with the round."""
         self._handlers[name, kind] = handler
 
     async def listen(self, context: ProcessContext) -> None:
-        """Call it before the workers start. If it fails, they go on without making their calls."""
+        """Opens the sockets, before the workers start. If that fails, they go on without making their calls."""
         wanted = [(worker, key) for worker in context.workers for key in self._handlers]
         with contextlib.suppress(OSError):
             self._listeners = await context.files.run(lambda: [_listen(w.folder, *key) for w, key in wanted])
@@ -51,7 +51,7 @@ async def _accept(
 
 
 def _listen(worker_folder: str, name: str, kind: socket.SocketKind) -> socket.socket:
-    """It binds through a descriptor, since the folder's path may be too long for a socket's."""
+    """Listens in the worker's folder through a descriptor, since its path may be too long for a socket's."""
     with contextlib.ExitStack() as on_error, contextlib.ExitStack() as always:
         always.callback(os.close, directory := os.open(worker_folder, os.O_PATH))
         listener = on_error.enter_context(socket.socket(socket.AF_UNIX, kind))

@@ -28,7 +28,7 @@ class RestartPoints:
         listeners.serve(folder.RESTART_POINT, socket.SOCK_SEQPACKET, self._take_over)
 
     async def start_workers(self, context: ProcessContext, forbidden: str) -> str:
-        """Says why some worker that has called the function must start from the top."""
+        """Forks each worker that has a restart point. Returns why one that asked for it starts from the top, if any."""
         reasons, self._refusals = list(self._refusals.values()), {}
         if forbidden and self._points:
             self.discard()
@@ -47,7 +47,7 @@ class RestartPoints:
             self._points.popitem()[1].end()
 
     def remove_unused_folders(self) -> None:
-        """Call it only when no worker from an earlier round is running."""
+        """Removes the temporary folders of restart points that are gone. No earlier round's worker may be running."""
         for local_rank in self._temporary_folders.keys() - self._points.keys():
             for path in self._temporary_folders.pop(local_rank):
                 self._removals.add(removal := in_thread(partial(shutil.rmtree, path, ignore_errors=True)))

@@ -32,7 +32,7 @@ class Template(Parent):
 
     @classmethod
     async def start(cls, host: Host, forced: Sequence[str]) -> "Template":
-        """One that has imported nothing yet."""
+        """Starts a template that has imported nothing yet."""
         template, per_worker = cls(host), per_worker_names(host)
         environment = {name: value for name, value in host.environment.items() if name not in per_worker}
         cpus = min(host.cpu_sets, key=len)  # libraries size their thread pools as they load
@@ -72,7 +72,7 @@ class Template(Parent):
     async def successor(
         self, imports: Imports, cold: dict[str, str], suspects: set[str], in_a_hurry: bool
     ) -> "Template | None":
-        """A fork that also holds these modules. None if some proved unsafe, which are then added to `cold`.
+        """Returns a fork that also holds these modules, or None if some proved unsafe, which are then added to `cold`.
 
         It may be killed from outside, so a module is blamed for its death only if it is among the `suspects` already.
         """
@@ -111,7 +111,7 @@ class Template(Parent):
         return None
 
     async def start_workers(self, context: ProcessContext) -> None:
-        """Those that have no process yet."""
+        """Forks the workers that have no process yet."""
         with self._naming_errors():
             await self.idle_forks.start_workers(context)
         workers = [worker for worker in context.workers if worker.pid is None]

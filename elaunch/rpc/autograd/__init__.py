@@ -25,7 +25,7 @@ _pass_numbers = itertools.count()
 
 
 def is_available() -> bool:
-    """Always true. Programs written for torch ask."""
+    """Returns True. It exists because programs written for torch ask."""
     return True
 
 
@@ -48,7 +48,7 @@ def context() -> Iterator[int]:
 
 
 def get_gradients(context_id: int) -> dict[Any, Any]:
-    """This worker's leaf tensors that have a gradient in the context, each with that gradient."""
+    """Returns this worker's leaf tensors that have a gradient in the context, each with that gradient."""
     found = _find(context_id)
     with found.lock:
         return dict(found.gradients)
@@ -182,7 +182,7 @@ def _abort(context_id: int, key: _PassKey) -> None:
 
 
 def _backward_from_value(rref: Any, context_id: int, retain_graph: bool) -> None:
-    """`RRef.backward`, on the owner."""
+    """Carries out `RRef.backward` on the owner."""
     root = rref.local_value()
     if not isinstance(root, torch.Tensor):
         raise RuntimeError(f"RRef should contain a tensor for .backward(), not {type(root).__name__}.")

@@ -55,7 +55,7 @@ class BackwardPass:
         return self._explore(edges)
 
     def _explore(self, edges: list[tuple[Any, int]]) -> Reached:
-        """The received tensors that these edges lead to, and that no earlier call has returned."""
+        """Returns the received tensors that these edges lead to, and that no earlier call has returned."""
         reached: Reached = {}
         seen = self._seen
         while edges:
@@ -104,7 +104,7 @@ class BackwardPass:
             graph_nodes.this_thread.running = outer
 
     def _in_turn(self) -> list[Any]:
-        """A root that lets the engine at the sent tensors one by one, each time that it runs out of work."""
+        """Returns a root that lets the engine at the sent tensors one by one, each time that it runs out of work."""
         if not self._stand_ins:
             return []
         chain = graph_nodes.ZERO

@@ -45,7 +45,7 @@ if torch.distributed.is_available() and torch.distributed.is_initialized():  # s
 
 @contextmanager
 def collecting(context: Context, accumulators: Sequence[Any]) -> Iterator[None]:
-    """Goes around one run of torch's engine on this thread. If the run fails, the context gets nothing."""
+    """Collects the gradients of one run of torch's engine on this thread. If it fails, the context gets none."""
     leaves = {}
     with _hooking:
         for node in accumulators:
@@ -98,7 +98,7 @@ def _add(first: Any, second: Any) -> Any:
 
 
 def _unshared(leaves: dict[int, Any], taken: dict[int, Any]) -> list[tuple[Any, Any]]:
-    """Each leaf with a gradient that the program may change in place. As in torch, few need a copy."""
+    """Returns each leaf with a gradient that the program may change in place. As in torch, few need a copy."""
     addresses = {key: _address(gradient) for key, gradient in taken.items() if gradient is not None}
     num_users = Counter(addresses.values())
     arrived = []

@@ -118,7 +118,7 @@ class Agent(RRefAgent):
         self.workers.infos[peer] = WorkerInfo("departed", -1)
 
     def start(self) -> None:
-        """Call it once handlers can find this agent. No worker sends a call before all have got this far."""
+        """Waits until all workers can take calls. None sends one earlier. Call it once handlers can find us."""
         if self.membership is not None:
             self.membership.start(self._init_deadline)
         else:

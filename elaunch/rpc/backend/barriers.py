@@ -69,7 +69,7 @@ class Barriers:
             self._changed.notify_all()
 
     def recheck(self) -> None:
-        """This worker may have become idle, or have closed."""
+        """Wakes a waiting thread, since this worker may have become idle, or have closed."""
         if self._waiting:
             with self._changed:
                 self._changed.notify_all()
@@ -104,7 +104,7 @@ class Barriers:
                     del self._reports[key]
 
     def _run_wave(self, deadline: float, what: str) -> bool:
-        """Whether nobody had anything to report."""
+        """Exchanges one wave of reports, and returns whether nobody had done anything since the last."""
         agent = self._agent
         with self._changed:
             reports, finished = self._reports[self._wait, self._wave], self._reports[self._wait, _FINISHED]

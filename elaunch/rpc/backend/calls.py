@@ -1,4 +1,8 @@
-"""The caller's side: sending calls, and ending each with its reply, its time-out or its peer's loss."""
+"""Sends this worker's calls, and ends each with its reply, its time-out or its peer's loss.
+
+A call is pending from before it is sent until after it has ended, and ends once: the first outcome wins.
+`_next_deadline` is when the pending calls are next searched for those that have timed out.
+"""
 
 import itertools
 import math
@@ -82,7 +86,7 @@ class Calls:
         return rref
 
     def call_internal(self, peer: int, func: Any, args: Args, timeout: float = UNSET_TIMEOUT) -> Call:
-        """A call of RPC's own: it is in no autograd context and no profile, and goes out at once."""
+        """Starts a call of RPC's own, which is in no autograd context and no profile, and goes out at once."""
         agent = self._agent
         call = Call(self.reader, protocol.CALL, func, agent.limit_s(timeout), time.monotonic())
         dumped = pickling.dump(call._pickler, (func, args, None), agent.options.max_message_bytes)
@@ -227,7 +231,7 @@ class Calls:
             self._announce_room()
 
     def _on_interruption(self) -> None:
-        """Nobody knows which replies the reader had in hand, and no call may wait for one that is lost."""
+        """Fails every pending call, since nobody knows which replies the interrupted reader had in hand."""
         self._barriers.on_replies_lost()
         self.pushes.cancel_all(_INTERRUPTED)
         for peer in list(self._pending):
@@ -287,7 +291,7 @@ class Calls:
             self._live[:] = [pending for pending in self._live if pending is not self._pending.get(peer)]
 
     def refuse_new(self, peer: int, reason: str) -> None:
-        """Later calls to the peer fail. Those under way go on."""
+        """Makes later calls to the peer fail. Those under way go on."""
         self._refusals.setdefault(peer, CapturedError.local(self._loss_error(peer, reason)))
 
     def _fail_pending(self, peer: int, failure: CapturedError) -> None:
@@ -333,7 +337,7 @@ class Calls:
         return not any(self._live)
 
     def callees(self, up_to: float = math.inf) -> list[int]:
-        """The workers that have yet to answer a call, among those with ids `up_to` this one."""
+        """Returns the workers that have yet to answer a call, among those with ids `up_to` this one."""
         pending = self._pending.copy().items()
         return [peer for peer, calls in pending if any(number <= up_to for number in list(calls))]
 

@@ -148,7 +148,7 @@ class OpenGroup:
             )
 
     def _unlist(self, peers: set[int]) -> None:
-        """Only saves later joiners the time to find that these are gone."""
+        """Takes these off the list of members, which only saves later joiners the time to find that they are gone."""
         with suppress(StoreError):
             while peers:
                 listed = self._store.get(_MEMBERS)

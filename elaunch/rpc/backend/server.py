@@ -1,4 +1,4 @@
-"""The callee's side: receiving calls, running them and replying."""
+"""Receives other workers' calls, runs them and replies."""
 
 import pickle
 import sys

@@ -1,4 +1,4 @@
-"""Where `init_rpc` finds its rank, its world, its store and its key."""
+"""Finds the rank, the world, the store and the key for `init_rpc`."""
 
 import numbers
 import os

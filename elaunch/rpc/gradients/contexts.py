@@ -34,7 +34,7 @@ class Context:
         self.passes: dict[tuple[int, int], Abortable] = {}  # by the worker that began it, and a number
 
     def add_callee(self, peer: int) -> bool:
-        """False if the context has been released."""
+        """Notes that the peer must hear of the release. Returns False if the context has been released."""
         with self.lock:
             self.callees.add(peer)
             return not self.released
@@ -69,7 +69,7 @@ def bound_to(context: Context, callback: Callable[[Any], Any]) -> Callable[[Any]
 
 
 class Release(NamedTuple):
-    """Of the first `num_opened` contexts of `origin`, all but `still_open` are closed."""
+    """Says that of the first `num_opened` contexts of `origin`, all but `still_open` are closed."""
 
     origin: int
     num_opened: int
@@ -87,7 +87,7 @@ class Contexts:
     def __init__(
         self, rank: int, send_release: Callable[[int, Release], None], subscribe: Callable[[int, int], None]
     ) -> None:
-        """`subscribe(origin, number)` asks the origin itself for that context's release."""
+        # `subscribe(origin, number)` asks the origin itself for that context's release.
         self._rank = rank
         self._send_release = send_release
         self._subscribe = subscribe
@@ -127,7 +127,7 @@ class Contexts:
         self._pass_on(release, [context])
 
     def join(self, origin: int, number: int) -> Context | None:
-        """The context of a call that has arrived; None if it is closed already."""
+        """Returns the context of a call that has arrived, or None if it is closed already."""
         with self._lock:
             if origin == self._rank or origin in self._lost:
                 return self._open.get(origin, {}).get(number)

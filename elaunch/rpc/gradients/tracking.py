@@ -27,7 +27,7 @@ class Tracked:
         return _receive, (self._value, _Late(self._record))
 
     def reduce_part(self, torch: Any, value: Any) -> Any:
-        """How to pickle one object of the message, or None if it is not tracked."""
+        """Returns how to pickle one object of the message, or None if it is not tracked."""
         if isinstance(value, torch.Tensor):
             if value.requires_grad and id(value) not in self._module_parameters:
                 self._tensors.append(value)

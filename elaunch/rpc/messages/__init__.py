@@ -1,1 +1,1 @@
-"""How calls and results become packets, and how packets travel on the mesh."""
+"""Turns calls and results into packets, and carries those on the mesh."""

@@ -49,7 +49,7 @@ class BatchSender:
         arm: Callable[[], None],
         waiting: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`arm` asks for a `flush` soon. `waiting()` goes around each wait for a full window."""
+        # `arm` asks for a `flush` soon. `waiting()` goes around each wait for a full window.
         self._mesh = mesh
         self._channel = channel
         self._arm = arm
@@ -62,7 +62,7 @@ class BatchSender:
         self._batches[peer] = _Batch()
 
     def send(self, peer: int, packet: Packet, urgent: bool, deadline: float = math.inf) -> None:
-        """Has copied the packet when it returns. If it raises, the peer will not get the packet."""
+        """Sends or queues the packet, which is copied by the time it returns. If it raises, the peer gets nothing."""
         if packet[5] or len(packet[2]) > BATCH_BYTES or len(encoded := _encode(packet)) > BATCH_BYTES:
             self._stream(peer, packet, deadline)
             return
@@ -161,7 +161,7 @@ class BatchSender:
 
 
 class Reassembler:
-    """Turns one channel's messages back into packets. For one thread at a time."""
+    """Turns one channel's messages back into packets. Only one thread at a time may use it."""
 
     def __init__(self) -> None:
         self._streams: dict[tuple[int, int], list[Any]] = {}

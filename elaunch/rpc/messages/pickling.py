@@ -1,4 +1,4 @@
-"""Turning calls and results into bytes."""
+"""Turns calls and results into bytes, and back."""
 
 import functools
 import pickle
@@ -53,7 +53,7 @@ class Pickler:
     """The default pickler, and the interface of any other. Both methods are re-entrant."""
 
     def serialize(self, value: Any) -> tuple[bytes, Sequence[Any]]:
-        """The pickle, and the contiguous buffers that travel beside it without a copy."""
+        """Returns the pickle, and the contiguous buffers that travel beside it without a copy."""
         # None is reused: clear_memo() frees objects that the garbage collector can still reach, which crashes it.
         pickler = _ArrayPickler()
         pickler.dump(value)
@@ -84,7 +84,7 @@ def use_pickler(pickler: Pickler) -> Iterator[None]:
 
 
 class _Message(threading.local):
-    """A message lists its RRefs outside the pickle, so they are counted even if it is never unpickled."""
+    """Holds the RRefs of this thread's message. They travel outside the pickle, to be counted even if it is unread."""
 
     outgoing: list[Any] | None = None
     incoming: Sequence[Any] = ()
@@ -114,7 +114,7 @@ def dump(pickler: Pickler, value: Any, max_bytes: int) -> Dumped:
 
 
 def dump_call(pickler: Pickler, func: Any, args: Any, kwargs: Any, max_bytes: int) -> Dumped:
-    """Like `dump`. Finding the function's name is most of a plain call's cost, so that is done only once."""
+    """Pickles a call as `dump` would. Finding the function's name is most of a plain call's cost, so it is cached."""
     if type(func) is FunctionType and type(pickler) is Pickler and not kwargs:
         args = tuple(args or ())
         if _PLAIN.issuperset(map(type, args)):
@@ -131,7 +131,7 @@ def _opcodes_of_function(func: FunctionType) -> bytes:
 
 
 def needs_no_pickle(value: Any) -> bool:
-    """Whether a packet can carry this result as it is."""
+    """Returns whether a packet can carry this result as it is."""
     if type(active) is not Pickler:
         return value is None
     return type(value) in _NATIVE or (type(value) is int and value.bit_length() < 64)

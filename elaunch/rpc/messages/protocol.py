@@ -1,4 +1,4 @@
-"""What RPC workers send each other. Several packets may share one message of the mesh."""
+"""Defines the packets that RPC workers send each other. Several may share one message of the mesh."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -70,7 +70,7 @@ class _Profile:
         self.stop()
 
     def events(self) -> list[Event]:
-        """Those that began while the profiler was on and have ended, in order of start."""
+        """Returns the events that began while the profiler was on and have ended, in order of start."""
         if self.dropped:
             warnings.warn(
                 f"the profile lacks its last {self.dropped} events; profile a shorter stretch", stacklevel=2
@@ -78,7 +78,7 @@ class _Profile:
         return sorted(self._events, key=lambda event: event.start_us)
 
     def key_averages(self) -> list[Average]:
-        """One for each name, the largest total first."""
+        """Returns one average for each name, the largest total first."""
         totals = dict(self._dropped_by_name)
         for event in list(self._events):
             _add_to(totals, event)
@@ -147,7 +147,7 @@ def _listening() -> list[_Profile]:
 
 @contextmanager
 def record_function(name: str) -> Iterator[None]:
-    """A named scope, as a `with` block or a decorator."""
+    """Records a named scope. Use it as a `with` block or a decorator."""
     span = Span(name, _listening(), overlaps=False)
     token = _scopes.set((*_scopes.get(), name))
     try:

@@ -44,7 +44,7 @@ class CallRecord:
         _this_thread.calls.append(self)
 
     def begin(self) -> None:
-        """Call it inside the marker, for a call that outlasts its marker."""
+        """Starts the clock for a call that outlasts its marker. Call it inside the marker."""
         self._started = time.perf_counter()
 
     def end(self) -> None:
@@ -52,7 +52,7 @@ class CallRecord:
 
 
 class Recording:
-    """What the callee runs for one call."""
+    """Records what the callee runs for one call."""
 
     def __init__(self, worker_id: int) -> None:
         self._worker_id = worker_id
@@ -70,7 +70,7 @@ class Recording:
             self._calls, _this_thread.calls = _this_thread.calls, []
 
     def events(self) -> list[Fields]:
-        """Ask just before the reply: with `async_execution`, the function's own calls end after it returns."""
+        """Returns what has run. Ask just before the reply: with `async_execution`, calls end after the function."""
         events = _merge(_parse(self._records), self._calls, True, True) if self._records else []
         return [
             {

@@ -10,7 +10,7 @@ _OFF = nullcontext()
 
 
 def is_on() -> bool:
-    """Whether one of torch's profilers is recording this thread."""
+    """Returns whether one of torch's profilers is recording this thread."""
     if "torch" not in sys.modules:
         return False
     try:
@@ -21,13 +21,13 @@ def is_on() -> bool:
 
 
 def is_legacy() -> bool:
-    """Whether that profiler is `torch.autograd.profiler_legacy`."""
+    """Returns whether the profiler that is recording is `torch.autograd.profiler_legacy`."""
     native = sys.modules["torch"]._C
     return bool(native._autograd._profiler_type() == native._profiler.ActiveProfilerType.LEGACY)
 
 
 def scope(name: str) -> AbstractContextManager[Any]:
-    """An event that begins and ends on this thread.
+    """Records an event that begins and ends on this thread, if one of torch's profilers is on.
 
     One that outlasted the profiler would write to memory that torch has freed, so none waits for a reply.
     """
@@ -38,5 +38,5 @@ def scope(name: str) -> AbstractContextManager[Any]:
 
 
 def name_of(func: Any, args: Any) -> str:
-    """`aten::add` for `torch.add`."""
+    """Returns torch's name for the function, such as `aten::add` for `torch.add`."""
     return sys.modules["torch"].jit._builtins._find_builtin(func) or profiler.name_of(func, args)

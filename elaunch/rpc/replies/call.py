@@ -12,7 +12,7 @@ from elaunch.rpc.replies.reader import ReplyReader
 
 
 class Call(Future[Any]):
-    """The first thread that wants its value unpickles it, never the reader."""
+    """A call's future. The first thread that wants its value unpickles it, never the reader."""
 
     __slots__ = (
         "_pickler",

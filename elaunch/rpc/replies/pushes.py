@@ -25,14 +25,14 @@ class Pushes:
         self._expected = reader.expected
 
     def send(self, peer: int, key: Key, value: Any) -> None:
-        """The value must hold no RRef."""
+        """Sends a value that the peer expects under `key`. It must hold no RRef."""
         agent = self._agent
         body, buffers, _ = pickling.dump(pickling.active, value, agent.options.max_message_bytes)
         with contextlib.suppress(PeerLost):
             agent.replies.send(peer, (protocol.PUSH, 0, body, (), key, buffers), urgent=True)
 
     def expect(self, key: Key) -> Call:
-        """Call it before the sender can send."""
+        """Returns the future of a push. Call it before the sender can send."""
         call = self._expected[key] = Call(self._reader, protocol.PUSH, None, 0, 0)
         return call
 

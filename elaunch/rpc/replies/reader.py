@@ -1,8 +1,10 @@
-"""Who reads the reply channel.
+"""Decides which thread reads the reply channel.
 
 A thread that waits for a reply reads the channel itself for a moment if nobody else does, which saves waking
 it. A background thread reads whenever other replies are due, and whenever the channel is neglected: it also
 brings late replies and news of lost peers.
+
+Only the thread that holds `_turn` reads. While a reply is due and nobody holds it, the next tick wakes the reader.
 """
 
 import logging
@@ -33,7 +35,7 @@ class ReplyReader:
         handle: Callable[[Message | PeerLost], None],
         on_interruption: Callable[[], None],
     ) -> None:
-        """Both callbacks run on one thread at a time. After the second, one message may be missing."""
+        # Both callbacks run on one thread at a time. After the second, one message may be missing.
         self._agent = agent
         self._pending = pending
         self.expected: dict[tuple[int, ...], Any] = {}  # the futures of pushes

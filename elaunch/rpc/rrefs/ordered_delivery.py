@@ -1,4 +1,8 @@
-"""Delivers reference-counting notes once each and in order, whatever is dropped, repeated or delayed. No I/O."""
+"""Delivers reference-counting notes once each and in order, whatever is dropped, repeated or delayed. No I/O.
+
+Notes to one peer are numbered from 1, and each is kept until that peer has acknowledged it. The receiver has handed
+on exactly those up to `received`, and holds later ones in `early`.
+"""
 
 import itertools
 from collections import defaultdict, deque
@@ -26,7 +30,7 @@ class OrderedDelivery:
         self._pairs: defaultdict[int, _Pair] = defaultdict(_Pair)
 
     def send(self, peer: int, note: Note) -> int:
-        """The sequence number to send the note with."""
+        """Records the note as unacknowledged, and returns the sequence number to send it with."""
         pair = self._pairs[peer]
         pair.sent += 1
         pair.unacknowledged.append((pair.sent, note))
@@ -35,7 +39,7 @@ class OrderedDelivery:
         return pair.sent
 
     def receive(self, peer: int, sequence: int, note: Note) -> list[Note]:
-        """The notes that are now due."""
+        """Takes a note, and returns those that are now due, in order."""
         pair = self._pairs[peer]
         self.owed.add(peer)
         if sequence > pair.received:
@@ -58,7 +62,7 @@ class OrderedDelivery:
             self.awaited.discard(peer)
 
     def retries(self) -> list[tuple[int, int, Note]]:
-        """Call it now and then. Returns the oldest notes for each peer that has made no progress since."""
+        """Returns the oldest notes for each peer that has made no progress since the last call."""
         again = []
         for peer in sorted(self.awaited):
             pair = self._pairs[peer]

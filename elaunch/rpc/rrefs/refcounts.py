@@ -81,7 +81,7 @@ class RefCounts(Generic[Slot]):
         return self.rank, self._next_number - 1
 
     def create(self, owner: int) -> tuple[Id, Id]:
-        """For `remote()`: the RRef and its first fork. Then send the creating call, or `abandon`."""
+        """Returns a new RRef for `remote()`, and its first fork. Then send the creating call, or `abandon`."""
         rref, fork = self.new_id(), self.new_id()
         if owner == self.rank:
             self.owned[rref] = Owned(self._make_slot(), awaits_call=True)
@@ -93,7 +93,7 @@ class RefCounts(Generic[Slot]):
         self._tell(owner, Note(ABANDON, rref))
 
     def take_call(self, rref: Id) -> Slot:
-        """The creating call has arrived. Returns the slot to fill."""
+        """Notes that the creating call has arrived, and returns the slot to fill."""
         entry = self._entry(rref)
         entry.awaits_call = False
         self._collect(rref, entry)
@@ -113,14 +113,14 @@ class RefCounts(Generic[Slot]):
         return fork
 
     def recall(self, rref: Id, fork: Id) -> None:
-        """The message with this fork was not sent."""
+        """Takes back a fork whose message was not sent."""
         if fork in self.loans:
             self.unpin(self.loans.pop(fork)[0])
         elif rref in self.owned:
             self._delete(rref, fork)
 
     def borrow(self, owner: int, rref: Id, fork: Id) -> Slot | None:
-        """A fork has arrived. The owner gets the slot; any other worker has a hold, and must `unpin` it."""
+        """Takes a fork that has arrived. The owner gets the slot; any other worker has a hold, and must `unpin` it."""
         sender = fork[0]
         if owner == self.rank:
             entry = self._entry(rref)
@@ -168,13 +168,13 @@ class RefCounts(Generic[Slot]):
             self._clear_the_dead()
 
     def join(self, peer: int) -> None:
-        """A new worker, which has no forks yet."""
+        """Adds a new worker, which has no forks yet."""
         self._alive.add(peer)
         for dead in sorted(self._uncleared & self._told_clear.keys()):
             self._tell_clear(dead, peer)
 
     def lose(self, peer: int) -> None:
-        """The peer is gone, and nothing more will arrive from it."""
+        """Notes that the peer is gone, and that nothing more will arrive from it."""
         if peer not in self._alive:
             return
         self._alive.discard(peer)
@@ -196,7 +196,7 @@ class RefCounts(Generic[Slot]):
             self._out().notes.append((peer, note))
 
     def _entry(self, rref: Id) -> Owned[Slot]:
-        """An RRef that we have not heard of is one whose creating call is still on its way."""
+        """Returns the RRef's entry. One that we have not heard of is one whose creating call is still on its way."""
         if (entry := self.owned.get(rref)) is None:
             creator, number = rref
             entry = self.owned[rref] = Owned(self._make_slot())

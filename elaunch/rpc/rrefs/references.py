@@ -114,7 +114,7 @@ class References:
             self._delivery.acknowledged(peer, sequence)
 
     def on_channel_lost(self, peer: int) -> None:
-        """One channel has reported the peer's loss. Forks may still wait in the other."""
+        """Counts the peer as lost once both channels have said so, since forks may still wait in the second."""
         with self._lock:
             self._lost_channels[peer] += 1
             if self._lost_channels[peer] == 2:

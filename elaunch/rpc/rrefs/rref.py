@@ -36,7 +36,7 @@ class _References(Protocol):
 
 
 class RRefAgent(AgentCore):
-    """An agent as its RRefs see it. These two parts make RRefs, so they import this module."""
+    """An agent as its RRefs see it. `Calls` and `References` make RRefs, so they import this module."""
 
     calls: _Calls
     references: _References
@@ -90,13 +90,13 @@ class RRef(Generic[T]):
         return self._slot is not None
 
     def confirmed_by_owner(self) -> bool:
-        """Whether the owner knows of this reference; for the caller of `remote`, whether it has replied."""
+        """Returns whether the owner knows of this reference, or for the caller of `remote`, whether it has replied."""
         if self._creation is not None and self._slot is None:
             return self._creation.answered
         return self._confirmation is None or self._confirmation.done()
 
     def local_value(self) -> T:
-        """On the owner: the value itself, once it exists."""
+        """Returns the value itself, once it exists. Only the owner may call it."""
         if self._slot is None:
             raise RuntimeError(
                 f"{self} has no local value on {self._agent.info.name}. Call it on {self.owner_name()}, "
@@ -105,7 +105,7 @@ class RRef(Generic[T]):
         return self.to_here(0)
 
     def to_here(self, timeout: float = UNSET_TIMEOUT) -> T:
-        """A copy of the value, or on the owner the value itself. Raises what its creation raised."""
+        """Returns a copy of the value, or on the owner the value itself. Raises what its creation raised."""
         agent, slot, creation = self._agent, self._slot, self._creation
         limit_s = agent.limit_s(timeout)
         if slot is None or not slot.done():
@@ -136,7 +136,7 @@ class RRef(Generic[T]):
         return value
 
     def future(self) -> Future[None]:
-        """Completes when the value exists, or fails as its creation did."""
+        """Returns a future that completes when the value exists, or fails as its creation did."""
         if self._creation is not None:
             return self._creation
         if self._slot is not None:
@@ -158,7 +158,7 @@ class RRef(Generic[T]):
         self._agent.backward_from(self, dist_autograd_ctx_id, retain_graph)
 
     def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
-        """`rref.rpc_sync().method(...)` calls the value's method on the owner."""
+        """Returns a proxy, so that `rref.rpc_sync().method(...)` calls the value's method on the owner."""
         return _Proxy(self, "rpc_sync", timeout)
 
     def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:

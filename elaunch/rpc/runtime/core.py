@@ -38,7 +38,7 @@ class AgentCore(ABC):
         return self.timeout_s if timeout == UNSET_TIMEOUT else to_limit(timeout)
 
     def send_request(self, peer: int, packet: protocol.Packet, urgent: bool, deadline: float) -> None:
-        """Raises if the packet was not sent. A backend that learns this only later calls `on_unsent`."""
+        """Sends a request, or raises. A backend that learns only later that it was not sent calls `on_unsent`."""
         self.requests.send(peer, packet, urgent, deadline)
 
     def send_release(self, peer: int, release: Release) -> None:
@@ -59,12 +59,12 @@ class AgentCore(ABC):
 
     @abstractmethod
     def add_departed(self, peer: int) -> None:
-        """For a worker that a message mentions, and that left before this one joined."""
+        """Adds a worker that a message mentions, and that left before this one joined."""
 
     @abstractmethod
     def is_idle(self) -> bool:
-        """Whether no call, callback or reference-counting note is under way on this worker."""
+        """Returns whether no call, callback or reference-counting note is under way on this worker."""
 
     @abstractmethod
     def activity(self) -> object:
-        """Changes whenever this worker does anything."""
+        """Returns a value that changes whenever this worker does anything."""

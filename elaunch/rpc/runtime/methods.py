@@ -1,4 +1,4 @@
-"""What runs on the owner when a method is called through an RRef."""
+"""These functions run on the owner when a method is called through an RRef."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ class Deferred(NamedTuple):
 
 
 def lacks_method(rref: Any, name: str) -> str | None:
-    """The text of the AttributeError, if there is one. A failed creation is left for the call to report."""
+    """Returns the text of the AttributeError, if there is one. A failed creation is left for the call to report."""
     try:
         value = rref.local_value()
     except Exception:

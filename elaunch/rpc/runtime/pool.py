@@ -2,6 +2,9 @@
 
 Waking a thread costs more than a small call does. So the thread that receives a call runs it, and nobody
 listens meanwhile. If it is not back within a tick, or says that it will block, other threads step in.
+
+At most one thread receives, and it runs no task meanwhile. A task starts only while fewer than `size` are running,
+and one that is blocked does not count. Nothing is received while the queue is full.
 """
 
 import logging
@@ -34,7 +37,7 @@ _NOT_IN_POOL = nullcontext()
 
 
 def blocking() -> AbstractContextManager[None]:
-    """Goes around every wait. A pool thread gives up its place meanwhile."""
+    """Has a pool thread give up its place while it waits. Put it around every wait."""
     pool = this_thread.pool
     return _NOT_IN_POOL if pool is None else pool.blocked()
 
@@ -43,7 +46,7 @@ class Pool:
     def __init__(
         self, size: int, max_blocked: int, receive: Callable[[], list[Task] | None], arm: Callable[[], None]
     ) -> None:
-        """`receive` waits for tasks, and returns None once there will be no more. `arm` asks for a `tick`."""
+        # `receive` waits for tasks, and returns None once there will be no more. `arm` asks for a `tick`.
         self.size = size
         self.queue: deque[Task] = deque()
         self.running = self.num_blocked = self.started = 0
@@ -79,7 +82,7 @@ class Pool:
             return not (self.queue or self.running or self.num_blocked)
 
     def tick(self, now: float) -> bool:
-        """True if it must tick again."""
+        """Wakes more threads if the running ones are slow. Returns True if it must tick again."""
         (then, started_then), self._last_tick = self._last_tick, (now, self.started)
         if self._receiving and not self.queue:
             return False

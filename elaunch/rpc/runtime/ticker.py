@@ -21,7 +21,7 @@ _LONGEST_SLEEP_S = 3600.0
 
 class Ticker:
     def __init__(self, tick: Callable[[float, bool], float]) -> None:
-        """`tick(now, quiet)` returns when it must run next, should no traffic come first."""
+        # `tick(now, quiet)` returns when it must run next, should no traffic come first.
         self._tick = tick
         self._touched = self._asleep = self._stopped = False
         self._hurries_until = 0.0
@@ -39,7 +39,7 @@ class Ticker:
             self._wakeups.put(None)
 
     def hurry(self, now: float) -> None:
-        """For a tick that finds work waiting for it."""
+        """Ticks faster for a while. A tick calls it when it finds work waiting."""
         self._hurries_until = now + _HURRY_S
 
     def stop(self) -> None:

@@ -16,7 +16,7 @@ from elaunch.worker.template.process import resources, surroundings
 
 
 class SharedFiles:
-    """Make it just before the fork. It adds to `stamps` whatever a later round must find unchanged."""
+    """Records them just before the fork, and adds to `stamps` whatever a later round must find unchanged."""
 
     def __init__(self, stamps: FileStamps) -> None:
         files = teardown.flush_files()  # or every round would write what is buffered
@@ -32,7 +32,7 @@ class SharedFiles:
             stamps.note_written(path, IDENTITY if os.path.isdir(path) else CONTENTS)
 
     def keep_temporary_folders(self) -> None:
-        """Has them outlive this process and its forks. The agent removes them once no round can start here."""
+        """Has the folders outlive this process and its forks. The agent removes them once no round can start here."""
         for finalizer in self._finalizers.values():
             finalizer.atexit = False
 
@@ -50,7 +50,7 @@ class SharedFiles:
             os.lseek(fd, offset, os.SEEK_SET)
 
     def _note_open_file(self, stamps: FileStamps, fd: int, path: str, is_binary: bool) -> None:
-        """Rounds may append to one log in turn. Any other writer has state that fits only the file as it is now."""
+        # Rounds may append to one log in turn. Any other writer has state that fits only the file as it is now.
         flags = fcntl.fcntl(fd, fcntl.F_GETFL)
         if flags & os.O_PATH:
             return
@@ -62,7 +62,7 @@ class SharedFiles:
 
 
 def _descriptors_of(files: list[Any], kind: Any) -> set[int]:
-    """A text file counts only if it writes straight to its descriptor, and not through a compressor."""
+    """Returns the descriptors of the files of one kind. A text file that writes through a compressor does not count."""
     found = set()
     for file in files:
         with contextlib.suppress(ValueError, OSError):  # it is closed, or has no descriptor

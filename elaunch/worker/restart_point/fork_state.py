@@ -1,4 +1,4 @@
-"""What a fork would share with the worker before it, or lose, and how each new worker gets it back."""
+"""Saves what a fork would lose, or share with the worker before it, and gives it back to each new worker."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ _SEMAPHORE_BYTES = 32
 
 
 class ForkState:
-    """Make it just before the fork. `seeded` names the global generators whose state is to be kept."""
+    """Saves that state just before the fork. `seeded` names the global generators whose state is to be kept."""
 
     def __init__(self, seeded: set[str], unseeded: randomness.UnseededGenerators, inputs: FileStamps) -> None:
         self.files = SharedFiles(inputs)
@@ -26,7 +26,7 @@ class ForkState:
         self._semaphores = {start: ctypes.string_at(start, _SEMAPHORE_BYTES) for start in starts}
 
     def detach(self) -> None:
-        """In the paused fork, which must not hold the worker's streams or connections open."""
+        """Lets go of the worker's streams and connections, which the paused fork must not hold open."""
         self._unseeded.find_numpys()
         with open(os.devnull, "r+b") as nothing:
             for fd in range(3):
@@ -37,7 +37,7 @@ class ForkState:
                 os.dup2(closed.fileno(), fd, inheritable=False)
 
     def restore(self) -> None:
-        """In a new worker. The last round's is dead, and may have died holding a lock."""
+        """Restores the state in a new worker. The last round's is dead, and may have died holding a lock."""
         self.files.rewind()
         for start, data in self._semaphores.items():
             ctypes.memmove(start, data, len(data))

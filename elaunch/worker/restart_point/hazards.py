@@ -1,4 +1,4 @@
-"""Whether a process that has run a script's set-up can be forked safely."""
+"""Finds out whether a process that has run a script's set-up can be forked safely."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ _SETTLE_S = 0.5  # OpenMP's threads spin for a while before they sleep
 
 
 def find() -> str:
-    """Completes "it cannot be forked, since …", or is empty."""
+    """Returns the end of the sentence "it cannot be forked, since …", or nothing."""
     targets = {fd: target for fd, target in resources.descriptors() if fd > 2}
     if any(map(resources.is_gpu, targets.values())):
         return "a GPU was in use"
@@ -55,7 +55,7 @@ def web_connections() -> set[int]:
 
 
 def idle_executors() -> list[Any]:
-    """Each `ThreadPoolExecutor` that has a thread waiting for work."""
+    """Returns each `ThreadPoolExecutor` that has a thread waiting for work."""
     frames = [frame for frame in sys._current_frames().values() if _waits_for_work(frame)]
     return [executor for frame in frames if (executor := frame.f_locals["executor_reference"]())]
 
@@ -79,7 +79,7 @@ def _python_threads() -> str:
 
 
 def _native_threads() -> str:
-    """Such threads seldom have names, so each is known by the libraries on its stack."""
+    """Describes a native thread that a fork would miss. Few have names, so the libraries on its stack identify it."""
     pythons = {str(thread.native_id) for thread in threading.enumerate()} | {str(os.getpid())}
     deadline = time.monotonic() + _SETTLE_S
     for thread in sorted(resources.threads() - pythons):
@@ -97,7 +97,7 @@ def _native_threads() -> str:
 
 
 def _libraries_of(thread: str) -> list[str] | None:
-    """Innermost first, without the C and C++ run-time. None while the thread is on a CPU."""
+    """Returns the libraries on a stack, innermost first, without the C and C++ run-time, or None while it runs."""
     fields = resources.read(f"/proc/self/task/{thread}/syscall").split()
     if len(fields) < 3:
         return None

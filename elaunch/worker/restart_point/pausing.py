@@ -127,7 +127,8 @@ class _RestartPoint:
 
 
 def _seeded(journal: Any) -> set[str]:
-    """Whatever can tell it for certain overrules the journal, to which a great many draws look like seeding."""
+    """Returns the global generators that the set-up has seeded."""
+    # Whatever can tell it for certain overrules the journal, to which a great many draws look like seeding.
     journal.preconditions.note_seeding()
     seeded: set[str] = journal.preconditions.seeded - {"numpy"}
     if journal.set_up.seeded_random is False:
@@ -138,7 +139,7 @@ def _seeded(journal: Any) -> set[str]:
 
 
 def _connect(worker_folder: str) -> socket.socket:
-    """Through a descriptor, since the folder's path may be too long for a socket's."""
+    """Connects to the agent through a descriptor, since the folder's path may be too long for a socket's."""
     channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     directory = os.open(worker_folder, os.O_PATH)
     try:

@@ -38,7 +38,7 @@ def _install_the_hook(folder):  # type: (str) -> None
 
 
 def _offer_stacks():  # type: () -> None
-    """Give a child that `spawn` started, or a fork server, the handler that a forked child inherits from the worker."""
+    """Gives a child of `spawn`, or a fork server, the handler that a forked child inherits from the worker."""
     try:
         with open("/proc/self/cmdline", "rb") as file:
             command = file.read()

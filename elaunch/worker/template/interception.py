@@ -30,7 +30,7 @@ def stop_intercepting() -> None:
 
 
 def as_import_machinery(function: Any) -> Any:
-    """Tracebacks and the `stacklevel` of warnings pass over frames that carry this file name."""
+    """Gives the function the import system's file name, which tracebacks and the `stacklevel` of warnings skip."""
     function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
     return function
 
@@ -73,7 +73,7 @@ class BuiltinStandIn:
 
 
 class Patches:
-    """Functions that stand in for others for a while."""
+    """Replaces functions with stand-ins for a while."""
 
     def __init__(self) -> None:
         self._originals: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
@@ -106,7 +106,7 @@ class Patches:
         setattr(owner, name, patched)
 
     def remove(self) -> None:
-        """A stand-in that a module has copied or wrapped stays there, and only passes calls on."""
+        """Puts the originals back. A stand-in that a module has copied or wrapped stays, and only passes calls on."""
         self._arounds.clear()
         while self._originals:
             (_, name), (owner, original, stand_in) = self._originals.popitem()

@@ -57,7 +57,7 @@ class StoreHook:
         intercept_loads(self._load)
 
     def note_round(self, variables: Any) -> None:
-        """Before the script runs, since it may overwrite them."""
+        """Keeps the round's addresses. Call it before the script runs, since that may overwrite the variables."""
         host, _, port = variables.get("ELAUNCH_COORDINATOR", "").rpartition(":")
         self._taken_host, self._taken_port = host.strip("[]"), port
         self._master_host, self._master_port = variables.get("MASTER_ADDR"), variables.get("MASTER_PORT")
@@ -159,7 +159,7 @@ class StoreHook:
 
 
 def _serve_on_loopback(call: Callable[..., None], port: int) -> None:
-    """torch would listen on every interface, and its store has no authentication."""
+    """Has the store listen on loopback alone. torch would take every interface, and has no authentication."""
     try:
         listener = sys.modules["socket"].create_server((_LOOPBACK, port), backlog=4096)
     except OSError:  # torch may have this server already, and will otherwise say what is wrong.
@@ -177,7 +177,7 @@ def _same_host(one: str, other: str) -> bool:
 
 
 def _addresses(host: str) -> set[str]:
-    """All of this machine's count as one, since torch's store listens on every interface."""
+    """Resolves the host. All of this machine's addresses count as one, since torch's store listens on them all."""
     socket, found = sys.modules["socket"], set()
     try:
         for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):

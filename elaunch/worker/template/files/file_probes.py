@@ -26,7 +26,7 @@ _EVENTS = frozenset(["open", "exec", "sqlite3.connect", *_LISTINGS, *_CHANGES, *
 
 
 class FileProbes:
-    """`on_write(path)` and `on_program()` are called just before the code writes a file or runs a program."""
+    """Stamps the files that code uses. Calls `on_write(path)` before a write, and `on_program()` before a program."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class FileProbes:
             self._patches.wrap(os, name, self._look_up)
 
     def remove(self) -> None:
-        """What the code has changed is recorded as it is now."""
+        """Stops watching, and records what the code has changed as it is now."""
         if self._hook:
             self._hook.__call__ = is_  # an audit hook cannot be removed, and this one does next to nothing
         self._patches.remove()
@@ -148,7 +148,7 @@ class FileProbes:
 
 
 def _wants_size_or_time(caller: Any) -> bool:
-    """The standard library calls `stat` mostly to learn whether a path exists, and of which kind it is."""
+    # The standard library calls `stat` mostly to learn whether a path exists, and of which kind it is.
     if caller.f_code.co_name == "stat" and caller.f_back:  # pathlib's
         caller = caller.f_back
     return caller.f_code.co_name.startswith("get") or not surroundings.is_standard(caller.f_code.co_filename)

@@ -1,4 +1,4 @@
-"""What code has found in the file system, and whether a new process would still find the same."""
+"""Records what code has found in the file system, and tells whether a new process would still find the same."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class FileStamps:
                 self._take(*key, hashed=True)
 
     def pack(self) -> list[bytes]:
-        """After a fork, using thousands of scattered objects would copy a page for each."""
+        """Marshals the stamps, since a fork that used thousands of scattered objects would copy a page for each."""
         own = {key: stamp for key, stamp in self._stamps.items() if not surroundings.is_installed(key[0])}
         installed = {key: stamp for key, stamp in self._stamps.items() if key not in own}
         self._packed = [marshal.dumps(own), marshal.dumps(installed)]

@@ -1,4 +1,4 @@
-"""Whether a fresh interpreter would still import what the template holds."""
+"""Tells whether a fresh interpreter would still import what the template holds."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Freshness:
                 self._folders[folder] = (stamp(folder), _entries(folder))
 
     def pack(self) -> bytes:
-        """After a fork, using thousands of scattered objects would copy a page for each."""
+        """Marshals the stamps, since a fork that used thousands of scattered objects would copy a page for each."""
         folders: dict[str, dict[str, object]] = {}
         for path, known in self._files.items():
             folder, name = os.path.split(path)
@@ -43,7 +43,7 @@ class Freshness:
         return self._packed
 
     def outdated(self) -> str:
-        """What has changed, or nothing."""
+        """Returns what has changed, or nothing."""
         for folder, files in marshal.loads(self._packed or self.pack()).items():
             if name := _first_changed(folder, files):
                 return f"{os.path.join(folder, name)} has changed"
@@ -64,14 +64,14 @@ class Freshness:
 
 
 def _shadows_a_module(path: str, names: set[str]) -> bool:
-    """The name is checked first, since a job may have put thousands of checkpoints beside its script."""
+    # The name is checked first, since a job may have put thousands of checkpoints beside its script.
     if os.path.basename(path).partition(".")[0] not in names:
         return False
     return path.endswith((".py", ".pyc", ".so")) or os.path.exists(os.path.join(path, "__init__.py"))
 
 
 def _first_changed(folder: str, files: dict[str, object]) -> str:
-    """The kernel walks the folder's path only once."""
+    """Returns the name of a file in the folder that has changed. The kernel walks the folder's path only once."""
     try:
         fd = os.open(folder, os.O_PATH)
     except OSError:

@@ -67,7 +67,7 @@ def held_files() -> set[str]:
 
 
 class NamedFiles:
-    """It remembers the folders that it has listed, so make a new one for each batch of searches."""
+    """Searches for the files that strings name. It remembers listings, so make a new one for each batch."""
 
     def __init__(self) -> None:
         self._listings: dict[str, set[str]] = {}
@@ -115,7 +115,8 @@ class NamedFiles:
         return [f"{folder}/{name}" for name in names]
 
     def may_have_been_read(self, path: str) -> bool:
-        """A script also names its outputs. Even under `relatime`, the first read after a write sets the access time."""
+        """Returns whether this is a file that may have been an input. A script also names its outputs."""
+        # Even under `relatime`, the first read after a write sets the access time.
         if path.endswith(_WATCHED_ELSEWHERE):
             return False
         try:

@@ -71,7 +71,7 @@ def _thaw(namespace: dict[str, object]) -> None:
 
 
 def _renew(name: str, unseeded: UnseededGenerators, hook: store_hook.StoreHook) -> None:
-    """What the module would have got from this process, had it been imported now."""
+    """Gives the module what it would have got from this process, had it been imported now."""
     module = sys.modules[name]
     if name == "random":  # its global generator reseeds itself after a fork
         unseeded.reseed_pythons()

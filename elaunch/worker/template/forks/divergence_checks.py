@@ -34,7 +34,7 @@ class DivergenceChecks:
         self._preloader, self._origin, self._journal, self._command = preloader, origin, journal, command
 
     def check(self, plan: ImportPlan) -> None:
-        """Before its modules are revealed."""
+        """Deals with any change that the plan's modules would have seen. Call it before they are revealed."""
         self._journal.note_main()
         records, firsts = plan.records, list(plan.checked.values())
         if not firsts or not self._journal.is_this_process():
@@ -62,7 +62,7 @@ class DivergenceChecks:
         raise RuntimeError(f"the preloaded {records[0].name} is out of date. Run the job with --warm off.")
 
     def _drop(self, readers: set[str]) -> bool:
-        """A module written in C cannot be loaded twice."""
+        """Has these modules and their importers imported afresh. Returns False for C, which cannot load twice."""
         hidden = self._preloader.hidden
         dropped = hidden.importers_of(readers)
         if any(hidden.records[name].is_native for name in dropped):
@@ -73,7 +73,7 @@ class DivergenceChecks:
     def _differences(
         self, firsts: list[PreloadedModule], records: list[PreloadedModule]
     ) -> tuple[set[bytes], set[bytes]]:
-        """Those that the user's code made or no longer makes, and those of libraries."""
+        """Returns the changes that the user's code made or no longer makes, and those of libraries."""
         preloader, now = self._preloader, surroundings.snapshot()
         by_script, by_library = set(), set()
         for first in firsts:
@@ -89,12 +89,12 @@ class DivergenceChecks:
         return by_script, by_library
 
     def _was_a_librarys(self, key: bytes, record: PreloadedModule, now: Snapshot) -> bool:
-        """It had been set when the module was preloaded, and nobody has set it in this worker."""
+        """Returns whether a library had set it when the module was preloaded, and nobody has in this worker."""
         was_set = BY_LIBRARY + key in record.step.changes or key in self._preloader.recorder.own_variables
         return was_set and now.get(key) == self._origin.get(key)
 
     def _path_matters(self, expected: bytes, actual: bytes, records: list[PreloadedModule]) -> bool:
-        """Libraries add folders of their own, so only one that holds a module of the same name counts."""
+        """Returns whether a folder that is on only one path holds one of these modules. Libraries add others."""
         names = {record.name.partition(".")[0] for record in records} | self._preloader.recorder.missed
         for folder in set(surroundings.split_path(expected)) ^ set(surroundings.split_path(actual)):
             modules = {entry.partition(".")[0] for entry in resources.entries(folder or ".")}
@@ -103,7 +103,8 @@ class DivergenceChecks:
         return False
 
     def _differences_after_an_edit(self, record: PreloadedModule) -> set[bytes]:
-        """Looking at all shared state would double the time of a warm start, so code that is unchanged is trusted."""
+        """Returns the shared state that edited code changes anew."""
+        # Looking at all shared state would double the time of a warm start, so code that is unchanged is trusted.
         preconditions, step = self._journal.preconditions, record.step
         if step.changes.get(CODE) == preconditions.code:
             return set()
@@ -122,7 +123,7 @@ class DivergenceChecks:
 
 
 def _is_alone() -> bool:
-    """Once it has met its peers or started processes, starting again would break the round."""
+    """Returns whether the worker can start again: it has neither met its peers nor started processes."""
     return not resources.children() and not any(
         fd > 2 and resources.is_socket(target) for fd, target in resources.descriptors()
     )

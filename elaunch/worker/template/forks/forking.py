@@ -1,4 +1,4 @@
-"""How a template, or a restart point, forks a worker and hands it over to the agent."""
+"""Forks a worker from a template or a restart point, and hands it over to the agent."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def reaped(pid: int, options: int) -> bool:
 
 
 def take_assignment(channel_fd: int) -> Any:
-    """In a new fork, which then has a worker's session, streams and CPUs."""
+    """Waits in a new fork for the agent's assignment, and takes on that worker's session, streams and CPUs."""
     channel = wire.open_channel(channel_fd)
     os.setsid()
     wire.send(channel, ("forked", os.getpid()))
@@ -45,7 +45,7 @@ def take_assignment(channel_fd: int) -> Any:
 
 
 def _take_streams(fds: list[int]) -> None:
-    """The objects stay, since log handlers hold them, and are set up again as Python does at its start."""
+    """Points the standard streams at these descriptors, as Python does at its start. Log handlers hold the objects."""
     streams: tuple[Any, ...] = (sys.__stdin__, sys.__stdout__, sys.__stderr__)
     for target, fd in enumerate(fds):
         os.dup2(fd, target)

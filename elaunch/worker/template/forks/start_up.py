@@ -1,4 +1,4 @@
-"""What Python runs as it starts, from .pth files and `sitecustomize`, runs once for all of a template's workers."""
+"""Checks what .pth files and `sitecustomize` have done, since they run once for all of a template's workers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _RANDOMNESS = (b"seed(", b"Random(", b"default_rng(")
 
 
 def hazard(per_worker: set[bytes]) -> str:
-    """Why this interpreter must not be forked, or nothing. No probe was watching, so the source is the evidence."""
+    """Returns why this interpreter must not be forked, or nothing. No probe was watching, so it reads the source."""
     if opened := [target for fd, target in resources.descriptors() if fd > wire.AGENT_FD]:
         return resources.describe_open(opened)
     if len(resources.threads()) > 1:

@@ -1,1 +1,1 @@
-"""What a worker records about its imports, its set-up and its end."""
+"""Runs in each worker, to record its imports and its set-up, and to shorten its end."""

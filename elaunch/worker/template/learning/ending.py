@@ -1,4 +1,4 @@
-"""What a worker of a job with warm starts does between its last exit handler and the interpreter's teardown."""
+"""Decides, between a failed worker's last exit handler and its teardown, whether the next round must wait."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Ending:
         Patches().wrap(os, "open", self._open)
 
     def note_fork(self, has_frozen_finalisers: bool) -> None:
-        """The collector does not list the objects that were frozen before the fork."""
+        """Notes whether objects that were frozen before the fork have finalisers, since the collector hides them."""
         self.has_frozen_finalisers = has_frozen_finalisers
         self._witness: list[None] = []  # the collector lists it unless the script has frozen more
 

@@ -31,7 +31,7 @@ _SAME_CALL_S = 0.2
 
 
 class Journal:
-    """`known` are the modules that a warm worker need not report again."""
+    """Watches every first import, and writes the record. A warm worker need not report the `known` modules again."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Journal:
         intercept_loads(self._load)
 
     def resume_in(self, folder: str) -> None:
-        """At a restart point. The first worker has noted the imports that follow, and doing so again is slow."""
+        """Goes on from a restart point, without learning: the first worker has noted what follows, and that is slow."""
         self._is_learning = False
         self._open(folder)
 
@@ -81,7 +81,7 @@ class Journal:
         return os.getpid() == self._pid
 
     def write(self, *record: Any) -> None:
-        """The file is not kept open, since a script may close descriptors that it does not know."""
+        """Appends a record. The file is not kept open, since a script may close descriptors that it does not know."""
         if self._cut_short or not self.is_this_process():  # or this is a fork of the worker
             return
         try:
@@ -100,7 +100,7 @@ class Journal:
         self.on_reveal(names)
 
     def note_main(self) -> None:
-        """Under -m, its file is known only once it runs."""
+        """Notes the script's code, as soon as its file is known. Under -m, that is only once it runs."""
         if not self._knows_main and (path := getattr(sys.modules["__main__"], "__file__", None)):
             self._knows_main = True
             self._note_code(path)
@@ -174,7 +174,7 @@ class Journal:
 
 
 def _users_call_into_a_library() -> object:
-    """The same for every import that a library makes during one call. None if the user's code imports by itself."""
+    """Returns the place at which the user's code called the library that imports, or None if it imports by itself."""
     frame, by_library = sys._getframe(3), False
     while frame.f_back and surroundings.is_installed(frame.f_code.co_filename):
         by_library |= surroundings.is_package(frame.f_code.co_filename)

@@ -1,4 +1,4 @@
-"""What a worker has changed by the time it imports a package, beyond its environment, path and folder.
+"""Records what a worker has changed by the time it imports a package, beyond its environment, path and folder.
 
 The journal stores these beside those changes, under keys that no variable can have. A template then replays the
 settings, and keeps out any module that looks at the rest.
@@ -125,14 +125,14 @@ def _is_our_wrapper(value: Any) -> bool:
 
 
 def _is_on_demand(old: Any, new: Any) -> bool:
-    """A lazy package has imported one of its own classes, functions or modules."""
+    """Returns whether the change is a lazy package's import of one of its own classes, functions or modules."""
     if old is not shared_state.MISSING or type(new) in shared_state.LITERALS:
         return False
     return issubclass(type(new), type(sys)) or not _is_the_users_hook(new)
 
 
 def _is_the_users(module: object) -> bool:
-    """Their own module, or a stand-in such as None. A library's alias for one of its modules is not."""
+    """Recognises the user's own module, or a stand-in such as None. A library's alias for its module is neither."""
     spec = shared_state.globals_of(module).get("__spec__") if issubclass(type(module), type(sys)) else None
     return not surroundings.is_installed(surroundings.place_of(spec))
 

@@ -1,4 +1,4 @@
-"""What a script has depended on so far, for `restart_from_here()`."""
+"""Records what a script has depended on so far, for `restart_from_here()`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _NEVER_WANTED = b"ELAUNCH_EXIT_TIMEOUT"
 
 
 class SetUp:
-    """Its probes are installed only if the script's first file mentions that function, or `is_expected`.
+    """Watches the set-up if the script's first file mentions that function, or `is_expected`.
 
     `inputs` has the files that preloaded modules have used.
     """
@@ -41,7 +41,7 @@ class SetUp:
             self.watch()
 
     def watch(self) -> None:
-        """Call it again after each import."""
+        """Wraps the functions that have been imported so far. Call it again after each import."""
         if self._watching:
             self._patches.wrap(type(os.environ), "__getitem__", self._read)
             self._patches.wrap(sys.modules.get("random"), "seed", self._seed)
@@ -49,7 +49,7 @@ class SetUp:
             self.unseeded.install(self._patches)
 
     def note_native_reads(self) -> None:
-        """Call it at the restart point, whose callers' variables may hold paths."""
+        """Records the files that C code may have read. Call it at the restart point, whose callers may hold paths."""
         values: list[object] = [[word.rpartition("=")[2] for word in sys.argv[1:]]]
         frame = sys._getframe().f_back
         while frame:

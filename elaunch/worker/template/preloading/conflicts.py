@@ -20,7 +20,7 @@ _HARMLESS = ("torch.distributed.nn.functional", "torch.distributed.distributed_c
 
 
 class ImportConflicts:
-    """`written` is what the template's own imports have changed. `report(reason)` is called from within an import."""
+    """Calls `report(reason)` from within such an import. `written` is what the template's own imports changed."""
 
     def __init__(
         self, state: SharedState, written: set[tuple[Part, str]], report: Callable[[str], None]
@@ -29,7 +29,7 @@ class ImportConflicts:
         self._state, self._written, self._report = state, written, report
 
     def watch(self, changes: Changes, cold: list[str]) -> None:
-        """Until the probes are removed. `cold` are packages that a worker has imported by now, and we have not."""
+        """Puts probes on all that has changed. `cold` are packages that a worker has by now, and we have not."""
         wanted: dict[Part, dict[str, Callable[[], None]]] = {}
         for name, fingerprint in names_under(STATE, changes).items():
             path = tuple(name.split("\t"))
@@ -49,7 +49,7 @@ class ImportConflicts:
             self.probes.add(sys.modules, None, modules)
 
     def _ways_to(self, path: Path, fingerprint: bytes | None) -> list[tuple[Part, str]]:
-        """The attributes through which a module would reach it. None if it is here as it was in the worker."""
+        """Returns the attributes through which a module would reach it, or none if it is as it was in the worker."""
         state = self._state
         if _is_of_a_logger(path) and path[:2] not in state.parts and "logging" in sys.modules:
             sys.modules["logging"].getLogger(path[1])
@@ -72,7 +72,7 @@ class ImportConflicts:
         return notice
 
     def _notice_of_module(self, name: str) -> Callable[[], None]:
-        """Importing it is dealt with elsewhere, and asking whether it is installed has the same answer here."""
+        """Returns a callback that ignores imports, which are dealt with elsewhere, and searches by importlib."""
 
         def notice() -> None:
             frame = sys._getframe(2)
@@ -94,7 +94,7 @@ def describe(path: Path) -> str:
 
 
 def _is_our_own_lookup(frame: Any) -> bool:
-    """The recorder's stand-in for `__import__` looks modules up for whoever called it."""
+    # The recorder's stand-in for `__import__` looks modules up for whoever called it.
     return is_ours(frame) and frame.f_code.co_name != "_import"
 
 

@@ -1,4 +1,4 @@
-"""What importing a module did outside itself. A worker does it again when its script imports that module."""
+"""Each effect is something that an import did outside its module. A worker repeats it when its script gets there."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..process.surroundings import PATH
 
 
 class SetSurroundings:
-    """Variables are set, and folders are added to or taken from `sys.path` as it is then."""
+    """Sets variables, and adds folders to or takes them from `sys.path` as it is then."""
 
     def __init__(self, before: Snapshot, after: Snapshot) -> None:
         self.variables: Changes = surroundings.difference(before, after)
@@ -48,7 +48,7 @@ class SetSignalHandlers:
 
 
 class BindSubmodule:
-    """`from package import module` imports nothing while the package has that attribute."""
+    """Makes a module its package's attribute. While it is one, `from package import module` imports nothing."""
 
     def __init__(self, namespace: dict[str, Any], name: str, module: object) -> None:
         self._namespace, self._name, self._module = namespace, name, module

@@ -1,4 +1,8 @@
-"""Keeps preloaded modules, and what importing them did, out of sight until the script imports them."""
+"""Keeps preloaded modules, and what importing them did, out of sight until the script imports them.
+
+A preloaded module is either hidden, or in `sys.modules`, or dropped. It is revealed together with all that it
+imported, after `check`, and its effects then take place once, in the order of a real import.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +25,6 @@ class Step:
 
 
 class PreloadedModule:
-    """One preloaded module."""
-
     def __init__(
         self, name: str, step: Step, surroundings: Snapshot, is_package: bool, is_native: bool
     ) -> None:
@@ -59,7 +61,7 @@ class ImportPlan:
 
 
 class HiddenModules:
-    """An effect has `apply()`, and `undo()` if it took place in the template."""
+    """Holds the modules and their effects. An effect has `apply()`, and `undo()` if it took place in the template."""
 
     def __init__(self) -> None:
         self.records: dict[str, PreloadedModule] = {}
@@ -85,7 +87,7 @@ class HiddenModules:
         MACHINERY["_find_and_load_unlocked"] = self._import
 
     def show_all(self) -> None:
-        """So that a template can go on importing."""
+        """Puts back every module and effect, so that a template can go on importing."""
         MACHINERY["_find_and_load_unlocked"] = self._find_and_load
         sys.modules.update(self.modules)
         self.modules, self._postponed = {}, []
@@ -94,13 +96,13 @@ class HiddenModules:
         _forget_cached_decisions()
 
     def start(self, on_reveal: Callable[[list[str]], None]) -> None:
-        """In a worker. A library's fork handler may have imported something already."""
+        """Lets effects take place in a worker, first those of what a library's fork handler has imported already."""
         self.on_reveal = on_reveal
         for names, effects in self._postponed:
             self._take_effect(names, effects)
 
     def importers_of(self, names: set[str]) -> set[str]:
-        """With those modules themselves, among the hidden ones."""
+        """Returns these modules, and every hidden one that imports them, directly or not."""
         importers: dict[str, list[str]] = {}
         for name in self.modules.keys() & self.records.keys():
             for event in self.records[name].events:
@@ -114,7 +116,7 @@ class HiddenModules:
         return found
 
     def drop(self, names: set[str]) -> None:
-        """The script then imports them afresh."""
+        """Forgets these modules, so that the script imports them afresh."""
         for name in names:
             for alias in (name, *self.records[name].aliases):
                 self.modules.pop(alias, None)
@@ -162,7 +164,7 @@ class HiddenModules:
         return all(map(self.modules.__contains__, names)) and sys.modules.keys().isdisjoint(names)
 
     def _plan_ahead(self) -> None:
-        """For a worker that imports in the order that was learned. Planning torch takes 8 ms in a fork."""
+        """Plans the imports in the order that was learned, since planning torch takes 8 ms in a fork."""
         copies, self._plans = {name: name for name in self.modules}, {}
         hidden = self.modules.keys() & self.records.keys()
         for name in self.outermost:
@@ -194,7 +196,7 @@ class HiddenModules:
         )
 
     def _take_effect(self, names: list[str], effects: list[Any]) -> None:
-        """A warning that the script has made an error is raised last, so that nothing is left half done."""
+        """Applies the effects. A warning that the script has made an error is raised last, so none is left undone."""
         raised = None
         for effect in effects:
             try:
@@ -210,7 +212,7 @@ class HiddenModules:
 
 
 def _forget_cached_decisions() -> None:
-    """Both modules remember what their settings implied."""
+    """Clears the caches in which `warnings` and `logging` remember what their settings implied."""
     if changed := getattr(sys.modules.get("warnings"), "_filters_mutated", None):
         changed()
     if root := getattr(sys.modules.get("logging"), "root", None):

@@ -22,7 +22,7 @@ _GPU_CALLS = ("_cuda_getDeviceCount", "_cuda_init", "_xpu_getDeviceCount", "_xpu
 
 
 class ImportProbes:
-    """`report(reason, certain)` is called from within the import. `--preload` overrules what is not certain."""
+    """Calls `report(reason, certain)` from within such an import. `--preload` overrules what is not certain."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class ImportProbes:
         self._on_read, self._on_effect, self._report = on_read, on_effect, report
 
     def install(self, patches: Patches) -> None:
-        """Call it again after each import, for the modules that have come since."""
+        """Wraps the functions that have been imported so far. Call it again after each import."""
         wrap = patches.wrap
         wrap(type(os.environ), "__getitem__", self._read_variable)
         wrap(os, "getcwd", self._read_folder)
@@ -46,7 +46,7 @@ class ImportProbes:
         self.unseeded.install(patches)
 
     def _read_variable(self, call: Any, environment: object, key: Any) -> Any:
-        """The per-worker ones are unset in a template, so walking the environment does not come here for them."""
+        # Per-worker variables are unset in a template, so walking the environment does not come here for them.
         if isinstance(key, (str, bytes)):
             self._on_read(os.fsencode(key))
         return call(environment, key)
@@ -56,7 +56,7 @@ class ImportProbes:
         return call()
 
     def _read_pid(self, call: Any) -> Any:
-        """Code that speaks of forks keeps the id in order to notice one."""
+        """Reports a package that reads the process id, unless its code speaks of forks, which it wants to notice."""
         caller = sys._getframe(2)
         path, module = caller.f_code.co_filename, caller.f_globals.get("__name__")
         if surroundings.is_package(path) and module not in _MAY_READ_THE_PID and b"fork" not in read(path):

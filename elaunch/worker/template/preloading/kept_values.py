@@ -33,7 +33,7 @@ class _Import:
 
 
 class KeptValues:
-    """It looks at a module's globals, and not into the objects that they hold."""
+    """Looks for such values in a module's globals, and not in the objects that they hold."""
 
     def __init__(self) -> None:
         self._stack: list[_Import] = []
@@ -47,7 +47,7 @@ class KeptValues:
         self._stack.append(_Import())
 
     def end_module(self, name: str, module: object) -> str:
-        """Completes "the module …", or returns nothing."""
+        """Returns the end of the sentence "the module …" if it has kept such a value, or nothing."""
         self._note_draws()
         done = self._stack.pop()
         if name in _HARMLESS or not issubclass(type(module), type(os)):

@@ -16,7 +16,7 @@ _type_modified.argtypes, _type_modified.restype = [ctypes.py_object], None
 
 
 class ProbeKey(str):
-    """For a name that is absent, its own text is another, and it equals nothing."""
+    """A key that notices look-ups of `name`. If the name is absent, its own text is another, and equals nothing."""
 
     name: str
     notice: Callable[[], None] | None = None
@@ -25,7 +25,7 @@ class ProbeKey(str):
         return hash(self.name)
 
     def __eq__(self, other: object) -> bool:
-        """Only code that walks the dict, as `inspect` walks `sys.modules`, has another such key."""
+        # Only code that walks the dict, as `inspect` walks `sys.modules`, has another such key.
         if self.notice and type(other) is str and str.__eq__(self.name, other):
             self.notice()
         return str.__eq__(self, other)
@@ -40,7 +40,7 @@ class LookupProbes:
         self._classes: list[type] = []
 
     def add(self, namespace: Any, owner: Any, notices: dict[str, Callable[[], None]]) -> None:
-        """Once for each namespace, which is a dict or the `__dict__` of the class `owner`."""
+        """Puts probes on these names. Call it once for a namespace: a dict, or the `__dict__` of the class `owner`."""
         if issubclass(type(owner), type):
             namespace = gc.get_referents(namespace)[0]
             self._classes.append(owner)
@@ -56,12 +56,12 @@ class LookupProbes:
         self.forget_cached_lookups()
 
     def forget_cached_lookups(self) -> None:
-        """Python looks a class's attribute up only once, until it is told that the class has changed."""
+        """Tells Python that the probed classes have changed, since it would look each attribute up only once."""
         for cls in self._classes:
             _type_modified(cls)
 
     def remove(self) -> None:
-        """A key that a module has copied stays there, and behaves as a plain string."""
+        """Puts the plain keys back. One that a module has copied stays there, and behaves as a plain string."""
         for namespace, keys in self._keys.values():
             for key in keys:
                 key.notice = None
@@ -76,6 +76,6 @@ class LookupProbes:
 
 
 def _refill(namespace: dict[Any, Any], entries: dict[Any, Any]) -> None:
-    """Nothing may run in between, since this may be `builtins` or `sys.modules`."""
+    # Nothing may run in between, since this may be `builtins` or `sys.modules`.
     namespace.clear()
     namespace.update(entries)

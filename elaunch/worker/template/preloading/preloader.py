@@ -30,7 +30,7 @@ _MAY_RUN_PROGRAMS = ("ctypes.util", "platform", "uuid")
 
 
 class _StaysCold(BaseException):
-    """Not an ImportError, since a library would take that for a missing package and carry on without it."""
+    """Ends the import of a cold module. A library would take an ImportError for a missing package, and carry on."""
 
 
 class Preloader:
@@ -60,7 +60,7 @@ class Preloader:
     def preload(
         self, imports: dict[str, Changes], cold: list[str], in_a_hurry: bool, tell: Callable[..., None]
     ) -> bool:
-        """Whether this process is still fit to fork from."""
+        """Imports these modules, and returns whether this process is still fit to fork from."""
         self._imports, self._cold, self._tell = imports, set(cold), tell
         self._spoiled = self._driver_started = False
         # A batch job never pre-empts a worker. Forks would inherit a nice value, and could not undo it.
@@ -141,7 +141,8 @@ class Preloader:
             self._spoiled = True
 
     def _replay(self, changes: Changes) -> None:
-        """What a library sets as it is imported may be its own in each process, so the template's value stands."""
+        """Sets the surroundings and settings in which the script does an import."""
+        # What a library sets as it is imported may be its own in each process, so the template's value stands.
         own = self.recorder.own_variables
         wanted = surroundings.only_surroundings(changes)
         self._before = surroundings.changed(self.origin, {k: v for k, v in wanted.items() if v != VARIES})
@@ -217,7 +218,8 @@ class Preloader:
         return ""
 
     def _varying(self, changes: Changes, is_native: bool) -> set[bytes]:
-        """What a library has set counts only for a module that reads it, or that is written in C and so might."""
+        """Returns the changes that vary and that the module may depend on."""
+        # What a library has set counts only for a module that reads it, or that is written in C and so might.
         if VARIES not in changes.values():
             return set()
         varying = {key for key, value in changes.items() if value == VARIES}
@@ -247,13 +249,13 @@ class Preloader:
             self._written.append((path, self.recorder.stack[-1].name))
 
     def _check_writes(self, name: str) -> None:
-        """A file that is gone again or empty needs no repeating, as long as it stays so."""
+        """Reports the files that the module wrote. One that is gone again or empty is harmless while it stays so."""
         while self._written and self._written[-1][1] == name:
             if os.path.isfile(path := self._written.pop()[0]) and os.path.getsize(path):
                 self._report(f"writes {path}")
 
     def _note_program(self) -> None:
-        """What another program reads cannot be seen. The standard library runs some to learn about the system."""
+        """Reports a module that runs a program, whose reads cannot be seen. The standard library's probes may."""
         frame = sys._getframe()
         while frame.f_back and frame.f_code.co_name != "<module>":
             if frame.f_globals.get("__name__") in _MAY_RUN_PROGRAMS:
@@ -262,7 +264,7 @@ class Preloader:
         self._report("runs a program")
 
     def _gpu_use(self, place: str) -> str:
-        """Only the first module to start the driver can be told. The next attempt finds the next."""
+        """Says so if this module was the first to start the driver. Only the next attempt can find the next."""
         if self._driver_started or surroundings.is_standard(place) or not gpus.driver_was_started():
             return ""
         self._driver_started = True
@@ -300,7 +302,7 @@ class Preloader:
         return any(package in self._cold for package in _lineage(name))
 
     def _is_forced(self, name: str) -> bool:
-        """Also the packages around a forced module, without which it cannot be imported."""
+        """Returns whether --preload names the module, a package around it, or a module that needs it as its package."""
         return any(forced in _lineage(name) or name in _lineage(forced) for forced in self._forced)
 
 
@@ -310,5 +312,5 @@ def _lineage(name: str) -> list[str]:
 
 
 def _is_installed(path: str) -> bool:
-    """A link from site-packages to a working tree is an editable install too."""
+    """Returns whether an installer put the file there. A link from site-packages to a working tree does not count."""
     return surroundings.is_standard(path) or surroundings.is_package(os.path.realpath(path) + "/")

@@ -20,7 +20,7 @@ _STREAMS = (sys.stdout, sys.stderr)
 
 
 class ImportRecorder:
-    """`report(reason)` says why the module that is being imported cannot be replayed."""
+    """Fills `hidden`, and calls `report(reason)` if the module that is being imported cannot be replayed."""
 
     def __init__(self, hidden: HiddenModules, state: SharedState, report: Callable[[str], None]) -> None:
         self.stack: list[PreloadedModule] = []
@@ -44,7 +44,7 @@ class ImportRecorder:
         self._watch_standard_modules()
 
     def begin_step(self, step: Step) -> None:
-        """The surroundings and settings are now those in which the script does this import."""
+        """Begins an outermost import. The surroundings and settings must be those in which the script does it."""
         self._step, self._loaded = step, []  # type: ignore[var-annotated]
         self._surroundings, self._signals = surroundings.snapshot(), settings.signal_handlers()
         self._state.changes(common_only=True, save=True)
@@ -105,7 +105,7 @@ class ImportRecorder:
         self.stack[-1].events.append(effect)
 
     def _bind_to_parent(self, record: PreloadedModule) -> None:
-        """A module that its own package's import loads is revealed with that package, and needs none of this."""
+        """Records that a submodule becomes its package's attribute, unless the package's own import loads it."""
         parent, _, name = record.name.rpartition(".")
         module = sys.modules.get(parent)
         if issubclass(type(module), type(sys)) and all(importer.name != parent for importer in self.stack):
@@ -124,7 +124,7 @@ class ImportRecorder:
             self.written.update((change.part, name) for name in names)
 
     def _note_effects(self) -> None:
-        """All that has happened since the last call was done by the module on top of the stack."""
+        """Records all that has happened since the last call as done by the module on top of the stack."""
         if not self.stack:
             return
         record, now = self.stack[-1], surroundings.snapshot()
@@ -192,7 +192,7 @@ class ImportRecorder:
         return module
 
     def _register(self, call: Any, handler: Any, /, *arguments: Any, **options: Any) -> Any:
-        """The standard library registers some once, for whoever comes first, so those cannot wait."""
+        """Postpones an exit handler, unless the standard library registers it once for whoever comes first."""
         if not self.stack or getattr(handler, "__module__", "") in ("weakref", "multiprocessing.util"):
             return call(handler, *arguments, **options)
         self.note_effect(effect := effects.Call(call, handler, *arguments, **options))
@@ -206,7 +206,7 @@ class ImportRecorder:
                 effect.cancelled = True
 
     def _watch_standard_modules(self) -> None:
-        """Those that have been imported so far."""
+        """Wraps `warnings` and `atexit`, if they have been imported by now."""
         self._patches.wrap(sys.modules.get("warnings"), "_showwarnmsg_impl", self._warn)
         self._patches.wrap(sys.modules.get("atexit"), "register", self._register)
         self._patches.wrap(sys.modules.get("atexit"), "unregister", self._unregister)
@@ -221,6 +221,6 @@ class ImportRecorder:
 
 
 def _is_lazy(name: str) -> bool:
-    """As from `importlib.util.LazyLoader`. It would be loaded where no import shows what it does."""
+    """Recognises a module of `importlib.util.LazyLoader`, which would load where no import shows what it does."""
     kind = type(sys.modules.get(name))
     return kind is not type(sys) and issubclass(kind, type(sys)) and "__getattribute__" in vars(kind)

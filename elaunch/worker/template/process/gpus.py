@@ -21,7 +21,7 @@ _putenv, _unsetenv = os.putenv, os.unsetenv
 
 
 def hide() -> None:
-    """Until `show()`, whatever a module or a replayed change puts into `os.environ`."""
+    """Hides the GPUs until `show()`, whatever a module or a replayed change puts into `os.environ`."""
 
     def putenv(name: bytes, value: bytes) -> None:
         _putenv(name, _NO_DEVICES.get(os.fsencode(name), value))
@@ -45,7 +45,7 @@ def show() -> None:
 
 
 def driver_was_started() -> bool:
-    """Before `cuInit`, every other call of the CUDA driver says so, and does nothing."""
+    # Before `cuInit`, every other call of the CUDA driver says so, and does nothing.
     driver = _loaded_driver()
     return bool(
         driver and driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED
@@ -53,7 +53,7 @@ def driver_was_started() -> bool:
 
 
 def forks_lose_the_gpus(devices: dict[str, str]) -> bool:
-    """The last check, for a failed `cuInit` that left no other trace. It makes no context, so it takes no memory."""
+    """Tries CUDA in a fork, to find a failed `cuInit` that left no trace. It makes no context, so takes no memory."""
     if not (driver := _loaded_driver()) or not os.path.exists("/dev/nvidiactl"):
         return False
     if (pid := os.fork()) == 0:

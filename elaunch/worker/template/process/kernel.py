@@ -1,4 +1,4 @@
-"""What the template and its forks ask of the kernel."""
+"""Makes the system calls that the template and its forks need."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _libc.malloc.argtypes, _libc.malloc.restype = [ctypes.c_size_t], ctypes.c_ulong
 
 
 class _MemoryMap(ctypes.Structure):
-    """struct prctl_mm_map."""
+    """The kernel's `struct prctl_mm_map`."""
 
     _fields_ = (
         ("code_and_data", ctypes.c_uint64 * 4),
@@ -55,7 +55,7 @@ def schedule_as(policy: int) -> None:
 
 
 def use_huge_pages() -> None:
-    """A fork copies page tables and an exit frees them, and this makes them 512 times smaller.
+    """Moves memory into huge pages, which shrinks the page tables that a fork copies and an exit frees 512-fold.
 
     A write still copies only a small page. Kernels before 6.1 refuse, and then forks are merely slower.
     """
@@ -70,7 +70,7 @@ def use_huge_pages() -> None:
 
 
 def present_as(command: list[str], environment: dict[bytes, bytes]) -> None:
-    """What `ps` and /proc/PID/environ show. A kernel that refuses goes on showing the template's."""
+    """Sets what `ps` and /proc/PID/environ show. A kernel that refuses goes on showing the template's."""
     arguments = b"".join(os.fsencode(word) + b"\0" for word in command)
     text = arguments + b"".join(b"%s=%s\0" % variable for variable in environment.items())
     start = _libc.malloc(len(text))

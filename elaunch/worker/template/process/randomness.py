@@ -40,7 +40,7 @@ class GlobalGenerators:
         return any(name not in self._seen and global_generator(name) for name in _HOMES)
 
     def newly_seeded(self) -> list[str]:
-        """Since the last call. A great many draws look the same."""
+        """Returns the generators that have been seeded since the last call. A great many draws look the same."""
         before, self._seen = self._seen, _seeds()
         return [
             name
@@ -50,7 +50,7 @@ class GlobalGenerators:
 
 
 def position_of(name: str) -> object:
-    """It changes with every draw from that global generator."""
+    """Returns a value that changes with every draw from that global generator."""
     if not (generator := global_generator(name)):
         return None
     if name == "numpy":
@@ -97,7 +97,7 @@ def reseed_global(name: str) -> None:
 
 
 class UnseededGenerators:
-    """Each `random.Random`, and each of numpy's bit generators, that took its seed from the system."""
+    """Tracks each `random.Random`, and each of numpy's bit generators, that took its seed from the system."""
 
     def __init__(self) -> None:
         self._pythons: dict[int, Any] = {}
@@ -105,13 +105,13 @@ class UnseededGenerators:
         self._numpy_seeds: dict[int, int] = {}  # by id
 
     def install(self, patches: Patches) -> None:
-        """Call it again after each import."""
+        """Wraps the functions that have been imported so far. Call it again after each import."""
         patches.wrap(getattr(sys.modules.get("random"), "Random", None), "seed", self._seed)
         if not surroundings.is_importing("numpy.random"):  # whose global generator is dealt with apart
             patches.wrap(sys.modules.get("numpy.random.bit_generator"), "randbits", self._make_numpy_seed)
 
     def find_numpys(self) -> None:
-        """numpy makes them in C, where no probe sees more than the seed."""
+        """Finds numpy's generators by their seeds, since it makes them in C, where no probe sees more."""
         if self._numpy_seeds:
             kind = sys.modules["numpy.random.bit_generator"].BitGenerator
             found = [thing for thing in gc.get_objects() if kind in type(thing).__mro__]

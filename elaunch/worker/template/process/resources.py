@@ -1,4 +1,4 @@
-"""What a process holds that a fork would lose, or share with every other fork."""
+"""Lists what a process holds that a fork would lose, or share with every other fork."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ _THREAD_EXIT_S = 0.1  # the kernel lists a thread for a moment after it has been
 
 
 class Resources:
-    """Those held at one moment."""
+    """The threads, descriptors and children that the process held at one moment."""
 
     def __init__(self) -> None:
         self.threads, self.descriptors, self.children = threads(), descriptors(), children()
 
     def gained(self) -> str:
-        """Completes "the module …", and is empty if nothing more is held now."""
+        """Returns the end of the sentence "the module …" if the process holds more now, or nothing."""
         if descriptors() - self.descriptors:
             gc.collect()  # a file that was merely dropped
             if opened := [target for _, target in descriptors() - self.descriptors]:
@@ -30,7 +30,7 @@ class Resources:
         return "starts a process" if children() - self.children else ""
 
     def _threads_outlast_a_fork(self) -> bool:
-        """OpenBLAS ends its pool before any fork, and starts it again when it is next needed."""
+        # OpenBLAS ends its pool before any fork, and starts it again when it is next needed.
         if (pid := os.fork()) == 0:
             os._exit(0)
         os.waitpid(pid, 0)
@@ -57,7 +57,7 @@ def is_socket(target: str) -> bool:
 
 
 def threads() -> set[str]:
-    """Without those that a fork is known not to miss."""
+    """Returns the ids of this process's threads, without those that a fork is known not to miss."""
     found = os.listdir("/proc/self/task")
     if len(found) == 1:
         return set(found)
@@ -81,7 +81,7 @@ def children() -> set[bytes]:
 
 
 def shared_memory() -> set[bytes]:
-    """Such as the lock that `multiprocessing.Lock()` makes. It is slow to list."""
+    """Returns the writable shared mappings, such as the one of a `multiprocessing.Lock()`. It is slow."""
     return {line for line in read("/proc/self/maps").splitlines() if b" rw-s " in line}
 
 

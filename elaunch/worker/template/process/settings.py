@@ -21,7 +21,7 @@ _LC_ALL = 6
 
 
 def _umask(_: object) -> int:
-    """`os.umask` would change it for a moment, under the feet of other threads."""
+    """Reads the umask from /proc. `os.umask` would change it for a moment, and other threads could see that."""
     return int(read("/proc/self/status").partition(b"Umask:")[2].split()[0], 8)
 
 
@@ -78,7 +78,7 @@ NOT_REPLAYED = ("torch's default device",)
 
 
 def current() -> dict[str, bytes]:
-    """Those whose module is loaded. Each value is marshalled, in the version that depends on the value alone."""
+    """Returns the settings whose module is loaded, marshalled in the version that depends on the value alone."""
     values = {}
     for name, (module, get, _) in _SETTINGS.items():
         if module in sys.modules:

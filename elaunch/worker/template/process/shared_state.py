@@ -70,7 +70,7 @@ class Part:
 
 
 class Change:
-    """Of one part. For a mapping, `entries` gives each changed key's old and new value."""
+    """A change to one part. For a mapping, `entries` gives each changed key's old and new value."""
 
     def __init__(self, part: Part, old_keys: list[Any], old_values: list[Any]) -> None:
         self.part, self.old, self.new = part, old_values, list(part.values())
@@ -91,7 +91,7 @@ class Change:
         return bool(self.entries or self.old or self.new)
 
     def apply(self) -> None:
-        """On top of whatever the part holds now."""
+        """Makes the change again, on top of whatever the part holds now."""
         for key, _, new in self.entries:
             _assign(self.part, key, new)
         if not self.part.is_mapping:
@@ -134,7 +134,7 @@ class _Group:
 
 
 class SharedState:
-    """The `common` parts are the few that any module may change. They are cheap enough to check at each import."""
+    """Tracks all parts. The `common` ones, which any module may change, are few enough to check at each import."""
 
     def __init__(self) -> None:
         self.parts: dict[Path, Part] = {}
@@ -152,7 +152,7 @@ class SharedState:
         self.parts, self._by_id, self._kinds, self._common, self._rest = {}, {}, {}, [], []
 
     def changes(self, common_only: bool = False, save: bool = False) -> list[Change]:
-        """Since each part was added, or since the last call that saved."""
+        """Returns what has changed since each part was added, or since the last call that saved."""
         found = []
         for group in self._common if common_only else self._common + self._rest:
             if not group.is_unchanged():
@@ -162,7 +162,7 @@ class SharedState:
         return found
 
     def add_common(self, name: str) -> None:
-        """As soon as the module has been imported."""
+        """Tracks the module's common parts, if it has any. Call it as soon as the module has been imported."""
         if name not in ("sys", "builtins", "warnings", "logging") or not (module := sys.modules.get(name)):
             return
         parts: list[Part] = []
@@ -178,7 +178,7 @@ class SharedState:
         self._common.append(_Group(parts))
 
     def add_modules(self, names: list[str]) -> None:
-        """What they hold now is the state that later changes are measured from."""
+        """Tracks these modules. Later changes are measured from what they hold now."""
         for name in names:
             module = sys.modules.get(name)
             if not issubclass(type(module), _MODULE) or name == "__main__" or name.startswith("_elaunch"):
@@ -194,7 +194,7 @@ class SharedState:
             self._rest.append(_Group(parts))
 
     def add_new_loggers(self) -> list[Any]:
-        """Changes are measured from a logger's defaults, since anyone may be the first to ask for it."""
+        """Tracks and returns new loggers. Changes count from a logger's defaults, since anyone may be first to ask."""
         loggers = sys.modules["logging"].root.manager.loggerDict if ("logging", "root") in self.parts else {}
         added = []
         for name, logger in list(loggers.items()):
@@ -224,7 +224,7 @@ class SharedState:
             self._add_container(namespace, key, vars(logger)[key], parts)
 
     def _add_contents(self, holder: Part, parts: list[Part]) -> None:
-        """Of the standard library only classes are followed, since its containers are nearly all caches."""
+        """Tracks what the part holds. Of the standard library only classes count: its containers are mostly caches."""
         is_module, kinds = len(holder.path) == 1, self._kinds
         for name, value in list(holder.items.items()):
             kind = (kinds.get(id(type(value))) or self._classify(type(value)))[0]
@@ -282,7 +282,7 @@ class SharedState:
 
 
 def fingerprint(value: Any) -> bytes:
-    """The same in two processes that came by the value in the same way."""
+    """Returns a hash that is the same in two processes that came by the value in the same way."""
     return _imp.source_hash(0, _describe(value, 2).encode(errors="replace")).hex().encode()
 
 
@@ -311,7 +311,7 @@ def _describe(value: Any, depth: int) -> str:
 
 
 def _counts(part: Part, name: Any, old: Any, new: Any) -> bool:
-    """Whether a changed attribute is more than a cache, or a submodule that has been imported."""
+    """Returns whether a changed attribute is more than a cache, or a submodule that has been imported."""
     if type(name) is not str or name in _BOOKKEEPING or _is_cache(name):
         return False
     if part.path[0] == "logging" and len(part.path) == 2 and name == "parent":
@@ -335,7 +335,7 @@ def _is_cache(name: str) -> bool:
 
 
 def _identity(key: Any) -> object:
-    """Hashing any other key could run a library's code."""
+    """Returns a string itself, and the id of any other key, since hashing that could run a library's code."""
     return str.__str__(key) if issubclass(type(key), str) else id(key)
 
 
@@ -344,7 +344,7 @@ def _package_of(cls: type) -> str:
 
 
 def _own_attributes(value: object) -> dict[str, Any] | None:
-    """A proxy may compute its `__dict__`, and import something on the way."""
+    """Returns the object's plain `__dict__`, if it has one. A proxy may compute its own, and import on the way."""
     for cls in type(value).__mro__:
         if (descriptor := _attributes_of(cls).get("__dict__")) is not None:
             if type(descriptor).__name__ != "getset_descriptor":

@@ -1,4 +1,4 @@
-"""What a script may change before an import, and the imported module can see: environment, `sys.path`, folder."""
+"""Reads and restores the environment, `sys.path` and the working directory, which an imported module can see."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def describe(key: bytes) -> str:
 
 
 def only_surroundings(changes: Changes) -> Changes:
-    """Without the other preconditions of an import, which the journal keeps beside them."""
+    """Leaves out the other preconditions of an import, which the journal keeps beside the surroundings."""
     return {key: value for key, value in changes.items() if key[:1] != b"=" or key in (PATH, FOLDER)}
 
 
@@ -73,7 +73,7 @@ def environment_of(snapshot: Snapshot) -> Snapshot:
 
 
 def is_package(path: str) -> bool:
-    """Whether an installer put it there. An editable install leaves its files where the user keeps them."""
+    """Returns whether an installer put it there. An editable install leaves its files where the user keeps them."""
     return "/site-packages/" in path or "/dist-packages/" in path
 
 
@@ -93,7 +93,7 @@ def is_in_worker_folder(path: str) -> bool:
 
 
 def is_called_by_a_library(frame: Any) -> bool:
-    """Going by the nearest caller outside the standard library. A package that runs with -m is the user's code."""
+    """Judges by the nearest caller outside the standard library. A package that runs with -m is the user's code."""
     while frame.f_back and is_standard(frame.f_code.co_filename):
         frame = frame.f_back
     return is_package(frame.f_code.co_filename) and frame.f_globals.get("__name__") != "__main__"
@@ -104,6 +104,6 @@ def is_importing(name: str) -> bool:
 
 
 def place_of(spec: object) -> str:
-    """A module's file, or a namespace package's first folder. Empty for a module that a finder makes up."""
+    """Returns a module's file, a namespace package's first folder, or nothing for a module that a finder makes up."""
     folders = getattr(spec, "submodule_search_locations", None) or ()
     return str(getattr(spec, "origin", None) or next(iter(folders), ""))
