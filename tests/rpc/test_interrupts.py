@@ -61,7 +61,7 @@ def test_ctrl_c_at_any_moment_leaves_no_call_hanging_wrong_or_run_twice(world, t
 def test_a_signal_during_a_long_wait_harms_no_call_and_may_make_one():
     def when_asleep(handler):
         def handle(*args):
-            if rpc.current.agent.calls.reader._sleepers:
+            if rpc.runtime.current.agent.calls.reader._sleepers:
                 handler(*args)
             else:
                 signal.setitimer(signal.ITIMER_REAL, 0.01)
@@ -80,7 +80,7 @@ def test_a_signal_handler_that_would_wait_for_its_own_thread_gets_an_error():
     errors = []
 
     def handle(*_):
-        if rpc.current.agent.calls.reader._turn.get(None) != threading.get_ident():
+        if rpc.runtime.current.agent.calls.reader._turn.get(None) != threading.get_ident():
             signal.setitimer(signal.ITIMER_REAL, 0.001)
             return
         errors.extend([error_of(rpc.shutdown, graceful=False), error_of(rpc.wait_all_workers)])

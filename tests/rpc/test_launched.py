@@ -13,7 +13,7 @@ from elaunch import rpc
 for _ in range(2):
     rpc.init_rpc(f"worker{RANK}")
     neighbour = rpc.rpc_sync((RANK + 1) % WORLD, rpc.get_worker_info).name
-    key = rpc.startup.require_key().hex()
+    key = rpc.backend.startup.require_key().hex()
     rpc.shutdown()
 tell("done", neighbour=neighbour, key=key)
 """
@@ -65,7 +65,7 @@ ACROSS_HOSTS = """
 import numpy as np
 from elaunch import rpc
 rpc.init_rpc(f"worker{RANK}")
-mesh = rpc.current.agent.mesh
+mesh = rpc.runtime.current.agent.mesh
 sums = [float(rpc.rpc_sync(peer, np.sum, (np.ones(1 << 19),))) for peer in range(WORLD)]
 nearby = [peer for peer in range(WORLD) if mesh.card.shares_network(mesh.pinned(peer))]
 rpc.wait_all_workers()

@@ -49,7 +49,7 @@ def alone(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("ELAUNCH_TOKEN", TOKEN)
     yield monkeypatch
-    if rpc.current.agent is not None:
+    if rpc.runtime.current.agent is not None:
         rpc.shutdown(graceful=False)
 
 
@@ -215,7 +215,7 @@ def test_a_worker_with_another_secret_is_refused_and_the_others_go_on(world):
 
 
 def call_with_each_key():
-    mesh, key = rpc.current.agent.mesh, rpc.startup.require_key()
+    mesh, key = rpc.runtime.current.agent.mesh, rpc.backend.startup.require_key()
     sender, receiver = msgspec.structs.replace(mesh.card, processes=""), mesh.pinned(1)
     with zmq.Context() as context:
         # The same packet with the right key does run, so the test would notice.
@@ -349,7 +349,7 @@ def test_a_killed_worker_fails_its_calls_and_its_references_are_released(world, 
 
 
 def tick_without_rest():
-    agent = rpc.current.agent
+    agent = rpc.runtime.current.agent
     tick = agent.ticker._tick
     agent.ticker._tick = lambda now, quiet: (agent.ticker.arm(), tick(now, False))[1]
     rpc.rpc_sync(2, my_name)
@@ -504,8 +504,8 @@ from tests.support.waiting import freeze
 options = rpc.RpcBackendOptions(init_method=sys.argv[1], tcp_only=True, encrypt=False)
 rpc.init_rpc("lender", None, 0, 2, options)
 freeze(peer := rpc.rpc_sync(1, os.getpid))
-close = rpc.current.agent.close
-rpc.current.agent.close = lambda: (os.kill(peer, signal.SIGCONT), close())
+close = rpc.runtime.current.agent.close
+rpc.runtime.current.agent.close = lambda: (os.kill(peer, signal.SIGCONT), close())
 try:
     rpc.rpc_sync(1, len, (np.ones(8 << 20),), timeout=0.2)
 except rpc.RpcTimeout:
