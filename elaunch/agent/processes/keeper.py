@@ -17,13 +17,12 @@ from typing import Any
 from elaunch import linux
 from elaunch.agent.processes import keeper_main, tree
 from elaunch.threads import in_thread, within
+from elaunch.timing import AwakeClock
 
-# Silence is counted in ticks, not seconds, so that a node that was suspended does not blame its keeper.
-TICK_S = 1.0
-TICKS_BETWEEN_PINGS = 3  # each wakes two processes, which shows in an idle agent's CPU time
-TICKS_BEFORE_SIGCONT = 2
-TICKS_BEFORE_SIGKILL = 15
-
+# These limits count from the keeper's last message.
+_PING_AFTER_S = 3.0  # each ping wakes two processes, which shows in an idle agent's CPU time
+_SIGCONT_AFTER_S = 5.0
+_SIGKILL_AFTER_S = 18.0
 _REMEMBERED_EXITS = 4096
 
 
@@ -46,12 +45,12 @@ class Keeper:
         self._adopts_orphans = False
         self._folders: list[str] = []
         self._deadline = math.inf
-        self._silent_ticks = 0
+        self._silence = AwakeClock(step_s=1.0)
         self._start()
 
     @property
     def answers(self) -> bool:
-        return self._silent_ticks <= TICKS_BEFORE_SIGCONT
+        return self._silence.elapsed_s < _SIGCONT_AFTER_S
 
     def adopt_orphans(self) -> None:
         """Has this process end and reap what a killed keeper leaves. The agent must be all that the process runs."""
@@ -154,9 +153,9 @@ class Keeper:
             )
             on_error.pop_all()
         ours.setblocking(False)
-        self._socket, self._silent_ticks = ours, 0
+        self._socket = ours
         self._loop.add_reader(ours, self._receive, ours)
-        self._timer = self._loop.call_later(TICK_S, self._tick)
+        self._timer = self._loop.call_later(self._silence.step_s, self._tick)
         self._notify("folders", self._folders)
         self._notify("deadline", self._deadline)
 
@@ -190,11 +189,10 @@ class Keeper:
 
     def _tick(self) -> None:
         assert self._socket
-        self._timer = self._loop.call_later(TICK_S, self._tick)
-        self._silent_ticks += 1
-        if self._silent_ticks == 1:
+        self._timer = self._loop.call_later(self._silence.step_s, self._tick)
+        if (silent_s := self._silence.tick()) == _PING_AFTER_S:
             self._send("ping", -1)
-        elif self._silent_ticks > TICKS_BEFORE_SIGKILL:
+        elif silent_s >= _SIGKILL_AFTER_S:
             self._replace(self._socket)
         elif not self.answers and tree.state_of(self._pid) == "T":
             self._say(f"the keeper process (pid {self._pid}) was stopped by a signal; continuing it")
@@ -211,7 +209,7 @@ class Keeper:
             if not data:
                 self._clean_up_after_keeper("was killed, and took the workers with it")
                 return
-            self._silent_ticks = 1 - TICKS_BETWEEN_PINGS  # the ping goes out when this reaches 1
+            self._silence.reset()
             self._take(*marshal.loads(data))
 
     def _take(self, kind: str, key: int, value: Any) -> None:
@@ -237,7 +235,8 @@ class Keeper:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # a fork of this process may hold it open
         self._socket.close()
-        self._socket, self._silent_ticks = None, 0
+        self._socket = None
+        self._silence.reset()
 
     def _replace(self, sock: socket.socket) -> None:
         if sock is self._socket:

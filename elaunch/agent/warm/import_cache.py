@@ -10,6 +10,7 @@ from typing import Annotated
 
 import msgspec
 
+from elaunch import codec
 from elaunch.agent import user_cache
 from elaunch.agent.service import LocalNode, Service
 from elaunch.agent.warm.imports import MAX_MODULES, Changes, Imports, Learner
@@ -39,7 +40,7 @@ def encode(imports: Imports) -> bytes:
     number_of = {key: numbers.setdefault(tuple(c.items()), len(numbers)) for key, c in distinct.items()}
     modules = [(name, number_of[id(changes)]) for name, changes in imports.items()]
     changes = [{key: value if _may_leave(key, value) else VARIES for key, value in c} for c in numbers]
-    return msgspec.msgpack.encode(_Stored(FORMAT_VERSION, changes, modules))
+    return codec.encode(_Stored(FORMAT_VERSION, changes, modules))
 
 
 def _may_leave(key: bytes, value: bytes | None) -> bool:
@@ -50,8 +51,8 @@ def _may_leave(key: bytes, value: bytes | None) -> bool:
 
 def decode(data: bytes) -> Imports:
     """Returns the list, or an empty one if it is damaged or of another version: it is then learned again."""
-    with contextlib.suppress(msgspec.DecodeError, UnicodeError, IndexError):
-        stored = msgspec.msgpack.decode(data, type=_Stored)
+    with contextlib.suppress(codec.Malformed, IndexError):
+        stored = codec.decode(data, _Stored)
         if stored.version == FORMAT_VERSION:
             return {name: stored.changes[number] for name, number in stored.modules}
     return {}
