@@ -18,7 +18,7 @@ import time
 import psutil
 
 from benchmarks.results import Row
-from elaunch.store import wire
+from elaunch import codec
 from elaunch.store.connection import Connection
 from elaunch.store.requests import DONE, CollectiveCall, Reply
 
@@ -49,8 +49,8 @@ def run_collectives(sock, start, stop):
             requests.append(CollectiveCall(f"key{number}", collective, 0, 2, is_root, False, first_values))
             requests.append(CollectiveCall(f"key{number}", collective, 1, 2, False, True, second_values))
             expected += [DONE, Reply(result)]
-        sock.sendall(b"".join(map(wire.frame, requests)))
-        answers = b"".join(map(wire.frame, expected))
+        sock.sendall(b"".join(map(codec.frame, requests)))
+        answers = b"".join(map(codec.frame, expected))
         assert sock.recv(len(answers), socket.MSG_WAITALL) == answers
 
 

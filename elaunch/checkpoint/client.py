@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from elaunch import codec
 from elaunch.checkpoint import wire
 from elaunch.checkpoint.backend import Answer, Copy, Found, StoredCopy, WaitNotice
 from elaunch.checkpoint.commands import run_rules
@@ -30,6 +31,7 @@ T = TypeVar("T")
 
 _ATTEMPTS = 3  # the agent replaces a holder that has died
 _STOP_AGREEMENT_S = 4.0
+_MAX_REPLY_BYTES = 2**30
 
 
 class _HolderCall:
@@ -40,25 +42,19 @@ class _HolderCall:
         self.fds: list[int] = []
 
     def ask(self, message: object, reply_type: Any) -> Any:
-        body = msgspec.msgpack.encode(message)
-        self._socket.sendall(len(body).to_bytes(4) + body, socket.MSG_NOSIGNAL)
+        self._socket.sendall(codec.frame(message), socket.MSG_NOSIGNAL)
         first, fds, _, _ = socket.recv_fds(self._socket, 1, 1)
         for fd in fds:
             os.set_inheritable(fd, False)
         self.fds += fds
-        data = self._read(int.from_bytes(first + self._read(3)))
-        error, may_pass, reply = msgspec.msgpack.decode(data, type=tuple[str, bool, msgspec.Raw])
+        size = codec.body_size(first + self._read(codec.HEADER.size - len(first)), _MAX_REPLY_BYTES)
+        error, may_pass, reply = codec.decode(self._read(size), tuple[str, bool, msgspec.Raw])
         if error:
             raise (Unavailable if may_pass else CheckpointError)(error)
-        return msgspec.msgpack.decode(reply, type=reply_type)
+        return codec.decode(reply, reply_type)
 
-    def _read(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            if not (more := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
-                raise ConnectionResetError("it hung up")
-            data += more
-        return data
+    def _read(self, size: int) -> memoryview:
+        return codec.receive_into(self._socket, memoryview(bytearray(size)))
 
 
 class HolderClient:

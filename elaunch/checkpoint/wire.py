@@ -2,11 +2,11 @@
 
 import os
 import socket
-import struct
 from typing import Literal
 
 from msgspec import Struct
 
+from elaunch.auth import peer_of
 from elaunch.checkpoint.records import CheckpointId, RankShare, ShareInfo, WritingRun
 from elaunch.checkpoint.rules.folder import Place
 
@@ -113,5 +113,4 @@ AnyRequest = Latest | Save | SkipSave | Due | Locate | ReadRange | Unreadable | 
 
 def is_own_user(sock: socket.socket) -> bool:
     """Check the other end's user, since an abstract socket has no permissions and pickles pass through this one."""
-    _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return uid in (os.geteuid(), 0)
+    return peer_of(sock).uid in (os.geteuid(), 0)

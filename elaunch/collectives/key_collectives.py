@@ -4,9 +4,11 @@ import time
 
 import msgspec
 
+from elaunch import codec
 from elaunch.store import Store, StoreError, StoreTimeout
 from elaunch.store.base import to_seconds, to_timedelta
 from elaunch.store.requests import DONE, FROM_ROOT, CollectiveCall, Reply, pack_int, unpack_int
+from elaunch.timing import backoff
 
 
 class _Entry(msgspec.Struct, array_like=True):
@@ -15,9 +17,6 @@ class _Entry(msgspec.Struct, array_like=True):
     rank: int
     value: bytes
     gave_up: bool = False
-
-
-_decode = msgspec.msgpack.Decoder(_Entry).decode
 
 
 class KeyCollectives:
@@ -56,11 +55,11 @@ class KeyCollectives:
 
     def _await_earlier_use(self, request: CollectiveCall, deadline: float) -> None:
         """Another instance may have used the key, and the slowest rank may still need that use's entries."""
-        store, own, pause_s = self._store, _slot(request, request.rank), 0.002
+        store, own, pauses = self._store, _slot(request, request.rank), backoff(0.002, 0.1)
         while True:
             # A read that cannot block: a missing key comes back as the expected value.
             entry = store.compare_set(own, b"?", b"?")
-            if entry != b"?" and _decode(entry).gave_up:
+            if entry != b"?" and codec.decode(entry, _Entry).gave_up:
                 return
             if entry == b"?" and store.add(_slot(request, "left"), 0) < request.world_size:
                 return
@@ -68,8 +67,7 @@ class KeyCollectives:
                 raise StoreTimeout(
                     f"Wait timeout -- some ranks have not finished the last use of {request.key!r}"
                 )
-            time.sleep(pause_s)  # a store cannot wait for a deletion
-            pause_s = min(2 * pause_s, 0.1)
+            time.sleep(next(pauses))  # a store cannot wait for a deletion
 
     def _act_as_root(self, request: CollectiveCall) -> None:
         root = int(self._store.compare_set(_slot(request, "root"), "", str(request.rank)))
@@ -91,7 +89,7 @@ class KeyCollectives:
                 raise
             if missing := [rank for rank, name in enumerate(names) if not self._store.check([name])]:
                 return Reply(missing=missing)
-        entries = [_decode(value) for value in self._store.multi_get(names)]
+        entries = [codec.decode(value, _Entry) for value in self._store.multi_get(names)]
         for entry in entries:
             if (entry.collective, entry.world_size) != (request.collective, request.world_size):
                 raise _disagreement(
@@ -117,9 +115,7 @@ def _shares(request: CollectiveCall) -> list[str]:
 
 
 def _entry(request: CollectiveCall, value: bytes, gave_up: bool = False) -> bytes:
-    return msgspec.msgpack.encode(
-        _Entry(request.collective, request.world_size, request.rank, value, gave_up)
-    )
+    return codec.encode(_Entry(request.collective, request.world_size, request.rank, value, gave_up))
 
 
 def _disagreement(request: CollectiveCall, problem: str) -> StoreError:

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from msgspec import DecodeError, msgpack
-
+from elaunch import codec
 from elaunch.collectives.records import Record
 from elaunch.locks import Lock
 from elaunch.transport import Mesh, MeshClosed, Message, PeerLost
@@ -17,9 +16,6 @@ from elaunch.transport import Mesh, MeshClosed, Message, PeerLost
 COLLECTIVES_CHANNEL, SERVICE_CHANNEL = 0, 1
 RETRY_S = 0.002  # nothing announces that a full link has room again
 _FLUSH_S = 1.0
-
-_encode = msgpack.Encoder().encode
-_decode = msgpack.Decoder(Record).decode
 
 
 class RecordHandler(Protocol):
@@ -47,7 +43,7 @@ class ServiceThread:
 
     def post(self, peer: int, record: Record) -> None:
         """Sends to a pinned peer, now or later, in order. From any thread."""
-        header = _encode(record)
+        header = codec.encode(record)
         with self._lock:
             if peer in self._held or not self._send(peer, header, b""):
                 self._held.setdefault(peer, deque()).append(header)
@@ -56,7 +52,7 @@ class ServiceThread:
     def try_send(self, peer: int, record: Record, data: memoryview) -> bool:
         """False, with nothing sent, if the link is full."""
         with self._lock:
-            return peer not in self._held and self._send(peer, _encode(record), data)
+            return peer not in self._held and self._send(peer, codec.encode(record), data)
 
     def wake(self) -> None:
         self._mesh.wake(SERVICE_CHANNEL)
@@ -101,8 +97,8 @@ class ServiceThread:
         item = self._mesh.receive(SERVICE_CHANNEL, None if wait_s == math.inf else max(wait_s, 0))
         if isinstance(item, Message):
             try:
-                record = _decode(item.header)
-            except (DecodeError, UnicodeError):
+                record = codec.decode(item.header, Record)
+            except codec.Malformed:
                 return
             for handler in handlers:
                 handler.on_record(item.peer, record, item.data)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from elaunch import codec
 from elaunch.agent.control import messages as m
 from elaunch.agent.control.address import VERB, is_own_user, local_addresses
 from elaunch.agent.control.records import read_records
@@ -66,10 +67,10 @@ class Link(ABC):
         replies: dict[str, Any] = {}
         if len(members) > 1:
             entry = next(filter(self.is_local, members), None) or random.choice(members)
-            with contextlib.suppress(NoAnswer, msgspec.DecodeError):
+            with contextlib.suppress(NoAnswer, codec.Malformed):
                 tree: m.RoundReplies = await self.call(entry, m.AskRound(request), m.RoundReplies)
                 for node, reply in tree.by_node.items():
-                    replies[node] = msgspec.msgpack.decode(reply, type=reply_type)
+                    replies[node] = codec.decode(reply, reply_type)
                 for gap in tree.gaps:
                     for member in members[gap.rank : gap.rank + 1]:
                         if member.name == gap.name and not gap.between_rounds:
@@ -164,8 +165,8 @@ async def _call_local(address: str, request: object, reply_type: Any) -> Any:
     if error:
         raise NoAnswer(error)
     try:
-        return msgspec.msgpack.decode(body, type=reply_type)
-    except msgspec.DecodeError as malformed:
+        return codec.decode(body, reply_type)
+    except codec.Malformed as malformed:
         raise NoAnswer(
             f"its reply is malformed ({malformed}). Use the job's own version of elaunch"
         ) from None

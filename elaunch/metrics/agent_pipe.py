@@ -1,30 +1,33 @@
-"""Carries a worker's values to its agent, as lines in a named pipe. The agent makes it only if it has a handler."""
+"""Carries a worker's values to its agent, as frames in a named pipe. The agent makes it only if it has a handler."""
 
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 from elaunch.metrics.records import WorkerMetricData, one_line
 
 PIPE_NAME = "metrics"  # in the agent's private folder, two levels above each worker's
-MAX_LINE_BYTES = 1024  # below PIPE_BUF, so that a line is written whole or not at all
+MAX_FRAME_BYTES = 1024  # below PIPE_BUF, so that a frame is written whole or not at all
+
+_Value = tuple[float, str, str, int | float, int, int]  # time, group, name, value, rank, number dropped
 
 
 class AgentPipe:
     def __init__(self, worker_folder: str, rank: int) -> None:
-        import json
-
-        self._encode, self._rank, self._dropped = json.JSONEncoder().encode, rank, 0
         path = os.path.join(os.path.dirname(os.path.dirname(worker_folder)), PIPE_NAME)
         self.fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)  # being a reader too rules out SIGPIPE
+        from elaunch.codec import frame  # Only a job with a handler pays for this import.
+
+        self._frame, self._rank, self._dropped = frame, rank, 0
 
     def send(self, group: str, name: str, value: float) -> None:
         try:
             number = value if type(value) is int and abs(value) < 2**63 else float(value)
-            fields = [time.time(), str(group), str(name), number, self._rank, self._dropped]
-            line = f"{self._encode(fields)}\n".encode()
-            if len(line) <= MAX_LINE_BYTES:
-                os.write(self.fd, line)
+            names = one_line(str(group)), one_line(str(name))
+            frame = self._frame((time.time(), *names, number, self._rank, self._dropped))
+            if len(frame) <= MAX_FRAME_BYTES:
+                os.write(self.fd, frame)
                 self._dropped = 0
                 return
         except Exception:  # A full pipe, or a value that is no number. Neither is worth a worker.
@@ -32,15 +35,20 @@ class AgentPipe:
         self._dropped += 1
 
 
-def decode(line: bytes) -> tuple[WorkerMetricData, int] | None:
-    """The value, and how many its worker dropped just before it. Its names are safe for any handler to print."""
-    import json
+def take_values(unread: bytearray) -> Iterator[tuple[WorkerMetricData, int]]:
+    """Removes each whole value from `unread`, and yields it with the number that its worker dropped just before it.
 
-    with suppress(ValueError, RecursionError):
-        match json.loads(line):
-            case [float(at), str(group), str(name), int() | float() as value, int(rank), int(dropped)]:
-                return WorkerMetricData.of(rank, at, one_line(group), one_line(name), value), dropped
-    return None
+    Its names are safe for any handler to print.
+    """
+    from elaunch.codec import Malformed, take_frames
+
+    try:
+        for at, group, name, value, rank, dropped in take_frames(unread, _Value, MAX_FRAME_BYTES):
+            yield WorkerMetricData.of(rank, at, one_line(group), one_line(name), value), dropped
+    except (
+        Malformed
+    ):  # Something else wrote to the pipe. Once that is empty, the next read begins with a frame.
+        unread.clear()
 
 
 _pipe: AgentPipe | None = None
@@ -48,7 +56,7 @@ _looked = False
 
 
 def to_agent() -> AgentPipe | None:
-    """Looks at first use, because a warm worker gets its variables after its imports."""
+    """Returns the pipe to the agent, if any. It looks at first use, since a warm worker gets its variables late."""
     global _pipe, _looked
     if not _looked:
         with suppress(KeyError, ValueError, OSError):
@@ -58,7 +66,7 @@ def to_agent() -> AgentPipe | None:
 
 
 def _after_fork() -> None:
-    """The child of a warm template becomes a worker, so it looks again."""
+    """Has the child look for the pipe again, since the child of a warm template becomes a worker."""
     global _pipe, _looked
     _pipe, _looked = None, False
 

@@ -83,7 +83,7 @@ class Peers:
                     raise PeerError(f"this agent does not offer {verb[:50]!r}")
                 request_type, handler = self._verbs[verb]
                 channel.send(("", await handler(decode_request(body, request_type))))
-            except (PeerError, msgspec.DecodeError) as error:
+            except PeerError as error:
                 channel.send((str(error), None))
 
     def hang_up(self) -> None:

@@ -6,6 +6,7 @@ import time
 
 from msgspec import msgpack
 
+from elaunch import codec
 from elaunch.errors import ConfigError
 from elaunch.net.handshake import GREETING, PROOF_BYTES, Handshake
 from elaunch.store import wire
@@ -14,7 +15,7 @@ from elaunch.store.requests import GiveUp, Reply
 # How long a server may take to answer once the caller's own time-out has passed.
 GRACE_S = 5.0
 _LONGEST_POLL_S = 86400.0
-_GIVE_UP = wire.frame(GiveUp())
+_GIVE_UP = codec.frame(GiveUp())
 
 _decode = msgpack.Decoder(Reply).decode
 
@@ -63,7 +64,7 @@ class Connection:
         data: bytes | bytearray = self.sock.recv(wire.READ_BYTES)
         if len(data) < 4:
             data = self._read(4, deadline + GRACE_S, data)
-        (size_bytes,) = wire.LENGTH.unpack_from(data)
+        (size_bytes,) = codec.HEADER.unpack_from(data)
         if len(data) != 4 + size_bytes:
             if not len(data) < 4 + size_bytes <= wire.MAX_REPLY_BYTES:
                 raise ConnectionError("its answer is malformed")

@@ -28,6 +28,7 @@ from elaunch.store.base import (
     too_large,
     wait_timeout,
 )
+from elaunch.timing import backoff
 
 # etcd's default limits are 1.5 MiB a request and 128 operations a transaction; one is the receipt.
 MAX_VALUE_BYTES = 2**20
@@ -191,7 +192,7 @@ class EtcdStore(Store):
 
     def _update(self, key: str, change: Callable[[bytes | None], bytes | None]) -> bytes | None:
         """Replaces the value with `change(value)`, unless that is None. Returns the value afterwards."""
-        deadline, pause_s = self._deadline(), 0.002
+        deadline, pauses = self._deadline(), backoff(0.002, 0.5)
         while True:
             (entry,), _ = self._read([to_key(key)], deadline, keys_only=False)
             old = _value(entry) if entry else None
@@ -206,8 +207,7 @@ class EtcdStore(Store):
                 return new
             if time.monotonic() > deadline:
                 raise StoreError(f"too many clients write {key!r} at once. Raise the store's time-out.")
-            self._closed.wait(random.SystemRandom().uniform(0, pause_s))  # ranks often share a seed
-            pause_s = min(2 * pause_s, 0.5)
+            self._closed.wait(random.SystemRandom().uniform(0, next(pauses)))  # ranks often share a seed
 
     def _write(self, conditions: list[Json], operations: list[Json]) -> bool:
         """Applies the operations exactly once if the conditions hold, and says whether they did."""

@@ -28,12 +28,12 @@ from elaunch.store.base import (
     to_seconds,
     wait_timeout,
 )
+from elaunch.timing import backoff
 
 _NAME = b"elaunch file store "
 _HEADER = _NAME + b"1\n"
 _RECORD = struct.Struct("<Ii")  # the sizes of the key and the value, which is -1 for a deletion
 _TURN_BYTE, _USERS_BYTE = 0, 1
-_FIRST_POLL_S, _LAST_POLL_S = 0.002, 0.1
 
 
 class FileStore(Store):
@@ -149,15 +149,14 @@ class FileStore(Store):
         self._wait(to_keys(keys), self._timeout_s if timeout is None else to_seconds(timeout))
 
     def _wait(self, keys: list[str], timeout_s: float) -> list[bytes]:
-        deadline, pause_s = time.monotonic() + timeout_s, _FIRST_POLL_S
+        deadline, pauses = time.monotonic() + timeout_s, backoff(0.002, 0.1)
         while True:
             with self._turn() as entries:
                 if not (missing := [key for key in keys if key not in entries]):
                     return [entries[key] for key in keys]
             if (left_s := deadline - time.monotonic()) <= 0:
                 raise wait_timeout(timeout_s, missing)
-            time.sleep(min(pause_s, left_s))
-            pause_s = min(2 * pause_s, _LAST_POLL_S)
+            time.sleep(min(next(pauses), left_s))
 
     def check(self, keys: Sequence[str]) -> bool:
         with self._turn() as entries:

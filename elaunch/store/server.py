@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 
 from msgspec import DecodeError, msgpack
 
+from elaunch import codec
 from elaunch.net.handshake import HELLO, MAX_STRANGERS, NONCE_BYTES, REFUSAL, Handshake
 from elaunch.store import wire
 from elaunch.store.base import MAX_MESSAGE_BYTES
@@ -37,7 +38,7 @@ class _Connection(Client):
         server = self.server
         # A collective gives every rank the same reply, which is then encoded and held only once.
         if reply is not server._last_reply:
-            server._last_reply, server._last_frame = reply, wire.frame(reply)
+            server._last_reply, server._last_frame = reply, codec.frame(reply)
         self.send(server._last_frame)
 
     def send(self, data: bytes | memoryview) -> None:
@@ -67,7 +68,7 @@ class StoreServer:
         self._table = Table()
         self._connections: dict[int, _Connection] = {}
         self._strangers: dict[_Connection, None] = {}
-        self._last_reply, self._last_frame = DONE, wire.frame(DONE)
+        self._last_reply, self._last_frame = DONE, codec.frame(DONE)
         self._accept_resumes_at: float | None = None
         self._pid = os.getpid()
         with ExitStack() as opened:  # not the listener, with which the caller may try again
@@ -159,7 +160,7 @@ class StoreServer:
         if connection in self._strangers:
             return self._check_hello(connection)
         while len(inbox) >= 4 and connection.unsent is None:
-            (size_bytes,) = wire.LENGTH.unpack_from(inbox)
+            (size_bytes,) = codec.HEADER.unpack_from(inbox)
             if size_bytes > MAX_MESSAGE_BYTES:
                 return False
             if len(inbox) < 4 + size_bytes:

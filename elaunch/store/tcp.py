@@ -7,10 +7,10 @@ import weakref
 from contextlib import suppress
 from types import EllipsisType
 
+from elaunch import codec
 from elaunch.auth import refuse_open_listener, worker_key
 from elaunch.endpoints import BACKLOG, Endpoint, is_loopback, listen, parse_endpoint
 from elaunch.errors import ConfigError
-from elaunch.store import wire
 from elaunch.store.base import (
     DEFAULT_TIMEOUT,
     MAX_MESSAGE_BYTES,
@@ -24,6 +24,7 @@ from elaunch.store.connection import GRACE_S, Connection
 from elaunch.store.requests import Join, Reply, Request
 from elaunch.store.server import StoreServer
 from elaunch.store.tablestore import TableStore
+from elaunch.timing import backoff
 
 STORE_VARIABLE = "ELAUNCH_STORE"
 _DIAL_TIMEOUT_S = 30.0
@@ -125,7 +126,7 @@ class TCPStore(TableStore):
         return f"TCPStore({self._host_name!r}, {self._port})"
 
     def _call(self, request: Request, timeout_s: float) -> Reply:
-        frame = wire.frame(request)
+        frame = codec.frame(request)
         if len(frame) > MAX_MESSAGE_BYTES:
             raise too_large("a request", len(frame), MAX_MESSAGE_BYTES)
         try:
@@ -158,8 +159,9 @@ class TCPStore(TableStore):
 
     def _dial(self, timeout_s: float, retry_refusal: bool) -> Connection:
         deadline = time.monotonic() + timeout_s
-        pause_s = 0.005
+        pauses = backoff(0.005, 0.5)
         while not self._closed:
+            pause_s = next(pauses)
             try:
                 return self._dial_once(deadline + GRACE_S)
             except OSError as error:
@@ -167,7 +169,6 @@ class TCPStore(TableStore):
                 if gone or time.monotonic() + pause_s > deadline:
                     raise self._unavailable(error) from error
             time.sleep(pause_s)  # nothing announces a server that has yet to listen
-            pause_s = min(2 * pause_s, 0.5)
         raise self._unavailable(None)
 
     def _dial_once(self, deadline: float) -> Connection:

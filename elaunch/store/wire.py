@@ -1,30 +1,19 @@
 """The store's protocol.
 
 It opens with the handshake of `elaunch.net.handshake`. The greeting's note is the name of the server's Unix
-socket, on which a client of the same host starts over. Then each message is a length and a msgpack record.
+socket, on which a client of the same host starts over. Then each message is a frame of `elaunch.codec`.
 """
 
 import socket
-import struct
-
-from msgspec import Struct, msgpack
 
 from elaunch.endpoints import probe_when_idle
 from elaunch.store.base import MAX_MESSAGE_BYTES
 
 MAGIC = b"elaunch-store-1\n"
-LENGTH = struct.Struct("!I")
 # A message's data, and the few bytes that msgpack puts before each of its values.
 MAX_REPLY_BYTES = 2 * MAX_MESSAGE_BYTES
 # Below malloc's threshold for mmap, which would cost two system calls for each read.
 READ_BYTES = 65536
-
-_encode = msgpack.Encoder().encode
-
-
-def frame(record: Struct) -> bytes:
-    body = _encode(record)
-    return LENGTH.pack(len(body)) + body
 
 
 def unix_address(name: bytes) -> str:
@@ -33,7 +22,7 @@ def unix_address(name: bytes) -> str:
 
 
 def tune(sock: socket.socket) -> None:
-    """No delay for small messages; and a peer whose host has vanished is noticed in about a minute."""
+    """Sends small messages without delay, and has a vanished host noticed in about a minute."""
     sock.setblocking(False)
     if sock.family == socket.AF_UNIX:
         return

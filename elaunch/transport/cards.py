@@ -1,6 +1,5 @@
 """A card says who a worker is and how to reach it. Cards are signed, so the store need not be trusted."""
 
-import hmac
 import ipaddress
 import os
 import socket
@@ -8,11 +7,10 @@ from pathlib import Path
 
 import msgspec
 
-from elaunch.auth import derive_key
+from elaunch import auth, codec
 from elaunch.errors import ConfigError
 
-FORMAT = 3
-_SIGNATURE_BYTES = 32
+FORMAT = 4
 
 
 class Card(msgspec.Struct, frozen=True):
@@ -28,19 +26,21 @@ class Card(msgspec.Struct, frozen=True):
     public_key: bytes  # X25519, new with each mesh
     format: int = FORMAT
 
-    def sign(self, key: bytes) -> bytes:
-        body = msgspec.msgpack.encode(self)
-        return _signature(key, body) + body
+    def sign(self, key: bytes, *link: int) -> bytes:
+        """Signs the card for the store, or for the one link that its listener's incarnation, channel and id name.
+
+        Without that tie, a card that was overheard could pass a stranger off as a peer on this host.
+        """
+        return auth.sign(auth.derive_key(key, "card", *link), codec.encode(self))
 
     @staticmethod
-    def verify(key: bytes, signed: bytes) -> "Card | None":
-        """The card, unless it was signed with another key or has another format."""
-        signature, body = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
-        if not hmac.compare_digest(signature, _signature(key, body)):
+    def verify(key: bytes, signed: bytes, *link: int) -> "Card | None":
+        """Returns the card, or None if it was signed with another key or for another link, or has another format."""
+        if (body := auth.verify(auth.derive_key(key, "card", *link), signed)) is None:
             return None
         try:
-            card = msgspec.msgpack.decode(body, type=Card)
-        except msgspec.DecodeError:
+            card: Card = codec.decode(body, Card)
+        except codec.Malformed:
             return None
         return card if card.format == FORMAT else None
 
@@ -55,10 +55,6 @@ class Card(msgspec.Struct, frozen=True):
 
     def tcp_endpoint(self, channel: int) -> str:
         return tcp_endpoint(self.address, self.ports[channel])
-
-
-def _signature(key: bytes, body: bytes) -> bytes:
-    return hmac.digest(derive_key(key, "card"), body, "sha256")
 
 
 def tcp_endpoint(address: str, port: int | str) -> str:

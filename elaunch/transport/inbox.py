@@ -11,9 +11,10 @@ import zmq
 
 from elaunch.errors import ConfigError
 from elaunch.locks import Lock
+from elaunch.net.cipher import Tampered
 from elaunch.transport import security, wire
 from elaunch.transport.cards import tcp_endpoint, unix_endpoint
-from elaunch.transport.encryption import Decryptor, Tampered
+from elaunch.transport.encryption import Decryptor
 from elaunch.transport.errors import MeshClosed, PeerLost
 from elaunch.transport.poller import Poller
 from elaunch.transport.ring import RingReader

@@ -12,13 +12,14 @@ import zmq
 # Its exit hook frees lent data, so it must be registered before those that close the links, to run after them.
 import zmq.utils.garbage
 
+from elaunch.codec import Buffer
 from elaunch.locks import Lock
 from elaunch.transport import security, wire
 from elaunch.transport.cards import Card, unix_endpoint
 from elaunch.transport.encryption import Encryptor, LinkKeys
 from elaunch.transport.ring import RingWriter
 from elaunch.transport.security import Socket
-from elaunch.transport.wire import PREFIX, SMALL_BYTES, WINDOW_BYTES, Buffer, cost_of
+from elaunch.transport.wire import PREFIX, SMALL_BYTES, WINDOW_BYTES, cost_of
 
 ESTABLISHED = zmq.EVENT_HANDSHAKE_SUCCEEDED
 REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -54,9 +55,7 @@ class OutgoingLink:
         self._room = threading.Condition(self._lock)
         self._position = self._acknowledged = self._lent_until = 0
         self._failure: Callable[[], Exception] | None = None
-        self._hello = security.hello_proof(
-            key, own.incarnation, peer.incarnation, channel, self._id
-        ) + own.sign(key)
+        self._hello = own.sign(key, peer.incarnation, channel, self._id)
         self._encryptor: Encryptor | None = None
         if heartbeat_s is None and own.encrypts_with(peer):
             assert link_keys is not None

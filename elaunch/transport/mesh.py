@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import zmq
 
+from elaunch.codec import Buffer
 from elaunch.errors import ConfigError
 from elaunch.locks import Lock
 from elaunch.transport.cards import Card, check_reachable, host_identity, local_address
@@ -25,7 +26,7 @@ from elaunch.transport.peers import PeerTable
 from elaunch.transport.poller import POLL_S
 from elaunch.transport.ring import RingReader
 from elaunch.transport.security import Authenticator, Socket
-from elaunch.transport.wire import CHUNK_BYTES, MAX_HEADER_BYTES, WINDOW_BYTES, Buffer
+from elaunch.transport.wire import CHUNK_BYTES, MAX_HEADER_BYTES, WINDOW_BYTES
 
 if TYPE_CHECKING:
     from elaunch.store import Store

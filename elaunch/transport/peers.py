@@ -1,6 +1,5 @@
 """The peers that a mesh has pinned, their links, and the rules by which one is lost."""
 
-import hmac
 import os
 import threading
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from functools import partial
 import zmq
 
 from elaunch import linux
-from elaunch.transport import security, wire
+from elaunch.transport import wire
 from elaunch.transport.cards import Card
 from elaunch.transport.encryption import Decryptor, LinkKeys
 from elaunch.transport.errors import MeshClosed, PeerLost
@@ -93,11 +92,8 @@ class PeerTable:
     def greet(self, channel: int, hello: bytes) -> tuple[int, Decryptor | None] | None:
         """The rank of a link's sender, and what opens its messages; None if we do not listen to it."""
         own, link_id, body = self._own, wire.PREFIX.unpack_from(hello)[0], hello[wire.PREFIX.size :]
-        card = Card.verify(self._key, body[security.PROOF_BYTES :])
+        card = Card.verify(self._key, body, own.incarnation, channel, link_id)
         if card is None or len(card.ports) != len(own.ports) or self._closed:
-            return None
-        proof = security.hello_proof(self._key, card.incarnation, own.incarnation, channel, link_id)
-        if not hmac.compare_digest(proof, body[: security.PROOF_BYTES]):
             return None
         try:
             peer = self.pin(card)

@@ -12,7 +12,8 @@ import os
 import struct
 
 from elaunch import linux
-from elaunch.transport.wire import WINDOW_BYTES, Buffer, cost_of
+from elaunch.codec import Buffer
+from elaunch.transport.wire import WINDOW_BYTES, cost_of
 
 _RECORD = struct.Struct("<ii")  # the sizes of the data and the header, or a mark in place of the first
 _WRAP, _END = -1, -2

@@ -22,7 +22,6 @@ log = logging.getLogger("elaunch.transport")
 
 Socket = zmq.Socket[bytes]
 ZAP_ENDPOINT = "inproc://zeromq.zap.01"
-PROOF_BYTES = 32
 _CLAIM = struct.Struct("<Qiii")  # link id; the sender's pid, and its ring's two descriptors or -1
 
 
@@ -33,11 +32,6 @@ def _curve_pair(key: bytes, incarnation: int, side: str) -> tuple[bytes, bytes]:
 
 def _ticket(key: bytes, incarnation: int, claim: bytes) -> bytes:
     return derive_key(key, "ticket", incarnation, claim.hex()).hex().encode()
-
-
-def hello_proof(key: bytes, sender: int, listener: int, channel: int, link_id: int) -> bytes:
-    """Ties a card to one link. Else one that was overheard could pass a stranger off as a peer on this host."""
-    return derive_key(key, "hello", sender, listener, channel, link_id)
 
 
 def present_curve(socket: Socket, key: bytes, listener: int) -> None:

@@ -2,8 +2,6 @@
 
 import struct
 
-Buffer = bytes | bytearray | memoryview
-
 CHUNK_BYTES = 1 << 20
 MAX_HEADER_BYTES = 1 << 16
 SMALL_BYTES = 1 << 15  # up to here, data shares the prefix's frame
@@ -25,7 +23,7 @@ SEAL_OFFSET = PREFIX.size - SEAL.size
 INLINE = 0  # prefix, data, header
 FRAMED = 1  # prefix, header; the data is the next frame
 LENT = 2  # the same, and the sender waits for this one's acknowledgement
-HELLO = 3  # first on every link: proof of who opened it, and the sender's signed card
+HELLO = 3  # first on every link: the sender's card, signed for this link alone
 END = 4  # last on a link that closes in order
 WAKE = 5  # from this process: makes `receive` look up
 

@@ -147,7 +147,7 @@ def test_a_fork_finds_its_agent_although_its_template_had_none(lab):
             put_metric("loss", 2)
             os._exit(0)
         os.wait()
-        data, _ = agent_pipe.decode(os.read(pipe, 4096))
+        [(data, _)] = agent_pipe.take_values(bytearray(os.read(pipe, 4096)))
         print(data.name, data.value, data.rank)
     """
     template = lab.spawn(sys.executable, lab.script(program, prelude=""))
@@ -158,7 +158,7 @@ def test_a_frozen_agent_holds_up_no_worker_and_what_it_missed_is_bounded(lab):
     script = lab.script("""
         from elaunch.metrics import put_metric
         tell("up"); wait_for("frozen")
-        for step in range(20_000):
+        for step in range(30_000):
             put_metric("step", step, "train")
         open("published", "w").close()
     """)
@@ -170,7 +170,7 @@ def test_a_frozen_agent_holds_up_no_worker_and_what_it_missed_is_bounded(lab):
     agent.signal(signal.SIGCONT)
     assert agent.wait() == 0
     steps = [value for group, _, value, _ in published(lab) if group == "train"]
-    assert steps[:500] == list(range(500)) and len(steps) < 15_000
+    assert steps[:500] == list(range(500)) and len(steps) < 25_000
 
 
 def test_elastic_launch_relays_workers_values_to_the_caller(lab):

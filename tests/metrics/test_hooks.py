@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from elaunch import metrics
+from elaunch import codec, metrics
 from elaunch.metrics import (
     MetricData,
     MetricHandler,
@@ -255,7 +255,9 @@ put_metric("a\x1b]0;title\x07\nelaunch: b", 1, "other")
 
 
 def test_an_agents_handlers_get_a_workers_names_as_text():
-    data, _ = agent_pipe.decode(json.dumps([1.0, "g\n", "\x1b[31mn\x9b", 2, 0, 0]).encode())
+    unread = bytearray(codec.frame([1.0, "g\n", "\x1b[31mn\x9b", 2, 0, 0]) + b"garbage")
+    [(data, _)] = agent_pipe.take_values(unread)
+    assert not unread
     assert (data.group_name, data.name) == (r"g\n", r"n\x9b")
 
 

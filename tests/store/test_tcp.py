@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing, suppress
 import psutil
 import pytest
 
+from elaunch import codec
 from elaunch.collectives import StoreCollectives
 from elaunch.errors import ConfigError
 from elaunch.net.handshake import GREETING, MAX_STRANGERS
@@ -113,8 +114,8 @@ def test_garbage_ends_only_its_own_connection(store, authenticated):
         b"\x92\x01\x91\xa1\xff",
         b"\x91" * 10**5,
     ]
-    messages = [b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 4, wire.frame(Get(["absent"])) * 2]
-    for message in messages + [wire.LENGTH.pack(len(body)) + body for body in bodies]:
+    messages = [b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 4, codec.frame(Get(["absent"])) * 2]
+    for message in messages + [codec.HEADER.pack(len(body)) + body for body in bodies]:
         with dial(store.port, authenticated) as sock:
             with suppress(ConnectionError):
                 sock.sendall(message)
@@ -136,7 +137,7 @@ def test_a_client_that_does_not_read_holds_up_nobody(store):
     value = random.Random(0).randbytes(2**25)
     store.set("big", value)
     with dial(store.port, authenticate=True) as sock:
-        sock.sendall(wire.frame(Get(["big"])) * 100)
+        sock.sendall(codec.frame(Get(["big"])) * 100)
         sock.recv(1)
         assert store.get("big") == value
 

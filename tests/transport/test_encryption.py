@@ -2,6 +2,7 @@
 
 import pytest
 
+from elaunch.net import cipher
 from elaunch.transport import PeerLost, encryption, wire
 from elaunch.transport.link import OutgoingLink
 from tests.transport.meshes import pair, take
@@ -75,9 +76,10 @@ def test_a_send_that_ctrl_c_cuts_short_costs_only_its_message(make, monkeypatch,
 
 
 def test_each_link_direction_and_epoch_has_its_own_key(make, monkeypatch):
-    monkeypatch.setattr(encryption, "_MESSAGES_PER_KEY", 2)
+    monkeypatch.setattr(cipher, "_MESSAGES_PER_KEY", 2)
     keys, derive = set(), encryption.derive_key
-    monkeypatch.setattr(encryption, "derive_key", lambda *parts: keys.add(key := derive(*parts)) or key)
+    for module in (encryption, cipher):
+        monkeypatch.setattr(module, "derive_key", lambda *parts: keys.add(key := derive(*parts)) or key)
     first, second = pair(make, "encrypted")
     second.connect(0, 30)
     for sender, receiver, channel in [(first, second, 0), (first, second, 1), (second, first, 0)]:

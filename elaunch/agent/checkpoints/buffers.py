@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from elaunch import linux
+from elaunch import codec, linux
 from elaunch.agent.checkpoints.memory import spare_bytes
 from elaunch.checkpoint.commands import carry_out
 from elaunch.checkpoint.records import (
@@ -144,18 +144,15 @@ class SharedBuffer:
             return self.stamp, self.label.share
 
     def _append(self, label: Label) -> None:
-        text = msgspec.msgpack.encode(label)
-        os.pwrite(self.fd, len(text).to_bytes(4) + text, os.fstat(self.fd).st_size)
+        os.pwrite(self.fd, codec.frame(label), os.fstat(self.fd).st_size)
         self.label = label
 
 
 def _last_label(labels: bytes) -> Label | None:
-    label = None
-    with contextlib.suppress(msgspec.DecodeError):  # the holder died as it wrote this one
-        while labels:
-            end = 4 + int.from_bytes(labels[:4])
-            label, labels = msgspec.msgpack.decode(labels[4:end], type=Label), labels[end:]
-    return label
+    found: list[Label] = []
+    with contextlib.suppress(codec.Malformed):  # the holder died as it wrote this one
+        found.extend(codec.take_frames(bytearray(labels), Label, len(labels)))
+    return found[-1] if found else None
 
 
 def _release_soon(fd: int, mapped: mmap.mmap) -> None:

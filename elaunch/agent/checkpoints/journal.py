@@ -6,6 +6,7 @@ import struct
 import msgspec
 from msgspec.structs import replace
 
+from elaunch import codec
 from elaunch.agent.checkpoints.rules.holder import Snapshot
 from elaunch.agent.checkpoints.rules.messages import ResumePlan
 from elaunch.checkpoint.records import digest_of
@@ -18,7 +19,7 @@ class Journal:
     def __init__(self, fd: int) -> None:
         self._fd, self._number, self._written = fd, 0, b""
         self._offset = _TEXTS_START
-        self._plan: tuple[ResumePlan | None, msgspec.Raw] = None, msgspec.Raw(msgspec.msgpack.encode(None))
+        self._plan: tuple[ResumePlan | None, msgspec.Raw] = None, codec.raw(None)
 
     def read(self) -> Snapshot | None:
         for slot in (0, _HEADER.size):
@@ -29,15 +30,16 @@ class Journal:
                     self._number, self._offset, self._written = number, offset, text
         if not self._written:
             return None
-        snapshot, plan = msgspec.msgpack.decode(self._written, type=tuple[Snapshot, ResumePlan | None])
+        snapshot: Snapshot
+        snapshot, plan = codec.decode(self._written, tuple[Snapshot, ResumePlan | None])
         return replace(snapshot, memory=replace(snapshot.memory, plan=plan))
 
     def write(self, snapshot: Snapshot) -> None:
         # A large job's plan is long and rarely changes, so it is encoded once.
         if (plan := snapshot.memory.plan) is not self._plan[0]:
-            self._plan = plan, msgspec.Raw(msgspec.msgpack.encode(plan))
+            self._plan = plan, codec.raw(plan)
         rest = replace(snapshot, memory=replace(snapshot.memory, plan=None))
-        if (text := msgspec.msgpack.encode((rest, self._plan[1]))) != self._written:
+        if (text := codec.encode((rest, self._plan[1]))) != self._written:
             fits_before = _TEXTS_START + len(text) <= self._offset
             self._offset = _TEXTS_START if fits_before else self._offset + len(self._written)
             self._number, self._written = self._number + 1, text

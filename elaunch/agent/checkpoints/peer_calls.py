@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from elaunch import codec
 from elaunch.agent.checkpoints.addresses import PORT_VERB
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.commands import Call, FindHolder
@@ -86,14 +87,14 @@ class PeerCalls:
 
     async def _work_on(self, request: m.PeerRequest) -> _Reply:
         try:
-            return _Reply("done", msgspec.Raw(msgspec.msgpack.encode(await self._serve(request))))
+            return _Reply("done", codec.raw(await self._serve(request)))
         except CheckpointError as error:
             kind = (
                 type(error).__name__
                 if type(error).__name__ in _ERRORS or isinstance(error, m.Gone)
                 else "CheckpointError"
             )
-            return _Reply("failed", msgspec.Raw(msgspec.msgpack.encode((kind, as_text(error)))))
+            return _Reply("failed", codec.raw((kind, as_text(error))))
 
 
 def as_text(error: object) -> str:

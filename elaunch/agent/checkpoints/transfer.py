@@ -4,20 +4,20 @@ import asyncio
 import socket
 from collections.abc import Callable
 
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec import Struct
 
 from elaunch.checkpoint.records import CheckpointId, Count, in_chunks
+from elaunch.codec import receive_into
 from elaunch.endpoints import Endpoint
 from elaunch.net.calls import SERVICE
 from elaunch.net.channel import Channel
+from elaunch.net.cipher import TAG_BYTES, Cipher
 from elaunch.threads import in_thread
 
 VERB = "read"
 STALL_S = 10.0
 
-_TAG_BYTES = 16
+_KEY_BITS = 256
 
 
 class Read(Struct):
@@ -43,30 +43,25 @@ async def receive(source: Endpoint, secret: bytes, request: Read, target: memory
 
 
 def _send(sock: socket.socket, key: bytes, data: memoryview, is_current: Callable[[], bool]) -> None:
-    cipher = AESGCM(key)
+    cipher = Cipher(key, _KEY_BITS)
     with sock:
         sock.settimeout(STALL_S)
-        # The key is this connection's alone, so a count serves as the nonce.
         for number, chunk in enumerate(in_chunks(data)):
-            sealed = cipher.encrypt(number.to_bytes(12), chunk, None)
+            sealed = cipher.encrypt(number, chunk)
             if not is_current():
                 return
             sock.sendall(sealed)
 
 
 def _receive(sock: socket.socket, key: bytes, target: memoryview) -> None:
-    cipher, sealed = AESGCM(key), memoryview(b"")
+    cipher, sealed = Cipher(key, _KEY_BITS), memoryview(b"")
     with sock:
         sock.settimeout(STALL_S)
         for number, chunk in enumerate(in_chunks(target)):
-            if len(sealed) != len(chunk) + _TAG_BYTES:
-                sealed = memoryview(bytearray(len(chunk) + _TAG_BYTES))
-            missing = sealed
-            while len(missing):
-                if not (count := sock.recv_into(missing)):
-                    raise ConnectionResetError("it no longer has that share")
-                missing = missing[count:]
+            if len(sealed) != len(chunk) + TAG_BYTES:
+                sealed = memoryview(bytearray(len(chunk) + TAG_BYTES))
             try:
-                chunk[:] = cipher.decrypt(number.to_bytes(12), sealed, None)
-            except InvalidTag:
-                raise ConnectionError("a chunk failed authentication") from None
+                receive_into(sock, sealed)
+            except ConnectionResetError:
+                raise ConnectionResetError("it no longer has that share") from None
+            chunk[:] = cipher.decrypt(number, sealed)

@@ -9,9 +9,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
-import msgspec
-
-from elaunch import linux
+from elaunch import codec, linux
 from elaunch.agent.checkpoints import transfer
 from elaunch.agent.checkpoints.driver import Driver
 from elaunch.agent.checkpoints.memory import spare_bytes
@@ -22,10 +20,9 @@ from elaunch.checkpoint import wire
 from elaunch.checkpoint.records import CheckpointError, Unavailable
 from elaunch.checkpoint.rules.folder import Place
 from elaunch.checkpoint.rules.tasks import settled
+from elaunch.net.listener import accept_forever
 
 T = TypeVar("T")
-
-_RETRY_S = 0.05
 
 
 class _WorkerConnection:
@@ -33,14 +30,17 @@ class _WorkerConnection:
         self._socket, self._loop = sock, asyncio.get_running_loop()
 
     async def receive(self, kind: Any) -> Any:
-        size = int.from_bytes(await self._read(4))
-        if size > wire.MAX_MESSAGE_BYTES:
-            raise CheckpointError("the names of the files are too long. Pack them into an archive.")
-        return msgspec.msgpack.decode(await self._read(size), type=kind)
+        try:
+            size = codec.body_size(await self._read(codec.HEADER.size), wire.MAX_MESSAGE_BYTES)
+        except codec.Malformed:
+            raise CheckpointError("the names of the files are too long. Pack them into an archive.") from None
+        try:
+            return codec.decode(await self._read(size), kind)
+        except codec.Malformed as error:
+            raise CheckpointError(f"the agent runs another version of elaunch ({error}). Use one.") from None
 
     async def reply(self, value: object, fd: int | None = None, error: Exception | None = None) -> None:
-        body = msgspec.msgpack.encode((as_text(error or ""), isinstance(error, Unavailable), value))
-        data = len(body).to_bytes(4) + body
+        data = codec.frame((as_text(error or ""), isinstance(error, Unavailable), value))
         sent = socket.send_fds(self._socket, [data], [] if fd is None else [fd])
         if sent < len(data):
             await self._loop.sock_sendall(self._socket, data[sent:])
@@ -59,17 +59,13 @@ class WorkerServer:
         self._driver, self._run, self._rules = driver, driver.run, driver.rules.workers
 
     async def serve(self, listener: socket.socket) -> None:
-        listener.setblocking(False)
-        while True:
-            try:
-                sock, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:
-                await asyncio.sleep(_RETRY_S)
-                continue
-            if wire.is_own_user(sock):
-                self._driver.scope.start(self._serve_call(sock))
-            else:
-                sock.close()
+        await accept_forever(listener, self._take)
+
+    def _take(self, sock: socket.socket) -> None:
+        if wire.is_own_user(sock):
+            self._driver.scope.start(self._serve_call(sock))
+        else:
+            sock.close()
 
     async def _serve_call(self, sock: socket.socket) -> None:
         connection = _WorkerConnection(sock)
@@ -78,9 +74,6 @@ class WorkerServer:
                 await self._answer(connection, await connection.receive(wire.AnyRequest))
             except CheckpointError as error:
                 await connection.reply(None, error=error)
-            except msgspec.DecodeError as error:
-                problem = CheckpointError(f"the agent runs another version of elaunch ({error}). Use one.")
-                await connection.reply(None, error=problem)
 
     async def _answer(self, connection: _WorkerConnection, request: wire.AnyRequest) -> None:
         match request:
@@ -122,7 +115,7 @@ class WorkerServer:
                 buffer.clear()
             await connection.reply(reply, buffer.fd if buffer else None)
             commit: wire.CommitSave = await connection.receive(wire.CommitSave)
-        except (ConnectionError, CheckpointError, msgspec.DecodeError):
+        except (ConnectionError, CheckpointError):
             await self._run(self._rules.abandon_save(grant))
             raise
         if buffer:

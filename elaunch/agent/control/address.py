@@ -2,8 +2,9 @@
 
 import os
 import socket
-import struct
 import zlib
+
+from elaunch.auth import peer_of
 
 SCOPE_VARIABLE = "ELAUNCH_SCOPE"
 VERB = "control"
@@ -23,7 +24,7 @@ def local_addresses() -> list[str]:
 
 def is_own_user(sock: socket.socket) -> bool:
     """Containers can share a network namespace and a uid, so the peer must also be in our pid namespace."""
-    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    pid, uid, _ = peer_of(sock)
     # The kernel gives a pid only for a process of this namespace, or of one nested in it.
     if uid != os.geteuid() or not pid:
         return False

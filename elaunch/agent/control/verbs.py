@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from elaunch import codec
 from elaunch.agent.control import messages as m
 from elaunch.agent.control.address import VERB
 from elaunch.agent.control.feeds import Feeds
@@ -20,7 +21,7 @@ from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import LocalNode
 from elaunch.endpoints import Endpoint
 from elaunch.errors import ConfigError
-from elaunch.net.calls import PeerError
+from elaunch.net.calls import PeerError, decode_request
 from elaunch.net.channel import MAX_MESSAGE_BYTES
 from elaunch.net.tree import Part, Query
 from elaunch.rendezvous.coordinators.contract import Unreachable
@@ -49,8 +50,8 @@ class Verbs:
         self._saves: dict[str, asyncio.Task[str]] = {}
 
     async def answer(self, body: msgspec.Raw, local: bool) -> object:
-        request = msgspec.msgpack.decode(
-            body, type=m.ForNode | m.Identify | m.ReadRecords | m.Relay if local else m.ForNode
+        request = decode_request(
+            body, m.ForNode | m.Identify | m.ReadRecords | m.Relay if local else m.ForNode
         )
         match request:
             case m.Identify():
@@ -74,7 +75,7 @@ class Verbs:
 
     async def _answer_round(self, request: m.ListWorkers | m.TakeStacks) -> dict[str, msgspec.Raw]:
         self._check_allowed(request)
-        return {self._node.record.id: msgspec.Raw(msgspec.msgpack.encode(await self._carry_out(request)))}
+        return {self._node.record.id: codec.raw(await self._carry_out(request))}
 
     async def _carry_out(self, request: m.NodeRequest) -> object:
         node = self._node

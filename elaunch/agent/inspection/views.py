@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
+
+from elaunch import codec
 
 
 class Frame(Struct, frozen=True, array_like=True):
@@ -53,7 +54,7 @@ class PackedViews(Struct):
     def of(cls, views: Iterable[RankView]) -> "PackedViews":
         packed, places = cls([], []), dict[bytes, int]()
         for view in views:
-            place = places.setdefault(msgspec.msgpack.encode(view.threads), len(places))
+            place = places.setdefault(codec.encode(view.threads), len(places))
             if place == len(packed.stacks):
                 packed.stacks.append(view.threads)
             packed.ranks.append((replace(view, threads=[]), place))

@@ -1,16 +1,17 @@
 """A small HTTP server on threads of its own, so that it answers while the agent's loop does not."""
 
+import asyncio
 import socket
 import threading
-import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 
+from elaunch.net.listener import accept_forever
+
 MAX_CLIENTS = 32
 _CLIENT_TIMEOUT_S = 10.0
-_RETRY_S = 0.1
 
 
 class HttpReply(NamedTuple):
@@ -26,31 +27,30 @@ class HttpServer:
         self.port: int = self._listener.getsockname()[1]
         self.pages = pages
         self._clients: dict[socket.socket, None] = {}  # oldest first
-        self._closed = False
-        self._accepting = threading.Thread(target=self._accept, name="elaunch http", daemon=True)
-        self._accepting.start()
+        self._loop = asyncio.new_event_loop()
+        self._accepting = self._loop.create_task(accept_forever(self._listener, self._take))
+        self._thread = threading.Thread(target=self._run, name="elaunch http", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
-        self._closed = True
+        with suppress(RuntimeError):  # it is closed already
+            self._loop.call_soon_threadsafe(self._accepting.cancel)
         for connection in (self._listener, *self._clients.copy()):
             _hang_up(connection)
-        self._accepting.join(1)
-        self._listener.close()
+        self._thread.join(1)
 
-    def _accept(self) -> None:
-        while not self._closed:
-            try:
-                client, _ = self._listener.accept()
-            except OSError:  # we are closing, or out of descriptors for now
-                time.sleep(0 if self._closed else _RETRY_S)
-                continue
-            self._clients[client] = None
-            for oldest in list(self._clients.copy())[:-MAX_CLIENTS]:  # idle clients must not lock out a probe
-                _hang_up(oldest)
-            try:
-                threading.Thread(target=self._serve, args=[client], name="elaunch http", daemon=True).start()
-            except RuntimeError:
-                self._forget(client)
+    def _run(self) -> None:
+        with self._listener, closing(self._loop), suppress(asyncio.CancelledError):
+            self._loop.run_until_complete(self._accepting)
+
+    def _take(self, client: socket.socket) -> None:
+        self._clients[client] = None
+        for oldest in list(self._clients.copy())[:-MAX_CLIENTS]:  # idle clients must not lock out a probe
+            _hang_up(oldest)
+        try:
+            threading.Thread(target=self._serve, args=[client], name="elaunch http", daemon=True).start()
+        except RuntimeError:
+            self._forget(client)
 
     def _serve(self, client: socket.socket) -> None:
         try:

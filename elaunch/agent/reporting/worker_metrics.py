@@ -12,7 +12,7 @@ from elaunch.rendezvous.protocol.messages import Finished
 
 MAX_VALUES_PER_S = 10_000
 PIPE_BYTES = 2**19
-_READ_BYTES = 2**14
+_READ_BYTES = 2**13
 
 
 class WorkerMetrics(Service):
@@ -22,7 +22,7 @@ class WorkerMetrics(Service):
         super().__init__(node, scope)
         self._loop = asyncio.get_running_loop()
         self._fd: int | None = None
-        self._unfinished_line = b""
+        self._unread = bytearray()
         self._pause: asyncio.TimerHandle | None = None
         self._warned = False
 
@@ -70,12 +70,10 @@ class WorkerMetrics(Service):
         self._pause = self._loop.call_later(pause_s, self._loop.add_reader, fd, self._take_some, fd)
 
     def _deliver(self, fd: int, size_bytes: int) -> int:
-        try:
-            *lines, rest = (self._unfinished_line + os.read(fd, size_bytes)).split(b"\n")
-        except BlockingIOError:
-            return 0
-        self._unfinished_line = rest[: agent_pipe.MAX_LINE_BYTES]
-        for data, dropped in filter(None, map(agent_pipe.decode, lines)):
+        with suppress(BlockingIOError):
+            self._unread += os.read(fd, size_bytes)
+        values = list(agent_pipe.take_values(self._unread))
+        for data, dropped in values:
             dispatch.deliver(data)
             if dropped and not self._warned:
                 self._warned = True
@@ -83,4 +81,4 @@ class WorkerMetrics(Service):
                     f"some metrics of rank {data.rank} were dropped: publish numbers with short names, "
                     f"and at most {MAX_VALUES_PER_S} a second on each node; the job goes on"
                 )
-        return len(lines)
+        return len(values)

@@ -10,8 +10,10 @@ from elaunch.agent.processes import tree
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import Service
 from elaunch.agent.torch_store.server import START_TIMEOUT_S, StoreServer
+from elaunch.auth import peer_of
 from elaunch.endpoints import BACKLOG
 from elaunch.net.calls import PeerError
+from elaunch.net.listener import accept_forever
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, peer_endpoint
 from elaunch.worker.template.store_hook import SERVED, SOCKET_VARIABLE
@@ -35,7 +37,7 @@ class TorchStore(Service):
         self._listener.listen(BACKLOG)
         self.node.host.environment[SOCKET_VARIABLE] = name
         self.serve(_VERB, tuple[int, bool], self._answer_node)
-        self.scope.start(self._accept_forever(self._listener))
+        self.scope.start(accept_forever(self._listener, self._take))
 
     def job_changed(self, job: Job) -> None:
         """The server outlives this node's workers, since those of other nodes may still need it."""
@@ -56,19 +58,12 @@ class TorchStore(Service):
             server.stop()
             await server.wait()
 
-    async def _accept_forever(self, listener: socket.socket) -> None:
-        while True:
-            try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:  # there is no free descriptor, and the worker waits in the backlog
-                await asyncio.sleep(_RETRY_S)
-                continue
-            # Anyone can reach an abstract socket, and a request names a program to run.
-            pid = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)  # the credentials' first field
-            if pid in tree.descendants(set()):
-                self.scope.start(self._answer_worker(connection))
-            else:
-                connection.close()
+    def _take(self, connection: socket.socket) -> None:
+        # Anyone can reach an abstract socket, and a request names a program to run.
+        if peer_of(connection).pid in tree.descendants(set()):
+            self.scope.start(self._answer_worker(connection))
+        else:
+            connection.close()
 
     async def _answer_worker(self, connection: socket.socket) -> None:
         loop = asyncio.get_running_loop()

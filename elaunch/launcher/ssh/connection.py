@@ -15,6 +15,7 @@ from subprocess import PIPE
 from typing import Any, BinaryIO
 
 import elaunch
+from elaunch import codec
 from elaunch.agent.output import Console
 from elaunch.agent.output.console import Destination
 from elaunch.auth import TOKEN_VARIABLE
@@ -145,8 +146,10 @@ class SshConnection:
                 if not await self._greeted(stream):
                     return
                 while True:
-                    kind, size = frames.parse_header(await stream.readexactly(frames.HEADER.size))
-                    payload = await stream.readexactly(size)
+                    size = codec.body_size(
+                        await stream.readexactly(codec.HEADER.size), frames.MAX_FRAME_BYTES
+                    )
+                    kind, payload = codec.decode(await stream.readexactly(size), frames.Frame)
                     if destination := self._destinations.get(kind):
                         destination.show(sources[kind], payload, b"", mid_line[kind])
                         mid_line[kind] = not payload.endswith(b"\n")
@@ -167,7 +170,7 @@ class SshConnection:
             self._say(
                 self.host, "elaunch did not start in time; raise ELAUNCH_SSH_TIMEOUT if the host is slow"
             )
-        except ValueError:
+        except (codec.Malformed, ValueError):
             self._say(self.host, "another program writes to this connection; quiet the login shell's files")
         self.abandon()
 

@@ -4,17 +4,16 @@ Arguments and the secret travel here, so no login shell reads them and no proces
 """
 
 import json
-import struct
 from enum import IntEnum
 from typing import Any
 
 import elaunch
+from elaunch import codec
 
 # The remote's first line. Whatever comes before it is from the login shell.
 GREETING_START = b"\x00elaunch-remote "
 GREETING = GREETING_START + elaunch.__version__.encode() + b"\n"
-HEADER = struct.Struct("!BI")
-MAX_PAYLOAD_BYTES = 1 << 24
+MAX_FRAME_BYTES = 1 << 24
 
 
 class Kind(IntEnum):
@@ -32,18 +31,9 @@ class Kind(IntEnum):
     STORING = 10  # it has a last checkpoint to store, which may outlast the workers' grace
 
 
-def frame(kind: Kind, payload: bytes) -> bytes:
-    return HEADER.pack(kind, len(payload)) + payload
+Frame = tuple[Kind, bytes]
 
 
 def record(kind: Kind, value: Any = None) -> bytes:
-    """The standard library's JSON keeps the surrogates that stand for an argument's undecodable bytes."""
-    return frame(kind, json.dumps(value).encode())
-
-
-def parse_header(header: bytes) -> tuple[Kind, int]:
-    """Raises `ValueError` when something else has written to the stream."""
-    kind, size = HEADER.unpack(header)
-    if size > MAX_PAYLOAD_BYTES:
-        raise ValueError(f"a frame of {size} bytes")
-    return Kind(kind), size
+    """Frames the value as JSON, since MessagePack refuses the surrogates that stand for undecodable bytes."""
+    return codec.frame((kind, json.dumps(value).encode()))

@@ -16,6 +16,7 @@ from typing import Any
 
 import click
 
+from elaunch import codec
 from elaunch.agent.local import FLUSH_TIMEOUT_S
 from elaunch.agent.output import Console
 from elaunch.agent.output.writer import Writer
@@ -78,7 +79,7 @@ class _Link:
             for fd in select.select(list(pipes), [], [])[0]:
                 # All that the pipe holds, so that a frame ends where one of the console's writes did.
                 if data := os.read(fd, _PIPE_BYTES):
-                    self._write(frames.frame(pipes[fd], data))
+                    self._write(codec.frame((pipes[fd], data)))
                 else:
                     del pipes[fd]
 
@@ -90,8 +91,9 @@ class _Link:
     def _obey(self) -> None:
         with contextlib.suppress(OSError, EOFError, ValueError):
             while True:
-                kind, size = frames.parse_header(self._read(frames.HEADER.size))
-                value = json.loads(self._read(size))
+                size = codec.body_size(self._read(codec.HEADER.size), frames.MAX_FRAME_BYTES)
+                kind, payload = codec.decode(self._read(size), frames.Frame)
+                value = json.loads(payload)
                 if kind == Kind.SIGNAL:
                     os.kill(os.getpid(), value)
                 elif kind != Kind.HEARTBEAT:

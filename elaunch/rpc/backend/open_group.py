@@ -11,8 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
-
+from elaunch import codec
 from elaunch.rpc.backend.calls import Calls
 from elaunch.rpc.errors import RpcConfigError
 from elaunch.rpc.messages import protocol
@@ -33,11 +32,11 @@ def take_mesh_rank(store: Store) -> int:
 
 
 def card_info(info: WorkerInfo, world_size: int | None) -> bytes:
-    return msgspec.msgpack.encode((info.name, info.id, world_size))
+    return codec.encode((info.name, info.id, world_size))
 
 
 def read_card(card: Card) -> tuple[WorkerInfo, int | None]:
-    name, rank, world_size = msgspec.msgpack.decode(card.info, type=tuple[str, int, int | None])
+    name, rank, world_size = codec.decode(card.info, tuple[str, int, int | None])
     return WorkerInfo(name, rank), world_size
 
 
