@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
-import msgspec
-
 from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.host import Host
 from elaunch.agent.rounds import LocalRound, SessionState
@@ -220,7 +218,7 @@ class Service:
                 raise PeerError(f"{self.title} is not running on this node")
             try:
                 return await handler(request)
-            except (PeerError, msgspec.DecodeError):
+            except PeerError:
                 raise
             except Exception as error:
                 self.scope.fail(error)

@@ -1,4 +1,4 @@
-"""Treats numpy arrays and torch tensors alike. Neither library is imported unless the state has its kind."""
+"""Where the arrays of a saved state lie in memory, and how views of them are made again."""
 
 import ctypes
 import math
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from elaunch import linux
+from elaunch import arrays, linux
 from elaunch.checkpoint.records import in_chunks
 
 _HUGE_PAGE_BYTES = 2 * 2**20
@@ -24,16 +24,21 @@ _SAFETENSORS_TYPES = {
 class Array:
     """Describes one array of a state that is being saved. Strides are in bytes, and items are saved in C order."""
 
-    library = ""
-
-    def __init__(
-        self, value: Any, type_name: str, item_size: int, address: int, strides: tuple[int, ...], device: str
-    ) -> None:
-        self.value, self.item_size, self.address, self.strides = value, item_size, address, strides
-        self.device, self.dtype, self.shape = device, value.dtype, tuple(value.shape)
-        self.size = math.prod(self.shape) * item_size
-        self.stored_type = _SAFETENSORS_TYPES.get(type_name)  # None: safetensors shows it as bytes
-        self.contiguous = strides == _c_strides(self.shape, item_size, strides)
+    def __init__(self, value: Any) -> None:
+        self.value = value = arrays.resolved(value)
+        self.library, self.device = (
+            ("torch", str(value.device)) if arrays.is_tensor(value) else ("numpy", "cpu")
+        )
+        self.dtype, self.shape, self.strides = value.dtype, tuple(value.shape), arrays.strides_of(value)
+        self.address, self.item_size = (
+            _address_of(value),
+            int(value.element_size() if arrays.is_tensor(value) else value.itemsize),
+        )
+        self.size = math.prod(self.shape) * self.item_size
+        is_native = getattr(value.dtype, "isnative", True)
+        # With None, safetensors shows it as bytes.
+        self.stored_type = _SAFETENSORS_TYPES.get(arrays.dtype_name(value)) if is_native else None
+        self.contiguous = self.strides == _c_strides(self.shape, self.item_size, self.strides)
 
     @property
     def span(self) -> tuple[int, int]:
@@ -62,45 +67,18 @@ class Array:
         return in_chunks(gathered)
 
     def _gather_to(self, target: memoryview) -> None:
-        raise NotImplementedError
-
-
-class _NumpyArray(Array):
-    library = "numpy"
-
-    def __init__(self, value: Any) -> None:
-        type_name = value.dtype.name if value.dtype.isnative else ""
-        super().__init__(value, type_name, value.itemsize, value.ctypes.data, value.strides, "cpu")
-
-    def _gather_to(self, target: memoryview) -> None:
-        sys.modules["numpy"].ndarray(self.shape, self.dtype, target)[...] = self.value
-
-
-class _Tensor(Array):
-    library = "torch"
-
-    def __init__(self, value: Any) -> None:
-        value = value.detach().resolve_conj().resolve_neg()
-        item_size, type_name = value.element_size(), str(value.dtype).removeprefix("torch.")
-        strides = tuple(stride * item_size for stride in value.stride())
-        super().__init__(value, type_name, item_size, value.data_ptr(), strides, str(value.device))
-
-    def _gather_to(self, target: memoryview) -> None:
-        sys.modules["torch"].frombuffer(target, dtype=self.dtype).view(self.shape).copy_(self.value)
+        arrays.fill(arrays.from_bytes(target, self.dtype, self.shape), self.value)
 
 
 def is_freed(value: Any) -> bool:
     """Return whether this is a tensor whose storage lacks some of its items, as FSDP leaves a parameter."""
-    torch = sys.modules.get("torch")
-    if not (torch and isinstance(value, torch.Tensor)) or value.layout != torch.strided:
+    if not arrays.is_tensor(value) or value.layout != (torch := sys.modules["torch"]).strided:
         return False
     if value.is_meta or value.is_nested or value.is_quantized or not value.numel():
         return False
     if type(value) is torch.Tensor and not value.data_ptr():
         return True
-    if hasattr(
-        value, "__tensor_flatten__"
-    ):  # a wrapper such as DTensor, whose inner tensors come by themselves
+    if hasattr(value, "__tensor_flatten__"):  # The inner tensors of a wrapper come by themselves.
         return False
     reach = sum((length - 1) * stride for length, stride in zip(value.shape, value.stride(), strict=True))
     return bool(
@@ -110,12 +88,9 @@ def is_freed(value: Any) -> bool:
 
 def array_of(value: Any) -> Array | None:
     """Describe a plain array, or return None. Sparse tensors, parameters and DTensors pickle as wrapped plain ones."""
-    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-    if numpy and type(value) is numpy.ndarray and value.itemsize and not value.dtype.hasobject:
-        return _NumpyArray(value)
-    if torch and type(value) is torch.Tensor and value.layout == torch.strided:
-        return None if value.is_meta or value.is_quantized or value.is_nested else _Tensor(value)
-    return None
+    if (numpy := sys.modules.get("numpy")) and type(value) is numpy.ndarray:
+        return Array(value) if value.itemsize and not value.dtype.hasobject else None
+    return Array(value) if arrays.is_plain_tensor(value) else None
 
 
 class Allocated(NamedTuple):
@@ -123,31 +98,24 @@ class Allocated(NamedTuple):
     data: memoryview
 
 
-def allocate(library: str, dtype: Any, shape: tuple[int, ...]) -> Allocated:
+def allocate(dtype: Any, shape: tuple[int, ...]) -> Allocated:
     """Make an empty array in C order, on the CPU."""
-    import numpy
-
-    if library == "numpy":
-        array = numpy.empty(shape, dtype)
-        return Allocated(array, _bytes_at(array.ctypes.data, array.nbytes))
-    import torch
-
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    if tensor.nbytes >= _HUGE_PAGE_BYTES:  # as numpy does. Page faults would take most of a load's time.
-        linux.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return Allocated(tensor, _bytes_at(tensor.data_ptr(), tensor.nbytes))
+    array = arrays.empty(dtype, shape)
+    if arrays.is_tensor(array) and array.nbytes >= _HUGE_PAGE_BYTES:
+        # numpy does this itself. Page faults would take most of a load's time.
+        linux.prefer_huge_pages(array.data_ptr(), array.nbytes)
+    return Allocated(array, _bytes_at(_address_of(array), array.nbytes))
 
 
-def with_strides(library: str, array: Any, strides: tuple[int, ...]) -> Any:
+def with_strides(array: Any, strides: tuple[int, ...]) -> Any:
     """Return a copy of the array with its axes in another order in memory, such as channels last."""
-    copy = view_of(library, allocate(library, array.dtype, array.shape).array, array.shape, strides, 0)
-    copy[...] = array
-    return copy
+    room = allocate(array.dtype, array.shape).array
+    return arrays.fill(view_of(room, array.shape, strides, 0), array)
 
 
-def view_of(library: str, base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
+def view_of(base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
     """Return a view into the dense array `base`. The strides and the offset are in bytes."""
-    if library == "numpy":
+    if not arrays.is_tensor(base):
         return sys.modules["numpy"].ndarray(shape, base.dtype, base.ravel("K"), offset, strides)
     item_size = base.element_size()
     return base.as_strided(shape, [stride // item_size for stride in strides], offset // item_size).detach()
@@ -162,9 +130,12 @@ def _c_strides(shape: tuple[int, ...], item_size: int, given: tuple[int, ...]) -
     return tuple(reversed(strides))
 
 
+def _address_of(array: Any) -> int:
+    return int(array.data_ptr() if arrays.is_tensor(array) else array.ctypes.data)
+
+
 def _bytes_at(address: int, size: int) -> memoryview:
-    return (
-        memoryview((ctypes.c_char * size).from_address(address)).cast("B")
-        if size
-        else memoryview(bytearray())
-    )
+    """Return the memory there. After `arrays.as_bytes`, FSDP could no longer free a tensor's storage."""
+    if not size:
+        return memoryview(bytearray())
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")

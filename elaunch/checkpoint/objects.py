@@ -96,16 +96,16 @@ def decode(pickled: bytearray, read_arrays: Callable[[list[memoryview]], None]) 
     """Return the saved object. `read_arrays` fills the buffers, one after another, with the arrays' blob."""
     file = io.BytesIO(pickled)
     header_size, table, views = pickle.load(file)
-    allocated = [arrays.allocate(library, dtype, shape) for library, dtype, shape, _ in table]
+    allocated = [arrays.allocate(dtype, shape) for _, dtype, shape, _ in table]
     read_arrays([memoryview(bytearray(header_size)), *(each.data for each in allocated)])
     stored = [
-        arrays.with_strides(library, each.array, strides) if strides else each.array
-        for each, (library, _, _, strides) in zip(allocated, table, strict=True)
+        arrays.with_strides(each.array, strides) if strides else each.array
+        for each, (*_, strides) in zip(allocated, table, strict=True)
     ]
 
     def array_at(number: int, requires_grad: bool) -> Any:
         place, view = views[number]
-        array = arrays.view_of(table[place][0], stored[place], *view) if view else stored[place]
+        array = arrays.view_of(stored[place], *view) if view else stored[place]
         return array.requires_grad_() if requires_grad else array
 
     class Unpickler(pickle.Unpickler):

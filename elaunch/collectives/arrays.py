@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from elaunch import arrays
 from elaunch.errors import ConfigError
 
 Flat = npt.NDArray[Any]
 
 
 class HostArray:
-    """`flat` is contiguous and native-endian. After writing to it, call `write_back`."""
+    """Offers an array as `flat`, which is contiguous and native-endian. After writing to it, call `write_back`."""
 
     __slots__ = ("_staged", "dtype_name", "flat", "original", "shape")
 
@@ -23,8 +24,8 @@ class HostArray:
         self._staged: Any = None
         if isinstance(array, np.ndarray | np.generic):
             self._from_numpy(array, writes, widen)
-        elif (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
-            self._from_torch(torch, array.detach(), reads, writes, widen)
+        elif arrays.is_tensor(array):
+            self._from_torch(sys.modules["torch"], array.detach(), reads, writes, widen)
         else:
             raise TypeError(f"expected a numpy array or a torch tensor, not {type(array).__name__}")
 
@@ -43,7 +44,7 @@ class HostArray:
     def _from_torch(self, torch: Any, tensor: Any, reads: bool, writes: bool, widen: bool) -> None:
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.dtype == torch.complex32:
             raise TypeError(f"expected a dense tensor of plain numbers, not {tensor.layout} {tensor.dtype}")
-        self.shape, self.dtype_name = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+        self.shape, self.dtype_name = tuple(tensor.shape), arrays.dtype_name(tensor)
         if writes and any(
             size > 1 and not step for size, step in zip(self.shape, tensor.stride(), strict=True)
         ):
@@ -52,7 +53,7 @@ class HostArray:
         dtype = torch.float32 if narrow and widen else tensor.dtype
         plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
         if not plain or tensor.device.type != "cpu" or dtype != tensor.dtype:
-            self._staged = torch.empty(self.shape, dtype=dtype, device="cpu")
+            self._staged = arrays.empty(dtype, self.shape)
             tensor = self._staged.copy_(tensor) if reads else self._staged
         if narrow and not widen:  # numpy lacks most of these, and moving them needs only their bits
             tensor = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)
@@ -68,7 +69,7 @@ class HostArray:
                 self.original.detach().copy_(self._staged)
 
     def result(self, shape: tuple[int, ...], out: Any, widen: bool = False) -> "HostArray":
-        """Room for a result: `out` if given, else a new array of this one's kind, dtype and device."""
+        """Returns room for a result: `out` if given, else a new array of this one's kind, dtype and device."""
         if out is None:
             like = self.original
             out = (
@@ -89,11 +90,7 @@ class HostArray:
 
 @functools.lru_cache(maxsize=128)
 def _describe(dtype: np.dtype[Any], widen: bool) -> tuple[str, np.dtype[Any]]:
-    """The dtype's name, and the dtype to work in."""
+    """Returns the dtype's name, and the dtype to work in."""
     if dtype.kind not in "biufc":
         raise TypeError(f"expected an array of numbers, not of {dtype}")
     return dtype.name, np.dtype(np.float32 if widen and dtype.name == "float16" else dtype.name)
-
-
-def as_bytes(flat: Flat) -> memoryview:
-    return flat.view(np.uint8).data

@@ -10,7 +10,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from elaunch.collectives.arrays import Flat, as_bytes
+from elaunch.arrays import as_bytes
+from elaunch.collectives.arrays import Flat
 from elaunch.collectives.errors import Cancelled, GroupError, Mismatch, Unavailable
 from elaunch.collectives.health import restart_error
 from elaunch.collectives.progress import Progress, distances
@@ -102,7 +103,7 @@ class Exchange:
         rows = np.empty((size, 0 if own is None else own.size), np.uint8 if own is None else own.dtype)
         if own is not None:
             rows[0] = own
-        memory, row_bytes = as_bytes(rows.reshape(-1)), rows[0].nbytes
+        memory, row_bytes = as_bytes(rows), rows[0].nbytes
         header = agreed = self._number + self._call
         for distance in self.distances:
             count_bytes, source = min(distance, size - distance) * row_bytes, (rank - distance) % size

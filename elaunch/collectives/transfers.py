@@ -8,7 +8,8 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-from elaunch.collectives.arrays import HostArray, as_bytes
+from elaunch.arrays import as_bytes
+from elaunch.collectives.arrays import HostArray
 from elaunch.collectives.errors import GroupError
 from elaunch.collectives.records import Problem
 from elaunch.collectives.service_thread import ServiceThread

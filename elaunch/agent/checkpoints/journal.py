@@ -13,6 +13,7 @@ from elaunch.checkpoint.records import digest_of
 
 _HEADER = struct.Struct("QQQ32s")  # the number of the write, and the offset, size and digest of its text
 _TEXTS_START = 2 * _HEADER.size
+_Written = tuple[Snapshot, ResumePlan | None]
 
 
 class Journal:
@@ -30,8 +31,8 @@ class Journal:
                     self._number, self._offset, self._written = number, offset, text
         if not self._written:
             return None
-        snapshot: Snapshot
-        snapshot, plan = codec.decode(self._written, tuple[Snapshot, ResumePlan | None])
+        written: _Written = codec.decode(self._written, _Written)
+        snapshot, plan = written
         return replace(snapshot, memory=replace(snapshot.memory, plan=plan))
 
     def write(self, snapshot: Snapshot) -> None:

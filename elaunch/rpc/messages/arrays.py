@@ -8,27 +8,18 @@ import importlib
 import io
 import pickle
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from elaunch import arrays
 
 IN_BAND_BYTES = 32 << 10  # smaller arrays are copied into the pickle
+_NUMPY_DTYPES = {f"torch.{name}" for name in ("float32", "float64", "float16", "int64", "int32", "uint8")}
 
 
-_NUMPY_DTYPES = {
-    "torch.float32",
-    "torch.float64",
-    "torch.float16",
-    "torch.int64",
-    "torch.int32",
-    "torch.uint8",
-}
-
-
-def _carry(raw: NDArray[Any]) -> bytearray | pickle.PickleBuffer:
-    return bytearray(raw.data) if raw.nbytes <= IN_BAND_BYTES else pickle.PickleBuffer(raw.data)
+def _carry(memory: memoryview) -> bytearray | pickle.PickleBuffer:
+    return bytearray(memory) if memory.nbytes <= IN_BAND_BYTES else pickle.PickleBuffer(memory)
 
 
 def _writable(buffer: Any) -> Any:
@@ -38,49 +29,46 @@ def _writable(buffer: Any) -> Any:
     return bytearray(buffer) if memoryview(buffer).readonly else buffer
 
 
-def _memory_order(strides: Sequence[int]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
-
-
-def _inverse(order: list[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
 def _with_gaps(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[slice, ...]]:
-    """A larger shape, and the index that cuts a non-contiguous view of `shape` out of it."""
+    """Returns a larger shape, and the index that cuts a non-contiguous view of `shape` out of it."""
     *outer, axis = (axis for axis, length in enumerate(shape) if length > 1)
     length = shape[axis]
     roomy, cut = (length + 1, slice(length)) if outer else (2 * length, slice(None, None, 2))
     return (*shape[:axis], roomy, *shape[axis + 1 :]), (*[slice(None)] * axis, cut)
 
 
-def reduce_array(array: NDArray[Any]) -> Any:
+def reduce_array(array: Any) -> Any:
     dtype = array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype
     if array.nbytes == 0:
         return np.empty, (array.shape, dtype)
-    order, gaps = None, False
     if not array.flags.c_contiguous:
-        order = _memory_order(array.strides)
-        array = array.transpose(order)
-        gaps = not array.flags.c_contiguous
-        array = np.ascontiguousarray(array)
-    elif array.dtype.hasobject:
+        return _reduce_view(array)
+    if array.dtype.hasobject:
         return NotImplemented
-    content = array if array.dtype.hasobject else _carry(array.reshape(-1).view(np.uint8))
-    return rebuild_array, (content, dtype, array.shape, order, gaps)
+    return rebuild_array, (_carry(arrays.as_bytes(array)), dtype, array.shape)
 
 
-def rebuild_array(
-    content: Any, dtype: Any, shape: tuple[int, ...], order: list[int] | None, gaps: bool
-) -> NDArray[Any]:
-    array: NDArray[Any] = (
-        content if np.dtype(dtype).hasobject else np.ndarray(shape, dtype, _writable(content))
-    )
+def rebuild_array(content: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool | None = None) -> Any:
+    """Rebuilds a contiguous array. `requires_grad` is None for numpy's."""
+    array = arrays.from_bytes(_writable(content), dtype, shape)
+    return array if requires_grad is None else array.detach().requires_grad_(requires_grad)
+
+
+def _reduce_view(view: Any, requires_grad: bool | None = None) -> Any:
+    """Reduces an array that is not contiguous to one that is, which the pickler then reduces in turn."""
+    order = arrays.memory_order(view)
+    dense = arrays.permuted(view, order)
+    if gaps := not arrays.is_contiguous(dense):
+        dense = arrays.fill(arrays.empty(dense.dtype, dense.shape), dense)
+    return rebuild_view, (dense, order, gaps, requires_grad)
+
+
+def rebuild_view(dense: Any, order: list[int], gaps: bool, requires_grad: bool | None) -> Any:
     if gaps:
-        roomy, cut = _with_gaps(shape)
-        dense, array = array, np.empty(roomy, dtype)[cut]
-        array[...] = dense
-    return array if order is None else array.transpose(_inverse(order))
+        roomy, cut = _with_gaps(tuple(dense.shape))
+        dense = arrays.fill(arrays.empty(dense.dtype, roomy)[cut], dense)
+    view = arrays.permuted(dense, sorted(range(len(order)), key=order.__getitem__))
+    return view if requires_grad is None else view.detach().requires_grad_(requires_grad)
 
 
 def reduce_torch(torch: Any, value: Any) -> Any:
@@ -90,9 +78,8 @@ def reduce_torch(torch: Any, value: Any) -> Any:
                 "RPC backend only supports CPU tensors. Move it with .cpu() before sending it. "
                 f"Found tensor on device: {value.device}"
             )
-        plain = type(value) is torch.Tensor and value.layout == torch.strided
-        if plain and not (value.is_quantized or value.is_nested):
-            return _reduce_tensor(torch, value)
+        if arrays.is_plain_tensor(value):
+            return _reduce_tensor(value)
     elif isinstance(value, torch.jit.ScriptFunction):
         return find_script_function, (value.qualified_name,)
     elif isinstance(value, torch.jit.ScriptModule):
@@ -102,22 +89,17 @@ def reduce_torch(torch: Any, value: Any) -> Any:
     return NotImplemented
 
 
-def _reduce_tensor(torch: Any, tensor: Any) -> Any:
+def _reduce_tensor(tensor: Any) -> Any:
     requires_grad = tensor.requires_grad
     # Each of torch's operators costs more than pickling a small array, and this way needs the fewest.
     if tensor.is_contiguous() and str(tensor.dtype) in _NUMPY_DTYPES and tensor.numel():
         array = tensor.numpy(force=True)
-        return rebuild_dense_tensor, (_carry(array), array.dtype.char, array.shape, requires_grad)
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    content, order, gaps = None, None, False
+        return rebuild_dense_tensor, (_carry(array.data), array.dtype.char, array.shape, requires_grad)
+    tensor = arrays.resolved(tensor)
     if not tensor.is_contiguous():
-        order = _memory_order(tensor.stride())
-        tensor = tensor.permute(order)
-        gaps = not tensor.is_contiguous()
-        tensor = tensor.contiguous()
-    if count := tensor.numel():
-        content = _carry(tensor.as_strided((count,), (1,)).view(torch.uint8).numpy())
-    return rebuild_tensor, (content, tensor.dtype, tuple(tensor.shape), order, gaps, requires_grad)
+        return _reduce_view(tensor, requires_grad)
+    content = _carry(arrays.as_bytes(tensor)) if tensor.numel() else bytearray()
+    return rebuild_array, (content, tensor.dtype, tuple(tensor.shape), requires_grad)
 
 
 def rebuild_dense_tensor(content: Any, dtype: str, shape: tuple[int, ...], requires_grad: bool) -> Any:
@@ -127,25 +109,8 @@ def rebuild_dense_tensor(content: Any, dtype: str, shape: tuple[int, ...], requi
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def rebuild_tensor(
-    content: Any, dtype: Any, shape: tuple[int, ...], order: list[int] | None, gaps: bool, requires_grad: bool
-) -> Any:
-    import torch
-
-    if content is None:
-        tensor = torch.empty(shape, dtype=dtype)
-    else:
-        tensor = torch.frombuffer(_writable(content), dtype=dtype).view(shape)
-    if gaps:
-        roomy, cut = _with_gaps(shape)
-        tensor = torch.empty(roomy, dtype=dtype)[cut].copy_(tensor)
-    if order is not None:
-        tensor = tensor.permute(_inverse(order))
-    return tensor.detach().requires_grad_(requires_grad)
-
-
 def find_script_function(qualified_name: str) -> Any:
-    """TorchScript says `__torch__.MODULE.NAME`, leaves out `__main__`, and marks redefinitions."""
+    # TorchScript says `__torch__.MODULE.NAME`, leaves out `__main__`, and marks redefinitions.
     module, _, name = re.sub(r"^__torch__\.|___torch_mangle_\d+\.", "", qualified_name).rpartition(".")
     return getattr(importlib.import_module(module or "__main__"), name)
 
