@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from elaunch.launcher.api import ChildFailedError, elastic_launch
     from elaunch.launcher.config import LaunchConfig
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AffinityMode",

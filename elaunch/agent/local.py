@@ -30,10 +30,10 @@ from elaunch.metrics import dispatch, events
 from elaunch.rendezvous import RendezvousClosedError, RendezvousGracefulExitError, external_backend
 from elaunch.rendezvous.builtin import BuiltinRendezvous, error_of
 from elaunch.rendezvous.config import Plan
-from elaunch.rendezvous.driver import clock
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Verdict
 from elaunch.threads import FileCalls, in_thread, reserved_threads
+from elaunch.timing import boot_time
 
 T = TypeVar("T")
 
@@ -140,7 +140,7 @@ class LocalElasticAgent:
 
     async def _set_up(self, console: Console, stack: contextlib.AsyncExitStack) -> Host:
         group, spec = self._worker_group, self._worker_group.spec
-        time_limit_at = clock() + (spec.time_limit or math.inf)
+        time_limit_at = boot_time() + (spec.time_limit or math.inf)
         check_limits(spec.local_world_size, lifts_own=self._owns_process)
         keeper = Keeper(console.say)  # first, since it starts while the rest is set up
         scratch = Scratch(console.say, keeper.remove_at_end)

@@ -10,9 +10,10 @@ from elaunch.agent.rules import NodeRules
 from elaunch.agent.scope import Scope
 from elaunch.agent.snapshots import NodeFacts, RoundSnapshot
 from elaunch.agent.types import WorkerState
-from elaunch.rendezvous.driver import Driver, clock
+from elaunch.rendezvous.driver import Driver
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Report
+from elaunch.timing import boot_time
 
 _TURN_WAIT_S = 0.002
 
@@ -34,7 +35,7 @@ class ReadOnlyNode:
     def restarts_left(self) -> int | None:
         """Under --restart-window, restarts come back as time passes."""
         job = self._state.job
-        return job.restarts_left(self._rules.participant.run.clock_s(clock())) if job else None
+        return job.restarts_left(self._rules.participant.run.clock_s(boot_time())) if job else None
 
     @property
     def exit_signal(self) -> int | None:
@@ -63,7 +64,7 @@ class ReadOnlyNode:
 
     async def health_problem(self) -> str:
         """Returns once the rules have had a turn. An idle agent takes none, so this asks for one."""
-        asked_at = clock()
+        asked_at = boot_time()
         self._driver.wake()
         await asyncio.sleep(0)
         while self._driver.turned_at < asked_at and not (self.job and self.job.verdict):

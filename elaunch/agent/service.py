@@ -17,10 +17,11 @@ from elaunch.metrics import events
 from elaunch.net.calls import PeerError, Peers
 from elaunch.net.tree import Gathered, Q, Query, R, Tree
 from elaunch.rendezvous.coordinators.contract import Coordinator, Entry, Txn, Unreachable
-from elaunch.rendezvous.driver import Driver, clock
+from elaunch.rendezvous.driver import Driver
 from elaunch.rendezvous.protocol.messages import Checked, Finished, RunCheck
 from elaunch.rendezvous.protocol.records import Failure, Job, Node, Order, Reason, Report
 from elaunch.rendezvous.round_ports import NodeEndpoints
+from elaunch.timing import boot_time
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,7 +66,7 @@ class LocalNode:
     @property
     def restarts_left(self) -> int | None:
         """Under --restart-window, restarts come back as time passes."""
-        return self.job.restarts_left(self._rules.participant.run.clock_s(clock())) if self.job else None
+        return self.job.restarts_left(self._rules.participant.run.clock_s(boot_time())) if self.job else None
 
     @property
     def checkpoints(self) -> CheckpointStatus | None:

@@ -5,7 +5,7 @@ import socket
 from socket import socket as Socket
 from typing import Any
 
-from elaunch import codec
+from elaunch import __version__, codec
 from elaunch.auth import SIGNATURE_BYTES, derive_key, sign, verify
 from elaunch.endpoints import Endpoint
 from elaunch.net.handshake import GREETING, HELLO, MAGIC_BYTES, PROOF_BYTES, REFUSAL, Handshake
@@ -29,9 +29,8 @@ class OtherVersion(ConnectionError):
     """The other end is an elaunch that speaks another version of the protocol."""
 
     def __init__(self, version: int) -> None:
-        super().__init__(
-            f"it speaks elaunch's protocol {version}, and this elaunch speaks {PROTOCOL_VERSION}"
-        )
+        theirs = "elaunch 0.1.0" if version <= 2 else f"an elaunch that speaks protocol {version}"
+        super().__init__(f"it is {theirs}, and this is elaunch {__version__}")
 
 
 class Channel:

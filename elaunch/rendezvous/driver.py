@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
@@ -11,7 +10,6 @@ from typing import Any, Protocol, TypeVar
 
 from elaunch.errors import ConfigError
 from elaunch.net.calls import Peers
-from elaunch.rendezvous.backoff import Backoff
 from elaunch.rendezvous.coordinators.contract import Coordinator, OverQuota, Txn, Unreachable
 from elaunch.rendezvous.peer_traffic import PeerTraffic
 from elaunch.rendezvous.protocol.messages import (
@@ -33,15 +31,12 @@ from elaunch.rendezvous.protocol.messages import (
     Unwatch,
     Watch,
 )
+from elaunch.rendezvous.timeouts import RequestTimeouts
+from elaunch.timing import boot_time
 
 T = TypeVar("T")
 
 _HOST_LINGER_S = 3.0
-
-
-def clock() -> float:
-    """Unlike time.monotonic it counts a suspended machine's sleep, during which leases run out too."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 class Rules(Protocol):
@@ -56,17 +51,17 @@ class Driver:
     def __init__(
         self, rules: Rules, coordinator: Coordinator, peers: Peers, perform: Callable[[Message], None]
     ) -> None:
-        self.turned_at = clock()
+        self.turned_at = boot_time()
         self._rules, self._coordinator, self._peers, self._perform = rules, coordinator, peers, perform
         self._woken = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._watches: dict[str, asyncio.Task[None]] = {}
-        self._backoffs: dict[tuple[type, float], Backoff] = defaultdict(Backoff)
+        self._timeouts: dict[tuple[type, float], RequestTimeouts] = defaultdict(RequestTimeouts)
         self._crash: BaseException | None = None
         self._traffic = PeerTraffic(peers, coordinator, self.post, self.start)
 
     def post(self, event: Message) -> None:
-        self._rules.take(event, clock())
+        self._rules.take(event, boot_time())
         self.wake()
 
     def wake(self) -> None:
@@ -97,7 +92,7 @@ class Driver:
     async def _turn_until_finished(self) -> Finished:
         while not self._crash:
             self._woken.clear()
-            self.turned_at = clock()
+            self.turned_at = boot_time()
             turn = Turn(self.turned_at)
             self._rules.advance(turn)
             for command in turn.commands:
@@ -106,7 +101,7 @@ class Driver:
                 self._dispatch(command)
             self._traffic.ask([command for command in turn.commands if isinstance(command, Ask)])
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(None if turn.wake_at == math.inf else turn.wake_at - clock()):
+                async with asyncio.timeout(None if turn.wake_at == math.inf else turn.wake_at - boot_time()):
                     await self._woken.wait()
         raise self._crash
 
@@ -153,19 +148,19 @@ class Driver:
 
     async def _attempt(self, command: Message, send: Callable[[float], Awaitable[T]], timeout_s: float) -> T:
         """The rules try again as soon as they hear of a failure, so the pause comes before they do."""
-        backoff, sent_at = self._backoffs[type(command), timeout_s], clock()
+        timeouts, sent_at = self._timeouts[type(command), timeout_s], boot_time()
         try:
-            result = await send(backoff.timeout_s(timeout_s, sent_at))
+            result = await send(timeouts.timeout_s(timeout_s, sent_at))
         except (Unreachable, ConfigError):
-            await asyncio.sleep(backoff.failed(timeout_s, sent_at, clock()))
+            await asyncio.sleep(timeouts.failed(timeout_s, sent_at, boot_time()))
             raise
-        backoff.answered(sent_at, clock())
+        timeouts.answered(sent_at, boot_time())
         return result
 
     async def _watch(self, watch: Watch) -> None:
         read = partial(self._coordinator.commit, Txn(reads=(watch.prefix, *watch.also_read)))
         while True:
-            began_at = clock()
+            began_at = boot_time()
             with contextlib.suppress(Unreachable, ConfigError):
                 snapshot = await self._attempt(watch, read, watch.timeout_s)
                 self.post(Changed(watch, snapshot.entries, snapshot.revision, began_at))
@@ -174,4 +169,4 @@ class Driver:
                 ) as stream:
                     async for changes in stream:
                         self.post(Changed(watch, tuple(changes)))
-            await asyncio.sleep(began_at + RETRY_S - clock())
+            await asyncio.sleep(began_at + RETRY_S - boot_time())

@@ -7,7 +7,7 @@ from typing import Any
 
 from elaunch.endpoints import is_loopback
 from elaunch.net.calls import PeerError, Peers, call_each
-from elaunch.net.channel import OtherVersion, WrongService
+from elaunch.net.channel import WrongService
 from elaunch.net.links import Links, LinkState
 from elaunch.rendezvous.coordinators.contract import Coordinator
 from elaunch.rendezvous.protocol.messages import (
@@ -80,10 +80,10 @@ class PeerTraffic:
         answer: Answer | None = None
         try:
             answer = await self._peers.call(endpoint, _VERB, ask.question, Answer, ask.timeout_s)
-        except (ConnectionRefusedError, WrongService, OtherVersion) as error:
+        except (ConnectionRefusedError, WrongService):
             # Our own loopback says nothing about a node that published its own.
             if not is_loopback(endpoint.host) or is_loopback(self._coordinator.local_address or ""):
-                answer = Answer("other version" if isinstance(error, OtherVersion) else "absent")
+                answer = Answer("absent")
         except (OSError, PeerError):
             pass
         self._post(Answered(ask, answer))

@@ -1,10 +1,11 @@
-"""Records as formats 1 and 2 store them. These bytes must keep decoding for as long as the formats are read."""
+"""Records as each format stores them. These bytes must keep decoding for as long as the formats are read."""
 
 from pathlib import Path
 
 import msgspec
 import pytest
 
+from elaunch.agent.preflight.rules.records import bad_nodes
 from elaunch.errors import ConfigError
 from elaunch.rendezvous.coordinators.contract import Put, Txn
 from elaunch.rendezvous.protocol.keys.view import decode
@@ -36,19 +37,24 @@ JOB = (
     % FAILURE
 )
 LEAD = b'{"version":1,"node":"a1","run":9,"joined":2}'
-JOB_2, NODE_2 = ((Path(__file__).parent / f"version_2/{name}.json").read_bytes() for name in ("job", "node"))
+JOB_2, NODE_2, JOB_3, NODE_3 = (
+    (Path(__file__).parent / f"version_{version}/{name}.json").read_bytes()
+    for version in (2, 3)
+    for name in ("job", "node")
+)
 
 
 @pytest.mark.parametrize(
     ("kind", "stored"),
-    [(Node, NODE), (Job, JOB), (Lead, LEAD), (Node, NODE_2), (Job, JOB_2)],
-    ids=["node", "job", "lead", "node-2", "job-2"],
+    [(Node, NODE), (Job, JOB), (Lead, LEAD), (Node, NODE_2), (Job, JOB_2), (Node, NODE_3), (Job, JOB_3)],
+    ids=["node", "job", "lead", "node-2", "job-2", "node-3", "job-3"],
 )
 def test_no_field_of_a_released_format_is_lost_or_renamed(kind, stored):
     written = msgspec.json.encode(decode("key", stored, kind))
     fields = msgspec.json.decode(stored)
     fields.pop("bridging", None)  # it said something only to a lead of format 1
-    fields.get("size", []).append([])  # An empty list of sizes follows, which earlier agents pass over.
+    if fields["version"] < 3:
+        fields.get("size", []).append([])  # An empty list of sizes follows.
     assert msgspec.json.decode(written) == fields
 
 
@@ -60,6 +66,13 @@ def test_fields_stored_by_position_keep_their_meaning():
     )
     assert job.ledger.blamed == {"b2": Strike(count=3, out_until_s=100.0)}
     assert job.verdict == Verdict(outcome="failed", status=139, why="spent")
+
+
+def test_what_preflight_found_under_format_2_is_still_read():
+    found = b',"preflight":"built-in","bad_nodes":{"c3":{"name":"gamma","why":"it is late","slow":true}}}'
+    job = decode("key", JOB_2.strip()[:-1] + found, Job)
+    assert job.release == "0.1.0"
+    assert str(bad_nodes(job)["c3"]) == "node gamma was slow in preflight: it is late"
 
 
 def test_fields_left_out_keep_their_defaults_and_unknown_ones_are_ignored():
@@ -77,9 +90,13 @@ def test_the_keys_stay_where_they_are():
     ]
 
 
-@pytest.mark.parametrize("stored", [JOB.replace(b'"version":1', b'"version":3'), b'{"version":3,"shape":[]}'])
+@pytest.mark.parametrize(
+    "stored", [JOB.replace(b'"version":1', b'"version":4,"release":"9.0"'), b'{"version":4,"release":"9.0"}']
+)
 def test_a_newer_record_asks_for_an_upgrade(stored):
-    with pytest.raises(ConfigError, match=r"the key /k has format 3.*Upgrade elaunch"):
+    with pytest.raises(
+        ConfigError, match=r"the key /k has format 4 of elaunch 9.0, and this is elaunch .*Upgrade elaunch"
+    ):
         decode("/k", stored, Job)
 
 
@@ -112,15 +129,15 @@ def store(world, key, value):
 
 def test_an_agent_leaves_a_newer_job_record_as_it_is():
     world = World(1, 1)
-    store(world, world.settings.keys.job, b'{"version":3}')
+    store(world, world.settings.keys.job, b'{"version":4}')
     agent = world.start()
     end(world)
     assert agent.finished.problem == "config" and "Upgrade elaunch" in agent.finished.why
-    assert [entry.value for entry in world.coordinator.keys.entries.values()] == [b'{"version":3}']
+    assert [entry.value for entry in world.coordinator.keys.entries.values()] == [b'{"version":4}']
 
 
 def test_a_newer_node_is_mentioned_once_and_harms_no_running_job():
     world, agent = running_job(1, 2, nodes=1)
-    store(world, world.settings.keys.live + "other", b'{"version":3}')
+    store(world, world.settings.keys.live + "other", b'{"version":4}')
     world.run(20)
-    assert undisturbed(agent) and sum("has format 3" in text for text in agent.said) == 1
+    assert undisturbed(agent) and sum("has format 4" in text for text in agent.said) == 1

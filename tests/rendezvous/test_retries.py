@@ -9,13 +9,13 @@ import pytest
 from elaunch.endpoints import Endpoint, parse_endpoint
 from elaunch.etcd.gateway import Credentials
 from elaunch.net.calls import Peers
-from elaunch.rendezvous.backoff import MAX_PAUSE_S, Backoff
 from elaunch.rendezvous.coordinators.contract import Txn, Unreachable
 from elaunch.rendezvous.coordinators.etcd import EtcdCoordinator
 from elaunch.rendezvous.driver import Driver
 from elaunch.rendezvous.protocol.messages import Finished, KeepAlive, Slot
 from elaunch.rendezvous.protocol.records import Size
 from elaunch.rendezvous.protocol.settings import Settings
+from elaunch.rendezvous.timeouts import MAX_PAUSE_S, RequestTimeouts
 
 SETTINGS = Settings("job", Size(1, 2), "etcd")
 
@@ -106,7 +106,7 @@ def attempts(backoff, usual_s, count, refused=False):
 
 
 def test_time_outs_grow_and_pauses_spread_up_to_their_limits():
-    _, timeouts_s, pauses_s = zip(*attempts(Backoff(), 2, 50), strict=True)
+    _, timeouts_s, pauses_s = zip(*attempts(RequestTimeouts(), 2, 50), strict=True)
     assert timeouts_s == (2, 2, 4, *[6] * 47)
     assert len(set(pauses_s[2:])) == 48 and max(pauses_s) <= MAX_PAUSE_S
 
@@ -114,12 +114,12 @@ def test_time_outs_grow_and_pauses_spread_up_to_their_limits():
 @pytest.mark.parametrize(("refused", "expected"), [(False, 3), (True, 12)])
 def test_no_renewal_is_held_back_while_it_can_still_save_the_workers(refused, expected):
     left_s = SETTINGS.lease_ttl_s - SETTINGS.fence_margin_s - SETTINGS.keep_alive_every_s
-    tried = attempts(Backoff(), SETTINGS.keep_alive_timeout_s, 50, refused)
+    tried = attempts(RequestTimeouts(), SETTINGS.keep_alive_timeout_s, 50, refused)
     assert [pause_s for at, _, pause_s in tried if at < left_s][:-1] == [0] * (expected - 1)
 
 
 def test_the_time_out_follows_slow_answers_and_shrinks_with_a_quick_one():
-    backoff = Backoff()
+    backoff = RequestTimeouts()
     list(attempts(backoff, 2, 3))
     backoff.answered(100, 102.5)
     assert backoff.timeout_s(2, 103) == 5

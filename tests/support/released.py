@@ -7,8 +7,7 @@ import tarfile
 
 from tests.support.agents import ROOT
 
-RELEASE = "1ea4530"
-PROTOCOL_2_RELEASE = "ab5715b"
+RELEASE = "ab5715b"
 # The release needs two calls that conda-forge's Pythons lack.
 _ON_ANY_PYTHON = """
 import ctypes, os, runpy
@@ -18,12 +17,12 @@ runpy.run_module("elaunch", run_name="__main__")
 """
 
 
-def unpack_release(folder, commit=RELEASE):
+def unpack_release(folder):
     """Returns the command that runs it."""
     archive = subprocess.run(
-        ["git", "-C", ROOT, "archive", commit, "elaunch"], capture_output=True, check=False
+        ["git", "-C", ROOT, "archive", RELEASE, "elaunch"], capture_output=True, check=False
     )
-    assert archive.returncode == 0, f"this test needs a clone with the commit {commit}: {archive.stderr}"
+    assert archive.returncode == 0, f"this test needs a clone with the commit {RELEASE}: {archive.stderr}"
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(folder)
     return ["env", f"PYTHONPATH={folder}", sys.executable, "-c", _ON_ANY_PYTHON]

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,6 +18,7 @@ from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.policy.restarts import name_ranks
 from elaunch.rendezvous.protocol.records import Report
 from elaunch.threads import preload
+from elaunch.timing import AwakeClock
 
 if TYPE_CHECKING:
     from elaunch.agent.hangs.hang_check import HangCheck
@@ -33,7 +33,6 @@ SURVIVORS_TIMEOUT_S = 0.05  # only a worker that cannot answer makes a restart w
 
 _TICK_S = 1.0
 _IDLE_TICK_S = 3.0  # while only the warning of a long silence is to be timed
-_STALL_S = 2.0  # a tick this late means that the node was suspended
 
 
 class Watcher(Service):
@@ -43,8 +42,8 @@ class Watcher(Service):
         super().__init__(node, scope)
         self._hang_timeout_s = node.host.group.spec.hang_timeout
         self._silence_warning_s = DEFAULT_SILENCE_WARNING_S
-        self._tick_s = self._busy_tick_s = min(_TICK_S, max(0.05, (self._hang_timeout_s or 1e9) / 8))
-        self._woke_at = self._ticked_at = time.monotonic()
+        self._busy_tick_s = min(_TICK_S, max(0.05, (self._hang_timeout_s or 1e9) / 8))
+        self._clock = AwakeClock(self._busy_tick_s)
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._survey: Survey | None = None
         self._hangs: HangCheck | None = None
@@ -58,7 +57,7 @@ class Watcher(Service):
             self.offer_lazily(name, partial(self._load_query, name))
 
     def round_started(self, round: LocalRound) -> None:
-        self._woke_at = self._ticked_at = time.monotonic()
+        self._clock.reset()
         self._hangs = self._stragglers = None
         self._start("ticks", self._tick_forever(round))
 
@@ -80,11 +79,6 @@ class Watcher(Service):
             if path and job and job.round == number and job.verdict and job.verdict.outcome == "failed":
                 self.node.say(f"the stacks of this node's surviving workers are in {path}")
 
-    def _awake_since(self) -> float:
-        """When the round began, or the node last woke from a suspension."""
-        is_late = time.monotonic() - self._ticked_at > self._tick_s + _STALL_S
-        return time.monotonic() if is_late else self._woke_at
-
     async def _answer(self, round_number: int) -> object:
         return await (await self._load_survey()).look(round_number, "progress")
 
@@ -101,24 +95,25 @@ class Watcher(Service):
         await preload("elaunch.agent.hangs.survey")
         from elaunch.agent.hangs.survey import Survey
 
-        self._survey = self._survey or Survey(self.node, VERB, self._awake_since)
+        self._survey = self._survey or Survey(self.node, VERB, self._clock.awake_since)
         return self._survey
 
     async def _tick_forever(self, round: LocalRound) -> None:
         while True:
-            await asyncio.sleep(self._tick_s)
+            await asyncio.sleep(self._clock.step_s)
             await round.context.read_progress()
-            self._woke_at, self._ticked_at = self._awake_since(), time.monotonic()
+            self._clock.tick()
             if self.node.is_running:
                 self._tick(round)
 
     def _tick(self, round: LocalRound) -> None:
-        paces = [Pace(round, worker, self._woke_at) for worker in round.context.workers]
+        awake_since = self._clock.awake_since()
+        paces = [Pace(round, worker, awake_since) for worker in round.context.workers]
         limits_s = [pace.section_left_s for pace in paces if pace.section_left_s is not None]
         overdue = any(left_s <= 0 for left_s in limits_s)
         quiet_s = 0 if limits_s else min(pace.quiet_s for pace in paces)
         is_idle = not (self._hang_timeout_s or limits_s or any(pace.file.beats for pace in paces))
-        self._tick_s = _IDLE_TICK_S if is_idle and self._silence_warning_s > 60 else self._busy_tick_s
+        self._clock.step_s = _IDLE_TICK_S if is_idle and self._silence_warning_s > 60 else self._busy_tick_s
         if overdue or quiet_s >= (self._hang_timeout_s or self._silence_warning_s):
             self._start("hangs", self._check_hang(round, overdue))
         elif round.start.group_rank == 0 and any(pace.file.beats for pace in paces):

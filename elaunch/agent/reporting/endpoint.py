@@ -17,9 +17,9 @@ from elaunch.endpoints import Endpoint
 from elaunch.errors import ConfigError
 from elaunch.metrics import dispatch
 from elaunch.parsing import parse_whole
-from elaunch.rendezvous.driver import clock
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Report
+from elaunch.timing import boot_time
 
 STUCK_AFTER_S = 3.0
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -79,11 +79,13 @@ class MetricsEndpoint(Observer):
         with self._probing:
             if self._probe is None or self._probe[1].done():
                 self._probe = (
-                    clock(),
+                    boot_time(),
                     asyncio.run_coroutine_threadsafe(self.node.health_problem(), self._loop),
                 )
             asked_at, probe = self._probe
-        if wait([probe], max(0, asked_at + STUCK_AFTER_S - clock())).done:
+        if wait([probe], max(0, asked_at + STUCK_AFTER_S - boot_time())).done:
             problem = "the agent is ending" if probe.cancelled() else probe.result()
             return HttpReply(503, f"{problem}\n".encode()) if problem else HttpReply(200, b"ok\n")
-        return HttpReply(503, f"the agent's loop has not turned for {clock() - asked_at:.0f} s\n".encode())
+        return HttpReply(
+            503, f"the agent's loop has not turned for {boot_time() - asked_at:.0f} s\n".encode()
+        )

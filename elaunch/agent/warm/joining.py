@@ -6,7 +6,7 @@ from elaunch.agent.service import LocalNode
 from elaunch.errors import ConfigError
 from elaunch.rendezvous.coordinators.contract import Unreachable
 from elaunch.rendezvous.protocol.keys.view import decode
-from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job
+from elaunch.rendezvous.protocol.records import Job
 
 _READ_TIMEOUT_S = 2.0
 
@@ -22,6 +22,6 @@ async def job_that_would_stop(node: LocalNode) -> Job | None:
         if found.get(keys.lead) and (value := found.get(keys.job)):
             job: Job = decode(keys.job, value, Job)
             has_room = job.node_count < job.size.fit(job.size.max_nodes)
-            if job.version == FORMAT_VERSION and job.phase == "running" and has_room:
+            if job.release == node.record.release and job.phase == "running" and has_room:
                 return job
     return None

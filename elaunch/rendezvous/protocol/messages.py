@@ -84,7 +84,7 @@ class Answer(Message, frozen=True):
     "absent" means that nothing listens on the node's port, or another program or agent does.
     """
 
-    state: Literal["running", "finished", "stopping", "gone", "absent", "other version"]
+    state: Literal["running", "finished", "stopping", "gone", "absent"]
     promise_s: float = 0.0  # from the question's arrival: none of them becomes free before that
 
 

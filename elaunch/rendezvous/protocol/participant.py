@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from elaunch.rendezvous.protocol.gate import Gate
-from elaunch.rendezvous.protocol.joining.conflicts import Conflicts
+from elaunch.rendezvous.protocol.joining.rank_conflict import RankConflict
 from elaunch.rendezvous.protocol.joining.readiness import Readiness
 from elaunch.rendezvous.protocol.joining.run import Run
 from elaunch.rendezvous.protocol.joining.waiting import Waiting
@@ -58,6 +58,7 @@ class Participant:
             s.node_rank,
             lease_ttl_s=s.lease_ttl_s,
             gate=gate.flag,
+            release=s.release,
         )
         self._registration = Registration(settings, record, rng)
         self.run = Run(settings, self._registration)
@@ -65,7 +66,7 @@ class Participant:
         self._election = LeaderElection(settings, self._registration, self.run, gate, rng)
         self._readiness = Readiness(settings, self._registration)
         self._suspicions = Suspicions(settings, self._registration)
-        self._conflicts = Conflicts(settings, self._registration, self.run, rng)
+        self._rank_conflict = RankConflict(settings, self._registration)
         self._answers: list[SendAnswer] = []
         self._membership: Membership | None = None
         self._last_membership: Membership | None = None
@@ -102,7 +103,7 @@ class Participant:
             self._readiness.take(event, now, in_round=self._membership is not None)
         elif isinstance(event, Answered):
             self._election.take(event, now)
-            self._conflicts.take(event)
+            self._rank_conflict.take(event)
             if self._membership:
                 self._membership.confirmations.take(event)
         elif isinstance(event, Asked):
@@ -171,7 +172,7 @@ class Participant:
             self._election.advance(
                 turn, promising=self._membership is not None and self._membership.promising
             )
-            self._conflicts.advance(turn)
+            self._rank_conflict.advance(turn)
         self._registration.advance(turn)
 
     def _answer(self, asked: Asked, now: float) -> Answer | None:
@@ -187,7 +188,7 @@ class Participant:
         job = run.job if run.current and run.id is not None else None
         if job and job is not self._announced:
             self._announce(turn, job)
-        problem = run.problem or self._conflicts.found
+        problem = run.problem or self._rank_conflict.found
         if problem or (job and job.verdict):
             self._result = problem or Finished(job.verdict if job else None)
             return

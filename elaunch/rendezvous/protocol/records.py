@@ -6,7 +6,8 @@ from msgspec import Struct, field
 
 from elaunch.endpoints import Endpoint
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+FIRST_RELEASE = "0.1.0"  # which wrote formats 1 and 2, and did not name itself in them
 
 Phase = Literal["forming", "running", "ending", "done"]
 Reason = Literal["failure", "lost", "leave", "grow", "restart", "pause", "stop", "time_limit"]
@@ -135,6 +136,7 @@ class Node(Record, frozen=True):
     alarm: Alarm | None = None
     stop_calls: int | None = None  # the most calls of should_stop() that any of its workers has begun
     report: Report | None = None
+    release: str = FIRST_RELEASE
 
 
 class Member(Struct, frozen=True, array_like=True, gc=False):
@@ -289,6 +291,7 @@ class Job(Record, frozen=True):
     verdict: Verdict | None = None
     gate: str = ""  # the flag of every node's `Gate`
     bad_nodes: dict[str, Any] = {}  # by node id, what the gate holds against the first few that did not pass
+    release: str = FIRST_RELEASE  # of elaunch, on every node of the run
 
     @property
     def node_count(self) -> int:
@@ -321,6 +324,7 @@ class Lead(Record, frozen=True):
     node: str
     run: int | None = None
     joined: int = 0
+    release: str = FIRST_RELEASE
 
 
 class Suspicion(Record, frozen=True):

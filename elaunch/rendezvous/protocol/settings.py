@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import quote
 
+from elaunch import __version__
 from elaunch.net.tree import FAN_OUT
 from elaunch.rendezvous.protocol.records import Budget, Size
 
@@ -24,7 +25,7 @@ class Keys:
         self.root = f"{prefix.rstrip('/')}/{quote(job_id, safe='', errors='surrogateescape')}/"
         self.shared = self.root + "shared/"
         self.job = self.shared + "job"
-        self.lead = self.shared + "leader"  # not format 1's "lead", so that an older job's is left alone
+        self.lead = self.shared + "leader"
         self.suspicions = tuple(f"{self.shared}suspects/{number}" for number in range(SUSPICION_KEYS))
         self.nodes = self.root + "nodes/"
         self.live = self.nodes + "live/"  # by node id
@@ -62,7 +63,8 @@ class Settings:
     cool_down_s: float = 30.0
     first_round: int = 0  # these two carry a job on across the rounds of another back end
     restarts_spent: int = 0
-    # Only the simulator changes these three, to reach the rules for large jobs with few nodes.
+    # Only the simulator changes the rest, to reach the rules for mixed releases and for large jobs.
+    release: str = __version__
     fan_out: int = FAN_OUT
     max_listed_nodes: int = 32  # the members of a larger round are in pages
     page_nodes: int = 8  # on average

@@ -1,15 +1,16 @@
 """Which run of the job a node belongs to, and what it knows of that run's record."""
 
 import math
-from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from elaunch.rendezvous.protocol.keys.registration import Registration
 from elaunch.rendezvous.protocol.keys.shared_keys import SharedKeys
 from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
-from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job, Lead, Member, Placement
+from elaunch.rendezvous.protocol.records import Job, Lead, Placement
 from elaunch.rendezvous.protocol.settings import Settings
+
+RELEASES_REMEDY = "Install the same elaunch on every node, or choose another --rdzv-id."
 
 
 class Run:
@@ -20,7 +21,7 @@ class Run:
         self.current = False  # whether the coordinator holds `job`, as seen since we last registered
         self.in_touch_at = math.inf  # when we last knew that the run had not ended
         self.stale_verdict = False  # an earlier run under this id has yet to clear
-        self.older_with_keys: Sequence[Member] = ()  # only the lead sees these
+        self.other_release = ""  # that of the lead or of the job record, while it keeps us from having a run
         self.awaits_takeover = False  # this node leads, and no member has a key
         self.problem: Finished | None = None
         self.shared: SharedKeys | None = None  # while we are registered
@@ -28,18 +29,11 @@ class Run:
         self._settings, self._registration = settings, registration
         self._clock_offset_s = 0.0
         self._job_revision = 0
+        self._other_release_since = math.inf  # when its agents were first seen to have keys
 
     @property
     def lead(self) -> Lead | None:
         return self.shared.lead if self.shared else None
-
-    @property
-    def older_agents(self) -> Sequence[Member]:
-        """Those of an earlier release that may still run a job under this id."""
-        stored = self.shared.job if self.shared else None
-        if stored is None or stored.version == FORMAT_VERSION or stored.verdict:
-            return ()
-        return self.older_with_keys or stored.listed
 
     @property
     def reads_placement(self) -> bool:
@@ -60,7 +54,7 @@ class Run:
     def observe(self, turn: Turn) -> None:
         """Brings `job`, `id` and `current` up to date with what the coordinator has told us."""
         shared = self._open_shared_keys(turn)
-        self.current, self.placement = False, None
+        self.current, self.placement, self.other_release = False, None, ""
         if not shared or not shared.view.revision or self.problem:
             return
         if shared.view.problem:
@@ -79,9 +73,11 @@ class Run:
         if self.stale_verdict and self.id is not None:
             self._expire("another run has ended under its id")
             return
-        if stored is None or self.stale_verdict or stored.version < FORMAT_VERSION:
+        if stored is None or self.stale_verdict or stored.release != self._settings.release:
             self.id = self.job = None
+            self._refuse_other_release(turn, shared)
             return
+        self._other_release_since = math.inf
         if not followed:
             self.id = None
         if not known or (stored.run, stored.serial, stored.clock_s) != (
@@ -100,7 +96,7 @@ class Run:
     def _open_shared_keys(self, turn: Turn) -> SharedKeys | None:
         if self.shared and self.shared.registered_at != self._registration.created:
             self.shared.close(turn)
-            self.shared, self.proposed = None, 0
+            self.shared, self.proposed, self._other_release_since = None, 0, math.inf
         if not self.shared and self._registration.created:
             self.shared = SharedKeys(turn, self._settings, self._registration)
         return self.shared
@@ -122,6 +118,26 @@ class Run:
             why=f"this node was out of touch with job {self._settings.job_id}, and {what}, "
             "so it may have ended. Start it again if it has not.",
         )
+
+    def _refuse_other_release(self, turn: Turn, shared: SharedKeys) -> None:
+        """Gives up once agents of another release prove alive: their lead writes, or their keys outlast a lease."""
+        settings, lead, stored = self._settings, shared.lead, shared.job
+        has_keys = has_written = False
+        if lead and lead.release != settings.release:
+            self.other_release, has_keys = lead.release, True
+            has_written = shared.view.modified(settings.keys.lead) > shared.registered_at
+        elif stored and stored.release != settings.release:
+            census = shared.take_census(turn, stored)
+            self.other_release, has_keys = stored.release, bool(census and census.followers)
+        self._other_release_since = min(self._other_release_since, turn.now) if has_keys else math.inf
+        their_lease_s = stored.lease_ttl_s if stored else 0
+        lapse_s = settings.lease_lapse_s + max(0, their_lease_s - settings.lease_ttl_s)
+        if has_written or turn.wait_until(self._other_release_since + lapse_s):
+            self.problem = Finished(
+                problem="config",
+                why=f"job {settings.job_id} has agents of elaunch {self.other_release}, "
+                f"and this is elaunch {settings.release}. {RELEASES_REMEDY}",
+            )
 
     def _look_for_life(self, turn: Turn, shared: SharedKeys, job: Job) -> bool:
         """A killed run's keys may stay for any time, so only a write that came after our own is a sign of life."""

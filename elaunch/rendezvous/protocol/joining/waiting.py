@@ -4,8 +4,7 @@ import math
 from typing import Literal
 
 from elaunch.rendezvous.protocol.gate import Gate
-from elaunch.rendezvous.protocol.joining.conflicts import VERSIONS_REMEDY, describe_versions
-from elaunch.rendezvous.protocol.joining.run import Run
+from elaunch.rendezvous.protocol.joining.run import RELEASES_REMEDY, Run
 from elaunch.rendezvous.protocol.keys.registration import Registration
 from elaunch.rendezvous.protocol.messages import Finished, Say, Turn
 from elaunch.rendezvous.protocol.policy.ranks import sits_out_until_s
@@ -74,8 +73,11 @@ class Waiting:
             return "this node fails its health check", running
         if run.stale_verdict:
             return f"the nodes of an earlier run of {name} have yet to leave", False
-        if run.older_agents:
-            return f"{describe_versions(settings.job_id)}; they may have been killed", False
+        if run.other_release:
+            return (
+                f"{name} has records of elaunch {run.other_release}, whose agents may have been killed",
+                False,
+            )
         if run.awaits_takeover and job:
             return (
                 f"the nodes of round {job.round} of {name} may be cut off and still running; "
@@ -130,8 +132,8 @@ class Waiting:
             remedy = (
                 "Compact and defragment it or raise its --quota-backend-bytes, then run etcdctl alarm disarm."
             )
-        elif self._run.older_agents and not unreachable:
-            problem, remedy = "config", VERSIONS_REMEDY
+        elif self._run.other_release and not unreachable:
+            problem, remedy = "config", RELEASES_REMEDY
         elif self._registration.rank_taken_since is not None and not unreachable:
             problem, remedy = "config", "Give each node its own --node-rank, or leave the flag out."
         elif self._run.job and self._gate.describe_unfit(self._run.job) and not unreachable:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from elaunch.rendezvous.protocol.keys.view import View
-from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Alarm, Job, Member, Node, Order
+from elaunch.rendezvous.protocol.records import Alarm, Job, Member, Node, Order
 from elaunch.rendezvous.protocol.settings import Keys
 
 T = TypeVar("T")
@@ -22,7 +22,6 @@ class Census:
         self.ready: dict[str, Node] = {}  # could be sealed into a round now
         self.newcomers: dict[str, Node] = {}  # ready, and no members
         self.doubtful: dict[str, Node] = {}  # may have a cool-down to sit out
-        self.older: dict[str, Node] = {}  # agents of an earlier release
         self.followers: dict[str, Node] = {}  # all that belong to this run
         self.out_of_time: dict[str, Node] = {}
         self.orders: dict[str, Order] = {}  # to the job as it stands by now
@@ -88,7 +87,6 @@ class Census:
         _set(self.orders, id, order if order and (order.run, order.round) == (job.run, job.round) else None)
         _set(self.out_of_time, id, node if node and node.out_of_time and _belongs(node, job) else None)
         _set(self.doubtful, id, node if doubtful else None)
-        _set(self.older, id, node if node and node.version < FORMAT_VERSION else None)
         _set(self.followers, id, node if follows else None)
         if node and node.run == job.run:
             self.follower_wrote_at = max(self.follower_wrote_at, self._nodes.modified(key))
@@ -127,7 +125,7 @@ def is_ready(node: Node, job: Job) -> bool:
 
 def _belongs(node: Node, job: Job) -> bool:
     # A node that remembers another run may be about to restore it.
-    fits = (node.version, node.size, node.token_mark) == (FORMAT_VERSION, job.size, job.token_mark)
+    fits = (node.release, node.size, node.token_mark) == (job.release, job.size, job.token_mark)
     return fits and node.gate == job.gate and node.run in (None, job.run)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from elaunch import __version__
 from elaunch.errors import ConfigError
 from elaunch.rendezvous.coordinators.contract import Entry
 from elaunch.rendezvous.protocol.messages import Changed, Turn, Unwatch, Watch
@@ -16,6 +17,7 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 class _Versioned(msgspec.Struct):
     version: int
+    release: str = ""
 
 
 class View:
@@ -114,8 +116,9 @@ def decode(key: str, value: bytes, kind: type) -> Any:
         except _UNREADABLE:
             record = _Versioned(0)
     if record.version > FORMAT_VERSION:
+        writer = f"elaunch {record.release}" if getattr(record, "release", "") else "a later elaunch"
         raise ConfigError(
-            f"the key {key} has format {record.version}, and this elaunch reads up to {FORMAT_VERSION}. "
+            f"the key {key} has format {record.version} of {writer}, and this is elaunch {__version__}. "
             "Upgrade elaunch on this node, or choose another --rdzv-id."
         )
     if not isinstance(record, kind):

@@ -12,7 +12,7 @@ from elaunch.rendezvous.protocol.keys.registration import Registration
 from elaunch.rendezvous.protocol.keys.shared_keys import SharedKeys
 from elaunch.rendezvous.protocol.lead.decisions import LeaderDecisions
 from elaunch.rendezvous.protocol.messages import Answered, Replied, Say, Turn
-from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job, Lead, Member, RestartHistory
+from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Job, Lead, RestartHistory
 from elaunch.rendezvous.protocol.settings import Settings
 
 _CLAIM_STAGGER_S = 0.05  # the first members claim a vacant lead in order of rank
@@ -45,7 +45,7 @@ class LeaderElection:
 
     def advance(self, turn: Turn, *, promising: bool) -> None:
         run, shared, node = self._run, self._run.shared, self._registration.record.id
-        run.awaits_takeover, run.older_with_keys = False, ()
+        run.awaits_takeover = False
         if not shared or not shared.view.revision or run.problem:
             return
         lead = shared.lead
@@ -77,7 +77,8 @@ class LeaderElection:
         if self._claim_at is None:
             self._claim_at = turn.now + self._claim_delay_s()
         if turn.wait_until(self._claim_at):
-            shared.write_lead(turn, Lead(FORMAT_VERSION, self._registration.record.id, self._run.id))
+            record = self._registration.record
+            shared.write_lead(turn, Lead(FORMAT_VERSION, record.id, self._run.id, release=record.release))
 
     def _show_life(self, turn: Turn, shared: SharedKeys, lead: Lead | None) -> None:
         """To a lead that has just come, and cannot tell our run from one that was killed."""
@@ -103,6 +104,8 @@ class LeaderElection:
             busy_s = min(_CLAIM_SPREAD_WRITES * self._registration.write_took_s, self._settings.lease_ttl_s)
             spread_s = max(min(1.0, nodes / 256), busy_s)
             crowd_s = spread_s * max(0.0, 1 + math.log(1 - self._rng.random(), nodes))
+        if self._run.other_release:  # if any of its agents is alive, that one claims first
+            return self._settings.lease_ttl_s / 2 + crowd_s
         if not job or not job.node_count:
             return crowd_s
         if rank is not None and rank < _CLAIM_PLACES:
@@ -158,9 +161,7 @@ class LeaderElection:
         last_round = settings.first_round - 1
         if old:
             census = shared.take_census(turn, old)
-            if census and census.older:
-                self._run.older_with_keys = list(map(Member.of, census.older.values()))
-            if not census or census.followers or census.older:
+            if not census or census.followers:
                 return
             if old.phase in ("running", "ending"):
                 self._run.awaits_takeover = True
@@ -180,5 +181,6 @@ class LeaderElection:
             round=last_round,
             ledger=RestartHistory(restarts=settings.restarts_spent),
             gate=self._gate.flag,
+            release=settings.release,
         )
         shared.write_job_as_lead(turn, job, self._rng, counts_nodes_absent=old is not None)

@@ -10,7 +10,7 @@ _URGENT_TIMEOUTS = 2.5
 _rng = random.SystemRandom()  # the programs that embed an agent often share a seed
 
 
-class Backoff:
+class RequestTimeouts:
     """For one kind of request. One that is given up still costs the coordinator its work, and a new connection."""
 
     def __init__(self) -> None:
