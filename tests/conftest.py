@@ -16,6 +16,18 @@ for signum in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leave a slow mark that has words only on the cases whose id has one of them."""
+    for item in items:
+        case = item.name.partition("[")[2]
+        item.own_markers = [
+            mark
+            for mark in item.own_markers
+            if mark.name != "slow" or not mark.args or any(word in case for word in mark.args)
+        ]
+
+
 @pytest.fixture(scope="session")
 def etcd(tmp_path_factory):
     """One shared server. Tests that disturb etcd start their own."""

@@ -54,6 +54,7 @@ def test_memory_of_other_jobs_holds_nothing_up(lab, gpus):
     assert "still holds" not in agent.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["still holds 9.0 GiB", "no longer answers", "NVML did not end within 3 s"])
 def test_a_node_whose_gpu_never_recovers_sits_out_and_the_others_go_on(lab, gpus, etcd, fault):
     flags = ["--nnodes=1:2", "--rdzv-conf=cool_down=0,quiet_window=0", *etcd_flags(etcd)]
@@ -123,6 +124,7 @@ def test_a_job_that_goes_on_after_its_last_restart_still_waits(lab, gpus, etcd):
     assert agent.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_restart_waits_for_a_process_that_outlasts_sigkill(lab):
     """A traced process cannot be reaped until its tracer has seen its end."""
     script = lab.script(

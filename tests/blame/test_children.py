@@ -27,6 +27,7 @@ LOADS = """
 """
 
 
+@pytest.mark.slow
 def test_a_loaders_child_from_a_fork_server_is_named(lab):
     agent = lab.start(lab.script(LOADS, prelude=""))
     assert agent.wait() == 1

@@ -83,6 +83,7 @@ def check(lab, faults, ranks_on_first=2):
     return causes, agents
 
 
+@pytest.mark.slow
 def test_the_rank_that_went_wrong_is_named_and_torchs_analyser_agrees(lab):
     faults = ["larger:2", "skip:2", "stuck finally:1", "killed child:1", "loader hangs:1", "extra barrier:1"]
     causes, agents = check(lab, faults)

@@ -24,6 +24,7 @@ from tests.support.agents import ELAUNCH
 ONE_MORE = f"{STATES}\nstep = resume() + 1\ncheckpoint.save(step, state(step))"
 
 
+@pytest.mark.slow
 def test_a_run_waits_for_a_folder_that_cannot_be_read_and_then_fails(lab):
     mount, flags = Mount(lab), ["--checkpoint-dir=stored", lab.script(ONE_MORE)]
     lab.run(*flags)

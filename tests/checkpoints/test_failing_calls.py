@@ -54,6 +54,7 @@ class Faults:
             monkeypatch.setattr(LocalFolder, verb, call)
 
 
+@pytest.mark.slow("ENOSPC", "EACCES")
 @pytest.mark.parametrize("lasts", [False, True], ids=["once", "for good"])
 @pytest.mark.parametrize("code", [errno.EIO, errno.ENOSPC, errno.EACCES], ids=errno.errorcode.get)
 def test_every_call_may_fail(stored, tmp_path, monkeypatch, no_fsync, code, lasts):

@@ -156,6 +156,7 @@ def test_state_that_does_not_fit_goes_straight_to_storage(lab):
     assert agent.stderr.count("go straight to") == 1 and not buffers_of(holder_of(agent))
 
 
+@pytest.mark.slow
 def test_memory_is_flat_and_the_last_save_counts_when_saves_outrun_the_holder(lab):
     script = f"""{STATES}
 for step in range(1, 1001):
@@ -176,6 +177,7 @@ assert resume() == 1000
     assert agent.wait() == 0 and sizes[1] - sizes[0] < 4 * 2**20
 
 
+@pytest.mark.slow
 def test_if_only_rank_0_saved_all_get_its_state_and_otherwise_a_resize_is_refused(lab):
     script = lab.script(f"""{STATES}
 if saved := checkpoint.latest():

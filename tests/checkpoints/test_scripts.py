@@ -161,7 +161,7 @@ if not resume():
     assert agent.wait() == 0 and [up["step"] for up in lab.run(*flags).told("up")] == [1, 1]
 
 
-@pytest.mark.optin  # it takes 40 s
+@pytest.mark.slow
 def test_a_slow_last_save_has_the_whole_grace_period_on_every_node(lab):
     script = f"""{STATES}
 def stop(*_):

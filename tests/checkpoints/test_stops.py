@@ -59,6 +59,7 @@ def test_the_time_limits_last_checkpoint_reaches_storage(lab):
     assert stored_steps(lab.folder / "stored")[-1:] == [agent.told("stopped")[0]["step"]] == saves(agent)[-1:]
 
 
+@pytest.mark.slow
 def test_saves_count_as_progress_and_a_mended_script_gets_the_newest_after_a_hold(lab, ctl):
     script = f"""{STATES}
 step = resume()

@@ -3,6 +3,7 @@
 import re
 
 import psutil
+import pytest
 
 from tests.support.agents import UNTIL_DONE, embedded_flags, etcd_flags
 from tests.support.waiting import free_port, freeze
@@ -27,6 +28,7 @@ def start_nodes(lab, ctl, names, *flags, env):
     return agents
 
 
+@pytest.mark.slow("etcd")
 def test_with_the_secret_a_job_is_steered_from_elsewhere(lab, ctl, rendezvous):
     a, b, spare = start_nodes(lab, ctl, "abc", "--nnodes=2", *rendezvous, env=TOKEN)
     rank = b.wait_told("up")[0]["rank"]
@@ -53,6 +55,7 @@ def test_with_the_secret_a_job_is_steered_from_elsewhere(lab, ctl, rendezvous):
     assert [a.wait(), spare.wait()] == [143, 143]
 
 
+@pytest.mark.slow
 def test_without_a_secret_only_status_is_open_to_other_hosts(lab, ctl):
     flags = embedded_flags()
     a, b = start_nodes(lab, ctl, "ab", "--nnodes=2", *flags, env={})
@@ -83,6 +86,7 @@ def test_a_job_that_is_not_there_gets_one_message(ctl, etcd):
     assert f"cannot reach the coordinator at 127.0.0.1:{port}" in message
 
 
+@pytest.mark.slow
 def test_status_travels_through_the_tree_and_around_a_node_that_is_frozen(lab, ctl, etcd):
     """Rank 17 is the only child of rank 1."""
     flags = ["--nnodes=18", *etcd_flags(etcd), "--rdzv-conf=lease_ttl=120", "--no-python", "sleep", "300"]

@@ -35,6 +35,7 @@ def chat():
         server.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_the_guide_leads_to_a_job_that_outlives_a_typo(lab, ctl, chat):
     changes = {"10.0.0.": "127.0.0.", ":2379": f":{free_port()}", ":2380": f":{free_port()}"}

@@ -37,9 +37,13 @@ PUBLIC = [
 ]
 
 
+def marks_of(code):
+    return [pytest.mark.optin] if "import jax" in code else [pytest.mark.slow] * ("import torch" in code)
+
+
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[pytest.mark.optin] * ("import jax" in code)) for n, code in EXAMPLES.items()],
+    [pytest.param(name, marks=marks_of(code)) for name, code in EXAMPLES.items()],
 )
 def test_python_examples_run(lab, name):
     script = lab.script(EXAMPLES[name], prelude="")

@@ -3,6 +3,8 @@
 import re
 import signal
 
+import pytest
+
 from tests.support.agents import ROOT, UNTIL_DONE, embedded_flags, etcd_flags
 from tests.support.waiting import wait_until
 
@@ -31,6 +33,7 @@ def latest(agent, world, after_round=-1):
     return wait_until(find, lambda: f"a round of {world} on {agent}")[-1]
 
 
+@pytest.mark.slow("etcd")
 def test_a_job_grows_then_outlives_a_killed_and_a_frozen_node_for_free(lab, rendezvous):
     flags = ["--nnodes=1:3", *rendezvous, lab.script(UNTIL_DONE)]
     first = lab.start(QUICK, *flags)
@@ -51,6 +54,7 @@ def test_a_job_grows_then_outlives_a_killed_and_a_frozen_node_for_free(lab, rend
     assert {(told["rank"], told["restarts"]) for told in first.told("up")} == {(0, 0)}
 
 
+@pytest.mark.slow("etcd")
 def test_workers_that_crash_because_a_node_died_spend_no_restart(lab, rendezvous):
     script = lab.script("tell('up'); wait_for('peer-died' if WORLD == 2 else 'done'); sys.exit(WORLD - 1)")
     first, second = start_in_order(
@@ -64,6 +68,7 @@ def test_workers_that_crash_because_a_node_died_spend_no_restart(lab, rendezvous
     finish(lab, [first])
 
 
+@pytest.mark.slow("etcd")
 def test_a_spare_takes_the_vacated_rank_and_another_shares_the_verdict(lab, rendezvous):
     flags = ["--nnodes=3", *rendezvous, lab.script("tell('up'); wait_for('done'); sys.exit(5)")]
     members = start_in_order(lab, 3, "--rdzv-conf=lease_ttl=5", *flags)
@@ -93,6 +98,7 @@ def test_below_min_the_survivors_say_so_and_exit_75(lab, etcd):
     assert re.search("gave up after 4 s: 1 of 2 nodes joined", first.stderr.splitlines()[-1])
 
 
+@pytest.mark.slow("etcd")
 def test_should_stop_turns_true_at_the_same_call_on_every_rank(lab, rendezvous):
     script = lab.script("""
         from elaunch.worker import should_stop
@@ -164,6 +170,7 @@ def test_a_host_that_returns_finds_the_job_and_its_count_again(lab):
     finish(lab, [host, guest])
 
 
+@pytest.mark.slow
 def test_the_numpy_example_ends_as_if_it_had_not_been_resized(lab, etcd):
     example = [ROOT / "examples/elastic_numpy.py", "--steps=100000000"]
     flags = ["--nnodes=1:2", QUICK, "--checkpoint-dir=resized", *etcd_flags(etcd)]

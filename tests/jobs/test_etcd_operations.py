@@ -19,6 +19,7 @@ FAIL_ON_CUE = (
 HTTP2_SETTINGS = bytes.fromhex("000006040000000000000500004000")
 
 
+@pytest.mark.slow
 def test_started_from_a_copy_the_job_goes_on_with_its_round_and_its_count(lab):
     with EtcdCluster(lab.folder) as cluster:
         flags = [

@@ -34,6 +34,7 @@ MEET = """
 """
 
 
+@pytest.mark.slow("embedded")
 def test_roles_and_uneven_nodes(lab, rendezvous):
     script = lab.script(f"tell('up', ranks=' '.join(os.environ[name] for name in {RANKS}))")
     nodes = {2: ("trainer", 1), 0: ("trainer", 2), 1: ("reader", 1)}
@@ -57,6 +58,7 @@ def test_roles_and_uneven_nodes(lab, rendezvous):
     ]
 
 
+@pytest.mark.slow("embedded")
 def test_failures_on_any_node_share_one_count(lab, rendezvous):
     script = lab.script("""
         tell("up"); open(f"up-{ROUND}-{RANK}", "w").close(); wait_for(f"up-{ROUND}-{1 - RANK}")
@@ -109,6 +111,7 @@ def test_an_unreachable_endpoint_ends_in_75(lab):
     assert "Check --rdzv-endpoint" in lab.run(*flags, lab.script(""), status=75).stderr.splitlines()[-1]
 
 
+@pytest.mark.slow("embedded")
 def test_an_id_can_be_used_again_back_to_back(lab, rendezvous):
     script = lab.script("tell('up'); sys.exit(int(sys.argv[1]))")
     loop = 'for code in 3 0 4 0; do elaunch "$@" $code; echo "status $?"; done'

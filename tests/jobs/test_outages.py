@@ -4,6 +4,7 @@ import base64
 import signal
 
 import psutil
+import pytest
 
 from tests.support.agents import UNTIL_DONE, etcd_flags
 from tests.support.etcd import EtcdCluster
@@ -12,6 +13,7 @@ from tests.support.waiting import freeze, wait_until
 FAIL_ON_CUE = "tell('up'); wait_for(f'fail-{ROUND}'); sys.exit(not os.path.exists('done'))"
 
 
+@pytest.mark.slow
 def test_a_job_goes_on_while_etcds_leader_is_killed_frozen_and_compacted(lab):
     with EtcdCluster(lab.folder, size=3) as cluster:
         flags = [

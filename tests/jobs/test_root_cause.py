@@ -73,6 +73,7 @@ def test_other_programs_show_the_end_of_stderr_even_when_redirected(lab):
     assert "    50\n" not in agent.stderr
 
 
+@pytest.mark.slow
 def test_the_first_to_fail_is_blamed_although_its_follower_exits_first(lab):
     script = lab.script("""
         import atexit

@@ -71,6 +71,7 @@ def test_saved_stacks_are_closed_to_other_users(lab, from_an_earlier_release):
     assert list(folder.iterdir()) and folder.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("libuv", ["1", pytest.param("0", marks=pytest.mark.optin)])
 def test_rank_0_of_a_job_on_one_node_serves_torchs_store_on_loopback_only(lab, libuv):
     script = """

@@ -27,6 +27,7 @@ REFUSES_TWO = """
 """
 
 
+@pytest.mark.slow("etcd")
 def test_a_job_goes_back_from_a_refused_size_and_grows_at_the_next(lab, rendezvous):
     ctl = Ctl(lab)
     flags = ["--nnodes=1:3", "--max-restarts=0", *rendezvous, lab.script(REFUSES_TWO)]
@@ -122,6 +123,7 @@ def test_a_file_that_cannot_be_looked_up_is_not_taken_for_missing(lab):
     assert agent.stderr.count("cannot tell whether") == 1
 
 
+@pytest.mark.slow
 def test_training_goes_on_from_its_last_step_after_a_refusal(lab):
     script = lab.script("""
         from elaunch.training import steps

@@ -80,6 +80,7 @@ def test_a_stopped_keeper_is_continued(lab):
     finish(lab, agents)
 
 
+@pytest.mark.slow
 def test_a_keeper_that_cannot_be_continued_is_replaced(lab):
     agents = start_pair(lab, f"--metrics-port={(port := free_port())}")
     keeper = keeper_of(agents[0])
@@ -103,6 +104,7 @@ def test_sigterm_ends_an_agent_whose_keeper_is_stopped(lab):
     assert agent.wait() == 143
 
 
+@pytest.mark.slow
 def test_a_node_whose_program_hangs_in_exec_sits_out_and_comes_back(lab):
     """Opening a file blocks while another process holds a lease on it."""
     program = shutil.copy("/bin/sh", lab.folder / "program")
@@ -159,6 +161,7 @@ def test_a_frozen_agent_of_a_job_of_one_node_keeps_its_workers(lab, etcd):
     finish(lab, [agent])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "flag"), [(64, "--duplicate-stdout-filters=y"), (256, "--tee=1")])
 def test_a_flood_of_output_costs_no_lease(lab, etcd, workers, flag):
     flags = ["--nnodes=2", "--rdzv-conf=lease_ttl=4", *etcd_flags(etcd), "--no-python"]

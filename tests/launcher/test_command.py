@@ -239,6 +239,7 @@ def test_a_single_node_job_listens_on_loopback_only_and_loads_nothing_heavy(lab)
     assert agent.wait() == 0
 
 
+@pytest.mark.slow
 def test_twenty_jobs_at_once_do_not_collide(lab):
     script = lab.script("""
         import socket

@@ -85,6 +85,7 @@ def test_the_stand_ins_lack_what_they_should(lab, conda):
 
 
 # The other tests cover both errors, without the cost of torch.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "python", ["conda", "ENOSYS", pytest.param("EPERM", marks=pytest.mark.optin)], indirect=True
 )
@@ -92,6 +93,7 @@ def test_the_main_job(lab, etcd, python):
     run_main_job(lab, etcd, *python, "-m", "elaunch", workers=1, flags=["--preload=torch,torch._dynamo"])
 
 
+@pytest.mark.slow
 def test_health_checks_collectives_and_rpc(lab, python):
     flags = ["--nproc-per-node=2", "--max-restarts=1", "--health-check=echo >>checked"]
     agent = lab.spawn(*python, "-m", "elaunch", *flags, lab.script(USES_THE_LIBRARIES))

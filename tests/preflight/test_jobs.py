@@ -31,6 +31,7 @@ def finish(lab, agents):
     assert [agent.wait() for agent in agents] == [0] * len(agents)
 
 
+@pytest.mark.slow("etcd")
 def test_the_node_at_fault_sits_out_and_is_named_on_every_node_in_status_and_in_the_report(lab, rendezvous):
     (lab.folder / "c").write_text(BROKEN)
     flags = [
@@ -56,6 +57,7 @@ def test_the_node_at_fault_sits_out_and_is_named_on_every_node_in_status_and_in_
     ]
 
 
+@pytest.mark.slow
 def test_the_command_is_a_job_in_which_torch_and_groups_work_and_it_leaves_nothing_to_the_round(lab):
     test = """
         import numpy, torch, torch.distributed as dist

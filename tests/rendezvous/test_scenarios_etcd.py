@@ -6,6 +6,7 @@ from elaunch.rendezvous.protocol.records import Budget, Size
 from tests.simulation.scenes import DEEP, end, finish, next_round, running_job, statuses, undisturbed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other_writes", [0, 1000], ids=["idle", "shared"])
 @pytest.mark.parametrize("down_s", [0.5, 30])
 @pytest.mark.parametrize(("nodes", "shape"), [(2, {}), (7, DEEP)], ids=["listed", "in pages"])

@@ -16,6 +16,7 @@ from tests.simulation.scenes import DEEP, next_round, running_job, undisturbed
 from tests.simulation.world import World
 
 
+@pytest.mark.slow
 def test_a_members_traffic_does_not_grow_with_the_job():
     small, large = measure(100), measure(500)
     assert large.busiest_second <= 100

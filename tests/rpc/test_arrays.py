@@ -117,6 +117,7 @@ def marks(array):
     return len(array), np.flatnonzero(array).tolist()
 
 
+@pytest.mark.slow
 @in_world()
 def test_an_array_over_2_gib():
     array = np.zeros((2 << 30) + 4099, np.uint8)  # untouched pages take no memory on this side

@@ -19,6 +19,7 @@ tell("done", neighbour=neighbour, key=key)
 """
 
 
+@pytest.mark.slow
 def test_one_node_needs_no_set_up_and_each_round_has_its_own_key(lab):
     script = lab.script(RING + "while not ROUND:\n    time.sleep(60) if RANK else sys.exit(1)")
     agent = lab.run("--nproc-per-node=4", "--max-restarts=1", script)
@@ -43,6 +44,7 @@ def test_the_parameter_server_example_converges(lab):
     assert float(re.search(r"100 updates from 3 trainers, largest error (\S+)", agent.stdout)[1]) < 1e-6
 
 
+@pytest.mark.slow
 def test_the_actor_and_learner_example_ends_the_same_with_a_crash(lab):
     command = ["--nproc-per-node=2", "--max-restarts=1", ROOT / "examples/actor_learner.py"]
     smooth = lab.run(*command, "smooth.npz").stdout.splitlines()

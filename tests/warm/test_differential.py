@@ -152,6 +152,7 @@ def test_a_module_or_folder_cannot_tell(lab, arguments):
     assert compare(lab, *arguments, "x")[0] == 0
 
 
+@pytest.mark.slow
 def test_data_loader_workers_under_fork_and_spawn(lab):
     install(lab, keepsake="")
     body = """

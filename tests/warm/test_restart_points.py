@@ -126,6 +126,7 @@ HAZARDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("why", HAZARDS)
 def test_a_process_that_cannot_be_forked_says_why_and_starts_from_the_top(lab, why):
     after = HAZARDS[why] if "OpenMP" in why else ""  # in a fork, this would hang
@@ -134,6 +135,7 @@ def test_a_process_that_cannot_be_forked_says_why_and_starts_from_the_top(lab, w
     assert why in why_from_the_top(job)
 
 
+@pytest.mark.slow
 def test_ddp_trains_on_from_a_model_that_was_built_before_the_line(lab):
     set_up = (
         "import torch; torch.manual_seed(0); model = torch.nn.Linear(4, 1); model(torch.ones(4)).backward()"

@@ -2,6 +2,8 @@
 
 import textwrap
 
+import pytest
+
 from tests.warm.rig import NOTE_FILES_RUN, Job
 
 KILLS, STEPS_A_ROUND = 10, 7
@@ -38,6 +40,7 @@ TRAINING = f"""
 """
 
 
+@pytest.mark.slow
 def test_ddp_killed_ten_times_ends_with_the_same_weights(lab):
     script = lab.script(NOTE_FILES_RUN + textwrap.dedent(TRAINING))
     calm = lab.run("--nproc-per-node=2", "--max-restarts=1", script, "calm").told("up")

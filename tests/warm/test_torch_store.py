@@ -87,6 +87,7 @@ def start(lab, launch, program):
     return [lab.start("--nproc-per-node=2", *arguments[launch])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "launch"),
     [
