@@ -25,6 +25,7 @@ from elaunch.checkpoint.records import CheckpointError, Unavailable, digest_of
 from elaunch.checkpoint.rules.folder import READ_PATIENCE_S, STALL_S, Place
 from elaunch.checkpoint.rules.tasks import FIRST_PAUSE_S
 from elaunch.endpoints import is_loopback
+from elaunch.timing import backoff
 
 T = TypeVar("T")
 
@@ -146,7 +147,7 @@ class Agreement:
         return self._unread.pop(topic, b"")
 
     def _wait(self, look: Callable[[], T], whom: str) -> T:
-        began_at, pause_s, said = time.monotonic(), 0.0005, False
+        began_at, pauses, said = time.monotonic(), backoff(0.0005, _LONGEST_PAUSE_S, 1.5), False
         remedy = (
             f"Every rank must make the same calls of elaunch.checkpoint, and must see the same {self._root}."
         )
@@ -156,8 +157,7 @@ class Agreement:
             if waited_s > _SAY_AFTER_S and not said and not self._rank:
                 said = True
                 say(f"rank 0 is still waiting for {whom}. {remedy}")
-            time.sleep(pause_s)
-            pause_s = min(1.5 * pause_s, _LONGEST_PAUSE_S)
+            time.sleep(next(pauses))
         return found
 
     def _call(self, call: Callable[[], T]) -> T:

@@ -14,11 +14,12 @@ from elaunch.checkpoint.repository import Repository
 from elaunch.checkpoint.rules.folder import CallStorage, IsRunning, Place
 from elaunch.checkpoint.rules.tasks import Tasks
 from elaunch.checkpoint.storage import Chunks, EntryKind, LocalFolder, Storage
+from elaunch.timing import AwakeClock
 
 T = TypeVar("T")
 
 _MAX_HUNG_CALLS = 4  # to one folder
-_TICKS = 20  # A stall is counted in ticks, so that a process that was suspended does not blame its storage.
+_TICKS = 20  # of the clock that times a stall
 
 _hung: dict[bytes, list["Future[Any]"]] = {}
 
@@ -51,7 +52,9 @@ def with_deadline(place: Place, stall_s: float, work: Callable[[Storage], T]) ->
     hung = _hung[place.path] = [call for call in _hung.get(place.path, ()) if not call.done()]
     if len(hung) >= _MAX_HUNG_CALLS:
         raise Unavailable(f"{place} still does not answer")
-    storage = _Watched(LocalFolder(os.fsdecode(place.path), place.private))
+    storage = _Watched(
+        LocalFolder(os.fsdecode(place.path), place.private), clock := AwakeClock(stall_s / _TICKS)
+    )
     result: Future[T] = Future()
 
     def call() -> None:
@@ -65,9 +68,8 @@ def with_deadline(place: Place, stall_s: float, work: Callable[[Storage], T]) ->
     except RuntimeError:  # Python is exiting, or `ulimit -u` is used up, and a save must still be made
         return work(storage)
     try:
-        while not wait([result], stall_s / _TICKS).done:
-            storage.silent_ticks += 1
-            if storage.silent_ticks >= _TICKS:
+        while not wait([result], clock.step_s).done:
+            if clock.tick() >= stall_s:
                 _hung[place.path].append(result)
                 raise Unavailable(f"{place} gave no answer in {stall_s:g} s")
     finally:
@@ -118,9 +120,8 @@ def _is_running(process: Process) -> bool | None:
 class _Watched:
     """Storage that notes its progress, and does nothing more once its caller has given up on it."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-        self.silent_ticks, self.abandoned = 0, False
+    def __init__(self, storage: Storage, silence: AwakeClock) -> None:
+        self._storage, self._silence, self.abandoned = storage, silence, False
 
     def put(self, key: str, chunks: Chunks, *, exclusive: bool = False, executable: bool = False) -> None:
         def copied() -> Iterator[bytes]:
@@ -148,4 +149,4 @@ class _Watched:
     def _go_on(self) -> None:
         if self.abandoned:
             raise Unavailable("the call was given up")
-        self.silent_ticks = 0
+        self._silence.reset()

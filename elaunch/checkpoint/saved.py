@@ -28,6 +28,7 @@ from elaunch.checkpoint.records import (
 )
 from elaunch.checkpoint.rules.folder import READ_PATIENCE_S
 from elaunch.checkpoint.rules.tasks import FIRST_PAUSE_S, LONGEST_PAUSE_S
+from elaunch.timing import backoff
 from elaunch.worker import section
 
 T = TypeVar("T")
@@ -201,7 +202,8 @@ class Saved:
                 f"step {self.step} can no longer be read, since this rank has saved again. "
                 "Read it before the next save, or call latest() again."
             )
-        deadline, pause_s, notice = time.monotonic() + READ_PATIENCE_S, FIRST_PAUSE_S, WaitNotice()
+        deadline, notice = time.monotonic() + READ_PATIENCE_S, WaitNotice()
+        pauses, is_retry = backoff(FIRST_PAUSE_S, LONGEST_PAUSE_S), False
         while True:
             problems: list[CheckpointError] = []
             try:
@@ -215,7 +217,7 @@ class Saved:
             except (Damaged, Unavailable) as error:
                 problems.append(error)
             unknown = [each for each in problems if isinstance(each, Unavailable)]
-            if problems and not unknown and pause_s > FIRST_PAUSE_S:
+            if problems and not unknown and is_retry:
                 raise CheckpointError(
                     f"no good copy is left of what rank {rank} saved at step {self.step} ({problems[0]}). "
                     "A restart will use an earlier checkpoint."
@@ -229,8 +231,8 @@ class Saved:
                     )
                 notice(problem)
             with section("waiting for storage"):
-                time.sleep(pause_s)
-            pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+                time.sleep(next(pauses))
+            is_retry = True
 
     def _each_copy(self, rank: int) -> Iterator[Copy]:
         if copy := self._copies.get(rank):

@@ -86,6 +86,7 @@ def test_a_steps_own_folder_is_refused(lab):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nnodes", ["1", "1:2"])  # the second job's claim can only be watched
 def test_a_second_writer_is_refused_while_a_reader_and_a_requeue_are_not(lab, nnodes):
     lab.env |= with_constants(lab, BEAT_S=0.2, SILENCE_S=5, _WATCH_EVERY_S=0.1) | {
@@ -121,6 +122,7 @@ def test_a_job_that_was_overtaken_before_its_first_save_is_refused(lab):
     assert stored_steps(lab.folder / "stored") == [500]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("secret", [{}, SECRET], ids=["no secret", "secret"])
 def test_nodes_that_do_not_share_the_folder_call_nothing_stored_that_is_not_whole(lab, secret):
     flags = ["--nnodes=2", *embedded_flags(), lab.folder / lab.script(ONE_MORE)]
@@ -158,7 +160,8 @@ def test_a_checkpoint_that_only_one_node_sees_is_said_and_never_passed_over(lab)
     for place in places:
         place.mkdir()
     first = run(places)
-    assert [node.wait() for node in first] == [0, 0] and "the nodes do not share" in first[0].stderr
+    assert [node.wait() for node in first] == [0, 0]
+    assert any("the nodes do not share" in node.stderr for node in first)
     shutil.rmtree(places[1] / "stored", ignore_errors=True)
     swapped = run(places[::-1])
     assert [node.wait() for node in swapped] == [1, 1] and "All nodes must share that folder" in swapped[

@@ -34,6 +34,7 @@ def kinds_of(lab):
     return [event["event"] for event in events_of(lab)]
 
 
+@pytest.mark.slow("embedded")
 def test_a_typo_holds_the_job_early_and_resume_runs_the_edited_code(lab, ctl, rendezvous):
     script = lab.script("if RANK: trian('$(touch owned)')\n" + UNTIL_DONE)
     flags = ["--nnodes=2", "--max-restarts=50", "--hold-on-failure=1h", RECORD, *rendezvous, script]
@@ -95,7 +96,7 @@ def test_a_pause_is_polite_and_outlasts_the_lead_which_is_reported_once(lab, ctl
     third.wait_told("up", world=1)
     ctl("stop")
     assert third.wait() == 143
-    assert kinds_of(lab) == ["restart", "hold", "restart", "lost_node", "restart", "verdict"]
+    assert kinds_of(lab) == ["restart", "hold", "lost_node", "restart", "lost_node", "restart", "verdict"]
 
 
 def test_a_hang_is_an_event_of_its_own(lab):

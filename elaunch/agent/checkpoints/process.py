@@ -13,11 +13,11 @@ from elaunch.agent.checkpoints import link
 from elaunch.agent.host import Host
 from elaunch.agent.processes.keeper import SpawnError
 from elaunch.net.channel import Channel
+from elaunch.timing import AwakeClock
 
-# Silence is counted in ticks, so that a node that was suspended does not blame its holder.
 TICK_S = 1.0
-TICKS_BEFORE_SIGCONT = 3
-TICKS_BEFORE_SIGKILL = 20
+SILENCE_BEFORE_SIGCONT_S = 3.0
+SILENCE_BEFORE_SIGKILL_S = 20.0
 
 DIED = "the checkpoint holder has died"
 
@@ -32,7 +32,7 @@ class HolderProcess:
         self._unsent: list[tuple[int, link.ToHolder]] = []
         self._numbers = itertools.count()
         self._replies: dict[int, asyncio.Future[str]] = {}
-        self._silent_ticks = 0
+        self._silence = AwakeClock(TICK_S)
         self._ended = False
 
     def send(self, order: link.ToHolder) -> "asyncio.Future[str]":
@@ -66,7 +66,8 @@ class HolderProcess:
         except (SpawnError, TimeoutError) as error:
             return f"could not be started ({str(error) or 'it took too long'})"
         except OSError:
-            return "did not answer, and was killed" if self._silent_ticks > TICKS_BEFORE_SIGKILL else "died"
+            was_silent = self._silence.elapsed_s > SILENCE_BEFORE_SIGKILL_S
+            return "did not answer, and was killed" if was_silent else "died"
         finally:
             self._ended = True
             channel.close()
@@ -85,7 +86,7 @@ class HolderProcess:
             self.pid = await self._host.keeper.spawn(command, self._host.environment, fds, spared=True)
 
     def _take(self, notice: link.FromHolder) -> None:
-        self._silent_ticks = 0
+        self._silence.reset()
         if isinstance(notice, link.Done):
             self._resolve(notice.number, notice.error)
         else:
@@ -98,11 +99,10 @@ class HolderProcess:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
-            self._silent_ticks += 1
-            if self._silent_ticks == 1:
+            if (silent_s := self._silence.tick()) == TICK_S:
                 self.send(link.Ping())
-            elif self._silent_ticks > TICKS_BEFORE_SIGCONT:
-                self._signal(signal.SIGKILL if self._silent_ticks > TICKS_BEFORE_SIGKILL else signal.SIGCONT)
+            elif silent_s > SILENCE_BEFORE_SIGCONT_S:
+                self._signal(signal.SIGKILL if silent_s > SILENCE_BEFORE_SIGKILL_S else signal.SIGCONT)
 
     def _signal(self, signum: int) -> None:
         if self.pid:

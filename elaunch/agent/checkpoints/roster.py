@@ -11,6 +11,7 @@ from elaunch.net.tree import Query
 from elaunch.rendezvous.coordinators.contract import Unreachable
 from elaunch.rendezvous.protocol.keys.view import decode
 from elaunch.rendezvous.protocol.records import Job, Node, peer_endpoint
+from elaunch.timing import backoff
 
 _COORDINATOR_TIMEOUT_S = 1.0
 _GATHER_TIMEOUT_S = 30.0
@@ -25,13 +26,12 @@ class Roster:
 
     async def gather(self, job: Job) -> RoundNodes:
         """Ask until every member has answered. The holder has the deadline, and the round's end cancels this."""
-        others, pause_s = await self.read_others(), _FIRST_PAUSE_S
+        others, pauses = await self.read_others(), backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S, 1.5)
         while (
             len(found := (await self._node.gather(self._addresses, None, _GATHER_TIMEOUT_S)).value)
             < job.node_count
         ):
-            await asyncio.sleep(pause_s)
-            pause_s = min(1.5 * pause_s, _LONGEST_PAUSE_S)
+            await asyncio.sleep(next(pauses))
         members = [
             HolderNode(node, name, Endpoint(address, port), (first, count))
             for _, node, name, address, port, first, count in sorted(found)

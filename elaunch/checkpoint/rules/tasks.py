@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Gener
 from typing import Any, Generic, TypeVar, cast
 
 from elaunch.checkpoint.records import CheckpointError, Unavailable
+from elaunch.timing import backoff
 
 T = TypeVar("T")
 Condition = Callable[[], object]
@@ -130,7 +131,7 @@ class Tasks:
         on_failure: Callable[[Unavailable], object] = bool,
     ) -> T:
         """Repeat an attempt that raises `Unavailable` until the time is up, and then raise its last error."""
-        deadline, pause_s = self.now + timeout_s, FIRST_PAUSE_S
+        deadline, pauses = self.now + timeout_s, backoff(FIRST_PAUSE_S, LONGEST_PAUSE_S)
         while True:
             try:
                 return await attempt()
@@ -138,8 +139,7 @@ class Tasks:
                 if self.now >= deadline:
                     raise
                 on_failure(error)
-            await self.sleep(min(pause_s, deadline - self.now))
-            pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+            await self.sleep(min(next(pauses), deadline - self.now))
 
 
 class Lock:

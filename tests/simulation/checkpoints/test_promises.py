@@ -51,7 +51,7 @@ BUGS = {
     "a failed write is not tried again": (
         DEADLINES,
         Persister.run,
-        "self._tasks.now + pause_s if",
+        "self._tasks.now + next(pauses) if",
         "math.inf if",
     ),
     "the last write is tried for ever": (DEADLINES, Leaving._store_last, "+ WRITE_PATIENCE_S", "+ 1e9"),

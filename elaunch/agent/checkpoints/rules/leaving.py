@@ -18,6 +18,7 @@ from elaunch.checkpoint.records import CheckpointError, CheckpointId, Damaged, R
 from elaunch.checkpoint.rules.catalog import Listing, describe_silent_rank
 from elaunch.checkpoint.rules.folder import WRITE_PATIENCE_S, FolderRules, Place
 from elaunch.checkpoint.rules.tasks import FIRST_PAUSE_S, LONGEST_PAUSE_S, Lock, settled
+from elaunch.timing import backoff
 
 RESCUE_AFTER_S = 2.0  # of failing, since a kill may come before the folder is back
 HURRIED_STALL_S = 12.0
@@ -120,7 +121,7 @@ class Leaving:
         if request.in_a_hurry:
             folder.stall_s = HURRIED_STALL_S
         await tasks.until(lambda: not self._storing.under_way, _EARLIER_WRITE_WAIT_S)
-        began_at, failed_at, pause_s = tasks.now, None, FIRST_PAUSE_S
+        began_at, failed_at, pauses = tasks.now, None, backoff(FIRST_PAUSE_S, LONGEST_PAUSE_S)
         rescued: dict[CheckpointId, tuple[list[int], Place | None]] = {}
         while error := await settled(self._try_to_store(request)):
             failed_at = failed_at or tasks.now
@@ -131,8 +132,7 @@ class Leaving:
                 await self._rescue(folder, rescued)
             if gives_up:
                 return self._describe(folder, error, rescued)
-            await tasks.sleep(pause_s)
-            pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+            await tasks.sleep(next(pauses))
         for place in {place for _, place in rescued.values() if place}:
             state.say(f"{folder.root} has taken the last save after all, so it is in {place} as well")
         return ""
@@ -170,6 +170,7 @@ class Leaving:
                 # A node whose folder is its own cannot see what another node has stored.
                 await self._look()
                 if reaches(self._survey.stored(lineage), goal):
+                    self._storing.say_unshared(folder, "another node")
                     return
                 raise
             listing = await folder.scan()

@@ -13,6 +13,7 @@ from elaunch.agent.checkpoints.rules.storing import Scattered, Storing
 from elaunch.agent.checkpoints.rules.survey import Whereabouts, reaches
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Refused
 from elaunch.checkpoint.rules.tasks import settled
+from elaunch.timing import backoff
 
 FIRST_RETRY_S = 0.5
 LONGEST_RETRY_S = 10.0
@@ -30,7 +31,7 @@ class Persister:
         self._not_before = 0.0
 
     async def run(self, lineage: m.Lineage) -> None:
-        state, round, pause_s = self._state, self._round, FIRST_RETRY_S
+        state, round, pauses = self._state, self._round, backoff(FIRST_RETRY_S, LONGEST_RETRY_S)
         folder, resumed = state.folder(lineage.first_run), lineage.resumed
         work, has_saved = state.memory.work, resumed and resumed.run == lineage.run.id
         # The claim comes early, so that a second job is refused before it has trained for long.
@@ -47,8 +48,8 @@ class Persister:
             assert whole
             if isinstance(error := await self._store(whole, lineage), Refused):
                 return self._stop_job(error)
-            self._not_before = self._tasks.now + pause_s if error else 0.0
-            pause_s = min(2 * pause_s, LONGEST_RETRY_S) if error else FIRST_RETRY_S
+            self._not_before = self._tasks.now + next(pauses) if error else 0.0
+            pauses = pauses if error else backoff(FIRST_RETRY_S, LONGEST_RETRY_S)
         return None
 
     async def store_now(self, order: Order) -> None:

@@ -51,6 +51,13 @@ class Storing:
 
         await folder.with_room(write, lineage.run, where.checkpoint, lineage.spared, self._in_use(lineage))
 
+    def say_unshared(self, folder: FolderRules, owner: str) -> None:
+        self._state.say_once(
+            "unshared",
+            f"{_describe_unshared(folder)}, so only {owner} has what is stored there. "
+            "Give --checkpoint-dir a folder that all nodes share.",
+        )
+
     async def _store(self, where: Whereabouts, lineage: m.Lineage, prunes: bool) -> None:
         state, checkpoint, run = self._state, where.checkpoint, lineage.run
         folder = state.folder(lineage.first_run)
@@ -166,11 +173,7 @@ class Storing:
             ]
         self._has_checked, self.is_unshared = True, self.is_unshared or bool(unsure)
         if self.is_unshared:
-            state.say_once(
-                "unshared",
-                f"{_describe_unshared(folder)}, so only node {state.settings.writer.host} has what is stored there. "
-                "Give --checkpoint-dir a folder that all nodes share.",
-            )
+            self.say_unshared(folder, f"node {state.settings.writer.host}")
             news = m.TakeStatus(m.SafeStatus(stored, 0, stored), lineage, is_unshared=True)
             await self._tasks.each(state.call(peer, news, None, BRIEF_SILENCE_S) for peer in others)
 
