@@ -113,6 +113,11 @@ class Promises:
             return
         rescued = self.world.storage_at_path(b"/rescued", agent.holder)
         later = [each for each in map(parse_step_name, rescued.files) if each and each >= last]
+        everywhere = [self.world.storage_at_path(b"/rescued", other.holder) for other in self.world.agents]
+        is_whole_elsewhere = any(
+            all(any(has_share(place, each, rank) for place in everywhere) for rank in range(each.world_size))
+            for each in later
+        )
         others = [other.holder for other in self.world.agents if other is not agent and other.holder.alive]
         for rank in range(last.world_size):
             is_kept = any(other.intact(last, rank) for other in others) or any(
@@ -120,7 +125,7 @@ class Promises:
             )
             is_outdone = any(other.agent.shown.safe and other.agent.shown.safe > last for other in others)
             if agent.holder.intact(last, rank) and not (
-                is_kept or is_outdone or self.world.memory_was_damaged
+                is_kept or is_outdone or is_whole_elsewhere or self.world.memory_was_damaged
             ):
                 raise Violation(STORED_AT_EXIT, f"{agent} drops the only copy of rank {rank} of {last}")
         self.outcomes.add("rescued")
