@@ -18,7 +18,7 @@ _RESTART_S = 0.3
 
 class CheckpointingAgent(Agent):
     def __init__(self, world, settings, hosts_coordinator):
-        super().__init__(world, settings, hosts_coordinator)
+        super().__init__(world, settings, hosts_coordinator, preflight=False)
         writer = Writer(self.name, None, (Place(b"/full"), Place(b"/rescued")))
         place = (world.folder, b"/checkpoints", world.every_s, world.copies, world.script.grace_s, writer)
         self.holder = Holder(self, m.Settings(self.id, self.name, "job", (), world.has_secret, *place))
