@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @cache
 def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
-    """A forked child has lost its parent's thread, and gets a loop of its own."""
+    """Returns this process's loop. A forked child has lost its parent's thread, and gets one of its own."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="elaunch-etcd", daemon=True).start()
     return loop

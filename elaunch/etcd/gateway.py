@@ -36,7 +36,7 @@ _TLS_REFUSED_WORDS = ("CERTIFICATE_VERIFY_FAILED", "ALERT_", "WRONG_VERSION_NUMB
 
 
 class EtcdUnavailable(ConnectionError):
-    """No answer. A write may still have been committed."""
+    """etcd gave no answer. A write may still have been committed."""
 
 
 class EtcdRefused(ConfigError):
@@ -65,7 +65,7 @@ class Credentials:
     password: str = field(default="", repr=False)
 
     def check_password_is_safe(self, endpoints: Sequence[Endpoint]) -> None:
-        """Raise if the password would cross a network in the clear, and no `http://` says that this is meant."""
+        """Raises if the password would cross a network in the clear, and no `http://` says that this is meant."""
         if not self.user or self.tls or any(endpoint.scheme == "https" for endpoint in endpoints):
             return
         for endpoint in endpoints:
@@ -92,13 +92,13 @@ class Credentials:
 
 
 def prefix_end(prefix: bytes) -> bytes:
-    """The `range_end` that selects every key under a prefix."""
+    """Returns the `range_end` that selects every key under a prefix."""
     stem = prefix.rstrip(b"\xff")
     return stem[:-1] + bytes([stem[-1] + 1]) if stem else b"\0"
 
 
 class Gateway:
-    """One cluster. Bodies may hold `bytes`, which go out as base64."""
+    """The client of one cluster. Bodies may hold `bytes`, which go out as base64."""
 
     def __init__(self, endpoints: Sequence[Endpoint], credentials: Credentials) -> None:
         self.local_address: str | None = None  # the address from which we reached a member
@@ -113,7 +113,7 @@ class Gateway:
         self._watches: set[HttpConnection] = set()
 
     async def post(self, path: str, body: Json, timeout_s: float) -> Json:
-        """One attempt on the current member. After `EtcdUnavailable`, the next call tries the next member."""
+        """Makes one attempt on the current member. After `EtcdUnavailable`, the next call tries the next member."""
         member = self._current
         try:
             return await self._send(member, path, body, await self._headers(member, timeout_s), timeout_s)

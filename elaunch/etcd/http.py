@@ -15,7 +15,7 @@ class NotHttp(ConnectionError):
 
 
 class HttpConnection(asyncio.Protocol):
-    """One request at a time. Any fault is an `OSError`."""
+    """Carries one request at a time. Any fault is an `OSError`."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.status = 0
@@ -46,7 +46,7 @@ class HttpConnection(asyncio.Protocol):
         self._transport.write(f"POST {path} HTTP/1.1\r\n{head}\r\n".encode() + body)
 
     async def read(self, *, line: bool = False) -> bytes:
-        """The rest of the reply's body, or its next line. Empty at the end."""
+        """Returns the rest of the reply's body, or its next line. At the end it returns nothing."""
         while not (end := line and self._body.find(b"\n") + 1) and not self._complete:
             if self._error:
                 raise self._error

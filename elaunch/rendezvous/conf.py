@@ -67,7 +67,7 @@ def parse_ports(text: str | None, least: int = MIN_PORTS) -> range:
 
 
 def parse_sizes(value: object) -> tuple[int, ...]:
-    """Read a list of numbers of nodes, or its text, and return them from the smallest up."""
+    """Reads a list of numbers of nodes, or its text, and returns them from the smallest up."""
     words = value if isinstance(value, list | tuple) else split_list(str(value))
     if not 1 <= len(words) <= MAX_LISTED_SIZES:
         raise ConfigError(
@@ -77,7 +77,7 @@ def parse_sizes(value: object) -> tuple[int, ...]:
 
 
 class Conf:
-    """A bad value is an error, or only a warning where torchrun would never have looked at it."""
+    """Reads the settings. A bad value is an error, or only a warning where torchrun would never look at it."""
 
     def __init__(self, params: RendezvousParameters) -> None:
         self._backend = params.backend.strip().lower()
@@ -104,7 +104,7 @@ class Conf:
         return default if seconds is None else seconds
 
     def lease_ttl_s(self, default: int) -> int:
-        """torchrun's two keep-alive settings give the time after which a node counts as lost, as the lease does."""
+        """Returns the lease's length. torchrun's keep-alive settings give one too: when a node counts as lost."""
         if self._values.keys() & {"keep_alive_interval", "keep_alive_max_attempt"}:
             attempts = self.whole("keep_alive_max_attempt", 1, 10**9) or 3
             product_s = math.ceil(self.seconds("keep_alive_interval", 5) * attempts)
@@ -136,7 +136,7 @@ class Conf:
 
 
 def known_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """With each key in its one spelling, and without unknown keys."""
+    """Returns the settings with each key in its one spelling, and without unknown keys."""
     values: dict[str, Any] = {}
     for given, value in config.items():
         key = _normalized(given)

@@ -38,7 +38,7 @@ class Plan:
 
 
 def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan:
-    """`secret` is for a caller that has read it already."""
+    """Checks the parameters and makes a plan of them. `secret` is for a caller that has read it already."""
     conf, backend = Conf(params), params.backend.strip().lower()
     size = _size_of(params, conf)
     node_rank = conf.whole("rank", 0, (size.max_nodes if size.min_nodes == size.max_nodes else MAX_NODES) - 1)
@@ -109,7 +109,7 @@ def _size_of(params: RendezvousParameters, conf: Conf) -> Size:
 
 
 def check_name(flag: str, name: str) -> None:
-    """For text that goes into records."""
+    """Raises `ConfigError` unless the name is fit to go into records."""
     if len(name) > MAX_NAME_LENGTH or not name.isprintable():  # which also finds bytes that were not UTF-8
         raise ConfigError(f"{flag} is {name[:40]!r}. Give up to {MAX_NAME_LENGTH} printable characters.")
 
@@ -133,7 +133,7 @@ def _hosts_static_job(is_host: bool | None, node_rank: int) -> bool | None:
 
 
 def _is_reachable(host: str, coordinator: Endpoint) -> bool:
-    """As far as this node can tell. torchrun never uses the address in a static job, so it may be anything."""
+    """Guesses whether others can reach the host, which may be anything: in a static job torchrun never uses it."""
     try:
         socket.getaddrinfo(host, 0)
         if is_loopback(host):

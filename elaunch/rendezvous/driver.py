@@ -46,7 +46,7 @@ class Rules(Protocol):
 
 
 class Driver:
-    """`perform` gets the commands that concern neither the coordinator nor the peers."""
+    """Runs one node's rules. `perform` gets the commands that concern neither the coordinator nor the peers."""
 
     def __init__(
         self, rules: Rules, coordinator: Coordinator, peers: Peers, perform: Callable[[Message], None]
@@ -68,14 +68,14 @@ class Driver:
         self._woken.set()
 
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """The task ends with `run`, and its exception becomes that of `run`."""
+        """Starts a task that ends with `run`, and whose exception becomes that of `run`."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._task_ended)
         return task
 
     async def run(self) -> Finished:
-        """Closes the coordinator and the peers at the end."""
+        """Runs the rules until they finish, and then closes the coordinator and the peers."""
         finished = None
         try:
             finished = await self._turn_until_finished()
@@ -147,7 +147,7 @@ class Driver:
                 return self._coordinator.commit(txn, timeout_s)
 
     async def _attempt(self, command: Message, send: Callable[[float], Awaitable[T]], timeout_s: float) -> T:
-        """The rules try again as soon as they hear of a failure, so the pause comes before they do."""
+        """Sends a request once. The rules try again as soon as they hear of a failure, so it pauses before raising."""
         timeouts, sent_at = self._timeouts[type(command), timeout_s], boot_time()
         try:
             result = await send(timeouts.timeout_s(timeout_s, sent_at))

@@ -29,7 +29,7 @@ class NodeOptions:
 
     @classmethod
     def of(cls, params: RendezvousParameters) -> "NodeOptions":
-        """Checked before the back end is made, which may wait long for the other nodes."""
+        """Reads and checks the options. Call it before making the back end, which may wait long for other nodes."""
         ours = {key: params.get(key) for key in ("token_file", "node_name", "ports")}
         conf = Conf(RendezvousParameters("", "", "", 1, 1, **ours))
         check_name("--node-name", conf.text("node_name") or "")
@@ -37,7 +37,7 @@ class NodeOptions:
         return cls(conf.secret(), conf.text("node_name"), conf.text("ports"))
 
     def attach_to(self, handler: RendezvousHandler) -> None:
-        """The handler is all that an agent is given, and its interface does not tell what it was made from."""
+        """Stores the options on the handler, which is all that an agent gets and does not tell its parameters."""
         vars(handler)[_OPTIONS_ATTRIBUTE] = self
 
 

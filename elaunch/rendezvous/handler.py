@@ -101,7 +101,7 @@ class RendezvousHandler(ABC):
 
     @abstractmethod
     def num_nodes_waiting(self) -> int:
-        """Above 0 when the nodes should call `next_rendezvous` again."""
+        """Returns a number above 0 when the nodes should call `next_rendezvous` again."""
 
     @abstractmethod
     def is_closed(self) -> bool: ...

@@ -13,7 +13,7 @@ DEFAULT_PORTS = range(20000, 29000)
 
 @dataclass
 class PortClaim:
-    """An abstract Unix socket named after the port keeps other agents off it, and dies with its owner."""
+    """A reserved port. An abstract Unix socket named after it keeps other agents off, and dies with its owner."""
 
     port: int
     _marker: socket.socket

@@ -34,7 +34,7 @@ class _RoundPorts:
         self._starting: asyncio.Task[None] | None = None
 
     def serve_store(self, key: bytes | None) -> None:
-        """Most jobs never use the store, so it is loaded when the first client connects."""
+        """Serves the workers' store. Most jobs never use it, so it is loaded when the first client connects."""
         loop = asyncio.get_running_loop()
 
         def connected() -> None:
@@ -44,7 +44,7 @@ class _RoundPorts:
         loop.add_reader(self._listener, connected)
 
     async def _start_store(self, key: bytes | None) -> None:
-        """Clients wait in the listener's backlog meanwhile."""
+        """Loads and starts the store's server, while clients wait in the listener's backlog."""
         while self._server is None:
             try:
                 # On a thread, since the module's file may be on a file system that hangs.
@@ -76,7 +76,7 @@ class NodeEndpoints:
         self._next: _RoundPorts | None = None
 
     async def prepare(self, healthy: bool = True) -> Prepared:
-        """Call it once the coordinator has been reached."""
+        """Reserves the next round's ports. Call it once the coordinator has been reached."""
         plan = self._plan
         if self._peer_claim is None:
             self.address = plan.local_addr or self._coordinator.local_address or LOOPBACK
@@ -96,7 +96,7 @@ class NodeEndpoints:
 
     @contextlib.contextmanager
     def listen(self) -> Iterator[socket.socket]:
-        """A further port for other nodes, after `prepare`."""
+        """Listens on a further port for other nodes. Call it after `prepare`."""
         claim = PortClaim.take(self._plan.ports)
         try:
             with _listen(self._bind_host(self.address), claim.port) as sock:
@@ -105,7 +105,7 @@ class NodeEndpoints:
             claim.release()
 
     def for_workers(self, address: str) -> str:
-        """The workers of a single-node job stay on loopback, unless told otherwise."""
+        """Returns the address that workers dial. Those of a single-node job stay on loopback, unless told otherwise."""
         return LOOPBACK if self._alone and not self._plan.local_addr and not is_loopback(address) else address
 
     def round_key(self, job: Job) -> bytes | None:
@@ -120,7 +120,7 @@ class NodeEndpoints:
             self._current.serve_store(self.round_key(job))
 
     def open_test_ports(self, job: Job) -> tuple[int, int]:
-        """A master port and a store for a small job between rounds. They take the place of the last round's."""
+        """Opens a master port and a store for a small job between rounds, in place of the last round's."""
         if self._current:
             self._current.close()
             self._current = None

@@ -1,4 +1,4 @@
-"""Retries that let an overloaded coordinator catch up."""
+"""Time-outs and pauses that let an overloaded coordinator catch up."""
 
 import random
 
@@ -11,14 +11,14 @@ _rng = random.SystemRandom()  # the programs that embed an agent often share a s
 
 
 class RequestTimeouts:
-    """For one kind of request. One that is given up still costs the coordinator its work, and a new connection."""
+    """Times one kind of request. One that is given up still costs the coordinator its work, and a connection."""
 
     def __init__(self) -> None:
         self._failing_since: float | None = None
         self._last_answer_took_s = 0.0
 
     def timeout_s(self, usual_s: float, now: float) -> float:
-        """As long as the trouble has lasted, so it doubles with each attempt after the second."""
+        """Returns a time-out as long as the trouble has lasted, so it doubles with each attempt after the second."""
         trouble_s = 0.0 if self._failing_since is None else now - self._failing_since
         return min(max(usual_s, trouble_s, 2 * self._last_answer_took_s), MAX_STRETCH * usual_s)
 

@@ -27,7 +27,7 @@ _OWN_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, sign
 
 
 class Diagnosis:
-    """Made when a round starts. `gather` reads the files, and all else judges by what has been gathered."""
+    """Judges one round's workers. `gather` reads the files, and all else judges by what has been gathered."""
 
     def __init__(self, context: ProcessContext, node: Node, *, first_round: bool, world_size: int) -> None:
         self._context, self._node, self._first_round = context, node, first_round
@@ -47,11 +47,11 @@ class Diagnosis:
         self._gathering = asyncio.Lock()
 
     def expect_crash_record(self) -> None:
-        """Some worker has begun to fail. The next `gather` finds out which."""
+        """Notes that some worker has begun to fail. The next `gather` finds out which."""
         self._crash_record_expected = True
 
     async def gather(self, *, final: bool = False) -> None:
-        """Afterwards every exit so far is accounted for. A disk that hangs costs it a second, once."""
+        """Reads what the workers that have exited left behind. A disk that hangs costs it a second, once."""
         async with self._gathering:
             workers = self._context.workers
             if final:
@@ -72,15 +72,15 @@ class Diagnosis:
         return len(self._gathered) == len(self._context.workers)
 
     def is_exiting(self, worker: WorkerProcess) -> bool:
-        """Whether it has failed by itself, and is still running. One that only lost a peer may hang instead."""
+        """Returns whether the worker has failed by itself and still runs. One that only lost a peer may hang."""
         return worker.exitcode is None and worker.rank in self._announced and not self.symptom_of(worker)
 
     def declare(self, failure: Failure) -> None:
-        """A failure that no exit shows, such as a hang. The rank may be another node's."""
+        """Adds a failure that no exit shows, such as a hang. The rank may be another node's."""
         self._declared.setdefault(failure.rank, failure)
 
     def conclude(self, failure: Failure) -> None:
-        """The cause that a look at all ranks has found. It replaces what was declared."""
+        """Replaces what was declared with the cause that a look at all ranks has found."""
         self._declared = {failure.rank: failure}
 
     def failure_of(self, worker: WorkerProcess, exitcode: int, summary: str, **fields: Any) -> Failure:
@@ -98,12 +98,12 @@ class Diagnosis:
         )
 
     def failures(self) -> dict[int, Failure]:
-        """By global rank. Workers that merely died of our stopping them are left out."""
+        """Returns the failures by global rank. Workers that merely died of our stopping them are left out."""
         found = {worker.rank: self._judge(worker) for worker in self._context.workers}
         return {rank: failure for rank, failure in found.items() if failure} | self._declared
 
     def cause_is_unknown(self, announced: str) -> bool:
-        """Whether every failure so far, here and in the announced reason, may only be an effect."""
+        """Returns whether every failure so far, here and in the announced reason, may only be an effect."""
         failures = self.failures().values()
         followers = [failure.follower or failure.broken_link for failure in failures]
         if announced:
@@ -111,7 +111,7 @@ class Diagnosis:
         return bool(followers) and all(followers)
 
     def has_own_failure(self) -> bool:
-        """Whether a worker has failed, or is handling an exception, for a reason that is no other rank's."""
+        """Returns whether a worker has failed, or handles an exception, for a reason that is no other rank's."""
         found = (self._judge(worker) or self._caught_unwinding(worker) for worker in self._context.workers)
         return any(failure and not failure.follower for failure in found)
 
@@ -119,7 +119,7 @@ class Diagnosis:
         return self._evidence.get(worker.rank, Evidence())
 
     def symptom_of(self, worker: WorkerProcess) -> symptoms.Effect | None:
-        """Return what marks its failure, or the exception that it was handling, as another rank's doing."""
+        """Returns what marks its failure, or the exception that it was handling, as another rank's doing."""
         symptom = self._any_symptom_of(worker)
         return None if symptom == "broken link" else symptom
 
@@ -169,12 +169,12 @@ class Diagnosis:
             await self._context.files.run(read)
 
     async def _read_error_files(self, workers: list[WorkerProcess]) -> None:
-        """Apart from the rest, since they may be in the log folder, which can hang on its own."""
+        """Reads the error files on a thread of their own, since the log folder can hang by itself."""
         with contextlib.suppress(TimeoutError):
             await self._log_files.run(partial(_read_error_files, workers, self.error_files))
 
     def _judge(self, worker: WorkerProcess) -> Failure | None:
-        """A fault in the diagnosis must not end the job, so the exit code alone will do."""
+        """Returns the worker's failure, if any. If the diagnosis itself fails, the exit code alone will do."""
         try:
             return self._examine(worker)
         except Exception as error:
@@ -251,7 +251,7 @@ class Diagnosis:
         return f" after its child process {pid} was killed by {signal_name(signum)}{lack}"
 
     def _explain_kill(self) -> str:
-        """Worked out once, while the figures are near those at the kill."""
+        """Says where a SIGKILL came from. It looks once, while the figures are near those at the kill."""
         if not self._why_killed:
             if oom_kills() > self._oom_kills:
                 self._why_killed = f": out of memory, by the OOM-kill count of its cgroup ({memory_in_use()})"
@@ -260,7 +260,7 @@ class Diagnosis:
         return self._why_killed
 
     def _caught_unwinding(self, worker: WorkerProcess) -> Failure | None:
-        """It was asked after the round had failed, so any failure that is no follower ranks before it."""
+        """Returns the exception that the worker was handling after the round had failed, as its failure."""
         evidence = self.evidence_of(worker)
         if folder.UNWINDING_SIGNAL not in worker.signals_sent or evidence.crash.exitcode:
             return None
@@ -292,13 +292,13 @@ class Diagnosis:
 
 
 def summarise(text: str, *, uncertain: bool = False) -> str:
-    """The doubt comes last, and is never cut off."""
+    """Cuts a summary to length. The note of doubt comes last, and is never cut off."""
     doubt = symptoms.UNCERTAIN if uncertain else ""
     return _clean(text)[: MAX_SUMMARY_LENGTH - len(doubt)] + doubt
 
 
 def shorten(detail: str) -> str:
-    """Every node gets the text, so it is bounded. Tracebacks end with what matters, and stacks begin with it."""
+    """Cuts the middle out of a long detail: tracebacks end with what matters, and stacks begin with it."""
     lines = _clean(detail).rstrip().split("\n")
     detail = "\n".join(
         line if len(line) <= MAX_LINE_LENGTH else f"{line[:MAX_LINE_LENGTH]}[…]" for line in lines
@@ -312,14 +312,14 @@ def _clean(text: str) -> str:
 
 
 def _last_lines(lines: Iterable[str]) -> str:
-    """Without the frames of C++ backtraces, which would push out the error's own words."""
+    """Returns the last lines without C++ backtraces, whose frames would push out the error's own words."""
     return "\n".join(
         [line for line in lines if line.strip() and not line.startswith("frame #")][-TAIL_LINES:]
     )
 
 
 def _without_source_path(words: str) -> str:
-    """As in "[enforce fail at /the/build/machine/pair.cc:456] op.preamble…"."""
+    """Drops the start of a message such as "[enforce fail at /the/build/machine/pair.cc:456] op.preamble…"."""
     return words.partition("] ")[2] if words.startswith("[enforce fail at ") else words
 
 

@@ -8,7 +8,7 @@ from elaunch.text import printable
 
 
 def last_words(job_id: str, job: Job) -> str:
-    """The root cause comes last, where a terminal leaves it in view."""
+    """Returns the closing message, with the root cause last, where a terminal leaves it in view."""
     verdict, end = job.standby.verdict if job.standby else job.verdict, job.last_end
     assert verdict
     if not end or not end.failure or verdict.outcome != "failed":

@@ -6,7 +6,7 @@ from elaunch.agent.hardware.cgroups import cgroup_folders, read
 
 
 def oom_kills(root: str = "/") -> int:
-    """How many processes of our memory cgroup the OOM killer has ended; 0 where the kernel does not say."""
+    """Returns how many processes of our cgroup the OOM killer has ended, or 0 if the kernel does not say."""
     for folder in cgroup_folders("memory", root):
         events = read(folder, "memory.events") or read(folder, "memory.oom_control")  # v2, v1
         if match := re.search(r"^oom_kill (\d+)", events, re.MULTILINE):
@@ -15,7 +15,7 @@ def oom_kills(root: str = "/") -> int:
 
 
 def memory_in_use(root: str = "/") -> str:
-    """Of the tightest cgroup that limits us, with its peak, or else of the whole node."""
+    """Describes the memory use of the tightest cgroup that limits us, or else of the whole node."""
     info = dict(re.findall(r"^(\w+): +(\d+) kB", read(root, "proc/meminfo"), re.MULTILINE))
     total = 1024 * int(info.get("MemTotal", 0))
     text = f"the node now uses {_gib(total - 1024 * int(info.get('MemAvailable', 0)))} of {_gib(total)} GiB of memory"

@@ -42,7 +42,7 @@ def in_text(text: str, source_file: str = "") -> Symptom | None:
 
 
 def of_exception(raised: str, traceback: str) -> Symptom | None:
-    """Of the last exception in a chain. `raised` is the beginning of its type and message."""
+    """Returns the symptom of the last exception in a chain, whose type and message begin with `raised`."""
     frames, _, message = traceback.rpartition(raised)
     files = [file for file in re.findall(_FRAME_FILE, frames) if not re.search(_PLUMBING, file)]
     if files and re.search(_NO_RANK, files[-1]):
@@ -52,7 +52,7 @@ def of_exception(raised: str, traceback: str) -> Symptom | None:
 
 
 def of_stderr(stderr: str, *, aborted: bool) -> Symptom | None:
-    """C++ backtraces may follow the words of an abort, and earlier warnings may have done no harm."""
+    """Returns the symptom at the end of stderr or in an abort's words. Earlier warnings may have done no harm."""
     if aborted and "what():" in stderr:
         return in_text(stderr[stderr.rindex("what():") :])
     if aborted and (symptom := in_text(stderr)) in ("mismatch", "timeout"):
@@ -61,7 +61,7 @@ def of_stderr(stderr: str, *, aborted: bool) -> Symptom | None:
 
 
 def leaves_doubt(announced: str) -> bool:
-    """Whether the reason that a round ends for may not name its cause."""
+    """Returns whether the reason that a round ends for may not name its cause."""
     return announced.endswith(UNCERTAIN) or bool(in_text(announced))
 
 

@@ -28,7 +28,7 @@ async def ask_for_exceptions(context: ProcessContext) -> None:
 
 
 def _patience_s(answer: str) -> float:
-    """In this order, because the partial file is renamed to the answer."""
+    """Returns how long to wait for an answer. It looks for the partial file first, which is renamed to it."""
     if os.path.exists(answer + ".partial"):
         return _PATIENCE_ONCE_BEGUN_S
     return 0 if os.path.exists(answer) else _PATIENCE_S

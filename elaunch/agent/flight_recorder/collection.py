@@ -37,7 +37,7 @@ class Collection:
 
     @classmethod
     async def take(cls, node: LocalNode, round: LocalRound) -> "Collection":
-        """Before the workers are signalled."""
+        """Collects every local rank's records and stack. Call this before the workers are signalled."""
         context, data = round.context, {}
         with contextlib.suppress(TimeoutError):
             await _ask_for_dumps(context)
@@ -66,7 +66,7 @@ class Collection:
         )._digest()
 
     def stack(self, rank: int) -> str:
-        """Empty for another node's rank."""
+        """Returns the rank's stack as text, or nothing if it runs on another node."""
         if failure := self._round.diagnosis.failures().get(rank):
             return failure.detail
         view = self._views.get(rank)
@@ -143,7 +143,7 @@ class Collection:
 
 
 async def _ask_for_dumps(context: ProcessContext) -> None:
-    """A worker that is exiting writes its own unasked."""
+    """Asks the running workers for their dumps, and waits. One that is exiting writes its own unasked."""
     awake = [worker for worker in context.running() if not condition_of(worker).stopped]
     waiting = await context.files.run(lambda: list(filter(files.ring, awake)))
     deadline = time.monotonic() + DUMP_TIMEOUT_S

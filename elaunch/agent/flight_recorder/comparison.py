@@ -41,7 +41,7 @@ class _Group:
         self.members = {rank for first, last in spans for rank in range(first, last + 1)} | self.last.keys()
 
     def sides(self, number: int) -> list[_Side]:
-        """The largest first."""
+        """Groups the ranks by the call that they made under this number, with the largest group first."""
         sides: dict[Hashable, _Side] = {}
         for calls, ranks in self.logs:
             if call := calls.get(number):
@@ -58,9 +58,9 @@ class _Group:
         return found
 
     def expected(self, number: int) -> Hashable | None:
-        """The call that came next in earlier steps, after the longest run of calls like those before `number`.
+        """Returns the call that came next in earlier steps, after the longest run of calls like those before `number`.
 
-        None when the earlier steps do not tell, or do not agree.
+        The result is None when the earlier steps do not tell, or do not agree.
         """
         calls = max((calls for calls, _ in self.logs), key=lambda calls: sum(n < number for n in calls))
         past = [call.signature for n, call in calls.items() if n < number]
@@ -140,7 +140,7 @@ def _odd_call(
 
 
 def _mismatch_without_record(groups: Sequence[_Group], ranks: dict[int, Rank]) -> Finding | None:
-    """gloo aborts a rank that is sent too much, and that rank leaves no record. The others' calls all agree."""
+    """Finds a mismatch among records that all agree: a rank that gloo aborts for too much data leaves none."""
     aborted = [rank for rank in ranks.values() if rank.state == "mismatch"]
     open_in = {rank.last_group for rank in ranks.values() if rank.waits}
     shared = [g for g in groups if g.key in open_in and all(rank.rank in g.members for rank in aborted)]
@@ -172,7 +172,7 @@ def _mismatch_without_record(groups: Sequence[_Group], ranks: dict[int, Rank]) -
 
 
 def _absent(groups: Sequence[_Group], ranks: dict[int, Rank], stalled: bool) -> Finding | None:
-    """A rank that waits in another group is a victim too, so only those that wait for nobody count."""
+    """Finds a rank that never called what others wait in. One that waits in another group is a victim too."""
     idle = {r.rank for r in ranks.values() if r.state == "finished" or (stalled and r.state == "busy")}
     for group in groups:
         number = max(group.last.values())
@@ -199,7 +199,7 @@ def _absent(groups: Sequence[_Group], ranks: dict[int, Rank], stalled: bool) -> 
 
 
 def _crossed(groups: Sequence[_Group], ranks: dict[int, Rank], stalled: bool) -> Finding | None:
-    """Every rank waits, but in different groups, each of which lacks a rank that waits in another."""
+    """Finds a deadlock: every rank waits, and each group lacks a rank that waits in another."""
     if not stalled or any(not rank.waits for rank in ranks.values()):
         return None
     by_key, waits = {group.key: group for group in groups}, []
@@ -222,7 +222,7 @@ def _crossed(groups: Sequence[_Group], ranks: dict[int, Rank], stalled: bool) ->
 
 
 def _table(group: _Group, number: int, ranks: dict[int, Rank]) -> str:
-    """The ranks' calls, side by side."""
+    """Shows the ranks' calls under one number, side by side."""
     sides, rows = group.sides(number), []
     for side in sides[:_MAX_SHOWN_SIDES]:
         place = _at(group, number, ranks[min(side.ranks)])
@@ -240,7 +240,7 @@ def _table(group: _Group, number: int, ranks: dict[int, Rank]) -> str:
 
 
 def _at(group: _Group, number: int, rank: Rank) -> str:
-    """The recorder gives no line, so the rank's stack does, if the rank is still in that call."""
+    """Says at or before which line the rank made the call. The recorder gives none, so the rank's stack does."""
     if not rank.where:
         return ""
     if rank.in_call and rank.last_group == group.key and group.last.get(rank.rank) == number:
@@ -255,7 +255,7 @@ def _doing(rank: Rank) -> str:
 
 
 def _show(call: CollectiveCall, unlike: CollectiveCall | None = None, *, with_dtypes: bool = False) -> str:
-    """Types are shown where they are the difference."""
+    """Describes a call, with its data types if they differ from those of `unlike`."""
     if not call.shapes:
         return call.name
     shapes = [str(list(shape)) for shape in call.shapes[:_MAX_SHOWN_SHAPES]]

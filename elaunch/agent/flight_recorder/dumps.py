@@ -1,6 +1,5 @@
 """Reads the file in which a worker leaves torch's dumps, and writes them as torch's analyser reads them."""
 
-import itertools
 import pickle
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 import msgspec
 
 from elaunch.agent.flight_recorder.records import CollectiveCall, Log
+from elaunch.rendezvous.protocol.policy.restarts import rank_spans
 
 MAX_CALLS = 1000  # of each group, which bounds what a node sends
 
@@ -44,7 +44,7 @@ class Dump:
 
     @classmethod
     def parse(cls, data: bytes) -> "Dump | None":
-        """None for a file that is not one of ours."""
+        """Parses a worker's file, or returns None if it is not one of ours."""
         dump, lines = cls(), data.splitlines()
         try:
             for line in lines:
@@ -69,7 +69,7 @@ class RecordedCollectives:
 
 
 def collectives_of(dump: Dump, world_size: int) -> RecordedCollectives | None:
-    """None if the recorder is switched off, has nothing yet, or has a form that we do not know."""
+    """Returns the recorded collectives, or None if the recorder is off, is empty or has an unknown form."""
     try:
         entries = [e for trace in dump.traces for e in msgspec.json.decode(trace, type=_Trace).entries]
     except (msgspec.DecodeError, RecursionError):
@@ -104,16 +104,13 @@ def _log(group: str, entries: list[_Entry], members: Iterable[int]) -> Log:
     name, description = entries[0].process_group
     title = {_DEFAULT_GROUP: "", "undefined": name, "": name}.get(description, description)
     returned = max((entry.collective_seq_id for entry in entries if entry.has_returned), default=0)
-    return Log(group, title, _spans(members), tuple(calls), tuple(indexes), tuple(indexes.values()), returned)
-
-
-def _spans(ranks: Iterable[int]) -> tuple[tuple[int, int], ...]:
-    runs = (list(run) for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]))
-    return tuple((run[0][1], run[-1][1]) for run in runs)
+    return Log(
+        group, title, rank_spans(members), tuple(calls), tuple(indexes), tuple(indexes.values()), returned
+    )
 
 
 def for_analyser(dump: Dump, world_size: int) -> dict[str, bytes]:
-    """By backend, the pickle that `torchfrtrace` reads."""
+    """Returns the pickle that `torchfrtrace` reads, for each backend."""
     files = {}
     for text in dump.traces:
         trace: dict[str, Any] = msgspec.json.decode(text)

@@ -11,7 +11,7 @@ MAX_FILE_BYTES = 64 * 2**20  # a dump of the default 2,000 entries has about 1 M
 
 
 def ring(worker: WorkerProcess) -> bool:
-    """Asks a worker for its record. False if it has no thread that listens, as without torch."""
+    """Asks a worker for its record. Returns False if it has no thread that listens, as without torch."""
     try:
         os.close(os.open(os.path.join(worker.folder, folder.COLLECTIVES_WANTED), os.O_WRONLY | os.O_NONBLOCK))
     except OSError:
@@ -24,7 +24,7 @@ def has_file(worker: WorkerProcess) -> bool:
 
 
 def read_files(workers: Iterable[WorkerProcess]) -> dict[int, bytes]:
-    """By rank."""
+    """Returns the workers' dumps by rank, without those that are missing or too large."""
     found = {}
     for worker in workers:
         with (

@@ -26,7 +26,7 @@ class CollectiveCall(Struct, frozen=True, array_like=True):
 
     @property
     def signature(self) -> Hashable:
-        """Equal for calls that fit together."""
+        """A value that is equal for calls that fit together."""
         name = self.name
         if name.endswith("_v") or (
             any(part in name for part in _UNEVEN) and not any(p in name for p in _EVEN)

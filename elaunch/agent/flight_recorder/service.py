@@ -70,14 +70,14 @@ class FlightRecorder(Service):
         self.scope.start(self._collection.save())
 
     async def round_over(self, round: LocalRound, report: Report) -> None:
-        """The other nodes may yet fail for lack of ranks that have finished here."""
+        """Keeps the dumps of workers that succeeded, since other nodes may yet fail for lack of these ranks."""
         if report.outcome == "succeeded" and round.start.job.world_size > len(round.context.workers):
             with contextlib.suppress(TimeoutError):
                 self._left_at_exit = await round.context.files.run(lambda: read_files(round.context.workers))
         self._ready.set()
 
     async def _ending_in_doubt(self, round: LocalRound) -> Ending | None:
-        """A failure that is plainly a rank's own costs the restart no time."""
+        """Returns the round's ending if its cause is in doubt. A plain failure costs the restart no time."""
 
         def is_in_doubt(announced: str) -> bool:
             cause = _cause_here(round)
@@ -94,7 +94,7 @@ class FlightRecorder(Service):
         return ending if ending and ending.reason == "failure" and is_in_doubt(ending.detail) else None
 
     async def _answer(self, stack_of: int | None) -> FlightRecords:
-        """The records, or else the stack of one rank."""
+        """Returns this node's records, or else the stack of one rank."""
         with contextlib.suppress(TimeoutError):
             await within(self._ready.wait(), GATHER_TIMEOUT_S * 0.75)
         round = self.node.round

@@ -8,7 +8,7 @@ from elaunch.agent.inspection.views import RankView
 
 
 def odd_ranks(views: Sequence[RankView], section: str | None = None) -> list[RankView]:
-    """Empty when none stands out. `section` names the one that ran over its limit."""
+    """Returns the ranks that stand out, if any. `section` names the one that ran over its limit."""
     running = [view for view in views if view.exitcode is None]
     if len(views) == 1:
         return running
@@ -27,17 +27,17 @@ def odd_ranks(views: Sequence[RankView], section: str | None = None) -> list[Ran
 
 
 def is_certain(views: Sequence[RankView], odd: Sequence[RankView]) -> bool:
-    """Not when the odd ranks are on several nodes, and are most of the job."""
+    """Returns whether the odd ranks are surely to blame: not if they span nodes and are most of the job."""
     return bool(odd) and (len({view.node for view in odd}) == 1 or len(odd) <= len(views) / 2)
 
 
 def _is_late_in(view: RankView, section: str | None) -> bool:
-    """Ranks enter a section moments apart, so the first to pass its limit is no more to blame than the next."""
+    """Returns whether the rank has used half of the section's limit, since ranks enter it moments apart."""
     return view.section == section and (view.section_left_s or 0) < view.section_timeout_s / 2
 
 
 def _odd_by_step(views: Sequence[RankView]) -> list[RankView]:
-    """The one rank whose step differs from that of all others, or else the one that is furthest behind."""
+    """Returns the one rank whose step differs from all others, or else the one that is furthest behind."""
     counts = Counter(view.step for view in views if view.step is not None)
     if len(counts) < 2 or counts.total() < len(views):
         return []
@@ -46,7 +46,7 @@ def _odd_by_step(views: Sequence[RankView]) -> list[RankView]:
 
 
 def explain(views: Sequence[RankView], odd: Sequence[RankView], symptom: str) -> tuple[RankView, str]:
-    """The rank to name, and the words that complete "rank 3 on host …"."""
+    """Returns the rank to name, and the words that complete "rank 3 on host …"."""
     if not odd:
         running = [view for view in views if view.exitcode is None]
         groups = stacks.group(running)

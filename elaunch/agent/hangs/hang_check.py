@@ -23,7 +23,7 @@ _SPREAD_S_PER_NODE = 0.002
 
 
 class HangCheck:
-    """One round's."""
+    """Checks one round for a hang."""
 
     def __init__(self, node: LocalNode, survey: Survey, round: LocalRound, silence_warning_s: float) -> None:
         self._node, self._survey, self._round = node, survey, round
@@ -65,7 +65,7 @@ class HangCheck:
         return 0
 
     async def _other_node_will_check(self, concern: Concern) -> bool:
-        """In a hang every node has the same concern, and a survey by one of them is enough."""
+        """Returns whether another node shares the concern. In a hang all do, and one survey is enough."""
         if self._round.start.group_rank == 0:
             return False
         parent = await self._survey.ask_parent(self._round)
@@ -86,7 +86,7 @@ class HangCheck:
         )
 
     async def _gather(self, depth: Depth, concern: Concern) -> list[RankView]:
-        """Empty while the round is starting or ending somewhere, and for a silence if a node is missing."""
+        """Returns all ranks' views, or none while a round starts or ends, or if a silence lacks a node's answer."""
         views, missing = await self._survey.ask_all(self._round, depth, concern)
         if missing and not concern.overdue:
             # Its ranks may be the ones that make progress. If it is dead, its lease ends the round.
@@ -134,7 +134,7 @@ class HangCheck:
         )
 
     async def _take_stacks_of_stopped(self, stopped: list[RankView]) -> None:
-        """Only once the hang is certain and all other stacks are in, since the job may move when these ranks do."""
+        """Wakes stopped ranks for their stacks. Call it last, since the job may move when these ranks do."""
         woken, _ = await self._survey.ask_all(self._round, "wake", only_nodes={view.node for view in stopped})
         threads = {view.rank: view.threads for view in woken}
         for view in stopped:

@@ -12,7 +12,7 @@ WRITE_TIMEOUT_S = 2.0
 
 
 def save(round: LocalRound, kind: str, text: Callable[[], str]) -> "asyncio.Future[str | None]":
-    """Writes on a thread, since the disk may be the very thing that hangs. Gives the path, or None."""
+    """Appends the text to a file on a thread, since the disk may be what hangs. Gives the path, or None."""
     workers, log_folder = round.context.workers, round.context.output.folder
     name = f"stacks_{kind}_from_rank_{workers[0].rank}.txt"
     if log_folder:

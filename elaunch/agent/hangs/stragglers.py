@@ -41,13 +41,13 @@ class Straggler(NamedTuple):
 
 
 def find_straggler(ranks: Mapping[int, Times], clock_error_s: float = 0.0) -> Straggler | None:
-    """All times are on one clock, to within `clock_error_s`."""
+    """Returns the rank that is steadily slower, if any. The times share a clock, to within `clock_error_s`."""
     ranks = {rank: times for rank, times in ranks.items() if len(times) >= MIN_STEPS}
     return None if len(ranks) < 2 else _slower(ranks) or _later(ranks, clock_error_s)
 
 
 def _slower(ranks: Mapping[int, Times]) -> Straggler | None:
-    """Ranks that do not wait for each other show it in the time that their steps take."""
+    """Finds a straggler among ranks that do not wait for each other, by the time that their steps take."""
     durations = {rank: found for rank, times in ranks.items() if (found := _durations_s(times))}
     if len(durations) < 2:
         return None
@@ -61,7 +61,7 @@ def _slower(ranks: Mapping[int, Times]) -> Straggler | None:
 
 
 def _later(ranks: Mapping[int, Times], clock_error_s: float) -> Straggler | None:
-    """In lockstep all steps take equally long, and the slow rank is the one that comes last to each."""
+    """Finds a straggler among ranks in lockstep, whose steps take equally long: it comes last to each."""
     steps = _shared_steps(ranks)
     if len(steps) < MIN_STEPS:
         return None
@@ -80,7 +80,7 @@ def _later(ranks: Mapping[int, Times], clock_error_s: float) -> Straggler | None
 
 
 def _shared_steps(ranks: Mapping[int, Times]) -> list[int]:
-    """Where each epoch counts from 0, one rank's time of a step may be a whole epoch older than another's."""
+    """Returns the steps that all ranks took at about one time, and not in epochs that each count from 0."""
     span_s = min(_span_s(times.values()) for times in ranks.values())
     steps = sorted(set.intersection(*map(set, ranks.values())))
     return [step for step in steps if _span_s([times[step] for times in ranks.values()]) < span_s / 2]
@@ -91,7 +91,7 @@ def _span_s(times: Collection[float]) -> float:
 
 
 def _drifts(delays_s: Sequence[float]) -> bool:
-    """A rank that merely started later keeps each chance delay, whereas a collective evens it out every step."""
+    """Returns whether chance delays add up, as for a rank that merely started later. Collectives even them out."""
     middle_s = median(delays_s)
     spread_s = fmean(abs(delay_s - middle_s) for delay_s in delays_s)
     return spread_s > _MAX_DRIFT_RATIO * fmean(abs(b - a) for a, b in pairwise(delays_s))
@@ -112,7 +112,7 @@ class Beats(Struct):
 
 
 def steps_query(node: LocalNode, survey: Survey) -> Query[tuple[int, str], Beats]:
-    """The request is the round's number and a role, since other roles do other work."""
+    """Returns the query for the times of steps. It takes a round and a role, since other roles do other work."""
 
     async def answer(request: tuple[int, str]) -> Beats:
         number, role = request
@@ -139,7 +139,7 @@ def combine_beats(parts: Sequence[Part[Beats]]) -> Beats:
 
 
 def _telling_ranks(ranks: Mapping[int, Times]) -> Collection[int]:
-    """A straggler and its closest rivals are among the slowest or the latest. A sample shows what is usual."""
+    """Returns the slowest and the latest ranks, which include any straggler, and a sample of the rest."""
     if len(ranks) <= MAX_RANKS:
         return ranks.keys()
     steps, few = _shared_steps(ranks), MAX_RANKS // 8
@@ -149,7 +149,7 @@ def _telling_ranks(ranks: Mapping[int, Times]) -> Collection[int]:
 
 
 class StragglerCheck:
-    """One round's, on its first node. A rank is named once, when two checks in a row agree."""
+    """Checks one round for stragglers, on its first node. A rank is named once, when two checks in a row agree."""
 
     def __init__(self, node: LocalNode, survey: Survey, round: LocalRound) -> None:
         self._node, self._survey, self._round = node, survey, round

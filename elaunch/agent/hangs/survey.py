@@ -51,9 +51,10 @@ class Survey:
         concern: Concern | None = None,
         only_nodes: Collection[str] | None = None,
     ) -> tuple[list[RankView], list[Gap]]:
-        """The views by rank, and the nodes that gave no answer. Of progress, only the least quiet rank's view comes.
+        """Returns the views by rank, and the nodes that gave no answer.
 
-        There are no views while the round is starting or ending somewhere.
+        Of progress, only the least quiet rank's view comes. There are no views while the round is starting or ending
+        somewhere.
         """
         query = self.progress_query if depth == "progress" else self.stacks_query
         nodes = None if only_nodes is None else frozenset(only_nodes)
@@ -99,7 +100,7 @@ class Survey:
 
 
 def quiet_s_of(view: RankView) -> float:
-    """Others may well be waiting for a rank that is within a section's limit."""
+    """Returns the rank's silence, or 0 within a section's limit, since others may well be waiting for it."""
     return view.quiet_s if view.section_left_s is None else 0
 
 

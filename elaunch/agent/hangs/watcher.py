@@ -154,7 +154,7 @@ def _silence_warning_s() -> float:
 
 
 def _grouped(dumps: dict[int, str]) -> str:
-    """Thread ids differ between processes, so they are left out of the comparison."""
+    """Shows each distinct dump once. Thread ids differ between processes, so they are not compared."""
     groups: dict[tuple[str, ...], list[int]] = {}
     for rank, dump in dumps.items():
         groups.setdefault(tuple(line for line in dump.splitlines() if line[:1] == " "), []).append(rank)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 
 def cgroup_folders(controller: str, root: str = "/") -> Iterator[str]:
-    """Where that controller's files may be: in our own cgroup, then in those above. `root` stands in for "/"."""
+    """Yields the controller's folders, from our own cgroup upwards. `root` stands in for "/"."""
     own = {}
     for line in read(root, "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -27,7 +27,7 @@ def cgroup_folders(controller: str, root: str = "/") -> Iterator[str]:
 
 
 def read(folder: str, name: str) -> str:
-    """Empty where the kernel has no such file."""
+    """Returns a kernel file's text, or nothing if there is no such file."""
     try:
         with open(os.path.join(folder, name), "rb") as file:
             return os.fsdecode(file.read())

@@ -40,7 +40,7 @@ def count_workers(value: str | int, *, root: Path = _ROOT) -> int:
 
 
 def choose_workers(root: Path = _ROOT) -> tuple[int, str]:
-    """The count for "auto", and how it was chosen."""
+    """Returns the count for "auto", and how it was chosen."""
     if count := len(gpus.visible_gpus(root)):
         return count, "one for each visible GPU"
     if count := gpus.visible_xpus(root, discrete_only=True):
@@ -51,7 +51,7 @@ def choose_workers(root: Path = _ROOT) -> tuple[int, str]:
 
 
 def virtual_rank_environment(local_world_size: int, *, root: Path = _ROOT) -> list[dict[str, str]]:
-    """By local rank, the variables that make a worker's own GPU its only one, as device 0."""
+    """Returns for each local rank the variables that make its own GPU its only one, as device 0."""
     # HIP reads its own variable in preference to CUDA's, so that one has to be narrowed too.
     variables = [name for name in ("HIP_VISIBLE_DEVICES",) if name in os.environ] + ["CUDA_VISIBLE_DEVICES"]
     listed = os.environ.get(variables[0])

@@ -34,7 +34,7 @@ class _NvmlMemory(ctypes.Structure):
 
 
 class _NvmlProcess(ctypes.Structure):
-    """The first version, which every driver has and none has changed."""
+    """The first version of NVML's record of a process, which every driver has and none has changed."""
 
     _fields_ = (("pid", ctypes.c_uint), ("used", ctypes.c_ulonglong))
 
@@ -52,7 +52,7 @@ class _ZeDeviceProperties(ctypes.Structure):
 
 
 def cuda_devices(driver: ctypes.CDLL) -> list[str]:
-    """The PCI address of each device, by CUDA's index. None of these calls creates a context."""
+    """Returns the PCI address of each device, by CUDA's index. None of these calls creates a context."""
     status = driver.cuInit(0)
     if status in _CUDA_SEES_NOTHING:
         return []
@@ -68,7 +68,7 @@ def cuda_devices(driver: ctypes.CDLL) -> list[str]:
 
 
 def nvml_devices(nvml: ctypes.CDLL) -> list[str]:
-    """As JSON, each GPU's PCI address, index, used bytes and (pid, bytes) pairs, whatever CUDA would show.
+    """Lists as JSON each GPU's PCI address, index, used bytes and (pid, bytes) pairs, whatever CUDA would show.
 
     A GPU that does not tell is left out: one that is lost, another job's, or one that MIG has split.
     """
@@ -87,7 +87,7 @@ def nvml_devices(nvml: ctypes.CDLL) -> list[str]:
 
 
 def nvml_health(nvml: ctypes.CDLL) -> list[str]:
-    """As JSON, each GPU's PCI address if known, index, error code, used and total bytes, and uncorrected errors."""
+    """Lists as JSON each GPU's PCI address if known, index, error, used and total bytes, and ECC errors."""
     count = ctypes.c_uint()
     _check(nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(ctypes.pointer(count)))
     lines = []
@@ -123,7 +123,7 @@ def _nvml_processes(nvml: ctypes.CDLL, device: ctypes.c_void_p) -> list[list[int
 
 
 def level_zero_devices(loader: ctypes.CDLL) -> list[str]:
-    """Whether each Intel GPU is "discrete" or "integrated"."""
+    """Returns whether each Intel GPU is "discrete" or "integrated"."""
     if loader.zeInit(0):  # It fails when no driver has a device.
         return []
     kinds = []

@@ -16,7 +16,7 @@ def has_nvidia_driver(root: Path = Path("/")) -> bool:
 
 
 def visible_gpus(root: Path) -> list[str]:
-    """The PCI address of each NVIDIA or AMD GPU, by the index that torch.cuda gives it."""
+    """Returns the PCI address of each NVIDIA or AMD GPU, by the index that torch.cuda gives it."""
     has_nvidia = has_nvidia_driver(root) or (root / "dev/dxg").exists()  # the latter is WSL's
     return (_ask_driver("CUDA") if has_nvidia else []) or _amd_gpus(root)
 
@@ -28,7 +28,7 @@ def visible_xpus(root: Path, *, discrete_only: bool) -> int:
 
 
 def listed_devices(text: str) -> list[str]:
-    """The entries of a CUDA_VISIBLE_DEVICES value: an invalid one ends the list, and a repeat voids it."""
+    """Splits a CUDA_VISIBLE_DEVICES value. An invalid entry ends the list, and a repeat voids it."""
     devices: list[str] = []
     for entry in map(str.strip, text.split(",")):
         if index := re.match(r"\+?([0-9]{1,9})", entry):
@@ -46,7 +46,7 @@ def probe_command(api: str) -> list[str]:
 
 
 def devices_in(output: str) -> list[str]:
-    """The probe's lines, without what a driver printed."""
+    """Returns the probe's lines, without what a driver printed."""
     return [line.removeprefix("device ") for line in output.splitlines() if line.startswith("device ")]
 
 

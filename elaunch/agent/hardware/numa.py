@@ -35,7 +35,7 @@ class NumaOptions:
 
 
 def cpu_sets(mode: str, local_world_size: int, *, root: Path = _ROOT) -> list[set[int]]:
-    """The CPUs of each local rank, all within this thread's affinity. `root` stands in for "/".
+    """Returns the CPUs of each local rank, all within this thread's affinity. `root` stands in for "/".
 
     Local rank N goes near GPU N. Without GPUs, the ranks are spread evenly over the NUMA nodes.
     """
@@ -71,7 +71,7 @@ class _Topology:
         self._nodes = {node: cpus & allowed for node, cpus in sorted(nodes.items()) if cpus & allowed}
 
     def home_nodes(self, workers: int) -> list[int]:
-        """The NUMA node of each local rank, and then of each idle GPU, which keeps its share of CPUs."""
+        """Returns the NUMA node of each local rank, and then of each idle GPU, which keeps its share of CPUs."""
         devices = self._root / "sys/bus/pci/devices"
         # A machine with a single node reports -1.
         near = [
@@ -83,7 +83,7 @@ class _Topology:
         return [nodes[rank * len(nodes) // workers] for rank in range(workers)]
 
     def cpus(self, mode: AffinityMode, node: int, place: int, sharers: int) -> set[int]:
-        """The CPUs for the worker that comes at `place` among the node's `sharers`."""
+        """Returns the CPUs for the worker that comes at `place` among the node's `sharers`."""
         if node not in self._nodes:
             raise NodeError(
                 f"--numa-binding {mode}: a GPU is on NUMA node {node}, where this process may use no CPU: "

@@ -19,7 +19,7 @@ _POLL_S = 0.001
 async def capture(
     context: ProcessContext, workers: Sequence[WorkerProcess], timeout_s: float, *, wake: bool = False
 ) -> dict[int, str]:
-    """faulthandler's text by rank, for those that gave any. With `wake`, stopped workers run just long enough."""
+    """Returns faulthandler's text by rank, where it came. With `wake`, stopped workers run just long enough."""
     conditions = {worker.rank: condition_of(worker) for worker in workers}
     # The signal would kill a process without a handler, and may mean something else to another program.
     able = [
@@ -62,9 +62,8 @@ def _unanswered(workers: list[WorkerProcess]) -> list[WorkerProcess]:
 
 
 def _has_answered(worker: WorkerProcess) -> bool:
-    written = bool(
-        read_dump(worker, 1)
-    )  # first, so that an unblocked signal means that the handler has returned
+    # This comes first, so that an unblocked signal means that the handler has returned.
+    written = bool(read_dump(worker, 1))
     condition = condition_of(worker)
     return not condition.has_handler or (written and not condition.signal_blocked)
 
@@ -74,7 +73,7 @@ def _path(worker: WorkerProcess) -> str:
 
 
 def read_dump(worker: WorkerProcess, limit: int = MAX_DUMP_BYTES) -> str:
-    """The end of the file, where the main thread is."""
+    """Returns the end of the worker's file of stacks, where the main thread is."""
     try:
         with open(_path(worker), "rb", buffering=0) as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - limit))

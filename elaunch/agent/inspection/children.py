@@ -24,14 +24,14 @@ _BETWEEN_TASKS = ("_worker_loop",)  # torch's; the standard library's own pools 
 
 
 async def add_children(context: ProcessContext, worker: WorkerProcess, view: RankView) -> None:
-    """For a rank that seems to wait for them. The caller holds `context.taking_stacks`."""
+    """Adds the children's stacks if the rank seems to wait for them. The caller holds `context.taking_stacks`."""
     if view.threads and any(_WAITS_FOR_CHILD.search(frame.file) for frame in view.threads[0]):
         with contextlib.suppress(TimeoutError):
             view.children = await context.files.run(lambda: _busy_children(worker))
 
 
 def _busy_children(worker: WorkerProcess) -> dict[int, list[Frame]]:
-    """One at a time, since they all write to one file."""
+    """Returns the stacks of the children at work. It asks one at a time, since they all write to one file."""
     path, deadline = os.path.join(worker.folder, folder.STACKS), time.monotonic() + TIMEOUT_S
     found: dict[int, list[Frame]] = {}
     with contextlib.suppress(OSError):
@@ -50,7 +50,7 @@ def _busy_children(worker: WorkerProcess) -> dict[int, list[Frame]]:
 
 
 def _children_and_theirs(pid: int) -> list[int]:
-    """Under `forkserver`, a loader's processes are the children of the worker's fork server."""
+    """Returns children and grandchildren, since under `forkserver` a loader's processes are the latter."""
     children = tree.children(pid)[:MAX_CHILDREN]
     return children + [grandchild for child in children for grandchild in tree.children(child)][:MAX_CHILDREN]
 
@@ -66,11 +66,10 @@ def _ask(worker: WorkerProcess, pid: int, path: str, deadline: float) -> str:
 
 
 def _at_work(threads: list[list[Frame]]) -> list[Frame]:
-    """Without the frames that it inherited. Empty for a child that waits for its next task."""
+    """Returns a child's stack without the frames that it inherited, or nothing if it waits for its next task."""
     stack = threads[0] if threads else []
-    stack = (
-        stack[:-1] if stack and stack[-1].file == "<string>" else stack
-    )  # It is the command of `python -c`.
+    if stack and stack[-1].file == "<string>":  # It is the command of `python -c`.
+        stack = stack[:-1]
     end = next((depth for depth, frame in enumerate(stack) if _PROCESS_START.search(frame.file)), len(stack))
     is_idle = all(stacks.is_standard(frame) or frame.function in _BETWEEN_TASKS for frame in stack[:end])
     return [] if is_idle else stack[:end]

@@ -87,7 +87,7 @@ async def _add_stacks(round: LocalRound, ranks: list[RankView], depth: Depth) ->
 
 
 async def _add_sources(ranks: list[RankView]) -> None:
-    """On a thread, since the script's file system may be what hangs."""
+    """Adds the source lines to the stacks. A thread reads them, since their file system may be what hangs."""
     frames = {frame for view in ranks if view.threads for frame in view.threads[0]}
     reading = in_thread(lambda: stacks.read_sources(frames))
     await asyncio.wait([reading], timeout=_SOURCE_TIMEOUT_S)

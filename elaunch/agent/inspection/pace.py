@@ -7,7 +7,7 @@ from elaunch.agent.rounds import LocalRound
 
 
 class Pace:
-    """Time before `awake_since`, when the round began or the node woke from a suspension, is not held against it."""
+    """One worker's progress. Time before `awake_since`, when the round began or the node woke, does not count."""
 
     def __init__(self, round: LocalRound, worker: WorkerProcess, awake_since: float) -> None:
         file = self.file = worker.progress

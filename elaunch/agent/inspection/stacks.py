@@ -30,7 +30,7 @@ _WAITING_CALL = re.compile(r"\.(wait|synchronize|item)\(")
 
 
 def parse(dump: str) -> list[list[Frame]]:
-    """The threads, oldest first, without the frames by which elaunch started the script."""
+    """Returns the threads, oldest first, without the frames by which elaunch started the script."""
     threads = []
     for block in reversed(dump.split("\n\n")):
         frames = []
@@ -44,7 +44,7 @@ def parse(dump: str) -> list[list[Frame]]:
 
 
 def parse_traceback(text: str) -> list[Frame]:
-    """Of the last exception in a chain, with the innermost frame first."""
+    """Returns the frames of the last exception in a chain, with the innermost first."""
     last = text.rpartition("Traceback (most recent call last):")[2]
     frames = [Frame(file, int(line), function) for file, line, function in _TRACEBACK_FRAME.findall(last)]
     return frames[::-1]
@@ -55,7 +55,7 @@ def _unescape(text: str) -> str:
 
 
 def changed(stack: Sequence[Frame], later: Sequence[Frame]) -> int:
-    """How many of the innermost frames of `stack` are not the same in `later`."""
+    """Returns how many of the innermost frames of `stack` are not the same in `later`."""
     same = 0
     for ours, theirs in zip(reversed(stack), reversed(later), strict=False):
         if ours != theirs:
@@ -65,7 +65,7 @@ def changed(stack: Sequence[Frame], later: Sequence[Frame]) -> int:
 
 
 def read_sources(frames: Iterable[Frame]) -> dict[Frame, str]:
-    """The lines of the user's own files."""
+    """Returns the source line of each frame that is in the user's own files."""
     sources = {}
     for frame in filter(_is_users, frames):
         with contextlib.suppress(ValueError):
@@ -83,7 +83,7 @@ def _is_users(frame: Frame) -> bool:
 
 
 def _communication_depth(stack: Sequence[Frame]) -> int | None:
-    """The place in the stack of the call into a communication library that the thread is in."""
+    """Returns where in the stack the thread called into a communication library, if it is inside one."""
     depth = None
     for index, frame in enumerate(stack):
         if _COMMUNICATION.search(frame.file):
@@ -94,7 +94,7 @@ def _communication_depth(stack: Sequence[Frame]) -> int | None:
 
 
 def is_waiting(view: RankView) -> bool:
-    """Whether the rank seems to wait for other ranks."""
+    """Returns whether the rank seems to wait for other ranks."""
     if not view.threads or view.stopped:
         return False
     stack = view.threads[0]
@@ -104,7 +104,7 @@ def is_waiting(view: RankView) -> bool:
 
 
 def place(view: RankView) -> Hashable:
-    """Equal for ranks that are at the same place. Folders are left out, since they may differ between nodes."""
+    """Returns a key that is equal for ranks at the same place. It omits folders, which may differ between nodes."""
     if not view.threads:
         return view.no_stack
     stack = view.threads[0]
@@ -118,7 +118,7 @@ def place(view: RankView) -> Hashable:
 
 
 def group(views: Iterable[RankView]) -> list[list[RankView]]:
-    """The smallest group first."""
+    """Groups the ranks by their place, with the smallest group first."""
     groups: dict[Hashable, list[RankView]] = {}
     for view in sorted(views, key=lambda view: view.rank):
         groups.setdefault(place(view), []).append(view)
@@ -130,14 +130,14 @@ def name_ranks(views: Sequence[RankView]) -> str:
 
 
 def where(view: RankView) -> str:
-    """The innermost line of the user's own code, as "train.py:12 in load"."""
+    """Returns the innermost line of the user's own code, as "train.py:12 in load"."""
     if not view.threads:
         return f"an unknown line ({view.no_stack})"
     return _describe(_users_frame(view.threads[0])) + _describe_child(view)
 
 
 def line_of(view: RankView) -> str:
-    """As "train.py:12". The view must have a stack."""
+    """Returns the innermost line of the user's own code, as "train.py:12". The view must have a stack."""
     frame = _users_frame(view.threads[0])
     return f"{os.path.basename(frame.file)}:{frame.line}{_describe_child(view)}"
 
@@ -160,7 +160,7 @@ def _describe_child(view: RankView) -> str:
 
 
 def show(groups: Iterable[Sequence[RankView]], all_threads: bool = True) -> str:
-    """Each group by the stack of its first rank, with the innermost call first."""
+    """Shows each group by the stack of its first rank, with the innermost call first."""
     return "\n\n".join(_show_group(views, all_threads) for views in groups)
 
 

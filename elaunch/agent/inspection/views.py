@@ -33,9 +33,8 @@ class RankView(Struct, omit_defaults=True, array_like=True):
     threads: list[list[Frame]] = []  # the main thread first; in each, the innermost frame first
     moving_frames: int = 0  # so many of the main thread's innermost frames changed between samples
     no_stack: str = ""  # why there are no threads
-    children: dict[
-        int, list[Frame]
-    ] = {}  # by pid, those at work while the rank waits; empty if one cannot answer
+    # By pid, the children at work while the rank waits. The stack is empty if one cannot answer.
+    children: dict[int, list[Frame]] = {}
 
 
 class NodeView(Struct):

@@ -9,7 +9,7 @@ _DIGEST = "341aacac661ccb210720bedaa9ead5d668fe5ea41a73532fc147c71e34040df1"
 
 
 def wrong_answer() -> str:
-    """Which part went wrong, or nothing. It takes some tens of milliseconds, so call it on a thread."""
+    """Returns which part went wrong, or nothing. It takes tens of milliseconds, so call it on a thread."""
     # A Hadamard matrix times its transpose is a multiple of the identity, and every term is exact.
     rows = [[(-1.0) ** (i & j).bit_count() for j in range(_ORDER)] for i in range(_ORDER)]
     for i, row in enumerate(rows):

@@ -14,7 +14,7 @@ _MAX_OUTPUT_BYTES = 2**20
 
 
 async def gpu_problem(host: Host) -> str:
-    """Local rank N is taken to use GPU N, so other jobs may use the rest."""
+    """Returns what is wrong with our GPUs, or nothing. Local rank N uses GPU N, and other jobs may use the rest."""
     if not gpus.has_nvidia_driver() or host.environment.get("CUDA_VISIBLE_DEVICES") == "":
         return ""
     spec, answers = host.group.spec, []

@@ -47,7 +47,7 @@ class PairTest:
             return PairResult(self.pass_id, problem=str(error), local=True)
 
     async def _run_built_in(self) -> PairResult:
-        """The GPUs are not timed, since a driver takes any time to start."""
+        """Times a computation and a transfer. The GPUs are checked untimed, since a driver takes any time to start."""
         self.ports, transfer_s, rate = Ports(), 0.0, ""
         began_at = time.monotonic()
         wrong = await in_thread(wrong_answer)
@@ -99,7 +99,7 @@ class PairTest:
         await asyncio.sleep(PATIENCE_S)
 
     def _job(self, ports: Ports) -> Job:
-        """The pair as a job with one worker a node. The pass's id gives it a key of its own."""
+        """Returns the pair as a job with one worker a node. The pass's id gives it a key of its own."""
         settings = self._node.facts.settings
         members = tuple(replace(member, workers=1) for member in self._pair)
         return Job(

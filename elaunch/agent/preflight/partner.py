@@ -23,11 +23,11 @@ _RETRY_S = 0.05
 
 
 class LinkError(Exception):
-    """Its text completes "node … failed preflight: "."""
+    """The partner cannot be reached. The text completes "node … failed preflight: "."""
 
 
 class Ports(Struct):
-    """Those on which a pair's first node serves the command's job."""
+    """The ports on which a pair's first node serves the command's job."""
 
     master: int = 0
     store: int = 0
@@ -57,7 +57,7 @@ class Partner:
         raise LinkError(f"its partner {self.name} did not begin within {BEGIN_TIMEOUT_S:g} s")
 
     async def time_transfer(self) -> float:
-        """The seconds that `TRANSFER_BYTES` take. On a slow link they are worked out from the first part."""
+        """Returns the seconds that `TRANSFER_BYTES` take. On a slow link they are worked out from the first part."""
         chunk, sent, began_at = os.urandom(_CHUNK_BYTES), 0, time.monotonic()
         try:
             while sent < TRANSFER_BYTES and time.monotonic() - began_at < TRANSFER_TIMEOUT_S:
@@ -71,7 +71,7 @@ class Partner:
         return (time.monotonic() - began_at) * TRANSFER_BYTES / sent
 
     async def tell_failure(self) -> None:
-        """Or its command might wait for ours until the time-out."""
+        """Tells the partner that our command failed, so that its own does not wait for ours until the time-out."""
         with contextlib.suppress(OSError, PeerError):
             await self._call(FAILED, self._pass_id, None)
 

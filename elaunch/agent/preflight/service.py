@@ -40,7 +40,7 @@ class Preflight(Service):
         self._task = self.scope.start(self._run(self._test))
 
     async def start_workers(self, round: LocalRound) -> None:
-        """A new lead may seal this node into a round while it is at a test that the last lead ordered."""
+        """Ends any test, since a new lead may seal this node in while it runs one that the last lead ordered."""
         if self._task:
             self._task.cancel()
             self._task = None
@@ -70,7 +70,7 @@ class Preflight(Service):
         return self._test.ports if self._test and self._test.pass_id == pass_id else None
 
     async def _take_data(self, data: bytes) -> None:
-        """Only its arrival counts."""
+        """Drops a chunk of the partner's transfer, since only its arrival counts."""
 
     async def _take_failure(self, pass_id: int) -> None:
         if self._test and self._test.pass_id == pass_id:
@@ -78,5 +78,5 @@ class Preflight(Service):
 
 
 def _kind(bad: BadNode) -> tuple[bool, ...]:
-    """A node that fails again in the same way is no news."""
+    """Returns the way in which a node failed. To fail again in the same way is no news."""
     return bad.slow, bad.in_round, bad.uncertain

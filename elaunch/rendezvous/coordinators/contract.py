@@ -69,14 +69,14 @@ class Coordinator(Protocol):
         """Makes the lease with this id, unless it exists."""
 
     async def keep_alive(self, lease: int, timeout_s: float) -> bool:
-        """False when the lease is dead."""
+        """Renews the lease. Returns False if it is dead."""
 
     async def revoke(self, lease: int, timeout_s: float) -> None: ...
 
     async def commit(self, txn: Txn, timeout_s: float) -> TxnResult: ...
 
     def watch(self, prefix: str, after_revision: int) -> AsyncGenerator[list[Entry], None]:
-        """Changes in order and without gaps. It may end at any time: read again, then watch anew."""
+        """Yields changes in order and without gaps. It may end at any time: read again, then watch anew."""
 
     async def close(self, linger_s: float = 0) -> None:
-        """A coordinator hosted here gives the other nodes `linger_s` to read the verdict and go."""
+        """Hangs up. A coordinator hosted here gives the other nodes `linger_s` to read the verdict and go."""

@@ -124,7 +124,7 @@ class _Server:
 
 
 class EmbeddedCoordinator:
-    """`is_host`: True binds the port whatever the endpoint's name, False never does, None tries the address."""
+    """The client, which also hosts: always if `is_host`, never if that is False, and if None at its own address."""
 
     def __init__(
         self, endpoint: Endpoint, secret: bytes | None, is_host: bool | None, say: Callable[[str], None]
@@ -251,7 +251,7 @@ class EmbeddedCoordinator:
         await self._server.listener.start(sock)
 
     async def _address_to_bind(self, host: str) -> str:
-        """Raises `OSError` for the name of another machine."""
+        """Returns the address to listen on, or raises `OSError` for the name of another machine."""
         if is_loopback(host) or (is_address(host) and not self._is_host):
             return host
         if not self._is_host:

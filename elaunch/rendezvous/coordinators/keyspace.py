@@ -1,4 +1,9 @@
-"""The embedded coordinator's data: keys with revisions and leases. No I/O and no clock of its own."""
+"""The embedded coordinator's data: keys with revisions and leases. No I/O and no clock of its own.
+
+Invariants:
+- Every commit or revocation that changes a key gets the next revision, and watchers hear of them in that order.
+- A key under a lease goes when the lease does. A transaction that raises has changed nothing.
+"""
 
 import bisect
 import heapq
@@ -52,7 +57,7 @@ class Keyspace:
         return held is not None
 
     def renew_all(self, now: float) -> None:
-        """After the coordinator itself was away, nobody is to blame for a missed keep-alive."""
+        """Renews every lease, since nobody is to blame for a keep-alive missed while the coordinator was away."""
         for lease in self.leases:
             self.keep_alive(lease, now)
 
@@ -86,7 +91,7 @@ class Keyspace:
         return TxnResult(succeeded, self.revision, tuple(found.values()))
 
     def watch(self, prefix: str, after_revision: int, watcher: Watcher) -> bool:
-        """False when the history no longer reaches back that far."""
+        """Adds a watcher and sends it what it missed. Returns False if the history does not reach back that far."""
         if not self.revision - len(self._history) <= after_revision <= self.revision:
             return False
         missed = list(itertools.islice(reversed(self._history), self.revision - after_revision))[::-1]

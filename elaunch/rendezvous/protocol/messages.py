@@ -41,7 +41,7 @@ Request = Grant | KeepAlive | Revoke | Commit
 
 
 class Replied(Message, frozen=True):
-    """Every request gets exactly one."""
+    """The outcome of a request. Every request gets exactly one."""
 
     request: Request
     result: Any = None
@@ -79,7 +79,7 @@ class Question(Message, frozen=True):
 
 
 class Answer(Message, frozen=True):
-    """To a neighbour it speaks for all members on this side of the tree, and "running" for any of them.
+    """A member's state. To a neighbour it speaks for this whole side of the tree, and "running" for any of it.
 
     "absent" means that nothing listens on the node's port, or another program or agent does.
     """
@@ -134,6 +134,8 @@ class Prepare(Message, frozen=True):
 
 
 class Prepared(Message, frozen=True):
+    """Its fields go into the node's record under the same names."""
+
     address: str
     peer_port: int
     master_port: int
@@ -167,7 +169,7 @@ class StartRound(Message, frozen=True):
 
 
 class StopRound(Message, frozen=True):
-    """Given again whenever the ending changes. Without one, kill at once."""
+    """Stop the workers, or kill them at once if there is no ending. It is given again when the ending changes."""
 
     ending: Ending | None
 
@@ -211,7 +213,7 @@ class Turn:
 
 
 class Slot:
-    """At most one request in flight, with a pause after an error."""
+    """Keeps at most one request in flight, with a pause after an error."""
 
     def __init__(self) -> None:
         self.request: Request | None = None
@@ -227,7 +229,7 @@ class Slot:
         turn.do(request)
 
     def succeeded(self, reply: Replied) -> bool:
-        """Takes the reply if it is ours."""
+        """Takes the reply if it is ours. Returns whether it is, and has no error."""
         if reply.request is not self.request:
             return False
         self.request, self.error = None, reply.error

@@ -1,4 +1,10 @@
-"""One node's part in the protocol: it joins, enters rounds, reports on them and leaves."""
+"""One node's part in the protocol: it joins, enters rounds, reports on them and leaves.
+
+Invariants:
+- The node is in one round at most, and enters one only while it is free and its lease has time to run.
+- It never enters the same round twice, even if a restored coordinator shows it again.
+- `Finished` is its last command, and comes only after its workers are gone.
+"""
 
 import math
 import random
@@ -136,7 +142,7 @@ class Participant:
         self._registration.update(stop_calls=calls)
 
     def report(self, report: Report) -> None:
-        """The round's workers are all gone."""
+        """Reports how the round ended here. Call it when the round's workers are all gone."""
         assert self._membership
         self._membership.report(report)
         self._readiness.prepare_again(check_health=report.failure is not None)
@@ -151,7 +157,7 @@ class Participant:
         self._result = self._result or Finished(problem=problem, why=why)
 
     def fenced_by_keeper(self) -> None:
-        """The workers were killed at `keeper_deadline`, while this process stood still."""
+        """Notes that the workers were killed at `keeper_deadline`, while this process stood still."""
         if self._membership:
             self._membership.fenced_by_keeper()
 
@@ -223,7 +229,7 @@ class Participant:
             self._registration.update(free=True)
 
     def _keep_report(self, job: Job | None) -> None:
-        """A node that has finished or left does not void the round when its key goes."""
+        """Has the report of a node that finished or left outlast its key, so that it does not void the round."""
         last, record = self._last_membership, self.record
         if not (last and job and last.is_round_of(job) and record.report):
             self._registration.keep(None)
@@ -231,7 +237,7 @@ class Participant:
             self._registration.keep((f"{self.settings.keys.kept}{last.group_rank}", job.run))
 
     def _follow(self, turn: Turn, job: Job | None) -> None:
-        """For a node that is free: it says which run it belongs to, and enters a round that names it."""
+        """Has a free node say which run it belongs to, and enter a round that names it."""
         registration, record = self._registration, self.record
         if job and self.run.reads_placement:
             return

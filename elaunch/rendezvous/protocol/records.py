@@ -27,7 +27,7 @@ class Size(Struct, frozen=True, array_like=True):
     allowed: tuple[int, ...] = ()  # If --nnodes lists the sizes, they are here, from the smallest up.
 
     def fit(self, nodes: int) -> int:
-        """Return the size of the largest round that so many nodes can form, or 0."""
+        """Returns the size of the largest round that so many nodes can form, or 0."""
         if self.allowed:
             return max((size for size in self.allowed if size <= nodes), default=0)
         size = min(nodes, self.max_nodes) // self.unit * self.unit
@@ -95,7 +95,7 @@ class Alarm(Record, frozen=True):
 
 
 class Order(Record, frozen=True):
-    """An operator's word to the job that stands by after this round."""
+    """An operator's order to the job that stands by after this round."""
 
     run: int
     round: int
@@ -185,7 +185,7 @@ class Roster(Record, frozen=True):
 
 
 def peer_endpoint(node: Member | Node) -> Endpoint:
-    """Where its agent answers other agents."""
+    """Returns where the node's agent answers other agents."""
     return Endpoint(node.address, node.peer_port)
 
 
@@ -307,7 +307,7 @@ class Job(Record, frozen=True):
 
     @property
     def some_members(self) -> tuple[Member, ...]:
-        """For a node that needs any member. In a small round they are all."""
+        """A few of the members, for a node that needs any. In a small round they are all."""
         return self.roster.sample if self.roster else self.listed
 
     def restarts_left(self, at_s: float) -> int:
@@ -328,7 +328,7 @@ class Lead(Record, frozen=True):
 
 
 class Suspicion(Record, frozen=True):
-    """A member's word that a neighbour's connection was reset and its port refuses."""
+    """A member's claim that a neighbour's connection was reset and its port refuses."""
 
     version: int
     node: str

@@ -14,12 +14,12 @@ SUSPICION_KEYS = 16
 
 
 def default_lease_ttl_s(max_nodes: int) -> int:
-    """5 s up to 277 nodes, 10 s for 1,024 and 30 s from 10,000, which holds renewals to about 1,000 a second."""
+    """Returns 5 s up to 277 nodes, 10 s for 1,024 and 30 s from 10,000: about 1,000 renewals a second at most."""
     return min(30, max(5, math.ceil(0.3 * math.sqrt(max_nodes))))
 
 
 class Keys:
-    """Every node watches `shared`. Only the lead watches `nodes`, which keeps the traffic linear."""
+    """A job's keys. Every node watches `shared`. Only the lead watches `nodes`, which keeps the traffic linear."""
 
     def __init__(self, prefix: str, job_id: str) -> None:
         self.root = f"{prefix.rstrip('/')}/{quote(job_id, safe='', errors='surrogateescape')}/"
@@ -80,7 +80,7 @@ class Settings:
 
     @property
     def run_ttl_s(self) -> int:
-        """The job record outlasts every node that may still be waiting to get back to it."""
+        """The job record's lease, which outlasts every node that may still be waiting to get back to it."""
         return self.restorable_for_s + 2 * self.lease_ttl_s
 
     @property
@@ -89,7 +89,7 @@ class Settings:
 
     @property
     def keep_alive_timeout_s(self) -> float:
-        """Short enough to try a second member of the cluster before workers must be killed."""
+        """A renewal's time-out, short enough to try a second member of the cluster before workers must be killed."""
         return self.lease_ttl_s * 0.25
 
     @property
@@ -98,7 +98,7 @@ class Settings:
 
     @property
     def snapshot_timeout_s(self) -> float:
-        """A crowd that gave up sooner would ask a busy coordinator again, and keep it busy."""
+        """A snapshot's time-out. A crowd that gave up sooner would ask a busy coordinator again, and keep it busy."""
         return max(5.0, self.write_timeout_s)
 
     @property
@@ -117,5 +117,5 @@ class Settings:
 
     @property
     def lease_lapse_s(self) -> float:
-        """The keys of a node that died are usually gone by then, but etcd may keep them for any time."""
+        """How long the keys of a node that died usually stay. etcd may keep them for any time."""
         return self.lease_ttl_s + 1.5

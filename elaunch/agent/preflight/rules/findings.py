@@ -28,7 +28,7 @@ class Suspect(NamedTuple):
 
 
 class Findings:
-    """What is known of each node, by id. One that has neither passed nor is bad is pending."""
+    """What is known of each node, by id. It has passed, is bad or is pending, and only then may be a suspect."""
 
     def __init__(self, cool_down_s: float, passed: Iterable[str] = ()) -> None:
         self.passed = set(passed)
@@ -50,7 +50,7 @@ class Findings:
             self.suspects.pop(id, None)
 
     def plan(self, free: Sequence[Member], may_retest: Container[str], now_s: float) -> list[Pair]:
-        """The next pass, which is empty when nothing is left to test. A partner that has passed comes second."""
+        """Returns the pairs of the next pass, or none if all are tested. A partner that has passed comes second."""
         partners = deque(node for node in free if node.id in self.passed)
         pending = [node for node in free if self.is_pending(node.id)]
         bad = [node for node in free if node.id in self.bad and node.id in may_retest]
@@ -78,7 +78,7 @@ class Findings:
         return list(dict.fromkeys(pairs.values()))
 
     def conclude(self, pairs: Sequence[Pair], results: Mapping[str, PairResult], now_s: float) -> None:
-        """A pair with a node that has left, and so has no result, says nothing."""
+        """Takes a pass's results. A pair with a node that has left, and so has no result, says nothing."""
         pairs = [pair for pair in pairs if all(node.id in results for node in pair)]
         self._update_median([pair for pair in pairs if len(pair) == 2], results)
         for pair in pairs:
@@ -90,7 +90,7 @@ class Findings:
             self._take_alone(node, results[node.id], now_s)
 
     def _pair_up(self, nodes: Sequence[Member]) -> list[Pair]:
-        """No two that have failed together."""
+        """Pairs the nodes up, but never two that have failed together."""
         failed_with = {node.id: self.suspects.get(node.id, Suspect()).failed_with for node in nodes}
         hopeful = (node for node in nodes if len(failed_with[node.id]) < MAX_FAILED_PAIRS)
         queue = deque(sorted(hopeful, key=lambda node: len(failed_with[node.id])))
@@ -103,7 +103,7 @@ class Findings:
         return pairs
 
     def _update_median(self, pairs: Sequence[Pair], results: Mapping[str, PairResult]) -> None:
-        """Of the pairs that worked. Those with a node in doubt count only when there is nothing else."""
+        """Takes the median time of the pairs that worked. Those with a node in doubt count only for lack of others."""
         worked = [pair for pair in pairs if not any(results[node.id].problem for node in pair)]
         typical = [p for p in worked if not any(n.id in self.suspects or n.id in self.bad for n in p)]
         if worked and (not self._median_s or len(typical) >= _PAIRS_FOR_A_NEW_MEDIAN):

@@ -160,7 +160,7 @@ class PreflightLead(GateLead):
         return members_pending or job.size.fit(passed) < job.size.fit(job.size.max_nodes)
 
     def _worth_retesting(self, job: Job, census: Census) -> set[str]:
-        """A round that can form waits for one such pass at most, and only if it has room for the nodes."""
+        """Returns the bad nodes to test again. A round that can form waits for one such pass, if it has room."""
         bad = {id for id in self._findings.bad if id in census.ready}
         if not bad or not self._can_form(job, census):
             return bad

@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec.structs import asdict
+
 from elaunch.rendezvous.protocol.keys.registration import Registration
 from elaunch.rendezvous.protocol.messages import Prepare, Prepared, Turn
 from elaunch.rendezvous.protocol.policy.restarts import growing_cool_down_s
@@ -31,15 +33,7 @@ class Readiness:
         elif not was_healthy:
             self._resting_until = now + growing_cool_down_s(self._settings.cool_down_s, self._illnesses - 1)
         write = registration.note if in_round else registration.update
-        write(
-            address=prepared.address,
-            peer_port=prepared.peer_port,
-            master_port=prepared.master_port,
-            store_port=prepared.store_port,
-            hosts_coordinator=prepared.hosts_coordinator,
-            healthy=prepared.healthy,
-            free=not in_round,
-        )
+        write(**asdict(prepared), free=not in_round)
 
     def advance(self, turn: Turn) -> None:
         registration = self._registration

@@ -1,4 +1,10 @@
-"""Which run of the job a node belongs to, and what it knows of that run's record."""
+"""Which run of the job a node belongs to, and what it knows of that run's record.
+
+Invariants:
+- A node follows only a run of its own release that has proved alive: keys alone may be a killed job's.
+- `current` holds only for a record that was seen under the present registration.
+- A record that the coordinator has lost is written back only while it cannot have expired after a verdict.
+"""
 
 import math
 
@@ -42,7 +48,7 @@ class Run:
 
     @property
     def group_rank(self) -> int | None:
-        """Ours in `job`. A member remembers it when the coordinator has lost the pages."""
+        """This node's rank in `job`. A member remembers it when the coordinator has lost the pages."""
         job, record = self.job, self._registration.record
         if job and job.roster and (record.run, record.round) == (job.run, job.round):
             return record.group_rank
@@ -140,7 +146,7 @@ class Run:
             )
 
     def _look_for_life(self, turn: Turn, shared: SharedKeys, job: Job) -> bool:
-        """A killed run's keys may stay for any time, so only a write that came after our own is a sign of life."""
+        """Returns whether the run is alive. A killed run's keys may stay, so only a write after our own shows that."""
         since, lead = shared.registered_at, shared.lead
         if job.run == self.proposed or shared.job_revision > since or self.placement:
             return True
@@ -161,7 +167,7 @@ class Run:
 
 
 def _is_behind(stored: Job | None, known: Job, revision_fell: bool) -> bool:
-    """Whether the coordinator has lost what we know, and nothing has been built on the loss yet."""
+    """Returns whether the coordinator has lost what we know, and nothing has been built on the loss yet."""
     if stored is None:
         return True
     if stored.run != known.run:

@@ -30,7 +30,7 @@ class Waiting:
         self._idle_since, self._said, self.what = None, "", ""
 
     def advance(self, turn: Turn, job_ran_at: float) -> Finished | None:
-        """Called while the node has no workers. `job_ran_at` is when a peer last said that it has some."""
+        """Takes a turn of a node without workers. `job_ran_at` is when a peer last said that it has some."""
         settings, registration, run = self._settings, self._registration, self._run
         if self._idle_since is None:
             self._idle_since = self._stuck_since = turn.now
@@ -61,7 +61,7 @@ class Waiting:
         return None
 
     def _describe(self, turn: Turn) -> tuple[str, bool]:
-        """What we wait for, and whether the job needs no help meanwhile."""
+        """Returns what this node waits for, and whether the job needs no help meanwhile."""
         settings, record, run = self._settings, self._registration.record, self._run
         job, name = run.job, f"job {settings.job_id}"
         running = job is not None and job.phase != "forming" and run.current

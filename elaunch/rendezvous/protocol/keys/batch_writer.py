@@ -11,7 +11,7 @@ _BATCH_BYTES = 2**19
 
 
 class BatchWriter:
-    """Each batch compares and rewrites a marker key, so that one which timed out cannot land after a later one."""
+    """Writes in batches. Each compares and rewrites a marker, so one that timed out cannot land after a later one."""
 
     def __init__(self, marker: str, timeout_s: float) -> None:
         self.slot = Slot()

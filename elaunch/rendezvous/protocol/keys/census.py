@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Census:
-    """The dictionaries are by node id."""
+    """Sorts the nodes into groups, which are dictionaries by node id."""
 
     def __init__(self, job: Job, members: Sequence[Member], nodes: View, keys: Keys) -> None:
         self.job, self.members = job, list(members)
@@ -68,7 +68,7 @@ class Census:
             self._count(self.members[int(name)].id)
 
     def _fill_gap(self, node: Node) -> None:
-        """When the coordinator has lost the pages, the members' own records say who they are."""
+        """Learns a member from its own record, for when the coordinator has lost the pages."""
         rank = node.group_rank
         if rank is not None and 0 <= rank < len(self.members) and not self.members[rank].address:
             unknown, self.members[rank] = self.members[rank], Member.of(node)

@@ -23,7 +23,7 @@ _SAMPLE = 8
 
 
 class _PageRead:
-    """One read for each roster, and another after a restore, which may have cost the pages."""
+    """Reads pages once for each roster, and again after a restore, which may have lost them."""
 
     def __init__(self, timeout_s: float) -> None:
         self.slot = Slot()
@@ -36,7 +36,7 @@ class _PageRead:
             self._placements = read_pages(reply.result.entries, self._asked_for[0])
 
     def fetch(self, turn: Turn, roster: Roster, restores: int, prefix: str) -> list[Placement] | None:
-        """None until the read has come back."""
+        """Returns the placements under the prefix, or None until the read has come back."""
         if self._asked_for != (roster, restores):
             self.slot, self._asked_for, self._placements = Slot(), (roster, restores), None
         if self._placements is None and self.slot.ready(turn):
@@ -73,7 +73,7 @@ class MemberPages:
         return self._placed is not None and self._placed[0] is job
 
     def fetch_placement(self, turn: Turn, job: Job) -> Placement | None:
-        """This node's. None if it is no member, or while it does not know yet."""
+        """Returns this node's placement, or None if it is no member or does not know yet."""
         if self._placed and self._placed[0] is job:
             return self._placed[1]
         if roster := job.roster:
@@ -87,7 +87,7 @@ class MemberPages:
         return self._placed[1]
 
     def fetch_members(self, turn: Turn, job: Job) -> Sequence[Member] | None:
-        """By group rank, or None while they are being read. It is for the lead."""
+        """Returns the members by group rank for the lead, or None while they are being read."""
         if not (roster := job.roster):
             return job.listed
         placements = self._all.fetch(turn, roster, job.restores, self._keys.pages(roster.area))

@@ -54,7 +54,7 @@ def write_pages(placements: Iterable[Placement], roster: Roster) -> list[Page]:
 
 
 def read_pages(entries: Iterable[Entry], roster: Roster) -> list[Placement]:
-    """Pages of other rounds, and damaged ones, count as lost."""
+    """Returns the placements in these pages. Pages of other rounds, and damaged ones, count as lost."""
     placements: list[Placement] = []
     for entry in entries:
         try:
@@ -67,7 +67,7 @@ def read_pages(entries: Iterable[Entry], roster: Roster) -> list[Placement]:
 
 
 def members_by_rank(placements: Iterable[Placement], roster: Roster) -> list[Member]:
-    """A member whose page is lost has no address, and an id that no node has."""
+    """Returns a member for each rank. One whose page is lost has no address, and an id that no node has."""
     known = {placement.rank: placement.member for placement in placements}
     return [
         known.get(rank) or Member(f"unknown-{rank}", f"of group rank {rank}", "", 0, 0, "")

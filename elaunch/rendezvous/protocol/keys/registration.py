@@ -1,4 +1,10 @@
-"""A node's lease, its record and its claim to a rank."""
+"""A node's lease, its record and its claim to a rank.
+
+Invariants:
+- Each write compares the record's last revision, so one that timed out cannot land after a later one.
+- `valid_until` counts from when a renewal was sent, so the lease ends here before it ends at the coordinator.
+- A lost key or lease is never taken up again: the node starts over with a new lease.
+"""
 
 import math
 import random
@@ -14,8 +20,6 @@ from elaunch.rendezvous.protocol.settings import Settings
 
 
 class Registration:
-    """Each write compares the record's last revision, so one that timed out cannot land after a later one."""
-
     def __init__(self, settings: Settings, record: Node, rng: random.Random) -> None:
         self.record = record
         self.key = settings.keys.live + record.id
@@ -52,7 +56,7 @@ class Registration:
         self._changes += self.record != before
 
     def note(self, **fields: Any) -> None:
-        """A change that the lead can infer. It goes out with the next write, which saves one for each node."""
+        """Makes a change that the lead can infer. It goes out with the next write, which saves one for each node."""
         self.record = msgspec.structs.replace(self.record, **fields)
 
     def write_again(self) -> None:

@@ -1,4 +1,10 @@
-"""The keys that all nodes share, as one node reads and writes them: the job record, the lead and suspicions."""
+"""The keys that all nodes share, as one node reads and writes them: the job record, the lead and suspicions.
+
+Invariants:
+- An instance lasts for one registration, since what was seen under a lost lease proves nothing about the present.
+- Each write holds only if its key is as we saw it and we are still registered. A decision also needs the lead.
+- A large round is sealed only after all of its pages are stored.
+"""
 
 import math
 import random
@@ -16,8 +22,6 @@ from elaunch.rendezvous.protocol.settings import Settings
 
 
 class SharedKeys:
-    """Lasts for one registration, since what was seen under a lost lease proves nothing about the present."""
-
     def __init__(self, turn: Turn, settings: Settings, registration: Registration) -> None:
         self._settings, self._keys, self._registration = settings, settings.keys, registration
         self.registered_at = registration.created
@@ -78,7 +82,7 @@ class SharedKeys:
                 self._registration.start_over()
 
     def take_census(self, turn: Turn, job: Job) -> Census | None:
-        """For the lead. None until it has seen the nodes, and the members of `job`."""
+        """Returns the lead's census, or None until it has seen the nodes and the members of `job`."""
         if not self.nodes or not self.sees_nodes:
             return None
         if self._census and self._census.job is job:
@@ -124,7 +128,7 @@ class SharedKeys:
     def write_job_as_lead(
         self, turn: Turn, job: Job, rng: random.Random, *, counts_nodes_absent: bool
     ) -> None:
-        """A node that came back since we last looked may believe that its round goes on, so it voids the write."""
+        """Writes a decision. If it counts nodes absent, any that came back since we last looked voids the write."""
         assert self.nodes
         compares = [self._as_seen(self._keys.job), self.still_leading()]
         if counts_nodes_absent:
@@ -151,7 +155,7 @@ class SharedKeys:
         return False
 
     def keep_run_lease(self, turn: Turn, run: int) -> bool:
-        """Whether the lease is known to exist."""
+        """Grants or renews the run's lease. Returns whether it is known to exist."""
         settings = self._settings
         if self._lease_slot.ready(turn):
             if self._run_lease != run:
@@ -172,7 +176,7 @@ class SharedKeys:
     def _write(
         self, turn: Turn, slot: Slot, put: Put, *compares: Compare, also_read: tuple[str, ...] = ()
     ) -> None:
-        """Reads back all that it compares, so that a retry never fails for the same reason."""
+        """Writes one key, and reads back all that it compares, so that a retry never fails for the same reason."""
         if not slot.ready(turn):
             return
         keys, own_key = self._keys, self._registration.key

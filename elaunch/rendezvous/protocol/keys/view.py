@@ -1,4 +1,9 @@
-"""A node's copy of the keys under one prefix."""
+"""A node's copy of the keys under one prefix.
+
+Invariants:
+- It is always the whole prefix as of one revision. Watches and replies overtake each other, so older news is dropped.
+- Its revision never falls. Any sign that the coordinator has lost history sets `contradicted` for good.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -21,8 +26,6 @@ class _Versioned(msgspec.Struct):
 
 
 class View:
-    """Always the whole prefix as of one revision. Watches and replies overtake each other, so older news is dropped."""
-
     def __init__(self, turn: Turn, watch: Watch, kind_of: Callable[[str], type | None]) -> None:
         self.watch = watch
         self.revision = 0  # no change up to here is missing; 0 before the first snapshot
@@ -46,7 +49,7 @@ class View:
         return self._entries[key].modified if key in self._entries else 0
 
     def pop_changed_keys(self) -> Iterable[str]:
-        """Since the last call."""
+        """Returns the keys that have changed since the last call."""
         changed, self._changed = self._changed, {}
         return changed
 

@@ -1,4 +1,10 @@
-"""The lead's decisions: from the job record and the census of the nodes to the next job record."""
+"""The lead's decisions: from the job record and the census of the nodes to the next job record.
+
+Invariants:
+- A round goes from forming to running to ending, and is judged only when every member is free or has lost its key.
+- Each seal has a higher round number than the job record and all of its nodes.
+- What the lead remembers only delays decisions, so another node can take over without it.
+"""
 
 import math
 
@@ -23,8 +29,6 @@ from elaunch.rendezvous.protocol.settings import Settings
 
 
 class LeaderDecisions:
-    """What it remembers only delays decisions, so another node can take over with an empty one."""
-
     def __init__(self, settings: Settings, node: str, now: float, gate: GateLead) -> None:
         self.gate = gate
         self.takeover: Takeover | None = None
@@ -42,7 +46,11 @@ class LeaderDecisions:
             self._loss_check.take(event, now)
 
     def decide(self, turn: Turn, job: Job, census: Census, *, promising: bool) -> Job | None:
-        """`job.clock_s` is now. `promising`: this node has promised to stay, so a member without a key may be alive."""
+        """Returns the next job record, or None to leave it as it is.
+
+        `job.clock_s` is now. `promising` says that this node has promised to stay, so a member without a key may be
+        alive.
+        """
         self.gate.follow(job, census)
         return self.gate.record(job, self._decide(turn, job, census, promising))
 
@@ -107,7 +115,7 @@ class LeaderDecisions:
         return self.takeover.wait(turn)
 
     def resign_at(self, job: Job, census: Census) -> float:
-        """A spare leads a running round only while no member can. The pause is for members that only seem alive."""
+        """Returns when a spare hands a running round's lead to a member. It pauses, as some only seem alive."""
         if job.phase != "running" or self._node in census.ranks or not census.live:
             return math.inf
         return self._began_at + self._settings.lease_ttl_s / 5
@@ -162,7 +170,7 @@ class LeaderDecisions:
         )
 
     def _seal(self, job: Job, census: Census) -> Job | None:
-        """The result lists every member. If they are many, they go into pages as it is written."""
+        """Returns the job with its next round, if one can form. Many members go into pages as that is written."""
         ready = self.gate.admit(census, census.ready_by_arrival())
         nodes = assign_ranks(job, census.ranks, ready, job.clock_s, self.gate.bad_nodes)
         if not nodes:

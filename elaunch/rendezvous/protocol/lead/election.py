@@ -1,4 +1,9 @@
-"""Claims the lead when it is vacant, and does the lead's work while this node holds it."""
+"""Claims the lead when it is vacant, and does the lead's work while this node holds it.
+
+Invariants:
+- The lead is the node that the lead key names. That key is under its lease, and is claimed only while vacant.
+- A new run starts only when no node of the last one under this id has a key, and those without one were waited for.
+"""
 
 import math
 import random
@@ -81,7 +86,7 @@ class LeaderElection:
             shared.write_lead(turn, Lead(FORMAT_VERSION, record.id, self._run.id, release=record.release))
 
     def _show_life(self, turn: Turn, shared: SharedKeys, lead: Lead | None) -> None:
-        """To a lead that has just come, and cannot tell our run from one that was killed."""
+        """Rewrites our record for a lead that has just come, and cannot tell our run from one that was killed."""
         run, job, registration = self._run, self._run.job, self._registration
         # One that seals a round as nodes still pour in knows the run, and has had no time to put it into its key.
         unaware = (
@@ -141,7 +146,7 @@ class LeaderElection:
     def _rewrite_lead(
         self, turn: Turn, shared: SharedKeys, lead: Lead, census: Census, decisions: LeaderDecisions
     ) -> None:
-        """It tells waiting nodes how many they are, and shows a node that has just come that the run is alive."""
+        """Rewrites the lead key, to tell waiting nodes how many they are and a newcomer that the run is alive."""
         job, revision = census.job, shared.view.modified(self._settings.keys.lead)
         joined = len(census.ready) - decisions.gate.count_unfit(census)
         wanted = replace(lead, run=job.run, joined=joined if job.phase == "forming" else lead.joined)
@@ -156,7 +161,7 @@ class LeaderElection:
             shared.write_lead(turn, wanted)
 
     def _start_run(self, turn: Turn, shared: SharedKeys, decisions: LeaderDecisions) -> None:
-        """Once no node of an earlier run under this id is left."""
+        """Writes the first record of a new run, once no node of an earlier run under this id is left."""
         settings, old = self._settings, shared.job
         last_round = settings.first_round - 1
         if old:

@@ -13,7 +13,7 @@ _ASKED_AT_MOST = 8
 
 
 class LossCheck:
-    """It lasts from the first missing key until none is missing, and for one lease at most."""
+    """One check, which lasts from the first missing key until none is missing, and for one lease at most."""
 
     def __init__(self, turn: Turn, settings: Settings, census: Census) -> None:
         job = census.job

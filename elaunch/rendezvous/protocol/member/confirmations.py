@@ -2,6 +2,10 @@
 
 A member asks only its neighbours. Each answers for its whole side of the tree, after asking its other neighbours in
 turn. An answer is reused for a moment, so the traffic on an edge is bounded however many members ask.
+
+Invariants:
+- A promise is counted from the asking, so it ends at the asker before it ends at the member that gave it.
+- No answer promises more than the least of the promises on its side of the tree.
 """
 
 import math
@@ -36,7 +40,7 @@ class _Relayed:
 
 
 class Confirmations:
-    """One round, on one member."""
+    """The promises that one member has given and received in one round."""
 
     def __init__(self, settings: Settings, job: Job, placement: Placement) -> None:
         self.round = (job.run, job.round)
@@ -74,7 +78,7 @@ class Confirmations:
                     self.peer_running_at = ask.sent_at
 
     def request(self, turn: Turn) -> None:
-        """For this node's own sake. Call it at each turn for as long as the lease is low."""
+        """Asks the neighbours for this node's own sake. Call it at each turn for as long as the lease is low."""
         for side in self._sides.values():
             if turn.now >= side.asked_at + self._ask_every_s:
                 self._ask(turn, side)

@@ -8,7 +8,7 @@ from elaunch.rendezvous.protocol.settings import Settings
 
 
 class Fence:
-    """One round, on one member."""
+    """The deadline for one member's workers in one round."""
 
     def __init__(self, settings: Settings, confirmations: Confirmations, leased_until: float) -> None:
         self.leased_until = leased_until
@@ -21,7 +21,7 @@ class Fence:
 
     @property
     def keeper_deadline(self) -> float:
-        """After the agent's own deadline, and still before any other node can go on without this one."""
+        """When the keeper kills them: after the agent would, and before any other node can go on without this one."""
         return self._safe_until - self._settings.fence_margin_s / 2
 
     @property
@@ -35,7 +35,7 @@ class Fence:
             self._confirmations.request(turn)
 
     def announce_outage(self, turn: Turn, trouble: str) -> None:
-        """Its start and its end, for workers that run on. `trouble` is what is wrong with the coordinator."""
+        """Says when an outage starts and ends while workers run on. `trouble` is what is wrong with the coordinator."""
         settings = self._settings
         if self._announced and turn.now < self.leased_until - settings.ask_ahead_s:
             self._announced = False

@@ -1,4 +1,10 @@
-"""One node in one round, from the start of its workers until it is free for another."""
+"""One node in one round, from the start of its workers until it is free for another.
+
+Invariants:
+- Unless the job is of one node, the workers run only while the lease or every other member's promise holds.
+- The node becomes free only when its workers are gone and every promise of its own has ended.
+- A node that is stopping promises nothing, and an order to kill is never taken back.
+"""
 
 import msgspec
 from msgspec.structs import replace
@@ -54,7 +60,7 @@ class Membership:
         return _seal_of(job) == self._seal and job.phase != "forming"
 
     def answer(self, asked: Asked, now: float) -> Answer | None:
-        """None for a promise, whose answer follows once the other neighbours have given theirs."""
+        """Answers a question, or returns None for a promise, whose answer follows those of the other neighbours."""
         question = asked.question
         if (question.run, question.round) != self.confirmations.round:
             return Answer("gone")
@@ -66,7 +72,7 @@ class Membership:
         return None
 
     def raise_alarm(self, reason: Reason, detail: str) -> None:
-        """Bad news replaces a polite request, since that decides how others stop."""
+        """Asks to end the round. Bad news replaces a polite request, since that decides how others stop."""
         alarm = self._registration.record.alarm
         if alarm is None or (alarm.reason != "stop" and reason in ("lost", "stop")):
             self._registration.update(alarm=Alarm(reason, detail))
@@ -85,7 +91,7 @@ class Membership:
             self.raise_alarm(reason, f"node {registration.record.name} stopped its workers")
 
     def _shortened(self, report: Report) -> Report:
-        """With no detail of a follower, and of another failure the end that fits this node's part of the message."""
+        """Drops a follower's detail, and cuts any other to the end that fits this node's part of the lead's read."""
         record, most_bytes = self._registration.record, _ALL_RECORDS_BYTES // self._node_count
         while (failure := report.failure) and (detail := failure.detail):
             if failure.follower:
@@ -153,5 +159,5 @@ class Membership:
 
 
 def _seal_of(job: Job) -> tuple[int, int, float]:
-    """The time tells apart rounds that got one number from a coordinator that lost its memory."""
+    """Identifies a round. The time tells apart two that got one number from a coordinator that lost its memory."""
     return job.run, job.round, job.started_at_s

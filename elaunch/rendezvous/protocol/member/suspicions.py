@@ -2,6 +2,10 @@
 
 Its connection is reset, and then its port refuses. A firewall can do that too, so the suspect is accused at the
 coordinator and gets a moment to object. If it does not, its lease is revoked.
+
+Invariants:
+- A suspicion is upheld only after it has been open for `OBJECTION_S`, by a write that any objection would void.
+- A node that may have been accused and cannot object kills its workers before that time is up.
 """
 
 import math
@@ -29,7 +33,7 @@ _SELF_FENCE_S = 0.4  # a node that may have been accused, and cannot object, kil
 
 
 class Suspicions:
-    """Both parts: accusing a neighbour, and being accused. It outlasts a membership, until the next round."""
+    """Accuses neighbours, and objects when this node is accused. It outlasts a membership, until the next round."""
 
     def __init__(self, settings: Settings, registration: Registration) -> None:
         self.fence_at = math.inf  # when this node must assume that it has been evicted
@@ -46,7 +50,7 @@ class Suspicions:
         self._revoke_slot = Slot()
 
     def enter_round(self, job: Job, placement: Placement) -> None:
-        """Links to nodes that are neighbours again stay as they are."""
+        """Links to the new round's neighbours. Links to nodes that are neighbours again stay as they are."""
         self._round, self._accused_at = (job.run, job.round), math.inf
         self._ranks = {member.id: rank for rank, member in placement.neighbours}
         self._order = KeepLinks(placement.member.id, tuple(member for _, member in placement.neighbours))
@@ -106,7 +110,7 @@ class Suspicions:
             self._accused_at = -math.inf if found.state == "upheld" else math.inf
 
     def _accuse(self, turn: Turn, shared: SharedKeys, node: str) -> None:
-        """Several neighbours may share the work, since each write compares what it replaces."""
+        """Takes the next step against a suspect. Neighbours may share the work, as each write compares its key."""
         key = self._key_of(self._ranks[node])
         found = self._find(shared, key)
         if found and found.state == "open":

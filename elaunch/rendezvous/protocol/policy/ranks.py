@@ -14,7 +14,7 @@ def sits_out_until_s(job: Job, node: Node, is_member: bool) -> float:
 def assign_ranks(
     job: Job, old_rank: Mapping[str, int], ready: Sequence[Node], at_s: float, slow: Container[str] = ()
 ) -> list[Node]:
-    """The next round by group rank, or nothing when too few are ready. `ready` is in order of arrival."""
+    """Returns the next round by group rank, or nothing if too few are ready. `ready` is in order of arrival."""
     doubtful = {
         node.id
         for node in ready

@@ -32,7 +32,7 @@ STOPPED_STATUS = 128 + signal.SIGTERM.value
 
 
 def likeliest_cause(failures: Iterable[Failure]) -> Failure | None:
-    """Clocks differ between nodes, so what a failure says counts before when it happened."""
+    """Picks the root cause. Clocks differ between nodes, so what a failure says counts before when it happened."""
     return min(
         failures,
         key=lambda f: (not f.fatal, f.follower, f.uncertain, f.broken_link, f.timestamp, f.rank),
@@ -40,19 +40,22 @@ def likeliest_cause(failures: Iterable[Failure]) -> Failure | None:
     )
 
 
+def rank_spans(ranks: Iterable[int]) -> tuple[tuple[int, int], ...]:
+    """Returns the first and the last rank of each unbroken run."""
+    runs = (list(run) for _, run in itertools.groupby(enumerate(sorted(ranks)), lambda p: p[1] - p[0]))
+    return tuple((run[0][1], run[-1][1]) for run in runs)
+
+
 def rank_ranges(ranks: Iterable[int], most_spans: int | None = None) -> str:
-    """[0, 1, 2, 5] as "0-2, 5"."""
-    runs = itertools.groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])
-    spans = [[rank for _, rank in run] for _, run in runs]
-    text = ", ".join(
-        f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans[:most_spans]
-    )
-    rest = 0 if most_spans is None else sum(map(len, spans[most_spans:]))
+    """Writes ranks such as [0, 1, 2, 5] as "0-2, 5"."""
+    spans = rank_spans(ranks)
+    text = ", ".join(f"{first}-{last}" if first < last else str(first) for first, last in spans[:most_spans])
+    rest = 0 if most_spans is None else sum(last - first + 1 for first, last in spans[most_spans:])
     return f"{text} and {rest} more" if rest else text
 
 
 def name_ranks(ranks: Iterable[int] | str) -> str:
-    """As "rank 3" or "ranks 0-2". A text is one from `rank_ranges`."""
+    """Returns "rank 3" or "ranks 0-2", from the ranks or from their `rank_ranges`."""
     text = ranks if isinstance(ranks, str) else rank_ranges(ranks)
     return f"rank {text}" if text.isdigit() else f"ranks {text}"
 
@@ -69,7 +72,7 @@ def growing_cool_down_s(first_s: float, repeats: int) -> float:
 
 
 def judge(job: Job, reporters: Sequence[Node], lost: Sequence[Member], ready: int, cool_down_s: float) -> Job:
-    """Return the job after a round in which every member has reported or been lost.
+    """Returns the job after a round in which every member has reported or been lost.
 
     `job.clock_s` is now, and `ready` nodes could enter the next round.
     """

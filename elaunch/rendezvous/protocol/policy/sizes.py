@@ -22,7 +22,7 @@ _REFUSALS_BEFORE_DIVISORS = 3
 
 
 def refused_until_s(job: Job, nodes: int) -> float:
-    """Return the time on the job's clock until which no round is to have this size."""
+    """Returns the time on the job's clock until which no round is to have this size."""
     strike = job.sizes.refused.get(nodes)
     if strike is None:
         return -math.inf
@@ -30,7 +30,7 @@ def refused_until_s(job: Job, nodes: int) -> float:
 
 
 def open_sizes(job: Job, nodes: int) -> Iterator[int]:
-    """Yield the allowed sizes that so many nodes can form and that are not refused now, largest first."""
+    """Yields the allowed sizes that so many nodes can form and that are not refused now, largest first."""
     while size := job.size.fit(nodes):
         if refused_until_s(job, size) <= job.clock_s:
             yield size
@@ -38,7 +38,7 @@ def open_sizes(job: Job, nodes: int) -> Iterator[int]:
 
 
 def size_to_grow_to(job: Job, nodes: int) -> int:
-    """Return the largest size that so many nodes can form or, if that is refused, the largest that has run.
+    """Returns the largest size that so many nodes can form or, if that is refused, the largest that has run.
 
     A running job is not stopped for the untried sizes in between. The result is 0 if there is no such size.
     """
@@ -50,7 +50,7 @@ def size_to_grow_to(job: Job, nodes: int) -> int:
 
 
 def size_to_form(job: Job, nodes: int) -> int:
-    """Return the size of the next round, or 0 if every size that so many nodes can form is refused."""
+    """Returns the size of the next round, or 0 if every size that so many nodes can form is refused."""
     history, size = job.sizes, size_to_grow_to(job, nodes)
     if size == job.size.fit(nodes) or (size and history.ran[-1] <= nodes):
         return size
@@ -63,7 +63,7 @@ def size_to_form(job: Job, nodes: int) -> int:
 
 
 def note_round(job: Job, end: RoundEnd, reports: Sequence[Report]) -> SizeHistory:
-    """Return the history after a round that did not refuse its size."""
+    """Returns the history after a round that did not refuse its size."""
     history, nodes = job.sizes, job.node_count
     history = replace(history, ran=_with_latest(history.ran, nodes))
     if end.reason == "restart":  # The operator may have changed the script.
@@ -81,7 +81,7 @@ def note_round(job: Job, end: RoundEnd, reports: Sequence[Report]) -> SizeHistor
 def refuse_size(
     job: Job, end: RoundEnd, reports: Sequence[Report], ready: int, cool_down_s: float
 ) -> Job | None:
-    """Return the job after a failed round that is put down to its size, or None for an ordinary failure.
+    """Returns the job after a failed round that is put down to its size, or None for an ordinary failure.
 
     `ready` nodes could enter the next round, and must be able to form another size.
     """

@@ -27,7 +27,7 @@ EARLY_FAILURE_S = 60.0  # for a script that never shows progress
 
 
 def stand_by_if_due(ended: Job, judged: Job, reporters: Sequence[Node]) -> Job:
-    """Takes the job before and after `judge`. A failure that is held costs no restart until the job is resumed."""
+    """Holds or pauses the job that `judge` made of `ended`. A held failure costs no restart until it is resumed."""
     assert ended.ending and judged.last_end
     hold_s, end, verdict = ended.budget.hold_s, judged.last_end, judged.verdict
     if hold_s is not None:
@@ -50,7 +50,7 @@ def stand_by_if_due(ended: Job, judged: Job, reporters: Sequence[Node]) -> Job:
 
 
 def leave_standby(turn: Turn, job: Job, orders: Sequence[Order]) -> Job | None:
-    """None while the job stays as it is."""
+    """Returns the job once it is resumed or ended, or None while it stays as it is."""
     standby = job.standby
     assert standby
     if stop := next((order for order in orders if order.action == "stop"), None):
@@ -65,7 +65,7 @@ def leave_standby(turn: Turn, job: Job, orders: Sequence[Order]) -> Job | None:
 
 
 def note_absences(job: Job, census: Census) -> Job | None:
-    """Record the members that have gone while the job stands by, or return None if the record is right."""
+    """Records the members that have gone while the job stands by, or returns None if the record is right."""
     standby = job.standby
     if not standby or standby.absent == len(census.members) - len(census.live):
         return None
@@ -74,18 +74,18 @@ def note_absences(job: Job, census: Census) -> Job | None:
 
 
 def end_at_time_limit(job: Job, detail: str) -> Job:
-    """For a job that has no round."""
+    """Ends a job that has no round, because its time is up."""
     return _end(job, Verdict("stopped", os.EX_TEMPFAIL, detail))
 
 
 def _end(job: Job, verdict: Verdict) -> Job:
-    """A failure that was held stays the verdict, so that no scheduler takes the job for sound."""
+    """Ends the job. A failure that was held stays the verdict, so that no scheduler takes the job for sound."""
     held = job.standby.verdict if job.standby else None
     return replace(job, phase="done", standby=None, verdict=held or verdict)
 
 
 def _fresh_budget(ledger: RestartHistory) -> RestartHistory:
-    """The count goes on rising, since scripts read it as TORCHELASTIC_RESTART_COUNT."""
+    """Forgives all restarts. The count goes on rising, since scripts read it as TORCHELASTIC_RESTART_COUNT."""
     restarts = ledger.restarts + 1
     return RestartHistory(
         restarts, forgiven=restarts, flapping=ledger.flapping, shows_progress=ledger.shows_progress
@@ -107,6 +107,6 @@ def _count_repeats(ended: Job, judged: Job, reporters: Sequence[Node]) -> Restar
 
 
 def _fingerprint(failure: Failure) -> int:
-    """Numbers in a message, such as addresses, ports and sizes, differ between rounds with one cause."""
+    """Hashes a failure without its numbers, since addresses, ports and sizes differ between rounds."""
     text = re.sub(r"0x[0-9a-fA-F]+|\d+", "", failure.summary)
     return zlib.crc32(f"{failure.exitcode} {text}".encode(errors="replace"))
