@@ -4,19 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from elaunch.agent import (
-        DefaultLogsSpecs,
-        LocalElasticAgent,
+    from elaunch.agent.hardware.numa import AffinityMode, NumaOptions
+    from elaunch.agent.local import LocalElasticAgent
+    from elaunch.agent.output.specs import DefaultLogsSpecs, Std
+    from elaunch.agent.types import (
         ProcessFailure,
         RunResult,
         SignalException,
-        Std,
         Worker,
         WorkerGroup,
         WorkerSpec,
         WorkerState,
     )
-    from elaunch.agent.hardware.numa import AffinityMode, NumaOptions
     from elaunch.errors import ConfigError, NotStoredError
     from elaunch.launcher.api import ChildFailedError, elastic_launch
     from elaunch.launcher.config import LaunchConfig
@@ -43,11 +42,11 @@ __all__ = [
     "elastic_launch",
 ]
 
-_HOMES = ("errors", "agent", "launcher.config", "launcher.api", "agent.hardware.numa")
+_HOMES = ("errors", "agent.types", "agent.local", "launcher.config", "launcher.api", "agent.hardware.numa")
 
 
 def __getattr__(name: str) -> Any:
-    """Loads on first use, so that a worker that imports `elaunch.worker` does not load the agent."""
+    """Imports a public name on first use, so that a worker that imports `elaunch.worker` does not load the agent."""
     if name in __all__:
         for home in _HOMES:
             if hasattr(module := importlib.import_module(f"elaunch.{home}"), name):

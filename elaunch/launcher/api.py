@@ -17,10 +17,16 @@ from typing import Any, TextIO
 
 import cloudpickle
 
-from elaunch.agent import ProcessFailure, RunResult, SignalException, WorkerState
 from elaunch.agent.local import FLUSH_TIMEOUT_S
 from elaunch.agent.processes.program import PickledCall
-from elaunch.agent.types import HEALTH_PORT_VARIABLE, describe_exit
+from elaunch.agent.types import (
+    HEALTH_PORT_VARIABLE,
+    ProcessFailure,
+    RunResult,
+    SignalException,
+    WorkerState,
+    describe_exit,
+)
 from elaunch.launcher.config import LaunchConfig
 from elaunch.metrics import dispatch
 from elaunch.rendezvous import RendezvousClosedError, rendezvous_handler_registry

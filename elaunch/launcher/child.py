@@ -12,8 +12,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from elaunch import linux
-from elaunch.agent import LocalElasticAgent, RunResult
+from elaunch.agent.local import LocalElasticAgent
 from elaunch.agent.output import Console
+from elaunch.agent.types import RunResult
 from elaunch.launcher.config import make_agent
 from elaunch.metrics import MetricHandler, dispatch
 from elaunch.metrics.events import EventHandler

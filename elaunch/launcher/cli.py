@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 import elaunch
-from elaunch.agent import LocalElasticAgent
+from elaunch.agent.local import LocalElasticAgent
 from elaunch.errors import ConfigError
 from elaunch.launcher.config import make_agent, print_warnings
 from elaunch.launcher.exits import run_command

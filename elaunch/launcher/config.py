@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from elaunch.agent import DefaultLogsSpecs, LocalElasticAgent, WorkerSpec
-from elaunch.agent.local import FLUSH_TIMEOUT_S
+from elaunch.agent.local import FLUSH_TIMEOUT_S, LocalElasticAgent
 from elaunch.agent.options import DEFAULT_SIGNALS, Supervision, check_number
 from elaunch.agent.output import Console
-from elaunch.agent.output.specs import own_logs_specs
+from elaunch.agent.output.specs import DefaultLogsSpecs, own_logs_specs
+from elaunch.agent.types import WorkerSpec
 from elaunch.errors import ConfigError
 from elaunch.launcher.field_types import check_field_types
 from elaunch.metrics import NullMetricHandler, dispatch

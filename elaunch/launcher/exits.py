@@ -9,10 +9,10 @@ from typing import NoReturn
 import click
 from click.core import ParameterSource
 
-from elaunch.agent import SignalException
 from elaunch.agent.limits import naming_limits
 from elaunch.agent.local import FLUSH_TIMEOUT_S
 from elaunch.agent.output import Console
+from elaunch.agent.types import SignalException
 from elaunch.errors import ConfigError, NodeError, NotStoredError
 from elaunch.rendezvous import RendezvousError
 

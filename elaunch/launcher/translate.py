@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from elaunch.agent import DefaultLogsSpecs, Std
 from elaunch.agent.options import MAX_COUNT
+from elaunch.agent.output.specs import DefaultLogsSpecs, Std
 from elaunch.agent.types import MAX_WORKERS
 from elaunch.endpoints import Endpoint, is_address
 from elaunch.errors import ConfigError
