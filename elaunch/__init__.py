@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from elaunch.agent.features import WorkerSpec
     from elaunch.agent.hardware.numa import AffinityMode, NumaOptions
     from elaunch.agent.local import LocalElasticAgent
     from elaunch.agent.output.specs import DefaultLogsSpecs, Std
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
         SignalException,
         Worker,
         WorkerGroup,
-        WorkerSpec,
         WorkerState,
     )
     from elaunch.errors import ConfigError, NotStoredError

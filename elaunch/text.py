@@ -19,3 +19,16 @@ def printable(text: str) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def duration(time_s: float) -> str:
+    if time_s < 0.9995:
+        return f"{time_s * 1000:.0f} ms"
+    if time_s < 59.95:
+        return f"{time_s:.1f} s"
+    if round(time_s) < 3600:
+        text = "{} min {} s".format(*divmod(round(time_s), 60))
+    else:
+        hours, minutes = divmod(round(time_s / 60), 60)
+        text = f"{hours} h {minutes} min" if hours < 24 else "{} d {} h".format(*divmod(hours, 24))
+    return re.sub(r" 0 \w+$", "", text)

@@ -1,4 +1,6 @@
-"""What the agent does beyond supervising. A feature is its folder and its line here."""
+"""Lists what the agent does beyond supervising. A feature is its folder and the lines here that name it."""
+
+from dataclasses import dataclass
 
 from elaunch.agent import (
     checkpoints,
@@ -12,18 +14,36 @@ from elaunch.agent import (
     torch_store,
     warm,
 )
-from elaunch.agent.isolation import Feature
+from elaunch.agent.declaration import Feature
+from elaunch.agent.types import CoreSpec
 
 FEATURES: tuple[Feature, ...] = (
-    reporting.parts,
-    checks.parts,
-    checkpoints.parts,  # before the template is started, which must have its variable
-    preflight.parts,  # before warm, so that a test has ended before any worker starts
-    torch_store.parts,  # before warm, since the template must have its variable
-    warm.parts,
-    flight_recorder.parts,  # before hangs, which wakes stopped workers for their stacks
-    hangs.parts,
-    control.parts,
-    notifications.parts,
+    reporting.FEATURE,
+    checks.FEATURE,
+    checkpoints.FEATURE,  # before the template is started, which must have its variable
+    preflight.FEATURE,  # before warm, so that a test has ended before any worker starts
+    torch_store.FEATURE,  # before warm, since the template must have its variable
+    warm.FEATURE,
+    flight_recorder.FEATURE,  # before hangs, which wakes stopped workers for their stacks
+    hangs.FEATURE,
+    control.FEATURE,
+    notifications.FEATURE,
 )
-GATES = (preflight.gate,)  # a job has one at most
+STATUSES = {name: kind for feature in FEATURES for name, kind in feature.statuses.items()}
+
+
+class FeatureOptions(
+    hangs.HangOptions,
+    checks.CheckOptions,
+    preflight.PreflightOptions,
+    warm.WarmOptions,
+    checkpoints.CheckpointOptions,
+    notifications.NotificationOptions,
+    reporting.ReportingOptions,
+):
+    """Has the fields of every feature, in the order of --help."""
+
+
+@dataclass
+class WorkerSpec(FeatureOptions, CoreSpec):
+    """What to run on this node. `master_port` and `master_addr`, when given, replace the round's own."""

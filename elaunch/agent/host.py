@@ -4,16 +4,18 @@ import math
 import os
 import resource
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from elaunch.agent.output import Console, JobOutput
 from elaunch.agent.processes.environment import inherited_environment
 from elaunch.agent.processes.keeper import Keeper
 from elaunch.agent.processes.program import Program
 from elaunch.agent.processes.scratch import Scratch
-from elaunch.agent.types import WorkerGroup, WorkerSpec
+from elaunch.agent.types import CoreSpec, WorkerGroup
 from elaunch.errors import ConfigError
 from elaunch.worker.folder import EXIT_TIMEOUT_VARIABLE
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,13 @@ class Host:
         devices, cpus = _devices(spec), _cpus(spec)
         return cls(group, console, output, scratch, keeper, program, environment, devices, cpus, grace_s)
 
+    def options(self, kind: type[T]) -> T:
+        """Returns the job's values of a feature's `Options`."""
+        assert isinstance(self.group.spec, kind)
+        return self.group.spec
 
-def _devices(spec: WorkerSpec) -> list[dict[str, str]]:
+
+def _devices(spec: CoreSpec) -> list[dict[str, str]]:
     if not spec.virtual_local_rank:
         return [{}] * spec.local_world_size
     from elaunch.agent.hardware.counting import virtual_rank_environment
@@ -64,7 +71,7 @@ def _devices(spec: WorkerSpec) -> list[dict[str, str]]:
     return virtual_rank_environment(spec.local_world_size)
 
 
-def _cpus(spec: WorkerSpec) -> list[set[int]]:
+def _cpus(spec: CoreSpec) -> list[set[int]]:
     if options := spec.numa_options:
         from elaunch.agent.hardware.numa import cpu_sets
 

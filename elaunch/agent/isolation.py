@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import os
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
+from elaunch.agent.declaration import Feature
 from elaunch.agent.observer import Observer, ReadOnlyNode
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.scope import Scope
@@ -18,7 +19,6 @@ from elaunch.rendezvous.protocol.messages import Finished, RunCheck
 from elaunch.rendezvous.protocol.records import Job, Report
 from elaunch.text import printable
 
-Feature = Callable[[LocalNode], Iterator[type[Observer] | type[Service]]]  # gives the parts that a job needs
 Part = TypeVar("Part", Observer, Service)
 T = TypeVar("T")
 
@@ -88,12 +88,12 @@ class Extensions:
         """Raises the `ConfigError` of a part that refuses the job's settings."""
         for feature in self._features:
             try:
-                for kind in feature(self._node):
+                for kind in feature.parts(self._node):
                     await self._open(kind)
             except ConfigError:
                 raise
             except Exception as error:
-                self._node.say(f"{_describe(feature.__module__, error)}. The job goes on without it.")
+                self._node.say(f"{_describe(feature.parts.__module__, error)}. The job goes on without it.")
 
     def job_changed(self, job: Job) -> None:
         for observer in self._observers:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from elaunch.agent.error_file import write_launcher_error_file
 from elaunch.agent.failures.last_words import last_words
-from elaunch.agent.features import FEATURES, GATES
+from elaunch.agent.features import FEATURES, WorkerSpec
 from elaunch.agent.host import Host, lift_descriptor_limit, open_standard_streams
 from elaunch.agent.limits import check_limits, naming_limits
 from elaunch.agent.monitor import Monitor, failed_result
@@ -24,7 +24,7 @@ from elaunch.agent.processes.scratch import Scratch
 from elaunch.agent.rules import Requested, Signalled
 from elaunch.agent.session import Session
 from elaunch.agent.signals import handling_signals
-from elaunch.agent.types import RunResult, SignalException, WorkerGroup, WorkerSpec, WorkerState, signal_name
+from elaunch.agent.types import RunResult, SignalException, WorkerGroup, WorkerState, signal_name
 from elaunch.errors import ConfigError, NotStoredError
 from elaunch.metrics import dispatch, events
 from elaunch.rendezvous import RendezvousClosedError, RendezvousGracefulExitError, external_backend
@@ -189,7 +189,7 @@ class LocalElasticAgent:
         method = self._monitor_workers
         overridden = getattr(method, "__func__", None) is not LocalElasticAgent._monitor_workers
         self._monitor = Monitor(host.group, method, overridden, self._load_value)
-        session = self._session = Session(host, plan, self._monitor, FEATURES, GATES)
+        session = self._session = Session(host, plan, self._monitor, FEATURES)
         if self._exit_signal:
             session.driver.post(Signalled(self._exit_signal))
         with contextlib.closing(self._monitor):

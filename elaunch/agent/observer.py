@@ -1,9 +1,9 @@
 """Observers are told what happened, and can change nothing: messages, metrics and the event log."""
 
 import asyncio
+from types import MappingProxyType
 from typing import ClassVar
 
-from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.host import Host
 from elaunch.agent.rounds import SessionState
 from elaunch.agent.rules import NodeRules
@@ -25,6 +25,7 @@ class ReadOnlyNode:
         self, facts: NodeFacts, host: Host, state: SessionState, rules: NodeRules, driver: Driver
     ) -> None:
         self.facts, self.say, self.logs = facts, host.console.say, host.output.logs
+        self.options, self.statuses = host.options, MappingProxyType(state.statuses)
         self._host, self._state, self._rules, self._driver = host, state, rules, driver
 
     @property
@@ -41,10 +42,6 @@ class ReadOnlyNode:
     def exit_signal(self) -> int | None:
         """The signal that is ending this agent."""
         return self._rules.exit_signal
-
-    @property
-    def checkpoints(self) -> CheckpointStatus | None:
-        return self._state.checkpoints
 
     def unstored(self, finished: Finished | None) -> str:
         """Return why the last save is not in storage, if the agent's status is to say so."""

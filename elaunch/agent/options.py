@@ -1,19 +1,22 @@
-"""The settings that elaunch adds to torch elastic's. `WorkerSpec` and `LaunchConfig` both take them by keyword."""
+"""The settings that elaunch adds to torch elastic's: the core's own, and how a feature declares more."""
 
 import os
 import shlex
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple, TypeVar, dataclass_transform
 
 from elaunch.errors import ConfigError
 from elaunch.parsing import MAX_SECONDS, parse_seconds, quoted, split_list, warn
+
+T = TypeVar("T")
 
 DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 DEFAULT_SHUTDOWN_TIMEOUT_S = 30.0
 MAX_COUNT = 2**63 - 1  # sys.maxsize, which people write for "no limit"
 MAX_RESTART_ARGS_LENGTH = 16384  # shlex takes quadratic time over one long word.
-WARM_MODES = ("auto", "always", "off")
+POSITIVE_SECONDS = (0.001, int(MAX_SECONDS))
 
 _UNHANDLED = (
     signal.SIGKILL,
@@ -26,67 +29,72 @@ _UNHANDLED = (
 )
 
 
-@dataclass(kw_only=True)
-class Supervision:
-    """Each field means what the flag of that name does. Times are in seconds."""
+class Flag(NamedTuple):
+    group: str  # the title under which --help lists it
+    metavar: str | None  # A switch has none, and neither has a flag with choices.
+    help: str
+    bounds: tuple[float, float] | None = None
+    choices: tuple[str, ...] = ()
+    checks_node: bool = False  # It asks for a check to which --health-check-timeout applies.
+
+
+def declare(default: T, flag: Flag) -> T:
+    """Declares a field of `Options` together with the flag of the same name, whose type is the field's."""
+    return field(default=default, metadata={"flag": flag})
+
+
+@dataclass_transform(kw_only_default=True)
+def options(cls: type[T]) -> type[T]:
+    """Makes a dataclass that only lends its fields to others. Generating its methods would slow each launch."""
+    return dataclass(kw_only=True, init=False, repr=False, eq=False)(cls)
+
+
+@options
+class Options:
+    """Keyword fields of both `WorkerSpec` and `LaunchConfig`, which inherit from every subclass."""
+
+    def __post_init__(self) -> None:
+        """Checks each declared field against its flag. An override checks more, and must call this."""
+        for each in fields(self):
+            flag, value = each.metadata.get("flag"), getattr(self, each.name)
+            if not flag or (value is None and each.default is None):
+                continue
+            if flag.bounds:
+                check_number(flag_name(each.name), value, *flag.bounds, whole=each.type in (int, int | None))
+            if flag.choices and value not in flag.choices:
+                raise ConfigError(
+                    f"{flag_name(each.name)} is {quoted(value)}. Choose from {', '.join(flag.choices)}."
+                )
+
+
+@options
+class Supervision(Options):
+    """The core's options. Each field means what the flag of that name does, and times are in seconds."""
 
     restart_window: float | None = None
     fatal_exit_codes: Sequence[int] = ()
-    health_check: str | None = None
     health_check_timeout: float = 300.0
-    preflight: bool = False
-    preflight_command: str | None = None
     stdin_rank: int | None = 0
-    warm: str = "auto"
-    preload: Sequence[str] = ()
-    no_preload: Sequence[str] = ()
-    hang_timeout: float | None = None
     hold_on_failure: float | None = None
-    on_event: str | None = None
     restart_args: str | None = None
     restart_file: str | None = None
     time_limit: float | None = None
-    metrics_port: int | None = None
-    metrics_addr: str = "127.0.0.1"
-    checkpoint_dir: str | None = None
-    checkpoint_every: float = 300.0
-    checkpoint_copies: int = 2
 
     def __post_init__(self) -> None:
-        for name in (
-            "restart_window",
-            "health_check_timeout",
-            "hang_timeout",
-            "hold_on_failure",
-            "time_limit",
-        ):
+        super().__post_init__()
+        for name in ("restart_window", "health_check_timeout", "hold_on_failure", "time_limit"):
             if getattr(self, name) is not None:
-                check_number("--" + name.replace("_", "-"), getattr(self, name), 0.001)
+                check_number(flag_name(name), getattr(self, name), *POSITIVE_SECONDS)
         split_restart_args(self.restart_args)
         self.restart_file = _restart_file(self.restart_file, self.restart_args)
         for code in self.fatal_exit_codes:
             check_number("--fatal-exit-codes", code, 1, 255, whole=True)
         if self.stdin_rank is not None:
             check_number("--stdin-rank", self.stdin_rank, 0, whole=True)
-        if self.metrics_port is not None:
-            check_number("--metrics-port", self.metrics_port, 0, 65535, whole=True)
-        self.checkpoint_dir = _checkpoint_folder(self.checkpoint_dir)
-        check_number("--checkpoint-every", self.checkpoint_every, 0)
-        check_number("--checkpoint-copies", self.checkpoint_copies, 1, 16, whole=True)
-        if self.warm not in WARM_MODES:
-            raise ConfigError(f"--warm is {quoted(self.warm)}. Choose from {', '.join(WARM_MODES)}.")
-        if self.preflight_command is not None and not self.preflight_command.strip():
-            raise ConfigError(
-                "--preflight-command is empty. Give a command, or --preflight for the built-in checks."
-            )
 
 
-def _checkpoint_folder(given: str | None) -> str | None:
-    """Without touching it, since it may hang."""
-    folder = os.fspath(given or os.environ.get("ELAUNCH_CHECKPOINT_DIR", "")).strip()
-    if "://" in folder or "\0" in folder:
-        raise ConfigError(f"--checkpoint-dir is {folder!r}. Give a folder that every node has mounted.")
-    return os.path.abspath(os.path.expanduser(folder)) if folder else None
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
 
 
 def _restart_file(given: str | None, restart_args: str | None) -> str | None:
@@ -124,7 +132,7 @@ def split_restart_args(text: str | None) -> list[str]:
 
 
 def parse_signals(text: str) -> list[signal.Signals]:
-    """Like torchrun, it passes over a name that it cannot use."""
+    """Returns the signals in a list of names or numbers. Like torchrun, it skips those that it cannot use."""
     signals = []
     for word in split_list(text.upper()):
         try:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.failures.diagnosis import Diagnosis
 from elaunch.agent.processes.context import ProcessContext
+from elaunch.agent.status import Status
 from elaunch.rendezvous.protocol.messages import StartRound
 from elaunch.rendezvous.protocol.records import Job, Verdict
 
@@ -56,10 +56,10 @@ class LocalRound:
 class SessionState:
     """Only the core writes it."""
 
+    statuses: dict[str, Status | None]  # Every declared name is there from the start, so threads may iterate.
     job: Job | None = None  # as last announced
     round: LocalRound | None = None  # the current one, or the last
-    checkpoints: CheckpointStatus | None = None
-    save_checkpoint: Callable[[], Awaitable[str]] | None = None
+    actions: dict[str, Callable[[None], Awaitable[str]]] = field(default_factory=dict)
     unstored: str = ""  # why the last save is not in storage, and where it is instead
     closing: bool = False
 

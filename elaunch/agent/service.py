@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
-from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.host import Host
 from elaunch.agent.rounds import LocalRound, SessionState
 from elaunch.agent.rules import NodeRules, Ordered, Requested, Signalled, Unfit
 from elaunch.agent.scope import Scope
 from elaunch.agent.snapshots import NodeFacts
+from elaunch.agent.status import Status
 from elaunch.metrics import events
 from elaunch.net.calls import PeerError, Peers
 from elaunch.net.tree import Gathered, Q, Query, R, Tree
+from elaunch.parsing import quoted
 from elaunch.rendezvous.coordinators.contract import Coordinator, Entry, Txn, Unreachable
 from elaunch.rendezvous.driver import Driver
 from elaunch.rendezvous.protocol.messages import Checked, Finished, RunCheck
@@ -69,9 +70,9 @@ class LocalNode:
         return self.job.restarts_left(self._rules.participant.run.clock_s(boot_time())) if self.job else None
 
     @property
-    def checkpoints(self) -> CheckpointStatus | None:
-        """None in a job that has not used them."""
-        return self._state.checkpoints
+    def statuses(self) -> Mapping[str, Status | None]:
+        """What the features have last given to `show`."""
+        return self._state.statuses
 
     def say(self, text: str) -> None:
         self.host.console.say(text)
@@ -103,8 +104,9 @@ class LocalNode:
         """Has a planned stop of the running round begin with `Service.before_planned_stop`."""
         self._rules.saves_first = True
 
-    def show_checkpoints(self, status: CheckpointStatus, save_now: Callable[[], Awaitable[str]]) -> None:
-        self._state.checkpoints, self._state.save_checkpoint = status, save_now
+    def show(self, name: str, status: Status) -> None:
+        """Updates a status that the feature has declared, for elaunchctl, /metrics and the event log."""
+        self._state.statuses[name] = status
 
     def report_unstored(self, problem: str) -> None:
         """Have the agent end with this message, and with a status that is no success or planned stop."""
@@ -114,10 +116,11 @@ class LocalNode:
         """Leave the job, because this node is broken."""
         self._driver.post(Unfit(why, "node"))
 
-    async def save_checkpoint(self) -> str:
-        """Has the workers save once, and waits until that is safe. Gives the reason why it could not, or nothing."""
-        save = self._state.save_checkpoint
-        return await save() if save else "its workers have not called elaunch.checkpoint.due()"
+    async def act(self, name: str) -> str:
+        """Carries out an action that some service offers, and returns what it did. Raises `PeerError`."""
+        if name not in self._state.actions:
+            raise PeerError(f"node {self.record.name} has no action {quoted(name)}")
+        return await self._state.actions[name](None)
 
     def report_check(self, result: object) -> None:
         """Gives the lead the result of `Service.run_check`."""
@@ -199,6 +202,10 @@ class Service:
     ) -> None:
         """Offers a verb to other nodes. The handler refuses a call by raising `PeerError`."""
         (on or self.node.peers).offer(verb, request_type, self._guard(handler))
+
+    def offer_action(self, name: str, act: Callable[[], Awaitable[str]]) -> None:
+        """Carries out a declared `Action`. `act` returns the line to print, or raises it as a `PeerError`."""
+        self.node._state.actions[name] = self._guard(lambda _: act())
 
     def offer(self, query: Query[Any, Any]) -> None:
         """Takes part in other nodes' `LocalNode.gather`."""

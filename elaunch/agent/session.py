@@ -1,11 +1,12 @@
 """One node's time in one job: it connects the rules to the coordinator, the workers and the features."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
+from elaunch.agent.declaration import Feature
 from elaunch.agent.host import Host
-from elaunch.agent.isolation import Extensions, Feature
+from elaunch.agent.isolation import Extensions
 from elaunch.agent.monitor import Monitor
 from elaunch.agent.observer import ReadOnlyNode
 from elaunch.agent.round_runner import RoundRunner
@@ -13,13 +14,11 @@ from elaunch.agent.rounds import SessionState
 from elaunch.agent.rules import Fenced, KillWorkersAt, NodeRules, Unfit
 from elaunch.agent.service import LocalNode
 from elaunch.agent.snapshots import NodeFacts
-from elaunch.agent.types import WorkerSpec
 from elaunch.errors import ConfigError
 from elaunch.net.calls import Peers
 from elaunch.net.tree import Tree
 from elaunch.rendezvous.config import Plan
 from elaunch.rendezvous.driver import Driver
-from elaunch.rendezvous.protocol.gate import Gate
 from elaunch.rendezvous.protocol.keys.placements import position_of
 from elaunch.rendezvous.protocol.messages import (
     Finished,
@@ -32,19 +31,11 @@ from elaunch.rendezvous.protocol.messages import (
 )
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.records import Budget
-from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.round_ports import NodeEndpoints
 
 
 class Session:
-    def __init__(
-        self,
-        host: Host,
-        plan: Plan,
-        monitor: Monitor,
-        features: Sequence[Feature],
-        gates: Sequence[Callable[[WorkerSpec, Settings], Gate | None]],
-    ) -> None:
+    def __init__(self, host: Host, plan: Plan, monitor: Monitor, features: Sequence[Feature]) -> None:
         spec = host.group.spec
         budget = Budget(
             spec.max_restarts,
@@ -59,18 +50,21 @@ class Session:
             role=spec.role,
         )
         self._host, self._say = host, host.console.say
-        gate = next(filter(None, (make(spec, settings) for make in gates)), None)
+        gate = next(filter(None, (each.gate(host, settings) for each in features)), None)
         self.rules = rules = NodeRules(
             Participant(settings, random.Random(), gate), host.grace_s, host.time_limit_at
         )
-        self.state = state = SessionState()
+        self.state = state = SessionState({name: None for each in features for name in each.statuses})
         peers, coordinator = Peers(plan.secret, self._say), plan.open_coordinator(self._say)
         self._tree = Tree(peers)
         self.driver = driver = Driver(rules, coordinator, peers, self._perform)
         self._endpoints = NodeEndpoints(
             replace(plan, local_addr=spec.local_addr or plan.local_addr), coordinator, peers
         )
-        self.facts = facts = NodeFacts.of(host, settings, rules.participant.record.id, bool(plan.secret))
+        notices = {name: kind for each in features for name, kind in each.notices.items()}
+        self.facts = facts = NodeFacts.of(
+            host, settings, rules.participant.record.id, bool(plan.secret), notices
+        )
         self._extensions = Extensions(
             features,
             ReadOnlyNode(facts, host, state, rules, driver),

@@ -8,7 +8,8 @@ from types import MappingProxyType
 from elaunch.agent.host import Host
 from elaunch.agent.processes.progress import ProgressFile
 from elaunch.agent.rounds import LocalRound
-from elaunch.agent.types import WorkerGroup, WorkerSpec
+from elaunch.agent.status import NoticeKind
+from elaunch.agent.types import CoreSpec, WorkerGroup
 from elaunch.rendezvous.protocol.records import Failure, Job
 from elaunch.rendezvous.protocol.settings import Settings
 
@@ -25,12 +26,17 @@ class NodeFacts:
     program_name: str  # the script or module in place of its interpreter
     stdin_rank: int | None
     event_log_handler: str
-    metrics_port: int | None
-    metrics_addr: str
-    caller_serves_health: bool
+    notices: Mapping[str, NoticeKind]  # those that the features have declared
 
     @classmethod
-    def of(cls, host: Host, settings: Settings, node_id: str, authenticated: bool) -> "NodeFacts":
+    def of(
+        cls,
+        host: Host,
+        settings: Settings,
+        node_id: str,
+        authenticated: bool,
+        notices: Mapping[str, NoticeKind],
+    ) -> "NodeFacts":
         spec = host.group.spec
         return cls(
             node_id,
@@ -41,9 +47,7 @@ class NodeFacts:
             _program_name(spec),
             spec.stdin_rank,
             spec.event_log_handler,
-            spec.metrics_port,
-            spec.metrics_addr,
-            host.caller_serves_health,
+            notices,
         )
 
 
@@ -113,7 +117,7 @@ class RoundSnapshot:
         )
 
 
-def _program_name(spec: WorkerSpec) -> str:
+def _program_name(spec: CoreSpec) -> str:
     """Its arguments may hold secrets, and are left out."""
     name = spec.get_entrypoint_name()
     if name.startswith("python"):

@@ -37,9 +37,9 @@ class WorkerState(StrEnum):
         return state in (WorkerState.HEALTHY, WorkerState.UNHEALTHY)
 
 
-@dataclass
-class WorkerSpec(Supervision):
-    """What to run on this node. `master_port` and `master_addr`, when given, replace the round's own."""
+@dataclass(init=False, repr=False, eq=False)
+class CoreSpec(Supervision):
+    """The part of a `WorkerSpec` that the core reads. Features read theirs through `Host.options`."""
 
     role: str
     local_world_size: int
@@ -89,7 +89,7 @@ class Worker:
 class WorkerGroup:
     """This node's workers in the current round."""
 
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: CoreSpec) -> None:
         self.spec = spec
         self.workers = [Worker(local_rank) for local_rank in range(spec.local_world_size)]
         self.group_rank: int | None = None

@@ -1,16 +1,18 @@
 """The commands and flags of `elaunchctl`."""
 
 import asyncio
+import pkgutil
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import click
 
 import elaunch
+from elaunch.agent.declaration import Action
+from elaunch.agent.features import FEATURES
 from elaunch.ctl import control_commands, inspect_commands, logs_command
 from elaunch.ctl.console import INCOMPLETE, note
 from elaunch.ctl.link import Link, NoAnswer, open_link
-from elaunch.ctl.report_command import report
 from elaunch.launcher.exits import run_command
 from elaunch.launcher.flags import RENDEZVOUS
 from elaunch.launcher.translate import Flags
@@ -114,12 +116,6 @@ def restart(**flags: Any) -> int:
 
 
 @command.command(cls=_JobCommand)
-def checkpoint(**flags: Any) -> int:
-    """Have the workers save now, and wait until that checkpoint is safe."""
-    return _on_job(flags, control_commands.checkpoint)
-
-
-@command.command(cls=_JobCommand)
 def pause(**flags: Any) -> int:
     """Stop the workers politely, and keep the nodes until resume."""
     return _on_job(flags, control_commands.pause)
@@ -137,7 +133,17 @@ def stop(**flags: Any) -> int:
     return _on_job(flags, control_commands.stop)
 
 
-command.add_command(report)
+def _add_action(action: Action) -> None:
+    @command.command(action.name, cls=_JobCommand, help=action.help)
+    def act(**flags: Any) -> int:
+        return _on_job(flags, lambda link: control_commands.act(link, action))
+
+
+for _feature in FEATURES:
+    for _action in _feature.actions:
+        _add_action(_action)
+    for _name in _feature.commands:
+        command.add_command(pkgutil.resolve_name(_name))
 
 
 def _on_job(flags: Flags, action: Callable[[Link], Awaitable[int]]) -> int:

@@ -1,4 +1,4 @@
-"""`restart`, `checkpoint`, `pause`, `resume`, `stop` and `drain`. Each returns the exit status."""
+"""`restart`, `pause`, `resume`, `stop`, `drain` and the features' actions. Each returns the exit status."""
 
 import asyncio
 import getpass
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from elaunch.agent.control import messages as m
+from elaunch.agent.declaration import Action
 from elaunch.ctl.console import INCOMPLETE, abridged, note, say
 from elaunch.ctl.link import Link, NoAnswer
 from elaunch.ctl.rounds import BETWEEN_ROUNDS_S, POLL_S, job_in_round
@@ -27,17 +28,17 @@ async def restart(link: Link) -> int:
     return 0
 
 
-async def checkpoint(link: Link) -> int:
+async def act(link: Link, action: Action) -> int:
     job = await job_in_round(link)
     member = min(job.listed, key=lambda member: not link.is_local(member))
-    request, told = m.SaveCheckpoint(os.urandom(8).hex()), False
-    while not (outcome := await link.call(member, request, m.SaveOutcome | None)):
+    request, told = m.Act(action.name, os.urandom(8).hex()), False
+    while not (acted := await link.call(member, request, m.Acted | None)):
         if not told:
             told = True
-            note("waiting for the workers to call checkpoint.due() and save")
-    if outcome.problem:
-        raise NoAnswer(f"job {link.job_id} made no checkpoint: {printable(outcome.problem)}")
-    say(printable(outcome.checkpoint.describe()))
+            note(action.waiting)
+    if not acted.succeeded:
+        raise NoAnswer(acted.text)
+    say(acted.text)
     return 0
 
 

@@ -8,17 +8,16 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from elaunch.agent.checkpoint_status import CheckpointStatus
+from elaunch.agent.features import STATUSES
 from elaunch.agent.types import describe_exit
 from elaunch.ctl.console import abridged
-from elaunch.ctl.status import Document
-from elaunch.report.wording import duration
-from elaunch.text import count, printable
+from elaunch.ctl.status import FAILED_NODES, Document
+from elaunch.text import count, duration, printable
 
 DETAIL_LINES = 8
 
 _NUMERIC = ("RANK", "PID", "CPU", "MEMORY", "STEP", "WORKERS", "ROUND")
-_WORRYING = ("no answer", "unhealthy", "failed preflight", "stopped", "was killed")
+_WORRYING = ("no answer", "unhealthy", "failed ", "stopped", "was killed")
 
 
 def make_console() -> Console:
@@ -38,8 +37,9 @@ def status_view(status: Document) -> RenderableType:
     parts: list[RenderableType] = [_text(_headline(status), "bold")]
     if status["ending"]:
         parts.append(_text(f"the round is ending: {status['ending']}"))
-    if status["checkpoint"]:
-        parts.append(_text(f"checkpoint: {CheckpointStatus(**status['checkpoint']).describe()}"))
+    for name, kind in STATUSES.items():
+        if status[name]:
+            parts.append(_text(f"{name}: {kind(**status[name]).describe()}"))
     first_rank, rows = 0, []
     for node in status["nodes"]:
         last_rank = first_rank + node["workers"] - 1
@@ -53,8 +53,8 @@ def status_view(status: Document) -> RenderableType:
     if status["workers"]:
         headings = ("RANK", "NODE", "PID", "STATE", "CPU", "MEMORY", "STEP", "LAST PROGRESS")
         parts += ["", _table(headings, map(_worker_row, status["workers"]))]
-    if bad_nodes := status["preflight"]:
-        parts += ["", _text("\n".join(abridged([node["summary"] for node in bad_nodes])), "yellow")]
+    if summaries := [node["summary"] for check in FAILED_NODES for node in status[check]]:
+        parts += ["", _text("\n".join(abridged(summaries)), "yellow")]
     end, failure = status["last_end"], status["last_failure"]
     if end and not (failure and failure["round"] == end["round"]):
         parts += ["", _text(f"round {end['round']} ended: {end['detail']}")]

@@ -7,11 +7,13 @@ from typing import Any
 import msgspec
 
 from elaunch.agent.control import messages as m
-from elaunch.agent.preflight.rules.records import BadNode, bad_nodes
+from elaunch.agent.features import FEATURES, STATUSES
 from elaunch.ctl.link import Link, NoAnswer
 from elaunch.rendezvous.protocol.records import Job, Member, Node, RoundEnd
 
 FORMAT_VERSION = 1
+
+FAILED_NODES = {check: find for feature in FEATURES for check, find in feature.failed_nodes.items()}
 
 _NODES_TO_ASK = 8
 
@@ -35,7 +37,8 @@ async def read_status(link: Link) -> Document:
             restarts_left = reply.restarts_left
             place = {"node": member.name, "node_id": member.id}
             workers += [msgspec.to_builtins(worker) | place for worker in reply.workers]
-    others = [_node(node, node, _outsider_state(node, job, bool(members))) for node in live.values()]
+    failed = {check: find(job) if job else [] for check, find in FAILED_NODES.items()}
+    others = [_node(node, node, _outsider_state(node, failed, bool(members))) for node in live.values()]
     size = job.size if job else records.nodes[0].size
     return {
         "version": FORMAT_VERSION,
@@ -56,8 +59,8 @@ async def read_status(link: Link) -> Document:
         "workers": workers,
         "ending": job.ending.detail if job and job.ending else None,
         "standby": _standby(job),
-        "checkpoint": await _checkpoint(link, replies, records.nodes),
-        "preflight": [_bad_node(id, bad) for id, bad in bad_nodes(job).items()] if job else [],
+        **await _statuses(link, replies, records.nodes),
+        **failed,
         "last_end": _last_end(job),
         "last_failure": _last_failure(job, await _remembered_failure(link, job, members, replies)),
         "verdict": msgspec.structs.asdict(job.verdict) if job and job.verdict else None,
@@ -85,18 +88,15 @@ def _member_state(node: Node | None, reply: m.Workers | NoAnswer) -> str:
     return "finished" if reply.workers and all(w.exitcode == 0 for w in reply.workers) else "running"
 
 
-def _outsider_state(node: Node, job: Job | None, job_runs: bool) -> str:
+def _outsider_state(node: Node, failed: dict[str, list[Document]], job_runs: bool) -> str:
     if node.leaving:
         return "leaving"
     if not node.healthy:
         return "unhealthy"
-    if job and node.id in job.bad_nodes:
-        return "failed preflight"
+    for check, nodes in failed.items():
+        if any(each["id"] == node.id for each in nodes):
+            return f"failed {check}"
     return "resting" if node.resting else "spare" if job_runs else "waiting"
-
-
-def _bad_node(id: str, bad: BadNode) -> Document:
-    return {"name": bad.name, "id": id, "summary": str(bad), "slow": bad.slow, "uncertain": bad.uncertain}
 
 
 def _standby(job: Job | None) -> Document | None:
@@ -107,12 +107,13 @@ def _standby(job: Job | None) -> Document | None:
     return {"state": job.standby.state, "why": job.standby.why, "until": until}
 
 
-async def _checkpoint(link: Link, replies: list[m.Workers | NoAnswer], nodes: list[Node]) -> Document | None:
-    """A round's members all say the same. Without a round, the nodes of the latest one know best."""
+async def _statuses(link: Link, replies: list[m.Workers | NoAnswer], nodes: list[Node]) -> Document:
+    """Returns the features' statuses. A round's members agree, and without one, those of the latest know best."""
     replies = replies or await link.call_all(nodes[:_NODES_TO_ASK], m.ListWorkers(), m.Workers)
-    knowing = [reply for reply in replies if isinstance(reply, m.Workers) and reply.checkpoint]
-    newest = max(knowing, key=lambda reply: reply.round, default=None)
-    return msgspec.to_builtins(newest.checkpoint) if newest else None
+    answers = sorted((each for each in replies if isinstance(each, m.Workers)), key=lambda each: -each.round)
+    return {
+        name: next(filter(None, (each.statuses.get(name) for each in answers)), None) for name in STATUSES
+    }
 
 
 def _last_end(job: Job | None) -> Document | None:

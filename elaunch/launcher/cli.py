@@ -9,6 +9,7 @@ import click
 from click.core import ParameterSource
 
 import elaunch
+from elaunch.agent.features import FEATURES
 from elaunch.agent.local import LocalElasticAgent
 from elaunch.errors import ConfigError
 from elaunch.launcher.config import make_agent, print_warnings
@@ -33,10 +34,10 @@ Examples:
   elaunch --hosts node1,node2 --nproc-per-node 8 train.py
   elaunch --nproc-per-node 2 --no-python ./serve --shard '${local_rank}'
 
-The exit status is the root cause's own, or 128 + signal; 2 for bad usage; 74 when the last checkpoint
-is not in storage; 75 when the job reached its --time-limit, could not form or lost its coordinator, or this
-node is broken.
 """
+_EXIT_STATUSES = """The exit status is the root cause's own, or 128 + signal; 2 for bad usage; {}75 when the job reached its
+--time-limit, could not form or lost its coordinator, or this node is broken.
+""".format("".join(f"{status} {when}; " for each in FEATURES for status, when in each.exit_statuses.items()))
 
 
 class CommandAgent(LocalElasticAgent):
@@ -145,7 +146,7 @@ command = click.version_option(elaunch.__version__, message="elaunch %(version)s
             click.Argument(["args"], nargs=-1, type=click.Path(readable=False)),
         ],
         help=_ABOUT,
-        epilog=_EXAMPLES,
+        epilog=_EXAMPLES + _EXIT_STATUSES,
         context_settings={
             "allow_interspersed_args": False,
             "help_option_names": ["-h", "--help"],

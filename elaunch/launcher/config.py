@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from elaunch.agent.features import FeatureOptions, WorkerSpec
 from elaunch.agent.local import FLUSH_TIMEOUT_S, LocalElasticAgent
 from elaunch.agent.options import DEFAULT_SIGNALS, Supervision, check_number
 from elaunch.agent.output import Console
 from elaunch.agent.output.specs import DefaultLogsSpecs, own_logs_specs
-from elaunch.agent.types import WorkerSpec
 from elaunch.errors import ConfigError
 from elaunch.launcher.field_types import check_field_types
 from elaunch.metrics import NullMetricHandler, dispatch
@@ -24,7 +24,7 @@ Agent = TypeVar("Agent", bound=LocalElasticAgent)
 
 
 @dataclass
-class LaunchConfig(Supervision):
+class LaunchConfig(FeatureOptions, Supervision):
     """torch's fields in torch's order, then our own by keyword. Each means what the flag of that name does."""
 
     min_nodes: int

@@ -1,12 +1,16 @@
 """The flags of `elaunch`, in the groups that --help shows."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import Field, fields
+from typing import Any, get_args
 
 import click
 
+from elaunch.agent.features import FeatureOptions
 from elaunch.agent.local import START_METHODS
-from elaunch.agent.options import DEFAULT_SIGNALS, WARM_MODES
+from elaunch.agent.options import DEFAULT_SIGNALS
 from elaunch.launcher.translate import DEFAULT_MASTER_ADDR, DEFAULT_MASTER_PORT
+from elaunch.parsing import split_list
 
 NUMA_MODES = ("node", "socket", "exclusive", "core-complex")
 
@@ -21,10 +25,10 @@ TORCHRUN_FLAGS = """
 
 
 def flag(name: str, metavar: str | None, help: str, *short: str, **settings: Any) -> click.Option:
-    """Without a metavar, a switch. Each has a PET_ variable, as in torchrun."""
+    """Makes an option with a PET_ variable, as in torchrun. Without a metavar it is a switch."""
     kind: dict[str, Any] = {"is_flag": True} if metavar is None else {"metavar": metavar}
-    if settings.get("default") is not None:
-        help += f"  [default: {settings['default']}]"
+    if (default := settings.get("default")) is not None:
+        help += f"  [default: {format(default, 'g' if isinstance(default, float) else '')}]"
     if metavar in ("FILE", "FOLDER"):  # for the shell's completion; whoever opens the path checks it
         kind["shell_complete"] = lambda _context, _option, typed: _complete_path(typed, metavar)
     settings.setdefault("envvar", "PET_" + name.upper().replace("-", "_"))
@@ -40,6 +44,26 @@ def _complete_path(typed: str, metavar: str | None) -> list[Any]:
 def _choice(name: str, choices: tuple[str, ...], help: str, **settings: Any) -> click.Option:
     return flag(name, "|".join(choices), help, type=click.Choice(choices, case_sensitive=False), **settings)
 
+
+def _declared(field: Field[Any]) -> click.Option:
+    """Makes the option for a field of a feature's `Options`."""
+    name, declared = field.name.replace("_", "-"), field.metadata["flag"]
+    if declared.choices:
+        return _choice(name, declared.choices, declared.help, default=field.default)
+    if field.type is bool:
+        return flag(name, None, declared.help)
+    if field.type == Sequence[str]:
+        return flag(name, declared.metavar, declared.help, multiple=True, callback=_joined)
+    kind, *_ = get_args(field.type) or [field.type]  # without "| None"
+    return flag(name, declared.metavar, declared.help, type=kind, default=field.default)
+
+
+def _joined(_context: click.Context, _option: click.Parameter, lists: Sequence[str]) -> list[str]:
+    return split_list(",".join(lists))
+
+
+DECLARED = [field for options in FeatureOptions.__bases__ for field in fields(options)]
+NODE_CHECKS = [field.name for field in DECLARED if field.metadata["flag"].checks_node]
 
 RENDEZVOUS = [
     flag(
@@ -125,9 +149,6 @@ GROUPS: dict[str, list[click.Option]] = {
         flag("restart-window", "SECONDS", "Count only the restarts of the last SECONDS.", type=float),
         flag("fatal-exit-codes", "CODE,...", "Exit codes that end the job without a restart."),
         flag(
-            "hang-timeout", "SECONDS", "Fail the round when no rank makes progress for this long.", type=float
-        ),
-        flag(
             "hold-on-failure",
             "SECONDS",
             "Keep the nodes of a job that would fail this long, for elaunchctl resume.",
@@ -136,38 +157,12 @@ GROUPS: dict[str, list[click.Option]] = {
             "restart-args", "ARGS", "Append these to the script's arguments in every round after the first."
         ),
         flag("restart-file", "FILE", "Append --restart-args whenever FILE exists, and only then."),
-        flag("health-check", "COMMAND", "A shell command to pass before joining, and after a failure here."),
-        flag(
-            "preflight", None, "Test the nodes in pairs first, and leave out those that are broken or slow."
-        ),
-        flag("preflight-command", "COMMAND", "Test each pair with this shell command instead."),
         flag(
             "health-check-timeout",
             "SECONDS",
-            "How long a health check or preflight test may take.",
+            "How long a check of a node may take.",
             type=float,
             default=300,
-        ),
-        _choice(
-            "warm",
-            WARM_MODES,
-            "Fork restarted workers from a process with their imports done.",
-            default="auto",
-        ),
-        flag("preload", "MODULE,...", "Also preload these for warm starts.", multiple=True),
-        flag("no-preload", "MODULE,...", "Never preload these.", multiple=True),
-    ],
-    "Checkpoints": [
-        flag(
-            "checkpoint-dir",
-            "FOLDER",
-            "Store checkpoints here, and resume from here. Default: a new folder in ./checkpoints.",
-        ),
-        flag(
-            "checkpoint-every", "SECONDS", "How often the newest is written there.", type=float, default=300
-        ),
-        flag(
-            "checkpoint-copies", "N", "How many nodes keep each rank's save in memory.", type=int, default=2
         ),
     ],
     "Stopping": [
@@ -203,16 +198,15 @@ GROUPS: dict[str, list[click.Option]] = {
         flag("duplicate-stderr-filters", "TEXT,...", "The same for stderr."),
     ],
     "Metrics": [
-        flag("on-event", "COMMAND", "A shell command that gets each restart, hold and verdict as JSON."),
-        flag("metrics-port", "PORT", "Serve /metrics and /healthz.", type=int),
-        flag("metrics-addr", "HOST", "The address to serve them on.", default="127.0.0.1"),
         flag("metrics-handler", "NAME", "console, otel, module:Class or an entry point.", default="null"),
         flag("metrics-cfg", "K=V,...", "Keyword arguments for that handler."),
         flag("event-log-handler", "NAME", "console, module:Class or an entry point.", default="null"),
     ],
-    "Accepted for torchrun's sake": [
-        flag("monitor-interval", "SECONDS", "No effect: exits are noticed at once.", type=float, default=0.1),
-        _choice("start-method", START_METHODS, "No effect on a command.", default="spawn", envvar=None),
-        flag("logs-specs", "NAME", "Refused, except for default: use the output flags.", envvar=None),
-    ],
 }
+for _field in DECLARED:
+    GROUPS.setdefault(_field.metadata["flag"].group, []).append(_declared(_field))
+GROUPS["Accepted for torchrun's sake"] = [
+    flag("monitor-interval", "SECONDS", "No effect: exits are noticed at once.", type=float, default=0.1),
+    _choice("start-method", START_METHODS, "No effect on a command.", default="spawn", envvar=None),
+    flag("logs-specs", "NAME", "Refused, except for default: use the output flags.", envvar=None),
+]

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from elaunch.agent.options import MAX_COUNT
@@ -22,14 +23,6 @@ if TYPE_CHECKING:
 Flags = dict[str, Any]
 
 DEFAULT_MASTER_ADDR, DEFAULT_MASTER_PORT = "127.0.0.1", 29500
-
-_SAME_NAME = (
-    *("role", "max_restarts", "monitor_interval", "start_method", "local_addr", "event_log_handler"),
-    *("signals_to_handle", "virtual_local_rank", "shutdown_timeout", "restart_window", "health_check"),
-    *("health_check_timeout", "warm", "hang_timeout", "metrics_port", "metrics_addr", "metrics_handler"),
-    *("on_event", "restart_args", "checkpoint_dir", "checkpoint_every", "checkpoint_copies"),
-    *("preflight", "preflight_command", "restart_file"),
-)
 
 
 def command_of(flags: Flags, script: str, args: Sequence[str]) -> list[str]:
@@ -59,11 +52,12 @@ def config_of(flags: Flags) -> LaunchConfig:
     else:
         backend, endpoint, job_id, conf = rendezvous_of(flags)
     stdin_rank = flags["stdin_rank"].strip().lower()
-    return LaunchConfig(
-        min_nodes,
-        1 if flags["standalone"] else max_nodes,
-        _workers(flags["nproc_per_node"]),
-        DefaultLogsSpecs(
+    values = {field.name: flags[field.name] for field in fields(LaunchConfig) if field.name in flags}
+    values.update(
+        min_nodes=min_nodes,
+        max_nodes=1 if flags["standalone"] else max_nodes,
+        nproc_per_node=_workers(flags["nproc_per_node"]),
+        logs_specs=DefaultLogsSpecs(
             flags["log_dir"],
             _streams(flags["redirects"], "--redirects"),
             _streams(flags["tee"], "--tee"),
@@ -87,10 +81,8 @@ def config_of(flags: Flags) -> LaunchConfig:
         else parse_whole(stdin_rank, "--stdin-rank", 0, MAX_NODES * MAX_WORKERS),
         hold_on_failure=_duration(flags["hold_on_failure"], "--hold-on-failure"),
         time_limit=_duration(flags["time_limit"], "--time-limit"),
-        preload=split_list(",".join(flags["preload"])),
-        no_preload=split_list(",".join(flags["no_preload"])),
-        **{name: flags[name] for name in _SAME_NAME},
     )
+    return LaunchConfig(**values)
 
 
 def rendezvous_of(flags: Flags) -> tuple[str, str, str, dict[str, Any]]:

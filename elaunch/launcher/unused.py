@@ -1,18 +1,19 @@
 """Flags that the other flags leave without effect. Launch scripts carry such flags, so they are no error."""
 
-import os
 from collections.abc import Collection, Iterator
 
-from elaunch.agent.types import HEALTH_PORT_VARIABLE
+from elaunch.agent.features import FEATURES
+from elaunch.agent.options import flag_name
+from elaunch.launcher.flags import NODE_CHECKS
 from elaunch.launcher.translate import Flags, embedded_without_endpoint
 from elaunch.rendezvous.conf import ETCD_ACCESS_KEYS, known_settings, parse_pairs
 from elaunch.rendezvous.config import BACKENDS
 
 
 def unused_flags(flags: Flags, typed: Collection[str]) -> list[str]:
-    """A message for each. Only `typed` flags count: a site or an operator sets PET_ variables for all its jobs."""
+    """Returns a message for each. Only `typed` flags count, since a site sets PET_ variables for all its jobs."""
     messages = [
-        f"--{name.replace('_', '-')} has no effect {when}"
+        f"{flag_name(name)} has no effect {when}"
         for names, when in _without_effect(flags)
         for name in names.split()
         if name in typed
@@ -25,7 +26,7 @@ def unused_flags(flags: Flags, typed: Collection[str]) -> list[str]:
 
 
 def _without_effect(flags: Flags) -> Iterator[tuple[str, str]]:
-    """Names of flags, and why they do nothing in this launch."""
+    """Yields names of flags, and why they do nothing in this launch."""
     backend, over_ssh = _backend(flags), bool(flags["hosts"] or flags["hostfile"])
     if over_ssh:
         if flags["stdin_rank"].strip().lower() != "none":
@@ -48,14 +49,12 @@ def _without_effect(flags: Flags) -> Iterator[tuple[str, str]]:
         yield "node_rank", f"with the back end {backend}, which ranks the nodes itself"
     if not flags["max_restarts"]:
         yield "restart_window", "without --max-restarts"
-    if not (flags["health_check"] or flags["preflight"] or flags["preflight_command"]):
-        yield "health_check_timeout", "without --health-check or --preflight"
-    if flags["warm"] == "off":
-        yield "preload no_preload", "with --warm off"
-    if flags["metrics_port"] is None and not os.environ.get(HEALTH_PORT_VARIABLE):
-        yield "metrics_addr", "without --metrics-port"
+    if not any(flags[name] for name in NODE_CHECKS):
+        yield "health_check_timeout", f"without {' or '.join(map(flag_name, NODE_CHECKS))}"
     if flags["metrics_handler"] == "null":
         yield "metrics_cfg", "without --metrics-handler"
+    for feature in FEATURES:
+        yield from feature.unused_flags(flags)
 
 
 def _backend(flags: Flags) -> str:

@@ -7,13 +7,16 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from elaunch.agent.checkpoint_status import CheckpointStatus
+from elaunch.agent.features import FEATURES, STATUSES
 from elaunch.agent.reporting import records
+from elaunch.agent.status import Status
 from elaunch.report.history import History, Incident, Mark, NodeRow, Period, Round, Use, seconds_by_use
 from elaunch.report.reading import NodeLog, RunFiles, read_run
 from elaunch.report.rounds import RoundRecords, divide, gather
 
 SILENT_AFTER_S = 6 * records.ALIVE_EVERY_S  # NFS may hide a new file for half of this
+
+_NOTICES = {name: kind for feature in FEATURES for name, kind in feature.notices.items()}
 
 
 def read_history(places: Sequence[Path], run: str | None = None) -> History:
@@ -26,7 +29,7 @@ def read_history(places: Sequence[Path], run: str | None = None) -> History:
     if history.state == "failed" and history.rounds and not history.root_cause:
         history.root_cause = history.rounds[-1].failure
     history.incidents = _once(incident for log in files.logs for incident in _incidents(log))
-    history.checkpoint = _checkpoint(files.logs)
+    history.statuses = {name: _last_status(files.logs, name) for name in STATUSES}
     history.node_rows = _node_rows(history, files.logs, rounds)
     history.notes = [*_caveats(history, files.logs, rounds), *files.notes]
     return history
@@ -140,23 +143,22 @@ def _price_restarts(history: History, rounds: dict[int, RoundRecords]) -> None:
         round.cost = {use: time_s for use, time_s in seconds_by_use(periods).items() if time_s}
 
 
-def _checkpoint(logs: Sequence[NodeLog]) -> CheckpointStatus | None:
-    """The last word of the nodes that were in the latest round, since a spare's is out of date."""
-    known: dict[tuple[int, float], CheckpointStatus] = {}
+def _last_status(logs: Sequence[NodeLog], name: str) -> Status | None:
+    """Returns the last word of the nodes that were in the latest round, since a spare's is out of date."""
+    known: dict[tuple[int, float], Status] = {}
     for log in logs:
         round = max((started.round for started in log.of(records.RoundStarted)), default=-1)
-        signs: list[records.Alive | records.AgentEnded] = [
-            *log.of(records.Alive),
-            *log.of(records.AgentEnded),
-        ]
-        known |= {(round, log.at(sign.time)): sign.checkpoint for sign in signs if sign.checkpoint}
+        for record in log.records:
+            if status := getattr(record, name, None):
+                known[round, log.at(record.time)] = status
     return known[max(known)] if known else None
 
 
 def _incidents(log: NodeLog) -> list[Incident]:
     incidents = []
     for record in log.of(records.Notice):
-        if record.name == "elaunch.checkpoint":  # these are routine
+        kind = record.name.removeprefix("elaunch.")
+        if _NOTICES.get(kind) == "routine":
             continue
         facts = {key: str(value) for key, value in record.metadata.items() if value not in (None, "")}
         saved = "stacks_file" in facts and f"The stacks of all threads are in {facts['stacks_file']}"
@@ -164,17 +166,16 @@ def _incidents(log: NodeLog) -> list[Incident]:
         summary = facts.get("summary") or ", ".join(
             f"{k} {text}" for k, text in facts.items() if "\n" not in text
         )
-        kind = record.name.removeprefix("elaunch.")
         at, about = log.at(record.time), facts.get("host", "")
         incidents.append(Incident(kind, at, record.round, log.agent.node, about, summary, detail))
     return incidents
 
 
 def _once(incidents: Iterable[Incident]) -> list[Incident]:
-    """In order of time. Every node writes down what preflight found, so that one node's log is enough."""
+    """Orders the incidents by time, and keeps only the first of those that every node writes down."""
     firsts: dict[object, Incident] = {}
     for place, incident in enumerate(sorted(incidents, key=lambda incident: incident.time)):
-        firsts.setdefault(incident.summary if incident.kind == "preflight" else place, incident)
+        firsts.setdefault(incident.summary if _NOTICES.get(incident.kind) == "shared" else place, incident)
     return list(firsts.values())
 
 
@@ -195,7 +196,7 @@ def _node_rows(history: History, logs: Sequence[NodeLog], rounds: dict[int, Roun
         elif not log.ended and not _is_alive(log):
             row.marks.append(Mark("lost", end, "its log ends here, without a last word"))
     for incident in history.incidents:
-        if incident.kind != "hang":  # that is marked as a failure
+        if _NOTICES.get(incident.kind) != "failure":  # That is marked with its round.
             row = by_name[incident.about if incident.about in by_name else incident.node][0]
             row.marks.append(Mark("notice", incident.time, f"{incident.kind}: {incident.summary}"))
     for round in history.rounds:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.reporting.records import Failure, RoundEnded
+from elaunch.agent.status import Status
 
 
 class Use(StrEnum):
@@ -88,7 +88,7 @@ class History:
     entrypoint: str = ""
     root_cause: Failure | None = None
     has_heartbeats: bool = False
-    checkpoint: CheckpointStatus | None = None
+    statuses: dict[str, Status | None] = field(default_factory=dict)  # those of the features
     periods: list[Period] = field(default_factory=list)  # they cover start to end, without gap or overlap
     rounds: list[Round] = field(default_factory=list)
     node_rows: list[NodeRow] = field(default_factory=list)

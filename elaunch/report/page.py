@@ -8,8 +8,8 @@ from elaunch.report import wording
 from elaunch.report.history import History, Incident, Round, Use, seconds_by_use
 from elaunch.report.markup import Html, tag
 from elaunch.report.timeline import MARKS, MAX_ROOMY_LANES, Timeline
-from elaunch.report.wording import duration, percent
-from elaunch.text import count
+from elaunch.report.wording import percent
+from elaunch.text import count, duration
 
 _MAX_OPEN_FAILURES = 5
 _HEAD = Html(
@@ -54,7 +54,7 @@ def _header(history: History) -> Html:
         tag("h1", tag("span", history.job_id), tag(f"span.state.is-{state}", state)),
         tag("p.quiet", " · ".join(facts)),
         tag("p", f"The job {wording.outcome(history)}.") if state != "succeeded" else "",
-        tag("p", wording.checkpoint(history)) if history.checkpoint else "",
+        (tag("p", line) for line in wording.statuses(history)),
         tag("p.cause", tag("a", "Root cause", href="#failures"), f": {wording.blame(cause)}")
         if cause
         else "",

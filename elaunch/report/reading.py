@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
+from elaunch.agent.features import STATUSES
 from elaunch.agent.reporting import records
 from elaunch.agent.reporting.records import AgentEnded, AgentStarted, Record, Result
 from elaunch.errors import ConfigError
@@ -17,7 +18,13 @@ from elaunch.text import count
 
 MAX_LINE_LENGTH = 2**22
 _MAX_LISTED_RUNS = 5
-_KINDS = Record.__subclasses__()
+_STATUS_FIELDS: list[Any] = [(name, kind | None, None) for name, kind in STATUSES.items()]
+_KINDS = [
+    msgspec.defstruct(kind.__name__, _STATUS_FIELDS, bases=(kind,), tag=kind.__struct_config__.tag)
+    if kind in (records.Alive, AgentEnded)
+    else kind
+    for kind in Record.__subclasses__()
+]
 _TAGS = {kind.__struct_config__.tag for kind in _KINDS}
 _decode_record = msgspec.json.Decoder(functools.reduce(operator.or_, _KINDS)).decode
 _Kind = TypeVar("_Kind", bound=Record)

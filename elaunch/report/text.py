@@ -6,8 +6,8 @@ import msgspec
 
 from elaunch.report import wording
 from elaunch.report.history import History, Round, seconds_by_use
-from elaunch.report.wording import duration, percent
-from elaunch.text import count, printable
+from elaunch.report.wording import percent
+from elaunch.text import count, duration, printable
 
 JSON_VERSION = 1
 
@@ -25,8 +25,8 @@ def text_of(history: History) -> str:
     for use, time_s in seconds_by_use(history.periods).items():
         if time_s:
             lines.append(f"  {use:<11}{duration(time_s):>12}{time_s / wall_s:>8.1%}  {wording.MEANINGS[use]}")
-    if history.checkpoint:
-        lines += ["", wording.checkpoint(history)]
+    for line in wording.statuses(history):
+        lines += ["", line]
     restarts = history.restarts
     lines += ["", f"Restarts: {len(restarts)}"]
     for round in restarts:
@@ -82,7 +82,7 @@ def json_of(history: History) -> str:
             }
             for round in history.rounds
         ],
-        "checkpoint": history.checkpoint,
+        **history.statuses,
         "root_cause": history.root_cause,
         "notices": [incident._asdict() for incident in history.incidents],
         "notes": list(map(printable, history.notes)),

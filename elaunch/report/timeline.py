@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from elaunch.report import wording
 from elaunch.report.history import History, Mark, NodeRow, Period, Round, Use
 from elaunch.report.markup import Html, tag
-from elaunch.text import count
+from elaunch.text import count, duration
 
 MAX_ROOMY_LANES = 16
 MARKS = {
@@ -76,7 +75,7 @@ class Timeline:
             "a",
             label,
             href=f"#round-{round.number}",
-            title=f"round {round.number}: {size}, {wording.duration(round.end - round.start)}",
+            title=f"round {round.number}: {size}, {duration(round.end - round.start)}",
             style=f"left:{left:.3%};width:{width:.3%}",
         )
 

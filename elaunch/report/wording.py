@@ -1,11 +1,11 @@
 """The words and figures that the text and the page share."""
 
-import re
 import time
 from collections.abc import Sequence
 
 from elaunch.agent.reporting.records import Failure
 from elaunch.report.history import History, Round, Use
+from elaunch.text import duration
 
 MEANINGS = {
     Use.PRODUCTIVE: "workers making new progress",
@@ -22,19 +22,6 @@ _STATES = {
     "stopped": "was stopped",
     "unfinished": "is unfinished",
 }
-
-
-def duration(time_s: float) -> str:
-    if time_s < 0.9995:
-        return f"{time_s * 1000:.0f} ms"
-    if time_s < 59.95:
-        return f"{time_s:.1f} s"
-    if round(time_s) < 3600:
-        text = "{} min {} s".format(*divmod(round(time_s), 60))
-    else:
-        hours, minutes = divmod(round(time_s / 60), 60)
-        text = f"{hours} h {minutes} min" if hours < 24 else "{} d {} h".format(*divmod(hours, 24))
-    return re.sub(r" 0 \w+$", "", text)
 
 
 def percent(share: float | None) -> str:
@@ -58,9 +45,11 @@ def outcome(history: History) -> str:
     return f"{words}: {history.why}" if history.why else words
 
 
-def checkpoint(history: History) -> str:
-    assert history.checkpoint
-    return f"Checkpoint: {history.checkpoint.describe(memory_is_gone=history.state != 'running')}"
+def statuses(history: History) -> list[str]:
+    is_over = history.state != "running"
+    return [
+        f"{name.capitalize()}: {each.describe(is_over)}" for name, each in history.statuses.items() if each
+    ]
 
 
 def cause(round: Round) -> str:

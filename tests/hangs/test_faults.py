@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 from click.testing import CliRunner
 
-from elaunch.ctl.report_command import report
+from elaunch.report.command import report
 from tests.support.agents import PRELUDE, etcd_flags
 
 HANG_TIMEOUT_S = 1.5

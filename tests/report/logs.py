@@ -4,7 +4,7 @@ import json
 
 from click.testing import CliRunner
 
-from elaunch.ctl.report_command import report
+from elaunch.report.command import report
 
 EPOCH = 1_700_000_000
 

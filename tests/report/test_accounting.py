@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elaunch.report import page_of, read_history, text_of
+from elaunch.report.accounting import read_history
+from elaunch.report.page import page_of
+from elaunch.report.text import text_of
 from tests.report.logs import EPOCH, Log, failure, run_report, summary_of
 
 

@@ -7,11 +7,13 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from elaunch.agent.checkpoints import SAVE, CheckpointOptions
 from elaunch.agent.checkpoints.addresses import PORT_VERB, HolderAddress
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import Service
 from elaunch.endpoints import BACKLOG
 from elaunch.errors import ConfigError
+from elaunch.net.calls import PeerError
 from elaunch.net.tree import Part, Query
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Outcome, Report
@@ -38,7 +40,7 @@ class Checkpoints(Service):
 
     async def open(self) -> None:
         node = self.node
-        if (folder := node.host.group.spec.checkpoint_dir) and not node.job:
+        if (folder := node.host.options(CheckpointOptions).checkpoint_dir) and not node.job:
             await self._check_folder(folder)
         self._query: Query[None, list[HolderAddress]] = Query(
             "checkpoint-holders", None, list[HolderAddress], self._address, _join
@@ -55,6 +57,7 @@ class Checkpoints(Service):
         asyncio.get_running_loop().add_reader(self._listener, self._worker_called)
         self.serve(PORT_VERB, bool, self._port)
         self.offer(self._query)
+        self.offer_action(SAVE.name, self._save_now)
 
     def job_changed(self, job: Job) -> None:
         if job.standby and job.standby.verdict:
@@ -134,6 +137,15 @@ class Checkpoints(Service):
                 self._supervisor.job_changed(self.node.job)
             self._tell_of_round()
         return self._supervisor
+
+    async def _save_now(self) -> str:
+        """Has the workers save once, and waits until that is safe."""
+        problem = "its workers have not called elaunch.checkpoint.due()"
+        if self._supervisor:
+            problem = await self._supervisor.save_now()
+        if problem or not (status := self.node.statuses["checkpoint"]):
+            raise PeerError(f"job {self.node.facts.settings.job_id} made no checkpoint: {problem}")
+        return status.describe()
 
     async def _port(self, start: bool) -> int:
         if not self._supervisor and (not start or self.scope.closed):

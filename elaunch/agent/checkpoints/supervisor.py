@@ -6,8 +6,7 @@ import os
 import socket
 import time
 
-from elaunch.agent.checkpoint_status import CheckpointStatus
-from elaunch.agent.checkpoints import link
+from elaunch.agent.checkpoints import CheckpointOptions, link
 from elaunch.agent.checkpoints.addresses import HolderAddress
 from elaunch.agent.checkpoints.custody import Custody
 from elaunch.agent.checkpoints.memory import RESERVE_SHARE, limit_bytes
@@ -15,6 +14,7 @@ from elaunch.agent.checkpoints.process import DIED, HolderProcess
 from elaunch.agent.checkpoints.roster import Roster
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.briefing import Briefing
+from elaunch.agent.checkpoints.status import CheckpointStatus
 from elaunch.agent.failures.oom import oom_kills
 from elaunch.agent.hardware.cgroups import read
 from elaunch.agent.rounds import LocalRound
@@ -115,7 +115,7 @@ class Supervisor:
             self._custody.release_all()
             self._stack.close()
 
-    async def _save_now(self) -> str:
+    async def save_now(self) -> str:
         return await self._holder.send(m.SaveSoon(last=False))
 
     def _new_holder(self) -> HolderProcess:
@@ -193,7 +193,7 @@ class Supervisor:
         self._shown = shown
         safe, stored = (each.step if each else None for each in (status.safe, status.stored))
         folder = printable(shown.folder) or None
-        self._node.show_checkpoints(CheckpointStatus(safe, status.copies, stored, folder), self._save_now)
+        self._node.show("checkpoint", CheckpointStatus(safe, status.copies, stored, folder))
 
     def _warn_once(self, max_nodes: int) -> None:
         if not self._warned and not self._node.secret and max_nodes > 1 and self._settings.copies > 1:
@@ -214,7 +214,7 @@ class Supervisor:
 
 
 def _settings_of(node: LocalNode) -> m.Settings:
-    spec, program, settings = node.host.group.spec, node.host.program, node.facts.settings
+    spec, program, settings = node.host.options(CheckpointOptions), node.host.program, node.facts.settings
     # A job of several nodes outlives any one of its processes.
     process = this_process() if settings.size.max_nodes == 1 else None
     return m.Settings(

@@ -1,10 +1,13 @@
-"""The agent's end of elaunchctl."""
+"""The agent's end of elaunchctl. The package `elaunch.ctl` is the other."""
 
-from collections.abc import Iterator
-
-from elaunch.agent.control.server import ControlServer
-from elaunch.agent.service import LocalNode, Service
+from elaunch.agent.declaration import Feature, Parts
+from elaunch.agent.service import LocalNode
 
 
-def parts(node: LocalNode) -> Iterator[type[Service]]:
+def parts(node: LocalNode) -> Parts:
+    from elaunch.agent.control.server import ControlServer
+
     yield ControlServer
+
+
+FEATURE = Feature(parts)

@@ -1,10 +1,9 @@
 """The requests of elaunchctl, each with its reply. New fields need defaults."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.net.tree import Gap
 from elaunch.rendezvous.protocol.records import Job, Node
 
@@ -54,7 +53,7 @@ class Workers(Struct):
     restarts_left: int | None = None
     workers: list[WorkerStatus] = []
     failed_round: int = -1  # the last that this node saw fail
-    checkpoint: CheckpointStatus | None = None
+    statuses: dict[str, Any] = {}  # those of the features
 
 
 class RecallFailure(Struct, tag=True):
@@ -113,27 +112,20 @@ class RoundReplies(Struct):
     gaps: list[Gap] = []
 
 
-class SaveCheckpoint(Struct, tag=True):
-    """The reply is `SaveOutcome`, or nothing after a while: then ask again, with the same ticket."""
+class Act(Struct, tag=True):
+    """Asks for a feature's action. The reply is `Acted`, or nothing after a while: then send the same again."""
 
+    name: str
     ticket: str
 
 
-class SaveOutcome(Struct):
-    problem: str
-    checkpoint: CheckpointStatus | None
+class Acted(Struct):
+    succeeded: bool
+    text: str
 
 
 NodeRequest = (
-    ListWorkers
-    | RecallFailure
-    | TakeStacks
-    | ReadOutput
-    | EndRound
-    | EndStandby
-    | Drain
-    | AskRound
-    | SaveCheckpoint
+    ListWorkers | RecallFailure | TakeStacks | ReadOutput | EndRound | EndStandby | Drain | AskRound | Act
 )
 
 

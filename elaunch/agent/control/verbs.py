@@ -37,7 +37,7 @@ NO_SECRET = (
 _RECORDS_TIMEOUT_S = 3.0
 _TREE_TIMEOUT_S = 0.9 * m.CALL_TIMEOUT_S
 _MAX_WHO_LENGTH = 100
-_REMEMBERED_SAVES = 16
+_REMEMBERED_ACTIONS = 16
 
 
 class Verbs:
@@ -47,7 +47,7 @@ class Verbs:
         self.query: Query[m.ListWorkers | m.TakeStacks, dict[str, msgspec.Raw]] = Query(
             VERB, m.ListWorkers | m.TakeStacks, dict[str, msgspec.Raw], self._answer_round, _as_many_as_fit
         )
-        self._saves: dict[str, asyncio.Task[str]] = {}
+        self._actions: dict[str, asyncio.Task[m.Acted]] = {}
 
     async def answer(self, body: msgspec.Raw, local: bool) -> object:
         request = decode_request(
@@ -107,19 +107,23 @@ class Verbs:
                     node.say(f"leaving the job: {_name(who)} drained this node with elaunchctl")
                     node.leave()
                 return True
-            case m.SaveCheckpoint(ticket):
-                return await self._save_checkpoint(ticket)
+            case m.Act(name, ticket):
+                return await self._follow_action(name, ticket)
 
-    async def _save_checkpoint(self, ticket: str) -> m.SaveOutcome | None:
-        if ticket not in self._saves:
-            if len(self._saves) >= _REMEMBERED_SAVES:
-                self._saves.pop(next(iter(self._saves))).cancel()
-            self._saves[ticket] = asyncio.create_task(self._node.save_checkpoint())
-        saving = self._saves[ticket]
-        await asyncio.wait([saving], timeout=m.CALL_TIMEOUT_S / 2)
-        if not saving.done() or saving.cancelled():
-            return None
-        return m.SaveOutcome(saving.result(), self._node.checkpoints)
+    async def _follow_action(self, name: str, ticket: str) -> m.Acted | None:
+        async def act() -> m.Acted:
+            try:
+                return m.Acted(True, await self._node.act(name))
+            except PeerError as error:
+                return m.Acted(False, str(error))
+
+        if ticket not in self._actions:
+            if len(self._actions) >= _REMEMBERED_ACTIONS:
+                self._actions.pop(next(iter(self._actions))).cancel()
+            self._actions[ticket] = asyncio.create_task(act())
+        acting = self._actions[ticket]
+        await asyncio.wait([acting], timeout=m.CALL_TIMEOUT_S / 2)
+        return acting.result() if acting.done() and not acting.cancelled() else None
 
     def _identity(self) -> m.Identity:
         node = self._node
@@ -152,7 +156,7 @@ class Verbs:
     async def _workers(self) -> m.Workers:
         round, job = self._node.round, self._node.job
         if not round or not round.started_at or not job:
-            return m.Workers(checkpoint=self._node.checkpoints)
+            return m.Workers(statuses=dict(self._node.statuses))
         pids = [worker.pid for worker in round.context.running() if worker.pid]
         usages = await in_thread(lambda: measure(pids))
         await round.context.read_progress()
@@ -176,7 +180,7 @@ class Verbs:
             )
         restarts_left, failed = self._node.restarts_left or 0, self._last_failed_end()
         failed_round = failed.round if failed else -1
-        return m.Workers(round.number, restarts_left, workers, failed_round, self._node.checkpoints)
+        return m.Workers(round.number, restarts_left, workers, failed_round, dict(self._node.statuses))
 
 
 def _as_many_as_fit(parts: Sequence[Part[dict[str, msgspec.Raw]]]) -> dict[str, msgspec.Raw]:

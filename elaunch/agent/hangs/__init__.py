@@ -1,10 +1,27 @@
 """Finds hangs, silences and stragglers, and saves the stacks that explain them."""
 
-from collections.abc import Iterator
+from elaunch.agent.declaration import Feature, Parts
+from elaunch.agent.options import POSITIVE_SECONDS, Flag, Options, declare, options
+from elaunch.agent.service import LocalNode
 
-from elaunch.agent.hangs.watcher import Watcher
-from elaunch.agent.service import LocalNode, Service
+
+@options
+class HangOptions(Options):
+    hang_timeout: float | None = declare(
+        None,
+        Flag(
+            "Restarts",
+            "SECONDS",
+            "Fail the round when no rank makes progress for this long.",
+            POSITIVE_SECONDS,
+        ),
+    )
 
 
-def parts(node: LocalNode) -> Iterator[type[Service]]:
+def parts(node: LocalNode) -> Parts:
+    from elaunch.agent.hangs.watcher import Watcher
+
     yield Watcher
+
+
+FEATURE = Feature(parts, notices={"hang": "failure", "silence": "finding", "straggler": "finding"})

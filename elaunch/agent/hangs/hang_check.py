@@ -6,7 +6,7 @@ import random
 import time
 
 from elaunch.agent.failures.diagnosis import shorten, summarise
-from elaunch.agent.hangs import blame, stack_files
+from elaunch.agent.hangs import HangOptions, blame, stack_files
 from elaunch.agent.hangs.survey import Concern, Survey, quiet_s_of
 from elaunch.agent.inspection import stacks
 from elaunch.agent.inspection.look import Depth
@@ -27,7 +27,7 @@ class HangCheck:
 
     def __init__(self, node: LocalNode, survey: Survey, round: LocalRound, silence_warning_s: float) -> None:
         self._node, self._survey, self._round = node, survey, round
-        self._timeout_s = node.host.group.spec.hang_timeout
+        self._timeout_s = node.host.options(HangOptions).hang_timeout
         self._limit_s = self._timeout_s or silence_warning_s
         self._not_before = {False: 0.0, True: 0.0}  # for a silence, and for an overdue section
         self._warned_at = -math.inf

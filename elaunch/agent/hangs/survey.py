@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 
+from elaunch.agent.hangs import HangOptions
 from elaunch.agent.inspection.look import Depth, look
 from elaunch.agent.inspection.views import NodeView, PackedViews, RankView
 from elaunch.agent.rounds import LocalRound
@@ -81,7 +82,9 @@ class Survey:
         round = self._node.round
         if not round or round.number != round_number:
             return NodeView("between")
-        return await look(self._node, round, depth, self._awake_since())
+        view = await look(self._node, round, depth, self._awake_since())
+        view.hang_timeout_s = self._node.host.options(HangOptions).hang_timeout
+        return view
 
     async def _answer_progress(self, request: Look) -> SurveyResult:
         if request.depth != "progress":
@@ -90,7 +93,9 @@ class Survey:
 
     async def _answer(self, request: Look) -> SurveyResult:
         node, concern = self._node, request.concern
-        is_ours = concern and (concern.overdue or concern.hang_timeout_s == node.host.group.spec.hang_timeout)
+        is_ours = concern and (
+            concern.overdue or concern.hang_timeout_s == node.host.options(HangOptions).hang_timeout
+        )
         if concern and is_ours and request.asker < (node.record.group_rank or 0):
             self._asked_at[concern.overdue] = time.monotonic()
         if request.only_nodes is not None and node.record.id not in request.only_nodes:

@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from elaunch.agent.hangs import stack_files
+from elaunch.agent.hangs import HangOptions, stack_files
 from elaunch.agent.inspection.capture import capture
 from elaunch.agent.inspection.pace import Pace
 from elaunch.agent.rounds import LocalRound
@@ -40,7 +40,7 @@ class Watcher(Service):
 
     def __init__(self, node: LocalNode, scope: Scope) -> None:
         super().__init__(node, scope)
-        self._hang_timeout_s = node.host.group.spec.hang_timeout
+        self._hang_timeout_s = node.host.options(HangOptions).hang_timeout
         self._silence_warning_s = DEFAULT_SILENCE_WARNING_S
         self._busy_tick_s = min(_TICK_S, max(0.05, (self._hang_timeout_s or 1e9) / 8))
         self._clock = AwakeClock(self._busy_tick_s)

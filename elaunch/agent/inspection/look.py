@@ -36,7 +36,7 @@ async def look(node: LocalNode, round: LocalRound, depth: Depth, awake_since: fl
     if depth in WITH_STACKS:
         async with round.context.taking_stacks:
             await _add_stacks(round, ranks, depth)
-    return NodeView(_state(node, round), node.host.group.spec.hang_timeout, ranks)
+    return NodeView(_state(node, round), ranks=ranks)
 
 
 def _state(node: LocalNode, round: LocalRound) -> Literal["running", "finished", "between"]:

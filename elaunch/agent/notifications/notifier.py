@@ -5,6 +5,7 @@ import time
 
 import msgspec
 
+from elaunch.agent.notifications import NotificationOptions
 from elaunch.agent.notifications.events import Notification, events_between
 from elaunch.agent.processes.commands import run_shell
 from elaunch.agent.scope import Scope
@@ -80,12 +81,10 @@ class Notifier(Service):
     async def _run(self, event: Notification, earlier: list["asyncio.Task[None]"]) -> None:
         if earlier:
             await asyncio.wait(earlier, timeout=_ORDER_WAIT_S)
-        host = self.node.host
-        assert host.group.spec.on_event
+        host, command = self.node.host, self.node.host.options(NotificationOptions).on_event
+        assert command
         stdin = msgspec.json.encode(event) + b"\n"
-        problem = await run_shell(
-            host.keeper, host.group.spec.on_event, host.environment, TIMEOUT_S, stdin=stdin, spared=True
-        )
+        problem = await run_shell(host.keeper, command, host.environment, TIMEOUT_S, stdin=stdin, spared=True)
         if problem:
             self._complain(problem)
         else:

@@ -6,6 +6,7 @@ import time
 
 from msgspec.structs import replace
 
+from elaunch.agent.preflight import PreflightOptions
 from elaunch.agent.preflight.computation import wrong_answer
 from elaunch.agent.preflight.gpu_health import gpu_problem
 from elaunch.agent.preflight.partner import TRANSFER_BYTES, LinkError, Partner, Ports
@@ -38,7 +39,7 @@ class PairTest:
         self._title = f"preflight with {other.name}" if other else "preflight without a partner"
 
     async def run(self) -> PairResult:
-        command = self._node.host.group.spec.preflight_command
+        command = self._node.host.options(PreflightOptions).preflight_command
         try:
             return await (self._run_command(command) if command else self._run_built_in())
         except LinkError as error:

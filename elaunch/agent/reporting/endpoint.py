@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 from prometheus_client import generate_latest
 
 from elaunch.agent.observer import Observer, ReadOnlyNode
+from elaunch.agent.reporting import ReportingOptions
 from elaunch.agent.reporting.series import Series
 from elaunch.agent.reporting.server import HttpReply, HttpServer
 from elaunch.agent.scope import Scope
@@ -38,9 +39,9 @@ class MetricsEndpoint(Observer):
         self._probing = threading.Lock()
 
     async def open(self) -> None:
-        facts = self.node.facts
-        host = facts.metrics_addr.strip().strip("[]")
-        source, port = "--metrics-port", facts.metrics_port
+        given = self.node.options(ReportingOptions)
+        host = given.metrics_addr.strip().strip("[]")
+        source, port = "--metrics-port", given.metrics_port
         if port is None:
             source = HEALTH_PORT_VARIABLE
             port = parse_whole(os.environ[source].strip(), source, 0, 65535)

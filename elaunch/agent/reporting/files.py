@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -25,18 +25,19 @@ class RecordFiles:
         self._unwritten = bytearray()  # kept through a full disk, so that the log resumes without a gap
         self._lock = threading.Lock()
 
-    def append(self, record: Record) -> None:
-        line = _encode(record) + b"\n"
+    def append(self, record: Record, statuses: Mapping[str, object] = {}) -> None:
+        line = _encode(record, statuses) + b"\n"
         with self._lock:
             if len(self._unwritten) > MAX_UNWRITTEN_BYTES:
                 return
             self._unwritten += line
         self._submit(self._write_log)
 
-    def mark_alive(self, record: Record) -> None:
+    def mark_alive(self, record: Record, statuses: Mapping[str, object]) -> None:
         if not self._logs.notice_stall():
             self._submit(self._write_log)
-            self._submit(partial(self._replace, self._stem + records.LATEST_SUFFIX, _encode(record) + b"\n"))
+            line = _encode(record, statuses) + b"\n"
+            self._submit(partial(self._replace, self._stem + records.LATEST_SUFFIX, line))
 
     def write_result(self, result: Result) -> None:
         data = msgspec.json.format(_encode(result)) + b"\n"
@@ -105,12 +106,11 @@ class RecordFiles:
                 os.unlink(self._stem + records.LATEST_SUFFIX)
 
 
-def _encode(record: Record | Result) -> bytes:
+def _encode(record: Record | Result, statuses: Mapping[str, object] = {}) -> bytes:
+    fields = msgspec.to_builtins(record, enc_hook=str) | msgspec.to_builtins(dict(statuses))
     try:
-        return msgspec.json.encode(record, enc_hook=str)
+        return msgspec.json.encode(fields)
     except UnicodeEncodeError:  # names and paths that are not UTF-8
         import json
 
-        return json.dumps(msgspec.to_builtins(record, enc_hook=str), ensure_ascii=False).encode(
-            errors="replace"
-        )
+        return json.dumps(fields, ensure_ascii=False).encode(errors="replace")

@@ -116,7 +116,7 @@ class Recorder(Observer, EventHandler):
         if problem := self.node.unstored(finished):
             result = replace(result, status=os.EX_IOERR, why=problem)
         self._files.append(
-            records.AgentEnded(*_now(), result.verdict, result.status, result.why, self.node.checkpoints)
+            records.AgentEnded(*_now(), result.verdict, result.status, result.why), self.node.statuses
         )
         self._files.write_result(result)
         if not self._running:
@@ -164,7 +164,7 @@ class Recorder(Observer, EventHandler):
             await self.node.read_progress()
             round = self.node.round_snapshot() if self._running else None
             number, activity = (round.number, self._activity(round)) if round else (None, Activity())
-            self._files.mark_alive(records.Alive(*_now(), number, activity, self.node.checkpoints))
+            self._files.mark_alive(records.Alive(*_now(), number, activity), self.node.statuses)
             if round and round.group_rank == 0 and not round.told_at:
                 self._files.retract_result()
             delay_s = min(2 * delay_s, records.ALIVE_EVERY_S)

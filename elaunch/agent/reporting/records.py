@@ -1,7 +1,8 @@
 """The formats of the event log and result.json. New fields need defaults; any other change needs a new version.
 
 They are apart from the rendezvous records, which may change from release to release. Times are seconds since the
-epoch, on the clock of the node that wrote them.
+epoch, on the clock of the node that wrote them. `Alive` and `AgentEnded` also have a field for each status that a
+feature declares.
 """
 
 import os
@@ -9,8 +10,6 @@ from typing import Annotated, Any
 
 import psutil
 from msgspec import Meta, Struct
-
-from elaunch.agent.checkpoint_status import CheckpointStatus
 
 FORMAT_VERSION = 1
 
@@ -100,14 +99,12 @@ class Notice(Record, tag="notice"):
 class Alive(Record, tag="alive"):
     round: int | None
     activity: Activity
-    checkpoint: CheckpointStatus | None = None
 
 
 class AgentEnded(Record, tag="agent_ended"):
     verdict: str | None  # None: this node left without one
     status: int
     why: str
-    checkpoint: CheckpointStatus | None = None
 
 
 class Result(Struct):

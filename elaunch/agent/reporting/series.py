@@ -11,7 +11,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 import elaunch
-from elaunch.agent.checkpoint_status import CheckpointStatus
 from elaunch.agent.observer import ReadOnlyNode
 from elaunch.agent.processes.progress import read_progress
 from elaunch.agent.rounds import run_name
@@ -21,7 +20,6 @@ from elaunch.metrics.events import Event, EventHandler
 from elaunch.rendezvous.protocol.records import Job, Phase, Reason
 
 MAX_WORKER_SERIES = 10_000
-_NOTICES = {f"elaunch.{kind}": kind for kind in ("hang", "silence", "straggler")}
 
 
 class Series(Collector, MetricHandler, EventHandler):
@@ -29,7 +27,9 @@ class Series(Collector, MetricHandler, EventHandler):
         self._node, self._began_at = node, time.time()
         self._round_ends = dict.fromkeys(get_args(Reason), 0)
         self._ended_round: int | None = None  # None until the first look, whose news is not ours to count
-        self._notices = dict.fromkeys(_NOTICES.values(), 0)
+        self._notices = {
+            name: 0 for name, kind in node.facts.notices.items() if kind in ("finding", "failure")
+        }
         self._worker_values: dict[tuple[str, str, int], float] = {}
         self._ran: tuple[float, float | None] = (0.0, None)  # in earlier rounds, and since when in this one
         self._restart_times_s: Mapping[str, float] = {}
@@ -50,7 +50,7 @@ class Series(Collector, MetricHandler, EventHandler):
 
     def emit(self, item: MetricData | Event) -> None:
         if isinstance(item, Event):
-            if kind := _NOTICES.get(item.name):
+            if (kind := item.name.removeprefix("elaunch.")) in self._notices:
                 self._notices[kind] += 1
         elif item.rank is not None:
             key = (item.group_name, item.name, item.rank)
@@ -69,8 +69,13 @@ class Series(Collector, MetricHandler, EventHandler):
             yield from self._of_job(job)
         if round:
             yield from self._of_workers(round)
-        if checkpoints := self._node.checkpoints:
-            yield from _of_checkpoints(checkpoints)
+        for status in filter(None, self._node.statuses.values()):
+            for name, meaning, value, label in status.gauges():
+                yield (
+                    _by(label, name, meaning, value)
+                    if isinstance(value, Mapping)
+                    else _gauge(name, meaning, value)
+                )
 
     def _running_s(self) -> float:
         earlier_s, since = self._ran
@@ -135,13 +140,6 @@ class Series(Collector, MetricHandler, EventHandler):
             if owner in ranks:
                 own.add_metric([_label(group), _label(name), str(owner)], value)
         yield own
-
-
-def _of_checkpoints(status: CheckpointStatus) -> Iterator[Metric]:
-    steps = {"memory": status.safe_step if status.copies else None, "storage": status.stored_step}
-    known = {place: step for place, step in steps.items() if step is not None}
-    yield _by("place", "checkpoint_step", "The newest safe checkpoint there.", known)
-    yield _gauge("checkpoint_copies", "Copies in memory of the newest safe checkpoint.", status.copies)
 
 
 def _running(round: RoundSnapshot) -> list[WorkerSnapshot]:

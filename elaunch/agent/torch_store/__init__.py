@@ -1,10 +1,13 @@
 """Serves torch's `TCPStore` at MASTER_PORT for scripts that dial it by themselves, as they may under torchrun."""
 
-from collections.abc import Iterator
-
-from elaunch.agent.service import LocalNode, Service
-from elaunch.agent.torch_store.service import TorchStore
+from elaunch.agent.declaration import Feature, Parts
+from elaunch.agent.service import LocalNode
 
 
-def parts(node: LocalNode) -> Iterator[type[Service]]:
+def parts(node: LocalNode) -> Parts:
+    from elaunch.agent.torch_store.service import TorchStore
+
     yield TorchStore
+
+
+FEATURE = Feature(parts)

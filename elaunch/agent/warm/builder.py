@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from elaunch.agent.host import Host
+from elaunch.agent.warm import WarmOptions
 from elaunch.agent.warm.forking import TemplateError
 from elaunch.agent.warm.imports import Imports, contradicts
 from elaunch.agent.warm.template import Template
@@ -22,7 +23,7 @@ class Builder:
     def __init__(self, host: Host, say: Callable[[str], None]) -> None:
         self.ready: Template | None = None
         self.handing_over = asyncio.Lock()  # held while workers are forked, so that `ready` is not replaced
-        self._host, self._say, self._spec = host, say, host.group.spec
+        self._host, self._say, self._spec = host, say, host.options(WarmOptions)
         self._excluded = dict.fromkeys(self._spec.no_preload, "")
         self._cold = dict(self._excluded)  # each with its reason
         self._announced: tuple[int, list[str]] | None = None

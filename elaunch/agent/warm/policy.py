@@ -10,6 +10,7 @@ from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode, Service
+from elaunch.agent.warm import WarmOptions
 from elaunch.agent.warm.builder import Builder
 from elaunch.agent.warm.forking import TemplateError
 from elaunch.agent.warm.import_cache import Cache, ListSharing, script_of
@@ -51,13 +52,13 @@ class WarmStarts(Service):
 
     def __init__(self, node: LocalNode, scope: Scope) -> None:
         super().__init__(node, scope)
-        self._say, self._spec, host = node.say, node.host.group.spec, node.host
+        self._say, self._spec, host = node.say, node.host.options(WarmOptions), node.host
         self._learner = Learner(per_worker_names(host), self._diverged)
         self._builder = Builder(host, node.say)
         self._listeners = WorkerListeners(scope)
         self._restart_points = RestartPoints(self._listeners, node.say)
         # With a fixed MASTER_PORT, the next round's rank 0 needs the port of this one's.
-        self._teardowns = None if self._spec.master_port else Teardowns(self._listeners, host)
+        self._teardowns = None if host.group.spec.master_port else Teardowns(self._listeners, host)
         self._cache = Cache(host.program.interpreter[0], script_of(node))
         self._list_sharing = ListSharing(self, self._learner) if node.peers.secret else None
         self._impossible = _why_impossible(host)

@@ -22,7 +22,10 @@ def report(folders: tuple[Path, ...], run: str | None, html: Path | None, as_jso
     FOLDER is the job's --log-dir, by default the current folder. Give one for each node that has its own. The job
     may have ended, been killed or still be running.
     """
-    from elaunch.report import json_of, page_of, read_history, text_of
+    # Every verb of elaunchctl imports this module.
+    from elaunch.report.accounting import read_history
+    from elaunch.report.page import page_of
+    from elaunch.report.text import json_of, text_of
 
     history = read_history(folders or [Path()], run)
     if html:

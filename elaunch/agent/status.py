@@ -1,0 +1,33 @@
+"""How a feature shows its state and its findings."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+NoticeKind = Literal[
+    "routine",  # It is only logged.
+    "finding",  # It is also counted in /metrics, and listed and marked in the report.
+    "failure",  # It is a finding that fails the round, which the report marks already.
+    "shared",  # Every node publishes it. The report lists it once, and /metrics does not count it.
+]
+
+
+class Gauge(NamedTuple):
+    """A series of /metrics. With a label, `value` has a number for each of the label's values."""
+
+    name: str
+    meaning: str
+    value: float | Mapping[str, float]
+    label: str = ""
+
+
+class Status(Struct, frozen=True):
+    """The event log and `elaunchctl status --json` store a subclass's fields, so new ones need defaults."""
+
+    def describe(self, job_is_over: bool = False) -> str:
+        """Returns the line that `elaunchctl status` and the report show."""
+        raise NotImplementedError
+
+    def gauges(self) -> Iterable[Gauge]:
+        return ()
