@@ -8,12 +8,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
 from elaunch.agent.declaration import Feature
+from elaunch.agent.events import Event, RoundStarted, WorkersStopped
 from elaunch.agent.observer import Observer, ReadOnlyNode
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode, Service
 from elaunch.agent.snapshots import RoundSnapshot
-from elaunch.agent.types import WorkerState
 from elaunch.errors import ConfigError
 from elaunch.rendezvous.protocol.messages import Finished, RunCheck
 from elaunch.rendezvous.protocol.records import Job, Report
@@ -95,9 +95,13 @@ class Extensions:
             except Exception as error:
                 self._node.say(f"{_describe(feature.parts.__module__, error)}. The job goes on without it.")
 
-    def job_changed(self, job: Job) -> None:
+    def publish(self, event: Event) -> None:
         for observer in self._observers:
-            observer.call(lambda part: part.job_changed(job))
+            observer.call(lambda part: part.read(event))
+        for service in self._services:
+            service.call(lambda part: part.read(event))
+
+    def job_changed(self, job: Job) -> None:
         for service in self._services:
             service.call(lambda part: part.job_changed(job))
 
@@ -120,15 +124,9 @@ class Extensions:
                 await slot.wait(lambda part: part.start_workers(round), slot.part.start_timeout_s)
 
     def round_started(self, round: LocalRound) -> None:
-        snapshot = RoundSnapshot.of(round, self._node.host.group)
-        for observer in self._observers:
-            observer.call(lambda part: part.round_started(snapshot))
+        self.publish(RoundStarted(RoundSnapshot.of(round, self._node.host.group)))
         for service in self._services:
             service.call(lambda part: part.round_started(round))
-
-    def workers_checked(self, state: WorkerState, duration_s: float, restarts_left: int) -> None:
-        for observer in self._observers:
-            observer.call(lambda part: part.workers_checked(state, duration_s, restarts_left))
 
     async def before_stop(self, round: LocalRound) -> None:
         await self._tell_services(lambda part: part.before_stop(round), lambda kind: kind.stop_timeout_s)
@@ -139,9 +137,7 @@ class Extensions:
         )
 
     async def round_over(self, round: LocalRound, report: Report) -> None:
-        snapshot = RoundSnapshot.of(round, self._node.host.group)
-        for observer in self._observers:
-            observer.call(lambda part: part.round_over(snapshot, report))
+        self.publish(WorkersStopped(RoundSnapshot.of(round, self._node.host.group), report))
         await self._tell_services(
             lambda part: part.round_over(round, report), lambda kind: kind.round_over_timeout_s
         )

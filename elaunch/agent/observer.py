@@ -4,15 +4,15 @@ import asyncio
 from types import MappingProxyType
 from typing import ClassVar
 
+from elaunch.agent.events import Event
 from elaunch.agent.host import Host
 from elaunch.agent.rounds import SessionState
 from elaunch.agent.rules import NodeRules
 from elaunch.agent.scope import Scope
 from elaunch.agent.snapshots import NodeFacts, RoundSnapshot
-from elaunch.agent.types import WorkerState
 from elaunch.rendezvous.driver import Driver
 from elaunch.rendezvous.protocol.messages import Finished
-from elaunch.rendezvous.protocol.records import Job, Report
+from elaunch.rendezvous.protocol.records import Job
 from elaunch.timing import boot_time
 
 _TURN_WAIT_S = 0.002
@@ -81,17 +81,8 @@ class Observer:
     async def open(self) -> None:
         """Before the node joins. A `ConfigError` stops the launch."""
 
-    def job_changed(self, job: Job) -> None:
-        """The job record changed. A node may miss some of its versions."""
-
-    def round_started(self, round: RoundSnapshot) -> None:
-        """Every worker has been started."""
-
-    def workers_checked(self, state: WorkerState, duration_s: float, restarts_left: int) -> None:
-        """The agent's `_monitor_workers` has returned."""
-
-    def round_over(self, round: RoundSnapshot, report: Report) -> None:
-        """No process of the round is left."""
+    def read(self, event: Event) -> None:
+        """Takes the next event of the stream."""
 
     async def close(self, finished: Finished | None) -> None:
         """Always called, also when `open` failed. None: the agent, or this observer, ends with an exception."""

@@ -9,6 +9,7 @@ import time
 from msgspec.structs import replace
 
 from elaunch.agent import error_file
+from elaunch.agent.events import WorkersChecked
 from elaunch.agent.failures.diagnosis import Diagnosis
 from elaunch.agent.failures.unwinding import ask_for_exceptions
 from elaunch.agent.host import Host
@@ -234,7 +235,7 @@ class RoundRunner:
         if self._rules.stage == "running" and not round.context.told_at:
             began_at, observed = time.monotonic(), self._monitor.observe(round)
             state, left = self._host.group.state, round.start.restarts_left
-            self._extensions.workers_checked(state, time.monotonic() - began_at, left)
+            self._extensions.publish(WorkersChecked(state, time.monotonic() - began_at, left))
             if observed:
                 self._driver.post(observed)
         if not round.context.running():

@@ -1,19 +1,18 @@
 """Services act on the node through `LocalNode`: health checks, warm starts, hang detection and elaunchctl."""
 
 import signal
-import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
+from elaunch.agent.events import Event, Notice
 from elaunch.agent.host import Host
 from elaunch.agent.rounds import LocalRound, SessionState
 from elaunch.agent.rules import NodeRules, Ordered, Requested, Signalled, Unfit
 from elaunch.agent.scope import Scope
 from elaunch.agent.snapshots import NodeFacts
 from elaunch.agent.status import Status
-from elaunch.metrics import events
 from elaunch.net.calls import PeerError, Peers
 from elaunch.net.tree import Gathered, Q, Query, R, Tree
 from elaunch.parsing import quoted
@@ -40,6 +39,7 @@ class LocalNode:
     _driver: Driver
     _coordinator: Coordinator
     _check_workers: Callable[[], None]
+    _publish: Callable[[Event], None]
 
     @property
     def job(self) -> Job | None:
@@ -78,10 +78,9 @@ class LocalNode:
         self.host.console.say(text)
 
     def publish(self, round: LocalRound | None, name: str, facts: Mapping[str, Any]) -> None:
-        """Sends a finding to the event log and the event handlers."""
-        metadata = {"run_id": self.facts.settings.job_id, "round": round.number if round else None, **facts}
-        event = events.Event(name, events.EventSource.AGENT, int(time.time() * 1000), metadata)
-        events.record(event, self.facts.event_log_handler)
+        """Adds a `Notice` to the stream of events."""
+        number = round.number if round else None
+        self._publish(Notice(name, number, {"run_id": self.facts.settings.job_id, "round": number, **facts}))
 
     def end_round(self, reason: Reason, detail: str) -> bool:
         """Asks the job to restart or stop. False if the round is ending for another reason already."""
@@ -161,6 +160,9 @@ class Service:
 
     async def open(self) -> None:
         """Before the node joins. A `ConfigError` stops the launch."""
+
+    def read(self, event: Event) -> None:
+        """Takes the next event of the stream."""
 
     def job_changed(self, job: Job) -> None:
         """The job record changed. A node may miss some of its versions."""

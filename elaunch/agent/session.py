@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from elaunch.agent.declaration import Feature
+from elaunch.agent.events import events_between
 from elaunch.agent.host import Host
 from elaunch.agent.isolation import Extensions
 from elaunch.agent.monitor import Monitor
@@ -65,7 +66,7 @@ class Session:
         self.facts = facts = NodeFacts.of(
             host, settings, rules.participant.record.id, bool(plan.secret), notices
         )
-        self._extensions = Extensions(
+        self._extensions: Extensions = Extensions(
             features,
             ReadOnlyNode(facts, host, state, rules, driver),
             LocalNode(
@@ -79,10 +80,13 @@ class Session:
                 rules,
                 driver,
                 coordinator,
-                self._check_workers,
+                lambda: self._runner.check_workers(),
+                lambda event: self._extensions.publish(event),
             ),
         )
-        self._runner = RoundRunner(host, state, rules, driver, self._endpoints, monitor, self._extensions)
+        self._runner: RoundRunner = RoundRunner(
+            host, state, rules, driver, self._endpoints, monitor, self._extensions
+        )
         self._problem = ""
 
     async def run(self) -> Finished:
@@ -99,15 +103,14 @@ class Session:
             self._endpoints.close()
             await self._extensions.close(finished)
 
-    def _check_workers(self) -> None:
-        self._runner.check_workers()
-
     def _perform(self, command: Message) -> None:
         match command:
             case Say(text):
                 self._say(text)
             case JobChanged(job):
-                self.state.job = job
+                before, self.state.job = self.state.job, job
+                for event in events_between(before, job):
+                    self._extensions.publish(event)
                 self._extensions.job_changed(job)
             case KillWorkersAt(deadline):
                 self._host.keeper.kill_workers_at(deadline)

@@ -33,11 +33,12 @@ Examples:
   srun --ntasks-per-node 1 --cpus-per-task 64 elaunch --nproc-per-node gpu train.py
   elaunch --hosts node1,node2 --nproc-per-node 8 train.py
   elaunch --nproc-per-node 2 --no-python ./serve --shard '${local_rank}'
-
 """
-_EXIT_STATUSES = """The exit status is the root cause's own, or 128 + signal; 2 for bad usage; {}75 when the job reached its
---time-limit, could not form or lost its coordinator, or this node is broken.
-""".format("".join(f"{status} {when}; " for each in FEATURES for status, when in each.exit_statuses.items()))
+_EXIT_STATUSES = [f"{status} {when}; " for each in FEATURES for status, when in each.exit_statuses.items()]
+_EPILOG = f"""{_EXAMPLES}
+The exit status is the root cause's own, or 128 + signal; 2 for bad usage; {"".join(_EXIT_STATUSES)}75 when
+the job reached its --time-limit, could not form or lost its coordinator, or this node is broken.
+"""
 
 
 class CommandAgent(LocalElasticAgent):
@@ -146,7 +147,7 @@ command = click.version_option(elaunch.__version__, message="elaunch %(version)s
             click.Argument(["args"], nargs=-1, type=click.Path(readable=False)),
         ],
         help=_ABOUT,
-        epilog=_EXAMPLES + _EXIT_STATUSES,
+        epilog=_EPILOG,
         context_settings={
             "allow_interspersed_args": False,
             "help_option_names": ["-h", "--help"],

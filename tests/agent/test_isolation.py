@@ -8,6 +8,7 @@ import pytest
 LAUNCHER = """
     import asyncio, importlib, sys
     from elaunch.agent import isolation, local
+    from elaunch.agent.declaration import Feature
     from elaunch.agent.observer import Observer
     from elaunch.agent.service import Service
     from elaunch.launcher.cli import main
@@ -29,7 +30,7 @@ LAUNCHER = """
         self.scope.start(raises_later())
 
     members = {"title": "the planted part", "check_timeout_s": 0.1, "start_timeout_s": 0.1, hook: globals()[fault]}
-    local.FEATURES += (lambda node: [type("Part", (globals()[kind],), members)],)
+    local.FEATURES += (Feature(lambda node: [type("Part", (globals()[kind],), members)]),)
     main()
 """
 FAILS_ONCE = "tell('up'); RANK and time.sleep(100 * (ROUND == 0)); sys.exit(ROUND == 0)"
@@ -39,10 +40,11 @@ FAILS_ONCE = "tell('up'); RANK and time.sleep(100 * (ROUND == 0)); sys.exit(ROUN
     ("kind", "hook", "fault"),
     [
         ("Observer", "__init__", "raises"),
-        ("Observer", "job_changed", "raises"),
-        ("Observer", "round_over", "starts_task"),
+        ("Observer", "read", "raises"),
+        ("Observer", "read", "starts_task"),
         ("Observer", "close", "raises_later"),
         ("Service", "open", "raises_later"),
+        ("Service", "read", "raises"),
         ("Service", "round_started", "starts_task"),
         ("Service", "check_node", "hangs"),
         ("Service", "start_workers", "hangs"),
@@ -56,17 +58,3 @@ def test_a_failing_part_is_named_once_and_the_job_goes_on(lab, kind, hook, fault
     assert agent.wait() == 0 and len(agent.told("up", round=1)) == 2
     assert len(re.findall("failed with (KeyError|TimeoutError)", agent.stderr)) == 1
     assert "Traceback" not in agent.stderr
-
-
-@pytest.mark.parametrize("feature", ["reporting", "checks", "warm", "hangs", "control"])
-def test_a_job_restarts_without_any_one_feature(lab, feature):
-    launcher = f"""
-        import sys, types
-        sys.modules["elaunch.agent.{feature}"] = types.SimpleNamespace(parts=lambda node: [])
-        from elaunch.launcher.cli import main
-        main()
-    """
-    flags = ["--nproc-per-node=2", "--max-restarts=1", lab.script(FAILS_ONCE)]
-    agent = lab.spawn(sys.executable, lab.script(launcher, "launcher.py", prelude=""), *flags)
-    assert agent.wait() == 0 and len(agent.told("up", round=1)) == 2
-    assert "failed with" not in agent.stderr

@@ -4,7 +4,7 @@ import os
 
 from elaunch.agent.checkpoints.status import CheckpointStatus
 from elaunch.agent.declaration import Action, Feature, Parts
-from elaunch.agent.options import POSITIVE_SECONDS, Flag, Options, declare, options
+from elaunch.agent.options import Flag, Options, declare, options
 from elaunch.agent.service import LocalNode
 from elaunch.errors import ConfigError
 from elaunch.parsing import MAX_SECONDS

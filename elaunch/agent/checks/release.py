@@ -3,12 +3,15 @@
 import asyncio
 import os
 import time
+from typing import TYPE_CHECKING
 
-from elaunch.agent.checks.gpu_memory import GpuMemory
-from elaunch.agent.hardware import gpus
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import Service
 from elaunch.parsing import parse_seconds
+from elaunch.threads import preload
+
+if TYPE_CHECKING:
+    from elaunch.agent.checks.gpu_memory import GpuMemory
 
 TIMEOUT_VARIABLE = "ELAUNCH_RELEASE_TIMEOUT"
 DEFAULT_TIMEOUT_S = 60.0  # large jobs have been seen to take 25 s
@@ -19,6 +22,7 @@ _SILENT_FOR_S = 1.0
 
 class ReleaseCheck(Service):
     title = "the wait for old workers"
+    _gpus: "GpuMemory | None" = None
 
     async def open(self) -> None:
         host, settings = self.node.host, self.node.facts.settings
@@ -29,8 +33,12 @@ class ReleaseCheck(Service):
         self._sits_out = self._wait_was_cut = False
         self._awaited = ""
         # Reading the GPUs takes a moment, which a job that cannot restart is spared.
-        can_restart = host.group.spec.max_restarts > 0 or settings.size.max_nodes > 1
-        self._gpus = GpuMemory(host, self._timeout_s) if can_restart and gpus.has_nvidia_driver() else None
+        if host.group.spec.max_restarts > 0 or settings.size.max_nodes > 1:
+            await preload("elaunch.agent.checks.gpu_memory")
+            from elaunch.agent.checks import gpu_memory
+            from elaunch.agent.hardware.gpus import has_nvidia_driver
+
+            self._gpus = gpu_memory.GpuMemory(host, self._timeout_s) if has_nvidia_driver() else None
 
     async def check_node(self, thorough: bool) -> str:
         left = await self._wait(may_cut=True) if self._timeout_s else ""

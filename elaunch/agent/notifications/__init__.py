@@ -1,7 +1,7 @@
 """Runs --on-event."""
 
 from elaunch.agent.declaration import Feature, Parts
-from elaunch.agent.options import POSITIVE_SECONDS, Flag, Options, declare, options
+from elaunch.agent.options import Flag, Options, declare, options
 from elaunch.agent.service import LocalNode
 
 

@@ -5,13 +5,13 @@ import time
 
 import msgspec
 
+from elaunch.agent.events import Event, JobEvent
 from elaunch.agent.notifications import NotificationOptions
-from elaunch.agent.notifications.events import Notification, events_between
+from elaunch.agent.notifications.format import Notification, notifications_of
 from elaunch.agent.processes.commands import run_shell
 from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode, Service
 from elaunch.rendezvous.protocol.messages import Finished
-from elaunch.rendezvous.protocol.records import Job
 from elaunch.text import printable
 
 TIMEOUT_S = 60.0
@@ -27,7 +27,6 @@ class Notifier(Service):
 
     def __init__(self, node: LocalNode, scope: Scope) -> None:
         super().__init__(node, scope)
-        self._job = node.job
         # Commands outlast `scope`, which is closed as soon as there is a verdict.
         self._commands = Scope(scope.fail)
         self._running: list[asyncio.Task[None]] = []
@@ -36,11 +35,10 @@ class Notifier(Service):
         self._skipped = 0
         self._complained = False
 
-    def job_changed(self, job: Job) -> None:
-        before, self._job = self._job, job
-        if job.decided_by == self.node.record.id and job != before:
-            for event in events_between(self.node.facts.settings.job_id, before, job):
-                self._offer(event)
+    def read(self, event: Event) -> None:
+        if isinstance(event, JobEvent) and event.job.decided_by == self.node.record.id:
+            for notification in notifications_of(self.node.facts.settings.job_id, event):
+                self._offer(notification)
 
     async def close(self, finished: Finished | None) -> None:
         if self._delayed:

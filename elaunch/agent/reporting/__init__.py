@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from elaunch.agent.declaration import Feature, Parts
-from elaunch.agent.options import POSITIVE_SECONDS, Flag, Options, declare, options
+from elaunch.agent.options import Flag, Options, declare, options
 from elaunch.agent.service import LocalNode
 from elaunch.agent.types import HEALTH_PORT_VARIABLE
 from elaunch.metrics import dispatch

@@ -2,9 +2,9 @@
 
 import textwrap
 
+from elaunch.agent.events import Event, RoundEnded, RoundStarted
 from elaunch.agent.failures.last_words import last_words
-from elaunch.agent.observer import Observer, ReadOnlyNode
-from elaunch.agent.scope import Scope
+from elaunch.agent.observer import Observer
 from elaunch.agent.snapshots import RoundSnapshot
 from elaunch.endpoints import is_loopback
 from elaunch.rendezvous.protocol.records import Job, RoundEnd
@@ -13,12 +13,7 @@ from elaunch.text import count, printable
 
 class ConsoleMessages(Observer):
     title = "printing messages about rounds"
-
-    def __init__(self, node: ReadOnlyNode, scope: Scope) -> None:
-        super().__init__(node, scope)
-        self._told_end: RoundEnd | None = None
-        self._first_look = True
-        self._told_of_stdin = False
+    _told_of_stdin = False
 
     async def open(self) -> None:
         if not self.node.facts.authenticated and self.node.facts.settings.size.max_nodes > 1:
@@ -26,13 +21,18 @@ class ConsoleMessages(Observer):
                 "this job is unauthenticated; to protect it, give every node the same ELAUNCH_TOKEN"
             )
 
-    def job_changed(self, job: Job) -> None:
-        end, first_look, self._first_look = job.last_end, self._first_look, False
-        is_news = end != self._told_end and not first_look
-        if end and is_news and job.standby:
+    def read(self, event: Event) -> None:
+        match event:
+            case RoundStarted(round):
+                self._round_started(round)
+            case RoundEnded(job, end, is_news=True):
+                self._round_ended(job, end)
+
+    def _round_ended(self, job: Job, end: RoundEnd) -> None:
+        if job.standby:
             held = job.standby.verdict and last_words(self.node.facts.settings.job_id, job)
             self.node.say(held or printable(f"round {end.round} ended: {end.detail}"))
-        elif end and is_news and not job.verdict:
+        elif not job.verdict:
             left = job.restarts_left(job.clock_s)
             cost = (
                 f"restarting ({left} of {job.budget.max_restarts} restarts left after this)"
@@ -40,15 +40,11 @@ class ConsoleMessages(Observer):
                 else "regrouping (no restart spent)"
             )
             # A signal leaves no traceback on stderr, so this is the only place to see the stack.
-            stack = (
-                f"\n{_indented(end.failure.detail)}"
-                if end.failure and "Fatal Python error" in end.failure.detail
-                else ""
-            )
+            detail = end.failure.detail if end.failure else ""
+            stack = "\n" + textwrap.indent(detail, "    ") if "Fatal Python error" in detail else ""
             self.node.say(printable(f"round {end.round} ended: {end.detail}; {cost}{stack}"))
-        self._told_end = end
 
-    def round_started(self, round: RoundSnapshot) -> None:
+    def _round_started(self, round: RoundSnapshot) -> None:
         job, say = round.job, self.node.say
         if (self.node.facts.stdin_rank or 0) >= job.world_size and not self._told_of_stdin:
             self._told_of_stdin = True
@@ -79,7 +75,3 @@ class ConsoleMessages(Observer):
                 f"node {job.first_member.name} published a loopback address, "
                 "which other hosts cannot reach; give it --local-addr"
             )
-
-
-def _indented(text: str) -> str:
-    return textwrap.indent(text, "    ")

@@ -7,19 +7,18 @@ from concurrent.futures import Future, wait
 
 from prometheus_client import generate_latest
 
+from elaunch.agent.events import Event
 from elaunch.agent.observer import Observer, ReadOnlyNode
 from elaunch.agent.reporting import ReportingOptions
 from elaunch.agent.reporting.series import Series
 from elaunch.agent.reporting.server import HttpReply, HttpServer
 from elaunch.agent.scope import Scope
-from elaunch.agent.snapshots import RoundSnapshot
 from elaunch.agent.types import HEALTH_PORT_VARIABLE
 from elaunch.endpoints import Endpoint
 from elaunch.errors import ConfigError
 from elaunch.metrics import dispatch
 from elaunch.parsing import parse_whole
 from elaunch.rendezvous.protocol.messages import Finished
-from elaunch.rendezvous.protocol.records import Job, Report
 from elaunch.timing import boot_time
 
 STUCK_AFTER_S = 3.0
@@ -56,14 +55,8 @@ class MetricsEndpoint(Observer):
         if port == 0:
             self.node.say(f"metrics are at http://{Endpoint(host, self._server.port)}/metrics")
 
-    def job_changed(self, job: Job) -> None:
-        self._series.job_changed(job)
-
-    def round_started(self, round: RoundSnapshot) -> None:
-        self._series.round_started(round)
-
-    def round_over(self, round: RoundSnapshot, report: Report) -> None:
-        self._series.round_over()
+    def read(self, event: Event) -> None:
+        self._series.read(event)
 
     async def close(self, finished: Finished | None) -> None:
         self._unsubscribe()

@@ -7,6 +7,7 @@ import time
 from msgspec.structs import replace
 
 import elaunch
+from elaunch.agent import events
 from elaunch.agent.observer import Observer, ReadOnlyNode
 from elaunch.agent.reporting import records
 from elaunch.agent.reporting.files import RecordFiles
@@ -15,18 +16,14 @@ from elaunch.agent.rounds import run_name
 from elaunch.agent.scope import Scope
 from elaunch.agent.snapshots import RoundSnapshot
 from elaunch.agent.types import signal_name
-from elaunch.metrics import dispatch
-from elaunch.metrics.events import Event, EventHandler
-from elaunch.metrics.handler_queue import queue_for
 from elaunch.rendezvous.protocol.messages import Finished
-from elaunch.rendezvous.protocol.records import Failure, Job, Report
+from elaunch.rendezvous.protocol.records import Failure, Report, RoundEnd
 
 _FIRST_MARK_S = 0.5
-_NOTICES_TIMEOUT_S = 1.0
 _MAX_NOTICE_TEXT = 65_536
 
 
-class Recorder(Observer, EventHandler):
+class Recorder(Observer):
     title = "the event log"
 
     def __init__(self, node: ReadOnlyNode, scope: Scope) -> None:
@@ -35,31 +32,28 @@ class Recorder(Observer, EventHandler):
         self._logs, self._began_at = node.logs, time.time()
         self._files: RecordFiles | None = None  # once the run is known, which names the folder
         self._run = ""
-        self._ended_round: int | None = None
         self._running = False
         self._early_step: tuple[int, float] | None = None
         self._marking: asyncio.Task[None] | None = None
-        self._unsubscribe = dispatch.subscribe(self)
 
-    def job_changed(self, job: Job) -> None:
-        if run_name(job) != self._run:
-            self._begin_log(run_name(job))
-        if (end := job.last_end) and end.round != self._ended_round:
-            self._ended_round = end.round
-            self._append(
-                records.RoundEnded(
-                    *_now(),
-                    round=end.round,
-                    reason=end.reason,
-                    detail=end.detail,
-                    charged=end.charged,
-                    failure=_stored(end.failure),
-                    followed=end.followed,
-                    stopped=end.stopped,
-                )
-            )
+    def read(self, event: events.Event) -> None:
+        match event:
+            case events.RunFound(job):
+                self._begin_log(run_name(job))
+            case events.RoundStarted(round):
+                self._round_started(round)
+            case events.WorkersStopped(round, report):
+                self._workers_stopped(round, report)
+            case events.RoundEnded(end=end):
+                self._round_ended(end)
+            case events.Notice(name, number, metadata):
+                short = {
+                    key: value[:_MAX_NOTICE_TEXT] if isinstance(value, str) else value
+                    for key, value in metadata.items()
+                }
+                self._append(records.Notice(*_now(), name, number, short))
 
-    def round_started(self, round: RoundSnapshot) -> None:
+    def _round_started(self, round: RoundSnapshot) -> None:
         job, workers = round.job, round.workers
         self._running, self._early_step = True, None
         self._append(
@@ -77,7 +71,7 @@ class Recorder(Observer, EventHandler):
         )
         self._restart_alive_marks()
 
-    def round_over(self, round: RoundSnapshot, report: Report) -> None:
+    def _workers_stopped(self, round: RoundSnapshot, report: Report) -> None:
         self._running = False
         self._append(
             records.WorkersStopped(
@@ -92,22 +86,21 @@ class Recorder(Observer, EventHandler):
             )
         )
 
-    def emit(self, event: Event) -> None:
-        """On a thread of its own. torch's events are left out: the records above say all that they do."""
-        if event.name.startswith("elaunch."):
-            round = self.node.round_snapshot()
-            metadata = {
-                key: value[:_MAX_NOTICE_TEXT] if isinstance(value, str) else value
-                for key, value in event.metadata.items()
-            }
-            at = event.timestamp / 1000 or time.time()
-            self._append(
-                records.Notice(FORMAT_VERSION, at, event.name, round.number if round else None, metadata)
+    def _round_ended(self, end: RoundEnd) -> None:
+        self._append(
+            records.RoundEnded(
+                *_now(),
+                round=end.round,
+                reason=end.reason,
+                detail=end.detail,
+                charged=end.charged,
+                failure=_stored(end.failure),
+                followed=end.followed,
+                stopped=end.stopped,
             )
+        )
 
     async def close(self, finished: Finished | None) -> None:
-        self._unsubscribe()
-        queue_for(self).flush(time.monotonic() + _NOTICES_TIMEOUT_S)  # `emit` never waits, so this is brief
         if self._files is None and finished:
             self._begin_log(f"unjoined-{self.node.facts.id[:8]}")
         if self._files is None:
@@ -127,7 +120,7 @@ class Recorder(Observer, EventHandler):
         facts, job = self.node.facts, self.node.job
         job_id, name = facts.settings.job_id, facts.settings.name
         if self._run:  # the run that this node had joined was replaced
-            self._began_at, self._ended_round = time.time(), None
+            self._began_at = time.time()
         self._run = run
         self._files = RecordFiles(self._logs, self._logs.run_folder(job_id, run), name, facts.id)
         self._append(

@@ -11,22 +11,21 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 import elaunch
+from elaunch.agent.events import Event, Notice, RoundEnded, RoundStarted, WorkersStopped
 from elaunch.agent.observer import ReadOnlyNode
 from elaunch.agent.processes.progress import read_progress
 from elaunch.agent.rounds import run_name
 from elaunch.agent.snapshots import RoundSnapshot, WorkerSnapshot
 from elaunch.metrics import MetricData, MetricHandler
-from elaunch.metrics.events import Event, EventHandler
 from elaunch.rendezvous.protocol.records import Job, Phase, Reason
 
 MAX_WORKER_SERIES = 10_000
 
 
-class Series(Collector, MetricHandler, EventHandler):
+class Series(Collector, MetricHandler):
     def __init__(self, node: ReadOnlyNode) -> None:
         self._node, self._began_at = node, time.time()
         self._round_ends = dict.fromkeys(get_args(Reason), 0)
-        self._ended_round: int | None = None  # None until the first look, whose news is not ours to count
         self._notices = {
             name: 0 for name, kind in node.facts.notices.items() if kind in ("finding", "failure")
         }
@@ -35,24 +34,20 @@ class Series(Collector, MetricHandler, EventHandler):
         self._restart_times_s: Mapping[str, float] = {}
         self._warned = False
 
-    def job_changed(self, job: Job) -> None:
-        end = job.last_end
-        if end and self._ended_round not in (None, end.round):
-            self._round_ends[end.reason] += 1
-        self._ended_round = end.round if end else -1
-
-    def round_started(self, round: RoundSnapshot) -> None:
-        self._ran = (self._ran[0], time.monotonic())
-        self._restart_times_s = round.restart_times_s or self._restart_times_s
-
-    def round_over(self) -> None:
-        self._ran, self._worker_values = (self._running_s(), None), {}
-
-    def emit(self, item: MetricData | Event) -> None:
-        if isinstance(item, Event):
-            if (kind := item.name.removeprefix("elaunch.")) in self._notices:
+    def read(self, event: Event) -> None:
+        match event:
+            case RoundStarted(round):
+                self._ran = (self._ran[0], time.monotonic())
+                self._restart_times_s = round.restart_times_s or self._restart_times_s
+            case WorkersStopped():
+                self._ran, self._worker_values = (self._running_s(), None), {}
+            case RoundEnded(end=end, is_news=True):
+                self._round_ends[end.reason] += 1
+            case Notice(name) if (kind := name.removeprefix("elaunch.")) in self._notices:
                 self._notices[kind] += 1
-        elif item.rank is not None:
+
+    def emit(self, item: MetricData) -> None:
+        if item.rank is not None:
             key = (item.group_name, item.name, item.rank)
             if key in self._worker_values or len(self._worker_values) < MAX_WORKER_SERIES:
                 self._worker_values[key] = item.value

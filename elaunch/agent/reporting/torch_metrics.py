@@ -1,13 +1,14 @@
-"""The metrics and events that torch elastic's agent publishes, under the same names."""
+"""Gives the handlers of `elaunch.metrics` what torch elastic's agent publishes, and the features' notices."""
 
 import time
+from typing import Any
 
 import msgspec
 
+from elaunch.agent.events import Event, Notice, RoundStarted, WorkersChecked, WorkersStopped
 from elaunch.agent.observer import Observer, ReadOnlyNode
 from elaunch.agent.scope import Scope
 from elaunch.agent.snapshots import RoundSnapshot, WorkerSnapshot
-from elaunch.agent.types import WorkerState
 from elaunch.metrics import events, put_metric
 from elaunch.rendezvous.external_backend import REGROUP
 from elaunch.rendezvous.protocol.messages import Finished
@@ -28,7 +29,21 @@ class TorchMetrics(Observer):
         self._began_at = self._idle_since = time.time()
         self._round: RoundSnapshot | None = None
 
-    def round_started(self, round: RoundSnapshot) -> None:
+    def read(self, event: Event) -> None:
+        match event:
+            case RoundStarted(round):
+                self._round_started(round)
+            case WorkersChecked(state, duration_s, restarts_left):
+                role = self.node.facts.settings.role
+                put_duration("LocalElasticAgent._monitor_workers", duration_s)
+                put_metric(f"workers.{role}.remaining_restarts", restarts_left)
+                put_metric(f"workers.{role}.{state.name.lower()}", 1)
+            case WorkersStopped(round, report):
+                self._workers_stopped(round, report)
+            case Notice(name, metadata=metadata):
+                self._hand_over(name, events.EventSource.AGENT, dict(metadata))
+
+    def _round_started(self, round: RoundSnapshot) -> None:
         self._round = round
         waited_s, start_s = round.sealed_at - self._idle_since, round.started_at - round.sealed_at
         put_duration("SimpleElasticAgent._rendezvous", waited_s)
@@ -42,13 +57,7 @@ class TorchMetrics(Observer):
         for worker in round.workers:
             self._record("START", worker)
 
-    def workers_checked(self, state: WorkerState, duration_s: float, restarts_left: int) -> None:
-        role = self.node.facts.settings.role
-        put_duration("LocalElasticAgent._monitor_workers", duration_s)
-        put_metric(f"workers.{role}.remaining_restarts", restarts_left)
-        put_metric(f"workers.{role}.{state.name.lower()}", 1)
-
-    def round_over(self, round: RoundSnapshot, report: Report) -> None:
+    def _workers_stopped(self, round: RoundSnapshot, report: Report) -> None:
         self._idle_since = round.swept_at
         if round.told_at:
             put_duration("LocalElasticAgent._stop_workers", round.swept_at - round.told_at)
@@ -109,5 +118,8 @@ class TorchMetrics(Observer):
             "duration_ms": None if duration_s is None else duration_s * 1000,
         }
         source = events.EventSource.WORKER if worker else events.EventSource.AGENT
-        event = events.Event(f"torchelastic.worker.status.{state}", source, int(time.time() * 1000), metadata)
-        events.record(event, facts.event_log_handler)
+        self._hand_over(f"torchelastic.worker.status.{state}", source, metadata)
+
+    def _hand_over(self, name: str, source: events.EventSource, metadata: dict[str, Any]) -> None:
+        event = events.Event(name, source, int(time.time() * 1000), metadata)
+        events.record(event, self.node.facts.event_log_handler)

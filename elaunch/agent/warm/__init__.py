@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from elaunch.agent.declaration import Feature, Parts
-from elaunch.agent.options import POSITIVE_SECONDS, Flag, Options, declare, options
+from elaunch.agent.options import Flag, Options, declare, options
 from elaunch.agent.processes import debugger
 from elaunch.agent.service import LocalNode
 from elaunch.errors import ConfigError
