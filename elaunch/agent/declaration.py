@@ -33,6 +33,8 @@ class Feature(NamedTuple):
     gate: Callable[[Host, Settings], Gate | None] = lambda host, settings: None
     # Takes the values of all flags, and yields the names of those that have no effect, each with the reason.
     unused_flags: Callable[[Mapping[str, Any]], Iterable[tuple[str, str]]] = lambda flags: ()
+    # The environment variables that it reads, which --hosts passes on.
+    variables: Sequence[str] = ()
     # When the launcher exits with these, for --help.
     exit_statuses: Mapping[int, str] = {}
     actions: Sequence[Action] = ()

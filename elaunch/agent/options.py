@@ -46,6 +46,7 @@ def declare(default: T, flag: Flag) -> T:
 @dataclass_transform(kw_only_default=True)
 def options(cls: type[T]) -> type[T]:
     """Makes a dataclass that only lends its fields to others. Generating its methods would slow each launch."""
+    cls.__doc__ = cls.__doc__ or cls.__name__  # So would the docstring that `dataclass` makes up.
     return dataclass(kw_only=True, init=False, repr=False, eq=False)(cls)
 
 

@@ -19,7 +19,7 @@ from elaunch.text import count
 MAX_LINE_LENGTH = 2**22
 _MAX_LISTED_RUNS = 5
 _STATUS_FIELDS: list[Any] = [(name, kind | None, None) for name, kind in STATUSES.items()]
-_KINDS = [
+_KINDS: list[Any] = [
     msgspec.defstruct(kind.__name__, _STATUS_FIELDS, bases=(kind,), tag=kind.__struct_config__.tag)
     if kind in (records.Alive, AgentEnded)
     else kind

@@ -11,7 +11,7 @@ MEANINGS = {
     Use.PRODUCTIVE: "workers making new progress",
     Use.STALLED: "from the last progress until the workers were told to stop",
     Use.STOPPING: "workers saving and exiting",
-    Use.WAITING: "for nodes, health checks, preflight or a back-off",
+    Use.WAITING: "for nodes, their checks or a back-off",
     Use.STARTING: "workers starting, up to their first heartbeat",
     Use.REPEATING: "steps that an earlier round had already made",
     Use.UNSEEN: "not covered by these logs, and left out of goodput",

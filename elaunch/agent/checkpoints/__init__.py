@@ -49,6 +49,7 @@ SAVE = Action(
 )
 FEATURE = Feature(
     parts,
+    variables=["ELAUNCH_CHECKPOINT_DIR"],
     exit_statuses={os.EX_IOERR: "when the last checkpoint is not in storage"},
     actions=[SAVE],
     statuses={"checkpoint": CheckpointStatus},

@@ -4,6 +4,8 @@ from elaunch.agent.declaration import Feature, Parts
 from elaunch.agent.options import Flag, Options, declare, options
 from elaunch.agent.service import LocalNode
 
+RELEASE_VARIABLE = "ELAUNCH_RELEASE_TIMEOUT"
+
 
 @options
 class CheckOptions(Options):
@@ -28,4 +30,4 @@ def parts(node: LocalNode) -> Parts:
         yield HealthCheck
 
 
-FEATURE = Feature(parts)
+FEATURE = Feature(parts, variables=[RELEASE_VARIABLE])

@@ -5,6 +5,7 @@ import os
 import time
 from typing import TYPE_CHECKING
 
+from elaunch.agent.checks import RELEASE_VARIABLE
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import Service
 from elaunch.parsing import parse_seconds
@@ -13,7 +14,6 @@ from elaunch.threads import preload
 if TYPE_CHECKING:
     from elaunch.agent.checks.gpu_memory import GpuMemory
 
-TIMEOUT_VARIABLE = "ELAUNCH_RELEASE_TIMEOUT"
 DEFAULT_TIMEOUT_S = 60.0  # large jobs have been seen to take 25 s
 
 _POLL_S = 0.2
@@ -26,8 +26,8 @@ class ReleaseCheck(Service):
 
     async def open(self) -> None:
         host, settings = self.node.host, self.node.facts.settings
-        given = os.environ.get(TIMEOUT_VARIABLE) or DEFAULT_TIMEOUT_S
-        self._timeout_s = parse_seconds(given, TIMEOUT_VARIABLE, 60)
+        given = os.environ.get(RELEASE_VARIABLE) or DEFAULT_TIMEOUT_S
+        self._timeout_s = parse_seconds(given, RELEASE_VARIABLE, 60)
         self.check_timeout_s += 3 * self._timeout_s  # a last reading may begin just before the time is up
         self.start_timeout_s = self.check_timeout_s
         self._sits_out = self._wait_was_cut = False
@@ -45,7 +45,7 @@ class ReleaseCheck(Service):
         self._sits_out = bool(left)
         return left and (
             f"this node sits out: {left}. It rejoins when that has passed. "
-            f"To start workers regardless, set {TIMEOUT_VARIABLE}=0."
+            f"To start workers regardless, set {RELEASE_VARIABLE}=0."
         )
 
     async def start_workers(self, round: LocalRound) -> None:

@@ -24,4 +24,8 @@ def parts(node: LocalNode) -> Parts:
     yield Watcher
 
 
-FEATURE = Feature(parts, notices={"hang": "failure", "silence": "finding", "straggler": "finding"})
+FEATURE = Feature(
+    parts,
+    variables=["ELAUNCH_SILENCE_WARNING"],
+    notices={"hang": "failure", "silence": "finding", "straggler": "finding"},
+)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from elaunch.agent.features import FEATURES
 from elaunch.agent.options import shutdown_timeout_s
 from elaunch.auth import TOKEN_VARIABLE, load_secret
 from elaunch.endpoints import is_loopback
@@ -17,8 +18,8 @@ from elaunch.rendezvous.config import PASSWORD_VARIABLE
 
 EXPORTED = (
     *("NCCL_*", "GLOO_*", "TORCH*", "OMP_NUM_THREADS", "PYTHONPATH", "PYTHON_EXEC", PASSWORD_VARIABLE),
-    *("ELAUNCH_CHECKPOINT_DIR", "ELAUNCH_SILENCE_WARNING", "ELAUNCH_RELEASE_TIMEOUT", "ELAUNCH_EXIT_TIMEOUT"),
-    "ELAUNCH_LINK_*",
+    *("ELAUNCH_EXIT_TIMEOUT", "ELAUNCH_LINK_*"),
+    *(name for feature in FEATURES for name in feature.variables),
 )
 _ONE_NODE_FLAGS = ("standalone", "node_rank", "node_name", "local_addr")
 

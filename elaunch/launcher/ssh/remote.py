@@ -117,7 +117,7 @@ class _Link:
 def _serve(link: _Link) -> int:
     class RelayedAgent(CommandAgent):
         def _end_by_signal(self, signum: int) -> None:
-            if self._session and self._session.state.checkpoints:
+            if self._session and any(self._session.state.statuses.values()):
                 link.is_storing = True
                 link.send(Kind.STORING, None)
             super()._end_by_signal(signum)
