@@ -6,14 +6,14 @@ import sys
 
 
 def main() -> None:
-    _run("elaunch.launcher.cli")
+    _run("elaunch.launcher.cli", postpones_openssl=True)
 
 
 def ctl_main() -> None:
     _run("elaunch.ctl.cli")
 
 
-def _run(module_name: str) -> None:
+def _run(module_name: str, postpones_openssl: bool = False) -> None:
     if sys.platform != "linux":  # before any import that only Linux has
         print(
             f"elaunch: this command needs Linux, not {sys.platform}. Use a Linux container, or WSL 2.",
@@ -22,6 +22,8 @@ def _run(module_name: str) -> None:
         sys.exit(2)
     gc.disable()  # loading makes no garbage, and looking for it slows every launch
     try:
+        if postpones_openssl:
+            importlib.import_module("elaunch.launcher.openssl").postpone()
         cli = importlib.import_module(module_name)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -3,8 +3,9 @@
 import math
 import os
 import resource
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from elaunch.agent.output import Console, JobOutput
 from elaunch.agent.processes.environment import inherited_environment
@@ -18,8 +19,7 @@ from elaunch.worker.folder import EXIT_TIMEOUT_VARIABLE
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(Struct, frozen=True):
     group: WorkerGroup
     console: Console
     output: JobOutput
@@ -32,7 +32,7 @@ class Host:
     grace_s: float
     time_limit_at: float = math.inf  # by the driver's clock
     caller_serves_health: bool = False  # on the port that torch's variable names
-    kept: dict[str, Any] = field(default_factory=dict)  # what features keep from one session to the next
+    kept: dict[str, Any] = {}  # what features keep from one session to the next
 
     @classmethod
     def of(

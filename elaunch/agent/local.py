@@ -6,9 +6,10 @@ import math
 import pickle
 import signal
 from collections.abc import Awaitable
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from elaunch.agent.error_file import write_launcher_error_file
 from elaunch.agent.failures.last_words import last_words

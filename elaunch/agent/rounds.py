@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from elaunch.agent.failures.diagnosis import Diagnosis
 from elaunch.agent.processes.context import ProcessContext
@@ -11,8 +12,7 @@ from elaunch.rendezvous.protocol.messages import StartRound
 from elaunch.rendezvous.protocol.records import Job, Verdict
 
 
-@dataclass
-class LocalRound:
+class LocalRound(Struct):
     """Times are seconds since the epoch, and 0 until they have come."""
 
     start: StartRound
@@ -24,7 +24,7 @@ class LocalRound:
     started_at: float = 0.0
     swept_at: float = 0.0
     # Where the time since the previous round went: detect, stop, rendezvous, start. Empty in a node's first round.
-    restart_times_s: dict[str, float] = field(default_factory=dict)
+    restart_times_s: dict[str, float] = {}
     saved_checkpoint: bool = False
 
     @property
@@ -52,14 +52,13 @@ class LocalRound:
         }
 
 
-@dataclass
-class SessionState:
+class SessionState(Struct):
     """Only the core writes it."""
 
     statuses: dict[str, Status | None]  # Every declared name is there from the start, so threads may iterate.
     job: Job | None = None  # as last announced
     round: LocalRound | None = None  # the current one, or the last
-    actions: dict[str, Callable[[None], Awaitable[str]]] = field(default_factory=dict)
+    actions: dict[str, Callable[[None], Awaitable[str]]] = {}
     unstored: str = ""  # why the last save is not in storage, and where it is instead
     closing: bool = False
 

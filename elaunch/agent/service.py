@@ -2,9 +2,11 @@
 
 import signal
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
 
 from elaunch.agent.events import Event, Notice
 from elaunch.agent.host import Host
@@ -24,8 +26,7 @@ from elaunch.rendezvous.round_ports import NodeEndpoints
 from elaunch.timing import boot_time
 
 
-@dataclass(frozen=True, repr=False)
-class LocalNode:
+class LocalNode(Struct, frozen=True):
     """What a service may see of the agent, and do to it."""
 
     facts: NodeFacts

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from types import MappingProxyType
+
+from msgspec import Struct
 
 from elaunch.agent.host import Host
 from elaunch.agent.processes.progress import ProgressFile
@@ -14,8 +15,7 @@ from elaunch.rendezvous.protocol.records import Failure, Job
 from elaunch.rendezvous.protocol.settings import Settings
 
 
-@dataclass(frozen=True)
-class NodeFacts:
+class NodeFacts(Struct, frozen=True):
     """What stays the same for a whole session."""
 
     id: str
@@ -51,8 +51,7 @@ class NodeFacts:
         )
 
 
-@dataclass(frozen=True)
-class WorkerSnapshot:
+class WorkerSnapshot(Struct, frozen=True):
     rank: int
     local_rank: int
     role_rank: int
@@ -66,8 +65,7 @@ class WorkerSnapshot:
     progress: ProgressFile  # as the agent last read it, which it does when the round is over
 
 
-@dataclass(frozen=True)
-class RoundSnapshot:
+class RoundSnapshot(Struct, frozen=True):
     """The fields are those of `LocalRound`."""
 
     job: Job  # as it was when the round began

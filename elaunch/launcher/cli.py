@@ -12,6 +12,7 @@ import elaunch
 from elaunch.agent.features import FEATURES
 from elaunch.agent.local import LocalElasticAgent
 from elaunch.errors import ConfigError
+from elaunch.launcher import openssl
 from elaunch.launcher.config import make_agent, print_warnings
 from elaunch.launcher.exits import run_command
 from elaunch.launcher.flags import GROUPS, TORCHRUN_FLAGS
@@ -101,6 +102,9 @@ def agent_of(kind: type[CommandAgent], flags: Flags, script: str, args: Sequence
         flags = flags | {"nproc_per_node": str(workers)}
         choice = f"--nproc-per-node auto chose {count(workers, 'worker')}: {how}"
     config = config_of(flags)
+    has_plug_ins = (config.metrics_handler, config.event_log_handler) != ("null", "null")
+    if config.max_nodes > 1 or config.rdzv_backend not in ("static", "c10d") or has_plug_ins:
+        openssl.load()
     program, *arguments = command_of(flags, script, args)
     if config.nproc_per_node > 1:  # as torchrun does, or workers would fight over the cores
         os.environ.setdefault("OMP_NUM_THREADS", "1")

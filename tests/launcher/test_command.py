@@ -236,7 +236,31 @@ def test_a_single_node_job_listens_on_loopback_only_and_loads_nothing_heavy(lab)
     lab.touch("done")
     assert listening == {"127.0.0.1"}
     assert not [name for name in ("torch", "numpy", "zmq") if f"/{name}/" in libraries]
+    assert "/_ssl." not in libraries and "/_hashlib." not in libraries
     assert agent.wait() == 0
+
+
+def test_openssl_works_in_full_once_it_is_loaded_after_all(lab):
+    code = """
+        from elaunch.launcher import openssl
+        openssl.postpone()
+        import asyncio, hashlib, hmac
+        digest = hmac.digest(b"key", b"text", "sha256")
+        openssl.load()
+        assert digest == hmac.digest(b"key", b"text", "sha256") and "openssl" in hashlib.sha256.__name__
+
+        import ssl, trustme
+        async def main():
+            authority, served = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            authority.issue_cert("127.0.0.1").configure_cert(served)
+            authority.configure_trust(trusting := ssl.create_default_context())
+            server = await asyncio.start_server(lambda _, out: out.write(b"hello"), "127.0.0.1", 0, ssl=served)
+            reader, _ = await asyncio.open_connection(*server.sockets[0].getsockname(), ssl=trusting)
+            print(await reader.readexactly(5))
+        asyncio.run(main())
+    """
+    process = lab.spawn(sys.executable, lab.script(code, prelude=""))
+    assert (process.wait(), process.stdout) == (0, "b'hello'\n"), process
 
 
 @pytest.mark.slow
