@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from elaunch.agent.host import Host
 from elaunch.agent.observer import Observer
-from elaunch.agent.service import LocalNode, Service
+from elaunch.agent.service import LocalNode
 from elaunch.agent.status import NoticeKind, Status
 from elaunch.rendezvous.protocol.gate import Gate
 from elaunch.rendezvous.protocol.records import Job
 from elaunch.rendezvous.protocol.settings import Settings
 
-Parts = Iterable[type[Observer] | type[Service]]
+Parts = Iterable[type[Observer]]
 
 
 class Action(NamedTuple):

@@ -5,11 +5,11 @@ import contextlib
 import os
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from elaunch.agent.declaration import Feature
 from elaunch.agent.events import Event, RoundStarted, WorkersStopped
-from elaunch.agent.observer import Observer, ReadOnlyNode
+from elaunch.agent.observer import Observer
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode, Service
@@ -19,7 +19,7 @@ from elaunch.rendezvous.protocol.messages import Finished, RunCheck
 from elaunch.rendezvous.protocol.records import Job, Report
 from elaunch.text import printable
 
-Part = TypeVar("Part", Observer, Service)
+Part = TypeVar("Part", bound=Observer)
 T = TypeVar("T")
 
 MAX_SERVICE_RESTARTS = 3
@@ -35,13 +35,12 @@ class _Slot(Generic[Part]):
     def __init__(
         self, kind: type[Part], on_failure: Callable[["_Slot[Part]", Part, BaseException], None]
     ) -> None:
-        self.kind: type[Part] = kind
+        self.kind, self._on_failure = kind, on_failure
         self.part: Part | None = None
         self.failures = 0
-        self._on_failure: Callable[[_Slot[Part], Part, BaseException], None] = on_failure
 
-    def fill(self, make: Callable[[Scope], Part]) -> Part:
-        part: Part = make(Scope(lambda error: self._fail(part, error)))
+    def fill(self, node: LocalNode) -> Part:
+        part: Part = self.kind(node, Scope(lambda error: self._fail(part, error)))
         self.part = part
         return part
 
@@ -77,8 +76,8 @@ class _Slot(Generic[Part]):
 class Extensions:
     """The observers and services of one session."""
 
-    def __init__(self, features: Sequence[Feature], view: ReadOnlyNode, node: LocalNode) -> None:
-        self._features, self._view, self._node = features, view, node
+    def __init__(self, features: Sequence[Feature], node: LocalNode) -> None:
+        self._features, self._node = features, node
         self._observers: list[_Slot[Observer]] = []
         self._services: list[_Slot[Service]] = []
         self._closing: set[asyncio.Task[None]] = set()
@@ -96,10 +95,9 @@ class Extensions:
                 self._node.say(f"{_describe(feature.parts.__module__, error)}. The job goes on without it.")
 
     def publish(self, event: Event) -> None:
-        for observer in self._observers:
-            observer.call(lambda part: part.read(event))
-        for service in self._services:
-            service.call(lambda part: part.read(event))
+        slots: list[_Slot[Any]] = [*self._observers, *self._services]
+        for slot in slots:
+            slot.call(lambda part: part.read(event))
 
     def job_changed(self, job: Job) -> None:
         for service in self._services:
@@ -145,7 +143,7 @@ class Extensions:
     async def close(self, finished: Finished | None) -> None:
         """Observers come last, so that the event log holds all that the services publish."""
         await self._restarts.close(_CANCEL_TIMEOUT_S)
-        slots: list[_Slot[Observer] | _Slot[Service]] = [*self._services, *self._observers]
+        slots: list[_Slot[Any]] = [*self._services, *self._observers]
         for slot in slots:
             part, slot.part = slot.part, None
             if part and (error := await _close(part, finished)):
@@ -153,14 +151,13 @@ class Extensions:
         if self._closing:
             await asyncio.wait(self._closing)
 
-    async def _open(self, kind: type[Observer] | type[Service]) -> None:
-        part: Observer | Service
-        if issubclass(kind, Observer):
-            self._observers.append(observer := _Slot(kind, self._observer_failed))
-            part = observer.fill(lambda scope: observer.kind(self._view, scope))
+    async def _open(self, kind: type[Observer]) -> None:
+        if issubclass(kind, Service):
+            self._services.append(_Slot(kind, self._service_failed))
+            part: Observer = self._services[-1].fill(self._node)
         else:
-            self._services.append(service := _Slot(kind, self._service_failed))
-            part = service.fill(lambda scope: service.kind(self._node, scope))
+            self._observers.append(_Slot(kind, self._observer_failed))
+            part = self._observers[-1].fill(self._node)
         try:
             async with asyncio.timeout(_OPEN_TIMEOUT_S):
                 await part.open()
@@ -188,7 +185,7 @@ class Extensions:
             self._node.say(f"{_describe(part.title, error)}. It is started again, and the job goes on.")
         self._restarts.start(self._restart(slot, closing))
 
-    def _close_failed(self, part: Observer | Service) -> "asyncio.Task[None]":
+    def _close_failed(self, part: Observer) -> "asyncio.Task[None]":
         async def close() -> None:
             await _close(part, None)  # it has been named already
 
@@ -200,7 +197,7 @@ class Extensions:
         await asyncio.wait([closing])
         await asyncio.sleep(RESTART_PAUSE_S)
         node = self._node
-        slot.fill(lambda scope: slot.kind(node, scope))
+        slot.fill(node)
         await slot.wait(lambda part: part.open(), _OPEN_TIMEOUT_S)
         if job := node.job:
             slot.call(lambda part: part.job_changed(job))
@@ -208,7 +205,7 @@ class Extensions:
             slot.call(lambda part: part.round_started(round))
 
 
-async def _close(part: Observer | Service, finished: Finished | None) -> Exception | None:
+async def _close(part: Observer, finished: Finished | None) -> Exception | None:
     await part.scope.close(_CANCEL_TIMEOUT_S)
     try:
         async with asyncio.timeout(part.close_timeout_s):

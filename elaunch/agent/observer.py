@@ -1,15 +1,19 @@
 """Observers are told what happened, and can change nothing: messages, metrics and the event log."""
 
 import asyncio
-from types import MappingProxyType
+from collections.abc import Callable, Mapping
 from typing import ClassVar
 
+from msgspec import Struct
+
 from elaunch.agent.events import Event
-from elaunch.agent.host import Host
+from elaunch.agent.host import Host, T
+from elaunch.agent.output.files import LogFolder
 from elaunch.agent.rounds import SessionState
 from elaunch.agent.rules import NodeRules
 from elaunch.agent.scope import Scope
 from elaunch.agent.snapshots import NodeFacts, RoundSnapshot
+from elaunch.agent.status import Status
 from elaunch.rendezvous.driver import Driver
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job
@@ -18,15 +22,17 @@ from elaunch.timing import boot_time
 _TURN_WAIT_S = 0.002
 
 
-class ReadOnlyNode:
+class ReadOnlyNode(Struct, frozen=True):
     """What an observer may see of the agent. All but the coroutines may be used from any thread."""
 
-    def __init__(
-        self, facts: NodeFacts, host: Host, state: SessionState, rules: NodeRules, driver: Driver
-    ) -> None:
-        self.facts, self.say, self.logs = facts, host.console.say, host.output.logs
-        self.options, self.statuses = host.options, MappingProxyType(state.statuses)
-        self._host, self._state, self._rules, self._driver = host, state, rules, driver
+    facts: NodeFacts
+    say: Callable[[str], None]
+    logs: LogFolder | None
+    statuses: Mapping[str, Status | None]  # what the features have last given to `LocalNode.show`
+    _host: Host
+    _state: SessionState
+    _rules: NodeRules
+    _driver: Driver
 
     @property
     def job(self) -> Job | None:
@@ -42,6 +48,9 @@ class ReadOnlyNode:
     def exit_signal(self) -> int | None:
         """The signal that is ending this agent."""
         return self._rules.exit_signal
+
+    def options(self, kind: type[T]) -> T:
+        return self._host.options(kind)
 
     def unstored(self, finished: Finished | None) -> str:
         """Return why the last save is not in storage, if the agent's status is to say so."""

@@ -8,6 +8,7 @@ from typing import Literal
 from elaunch.rendezvous.protocol.messages import Message, StartRound, StopRound, Turn
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.records import Order, Outcome, Reason, Report
+from elaunch.timing import AwakeClock
 
 SAVING_SHARE = 2 / 3  # of the grace period may go to a last checkpoint
 AGREEMENT_TIMEOUT_S = 3.0  # for the nodes to agree on a call of should_stop()
@@ -17,10 +18,9 @@ PATIENCE_AFTER_STOP_S = 0.25
 # A bug that has ended a rank on another node may be about to end ours, whose files a signal would leave unfinished.
 PATIENCE_FOR_LIKE_FAILURES_S = 0.25
 _EXITED_BY_ITSELF = " exited with code "  # These are the words of `describe_exit`.
-# A node whose sweep does not end must leave, or the job would wait for its report for ever. The time is counted
-# in steps, so that a node that was suspended during a sweep does not give up when it wakes.
+# A node whose sweep does not end must leave, or the job would wait for its report for ever.
 SWEEP_STEP_S = 5.0
-SWEEP_STEPS = 5
+SWEEP_LIMIT_S = 25.0
 
 Stage = Literal["idle", "running", "saving", "holding", "draining", "signalled", "sweeping"]
 
@@ -123,7 +123,7 @@ class NodeRules:
         self._outcome: Outcome = "stopped"
         self._kill_at = self._save_by = self._agree_by = math.inf
         self._keeper_deadline = self._sweep_step_ends_at = math.inf
-        self._sweep_steps_left = 0
+        self._sweep_clock = AwakeClock(SWEEP_STEP_S)  # It starts when the sweep's patience is over.
         self._calls_counted = False
         self._stop_at_call: int | None = None
         self._commands: deque[Message] = deque()
@@ -209,12 +209,12 @@ class NodeRules:
 
     def _time_sweep(self, turn: Turn) -> None:
         while self.stage == "sweeping" and turn.wait_until(self._sweep_step_ends_at):
-            if self._sweep_steps_left:
+            if self._sweep_clock.elapsed_s < SWEEP_LIMIT_S:
                 self._sweep_step_ends_at = turn.now + SWEEP_STEP_S
-                self._sweep_steps_left -= 1
+                self._sweep_clock.tick()
                 continue
             self.stage = "idle"
-            why = f"this node could not stop its workers within {SWEEP_STEPS * SWEEP_STEP_S:g} s, so it leaves the job"
+            why = f"this node could not stop its workers within {SWEEP_LIMIT_S:g} s, so it leaves the job"
             self.participant.fail(why, "node")
             self.participant.report(Report("stopped"))
             self.participant.advance(turn)
@@ -275,7 +275,8 @@ class NodeRules:
     def _sweep(self, patience_s: float, now: float, overdue: bool = False) -> None:
         if self.stage != "idle":
             # A second order must not give a sweep that hangs more time.
-            if self.stage != "sweeping" or self._sweep_steps_left == SWEEP_STEPS:
-                self._sweep_step_ends_at, self._sweep_steps_left = now + patience_s, SWEEP_STEPS
+            if self.stage != "sweeping" or not self._sweep_clock.elapsed_s:
+                self._sweep_step_ends_at = now + patience_s
+                self._sweep_clock.reset()
             self.stage = "sweeping"
             self._commands.append(Sweep(self._outcome, patience_s, overdue))

@@ -4,47 +4,37 @@ import signal
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Literal
-
-from msgspec import Struct
+from typing import Any, Literal
 
 from elaunch.agent.events import Event, Notice
 from elaunch.agent.host import Host
-from elaunch.agent.rounds import LocalRound, SessionState
-from elaunch.agent.rules import NodeRules, Ordered, Requested, Signalled, Unfit
-from elaunch.agent.scope import Scope
-from elaunch.agent.snapshots import NodeFacts
+from elaunch.agent.observer import Observer, ReadOnlyNode
+from elaunch.agent.rounds import LocalRound
+from elaunch.agent.rules import Ordered, Requested, Signalled, Unfit
 from elaunch.agent.status import Status
 from elaunch.net.calls import PeerError, Peers
 from elaunch.net.tree import Gathered, Q, Query, R, Tree
 from elaunch.parsing import quoted
 from elaunch.rendezvous.coordinators.contract import Coordinator, Entry, Txn, Unreachable
-from elaunch.rendezvous.driver import Driver
-from elaunch.rendezvous.protocol.messages import Checked, Finished, RunCheck
+from elaunch.rendezvous.protocol.messages import Checked, RunCheck
 from elaunch.rendezvous.protocol.records import Failure, Job, Node, Order, Reason, Report
 from elaunch.rendezvous.round_ports import NodeEndpoints
-from elaunch.timing import boot_time
 
 
-class LocalNode(Struct, frozen=True):
+class LocalNode(ReadOnlyNode, frozen=True):
     """What a service may see of the agent, and do to it."""
 
-    facts: NodeFacts
-    host: Host
     secret: bytes | None
     peers: Peers  # for calls to other nodes; verbs are offered through `Service.serve`
     endpoints: NodeEndpoints
     _tree: Tree
-    _state: SessionState
-    _rules: NodeRules
-    _driver: Driver
     _coordinator: Coordinator
     _check_workers: Callable[[], None]
     _publish: Callable[[Event], None]
 
     @property
-    def job(self) -> Job | None:
-        return self._state.job
+    def host(self) -> Host:
+        return self._host
 
     @property
     def round(self) -> LocalRound | None:
@@ -64,19 +54,6 @@ class LocalNode(Struct, frozen=True):
     @property
     def is_leaving(self) -> bool:
         return self._rules.exit_signal is not None
-
-    @property
-    def restarts_left(self) -> int | None:
-        """Under --restart-window, restarts come back as time passes."""
-        return self.job.restarts_left(self._rules.participant.run.clock_s(boot_time())) if self.job else None
-
-    @property
-    def statuses(self) -> Mapping[str, Status | None]:
-        """What the features have last given to `show`."""
-        return self._state.statuses
-
-    def say(self, text: str) -> None:
-        self.host.console.say(text)
 
     def publish(self, round: LocalRound | None, name: str, facts: Mapping[str, Any]) -> None:
         """Adds a `Notice` to the stream of events."""
@@ -142,28 +119,19 @@ class LocalNode(Struct, frozen=True):
         return tuple((await self._coordinator.commit(Txn(reads=prefixes), timeout_s)).entries)
 
 
-class Service:
-    """Hooks and tasks run on the agent's loop, so they must not block, touch files or import there.
+class Service(Observer):
+    """An observer that may also act on the node, and for whose hooks the core waits.
 
-    A service that raises is closed, and a new one is opened and told of the job and the running round. One that
-    keeps raising is switched off.
+    Hooks and tasks run on the agent's loop, so they must not block, touch files or import there. A service that
+    raises is closed, and a new one is opened and told of the job and the running round. One that keeps raising is
+    switched off.
     """
 
-    title: ClassVar[str]  # as a message names it
+    node: LocalNode
     check_timeout_s = 120.0  # for `check_node`
     start_timeout_s = 30.0  # for `start_workers`
     stop_timeout_s = 1.5  # for `before_stop`
     round_over_timeout_s = 1.5  # every node's restart waits for it
-    close_timeout_s = 40.0
-
-    def __init__(self, node: LocalNode, scope: Scope) -> None:
-        self.node, self.scope = node, scope
-
-    async def open(self) -> None:
-        """Before the node joins. A `ConfigError` stops the launch."""
-
-    def read(self, event: Event) -> None:
-        """Takes the next event of the stream."""
 
     def job_changed(self, job: Job) -> None:
         """The job record changed. A node may miss some of its versions."""
@@ -192,9 +160,6 @@ class Service:
 
     async def round_over(self, round: LocalRound, report: Report) -> None:
         """No process of the round is left. It gets about a second, and then the workers' folders are removed."""
-
-    async def close(self, finished: Finished | None) -> None:
-        """Always called, after its tasks have ended. None: the agent, or this service, ends with an exception."""
 
     def serve(
         self,

@@ -9,7 +9,6 @@ from elaunch.agent.events import events_between
 from elaunch.agent.host import Host
 from elaunch.agent.isolation import Extensions
 from elaunch.agent.monitor import Monitor
-from elaunch.agent.observer import ReadOnlyNode
 from elaunch.agent.round_runner import RoundRunner
 from elaunch.agent.rounds import SessionState
 from elaunch.agent.rules import Fenced, KillWorkersAt, NodeRules, Unfit
@@ -63,27 +62,25 @@ class Session:
             replace(plan, local_addr=spec.local_addr or plan.local_addr), coordinator, peers
         )
         notices = {name: kind for each in features for name, kind in each.notices.items()}
-        self.facts = facts = NodeFacts.of(
-            host, settings, rules.participant.record.id, bool(plan.secret), notices
+        self.facts = NodeFacts(rules.participant.record.id, settings, spec, bool(plan.secret), notices)
+        node = LocalNode(
+            self.facts,
+            self._say,
+            host.output.logs,
+            state.statuses,
+            host,
+            state,
+            rules,
+            driver,
+            plan.secret,
+            peers,
+            self._endpoints,
+            self._tree,
+            coordinator,
+            lambda: self._runner.check_workers(),
+            lambda event: self._extensions.publish(event),
         )
-        self._extensions: Extensions = Extensions(
-            features,
-            ReadOnlyNode(facts, host, state, rules, driver),
-            LocalNode(
-                facts,
-                host,
-                plan.secret,
-                peers,
-                self._endpoints,
-                self._tree,
-                state,
-                rules,
-                driver,
-                coordinator,
-                lambda: self._runner.check_workers(),
-                lambda event: self._extensions.publish(event),
-            ),
-        )
+        self._extensions: Extensions = Extensions(features, node)
         self._runner: RoundRunner = RoundRunner(
             host, state, rules, driver, self._endpoints, monitor, self._extensions
         )

@@ -1,12 +1,10 @@
 """Read-only copies of the agent's state, for observers. Times are seconds since the epoch."""
 
-import os
 from collections.abc import Mapping
 from types import MappingProxyType
 
 from msgspec import Struct
 
-from elaunch.agent.host import Host
 from elaunch.agent.processes.progress import ProgressFile
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.status import NoticeKind
@@ -20,35 +18,9 @@ class NodeFacts(Struct, frozen=True):
 
     id: str
     settings: Settings
+    spec: CoreSpec
     authenticated: bool
-    backend: str
-    entrypoint_name: str
-    program_name: str  # the script or module in place of its interpreter
-    stdin_rank: int | None
-    event_log_handler: str
     notices: Mapping[str, NoticeKind]  # those that the features have declared
-
-    @classmethod
-    def of(
-        cls,
-        host: Host,
-        settings: Settings,
-        node_id: str,
-        authenticated: bool,
-        notices: Mapping[str, NoticeKind],
-    ) -> "NodeFacts":
-        spec = host.group.spec
-        return cls(
-            node_id,
-            settings,
-            authenticated,
-            spec.rdzv_handler.get_backend(),
-            spec.get_entrypoint_name(),
-            _program_name(spec),
-            spec.stdin_rank,
-            spec.event_log_handler,
-            notices,
-        )
 
 
 class WorkerSnapshot(Struct, frozen=True):
@@ -113,12 +85,3 @@ class RoundSnapshot(Struct, frozen=True):
             MappingProxyType(round.restart_times_s),
             workers,
         )
-
-
-def _program_name(spec: CoreSpec) -> str:
-    """Its arguments may hold secrets, and are left out."""
-    name = spec.get_entrypoint_name()
-    if name.startswith("python"):
-        word = next((word for word in map(str, spec.args) if word not in ("-u", "-m")), "-")
-        return name if word.startswith("-") else os.path.basename(word)
-    return name

@@ -143,7 +143,7 @@ BUGS = {
     "a node waits for its sweep for ever": (
         "no endless wait",
         NodeRules._time_sweep,
-        "self._sweep_steps_left -= 1",
+        "self._sweep_clock.tick()",
         "pass",
     ),
     "a write never counts as stored": (

@@ -128,7 +128,7 @@ class Verbs:
     def _identity(self) -> m.Identity:
         node = self._node
         program, settings = node.host.program, node.facts.settings
-        words = [node.facts.entrypoint_name] if program.returns_value else program.arguments
+        words = [node.facts.spec.get_entrypoint_name()] if program.returns_value else program.arguments
         job_id, command = (printable(text) for text in (settings.job_id, " ".join(words)))
         return m.Identity(job_id, settings.coordinator, node.record, os.getpid(), command, node.job)
 

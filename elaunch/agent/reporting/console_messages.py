@@ -46,7 +46,7 @@ class ConsoleMessages(Observer):
 
     def _round_started(self, round: RoundSnapshot) -> None:
         job, say = round.job, self.node.say
-        if (self.node.facts.stdin_rank or 0) >= job.world_size and not self._told_of_stdin:
+        if (self.node.facts.spec.stdin_rank or 0) >= job.world_size and not self._told_of_stdin:
             self._told_of_stdin = True
             say(
                 f"--stdin-rank names none of this round's ranks (0 to {job.world_size - 1}), "

@@ -15,9 +15,10 @@ from elaunch.agent.reporting.records import FORMAT_VERSION, Activity, Record
 from elaunch.agent.rounds import run_name
 from elaunch.agent.scope import Scope
 from elaunch.agent.snapshots import RoundSnapshot
-from elaunch.agent.types import signal_name
+from elaunch.agent.types import CoreSpec, signal_name
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Failure, Report, RoundEnd
+from elaunch.timing import backoff
 
 _FIRST_MARK_S = 0.5
 _MAX_NOTICE_TEXT = 65_536
@@ -131,7 +132,7 @@ class Recorder(Observer):
                 run=run,
                 node=name,
                 node_id=facts.id,
-                entrypoint=facts.program_name,
+                entrypoint=_program_name(facts.spec),
                 max_restarts=(job.budget if job else facts.settings.budget).max_restarts,
                 elaunch_version=elaunch.__version__,
                 pid=os.getpid(),
@@ -151,16 +152,15 @@ class Recorder(Observer):
 
     async def _mark_alive_forever(self) -> None:
         """Often at first, so that a job killed early has a record too."""
-        delay_s = _FIRST_MARK_S
+        pauses = backoff(_FIRST_MARK_S, records.ALIVE_EVERY_S)
         while self._files:
-            await asyncio.sleep(delay_s)
+            await asyncio.sleep(next(pauses))
             await self.node.read_progress()
             round = self.node.round_snapshot() if self._running else None
             number, activity = (round.number, self._activity(round)) if round else (None, Activity())
             self._files.mark_alive(records.Alive(*_now(), number, activity), self.node.statuses)
             if round and round.group_rank == 0 and not round.told_at:
                 self._files.retract_result()
-            delay_s = min(2 * delay_s, records.ALIVE_EVERY_S)
 
     def _activity(self, round: RoundSnapshot) -> Activity:
         to_epoch_s = time.time() - time.monotonic()
@@ -217,3 +217,12 @@ def _stored(failure: Failure | None) -> records.Failure | None:
     return records.Failure(
         f.rank, f.node, f.host, f.pid, f.exitcode, f.timestamp, f.summary, f.detail, f.uncertain
     )
+
+
+def _program_name(spec: CoreSpec) -> str:
+    """Its arguments may hold secrets, and are left out."""
+    name = spec.get_entrypoint_name()
+    if name.startswith("python"):
+        word = next((word for word in map(str, spec.args) if word not in ("-u", "-m")), "-")
+        return name if word.startswith("-") else os.path.basename(word)
+    return name

@@ -94,7 +94,7 @@ class TorchMetrics(Observer):
         facts, job, round = self.node.facts, self.node.job, self._round
         details: dict[str, object] = {
             "group_world_size": round.job.node_count if round else None,
-            "entry_point": facts.entrypoint_name.encode(errors="replace").decode(),
+            "entry_point": facts.spec.get_entrypoint_name().encode(errors="replace").decode(),
         }
         if worker:
             details |= {
@@ -111,7 +111,7 @@ class TorchMetrics(Observer):
             "hostname": facts.settings.name,
             "state": state,
             "total_run_time": int(time.time() - self._began_at),
-            "rdzv_backend": facts.backend,
+            "rdzv_backend": facts.spec.rdzv_handler.get_backend(),
             "raw_error": error,
             "metadata": msgspec.json.encode(details).decode(),
             "agent_restarts": job.ledger.restarts if job else 0,
@@ -122,4 +122,4 @@ class TorchMetrics(Observer):
 
     def _hand_over(self, name: str, source: events.EventSource, metadata: dict[str, Any]) -> None:
         event = events.Event(name, source, int(time.time() * 1000), metadata)
-        events.record(event, self.node.facts.event_log_handler)
+        events.record(event, self.node.facts.spec.event_log_handler)
