@@ -1,18 +1,19 @@
-"""`restart`, `pause`, `resume`, `stop`, `drain` and the features' actions. Each returns the exit status."""
+"""The verbs that steer a job: `restart`, `pause`, `resume`, `stop`, `drain` and the features' actions."""
 
-import asyncio
 import getpass
 import os
 import socket
-import time
 from collections.abc import Sequence
 from typing import Literal
+
+import click
 
 from elaunch.agent.control import messages as m
 from elaunch.agent.declaration import Action
 from elaunch.ctl.console import INCOMPLETE, abridged, note, say
 from elaunch.ctl.link import Link, NoAnswer
-from elaunch.ctl.rounds import BETWEEN_ROUNDS_S, POLL_S, job_in_round
+from elaunch.ctl.rounds import job_in_round, poll
+from elaunch.ctl.verbs import job_verb
 from elaunch.errors import ConfigError
 from elaunch.rendezvous.protocol.records import Job, Member, Node
 from elaunch.text import printable
@@ -20,7 +21,9 @@ from elaunch.text import printable
 _NODES_TO_TRY = 8
 
 
+@job_verb
 async def restart(link: Link) -> int:
+    """Restart all workers, without spending a restart."""
     job = await job_in_round(link)
     if job.ending or not await _end_round(link, job, "restart"):
         raise NoAnswer(f"round {job.round} of job {link.job_id} is ending already. See elaunchctl status.")
@@ -28,7 +31,13 @@ async def restart(link: Link) -> int:
     return 0
 
 
-async def act(link: Link, action: Action) -> int:
+def action_verb(action: Action) -> click.Command:
+    command = job_verb(lambda link: _act(link, action))
+    command.name, command.help = action.name, action.help
+    return command
+
+
+async def _act(link: Link, action: Action) -> int:
     job = await job_in_round(link)
     member = min(job.listed, key=lambda member: not link.is_local(member))
     request, told = m.Act(action.name, os.urandom(8).hex()), False
@@ -42,7 +51,9 @@ async def act(link: Link, action: Action) -> int:
     return 0
 
 
+@job_verb
 async def pause(link: Link) -> int:
+    """Stop the workers politely, and keep the nodes until resume."""
     job = await job_in_round(link)
     if job.ending or not await _end_round(link, job, "pause"):
         raise NoAnswer(f"round {job.round} of job {link.job_id} is ending already. Try again.")
@@ -50,29 +61,24 @@ async def pause(link: Link) -> int:
     return 0
 
 
+@job_verb
 async def resume(link: Link) -> int:
-    deadline = time.monotonic() + BETWEEN_ROUNDS_S
-    while True:
-        records = await link.records()
+    """Go on with a job that is paused, or held after a failure."""
+    async for records in poll(link):
         job = records.job
         if job and job.standby and await _end_standby(link, records.nodes, "resume"):
-            say(
-                f"job {link.job_id} goes on, with a fresh budget of restarts"
-                if job.standby.verdict
-                else f"job {link.job_id} goes on"
-            )
+            budget = ", with a fresh budget of restarts" if job.standby.verdict else ""
+            say(f"job {link.job_id} goes on{budget}")
             return 0
         if not job or not (job.standby or job.ending):
             raise NoAnswer(f"job {link.job_id} is neither held nor paused. See elaunchctl status.")
-        if time.monotonic() > deadline:
-            raise NoAnswer(f"job {link.job_id} is still stopping its workers. Try again.")
-        await asyncio.sleep(POLL_S)
+    raise NoAnswer(f"job {link.job_id} is still stopping its workers. Try again.")
 
 
+@job_verb
 async def stop(link: Link) -> int:
-    deadline = time.monotonic() + BETWEEN_ROUNDS_S
-    while True:
-        records = await link.records()
+    """End the job on every node."""
+    async for records in poll(link):
         job = records.job
         if job and job.verdict:
             say(f"job {link.job_id} has {job.verdict.outcome} already")
@@ -83,9 +89,6 @@ async def stop(link: Link) -> int:
         if job and job.phase != "forming" and await _end_round(link, job, "stop"):
             say(f"job {link.job_id} is stopping")
             return 0
-        if time.monotonic() > deadline:
-            break
-        await asyncio.sleep(POLL_S)
     if records.problem or (job and job.phase != "forming"):
         raise NoAnswer(records.problem or f"job {link.job_id} is between rounds. Try again.")
     # Only a round can end in a verdict. The coordinator's host goes last, so that the others can say goodbye.
@@ -101,7 +104,14 @@ async def stop(link: Link) -> int:
     return INCOMPLETE if problems else 0
 
 
+@job_verb
+@click.argument("name", metavar="NODE")
+@click.option("--force", is_flag=True, help="Even if it hosts the job's coordinator.")
 async def drain(link: Link, name: str, force: bool) -> int:
+    """Make a node leave the job, which goes on without it.
+
+    NODE is a name, an address or an id, as status shows them.
+    """
     records = await link.records()
     node = _node_named(link.job_id, records.nodes, name)
     others = [other for other in records.nodes if other is not node and other.healthy and not other.leaving]

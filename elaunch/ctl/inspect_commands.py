@@ -1,4 +1,4 @@
-"""`jobs`, `status` and `stacks`. Each returns the exit status."""
+"""The verbs that look at jobs: `jobs`, `status` and `stacks`."""
 
 import asyncio
 import json
@@ -6,15 +6,19 @@ import json
 import click
 
 from elaunch.agent.control import messages as m
-from elaunch.agent.inspection import stacks
+from elaunch.agent.inspection.stacks import group, show
 from elaunch.agent.inspection.views import NodeView
 from elaunch.ctl.console import INCOMPLETE, abridged, note, say
 from elaunch.ctl.link import Link, NoAnswer, local_jobs
 from elaunch.ctl.rounds import job_in_round, member_of
 from elaunch.ctl.status import FORMAT_VERSION, read_status
+from elaunch.ctl.verbs import job_verb, verb
 
 
+@verb
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
 async def jobs(as_json: bool) -> int:
+    """List your jobs on this host."""
     found, silent = await local_jobs()
     rows = []
     for agents in sorted(found, key=lambda agents: agents[0].identity.job_id):
@@ -44,45 +48,52 @@ async def jobs(as_json: bool) -> int:
     return INCOMPLETE if silent else 0
 
 
-async def status(link: Link, as_json: bool, interval_s: float | None) -> int:
-    """With an interval, it goes on until the job has ended."""
+@job_verb
+@click.option("-w", "--watch", is_flag=True, help="Show it again and again, until the job ends.")
+@click.option(
+    "--interval",
+    metavar="SECONDS",
+    type=click.FloatRange(0.1, 86_400),
+    default=2.0,
+    help="The pause of --watch.  [default: 2]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
+async def status(link: Link, watch: bool, interval: float, as_json: bool) -> int:
+    """Show the round, the nodes, each worker and the last failure."""
     from rich.live import Live
 
     from elaunch.ctl import render
 
     console, document = render.make_console(), await read_status(link)
-    live = (
-        Live(console=console, auto_refresh=False)
-        if interval_s and console.is_terminal and not as_json
-        else None
-    )
+    live = Live(console=console, auto_refresh=False)
     try:
         while True:
-            if live:
+            if as_json:
+                click.echo(json.dumps(document))
+            elif watch and console.is_terminal:
                 live.start()
                 live.update(render.status_view(document), refresh=True)
-            elif as_json:
-                click.echo(json.dumps(document))
             else:
                 render.show(console, render.status_view(document))
-                if interval_s:
+                if watch:
                     click.echo()
-            if not interval_s or document["verdict"]:
+            if not watch or document["verdict"]:
                 return INCOMPLETE if document["problems"] else 0
-            await asyncio.sleep(interval_s)
-            try:
-                document = await read_status(link)
-            except NoAnswer as error:
-                gone = str(error)
-                break
+            await asyncio.sleep(interval)
+            document = await read_status(link)
+    except NoAnswer as error:
+        gone = str(error)
     finally:
-        if live:
-            live.stop()
+        live.stop()
     note(gone)
     return 0
 
 
-async def show_stacks(link: Link, rank: int | None, all_threads: bool) -> int:
+@job_verb
+@click.option("--rank", metavar="RANK", type=click.IntRange(0), help="Only this rank.")
+@click.option("--threads", is_flag=True, help="Show every thread, not only the main one.")
+async def stacks(link: Link, rank: int | None, threads: bool) -> int:
+    """Show the workers' Python stacks, with equal ones grouped."""
     job = await job_in_round(link)
     members = job.listed if rank is None else [member_of(job, rank)]
     replies = await link.call_members(members, m.TakeStacks(), NodeView)
@@ -92,7 +103,7 @@ async def show_stacks(link: Link, rank: int | None, all_threads: bool) -> int:
     ]
     if not views:
         raise NoAnswer(problems[0] if problems else f"job {link.job_id} is between rounds. Try again.")
-    say(stacks.show(stacks.group(views), all_threads))
+    say(show(group(views), threads))
     for problem in abridged(problems):
         note(problem)
     return INCOMPLETE if problems else 0

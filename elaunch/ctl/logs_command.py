@@ -3,14 +3,24 @@
 import asyncio
 import sys
 
+import click
+
 from elaunch.agent.control import messages as m
 from elaunch.ctl.console import note
 from elaunch.ctl.link import Link, NoAnswer
 from elaunch.ctl.rounds import POLL_S, job_in_round, member_of
+from elaunch.ctl.verbs import job_verb
 from elaunch.rendezvous.protocol.records import Job, Member
+from elaunch.timing import backoff
 
 
+@job_verb
+@click.option(
+    "--rank", metavar="RANK", type=click.IntRange(0), default=0, help="The global rank.  [default: 0]"
+)
+@click.option("-f", "--follow", is_flag=True, help="Go on, across restarts, until the job ends.")
 async def logs(link: Link, rank: int, follow: bool) -> int:
+    """Print a rank's latest output."""
     job = await job_in_round(link)
     member = member_of(job, rank)
     await _copy_output(link, member, m.ReadOutput(job.round, rank), follow)
@@ -56,7 +66,7 @@ async def _is_running(link: Link, round: int) -> bool:
 
 async def _next_round_with(link: Link, rank: int, after: int) -> Job | None:
     """None once the job has ended."""
-    pause_s = POLL_S
+    pauses = backoff(POLL_S, 1.0, 1.5)
     while True:
         try:
             job = (await link.records()).job
@@ -67,5 +77,4 @@ async def _next_round_with(link: Link, rank: int, after: int) -> Job | None:
             return job
         if job and job.verdict:
             return None
-        await asyncio.sleep(pause_s)
-        pause_s = min(1.0, pause_s * 1.5)
+        await asyncio.sleep(next(pauses))

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
 
+from elaunch.agent.control.messages import Records
 from elaunch.ctl.link import Link, NoAnswer
 from elaunch.errors import ConfigError
 from elaunch.rendezvous.protocol.records import Job, Member
@@ -11,10 +13,18 @@ BETWEEN_ROUNDS_S = 3.0  # how long a command waits for a job that is restarting
 POLL_S = 0.1
 
 
-async def job_in_round(link: Link) -> Job:
+async def poll(link: Link) -> AsyncIterator[Records]:
+    """Yields the job's records again and again, for as long as a restart may take."""
     deadline = time.monotonic() + BETWEEN_ROUNDS_S
-    while True:
-        job = (await link.records()).job
+    yield await link.records()
+    while time.monotonic() < deadline:
+        await asyncio.sleep(POLL_S)
+        yield await link.records()
+
+
+async def job_in_round(link: Link) -> Job:
+    async for records in poll(link):
+        job = records.job
         if job and job.verdict:
             raise NoAnswer(f"job {link.job_id} has {job.verdict.outcome}. If it had a --log-dir, look there.")
         if job and job.standby:
@@ -23,11 +33,7 @@ async def job_in_round(link: Link) -> Job:
             )
         if job and job.phase != "forming":
             return job
-        if time.monotonic() > deadline:
-            raise NoAnswer(
-                f"job {link.job_id} runs no workers: it is waiting for nodes. See elaunchctl status."
-            )
-        await asyncio.sleep(POLL_S)
+    raise NoAnswer(f"job {link.job_id} runs no workers: it is waiting for nodes. See elaunchctl status.")
 
 
 def member_of(job: Job, rank: int) -> Member:
