@@ -21,7 +21,7 @@ class Recorded(NamedTuple):
 
 
 def read_error_file(path: str) -> Recorded | None:
-    """None when it is absent, half written or too large."""
+    """Reads an error file, or returns None if it is absent, half written or too large."""
     try:
         with open(path, "rb") as file:
             data = msgspec.json.decode(file.read(MAX_BYTES), type=dict[str, Any])
@@ -44,7 +44,7 @@ def as_error_data(failure: Failure) -> dict[str, Any]:
 
 
 def write_launcher_error_file(failure: Failure) -> None:
-    """Schedulers name a file for the launcher's own root cause."""
+    """Writes the root cause to the file that a scheduler has named for the launcher, if any."""
     if path := os.environ.get(VARIABLE):
         with contextlib.suppress(OSError), open(path, "wb") as file:
             file.write(msgspec.json.encode(as_error_data(failure)))

@@ -84,13 +84,13 @@ def _cpus(spec: CoreSpec) -> list[set[int]]:
 
 
 def open_standard_streams() -> None:
-    """A daemon may start us with some closed. One of our own sockets would then become a worker's stdin."""
+    """Opens those that a daemon left closed, or one of our sockets would become a worker's stdin."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
 
 
 def lift_descriptor_limit() -> None:
-    """The store and the embedded coordinator hold a connection for each worker and each node of the job."""
+    """Raises the soft limit, since the store and the coordinator hold a socket for each worker and node."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

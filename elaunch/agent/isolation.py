@@ -84,7 +84,7 @@ class Extensions:
         self._restarts = Scope(lambda error: node.say(_describe("restarting a service", error)))
 
     async def open(self) -> None:
-        """Raises the `ConfigError` of a part that refuses the job's settings."""
+        """Opens every feature's parts. Raises the `ConfigError` of one that refuses the job's settings."""
         for feature in self._features:
             try:
                 for kind in feature.parts(self._node):
@@ -104,7 +104,7 @@ class Extensions:
             service.call(lambda part: part.job_changed(job))
 
     async def check_node(self, thorough: bool) -> str:
-        """The first problem that a service finds."""
+        """Returns the first problem that a service finds."""
         for slot in self._services:
             if slot.part and (
                 problem := await slot.wait(lambda s: s.check_node(thorough), slot.part.check_timeout_s)
@@ -141,7 +141,7 @@ class Extensions:
         )
 
     async def close(self, finished: Finished | None) -> None:
-        """Observers come last, so that the event log holds all that the services publish."""
+        """Closes the services and then the observers, so that the event log holds all that the services publish."""
         await self._restarts.close(_CANCEL_TIMEOUT_S)
         slots: list[_Slot[Any]] = [*self._services, *self._observers]
         for slot in slots:
@@ -216,7 +216,7 @@ async def _close(part: Observer, finished: Finished | None) -> Exception | None:
 
 
 def _describe(title: str, error: BaseException) -> str:
-    """Without the traceback's source lines, which would have to be read from files."""
+    """Describes a part's error in one line. It quotes no source, which would have to be read from a file."""
     text = f"{title} failed with {repr(error)[:300]}"
     with contextlib.suppress(ValueError):
         *_, (frame, line) = traceback.walk_tb(error.__traceback__)

@@ -41,7 +41,7 @@ def check_limits(workers: int, *, lifts_own: bool) -> None:
 
 
 def remedy_for(error: BaseException) -> str:
-    """Nothing if no limit is to blame."""
+    """Says which limit to change, or returns nothing if no limit is to blame."""
     code = error.errno if isinstance(error, OSError) else _CODES_BY_TEXT.get(str(error))
     if isinstance(error, MemoryError) or code == errno.ENOMEM:
         return _raise("vd", otherwise="Free some memory.")
@@ -79,6 +79,6 @@ def _raise(letters: str, *others: str, otherwise: str = "") -> str:
 
 
 def _ulimit(letter: str) -> int:
-    """Negative for no limit."""
+    """Returns the soft limit in bash's unit, or a negative number if there is none."""
     kind, unit = _ULIMITS[letter]
     return resource.getrlimit(kind)[0] // unit

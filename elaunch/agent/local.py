@@ -89,9 +89,10 @@ class LocalElasticAgent:
         return self._worker_group
 
     def run(self, role: str = "default") -> RunResult:
-        """Raises `SignalException`, `RendezvousError` or `ConfigError` when this node ends without a verdict.
+        """Runs the job, and returns its result.
 
-        It raises `NotStoredError` in place of any end but a failure if the last save is not in storage.
+        It raises `SignalException`, `RendezvousError` or `ConfigError` when this node ends without a verdict, and
+        `NotStoredError` in place of any end but a failure if the last save is not in storage.
         """
         if self._used:
             raise RuntimeError("an agent runs once; make a new one")
@@ -111,7 +112,7 @@ class LocalElasticAgent:
                 console.close(FLUSH_TIMEOUT_S)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        """Called when workers start or exit. An override is also called every `monitor_interval`."""
+        """Returns the workers' state when they start or exit. An override is also called every `monitor_interval`."""
         assert self._monitor
         return self._monitor.result(worker_group)
 
@@ -175,7 +176,7 @@ class LocalElasticAgent:
         )
 
     async def _unless_signalled(self, work: Awaitable[T]) -> T | None:
-        """For a wait outside a session, which a file system or another back end may make long."""
+        """Awaits work outside a session, which may take long, and returns None if a signal comes first."""
         working: asyncio.Future[Any] = asyncio.ensure_future(work)
         signalled = asyncio.ensure_future(self._signalled.wait())
         await asyncio.wait([working, signalled], return_when=asyncio.FIRST_COMPLETED)
@@ -243,7 +244,7 @@ class LocalElasticAgent:
             self._session.driver.post(Signalled(signum))
 
     def _forward_signal(self, signum: int) -> None:
-        """To the workers alone: their own children may have no handler for it."""
+        """Signals the workers alone, since their own children may have no handler."""
         if self._session and (round := self._session.state.round):
             round.context.signal(signum, round.context.running(), whole_group=False)
 

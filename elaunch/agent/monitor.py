@@ -1,4 +1,4 @@
-"""Between the agent's overridable `_monitor_workers` and the rules."""
+"""Turns what the agent's overridable `_monitor_workers` returns into events for the rules."""
 
 import time
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _MIN_INTERVAL_S = 0.001
 
 
 class Monitor:
-    """`monitor_workers` is the agent's method. Unless it is overridden, it only calls `result`."""
+    """Calls the agent's `monitor_workers`, which only calls `result` unless it is overridden."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Monitor:
         return RunResult(WorkerState.HEALTHY) if values is None else RunResult(WorkerState.SUCCEEDED, values)
 
     def observe(self, round: LocalRound) -> Observed | None:
-        """None while the workers are well."""
+        """Returns what the rules must hear of the workers, or None while they are well."""
         result = self._monitor_workers(self._group)
         self._group.state, self.return_values = result.state, result.return_values
         if result.state == WorkerState.HEALTHY:
@@ -68,13 +68,13 @@ class Monitor:
 
 
 def failed_result(failures: dict[int, Failure], error_files: dict[int, Recorded]) -> RunResult:
-    """Both are by rank."""
+    """Builds the result of a failed round from two maps by rank."""
     found = {rank: _as_process_failure(failure, error_files.get(rank)) for rank, failure in failures.items()}
     return RunResult(WorkerState.FAILED, failures=found)
 
 
 def _failures(round: LocalRound, result: RunResult) -> list[Failure]:
-    """Ours, and those that only an overriding monitor knows of."""
+    """Returns the diagnosed failures, and declares those that only an overriding monitor knows of."""
     diagnosis, workers = round.diagnosis, round.context.workers
     known, now = diagnosis.failures(), time.time()
     extra = [

@@ -40,26 +40,26 @@ class ReadOnlyNode(Struct, frozen=True):
 
     @property
     def restarts_left(self) -> int | None:
-        """Under --restart-window, restarts come back as time passes."""
+        """Returns the restarts left now. Under --restart-window, they come back as time passes."""
         job = self._state.job
         return job.restarts_left(self._rules.participant.run.clock_s(boot_time())) if job else None
 
     @property
     def exit_signal(self) -> int | None:
-        """The signal that is ending this agent."""
+        """Returns the signal that is ending this agent, if any."""
         return self._rules.exit_signal
 
     def options(self, kind: type[T]) -> T:
         return self._host.options(kind)
 
     def unstored(self, finished: Finished | None) -> str:
-        """Return why the last save is not in storage, if the agent's status is to say so."""
+        """Returns why the last save is not in storage, if the agent's status is to say so."""
         return (
             self._state.unstored if self._state.ends_unstored(finished.verdict if finished else None) else ""
         )
 
     def round_snapshot(self) -> RoundSnapshot | None:
-        """Of the current round, or the last."""
+        """Returns a snapshot of the current round, or else of the last."""
         round = self._state.round
         return RoundSnapshot.of(round, self._host.group) if round else None
 
@@ -69,7 +69,7 @@ class ReadOnlyNode(Struct, frozen=True):
             await round.context.read_progress()
 
     async def health_problem(self) -> str:
-        """Returns once the rules have had a turn. An idle agent takes none, so this asks for one."""
+        """Returns the agent's problem, if any, once the rules have had a turn. An idle agent is woken for one."""
         asked_at = boot_time()
         self._driver.wake()
         await asyncio.sleep(0)
@@ -79,7 +79,10 @@ class ReadOnlyNode(Struct, frozen=True):
 
 
 class Observer:
-    """Hooks run on the agent's loop, so they must not block or touch files. One that raises is switched off."""
+    """Reads the stream of events on the agent's loop, so it must not block or touch files.
+
+    One that raises is switched off.
+    """
 
     title: ClassVar[str]  # as a message names it
     close_timeout_s = 40.0  # the event log may have a slow disk to wait for
@@ -88,10 +91,10 @@ class Observer:
         self.node, self.scope = node, scope
 
     async def open(self) -> None:
-        """Before the node joins. A `ConfigError` stops the launch."""
+        """Runs before the node joins. A `ConfigError` stops the launch."""
 
     def read(self, event: Event) -> None:
         """Takes the next event of the stream."""
 
     async def close(self, finished: Finished | None) -> None:
-        """Always called, also when `open` failed. None: the agent, or this observer, ends with an exception."""
+        """Runs after its tasks have ended, also if `open` failed. None means an exception, the agent's or its own."""

@@ -103,7 +103,7 @@ class RoundRunner:
         self._changed.set()
 
     async def start_problem(self) -> str:
-        """Why this node could not start workers now, or nothing."""
+        """Returns why this node could not start workers now, or nothing."""
         return await self._cold_starter.problem()
 
     async def close(self) -> None:
@@ -126,13 +126,13 @@ class RoundRunner:
         self._hurry_start()
 
     def _hurry_start(self) -> None:
-        """An order that waits behind a start is an order to stop."""
+        """Gives a start a deadline once an order waits behind it, since that can only be an order to stop."""
         deadline = self._start_deadline
         if deadline and deadline.when() is None and not self._orders.empty():
             deadline.reschedule(asyncio.get_running_loop().time() + _LATE_START_S)
 
     async def _carry_out_orders(self) -> None:
-        """One at a time, so that no worker is signalled before it has been started."""
+        """Carries out one order at a time, so that no worker is signalled before it has been started."""
         while True:
             order = await self._orders.get()
             if isinstance(order, StartRound):
@@ -178,7 +178,7 @@ class RoundRunner:
         round.context.give_up_unstarted()
 
     def _sit_out(self, hang: str) -> None:
-        """It is no fault of the job's, so no restart is spent."""
+        """Asks for a new round after a start that hung. That is no fault of the job's, so no restart is spent."""
         self._driver.post(Requested("restart", f"on node {self._rules.participant.record.name}, {hang}"))
         if self._cold_starter.is_hopeless:
             self._driver.post(Unfit(f"{hang}, and not for the first time. Check its file system.", "node"))
@@ -218,7 +218,7 @@ class RoundRunner:
             self.check_workers()
 
     async def _watch_workers(self) -> None:
-        """An error in an overriding monitor ends the agent, as it does under torch."""
+        """Tells the rules of each change. An error in an overriding monitor ends the agent, as under torch."""
         loop, interval_s = asyncio.get_running_loop(), self._monitor.interval_s
         while True:
             timer = None if interval_s is None else loop.call_later(interval_s, self.check_workers)

@@ -13,7 +13,7 @@ from elaunch.rendezvous.protocol.records import Job, Verdict
 
 
 class LocalRound(Struct):
-    """Times are seconds since the epoch, and 0 until they have come."""
+    """This node's part of a round. Times are seconds since the epoch, and 0 until they have come."""
 
     start: StartRound
     context: ProcessContext
@@ -33,7 +33,7 @@ class LocalRound(Struct):
 
     @property
     def has_stepped(self) -> bool:
-        """Whether a step is done. A first heartbeat may come before the collective in which a step fails."""
+        """Returns whether a step is done. A first heartbeat may come before the collective that fails."""
         return self.saved_checkpoint or any(worker.progress.beats > 1 for worker in self.context.workers)
 
     @property
@@ -53,7 +53,7 @@ class LocalRound(Struct):
 
 
 class SessionState(Struct):
-    """Only the core writes it."""
+    """What the parts of a session share. Features change it only through `LocalNode`."""
 
     statuses: dict[str, Status | None]  # Every declared name is there from the start, so threads may iterate.
     job: Job | None = None  # as last announced
@@ -63,7 +63,10 @@ class SessionState(Struct):
     closing: bool = False
 
     def ends_unstored(self, verdict: Verdict | None) -> bool:
-        """Return whether the agent's status must say so. A failure's own does, unless it reads as a planned stop."""
+        """Returns whether the exit status must report an unstored save.
+
+        A failure keeps its own status, unless that reads as a planned stop.
+        """
         has_failed = verdict and verdict.outcome == "failed" and verdict.status not in (os.EX_TEMPFAIL, 143)
         return bool(self.unstored and not has_failed)
 

@@ -1,4 +1,13 @@
-"""When a node's workers are started, asked to stop, signalled and killed. Like the protocol, it does no I/O."""
+"""When a node's workers are started, asked to stop, signalled and killed. Like the protocol, it does no I/O.
+
+A round goes from "running" to "sweeping" and back to "idle". A planned stop passes through "saving", "holding" and
+"draining" on the way, and any other stop through "signalled". These invariants hold:
+
+- Every round ends in one `Sweep`'s `Swept`, or at `SWEEP_LIMIT_S`, and only then gives the protocol its report.
+- The keeper has the current deadline before any worker of a round starts.
+- Once a stop has begun, a further signal or order never puts off the time at which the workers are killed.
+- `SignalWorkers` never comes while calls of should_stop() are held.
+"""
 
 import math
 import signal
@@ -26,7 +35,7 @@ Stage = Literal["idle", "running", "saving", "holding", "draining", "signalled",
 
 
 class Observed(Message, frozen=True):
-    """The monitor's word on the running workers."""
+    """The monitor has found that the running workers succeeded or failed."""
 
     outcome: Literal["succeeded", "failed"]
     detail: str = ""
@@ -45,7 +54,7 @@ class Swept(Message, frozen=True):
 
 
 class Signalled(Message, frozen=True):
-    """A signal that ends the agent."""
+    """A signal has come that ends the agent."""
 
     signum: int
 
@@ -195,7 +204,7 @@ class NodeRules:
             turn.do(self._commands.popleft())
 
     def _enforce_time_limit(self, turn: Turn) -> None:
-        """The lead stops the whole job. If it is out of reach, this node still ends in time."""
+        """Asks the lead to stop the job in time, and ends this node by itself if the lead is out of reach."""
         stop_at = self._time_limit_at - self._grace_s
         if not turn.wait_until(stop_at):
             return

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Scope:
-    """`fail` gets the error of any task that raises."""
+    """Owns tasks, and gives `fail` the error of any that raises."""
 
     def __init__(self, fail: Callable[[BaseException], None]) -> None:
         self._fail = fail

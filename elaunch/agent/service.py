@@ -38,17 +38,17 @@ class LocalNode(ReadOnlyNode, frozen=True):
 
     @property
     def round(self) -> LocalRound | None:
-        """The current one, or the last."""
+        """Returns the current round, or else the last."""
         return self._state.round
 
     @property
     def record(self) -> Node:
-        """What this node has told the coordinator about itself."""
+        """Returns what this node has told the coordinator about itself."""
         return self._rules.participant.record
 
     @property
     def is_running(self) -> bool:
-        """Whether the node is in a round that nobody has begun to stop."""
+        """Returns whether the node is in a round that nobody has begun to stop."""
         return self._rules.stage == "running"
 
     @property
@@ -61,13 +61,13 @@ class LocalNode(ReadOnlyNode, frozen=True):
         self._publish(Notice(name, number, {"run_id": self.facts.settings.job_id, "round": number, **facts}))
 
     def end_round(self, reason: Reason, detail: str) -> bool:
-        """Asks the job to restart or stop. False if the round is ending for another reason already."""
+        """Asks the job to restart or stop. Returns false if the round is ending for another reason already."""
         self._driver.post(Requested(reason, detail))
         alarm = self.record.alarm
         return alarm is not None and alarm.reason == reason
 
     def end_standby(self, action: Literal["resume", "stop"], detail: str) -> bool:
-        """Asks a job that is held or paused to go on, or to end. False if it is neither."""
+        """Asks a job that is held or paused to go on, or to end. Returns false if it is neither."""
         if job := self.job if self.job and self.job.standby else None:
             self._driver.post(Ordered(Order(job.run, job.round, action, detail)))
         return job is not None
@@ -86,11 +86,11 @@ class LocalNode(ReadOnlyNode, frozen=True):
         self._state.statuses[name] = status
 
     def report_unstored(self, problem: str) -> None:
-        """Have the agent end with this message, and with a status that is no success or planned stop."""
+        """Has the agent end with this message, and with a status that is no success or planned stop."""
         self._state.unstored = problem
 
     def give_up(self, why: str) -> None:
-        """Leave the job, because this node is broken."""
+        """Leaves the job, because this node is broken."""
         self._driver.post(Unfit(why, "node"))
 
     async def act(self, name: str) -> str:
@@ -104,7 +104,7 @@ class LocalNode(ReadOnlyNode, frozen=True):
         self._driver.post(Checked(result))
 
     def leave(self) -> None:
-        """As SIGTERM does. A second call would cut the grace period short, so it does nothing."""
+        """Leaves the job as at SIGTERM. A second call does nothing, since it would cut the grace period short."""
         if not self.is_leaving:
             self._driver.post(Signalled(signal.SIGTERM))
 
@@ -113,7 +113,7 @@ class LocalNode(ReadOnlyNode, frozen=True):
         return await self._tree.gather(query, request, timeout_s)
 
     async def read_keys(self, prefixes: tuple[str, ...], timeout_s: float) -> tuple[Entry, ...]:
-        """From the coordinator. Raises `Unreachable` or `ConfigError`."""
+        """Reads keys from the coordinator. Raises `Unreachable` or `ConfigError`."""
         if self._state.closing:  # a request now would open the coordinator again
             raise Unreachable("this node is leaving")
         return tuple((await self._coordinator.commit(Txn(reads=prefixes), timeout_s)).entries)
@@ -134,10 +134,10 @@ class Service(Observer):
     round_over_timeout_s = 1.5  # every node's restart waits for it
 
     def job_changed(self, job: Job) -> None:
-        """The job record changed. A node may miss some of its versions."""
+        """Takes a new version of the job's record. A node may miss some."""
 
     async def check_node(self, thorough: bool) -> str:
-        """The node offers itself for a round when this returns nothing, and sits out while it returns a problem.
+        """Returns a problem for which the node must sit out, or nothing if it may offer itself for a round.
 
         `thorough` is true at first, after a failure on this node, and every few seconds while it sits out.
         """
@@ -147,19 +147,19 @@ class Service(Observer):
         """Begins the check that the job's `Gate` has ordered. The node has no workers."""
 
     async def start_workers(self, round: LocalRound) -> None:
-        """May give workers a process. The rest are started cold. It is cancelled if the round ends meanwhile."""
+        """May give workers a process, and leaves the rest to start cold. It is cancelled if the round ends."""
 
     def round_started(self, round: LocalRound) -> None:
-        """Every worker has been started."""
+        """Runs once every worker has been started."""
 
     async def before_stop(self, round: LocalRound) -> None:
-        """The round failed, and its surviving workers are about to be signalled. The restart waits."""
+        """Runs when the round has failed, before its surviving workers are signalled. The restart waits for it."""
 
     async def before_planned_stop(self, round: LocalRound) -> None:
-        """Only after `delay_planned_stop`. The workers run on until it returns, for most of the grace period."""
+        """Runs only after `delay_planned_stop`. The workers go on until it returns, for most of the grace period."""
 
     async def round_over(self, round: LocalRound, report: Report) -> None:
-        """No process of the round is left. It gets about a second, and then the workers' folders are removed."""
+        """Runs when no process of the round is left. After about a second, the workers' folders are removed."""
 
     def serve(
         self,
@@ -180,7 +180,7 @@ class Service(Observer):
         self.node._tree.offer(replace(query, answer=self._guard(query.answer)))
 
     def offer_lazily(self, name: str, load: Callable[[], Awaitable[Query[Any, Any]]]) -> None:
-        """For a query whose code most jobs never need. `load` is called for each request."""
+        """Offers a query whose code most jobs never need. `load` is called for each request."""
 
         async def load_guarded(_: None) -> Query[Any, Any]:
             query = await load()

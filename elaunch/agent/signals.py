@@ -13,7 +13,7 @@ FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 def handling_signals(
     ending: Sequence[signal.Signals], end: Callable[[int], None], forward: Callable[[int], None]
 ) -> Iterator[None]:
-    """Off the main thread, signals are the program's own affair. One that is ignored (nohup) stays ignored."""
+    """Handles the signals, but only on the main thread. One that is ignored (nohup) stays ignored."""
     loop = asyncio.get_running_loop()
     actions = dict.fromkeys(FORWARDED, forward) | dict.fromkeys(ending, end)
     previous = {signum: signal.getsignal(signum) for signum in actions}

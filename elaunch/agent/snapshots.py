@@ -38,7 +38,7 @@ class WorkerSnapshot(Struct, frozen=True):
 
 
 class RoundSnapshot(Struct, frozen=True):
-    """The fields are those of `LocalRound`."""
+    """A copy of a `LocalRound`, whose fields it shares."""
 
     job: Job  # as it was when the round began
     group_rank: int

@@ -23,7 +23,7 @@ class Gauge(NamedTuple):
 
 
 class Status(Struct, frozen=True):
-    """The event log and `elaunchctl status --json` store a subclass's fields, so new ones need defaults."""
+    """A feature's state. The event log and `status --json` store a subclass's fields, so new ones need defaults."""
 
     def describe(self, job_is_over: bool = False) -> str:
         """Returns the line that `elaunchctl status` and the report show."""

@@ -76,7 +76,7 @@ class CoreSpec(Supervision):
 
 @dataclass
 class Worker:
-    """`id` is the pid. The ranks and sizes are -1 before the first round."""
+    """One worker of this node. `id` is its pid, and the ranks and sizes are -1 before the first round."""
 
     local_rank: int
     global_rank: int = -1
@@ -128,7 +128,7 @@ class ProcessFailure:
 
 @dataclass
 class RunResult:
-    """Both maps are by global rank."""
+    """The state of the workers, with their values or failures by global rank."""
 
     state: WorkerState
     return_values: dict[int, Any] = field(default_factory=dict)

@@ -13,14 +13,14 @@ def folder(name: str) -> str:
 
 
 def make_private(path: str) -> None:
-    """Make one of these folders, closed to other users, since stacks quote source code and name files."""
+    """Makes one of these folders, closed to other users, since stacks quote source code and name files."""
     os.makedirs(path, 0o700, exist_ok=True)
     if os.stat(path).st_mode & 0o077:  # An earlier release has made it.
         os.chmod(path, 0o700)
 
 
 def remove_oldest(path: str) -> None:
-    """Files of the last hour stay, however many: the nodes of one job may share the folder."""
+    """Removes all but the newest files. Those of the last hour stay, since a job's nodes may share the folder."""
     with contextlib.suppress(OSError), os.scandir(path) as entries:
         files = sorted((entry.stat().st_mtime, entry.path) for entry in entries)
         for written_at, file in files[:-KEPT_FILES]:

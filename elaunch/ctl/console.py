@@ -18,6 +18,6 @@ def note(text: str) -> None:
 
 
 def abridged(problems: list[str]) -> list[str]:
-    """Of one problem for each node."""
+    """Shortens a list that has one problem for each node."""
     more = len(problems) - _MAX_PROBLEMS_SHOWN
     return [*problems[:_MAX_PROBLEMS_SHOWN], f"and {more} more nodes"] if more > 0 else problems

@@ -148,7 +148,7 @@ def _node_named(job_id: str, nodes: list[Node], name: str) -> Node:
 
 
 async def _end_round(link: Link, job: Job, reason: Literal["restart", "pause", "stop"]) -> bool:
-    """Any one member can ask for it. False when those that answered are past that."""
+    """Has any one member ask for the round's end. Returns false if those that answered are past that round."""
     members = sorted(job.listed, key=lambda member: not link.is_local(member))
     return await _ask_until_one_agrees(link, members, m.EndRound(job.round, reason, _who()))
 
@@ -167,7 +167,7 @@ async def _ask_until_one_agrees(link: Link, nodes: Sequence[Member | Node], requ
 
 
 async def _end_standby(link: Link, nodes: list[Node], action: Literal["resume", "stop"]) -> bool:
-    """Any one node can pass the order on."""
+    """Has any one node pass the order on, and returns whether one did."""
     staying = sorted((node for node in nodes if not node.leaving), key=lambda node: not link.is_local(node))
     return await _ask_until_one_agrees(link, staying, m.EndStandby(action, _who()))
 

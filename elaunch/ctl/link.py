@@ -57,13 +57,13 @@ class Link(ABC):
     async def call_all(
         self, nodes: Sequence[Member | Node], request: m.NodeRequest, reply_type: Any
     ) -> list[Any]:
-        """A node's place holds a `NoAnswer` if it gave none."""
+        """Calls each node, and returns the replies in order, with a `NoAnswer` for a node that gave none."""
         return await call_each(nodes, lambda node: self.call(node, request, reply_type))
 
     async def call_members(
         self, members: Sequence[Member], request: m.ListWorkers | m.TakeStacks, reply_type: Any
     ) -> list[Any]:
-        """As `call_all`, but through the round's tree. Only those that the tree leaves out are asked directly."""
+        """Does what `call_all` does through the round's tree, and asks directly only those that it leaves out."""
         replies: dict[str, Any] = {}
         if len(members) > 1:
             entry = next(filter(self.is_local, members), None) or random.choice(members)
@@ -154,7 +154,7 @@ class _RemoteLink(Link):
 
 
 async def _call_local(address: str, request: object, reply_type: Any) -> Any:
-    """Raises `OSError` or `NoAnswer`."""
+    """Calls the agent at a local address. Raises `OSError` or `NoAnswer`."""
     async with asyncio.timeout(m.CALL_TIMEOUT_S + 2):  # a relay says better what went wrong
         with contextlib.closing(Channel(*await asyncio.open_unix_connection(address))) as channel:
             if not is_own_user(channel.socket):
@@ -173,7 +173,7 @@ async def _call_local(address: str, request: object, reply_type: Any) -> Any:
 
 
 async def local_jobs() -> tuple[list[list[LocalAgent]], list[str]]:
-    """This user's agents on this host by job, and the pids of those that do not answer."""
+    """Returns this user's agents on this host by job, and the pids of those that do not answer."""
     silent = []
 
     async def identify(address: str) -> LocalAgent | None:
@@ -239,7 +239,7 @@ def _no_single_job(
 
 
 def _plan(flags: Flags) -> Plan | None:
-    """None unless the flags say where a coordinator is."""
+    """Returns the way to the job's coordinator, or None if the flags name none."""
     backend, endpoint, job_id, conf = rendezvous_of(flags)
     no_master = (flags["master_addr"], flags["master_port"]) == (DEFAULT_MASTER_ADDR, None)
     if no_master and embedded_without_endpoint(flags):

@@ -65,7 +65,7 @@ async def _is_running(link: Link, round: int) -> bool:
 
 
 async def _next_round_with(link: Link, rank: int, after: int) -> Job | None:
-    """None once the job has ended."""
+    """Waits for a later round that has this rank. Returns None once the job has ended."""
     pauses = backoff(POLL_S, 1.0, 1.5)
     while True:
         try:

@@ -132,7 +132,7 @@ def _last_failure(job: Job | None, remembered: RoundEnd | None) -> Document | No
 async def _remembered_failure(
     link: Link, job: Job | None, members: Sequence[Member], replies: list[m.Workers | NoAnswer]
 ) -> RoundEnd | None:
-    """The job record tells only of the last round's end, which may have been a resize."""
+    """Asks a member for the last failure, if the job's record has replaced it with a later resize."""
     known = {
         r.failed_round: member for member, r in zip(members, replies, strict=True) if isinstance(r, m.Workers)
     }

@@ -42,7 +42,7 @@ class ChildFailedError(Exception):
         self.name, self.failures = name, failures
 
     def get_first_failure(self) -> tuple[int, ProcessFailure]:
-        """The root cause."""
+        """Returns the root cause and its rank."""
         return next(iter(self.failures.items()))
 
     def __str__(self) -> str:
@@ -121,7 +121,7 @@ def _run_agent(
 
 
 def _start_child(channel_fd: int, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
-    """It inherits a blocked SIGINT, and lets that through once it is past its imports."""
+    """Starts the agent's process with SIGINT blocked. It lets that through once it is past its imports."""
     arguments = [str(channel_fd), str(os.getpid()), *map(os.path.abspath, sys.path)]
     stdout, stderr = _destination(sys.stdout, sys.__stdout__), _destination(sys.stderr, sys.__stderr__)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -138,13 +138,13 @@ def _start_child(channel_fd: int, environment: dict[str, str]) -> "subprocess.Po
 
 
 def _hang_up(channel: Connection) -> None:
-    """Closing would not be seen at the other end while one of our threads is reading."""
+    """Shuts the channel down. Closing would not be seen at the other end while one of our threads is reading."""
     with socket.socket(fileno=os.dup(channel.fileno())) as end:
         end.shutdown(socket.SHUT_RDWR)
 
 
 def _destination(stream: TextIO | None, original: TextIO | None) -> int | None:
-    """A notebook or a test has replaced the stream, and would not see what goes to the descriptor."""
+    """Returns PIPE if a notebook or a test has replaced the stream, and so would miss the descriptor's output."""
     if stream:
         stream.flush()
     return None if stream is original or stream is None else subprocess.PIPE

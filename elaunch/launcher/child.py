@@ -58,7 +58,7 @@ class _ChildAgent(LocalElasticAgent):
             super()._end_by_signal(signum)
 
     def _interrupt(self, number: int) -> None:
-        """A terminal sends Ctrl-C to both of us, and the caller passes its own on. Each counts once."""
+        """Takes each Ctrl-C once, though a terminal sends it to both processes and the caller passes its own on."""
         if number > self._interrupts_taken:
             self._interrupts_taken = number
             super()._end_by_signal(signal.SIGINT)

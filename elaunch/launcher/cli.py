@@ -135,7 +135,7 @@ def _launch(script: str, args: tuple[str, ...], **flags: Any) -> int:
 
 
 def _variable_behind(message: str, from_variables: Collection[str]) -> str:
-    """The user may never have typed the flag that a message is about."""
+    """Names the variable that set the message's flag, since the user may never have typed that flag."""
     flag = re.search(r"--([a-z-]+)", message)
     name = flag[1].replace("-", "_") if flag else ""
     return f" It comes from PET_{name.upper()}." if name in from_variables else ""

@@ -25,7 +25,7 @@ Agent = TypeVar("Agent", bound=LocalElasticAgent)
 
 @dataclass
 class LaunchConfig(FeatureOptions, Supervision):
-    """torch's fields in torch's order, then our own by keyword. Each means what the flag of that name does."""
+    """Describes a launch with torch's fields in torch's order, and our own by keyword, named as the flags are."""
 
     min_nodes: int
     max_nodes: int
@@ -69,7 +69,7 @@ class LaunchConfig(FeatureOptions, Supervision):
 def make_agent(
     kind: type[Agent], config: LaunchConfig, entrypoint: Callable[..., Any] | str, args: Sequence[Any]
 ) -> Agent:
-    """Prints a warning for each setting that it leaves out."""
+    """Builds the agent, and prints a warning for each setting that it leaves out."""
     with collecting_warnings() as messages:
         agent = _build_agent(kind, config, entrypoint, args)
     print_warnings(messages, agent._make_console)

@@ -20,7 +20,7 @@ BAD_USAGE = 2
 
 
 def run_command(command: click.Command, name: str) -> NoReturn:
-    """The command returns its exit status, or nothing for 0."""
+    """Runs a command and exits with the status that it returns, or with a message and status for its error."""
     try:
         with naming_limits():
             sys.exit(command.main(prog_name=name, standalone_mode=False))

@@ -14,12 +14,12 @@ MAX_NAME_CHARACTERS = 1024  # This includes a user's name.
 
 
 def split_hosts(text: str) -> list[str]:
-    """At commas, semicolons and white space outside brackets."""
+    """Splits a list at commas, semicolons and white space outside brackets."""
     return _ENTRY.findall(text)
 
 
 def expand_hosts(entry: str) -> Iterator[str]:
-    """Yield the names one by one, since a short entry can stand for billions."""
+    """Yields the names one by one, since a short entry can stand for billions."""
     if entry.count("[") > MAX_ENTRY_BRACKETS:
         raise ConfigError(f"{entry[:80]!r} has too many ranges. Use up to {MAX_ENTRY_BRACKETS} in a name.")
     pieces = _RANGES.split(entry)
@@ -30,7 +30,7 @@ def expand_hosts(entry: str) -> Iterator[str]:
 
 
 def _range(text: str, entry: str) -> tuple[range, int]:
-    """Return the numbers, and the width to which they are padded."""
+    """Returns the numbers, and the width to which they are padded."""
     match = _RANGE.fullmatch(text)
     if not match or int(match[1]) > int(match[2] or match[1]):
         raise ConfigError(f"{entry[:80]!r} has a bad range. Write it as node[01-04,09].")

@@ -18,7 +18,7 @@ _SCONTROL_TIMEOUT_S = 30
 
 
 def step_flags(flags: Flags, given: Collection[str], env: Mapping[str, str] = os.environ) -> Flags:
-    """Values for the flags that are not among those `given`. Empty for a launch that srun did not spread."""
+    """Returns values for the flags that are not `given`, or none for a launch that srun did not spread."""
     if flags["standalone"] or not _is_task(env):
         return {}
     job, step, task, tasks, nodes = (
@@ -61,7 +61,7 @@ def _is_task(env: Mapping[str, str]) -> bool:
 
 
 def _first_node(env: Mapping[str, str]) -> tuple[str, str]:
-    """Its name, and how to reach it. In a cloud, only Slurm may know the address behind a name."""
+    """Returns the first node's name and address. In a cloud, only Slurm may know the address behind a name."""
     entries = split_hosts(env.get("SLURM_STEP_NODELIST", ""))
     if not entries:
         raise ConfigError("SLURM_STEP_NODELIST is not set. Give --rdzv-endpoint.")

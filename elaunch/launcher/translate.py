@@ -1,4 +1,4 @@
-"""From the values of the flags to a `LaunchConfig` and a command."""
+"""Turns the values of the flags into a `LaunchConfig` and a command."""
 
 import os
 import re
@@ -86,7 +86,7 @@ def config_of(flags: Flags) -> LaunchConfig:
 
 
 def rendezvous_of(flags: Flags) -> tuple[str, str, str, dict[str, Any]]:
-    """The back end, the endpoint, the job's id and the settings."""
+    """Returns the back end, the endpoint, the job's id and the settings."""
     backend, endpoint = flags["rdzv_backend"].strip(), (flags["rdzv_endpoint"] or "").strip()
     conf: dict[str, Any] = parse_pairs(flags["rdzv_conf"] or "", "--rdzv-conf")
     conf |= _own_conf(flags)
@@ -121,7 +121,7 @@ def embedded_without_endpoint(flags: Flags) -> bool:
 
 
 def parse_nodes(text: str) -> tuple[int, int]:
-    """Return the smallest and the largest size that --nnodes allows."""
+    """Returns the smallest and the largest size that --nnodes allows."""
     if sizes := _listed_sizes(text):
         return sizes[0], sizes[-1]
     match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[:-]\s*(\d{1,9})\s*)?", text)
@@ -134,7 +134,7 @@ def parse_nodes(text: str) -> tuple[int, int]:
 
 
 def _listed_sizes(text: str) -> tuple[int, ...]:
-    """Return the sizes of a list such as 1,2,4,8, or nothing for any other text."""
+    """Returns the sizes of a list such as 1,2,4,8, or nothing for any other text."""
     words = split_list(text)
     return parse_sizes(words) if len(words) > 1 and all(map(str.isdecimal, words)) else ()
 
@@ -170,7 +170,7 @@ def _filters(text: str | None) -> list[str]:
 
 
 def _streams(text: str | None, flag: str) -> Std | dict[int, Std]:
-    """Of two values for one local rank, the last counts, as under torchrun."""
+    """Parses --redirects or --tee. Of two values for one local rank the last counts, as under torchrun."""
     by_rank = {pair.partition(":")[0].strip(): pair for pair in (text or "0").split(",")}
     try:
         return Std.from_str(",".join(by_rank.values()))

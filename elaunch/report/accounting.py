@@ -100,7 +100,10 @@ def _account(history: History, rounds: dict[int, RoundRecords], logs: dict[str, 
 
 
 def _failed_at(round: Round, logs: dict[str, NodeLog]) -> float | None:
-    """For a hang, when progress ended. A time before the round comes from a clock that we could not correct."""
+    """Returns when the round failed, or for a hang when progress ended.
+
+    It ignores a time before the round, which comes from a clock that could not be corrected.
+    """
     if (failure := round.failure) is None:
         return None
     at = logs[failure.node_id].at(failure.time) if failure.node_id in logs else failure.time
@@ -108,7 +111,7 @@ def _failed_at(round: Round, logs: dict[str, NodeLog]) -> float | None:
 
 
 def _last_use(history: History, logs: list[NodeLog], last_round: int, followed: bool) -> Use:
-    """For the time after the last round that the logs cover."""
+    """Returns the use of the time after the last round that the logs cover."""
     later = any(ending.round > last_round for log in logs for ending in log.of(records.RoundEnded))
     ending = history.rounds[-1].ending if history.rounds else None
     finished_elsewhere = history.state == "succeeded" and (ending or not history.rounds)
@@ -118,7 +121,7 @@ def _last_use(history: History, logs: list[NodeLog], last_round: int, followed: 
 
 
 def _goes_on(history: History) -> bool:
-    """Whether a restart was due after the last round. None is when all nodes are signalled, as by scancel."""
+    """Returns whether a restart was due after the last round. None is if all nodes are signalled, as by scancel."""
     ending = history.rounds[-1].ending
     if ending is None or history.state in ("failed", "stopped"):
         return False
@@ -126,7 +129,7 @@ def _goes_on(history: History) -> bool:
 
 
 def _price_restarts(history: History, rounds: dict[int, RoundRecords]) -> None:
-    """A restart costs all from the end of one round's progress to the next round's first new progress."""
+    """Sets each restart's cost, from the end of one round's progress to the next round's first new progress."""
     waits = [period for period in history.periods if period.use is Use.WAITING]
     wait_ends = [period.end for period in waits]
     for round, after in itertools.zip_longest(history.rounds, history.rounds[1:]):

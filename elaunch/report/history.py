@@ -101,7 +101,7 @@ class History:
 
     @property
     def goodput(self) -> float | None:
-        """The productive share of the time that the logs cover."""
+        """Returns the productive share of the time that the logs cover."""
         totals = seconds_by_use(self.periods)
         seen_s = sum(time_s for use, time_s in totals.items() if use is not Use.UNSEEN)
         return totals[Use.PRODUCTIVE] / seen_s if seen_s else None

@@ -11,7 +11,7 @@ class Html(str):
 
 
 def tag(name: str, *children: str | Iterable[str], **attributes: str | None) -> Html:
-    """`name` may carry classes, as in "p.note". Attributes that are None are left out."""
+    """Builds an element. `name` may carry classes, as in "p.note". Attributes that are None are left out."""
     name, *classes = name.split(".")
     attributes["class"] = " ".join(classes) or None
     pairs = "".join(

@@ -190,7 +190,7 @@ def _cost(round: Round, longest_s: float) -> list[Html]:
 
 
 def _failures(history: History) -> list[Html]:
-    """The latest first."""
+    """Returns a card for each failure, the latest first."""
     failed = [(round, round.failure) for round in reversed(history.rounds) if round.failure]
     cards = [
         _failure(

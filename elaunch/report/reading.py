@@ -55,7 +55,7 @@ class NodeLog:
 
     @functools.cached_property
     def last_sign(self) -> float:
-        """On its own clock."""
+        """Returns the time of the last record, on the node's own clock."""
         return max(record.time for record in self.records)
 
 
@@ -112,7 +112,7 @@ def _list(runs: list[_Found]) -> str:
 
 
 def _find_runs(places: Sequence[Path], notes: list[str]) -> list[_Found]:
-    """The latest first."""
+    """Returns the runs that have files in these places, the latest first."""
     runs: dict[tuple[str, str], _Found] = {}
 
     def run_of(job_id: str, run: str, began_at: float) -> _Found:
@@ -133,7 +133,7 @@ def _find_runs(places: Sequence[Path], notes: list[str]) -> list[_Found]:
 
 
 def _files_in(place: Path) -> Iterator[Path]:
-    """A place is a file, a run's folder, a log folder, or a folder with each node's log folder in it."""
+    """Yields the results and logs in a file, a run's folder, a log folder, or a folder of log folders."""
     place = place.expanduser()
     if not place.exists():
         raise ConfigError(f"{place} does not exist. Give the folder that the job had as --log-dir.")
@@ -147,7 +147,7 @@ def _files_in(place: Path) -> Iterator[Path]:
 
 
 def _read_result(path: Path) -> Result | None:
-    """None for another program's file of that name."""
+    """Reads a result.json, or returns None for another program's file of that name."""
     with suppress(msgspec.DecodeError, RecursionError, FileNotFoundError):
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             fields = msgspec.json.decode(file.read(MAX_LINE_LENGTH), type=dict)
@@ -170,7 +170,7 @@ def _read_log(path: Path, notes: list[str]) -> NodeLog:
 
 
 def _read_records(path: Path) -> Iterator[Record | None]:
-    """None stands for a damaged line. Kinds of record that a later release has added are passed over."""
+    """Yields each record, or None for a damaged line. It skips kinds that a later release has added."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         for line in filter(str.strip, iter(lambda: file.readline(MAX_LINE_LENGTH), "")):
             try:

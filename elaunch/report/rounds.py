@@ -46,7 +46,7 @@ class RoundRecords:
 
     @property
     def over_at(self) -> float:
-        """A node that froze may stop its workers long after the job has gone on."""
+        """Returns when the round was over. A node that froze may stop its workers long after that."""
         return min(self.judged_at, max(part.end for part in self.parts))
 
     @property
@@ -68,7 +68,7 @@ class RoundRecords:
         return (last[1] - early[1]) / (last[0] - early[0]) if early and last and last[0] > early[0] else None
 
     def time_of_step(self, step: int) -> float | None:
-        """Estimated from the round's mean pace."""
+        """Estimates from the round's mean pace when it reached a step."""
         if (step_s := self.step_s) is None:
             return None
         early_step, early_at = min(self.steps("early_step"))
@@ -76,7 +76,7 @@ class RoundRecords:
 
 
 def gather(logs: Sequence[NodeLog]) -> dict[int, RoundRecords]:
-    """By round, in order. Also sets each log's clock offset."""
+    """Returns the records of each round in order, and sets each log's clock offset."""
     rounds: dict[int, RoundRecords] = {}
     for log in logs:
         parts = {started.round: RoundPart(log, started) for started in log.of(RoundStarted)}
@@ -98,7 +98,7 @@ def gather(logs: Sequence[NodeLog]) -> dict[int, RoundRecords]:
 
 
 def _align_clocks(rounds: Sequence[RoundRecords]) -> None:
-    """All nodes hear of a round's sealing at about the same moment, so a large difference is one of clocks."""
+    """Sets the logs' clock offsets from the times of sealing, of which all nodes hear at about one moment."""
     aligned: set[str] = set()
     for recorded in rounds:
         known = [part for part in recorded.parts if part.log.agent.node_id in aligned] or recorded.parts
@@ -113,7 +113,7 @@ def _align_clocks(rounds: Sequence[RoundRecords]) -> None:
 def divide(
     recorded: RoundRecords, failed_at: float | None, has_heartbeats: bool, best_step: int | None
 ) -> list[tuple[Use, float]]:
-    """Each use in order, with the time at which it ends. `best_step` is the furthest of the earlier rounds."""
+    """Returns each use in order, with the time of its end. `best_step` is the furthest of the earlier rounds."""
     work_ends_at, stop_begins_at = _end_of_work(recorded, failed_at)
     if has_heartbeats:  # a round without any never got through its start
         works_at = max(recorded.times("first_beat_at"), default=stop_begins_at)
@@ -130,7 +130,7 @@ def divide(
 
 
 def _end_of_work(recorded: RoundRecords, failed_at: float | None) -> tuple[float, float]:
-    """When progress ended, and when the workers began to stop."""
+    """Returns when progress ended, and when the workers began to stop."""
     over_at, last_beat_at = recorded.over_at, max(recorded.times("last_beat_at"), default=None)
     stops = [(part.log, part.stopped) for part in recorded.parts if part.stopped]
     told_at = min((log.at(stop.told_at) for log, stop in stops if stop.told_at), default=None)

@@ -80,7 +80,7 @@ class Timeline:
         )
 
     def _lane(self, node: NodeRow, crowded: bool, place: int) -> Html:
-        """In a crowd, only the nodes with a story keep their full height."""
+        """Draws a node's lane. Among many, only nodes that failed, left early or had a notice get the full height."""
         eventful = any(
             mark.kind == "failure" or mark.time < self._history.end - self._slack_s for mark in node.marks
         )
@@ -94,7 +94,7 @@ class Timeline:
 
     @property
     def _slack_s(self) -> float:
-        """When a job ends without a verdict, every node leaves or vanishes about then, and none stands out."""
+        """Returns how near the end a mark may be and not stand out. Without a verdict, every node has one there."""
         return 0 if self._history.state not in ("killed", "unfinished") else max(15, self._wall_s / 100)
 
     def _has_room_for_name(self, place: int) -> bool:
@@ -102,7 +102,7 @@ class Timeline:
         return place % _NAME_EVERY == 0 and not any(node.marks for node in neighbours if not self._slack_s)
 
     def _bar(self, periods: Iterable[Period]) -> Html:
-        """One path for each use. Later ones are drawn on top."""
+        """Draws one path for each use, with later ones on top."""
         shapes: dict[Use, list[list[int]]] = {use: [] for use in (Use.WAITING, Use.PRODUCTIVE, *Use)}
         for period in periods:
             left, right = (round(self._share(at) * _UNITS) for at in (period.start, period.end))

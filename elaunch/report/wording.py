@@ -33,7 +33,7 @@ def moment(at: float) -> str:
 
 
 def outcome(history: History) -> str:
-    """Completes "the job …"."""
+    """Returns the words that follow "the job"."""
     words = _STATES.get(history.state, history.state)
     if history.state in ("running", "killed"):
         missing = ", and left no verdict" if history.state == "killed" else ""
@@ -63,7 +63,7 @@ def blame(failure: Failure) -> str:
 
 
 def cost(rounds: Sequence[Round]) -> str:
-    """Of the restarts after these rounds."""
+    """Describes the total cost of the restarts after these rounds."""
     total = duration(sum(time_s for round in rounds for time_s in (round.cost or {}).values()))
     return total if all(round.cost_is_complete for round in rounds) else f"at least {total}"
 

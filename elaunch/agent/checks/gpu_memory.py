@@ -26,7 +26,10 @@ class GpuUsage:
     bytes_by_pid: dict[int, int]
 
     def unowned_bytes(self, before: "GpuUsage") -> int:
-        """In a container the pids may be the host's, so one that was there before the round counts as alive."""
+        """Returns the memory of no live process.
+
+        A pid from before the round counts as alive, since in a container the pids may be the host's.
+        """
         return self.used_bytes - sum(
             size
             for pid, size in self.bytes_by_pid.items()
@@ -41,7 +44,7 @@ class GpuMemory:
         self._ours: list[str] | None = None
 
     async def problem(self) -> str:
-        """Call it only while no worker runs. The first call notes how the GPUs are without any."""
+        """Returns what is wrong with the GPUs. Call it only while no worker runs; the first call takes a baseline."""
         if self._before == {}:
             return ""
         failure, now = await self._read_usage()
@@ -66,7 +69,7 @@ class GpuMemory:
         return failure, usage
 
     async def _is_ours(self, address: str) -> bool:
-        """Local rank N is taken to use GPU N. Only CUDA knows their order, and it is slow to start."""
+        """Returns whether a worker uses this GPU, if local rank N uses GPU N. Only CUDA knows their order."""
         if self._ours is None:
             failure, addresses = await self._ask_driver("CUDA")
             if failure:

@@ -49,12 +49,12 @@ class ReleaseCheck(Service):
         )
 
     async def start_workers(self, round: LocalRound) -> None:
-        """A job that seemed to end can go on after all, when a lost node turns out to have caused the failure."""
+        """Finishes a wait that was cut short, since a job that seemed to end goes on if a lost node was the cause."""
         if self._wait_was_cut and (left := await self._wait(may_cut=False)):
             self.node.say(f"starting the workers, although {left}")
 
     async def _wait(self, *, may_cut: bool) -> str:
-        """What is still left when the time is up. A node that sits out already looks only once."""
+        """Waits, and returns what is still left when the time is up. A node that sits out looks only once."""
         deadline = time.monotonic() + (0 if self._sits_out else self._timeout_s)
         self._awaited, self._wait_was_cut = "the GPU driver has not answered yet" if self._gpus else "", False
         notice = self.scope.start(self._say_why())
@@ -70,7 +70,7 @@ class ReleaseCheck(Service):
             notice.cancel()
 
     def _job_is_ending(self) -> bool:
-        """Its verdict waits for this check, and needs no GPU."""
+        """Returns whether a verdict is coming, which waits for this check and needs no GPU."""
         job = self.node.job
         reason = job.ending.reason if job and job.ending and self.node.round else None
         return reason == "stop" or (reason == "failure" and self.node.restarts_left == 0)
@@ -89,7 +89,7 @@ class ReleaseCheck(Service):
 
 
 def _is_ours(pid: int) -> bool:
-    """One that was started through sudo cannot be killed, and so is not worth waiting for."""
+    """Returns whether we may signal the process. One that sudo started is not worth waiting for."""
     try:
         os.kill(pid, 0)
     except OSError:

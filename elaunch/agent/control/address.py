@@ -15,7 +15,7 @@ def new_address() -> str:
 
 
 def local_addresses() -> list[str]:
-    """Anyone can take such a name, so check `is_own_user` after connecting."""
+    """Lists the sockets named for this user. Anyone can take such a name, so check `is_own_user` too."""
     start = "@" + _prefix()
     with open("/proc/net/unix", errors="replace") as table:
         names = {fields[7] for line in table if len(fields := line.split()) == 8}
@@ -23,7 +23,7 @@ def local_addresses() -> list[str]:
 
 
 def is_own_user(sock: socket.socket) -> bool:
-    """Containers can share a network namespace and a uid, so the peer must also be in our pid namespace."""
+    """Returns whether the peer has our uid and pid namespace. Containers can share a network and a uid."""
     pid, uid, _ = peer_of(sock)
     # The kernel gives a pid only for a process of this namespace, or of one nested in it.
     if uid != os.geteuid() or not pid:

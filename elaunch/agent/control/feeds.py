@@ -18,7 +18,7 @@ WAIT_S = 3.0
 
 
 class _Feed:
-    """A reader that falls behind loses output. It never holds up the worker."""
+    """Keeps one rank's recent output. A reader that falls behind loses some, and never holds up the worker."""
 
     def __init__(self, round: LocalRound, local_rank: int) -> None:
         self.ended = bool(round.swept_at)
@@ -69,7 +69,7 @@ class Feeds:
         return await self._feeds[key].read(request.after_bytes, request.wait)
 
     def round_over(self) -> None:
-        """The round's feeds stay for one more round, so that followers get their last lines."""
+        """Ends the round's feeds. They stay for one more round, so that followers get their last lines."""
         self._feeds = {key: feed for key, feed in self._feeds.items() if not feed.ended}
         for feed in self._feeds.values():
             feed.ended = True

@@ -9,7 +9,7 @@ from elaunch.rendezvous.protocol.records import Job, Node
 
 
 class Identify(Struct, tag=True):
-    """Local only. The reply is an `Identity`."""
+    """Asks a local agent for its `Identity`."""
 
 
 class Identity(Struct):
@@ -22,7 +22,7 @@ class Identity(Struct):
 
 
 class ReadRecords(Struct, tag=True):
-    """Local only. The reply is `Records`."""
+    """Asks a local agent for the job's `Records`."""
 
 
 class Records(Struct):
@@ -32,7 +32,7 @@ class Records(Struct):
 
 
 class ListWorkers(Struct, tag=True):
-    """The reply is `Workers`."""
+    """Asks a node for its `Workers`."""
 
 
 class WorkerStatus(Struct):
@@ -57,15 +57,15 @@ class Workers(Struct):
 
 
 class RecallFailure(Struct, tag=True):
-    """The reply is the `RoundEnd` of that round, or nothing."""
+    """Asks for the `RoundEnd` of the node's `failed_round`, if it has one."""
 
 
 class TakeStacks(Struct, tag=True):
-    """The reply is a `NodeView`."""
+    """Asks a node for a `NodeView` with its workers' stacks."""
 
 
 class ReadOutput(Struct, tag=True):
-    """The reply is `Output`. With `wait`, it comes when there is news, or after a while."""
+    """Asks for a rank's `Output`. With `wait`, the reply comes when there is news, or after a while."""
 
     round: int
     rank: int
@@ -81,7 +81,7 @@ class Output(Struct):
 
 
 class EndRound(Struct, tag=True):
-    """The reply says whether this node could ask for that."""
+    """Has a node ask for the round's end. The reply says whether it could."""
 
     round: int
     reason: Literal["restart", "pause", "stop"]
@@ -89,14 +89,14 @@ class EndRound(Struct, tag=True):
 
 
 class EndStandby(Struct, tag=True):
-    """The reply says whether this node knows the job to be held or paused."""
+    """Has a node ask for the end of a hold or pause. The reply says whether it knows of one."""
 
     action: Literal["resume", "stop"]
     who: str
 
 
 class Drain(Struct, tag=True):
-    """The reply is true."""
+    """Has a node leave the job. The reply is true."""
 
     who: str
 
@@ -130,14 +130,14 @@ NodeRequest = (
 
 
 class ForNode(Struct, tag=True):
-    """All that is served over TCP. A port may have passed to another agent, so the node is named."""
+    """Wraps every request that comes over TCP. It names the node, since a port may pass to another agent."""
 
     node: str
     request: NodeRequest
 
 
 class Relay(Struct, tag=True):
-    """Local only: pass the request on, with the job's secret."""
+    """Has a local agent pass the request on, with the job's secret."""
 
     address: str
     port: int

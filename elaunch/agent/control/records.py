@@ -17,13 +17,13 @@ def prefixes_of(keys: Keys) -> tuple[str, ...]:
 
 
 async def read_records(coordinator: Coordinator, keys: Keys, timeout_s: float) -> Records:
-    """Raises `Unreachable` or `ConfigError`."""
+    """Reads the job and its nodes. Raises `Unreachable` or `ConfigError`."""
     result = await coordinator.commit(Txn(reads=prefixes_of(keys)), timeout_s)
     return decode_records(result.entries, keys)
 
 
 def decode_records(entries: Sequence[Entry], keys: Keys) -> Records:
-    """The nodes are in order of arrival. The job lists its members, also when they are stored in pages."""
+    """Returns the nodes in order of arrival, and the job with its members listed even if they are in pages."""
     records = Records(None, [])
     for entry in sorted(entries, key=lambda entry: entry.created):
         if entry.key == keys.job:

@@ -16,7 +16,7 @@ class Usage(NamedTuple):
 
 
 def measure(pids: Sequence[int]) -> dict[int, Usage]:
-    """Blocks for a moment. A worker that is gone is left out."""
+    """Samples each worker's usage, which blocks for a moment. A worker that is gone is left out."""
     trees = {}
     for pid in pids:
         with contextlib.suppress(psutil.Error):

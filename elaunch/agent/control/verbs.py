@@ -67,7 +67,7 @@ class Verbs:
         return await self._carry_out(request.request)
 
     def _check_allowed(self, request: m.NodeRequest) -> None:
-        """For a caller from the network."""
+        """Refuses what a caller from the network may not ask of a job without a secret."""
         if isinstance(request, m.AskRound):
             request = request.request
         if not (self._node.secret or isinstance(request, m.ListWorkers)):
@@ -184,7 +184,7 @@ class Verbs:
 
 
 def _as_many_as_fit(parts: Sequence[Part[dict[str, msgspec.Raw]]]) -> dict[str, msgspec.Raw]:
-    """elaunchctl asks the rest one by one."""
+    """Merges as many replies as fit into a message. elaunchctl asks the other nodes one by one."""
     kept, room_bytes = {}, MAX_MESSAGE_BYTES // 2
     for part in parts:
         for node, reply in part.value.items():
@@ -194,7 +194,7 @@ def _as_many_as_fit(parts: Sequence[Part[dict[str, msgspec.Raw]]]) -> dict[str, 
 
 
 def _began_at(round: LocalRound) -> float:
-    """By time.monotonic()."""
+    """Returns the round's start by `time.monotonic`."""
     return time.monotonic() - (time.time() - round.started_at)
 
 

@@ -72,7 +72,7 @@ def notifications_of(job_id: str, event: JobEvent) -> Iterator[Notification]:
 
 
 def _is_hang(failure: Failure) -> bool:
-    """A program can exit with the same status by itself."""
+    """Tells a hang from a program that exits with the same status by itself."""
     return failure.exitcode == HANG_STATUS and not failure.summary.startswith(describe_exit(HANG_STATUS))
 
 

@@ -48,7 +48,7 @@ class Notifier(Service):
         await self._commands.close(1)
 
     def _offer(self, event: Notification) -> None:
-        """In a crash loop only the latest event waits for its turn. A hold or a verdict never waits."""
+        """Sends an event, or in a crash loop keeps only the latest for its turn. A hold or verdict never waits."""
         was_waiting = self._delayed is not None
         if was_waiting:
             self._delayed, self._skipped = None, self._skipped + 1
@@ -89,7 +89,7 @@ class Notifier(Service):
             self._complained = False
 
     def _complain(self, problem: str) -> None:
-        """Once, until the command has worked again."""
+        """Reports a problem once, until the command has worked again."""
         if not self._complained:
             self._complained = True
             self.node.say(printable(f"the --on-event command {problem}"))

@@ -69,7 +69,7 @@ class MetricsEndpoint(Observer):
         return HttpReply(200, generate_latest(self._series), _TEXT_FORMAT)
 
     def _health(self) -> HttpReply:
-        """Requests share one probe, so that none piles up in a stuck loop."""
+        """Answers /healthz. Requests share one probe, so that none piles up in a stuck loop."""
         with self._probing:
             if self._probe is None or self._probe[1].done():
                 self._probe = (

@@ -16,7 +16,7 @@ MAX_UNWRITTEN_BYTES = 8 * 2**20
 
 
 class RecordFiles:
-    """Every node has a log of its own, because appends from several hosts can overwrite each other on NFS."""
+    """Writes this node's own log, since appends from several hosts can overwrite each other on NFS."""
 
     def __init__(self, logs: LogFolder, run_folder: str, node: str, node_id: str) -> None:
         self._logs, self._node_id = logs, node_id
@@ -45,7 +45,7 @@ class RecordFiles:
         self._submit(partial(write, self._result_path, data))
 
     def retract_result(self) -> None:
-        """A node that left may have written a result without a verdict, and the job has gone on."""
+        """Removes a result without a verdict, which a node wrote as it left a job that has gone on."""
         if not self._logs.notice_stall():
             self._submit(self._retract_result)
 
@@ -80,7 +80,7 @@ class RecordFiles:
         os.replace(partial_path, path)
 
     def _create(self, path: str, data: bytes) -> None:
-        """Leaves a file that is there already, which may hold a verdict."""
+        """Writes a new file. It leaves one that is there already, which may hold a verdict."""
         os.makedirs(os.path.dirname(path), exist_ok=True)
         try:
             with open(path, "xb") as file:

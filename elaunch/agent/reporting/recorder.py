@@ -151,7 +151,7 @@ class Recorder(Observer):
         self._marking = self.scope.start(self._mark_alive_forever())
 
     async def _mark_alive_forever(self) -> None:
-        """Often at first, so that a job killed early has a record too."""
+        """Writes signs of life, often at first, so that a job that is killed early has one too."""
         pauses = backoff(_FIRST_MARK_S, records.ALIVE_EVERY_S)
         while self._files:
             await asyncio.sleep(next(pauses))
@@ -220,7 +220,7 @@ def _stored(failure: Failure | None) -> records.Failure | None:
 
 
 def _program_name(spec: CoreSpec) -> str:
-    """Its arguments may hold secrets, and are left out."""
+    """Returns the name of the script or module, without its arguments, which may hold secrets."""
     name = spec.get_entrypoint_name()
     if name.startswith("python"):
         word = next((word for word in map(str, spec.args) if word not in ("-u", "-m")), "-")

@@ -123,7 +123,7 @@ class Result(Struct):
 
 
 def process_mark(pid: int) -> str:
-    """The boot, the pid namespace and the start time: the same only for the same live process. Empty if unknown."""
+    """Returns a text that is the same only for the same live process, or nothing if that cannot be known."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             place = f"{file.read().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"

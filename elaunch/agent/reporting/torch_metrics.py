@@ -16,7 +16,7 @@ from elaunch.rendezvous.protocol.records import Report
 
 
 def put_duration(key: str, duration_s: float, succeeded: bool = True) -> None:
-    """What `prof` publishes, for work that here is no single function."""
+    """Publishes what `prof` would, for work that here is no single function."""
     put_metric(f"{key}.{'success' if succeeded else 'failure'}", 1)
     put_metric(f"{key}.duration.ms", int(duration_s * 1000))
 

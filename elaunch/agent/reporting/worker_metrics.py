@@ -33,7 +33,7 @@ class WorkerMetrics(Service):
         self._close_pipe()
 
     def _open_pipe(self, path: str) -> None:
-        """On a thread."""
+        """Makes and opens the pipe. It runs on a thread."""
         try:
             with suppress(FileExistsError):  # from this agent's previous session
                 os.mkfifo(path, 0o600)

@@ -40,7 +40,7 @@ class TorchStore(Service):
         self.scope.start(accept_forever(self._listener, self._take))
 
     def job_changed(self, job: Job) -> None:
-        """The server outlives this node's workers, since those of other nodes may still need it."""
+        """Stops the server once its round is over for the job. Until then, other nodes' workers may need it."""
         if self._server and self._server.round != job.round:
             self._server.stop()
 
@@ -79,7 +79,7 @@ class TorchStore(Service):
                 await loop.sock_sendall(connection, SERVED)
 
     async def _ask_first_node(self, round: LocalRound, start: bool) -> bool:
-        """That node may not have begun the round yet."""
+        """Asks the first node for the store, again and again while that node has not begun the round."""
         first, request = peer_endpoint(round.start.job.first_member), (round.number, start)
         deadline = asyncio.get_running_loop().time() + START_TIMEOUT_S
         while round is self.node.round and self.node.is_running:
@@ -95,7 +95,7 @@ class TorchStore(Service):
         return False
 
     async def _answer_node(self, request: tuple[int, bool]) -> bool:
-        """Another node never chooses the program that runs here."""
+        """Serves another node's request with this node's own Python, since no other node chooses what runs here."""
         (number, start), round = request, self.node.round
         if not round or round.number != number or round.start.group_rank != 0 or not round.started_at:
             raise PeerError(f"this node does not lead round {number}")
