@@ -88,6 +88,7 @@ def test_a_pause_is_polite_and_outlasts_the_lead_which_is_reported_once(lab, ctl
         agent.wait_said("is paused")
     lead.signal_node(signal.SIGKILL)
     ctl.status(until=lambda status: len(status["spares"]) == 1)
+    wait_until(lambda: "lost_node" in kinds_of(lab))
     ctl("resume")
     assert other.wait_told("up", world=1)[0]["restarts"] == 0
     third = lab.start(*flags)
