@@ -29,6 +29,6 @@ def load() -> None:
     """Undoes `postpone`. Call it before the agent runs."""
     if vars(sys.modules["asyncio.sslproto"])["ssl"] is None:
         for name in ("hashlib", "hmac", "asyncio.sslproto"):
-            importlib.reload(sys.modules[name])
+            importlib.reload(importlib.import_module(name))
         for name in ("asyncio.base_events", "asyncio.selector_events"):
             vars(sys.modules[name])["ssl"] = sys.modules["ssl"]
