@@ -48,7 +48,7 @@ def parse_endpoints(text: str, default_port: int | None = None) -> list[Endpoint
 
 
 def is_address(host: str) -> bool:
-    """Whether this is a literal address rather than a name."""
+    """Returns whether this is a literal address rather than a name."""
     try:
         ipaddress.ip_address(host)
     except ValueError:
@@ -61,7 +61,7 @@ def is_loopback(host: str) -> bool:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """A listening socket on an address or localhost. The empty host means every address of both families."""
+    """Returns a socket that listens on an address or localhost. The empty host means all, in both families."""
     dual = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if dual or ":" in host else socket.AF_INET
     address = LOOPBACK if host.lower() == "localhost" else host
@@ -77,7 +77,7 @@ def probe_when_idle(sock: socket.socket, after_s: int, every_s: int, probes: int
 
 
 def describe_network_error(error: BaseException) -> str:
-    """asyncio words a failed connection as "Connect call failed", which hides the reason."""
+    """Returns why a connection failed. asyncio's own words, "Connect call failed", hide the reason."""
     if not isinstance(error, OSError):  # the other end has said why
         return str(error)
     if (error.errno or 0) > 1:  # name look-ups have negative numbers, and TLS has 1

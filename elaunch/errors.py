@@ -4,7 +4,7 @@ __all__ = ["ConfigError", "NotStoredError"]
 
 
 class ConfigError(ValueError):
-    """Bad input. The message names the cause and the remedy; commands print it alone and exit with 2."""
+    """The input is bad. The message names the cause and the remedy; commands print it alone and exit with 2."""
 
 
 class NodeError(ConfigError):

@@ -8,7 +8,7 @@ __all__: list[str] = []
 
 
 def read_text(path: str, what: str, max_characters: int) -> str:
-    """`what` names the file in messages, as in "token file"."""
+    """Returns the file's text, or raises `ConfigError`. `what` names the file in messages, as in "token file"."""
     try:
         with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
             text = file.read(max_characters + 1)

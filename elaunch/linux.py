@@ -25,22 +25,22 @@ _syscall.argtypes, _syscall.restype = [ctypes.c_long] * 3, ctypes.c_long
 
 
 def memfd_create(name: str) -> int:
-    """A file in memory that has no path, and that `exec` closes."""
+    """Makes a file in memory that has no path, and that `exec` closes."""
     return _checked(libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC))
 
 
 def pidfd_open(pid: int) -> int:
-    """A descriptor that turns readable when the process ends. Kernels before 5.3 and sandboxes raise `OSError`."""
+    """Opens a descriptor that turns readable when the process ends. Kernels before 5.3 and sandboxes refuse."""
     return _checked(_syscall(_SYS_PIDFD_OPEN, pid, 0))
 
 
 def prctl(option: int, second: int = 0, third: int = 0, fourth: int = 0) -> bool:
-    """Whether the kernel agreed."""
+    """Makes the call, and returns whether the kernel agreed."""
     return bool(_prctl(option, second, third, fourth, 0) == 0)
 
 
 def signal_at_parent_death(signum: int) -> None:
-    """0 cancels it. The parent may have died already, so compare `os.getppid()` afterwards."""
+    """Asks for that signal when the parent dies, or for none with 0. It may be dead already: check `os.getppid()`."""
     prctl(_PR_SET_PDEATHSIG, signum)
 
 
@@ -50,13 +50,13 @@ def become_subreaper() -> None:
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    """For memory that is about to be filled. A kernel that refuses is merely slower."""
+    """Asks for huge pages under memory that is about to be filled. A kernel that refuses is merely slower."""
     slack = address % os.sysconf("SC_PAGESIZE")
     libc.madvise(ctypes.c_ulong(address - slack), ctypes.c_size_t(size + slack), _MADV_HUGEPAGE)
 
 
 def close_from(first_fd: int) -> None:
-    """Without the `close_range` call, `os.closerange` tries each number in turn, which takes 0.2 s for 2**20."""
+    """Closes all descriptors from this one up. `os.closerange` may try each number, which takes 0.2 s for 2**20."""
     for fd in map(int, os.listdir("/proc/self/fd")):
         if fd >= first_fd:
             os.closerange(fd, fd + 1)  # unlike os.close, it passes over the listing's own descriptor

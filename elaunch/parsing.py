@@ -53,7 +53,7 @@ def collecting_warnings() -> Iterator[list[str]]:
 
 
 def quoted(value: object) -> str:
-    """A value for a message, cut short if need be."""
+    """Returns a value's repr for a message, cut short if need be."""
     try:
         text = repr(value)
     except ValueError:  # Python refuses to print an integer of thousands of digits
@@ -62,12 +62,12 @@ def quoted(value: object) -> str:
 
 
 def split_list(text: str) -> list[str]:
-    """At commas, semicolons and white space."""
+    """Splits at commas, semicolons and white space."""
     return re.findall(r"[^,;\s]+", text)
 
 
 def parse_truth(value: object, source: str) -> bool:
-    """`source` names the setting in the error."""
+    """Reads a word such as 1, yes or off. `source` names the setting in the error."""
     word = str(value).strip().lower()
     if word not in _TRUE + _FALSE:
         raise ConfigError(f"{source} is {quoted(value)}. Set it to 1 or 0, or to true or false.")
@@ -75,7 +75,7 @@ def parse_truth(value: object, source: str) -> bool:
 
 
 def parse_whole(value: Any, source: str, least: int, most: int) -> int:
-    """Takes a number or its text."""
+    """Reads a whole number in the range, from a number or its text."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if least <= int(value) <= most:
             return int(value)
@@ -85,7 +85,7 @@ def parse_whole(value: Any, source: str, least: int, most: int) -> int:
 def parse_seconds(
     value: Any, source: str, example: int, least: float = 0, most: float = MAX_SECONDS
 ) -> float:
-    """Takes a number, its text or a timedelta."""
+    """Reads seconds in the range, from a number, its text or a timedelta."""
     try:
         seconds = float(value.total_seconds() if hasattr(value, "total_seconds") else value)
     except (TypeError, ValueError, OverflowError):
@@ -98,7 +98,7 @@ def parse_seconds(
 
 
 def parse_duration(text: str, source: str) -> float:
-    """Seconds, from 3h50m, 03:50:00 or a plain number. 03:50 is refused, since people read it both ways."""
+    """Returns the seconds of 3h50m, 03:50:00 or a plain number. 03:50 is refused, since people read it both ways."""
     word = re.sub(r"(?<!\d)\s|\s(?!\d)", "", text.lower())
     if re.fullmatch(_NUMBER, word):
         return float(word)

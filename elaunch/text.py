@@ -10,7 +10,7 @@ _ESCAPED = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\
 
 
 def printable(text: str) -> str:
-    """A job's text must neither steer a terminal nor reorder what stands beside it.
+    """Returns a job's text in a form that can neither steer a terminal nor reorder what stands beside it.
 
     Colour and cursor codes go. Other controls, and bytes that were not UTF-8, are shown as escapes.
     """

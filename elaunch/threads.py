@@ -27,7 +27,7 @@ _NO_ANSWER = "the file system does not answer"
 
 
 class _Pool:
-    """Daemon threads without a limit, so that a call that hangs holds up neither other calls nor the exit."""
+    """Runs calls on as many daemon threads as it takes, so that one that hangs holds up neither others nor the exit."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -41,7 +41,7 @@ class _Pool:
         self._serve_queue()
 
     def reserve(self, change: int) -> bool:
-        """Raises or lowers the number of idle threads that stay. False if one could not be started."""
+        """Raises or lowers the number of idle threads that stay. Returns False if one could not be started."""
         with self._changed:
             self._reserved += change
             self._changed.notify_all()
@@ -93,7 +93,7 @@ def _submit(call: Callable[[], T]) -> "Future[T]":
 
 
 class _Executor(ThreadPoolExecutor):
-    """asyncio looks up host names here, and accepts no other kind of executor."""
+    """Lends the pool to asyncio, which looks up host names in it and accepts no other kind of executor."""
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> "Future[T]":
         return _submit(partial(fn, *args, **kwargs))
@@ -112,31 +112,42 @@ def reserved_threads() -> Iterator[None]:
 
 
 def in_thread(call: Callable[[], T]) -> "asyncio.Future[T]":
-    """Like `asyncio.to_thread`. While no thread can be started, the call waits for one."""
+    """Runs the call on a thread, as `asyncio.to_thread` does. While none can be started, the call waits for one."""
     return asyncio.wrap_future(_submit(call))
 
 
+def on_this_loop(callback: Callable[[], object]) -> Callable[[], None]:
+    """Returns a function with which any thread has the running loop call `callback`, unless that loop has closed."""
+    loop = asyncio.get_running_loop()
+
+    def call() -> None:
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(callback)
+
+    return call
+
+
 async def within(work: Awaitable[T], timeout_s: float | None) -> T:
-    """In place of `asyncio.wait_for`, which on Python 3.11 loses a cancellation that comes as the work ends."""
+    """Awaits the work with a time-out. On Python 3.11, `asyncio.wait_for` can lose a cancellation."""
     async with asyncio.timeout(timeout_s):
         return await work
 
 
 async def preload(module: str) -> None:
-    """Await it before a late `import` on the loop, since the module's file may be on a file system that hangs."""
+    """Imports the module on a thread, since its file system may hang. Await it before a late `import` on the loop."""
     loaded = sys.modules.get(module)
     if loaded is None or getattr(loaded.__spec__, "_initializing", False):
         await in_thread(partial(importlib.import_module, module))
 
 
 class FileCalls:
-    """Calls to one file system that may hang. While one is overdue, the others fail at once."""
+    """Makes calls to one file system that may hang. While one is overdue, the others fail at once."""
 
     def __init__(self) -> None:
         self._overdue: set[asyncio.Future[Any]] = set()
 
     async def run(self, call: Callable[[], T], timeout_s: float = FILE_TIMEOUT_S) -> T:
-        """Raises `TimeoutError`, which is an `OSError`. The call may still take effect later."""
+        """Runs the call on a thread, or raises `TimeoutError`, an `OSError`. The call may then still take effect."""
         if self._overdue:
             raise TimeoutError(_NO_ANSWER)
         future, clock = in_thread(call), AwakeClock(timeout_s / _WAIT_STEPS)

@@ -26,14 +26,11 @@ class Array:
 
     def __init__(self, value: Any) -> None:
         self.value = value = arrays.resolved(value)
-        self.library, self.device = (
-            ("torch", str(value.device)) if arrays.is_tensor(value) else ("numpy", "cpu")
-        )
+        is_tensor = arrays.is_tensor(value)
+        self.library, self.device = ("torch", str(value.device)) if is_tensor else ("numpy", "cpu")
         self.dtype, self.shape, self.strides = value.dtype, tuple(value.shape), arrays.strides_of(value)
-        self.address, self.item_size = (
-            _address_of(value),
-            int(value.element_size() if arrays.is_tensor(value) else value.itemsize),
-        )
+        self.address = _address_of(value)
+        self.item_size: int = value.element_size() if is_tensor else value.itemsize
         self.size = math.prod(self.shape) * self.item_size
         is_native = getattr(value.dtype, "isnative", True)
         # With None, safetensors shows it as bytes.

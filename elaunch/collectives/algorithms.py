@@ -31,7 +31,7 @@ class Reduction:
             np.divide(total, self.divisor, out=total)
 
     def is_reproducible(self, kind: str) -> bool:
-        """Whether any two processors give the same bits. They differ on min(0.0, -0.0), and in fusing."""
+        """Returns whether any two processors give the same bits. They differ on min(0.0, -0.0), and in fusing."""
         if kind == "c":
             return self.combine is np.add and self.divisor == 1
         return kind != "f" or self.combine in (np.add, np.multiply)
@@ -105,7 +105,7 @@ def broadcast(exchange: Exchange, flat: Flat, root: int) -> None:
 
 
 def split_bounds(length: int, parts: int) -> list[int]:
-    """Where `np.array_split` cuts."""
+    """Returns the indices at which `np.array_split` cuts, with both ends."""
     each, extra = divmod(length, parts)
     return [each * part + min(part, extra) for part in range(parts + 1)]
 

@@ -31,6 +31,8 @@ class _IncomingTransfer(Transfer):
 
 
 class Consumer(Transfers):
+    """Asks peers for arrays. An array is written to only while its ticket is pending, and no ticket is used twice."""
+
     def __init__(self, service_thread: ServiceThread, mesh: Mesh) -> None:
         super().__init__(service_thread)
         self._mesh = mesh

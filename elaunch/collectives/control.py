@@ -18,32 +18,32 @@ class ControlCollectives(ABC):
 
     @abstractmethod
     def broadcast_send(self, key: str, data: Value, timeout: Timeout | None = None) -> None:
-        """On the root: leaves `data` for the other ranks, without waiting for them."""
+        """Leaves the root's `data` for the other ranks, without waiting for them."""
 
     @abstractmethod
     def broadcast_recv(self, key: str, timeout: Timeout | None = None) -> bytes:
-        """On the other ranks: the root's data."""
+        """Returns the root's data. All other ranks call it."""
 
     @abstractmethod
     def gather_send(self, key: str, data: Value, timeout: Timeout | None = None) -> None:
-        """On the other ranks: leaves `data` for the root, without waiting for it."""
+        """Leaves `data` for the root, without waiting for it. All other ranks call it."""
 
     @abstractmethod
     def gather_recv(self, key: str, data: Value, timeout: Timeout | None = None) -> list[bytes]:
-        """On the root: every rank's data, its own included."""
+        """Returns every rank's data to the root, its own included."""
 
     @abstractmethod
     def scatter_send(self, key: str, data: Sequence[Value], timeout: Timeout | None = None) -> bytes:
-        """On the root: leaves `data[rank]` for each rank, and returns its own share."""
+        """Leaves the root's `data[rank]` for each rank, and returns the root's own share."""
 
     @abstractmethod
     def scatter_recv(self, key: str, timeout: Timeout | None = None) -> bytes:
-        """On the other ranks: this rank's share."""
+        """Returns this rank's share. All ranks but the root call it."""
 
     @abstractmethod
     def all_gather(self, key: str, data: Value, timeout: Timeout | None = None) -> list[bytes]:
-        """Every rank's data."""
+        """Returns every rank's data."""
 
     @abstractmethod
     def all_sum(self, key: str, data: int, timeout: Timeout | None = None) -> int:
-        """The sum of every rank's integer."""
+        """Returns the sum of every rank's integer."""

@@ -2,7 +2,7 @@
 
 
 class GroupError(RuntimeError):
-    """`rank` is the rank to blame, where there is one."""
+    """A transfer or a collective has failed. `rank` is the rank to blame, where there is one."""
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)

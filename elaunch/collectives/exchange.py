@@ -126,7 +126,7 @@ class Exchange:
         self._send(peer % self.world_size, self._number, as_bytes(piece))
 
     def receive(self, peer: int, like: Flat) -> Flat:
-        """The peer's next piece, which is valid until the next call."""
+        """Returns the peer's next piece, which is valid until the next call."""
         return np.frombuffer(self._receive(peer % self.world_size)[1], like.dtype, like.size)
 
     def _take_turn(self) -> None:

@@ -88,7 +88,7 @@ class Group:
 
     @classmethod
     def from_env(cls, timeout: Timeout = DEFAULT_TIMEOUT) -> Self:
-        """In a worker: a group of all workers of this round. Each rank's n-th call joins the same group."""
+        """Makes a group of all workers of this round. Each rank's n-th call joins the same group."""
         rank, world_size = rank_from_env()
         store = connect(timeout)
         number = store.add(f"elaunch/groups-made/{rank}", 1)
@@ -98,7 +98,7 @@ class Group:
 
     @property
     def incarnation(self) -> int:
-        """A random number that is new each time a rank starts."""
+        """Returns a random number that is new each time a rank starts."""
         return self._mesh.card.incarnation
 
     def all_reduce(self, array: Array, op: str = "sum", *, timeout: Timeout | None = None) -> Array:
@@ -137,7 +137,7 @@ class Group:
         return array
 
     def all_gather(self, array: Array, out: Array | None = None, *, timeout: Timeout | None = None) -> Array:
-        """Every rank's array, stacked in rank order along a new first axis."""
+        """Returns every rank's array, stacked in rank order along a new first axis."""
 
         def plan() -> _Steps:
             host = HostArray(array)
@@ -155,7 +155,7 @@ class Group:
     def reduce_scatter(
         self, array: Array, op: str = "sum", out: Array | None = None, *, timeout: Timeout | None = None
     ) -> Array:
-        """This rank's share of the reduction, cut along the first axis as by `np.array_split`."""
+        """Returns this rank's share of the reduction, cut along the first axis as by `np.array_split`."""
 
         def plan() -> _Steps:
             host, name = HostArray(array, widen=True), _operation(op)
@@ -204,7 +204,7 @@ class Group:
         return self._consumer.receive(peer, _buffer_key(key), host, self._seconds(timeout))
 
     def check_peer_health(self, peer: int, timeout: Timeout | None = None) -> None:
-        """Raises Unavailable for a dead peer, FailedPrecondition for a restarted one. 0 means no limit."""
+        """Raises Unavailable if the peer is dead, or FailedPrecondition if it has restarted. 0 sets no time limit."""
         try:
             check_health(self._mesh, check_rank(peer, self.world_size, "peer"), self._seconds(timeout))
         except MeshClosed:
@@ -289,7 +289,7 @@ def _buffer_key(key: str) -> str:
 
 
 def _divide(flat: Flat, world_size: int) -> Flat:
-    """Each integer's quotient and remainder. Their sums give an exact mean where a plain sum overflows."""
+    """Returns each integer's quotient and remainder, whose sums give an exact mean where a plain sum overflows."""
     wide = flat.astype(np.int64 if flat.dtype.kind == "i" else np.uint64)
     return np.stack(np.divmod(wide, wide.dtype.type(world_size)), axis=1).reshape(-1)
 

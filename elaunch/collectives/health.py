@@ -32,7 +32,7 @@ def check_health(mesh: Mesh, peer: int, timeout_s: float) -> None:
 def restart_error(
     mesh: Mesh, pinned: Card, patience_s: float = _STORE_PATIENCE_S
 ) -> FailedPrecondition | None:
-    """The error to raise if the store holds a newer card of that rank."""
+    """Returns the error to raise if the store holds a newer card of that rank."""
     newer = _newer_card(mesh, pinned, patience_s)
     return None if newer is None else _restarted(pinned, newer)
 

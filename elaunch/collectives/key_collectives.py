@@ -54,7 +54,7 @@ class KeyCollectives:
         return reply
 
     def _await_earlier_use(self, request: CollectiveCall, deadline: float) -> None:
-        """Another instance may have used the key, and the slowest rank may still need that use's entries."""
+        """Waits until the slowest rank is done with any earlier use of the key, by another instance."""
         store, own, pauses = self._store, _slot(request, request.rank), backoff(0.002, 0.1)
         while True:
             # A read that cannot block: a missing key comes back as the expected value.

@@ -19,7 +19,11 @@ T = TypeVar("T")
 
 
 class Producer(Transfers):
-    """Matches the arrays and the consumers of a key in the order in which they came."""
+    """Matches the arrays and the consumers of a key in the order in which they came.
+
+    Each pending offer is either unclaimed, or claimed by exactly one consumer. No key has both an unclaimed offer and
+    a waiting consumer. An offer's future settles once, when the offer leaves `_pending`.
+    """
 
     def __init__(self, service_thread: ServiceThread, rank: int) -> None:
         super().__init__(service_thread)

@@ -19,6 +19,8 @@ def distances(world_size: int) -> list[int]:
 
 
 class Progress:
+    """Spreads the news of a halt. `sequence` only grows, and `halt` only gives way to one for an earlier collective."""
+
     def __init__(self, service_thread: ServiceThread, mesh: Mesh, on_hello: Callable[[int], None]) -> None:
         self._service_thread = service_thread
         self._mesh = mesh

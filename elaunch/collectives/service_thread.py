@@ -28,7 +28,7 @@ class RecordHandler(Protocol):
 
 
 class ServiceThread:
-    """Never blocks on a peer: two ranks that send each other large arrays must both go on reading."""
+    """Sends and receives records. It never blocks on a peer, since two ranks that send must both go on reading."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -42,7 +42,7 @@ class ServiceThread:
         ).start()
 
     def post(self, peer: int, record: Record) -> None:
-        """Sends to a pinned peer, now or later, in order. From any thread."""
+        """Sends to a pinned peer, now or later, in order. Any thread may call it."""
         header = codec.encode(record)
         with self._lock:
             if peer in self._held or not self._send(peer, header, b""):
@@ -50,7 +50,7 @@ class ServiceThread:
                 self.wake()
 
     def try_send(self, peer: int, record: Record, data: memoryview) -> bool:
-        """False, with nothing sent, if the link is full."""
+        """Sends now, or returns False if the link is full."""
         with self._lock:
             return peer not in self._held and self._send(peer, codec.encode(record), data)
 
@@ -72,7 +72,7 @@ class ServiceThread:
         return True
 
     def _send_held(self) -> bool:
-        """Whether some are left."""
+        """Sends the records that met a full link, and returns whether some are left."""
         with self._lock:
             for peer, headers in list(self._held.items()):
                 while headers and self._send(peer, headers[0], b""):

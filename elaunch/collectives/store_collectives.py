@@ -18,7 +18,7 @@ from elaunch.store.tablestore import TableStore
 
 
 class StoreCollectives(ControlCollectives):
-    """Works on any store, torch's too. Without a time-out of its own, a call uses the store's."""
+    """Runs collectives on any store, torch's too. Without a time-out of its own, a call uses the store's."""
 
     def __init__(self, store: Store, rank: int, world_size: int) -> None:
         check_rank(0, world_size)
@@ -34,7 +34,7 @@ class StoreCollectives(ControlCollectives):
 
     @classmethod
     def from_env(cls, timeout: Timeout = DEFAULT_TIMEOUT) -> Self:
-        """In a worker: collectives among all workers of this round."""
+        """Makes collectives among all workers of this round."""
         rank, world_size = rank_from_env()
         return cls(connect(timeout), rank, world_size)
 
@@ -120,7 +120,7 @@ class _UsedKeys:
         return self._holds(key, *_split(key))
 
     def add(self, key: str) -> bool:
-        """False if the key was there already."""
+        """Adds the key, or returns False if it was there already."""
         stem, number = _split(key)
         with self._lock:
             if self._holds(key, stem, number):
@@ -139,7 +139,7 @@ class _UsedKeys:
 
 
 def _split(key: str) -> tuple[str, int]:
-    """The key without its final number, and that number; -1 if it has none or pads it with zeros."""
+    """Splits the final number off the key. That is -1 if the key has none, or pads it with zeros."""
     stem = key.rstrip("0123456789")
     digits = key[len(stem) :]
     plain = digits == "0" or (0 < len(digits) < 19 and digits[0] != "0")

@@ -7,15 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
-
 from elaunch import codec
 from elaunch.agent.control import messages as m
 from elaunch.agent.control.address import VERB, is_own_user, local_addresses
 from elaunch.agent.control.records import read_records
 from elaunch.errors import ConfigError
 from elaunch.launcher.translate import DEFAULT_MASTER_ADDR, Flags, embedded_without_endpoint, rendezvous_of
-from elaunch.net.calls import SERVICE, PeerError, Peers, call_each
+from elaunch.net.calls import SERVICE, PeerError, Peers, call_each, exchange
 from elaunch.net.channel import Channel, WrongSecret
 from elaunch.rendezvous import RendezvousParameters
 from elaunch.rendezvous.config import BACKENDS, Plan, make_plan
@@ -160,8 +158,7 @@ async def _call_local(address: str, request: object, reply_type: Any) -> Any:
             if not is_own_user(channel.socket):
                 raise ConnectionError("this name belongs to another user, or to another container")
             await channel.shake_hands(SERVICE, None, dialled=True)
-            channel.send((VERB, request))
-            error, body = await channel.receive(tuple[str, msgspec.Raw])
+            error, body = await exchange(channel, VERB, request)
     if error:
         raise NoAnswer(error)
     try:

@@ -40,7 +40,7 @@ def configure(handler: MetricHandler, group: str | None = None) -> None:
 
 
 def getStream(group: str) -> MetricStream:
-    """An object whose `add_value(name, value)` publishes to the group."""
+    """Returns an object whose `add_value(name, value)` publishes to the group."""
     return MetricStream(group)
 
 

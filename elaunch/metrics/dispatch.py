@@ -58,7 +58,7 @@ def deliver_event(event: Event, also_to: HandlerQueue | None) -> None:
 
 
 def has_handlers() -> bool:
-    """Whether any handler but a null one is configured or subscribed."""
+    """Returns whether any handler but a null one is configured or subscribed."""
     return bool(_event_route or _event_subscribers) or has_metric_handlers()
 
 

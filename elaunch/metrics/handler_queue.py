@@ -50,14 +50,14 @@ class HandlerQueue:
             self._start_thread()
 
     def _wait_for_room(self) -> bool:
-        """Return whether the handler has caught up with a burst. One that fails to is not waited for again."""
+        """Waits for the handler to catch up with a burst, and returns whether it has. If not, it never waits again."""
         if self._is_slow or not self._running or self is _warnings or _must_not_wait():
             return False
         self._is_slow = not self._changed.wait_for(lambda: len(self._items) <= MAX_QUEUED // 2, BURST_WAIT_S)
         return not self._is_slow
 
     def _start_thread(self) -> None:
-        """Where the process may have no more threads, the items wait, and the next item or flush tries again."""
+        """Starts the thread. If the process may have no more, the next item or flush tries again."""
         if not self._running:
             self._running = True
             try:
@@ -81,7 +81,7 @@ class HandlerQueue:
             return emptied
 
     def finish(self, limit_at: float) -> None:
-        """At exit, wait for as long as the handler takes items, and say how many it has missed."""
+        """Waits at exit for as long as the handler takes items, and says how many it has missed."""
         left = len(self._items)
         while not self.flush(min(limit_at, time.monotonic() + EXIT_TIMEOUT_S)):
             left, before = len(self._items), left
@@ -117,7 +117,7 @@ class HandlerQueue:
 
 
 def _must_not_wait() -> bool:
-    """Whether this is a handler's own thread, or one that runs an event loop, as the agent's does."""
+    """Returns whether this is a handler's own thread, or one that runs an event loop, as the agent's does."""
     asyncio = sys.modules.get("asyncio")
     return threading.current_thread().name == _THREAD_NAME or bool(asyncio and asyncio._get_running_loop())
 
@@ -134,14 +134,14 @@ _exit_hook_pid = 0
 
 
 def queue_for(handler: Handler) -> HandlerQueue:
-    """One per handler, however often it is configured, so that `emit` never runs twice at once."""
+    """Returns the handler's one queue, however often it is configured, so that `emit` never runs twice at once."""
     if isinstance(handler, type) or not callable(getattr(handler, "emit", None)):
         raise TypeError(f"{handler!r} is not a handler: pass an instance of a class with an emit() method")
     return _queues.setdefault(id(handler), HandlerQueue(handler))
 
 
 def flush(timeout_s: float) -> bool:
-    """Waits until every handler has taken what is queued, for `timeout_s` at most. True if all have."""
+    """Waits until every handler has taken what is queued, for `timeout_s` at most. Returns whether all have."""
     return _flush(_all_queues(), timeout_s)
 
 
@@ -160,10 +160,8 @@ def _flush(queues: list[HandlerQueue], timeout_s: float) -> bool:
 
 def _last_flush() -> None:
     # A handler that has used up one flush's time does not get to delay the exit again.
-    queues, limit_at = (
-        [queue for queue in _all_queues() if not queue.outlasted_flush],
-        time.monotonic() + EXIT_LIMIT_S,
-    )
+    queues = [queue for queue in _all_queues() if not queue.outlasted_flush]
+    limit_at = time.monotonic() + EXIT_LIMIT_S
     for queue in queues:
         queue.send_batch()
     for queue in queues:  # The warnings come last, and still get their time.

@@ -11,19 +11,19 @@ from elaunch.metrics.records import Event, MetricData, one_line
 class MetricHandler(ABC):
     @abstractmethod
     def emit(self, metric_data: MetricData) -> None:
-        """Called on the handler's own thread, with one value at a time, in order."""
+        """Takes one value at a time, in order, on the handler's own thread."""
 
 
 class BatchingMetricHandler(MetricHandler):
     @abstractmethod
     def flush(self) -> None:
-        """Sends what it holds. Called on the handler's own thread when the queues are flushed."""
+        """Sends what it holds. It is called on the handler's own thread when the queues are flushed."""
 
 
 class EventHandler(ABC):
     @abstractmethod
     def emit(self, event: Event) -> None:
-        """Called on the handler's own thread, with one event at a time, in order."""
+        """Takes one event at a time, in order, on the handler's own thread."""
 
 
 class ConsoleMetricHandler(MetricHandler):

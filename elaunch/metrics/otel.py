@@ -63,7 +63,7 @@ class OtelMetricHandler(BatchingMetricHandler):
 
 
 class _FirstComplaint(logging.Handler):
-    """Without a handler, logging would print every retry of every export."""
+    """Prints only the exporter's first warning. Without a handler, logging would print every retry."""
 
     said = False
 

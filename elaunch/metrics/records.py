@@ -8,7 +8,7 @@ from elaunch.text import printable
 
 
 def one_line(text: str) -> str:
-    """Text that can neither steer a terminal nor pass for a second line of output."""
+    """Returns text that can neither steer a terminal nor pass for a second line of output."""
     return text if text.isprintable() else printable(text).replace("\n", "\\n")
 
 
@@ -22,7 +22,7 @@ class MetricData(NamedTuple):
 
     @property
     def rank(self) -> int | None:
-        """The global rank that published it, for a value that has come from a worker to its agent."""
+        """Returns the global rank that published it, if the value has come from a worker to its agent."""
         return getattr(self, "_rank", None)
 
 
@@ -56,7 +56,7 @@ class Event:
         return self.serialize()
 
     def serialize(self) -> str:
-        """One line of JSON."""
+        """Returns one line of JSON."""
         import json
 
         return json.dumps(vars(self), default=str)

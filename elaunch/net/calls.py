@@ -77,12 +77,12 @@ class Peers:
             try:
                 if verb in self._channel_verbs:
                     request_type, take = self._channel_verbs[verb]
-                    await take(decode_request(body, request_type), channel)
+                    await take(decode_body(body, request_type), channel)
                     return
                 if verb not in self._verbs:
                     raise PeerError(f"this agent does not offer {verb[:50]!r}")
                 request_type, handler = self._verbs[verb]
-                channel.send(("", await handler(decode_request(body, request_type))))
+                channel.send(("", await handler(decode_body(body, request_type))))
             except PeerError as error:
                 channel.send((str(error), None))
 
@@ -98,27 +98,27 @@ class Peers:
         self, channel: Channel, endpoint: Endpoint, verb: str, request: object, reply_type: Any
     ) -> Any:
         try:
-            channel.send((verb, request))
-            error, body = await channel.receive(tuple[str, msgspec.Raw])
+            error, body = await exchange(channel, verb, request)
         except BaseException:
             channel.close()
             raise
         if self._idle.setdefault(endpoint, channel) is not channel:
             channel.close()
-        return decode_reply(error, body, reply_type)
+        if error:
+            raise PeerError(error)
+        return decode_body(body, reply_type)
 
 
-def decode_request(body: msgspec.Raw, request_type: Any) -> Any:
+async def exchange(channel: Channel, verb: str, request: object) -> tuple[str, msgspec.Raw]:
+    """Makes one call, and returns the other agent's reason to turn it down, if any, and its reply."""
+    channel.send((verb, request))
+    reply: tuple[str, msgspec.Raw] = await channel.receive(tuple[str, msgspec.Raw])
+    return reply
+
+
+def decode_body(body: msgspec.Raw, kind: Any) -> Any:
+    """Decodes a request or a reply. A malformed one raises `PeerError`, since its connection is still good."""
     try:
-        return codec.decode(body, request_type)
+        return codec.decode(body, kind)
     except codec.Malformed as malformed:
-        raise PeerError(str(malformed)) from None
-
-
-def decode_reply(error: str, body: msgspec.Raw, reply_type: Any) -> Any:
-    if error:
-        raise PeerError(error)
-    try:
-        return codec.decode(body, reply_type)
-    except codec.Malformed as malformed:
-        raise PeerError(f"its reply is malformed: {malformed}") from None
+        raise PeerError(f"a message is malformed: {malformed}") from None

@@ -22,7 +22,7 @@ MAX_STRANGERS = 256  # connections to one server that have yet to prove the key
 
 
 class Handshake:
-    """One end's part. `magic` names the service and the version of its protocol."""
+    """Computes one end's messages. `magic` names the service and the version of its protocol."""
 
     def __init__(self, magic: bytes, key: bytes | None) -> None:
         self._magic, self._key = magic, key
@@ -37,7 +37,7 @@ class Handshake:
         return HELLO.pack(self._magic, self._caller_nonce, self.derive(b"client"))
 
     def answer_hello(self, hello: bytes | bytearray) -> bytes:
-        """The server's proof, or `REFUSAL`."""
+        """Returns the server's proof, or `REFUSAL` if the caller's is wrong."""
         _, self._caller_nonce, proof = HELLO.unpack(hello)
         return self.derive(b"server") if hmac.compare_digest(proof, self.derive(b"client")) else REFUSAL
 
@@ -45,6 +45,6 @@ class Handshake:
         return hmac.compare_digest(proof, self.derive(b"server"))
 
     def derive(self, purpose: bytes) -> bytes:
-        """A value for this connection alone, which only holders of the key can compute."""
+        """Returns a value for this connection alone, which only holders of the key can compute."""
         message = self._magic + purpose + self._server_nonce + self._caller_nonce
         return hmac.digest(self._key or b"", message, "sha256")

@@ -6,10 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-import msgspec
-
 from elaunch.endpoints import Endpoint, probe_when_idle
-from elaunch.net.calls import SERVICE, PeerError, Peers, decode_reply
+from elaunch.net.calls import SERVICE, PeerError, Peers, exchange
 from elaunch.net.channel import Channel, WrongService
 from elaunch.timing import backoff
 
@@ -61,9 +59,9 @@ class Links:
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             channel = await Channel.connect(endpoint, SERVICE, self._peers.secret)
             try:
-                channel.send((_VERB, node))
-                error, body = await channel.receive(tuple[str, msgspec.Raw])
-                decode_reply(error, body, None)
+                error, _ = await exchange(channel, _VERB, node)
+                if error:
+                    raise PeerError(error)
                 _keep_open(channel)
             except BaseException:
                 channel.close()

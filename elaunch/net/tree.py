@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from elaunch import codec
 from elaunch.endpoints import Endpoint, describe_network_error
-from elaunch.net.calls import PeerError, Peers, call_each, decode_reply, decode_request
+from elaunch.net.calls import PeerError, Peers, call_each, decode_body
 
 Q = TypeVar("Q")
 R = TypeVar("R")
@@ -162,7 +162,7 @@ class Tree:
             return None
         # As in NTP: the time that the neighbour held the call is no part of the error.
         error_s = (time.monotonic() - sent_at - (reply.sent_at - reply.received_at)) / 2
-        value = decode_reply("", reply.value, result_type)
+        value = decode_body(reply.value, result_type)
         return Gathered(
             Part(value, sent_at + error_s - reply.received_at, abs(error_s)), reply.nodes, reply.gaps
         )
@@ -181,7 +181,7 @@ class Tree:
             await self._call_back(caller, call)
             if self.position is not position:
                 return None
-        request = decode_request(call.request, query.request_type)
+        request = decode_body(call.request, query.request_type)
         value, nodes, gaps = await self._gather(query, request, call.timeout_s * _RELAY_SHARE, caller.rank)
         return _Reply(codec.raw(value), nodes, gaps, received_at, time.monotonic())
 

@@ -45,7 +45,7 @@ class Store(ABC):
 
     @property
     def timeout(self) -> timedelta:
-        """How long a call waits, unless it is given a time-out of its own."""
+        """Returns how long a call waits, unless it is given a time-out of its own."""
         return to_timedelta(self._timeout_s)
 
     def set_timeout(self, timeout: Timeout) -> None:
@@ -76,7 +76,7 @@ class Store(ABC):
 
     @abstractmethod
     def check(self, keys: Sequence[str]) -> bool:
-        """Whether all the keys exist now."""
+        """Returns whether all the keys exist now."""
 
     @abstractmethod
     def delete_key(self, key: str) -> bool:
@@ -88,7 +88,7 @@ class Store(ABC):
 
     @abstractmethod
     def list_keys(self) -> list[str]:
-        """All keys, in no particular order."""
+        """Returns all keys, in no particular order."""
 
     def multi_get(self, keys: Sequence[str]) -> list[bytes]:
         """Waits for all the keys and returns their values in order."""
@@ -113,7 +113,7 @@ class Store(ABC):
 
 
 def to_seconds(timeout: Timeout) -> float:
-    """Seconds to wait; infinity for 0."""
+    """Returns the seconds to wait, which are infinite for a time-out of 0."""
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     try:
         if seconds >= 0:

@@ -15,7 +15,7 @@ class Client(ABC):
 
     @abstractmethod
     def deliver(self, reply: Reply) -> None:
-        """Must neither block nor call back into the table."""
+        """Sends the reply. It must neither block nor call back into the table."""
 
     def answer(self, reply: Reply) -> None:
         self.withdraw = None

@@ -2,34 +2,23 @@
 
 from functools import partial
 
+from msgspec import Struct
+
 from elaunch.store.base import MAX_MESSAGE_BYTES, StoreError, too_large
 from elaunch.store.clients import ENTRY_BYTES, ByteBudget, Client
 from elaunch.store.requests import DONE, FROM_ROOT, CollectiveCall, Reply, pack_int, unpack_int
 
 
-class _Collective:
-    __slots__ = (
-        "arrived",
-        "data_bytes",
-        "error",
-        "first",
-        "gave_up",
-        "members",
-        "root",
-        "size_bytes",
-        "waiting",
-    )
-
-    def __init__(self, first: CollectiveCall) -> None:
-        self.first = first
-        self.arrived: dict[int, list[bytes]] = {}
-        self.members = 0  # how many of those that have arrived are in the world
-        self.waiting: dict[int, Client] = {}
-        self.gave_up: set[int] = set()
-        self.root: int | None = None
-        self.error = ""
-        self.data_bytes = 0
-        self.size_bytes = 0  # with the bookkeeping
+class _Collective(Struct, eq=False):
+    first: CollectiveCall
+    arrived: dict[int, list[bytes]] = {}
+    members: int = 0  # how many of those that have arrived are in the world
+    waiting: dict[int, Client] = {}
+    gave_up: set[int] = set()
+    root: int | None = None
+    error: str = ""
+    data_bytes: int = 0
+    size_bytes: int = 0  # with the bookkeeping
 
     def disagreement(self, request: CollectiveCall) -> str:
         first, intro = self.first, f"ranks disagree on key {request.key}"
@@ -66,7 +55,7 @@ class _Collective:
 
 
 class OpenCollectives:
-    """A collective is forgotten as soon as its last rank has been served."""
+    """Keeps each collective until its last rank has been served."""
 
     def __init__(self, budget: ByteBudget) -> None:
         self._budget = budget
@@ -122,7 +111,7 @@ class OpenCollectives:
         return under_key[-1]
 
     def _withdraw(self, state: _Collective, rank: int) -> Reply:
-        """The rank stays counted, so that late ranks can finish; it may also come again."""
+        """Ends the rank's wait. It stays counted, so that late ranks can finish, and it may come again."""
         del state.waiting[rank]
         state.gave_up.add(rank)
         self._forget_if_over(state)

@@ -21,7 +21,7 @@ _decode = msgpack.Decoder(Reply).decode
 
 
 class Connection:
-    """Raises OSError when it breaks, and is then of no further use."""
+    """Makes one call at a time. It raises OSError when it breaks, and is then of no further use."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._readable = select.poll()
@@ -77,7 +77,7 @@ class Connection:
         self._readable.register(sock, select.POLLIN)
 
     def _move_to_unix(self, name: bytes) -> bool:
-        """On the server's own host, a Unix socket costs the kernel half as much as TCP."""
+        """Switches to the server's Unix socket if that is in reach, since it costs half as much as TCP."""
         if self.sock.getsockname()[0] != self.sock.getpeername()[0]:
             return False
         unix = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)

@@ -77,14 +77,14 @@ class EtcdStore(Store):
 
     @property
     def host(self) -> str:
-        """The first member's host. A `Group` publishes the address that reaches it."""
+        """Returns the first member's host. A `Group` publishes the address that reaches it."""
         return self._endpoints[0].host
 
     def set(self, key: str, value: Value) -> None:
         self.multi_set([key], [value])
 
     def multi_set(self, keys: Sequence[str], values: Sequence[Value]) -> None:
-        """Atomic as far as one transaction of etcd reaches: 127 keys and 1.25 MiB."""
+        """Sets the keys, atomically as far as one transaction of etcd reaches: 127 keys and 1.25 MiB."""
         pairs = dict(zip(*to_pairs(keys, values), strict=True))
         for batch in _batches([self._put(key, value) for key, value in pairs.items()]):
             self._write([], batch)
@@ -148,7 +148,7 @@ class EtcdStore(Store):
         return self._post("kv/range", body, self._deadline())
 
     def _read(self, keys: list[str], deadline: float, keys_only: bool) -> tuple[list[Json], int]:
-        """Each key's entry, empty for a missing key, all from one revision; and that revision."""
+        """Returns each key's entry at one revision, and that revision. A missing key's entry is empty."""
         entries: list[Json] = []
         revision = 0
         for start in range(0, len(keys), _BATCH_KEYS):

@@ -58,7 +58,7 @@ class FileStore(Store):
             ) from None
 
     def _open(self) -> bool:
-        """False if the last user removed the file meanwhile."""
+        """Opens and locks the file, or returns False if its last user removed it meanwhile."""
         self._fd = -1
         self._fd = fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         fcntl.lockf(fd, fcntl.LOCK_EX, 1, _TURN_BYTE)
@@ -177,7 +177,7 @@ class FileStore(Store):
             return list(entries)
 
     def close(self) -> None:
-        """The last user removes the file."""
+        """Closes the file, and removes it if this was its last user."""
         with self._lock:
             if self._fd < 0:
                 return

@@ -65,7 +65,7 @@ class PrefixStore(Store):
 
 
 def unwrap(store: Store) -> tuple[Store, str]:
-    """The store beneath every `PrefixStore`, and their prefixes joined."""
+    """Returns the store beneath every `PrefixStore`, and their prefixes joined."""
     prefix = ""
     while isinstance(store, PrefixStore):
         prefix = store._prefix + prefix

@@ -84,7 +84,7 @@ class CollectiveCall(_Record, tag=12):
 
     @property
     def is_member(self) -> bool:
-        """Whether the rank is in the world. Others may join a broadcast, which does not wait for them."""
+        """Returns whether the rank is in the world. Others may join a broadcast, which does not wait for them."""
         return 0 <= self.rank < self.world_size
 
 

@@ -85,7 +85,7 @@ class StoreServer:
             opened.pop_all()
 
     def close(self) -> None:
-        """Closes the listener and every connection. Harmless when repeated, or called in a forked child."""
+        """Closes the listener and every connection. A second call, or one in a forked child, does nothing."""
         if os.getpid() == self._pid:
             _hang_up(self._stop_writer)
             if threading.current_thread() is not self._thread:
@@ -143,7 +143,7 @@ class StoreServer:
         connection.send(connection.handshake.greet(self._unix_name))
 
     def _advance(self, connection: _Connection) -> bool:
-        """Does what the socket is ready for. False once the connection has ended or broken the protocol."""
+        """Does what the socket is ready for. Returns False if the connection has ended or broke the protocol."""
         inbox = connection.inbox
         if connection.unsent is not None:
             connection.send(connection.unsent)

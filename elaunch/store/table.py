@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import Struct
+
 from elaunch.store import requests
 from elaunch.store.base import (
     MAX_MESSAGE_BYTES,
@@ -71,7 +73,7 @@ class Table:
         client.withdraw = withdraw
 
     def _write(self, new_values: dict[str, bytes]) -> None:
-        """All of the values or none."""
+        """Stores all of the values or none, and answers those who wait for them."""
         growth_bytes = 0
         for key, value in new_values.items():
             old = self._values.get(key)
@@ -147,11 +149,9 @@ class Table:
         return None
 
 
-class _KeyWait:
-    __slots__ = ("missing", "request")
-
-    def __init__(self, request: requests.Get | requests.Wait, missing: list[str]) -> None:
-        self.request, self.missing = request, missing
+class _KeyWait(Struct):
+    request: requests.Get | requests.Wait
+    missing: list[str]
 
 
 def _sized_reply(values: list[bytes]) -> Reply:

@@ -202,7 +202,7 @@ class _RoundStore(TCPStore):
 
 
 def connect(timeout: Timeout = DEFAULT_TIMEOUT) -> TCPStore:
-    """In a worker: the store of this round, which an agent hosts."""
+    """Connects a worker to the store of its round, which an agent hosts."""
     endpoint = os.environ.get(STORE_VARIABLE, "").strip()
     if not endpoint:
         raise ConfigError(
@@ -214,7 +214,7 @@ def connect(timeout: Timeout = DEFAULT_TIMEOUT) -> TCPStore:
 
 
 def _listen(host_name: str, port: int) -> socket.socket:
-    """On loopback if that is what the name says. Otherwise everywhere, since names resolve differently."""
+    """Listens on loopback if the name says so, and else everywhere, since names resolve differently."""
     try:
         return listen(host_name if is_loopback(host_name) else "", port)
     except OSError as error:
@@ -236,7 +236,7 @@ def _close_all(connections: set[Connection]) -> None:
 
 
 def _after_fork() -> None:
-    """The child dials its own connections, so that it never reads its parent's answers."""
+    """Drops the parent's connections, so that the child never reads its parent's answers."""
     _shared_servers.clear()
     for store in _stores:
         store._idle.clear()

@@ -8,12 +8,11 @@ from elaunch.transport.errors import ForkedError, MeshClosed, PeerLost
 from elaunch.transport.inbox import Message
 from elaunch.transport.mesh import Mesh
 from elaunch.transport.options import LinkOptions
-from elaunch.transport.wire import CHUNK_BYTES, CHUNKS_AHEAD, MAX_HEADER_BYTES
+from elaunch.transport.wire import CHUNK_BYTES, CHUNKS_AHEAD
 
 __all__ = [
     "CHUNKS_AHEAD",
     "CHUNK_BYTES",
-    "MAX_HEADER_BYTES",
     "Card",
     "ForkedError",
     "LinkOptions",

@@ -67,14 +67,14 @@ def unix_endpoint(incarnation: int, channel: int) -> str:
 
 
 def host_identity() -> tuple[str, str]:
-    """A card's `network` and `processes`."""
+    """Returns a card's `network` and `processes`."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     network, processes = (os.stat(f"/proc/self/ns/{kind}").st_ino for kind in ("net", "pid"))
     return f"{boot}/{network}", f"{processes}/{os.geteuid()}"
 
 
 def local_address(toward: str | None = None) -> str:
-    """The address to publish: ELAUNCH_LOCAL_ADDR, else the one that reaches `toward`, else loopback."""
+    """Returns the address to publish: ELAUNCH_LOCAL_ADDR, else the one that reaches `toward`, else loopback."""
     chosen = os.environ.get("ELAUNCH_LOCAL_ADDR", "").strip().strip("[]")
     host = chosen or toward or "127.0.0.1"
     try:

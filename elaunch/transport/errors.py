@@ -17,6 +17,9 @@ class PeerLost(RuntimeError):
 class MeshClosed(RuntimeError):
     """This process has closed its mesh."""
 
+    def __init__(self, message: str = "the links are closed") -> None:
+        super().__init__(message)
+
 
 class ForkedError(RuntimeError):
     """A forked child tried to use its parent's links."""

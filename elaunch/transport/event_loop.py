@@ -20,7 +20,7 @@ log = logging.getLogger("elaunch.transport")
 
 
 class EventLoop:
-    """A small event loop. `call` is for any thread; the rest is for callbacks."""
+    """Runs callbacks on its own thread. Any thread may use `call`; the other methods are for callbacks."""
 
     def __init__(self) -> None:
         self._poller = zmq.Poller()
@@ -45,7 +45,7 @@ class EventLoop:
                 os.write(self._wake_write_fd, b"\0")
 
     def stop(self) -> None:
-        """Afterwards the caller may use the sockets that this thread read."""
+        """Ends the thread. Afterwards the caller may use the sockets that it read."""
         self.call(partial(setattr, self, "_stopped", True))
         if self._thread.is_alive():
             self._thread.join()

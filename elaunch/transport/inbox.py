@@ -55,7 +55,7 @@ def listen(
     curve: bool,
     unix: bool,
 ) -> tuple[Socket, int]:
-    """A socket that only holders of the key can reach, and its TCP port."""
+    """Returns a socket that only holders of the key can reach, and its TCP port."""
     socket = context.socket(zmq.PULL)
     socket.rcvhwm = 0  # the senders' windows bound the queue
     socket.maxmsgsize = wire.CHUNK_BYTES + wire.MAX_HEADER_BYTES  # also binds strangers, during the handshake
@@ -124,7 +124,7 @@ class Inbox:
         deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
         with self._lock:
             if self._closed:
-                raise MeshClosed("the links are closed")
+                raise MeshClosed
             if self._due is not None:
                 self._acknowledge(*self._due)
                 self._due = None
@@ -141,7 +141,7 @@ class Inbox:
                     else:
                         self._woken = False
                         if self._closed:
-                            raise MeshClosed("the links are closed")
+                            raise MeshClosed
                         if self._losses:
                             self._queue_losses()
                         return None  # the wake-up may have been for a loss and a `wake` at once
@@ -153,7 +153,7 @@ class Inbox:
             return None
 
     def _recover(self) -> None:
-        """After Ctrl-C at any point. It may have cost a message, but must not hold up those that follow."""
+        """Repairs the state after Ctrl-C at any point. That may cost a message, but must not hold up later ones."""
         for source in self._pipes.values():
             if (ring := source.ring) is not None:
                 ring.count_bytes()
@@ -201,7 +201,7 @@ class Inbox:
             self._due = (source.rank, position)
 
     def _next(self, deadline: float) -> _Arrival | None:
-        """The rings and the socket take turns, so that neither can starve the other."""
+        """Returns the next arrival. The rings and the socket take turns, so that neither can starve the other."""
         while not self._turns:
             events = self._poller.wait(0 if self._socket_ready else deadline)
             if not events and not self._socket_ready:

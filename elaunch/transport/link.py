@@ -33,7 +33,7 @@ _send: Callable[..., object] = zmq.backend.Socket.send
 
 
 class OutgoingLink:
-    """Thread-safe. It never reconnects, as messages may have been lost: `monitor` tells of a break."""
+    """Sends from any thread. It never reconnects, as messages may have been lost: `monitor` tells of a break."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class OutgoingLink:
                 self._put(PREFIX.pack(self._id, position, number, kind) + body)
 
     def send(self, header: bytes, data: Buffer, timeout_s: float | None, lend: bool = False) -> bool:
-        """False if the window stayed full for `timeout_s`. With `lend`, `data` may be read later."""
+        """Sends, or returns False if the window stays full for `timeout_s`. With `lend`, `data` is read later."""
         size = len(data)
         lend = lend and self._encryptor is None  # encrypting makes a copy, so nothing need be waited for
         cost = cost_of(size, len(header))
@@ -192,7 +192,7 @@ class OutgoingLink:
             self._socket.close(int(linger_s * 1000) if flush else 0)
 
     def release_ring(self) -> None:
-        """Call it after `close`, once the peer has opened the ring or never will."""
+        """Frees the shared memory. Call it after `close`, once the peer has opened the ring or never will."""
         ring, self._ring = self._ring, None
         if ring is not None:
             ring.close()

@@ -125,7 +125,7 @@ class Mesh:
             Inbox(
                 socket,
                 partial(peers.greet, channel),
-                self._take_ring,
+                lambda link_id: self._rings.pop(link_id, None),
                 partial(peers.acknowledge, channel),
                 peers.drop,
                 poll_s,
@@ -144,7 +144,7 @@ class Mesh:
             raise
 
     def lookup(self, peer: int, timeout_s: float) -> Card:
-        """The card that the rank has published last. Pins nothing. TimeoutError if there is none in time."""
+        """Returns the rank's latest card without pinning it, or raises TimeoutError if there is none in time."""
         self.check_usable()
         if not 0 <= peer < self.world_size:
             raise ValueError(f"rank {peer} is outside a world of {self.world_size}")
@@ -178,12 +178,12 @@ class Mesh:
         return known.card if known else None
 
     def lost(self, peer: int) -> PeerLost | None:
-        """Why the pinned peer is gone, if it is. Its last messages may still wait in a channel."""
+        """Returns why the pinned peer is gone, if it is. Its last messages may still wait in a channel."""
         known = self._peers.pinned.get(peer)
         return PeerLost(*known.loss.args) if known and known.loss else None
 
     def probe(self, card: Card, timeout_s: float | None) -> bool:
-        """Whether that very incarnation answers now. A dead one fails at once, a frozen one in time."""
+        """Returns whether that very incarnation answers now. A dead one fails at once, a frozen one in time."""
         self.check_usable()
         link = OutgoingLink(self._context, self._key, self.card, card, len(self._inboxes), heartbeat_s=0)
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
@@ -195,7 +195,7 @@ class Mesh:
                     return False
             return link.next_event() == ESTABLISHED
         except zmq.ContextTerminated:
-            raise MeshClosed("the links are closed") from None
+            raise MeshClosed from None
         finally:
             link.close(MeshClosed)
 
@@ -224,18 +224,18 @@ class Mesh:
             raise TimeoutError(f"rank {peer} took no data for {timeout_s:.3g} s")
 
     def wait_for_room(self, peer: int, channel: int, timeout_s: float | None) -> bool:
-        """Waits until a `send` of any size would not. False if the time ran out."""
+        """Waits until a `send` of any size would not. Returns False if the time ran out."""
         self.check_usable()
         link = self._links.get((peer, channel))
         return link is None or link.wait_for_room(timeout_s)
 
     def wait_for_loans(self, peer: int, channel: int, timeout_s: float | None) -> bool:
-        """Waits until the peer has read what was lent, or is lost. False if the time ran out."""
+        """Waits until the peer has read what was lent, or is lost. Returns False if the time ran out."""
         self.check_usable()
         return self._links[peer, channel].wait_for_loans(timeout_s)
 
     def receive(self, channel: int, timeout_s: float | None = None) -> Message | PeerLost | None:
-        """The channel's next message, for one thread at a time.
+        """Returns the channel's next message. Only one thread at a time may call it.
 
         Each channel returns each pinned peer's loss once, after that peer's last message. None means that
         the time ran out or the wait was woken, by `wake` or by the mesh itself: callers loop.
@@ -250,7 +250,7 @@ class Mesh:
             self._inboxes[channel].wake()
 
     def check_usable(self) -> None:
-        """Raises MeshClosed or ForkedError. Call it before taking a lock that a fork may have copied."""
+        """Raises if the mesh is closed or is a parent's. Call it before taking a lock that a fork may have copied."""
         if self._refusal is not None:
             raise self._refusal()
 
@@ -261,7 +261,7 @@ class Mesh:
         with self._closing:
             if self._refusal is not None:
                 return
-            self._refusal = partial(MeshClosed, "the links are closed")
+            self._refusal = MeshClosed
             self._loop.stop()
             links = self._peers.close()
             for inbox in self._inboxes:
@@ -281,9 +281,6 @@ class Mesh:
         except OSError:
             return False
         return True
-
-    def _take_ring(self, link_id: int) -> RingReader | None:
-        return self._rings.pop(link_id, None)
 
 
 def _allow_descriptors(count: int) -> None:

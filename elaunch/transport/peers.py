@@ -20,7 +20,6 @@ from elaunch.transport.security import Socket
 # A peer's goodbye and last messages travel on other connections than the one that we see break.
 _LAST_MESSAGES_S = 0.15
 _EXIT_POLL_S = 0.25
-_closed = partial(MeshClosed, "the links are closed")
 
 
 @dataclass
@@ -33,7 +32,10 @@ class Peer:
 
 
 class PeerTable:
-    """Methods with an underscore run on the watch thread; the public ones on any."""
+    """Pins and watches peers. Private methods run on the watch thread, and public ones on any.
+
+    A rank is pinned to one incarnation for good. Its loss is final, and each inbox reports it once.
+    """
 
     def __init__(
         self,
@@ -60,10 +62,10 @@ class PeerTable:
         self.pinned: dict[int, Peer] = {}
 
     def pin(self, card: Card) -> Peer:
-        """The rank's peer, which is that of `card` unless another incarnation came first."""
+        """Returns the rank's peer, which is that of `card` unless another incarnation came first."""
         with self._lock:
             if self._closed:
-                raise _closed()
+                raise MeshClosed
             if (peer := self.pinned.get(card.rank)) is None:
                 peer = Peer(card)
                 self.link(peer, self._watch_channel)
@@ -77,7 +79,7 @@ class PeerTable:
             if (link := peer.links.get(channel)) is not None:
                 return link
             if self._closed:
-                raise _closed()
+                raise MeshClosed
             if peer.loss is not None:
                 raise PeerLost(*peer.loss.args)
             heartbeat_s = self._heartbeat_s if channel == self._watch_channel else None
@@ -90,7 +92,7 @@ class PeerTable:
             return link
 
     def greet(self, channel: int, hello: bytes) -> tuple[int, Decryptor | None] | None:
-        """The rank of a link's sender, and what opens its messages; None if we do not listen to it."""
+        """Returns the rank of a link's sender and the link's decryptor, or None if the link is to be ignored."""
         own, link_id, body = self._own, wire.PREFIX.unpack_from(hello)[0], hello[wire.PREFIX.size :]
         card = Card.verify(self._key, body, own.incarnation, channel, link_id)
         if card is None or len(card.ports) != len(own.ports) or self._closed:
@@ -200,7 +202,7 @@ class PeerTable:
                 inbox.report(loss)
 
     def _tell_dropped(self, card: Card) -> None:
-        """A peer that thaws must not wait for us. The notice waits in a new link until it does."""
+        """Tells a peer that it was given up. If it is frozen, the notice waits in a new link until it runs again."""
         addressee = (card.rank, card.incarnation == self.pinned[card.rank].card.incarnation)
         self._close_notice(addressee)
         self._notices[addressee] = link = OutgoingLink(
@@ -216,7 +218,7 @@ class PeerTable:
     def _close_notice(self, addressee: tuple[int, bool]) -> None:
         if link := self._notices.pop(addressee, None):
             self._loop.remove_reader(link.monitor)
-            link.close(_closed)
+            link.close(MeshClosed)
 
     def _close_pidfd(self, peer: Peer) -> None:
         if peer.pidfd is not None:
@@ -230,14 +232,14 @@ class PeerTable:
             self._closed = True
         links = list(self._notices.values())
         for link in links:
-            link.close(_closed)
+            link.close(MeshClosed)
         for peer in self.pinned.values():
             self._close_pidfd(peer)
             flush = not peer.broken and peer.card is not self._own
             used = [channel for channel in peer.links if channel != self._watch_channel]
             peer.links[self._watch_channel].signal(wire.BYE, sum(1 << channel for channel in used))
             for channel, link in peer.links.items():
-                link.close(_closed, flush, end=channel in used)
+                link.close(MeshClosed, flush, end=channel in used)
                 links.append(link)
         return links
 

@@ -33,7 +33,7 @@ class Poller:
         self._epoll.close()
 
     def wait(self, deadline: float) -> Events:
-        """The descriptors that can be read, or none once `time.monotonic()` has passed `deadline`."""
+        """Returns the descriptors that can be read, or none once `time.monotonic()` has passed `deadline`."""
         poll = self._epoll.poll
         if (events := poll(0, _MAX_EVENTS)) or (now := time.monotonic()) >= deadline:
             return events

@@ -34,7 +34,7 @@ def _open_pipe(path: str) -> int:
 
 class RingWriter:
     def __init__(self, link_id: int, peer_pid: int) -> None:
-        """Raises OSError if the system has no ring to give, or the peer could not open it."""
+        """Makes the ring, or raises OSError if the system has none to give or the peer could not open it."""
         # The kernel hides the descriptors of undumpable processes, and a sandbox may hide everyone's.
         os.readlink(f"/proc/{peer_pid}/exe")
         if os.stat("/proc/self/fd").st_uid != os.geteuid():
@@ -53,7 +53,7 @@ class RingWriter:
             self.close = opened.pop_all().close
 
     def write(self, position: int, header: bytes, data: Buffer, cost: int) -> int:
-        """Returns the position after the message. The peer reads it once `pipe_fd` has got a byte."""
+        """Writes a message, and returns the position after it. The peer reads it once `pipe_fd` has got a byte."""
         memory, start = self._memory, position % WINDOW_BYTES
         if start + cost > WINDOW_BYTES:
             _RECORD.pack_into(memory, start, _WRAP, 0)
@@ -71,7 +71,7 @@ class RingWriter:
 
 class RingReader:
     def __init__(self, link_id: int, pid: int, memory_fd: int, pipe_fd: int) -> None:
-        """Raises OSError if the sender has gone."""
+        """Opens the sender's ring, or raises OSError if the sender has gone."""
         memory_path, pipe_path = f"/proc/{pid}/fd/{memory_fd}", f"/proc/{pid}/fd/{pipe_fd}"
         ours = os.readlink(memory_path).startswith(f"/memfd:{_name(link_id)}")
         if not (ours and os.readlink(pipe_path).startswith("pipe:")):
@@ -85,20 +85,20 @@ class RingReader:
         self._read_args = ([self.pipe_fd], [_TURN_MESSAGES])
 
     def take_count(self) -> int:
-        """How many more messages may be read. Call it when the pipe is readable."""
+        """Returns how many more messages may be read. Call it when the pipe is readable."""
         # In one step: Ctrl-C between reading and storing would leave this side behind for good.
         self._bytes += map(os.read, *self._read_args)
         return self.count_bytes()
 
     def count_bytes(self) -> int:
-        """The second half of `take_count`, for when that was interrupted."""
+        """Counts the bytes that `take_count` has read, even if that was interrupted."""
         count = len(self._bytes[0]) if self._bytes else 0
         self.num_unread += count
         del self._bytes[:]
         return count
 
     def read(self) -> tuple[bytes, memoryview] | None:
-        """The next header and data; None at the link's end."""
+        """Returns the next header and data, or None at the link's end."""
         memory, start = self._memory, self.position % WINDOW_BYTES
         size, header_size = _RECORD.unpack_from(memory, start)
         if size == _WRAP:

@@ -13,7 +13,7 @@ from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.commands import Call, FindHolder
 from elaunch.checkpoint.records import CheckpointError, Damaged, NoRoom, Refused, Unavailable
 from elaunch.endpoints import describe_network_error
-from elaunch.net.calls import PeerError, Peers, decode_reply
+from elaunch.net.calls import PeerError, Peers, decode_body
 
 _VERB = "call"
 _ERRORS = {
@@ -51,9 +51,9 @@ class PeerCalls:
             raise m.Gone(f"node {peer.name} is gone, and another holder has its port")
         try:
             if reply.state == "failed":
-                kind, text = decode_reply("", reply.value, tuple[str, str])
+                kind, text = decode_body(reply.value, tuple[str, str])
                 raise _ERRORS.get(kind, m.Unanswered)(text)
-            return decode_reply("", reply.value, command.reply_type)
+            return decode_body(reply.value, command.reply_type)
         except PeerError as error:
             raise CheckpointError(f"node {peer.name} runs another version of elaunch ({error})") from None
 

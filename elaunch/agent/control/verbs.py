@@ -21,7 +21,7 @@ from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import LocalNode
 from elaunch.endpoints import Endpoint
 from elaunch.errors import ConfigError
-from elaunch.net.calls import PeerError, decode_request
+from elaunch.net.calls import PeerError, decode_body
 from elaunch.net.channel import MAX_MESSAGE_BYTES
 from elaunch.net.tree import Part, Query
 from elaunch.rendezvous.coordinators.contract import Unreachable
@@ -50,9 +50,7 @@ class Verbs:
         self._actions: dict[str, asyncio.Task[m.Acted]] = {}
 
     async def answer(self, body: msgspec.Raw, local: bool) -> object:
-        request = decode_request(
-            body, m.ForNode | m.Identify | m.ReadRecords | m.Relay if local else m.ForNode
-        )
+        request = decode_body(body, m.ForNode | m.Identify | m.ReadRecords | m.Relay if local else m.ForNode)
         match request:
             case m.Identify():
                 return self._identity()

@@ -30,13 +30,13 @@ class Console:
         self.stderr.announce(message.encode(errors="backslashreplace"))
 
     def close(self, timeout_s: float) -> None:
-        """Flush for as long as the reader makes progress. After a stall of `timeout_s`, the rest goes to disk."""
+        """Flushes for as long as the reader makes progress. After a stall of `timeout_s`, the rest goes to disk."""
         for destination in dict.fromkeys((self.stdout, self.stderr)):
             destination.close(timeout_s)
 
 
 class Destination:
-    """stdout, stderr or both. It knows whose line is unfinished, so that no other source continues it."""
+    """Writes to stdout, stderr or both. It knows whose line is unfinished, so that no other source continues it."""
 
     def __init__(self, name: str, fd: int, say: Callable[[str], None]) -> None:
         self.writer = Writer(f"elaunch {name}", BUFFER_BYTES)
@@ -59,7 +59,7 @@ class Destination:
         return self._source is source and self._last_byte != b"\n"
 
     def is_alone(self, source: object) -> bool:
-        """Whether nobody else has written of late."""
+        """Returns whether nobody else has written of late."""
         return self._source is source and time.monotonic() - self._source_since > _ALONE_S
 
     def announce(self, line: bytes) -> None:
@@ -67,7 +67,7 @@ class Destination:
             self._send(None, line if self._last_byte == b"\n" else b"\n" + line)
 
     def show(self, source: object, data: bytes, prefix: bytes, continues_line: bool) -> None:
-        """Queues a worker's output. `continues_line`: the source's previous output ended mid-line."""
+        """Queues a worker's output. With `continues_line`, the source's previous output ended mid-line."""
         with self._lock:
             if self.writer.overflowing:
                 self._report_stall()

@@ -5,12 +5,12 @@ import os
 import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from elaunch.agent.output.overflow import Backlog, Overflow
 from elaunch.agent.output.writer import Writer
 from elaunch.errors import ConfigError
+from elaunch.threads import on_this_loop
 
 BUFFER_BYTES = 32 * 1024 * 1024
 CHECK_TIMEOUT_S = 30.0
@@ -19,7 +19,7 @@ _FLUSH_TIMEOUT_S = 30.0
 
 
 def file_name(text: str) -> str:
-    """One path component that is not hidden, whatever the text holds."""
+    """Returns one path component that is not hidden, whatever the text holds."""
     return re.sub(r"[^A-Za-z0-9_.-]|^[.-]", "_", text)
 
 
@@ -33,7 +33,7 @@ class LogFolder:
         self._unmade: set[str] = set()
 
     def run_folder(self, job_id: str, run: str) -> str:
-        """The one that all of the run's nodes share."""
+        """Returns the folder that all of the run's nodes share."""
         return os.path.join(self.path, file_name(f"{job_id[:128]}_{run}"))
 
     def check(self) -> None:
@@ -64,19 +64,13 @@ class LogFolder:
         await self.flush(_MKDIR_WAIT_S)
 
     def if_usable(self, folder: str) -> str | None:
-        """The folder, unless it could not be made or touching it would hang."""
+        """Returns the folder, unless it could not be made or touching it would hang."""
         return None if folder in self._unmade or self.notice_stall() else folder
 
     async def flush(self, timeout_s: float = _FLUSH_TIMEOUT_S) -> None:
         """Waits for what is queued, unless the disk has stalled."""
-        loop = asyncio.get_running_loop()
-        done: asyncio.Future[None] = loop.create_future()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(done.set_result, None)
-
-        self.writer.submit(wake)
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.writer.submit(on_this_loop(partial(done.set_result, None)))
         deadline = time.monotonic() + timeout_s
         while not done.done() and not self.notice_stall() and time.monotonic() < deadline:
             await asyncio.wait([done], timeout=min(self.writer.patience_s(), deadline - time.monotonic()))

@@ -51,7 +51,7 @@ class JobOutput:
     async def open_round(
         self, job_id: str, run: str, round: int, role: str, ranks: Sequence[int]
     ) -> RoundOutput:
-        """`ranks` holds the global rank of each local rank."""
+        """Makes the round's folders and routes its streams. `ranks` holds the global rank of each local rank."""
         files = None
         if self.logs is not None:
             path = os.path.join(self.logs.run_folder(job_id, run), f"round_{round}")
@@ -111,15 +111,15 @@ class RoundOutput:
 
     @property
     def folder(self) -> str | None:
-        """None if the job keeps no files, or while the folder is unusable."""
+        """Returns the folder's path, or None if the job keeps no files or the folder is unusable."""
         return self._files.logs.if_usable(self._files.path) if self._files else None
 
     def rank_folder(self, local_rank: int) -> str | None:
-        """None if the job keeps no files, or while the folder is unusable."""
+        """Returns the folder's path, or None if the job keeps no files or the folder is unusable."""
         return self._files.logs.if_usable(self._files.rank_paths[local_rank]) if self._files else None
 
     def child_fds(self, local_rank: int) -> tuple[int, int]:
-        """The worker's stdout and stderr. The caller closes them after the spawn."""
+        """Returns descriptors for the worker's stdout and stderr. The caller closes them after the spawn."""
         stdout_fd = self._streams[local_rank, Std.OUT].connect()
         try:
             return stdout_fd, self._streams[local_rank, Std.ERR].connect()
@@ -131,7 +131,7 @@ class RoundOutput:
         self._streams[local_rank, which].tap(listener)
 
     def append_to_stderr_log(self, local_rank: int, text: str) -> None:
-        """For what a dead worker wrote elsewhere, and would have written there without elaunch."""
+        """Logs what a dead worker wrote elsewhere, and would have written there without elaunch."""
         if text:
             stream = self._streams[local_rank, Std.ERR]
             stream.catch_up()
@@ -140,16 +140,16 @@ class RoundOutput:
                     sink.feed(text.encode())
 
     def stderr_tail(self, local_rank: int) -> str:
-        """The end of the worker's stderr, with whatever is still in its pipe."""
+        """Returns the end of the worker's stderr, with whatever is still in its pipe."""
         return self._streams[local_rank, Std.ERR].tail()
 
     def last_output_at(self, local_rank: int) -> float | None:
-        """When the worker last wrote to either stream, by time.monotonic()."""
+        """Returns when the worker last wrote to either stream, by time.monotonic()."""
         times = [self._streams[local_rank, which].last_output_at() for which in _NAMES]
         return max((time for time in times if time is not None), default=None)
 
     async def close(self) -> None:
-        """Call it once the workers are dead. Takes what the pipes hold, and never waits for their end."""
+        """Takes what the pipes hold, without waiting for their end. Call it once the workers are dead."""
         for stream in self._streams.values():
             stream.close()
             await asyncio.sleep(0)  # hundreds of full pipes take seconds

@@ -32,7 +32,7 @@ class Overflow:
         return f".waiting-{next(self._numbers)}"
 
     def append(self, name: str, data: bytes) -> bool:
-        """Return whether all of it was written. Call this on the writer's thread."""
+        """Appends to the file, and returns whether all was written. Call this on the writer's thread."""
         used_bytes = sum(self._sizes.values())
         try:
             if not self._sizes:
@@ -53,13 +53,13 @@ class Overflow:
         return True
 
     def read(self, name: str) -> Iterator[bytes]:
-        """Yield as much of the file as can be read, in pieces that end with a line where they can."""
+        """Yields as much of the file as can be read, in pieces that end with a line where they can."""
         with contextlib.suppress(OSError), open(os.path.join(self.path, name), "rb") as file:
             while data := file.read(_CHUNK_BYTES) + file.readline(_CHUNK_BYTES):
                 yield data
 
     def move(self, name: str, target: str) -> None:
-        """Add one file to the end of another. Call this on the writer's thread."""
+        """Adds one file to the end of another. Call this on the writer's thread."""
         if name not in self._sizes:
             return
         self._sizes[name] = 0  # It is about to go, so its copy may have its room.
@@ -70,7 +70,7 @@ class Overflow:
         self.remove(name)
 
     def remove(self, name: str) -> None:
-        """Remove the file, and the folder with its last file. Call this on the writer's thread."""
+        """Removes the file, and the folder with its last file. Call this on the writer's thread."""
         if self._sizes.pop(name, None) is not None:
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(self.path, name))
@@ -125,7 +125,7 @@ class Backlog:
                 self._overflow.writer.submit(partial(self._store, stretch, data), len(data))
 
     def set_aside(self, data: bytes) -> None:
-        """Leave bytes that the destination will not get in the overflow folder, for the user."""
+        """Leaves bytes that the destination will not get in the overflow folder, for the user."""
         if data:
             self._overflow.writer.submit(partial(self._overflow.append, self._name, data), len(data))
 

@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable
 
 SLICE_S = 0.002
-REST_SHARE = (
-    0.2  # of a full slice's time: while the loop is busy, threads wait 5 ms for the GIL at each system call
-)
+# The loop rests for this share of a slice. While it is busy, threads wait 5 ms for the GIL at each system call.
+REST_SHARE = 0.2
 
 
 class ReadScheduler:

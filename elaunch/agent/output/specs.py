@@ -40,7 +40,7 @@ class Std(IntFlag):
 
 @dataclass
 class DefaultLogsSpecs:
-    """Where output goes. `redirects` sends streams to files, and `tee` to both files and the console."""
+    """Says where output goes. `redirects` sends streams to files, and `tee` to both files and the console."""
 
     log_dir: str | None = None
     redirects: Std | dict[int, Std] = Std.NONE
@@ -60,7 +60,7 @@ class DefaultLogsSpecs:
 
 
 def own_logs_specs(given: Any) -> DefaultLogsSpecs:
-    """Also takes torch's class of that name, which a program that is moving over may still import."""
+    """Returns elaunch's `DefaultLogsSpecs`. It also takes torch's, which a program may still import."""
     if given is None or isinstance(given, DefaultLogsSpecs):
         return given or DefaultLogsSpecs()
     try:
@@ -72,7 +72,7 @@ def own_logs_specs(given: Any) -> DefaultLogsSpecs:
 
 
 def choices_of_no_rank(specs: DefaultLogsSpecs, local_world_size: int) -> Iterator[str]:
-    """A message for each. One rank of ours is enough, since nodes of several sizes may share their flags."""
+    """Yields a warning for each flag that names no local rank. Nodes of several sizes may share their flags."""
     for flag, ranks, outcome in (
         ("--local-ranks-filter", specs.local_ranks_filter, "no worker's output is shown"),
         ("--redirects", specs.redirects, "it sends nothing to files"),

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from elaunch.agent.output.scheduler import ReadScheduler
 from elaunch.agent.output.writer import Writer
+from elaunch.threads import on_this_loop
 
 TAIL_BYTES = 16 * 1024
 _READ_BYTES = 64 * 1024
@@ -38,6 +39,7 @@ class Stream:
         self._tail = bytearray()
         self._read_at: float | None = None
         self._pause: asyncio.TimerHandle | None = None
+        self._on_room = on_this_loop(partial(scheduler.request, self._take_turn))
 
     def connect(self) -> int:
         """Returns a descriptor for the worker to write to. The caller closes it."""
@@ -61,7 +63,7 @@ class Stream:
         return time.monotonic() if self.is_paused() else self._read_at
 
     def tail(self) -> str:
-        """The last output, with each progress bar reduced to its final state."""
+        """Returns the last output, with each progress bar reduced to its final state."""
         self.catch_up()
         lines = self._tail.decode(errors="replace").split("\n")
         return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
@@ -86,7 +88,7 @@ class Stream:
         self._loop.add_reader(fd, self._scheduler.request, self._take_turn)
 
     def _take_turn(self) -> None:
-        """A stream that finds no room queues for it behind the others, so that no rank starves."""
+        """Reads once. If a sink has no room, the stream queues behind the others, so that no rank starves."""
         for sink in self.sinks:
             if sink.writer.asks_for_pause(self._on_room):
                 self._pause_for(sink.writer.patience_s())
@@ -135,10 +137,6 @@ class Stream:
         else:
             self._pause.cancel()
         self._pause = self._loop.call_later(pause_s, self._scheduler.request, self._take_turn)
-
-    def _on_room(self) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._scheduler.request, self._take_turn)
 
     def _resume(self) -> None:
         if self._pause is not None:

@@ -30,7 +30,7 @@ class Writer:
     def submit(
         self, task: Callable[[], object], size_bytes: int = 0, rescue: Callable[[], None] | None = None
     ) -> None:
-        """Queue a task, which must not raise. `rescue` saves its data if the task is given up."""
+        """Queues a task, which must not raise. `rescue` saves its data if the task is given up."""
         size_bytes += _TASK_OVERHEAD_BYTES
         with self._changed:
             if not self._tasks:
@@ -57,7 +57,7 @@ class Writer:
         self._progress_at = time.monotonic()
 
     def patience_s(self) -> float:
-        """The time left until the destination counts as stalled, unless it makes progress."""
+        """Returns the time left until the destination counts as stalled, unless it makes progress."""
         return STALL_S - (time.monotonic() - self._progress_at if self._tasks else 0.0)
 
     @property
@@ -73,7 +73,7 @@ class Writer:
         return self.is_full and self.stalled
 
     def give_up(self) -> bool:
-        """Rescue what is queued, and return whether any of it had data. The task that is stuck may yet finish."""
+        """Rescues what is queued, and returns whether any of it had data. The stuck task may yet finish."""
         with self._changed:
             rescues = [rescue for _, _, rescue in self._tasks if rescue]
             self._tasks = deque((task, size_bytes, None) for task, size_bytes, _ in self._tasks)
@@ -82,7 +82,7 @@ class Writer:
         return bool(rescues)
 
     def asks_for_pause(self, on_room: Callable[[], None]) -> bool:
-        """If true, the caller stops feeding until the thread calls `on_room` or `patience_s()` is over."""
+        """Returns whether the caller must stop feeding, until `on_room` is called or `patience_s()` is over."""
         with self._changed:
             if self._queued_bytes <= PAUSE_BYTES or self.stalled:
                 return False
@@ -90,7 +90,7 @@ class Writer:
             return True
 
     def drain(self, stall_s: float) -> bool:
-        """Waits for the queue to empty. False once it has made no progress for `stall_s`."""
+        """Waits for the queue to empty. Returns False once it has made no progress for `stall_s`."""
         with self._changed:
             while self._tasks:
                 self._start_thread()

@@ -24,7 +24,7 @@ from elaunch.launcher.ssh import frames
 from elaunch.launcher.ssh.frames import Kind
 from elaunch.launcher.ssh.hosts import SshHost
 from elaunch.parsing import parse_seconds
-from elaunch.threads import within
+from elaunch.threads import on_this_loop, within
 
 SSH_FAILED = 255
 _MAX_LINE_BYTES = 1 << 16
@@ -49,7 +49,7 @@ class Ssh:
         return cls(command, os.environ.get("ELAUNCH_SSH_PYTHON", "").strip() or sys.executable, timeout_s)
 
     def command_for(self, host: SshHost) -> list[str]:
-        """ssh keeps the first value of an option, so those in ELAUNCH_SSH win."""
+        """Returns the command line. ssh keeps the first value of an option, so those in ELAUNCH_SSH win."""
         options = [
             "BatchMode=yes",
             f"ConnectTimeout={math.ceil(self.timeout_s)}",
@@ -83,7 +83,7 @@ class SshConnection:
             self._process.stdin.write(frames.record(kind, value))
 
     def abandon(self) -> None:
-        """With its process group, which holds any ProxyCommand."""
+        """Kills ssh and its process group, which holds any ProxyCommand."""
         if self._process and self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -103,7 +103,7 @@ class SshConnection:
             await self._converse(self._process, preparation, pipe)
 
     async def _start_ssh(self, stderr_fd: int) -> asyncio.subprocess.Process:
-        """In a session of its own, so that Ctrl-C reaches the workers through ssh rather than killing it."""
+        """Starts ssh in a session of its own, so that Ctrl-C reaches the workers and does not kill ssh."""
         return await asyncio.create_subprocess_exec(
             *self._ssh.command_for(self.host),
             stdin=PIPE,
@@ -187,7 +187,7 @@ class SshConnection:
         return False
 
     async def _relay_complaints(self, pipe: BinaryIO) -> None:
-        """From ssh, from the login shell, or from an agent that ends without a verdict."""
+        """Shows the stderr of ssh, of the login shell, and of an agent that ends without a verdict."""
         stream, loop = asyncio.StreamReader(_MAX_LINE_BYTES), asyncio.get_running_loop()
         transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(stream), pipe)
         console = self._destinations[Kind.STDERR]
@@ -212,13 +212,9 @@ async def _lines(stream: asyncio.StreamReader) -> AsyncIterator[bytes]:
 
 
 async def _room_in(destination: Destination) -> None:
-    """A slow terminal holds the remote back, and a stalled one does not."""
-    loop, room = asyncio.get_running_loop(), asyncio.Event()
-
-    def on_room() -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(room.set)
-
+    """Waits for room in the console. A slow terminal holds the remote back, and a stalled one does not."""
+    room = asyncio.Event()
+    on_room = on_this_loop(room.set)
     while not room.is_set() and destination.writer.asks_for_pause(on_room):
         with contextlib.suppress(TimeoutError):
             await within(room.wait(), destination.writer.patience_s())

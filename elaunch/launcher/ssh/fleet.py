@@ -72,7 +72,7 @@ class _Fleet:
             self._start_when_all_answered()
 
     def _start_when_all_answered(self) -> None:
-        """Together, so that a slow login cannot join a job that is already over."""
+        """Starts all agents together, so that a slow login cannot join a job that is already over."""
         if self._started or self._ending():
             return
         failed = [c for c in self._connections if c.status is not None]
@@ -135,7 +135,7 @@ class _Fleet:
         asyncio.get_running_loop().call_later(patience_s, self._cut_off)
 
     def _cut_off(self) -> None:
-        """End the connections that are overdue. An agent that stores a last checkpoint has its own deadlines."""
+        """Ends the connections that are overdue. An agent that stores a last checkpoint has its own deadlines."""
         for connection, task in zip(self._connections, self._tasks, strict=True):
             if not connection.is_storing:
                 task.cancel()
@@ -145,7 +145,7 @@ class _Fleet:
             connection.send(Kind.SIGNAL, signum)
 
     def _say_once(self, host: SshHost, text: str) -> None:
-        """Every agent tells of the job's events, and the user needs to hear of each only once."""
+        """Prints a host's message unless another host said it first, since every agent tells of the job's events."""
         if self._first_said_by.setdefault(text, host) == host:
             self._console.say(f"[{host.name}] {text}")
         if len(self._first_said_by) > _REMEMBERED_MESSAGES + len(self._connections):

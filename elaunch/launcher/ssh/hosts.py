@@ -79,7 +79,7 @@ def _slots(digits: str, where: str) -> int:
 
 
 def _merged(hosts: Iterable[SshHost], source: str) -> list[SshHost]:
-    """As in MPI, a host that is named again gains slots. PBS writes its node files that way."""
+    """Adds up the slots of a host that is named again, as MPI does. PBS writes its node files that way."""
     merged: dict[str, SshHost] = {}
     for count, host in enumerate(hosts, 1):
         if earlier := merged.get(host.name.lower()):

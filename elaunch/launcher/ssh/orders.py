@@ -1,4 +1,4 @@
-"""From the launcher's flags and what the hosts answered to the order that each host gets."""
+"""Makes each host's order from the launcher's flags and the hosts' answers."""
 
 import fnmatch
 import os
@@ -80,7 +80,7 @@ def _hosts(flags: Flags) -> list[SshHost]:
 
 
 def _address_of_first(offers: Sequence[Offer]) -> str:
-    """The one that ssh arrived at, since the name given may be an alias that only our ssh knows."""
+    """Returns the address that ssh arrived at, since the name given may be an alias that only our ssh knows."""
     address, hostname = offers[0]["address"], offers[0]["hostname"]
     one_machine = all(offer["hostname"] == hostname for offer in offers)
     return str(address if address and (one_machine or not is_loopback(address)) else hostname)

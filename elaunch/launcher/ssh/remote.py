@@ -51,7 +51,7 @@ class _Link:
         threading.Thread(target=self._obey, daemon=True).start()
 
     def send(self, kind: Kind, value: Any) -> None:
-        """Never blocks."""
+        """Queues a record for the launcher, without blocking."""
         self._records.submit(partial(self._write, frames.record(kind, value)))
 
     def flush(self) -> None:
@@ -104,7 +104,7 @@ class _Link:
         os.kill(os.getpid(), signal.SIGKILL)  # the keeper then ends the workers
 
     def _read(self, size: int) -> bytes:
-        """sshd may take hours to notice that a network is gone, so silence counts as the end too."""
+        """Reads that many bytes. Silence counts as the end, since sshd may take hours to notice a lost network."""
         data = b""
         while len(data) < size:
             heard = select.select([self._in], [], [], self._silence_s)[0]
