@@ -71,9 +71,9 @@ def fill(target: Any, source: Any) -> Any:
 
 def as_bytes(array: Any) -> memoryview:
     """Returns the memory of a contiguous array on the CPU. A tensor's storage can no longer be resized afterwards."""
-    if is_tensor(array):
+    if not hasattr(array, "flags"):  # This is quicker than `is_tensor`, and each all-reduce comes here.
         array = array.as_strided((array.numel(),), (1,)).view(sys.modules["torch"].uint8).numpy()
-    memory: memoryview = array.reshape(-1).view("B").data
+    memory: memoryview = array.ravel().view("B").data
     return memory
 
 

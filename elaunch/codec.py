@@ -14,7 +14,7 @@ Buffer = bytes | bytearray | memoryview
 
 HEADER = struct.Struct("!I")
 
-encode = msgspec.msgpack.encode
+encode = msgspec.msgpack.Encoder().encode
 _decoder_of = functools.cache(msgspec.msgpack.Decoder)
 
 
