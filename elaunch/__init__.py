@@ -42,7 +42,10 @@ __all__ = [
     "elastic_launch",
 ]
 
-_HOMES = ("errors", "agent.types", "agent.local", "launcher.config", "launcher.api", "agent.hardware.numa")
+_HOMES = (
+    *("errors", "agent.types", "agent.output.specs", "agent.features", "agent.local"),
+    *("launcher.config", "launcher.api", "agent.hardware.numa"),
+)
 
 
 def __getattr__(name: str) -> Any:
