@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import cache
 
 from elaunch.metrics.records import WorkerMetricData, one_line
 
@@ -51,24 +51,13 @@ def take_values(unread: bytearray) -> Iterator[tuple[WorkerMetricData, int]]:
         unread.clear()
 
 
-_pipe: AgentPipe | None = None
-_looked = False
-
-
+@cache
 def to_agent() -> AgentPipe | None:
     """Returns the pipe to the agent, if any. It looks at first use, since a warm worker gets its variables late."""
-    global _pipe, _looked
-    if not _looked:
-        with suppress(KeyError, ValueError, OSError):
-            _pipe = AgentPipe(os.environ["ELAUNCH_WORKER_DIR"], int(os.environ["RANK"]))
-        _looked = True
-    return _pipe
+    try:
+        return AgentPipe(os.environ["ELAUNCH_WORKER_DIR"], int(os.environ["RANK"]))
+    except (KeyError, ValueError, OSError):
+        return None
 
 
-def _after_fork() -> None:
-    """Has the child look for the pipe again, since the child of a warm template becomes a worker."""
-    global _pipe, _looked
-    _pipe, _looked = None, False
-
-
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=to_agent.cache_clear)  # The child of a warm template becomes a worker.
