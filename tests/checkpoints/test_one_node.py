@@ -76,6 +76,7 @@ if not resume():
     assert [up["step"] for up in agent.told("up", round=1)] == [1, 1]
 
 
+@pytest.mark.slow
 def test_storage_keeps_the_last_few_and_a_new_run_resumes_from_a_good_one(lab, ctl):
     stored = lab.folder / "stored"
     (stored / "step-000000000-notes").mkdir(parents=True)

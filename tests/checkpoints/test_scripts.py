@@ -97,6 +97,7 @@ def test_a_last_save_that_is_not_every_ranks_is_no_success(lab, last):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("early", [0, 1])
 def test_a_node_saves_and_loads_after_the_others_workers_have_finished(lab, etcd, early):
     script = f"""{STATES}

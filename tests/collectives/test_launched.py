@@ -2,9 +2,12 @@
 
 import re
 
+import pytest
+
 from tests.support.agents import ROOT
 
 
+@pytest.mark.slow
 def test_the_example_recovers_and_leaves_nothing_behind(lab, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("temporary")
     example = ROOT / "examples/train_numpy.py"

@@ -28,7 +28,7 @@ def start_nodes(lab, ctl, names, *flags, env):
     return agents
 
 
-@pytest.mark.slow("etcd")
+@pytest.mark.slow
 def test_with_the_secret_a_job_is_steered_from_elsewhere(lab, ctl, rendezvous):
     a, b, spare = start_nodes(lab, ctl, "abc", "--nnodes=2", *rendezvous, env=TOKEN)
     rank = b.wait_told("up")[0]["rank"]

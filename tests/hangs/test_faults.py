@@ -105,7 +105,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.slow("gloo", "ddp")
+@pytest.mark.slow("gloo", "ddp", "last rank", " C")
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_faulty_rank_is_named(lab, two_nodes, etcd, name):
     fault, number = FAULTS[name], list(FAULTS).index(name)

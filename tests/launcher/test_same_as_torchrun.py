@@ -172,6 +172,7 @@ def test_workers_see_the_same(launchers, line):
     launchers.compare(line)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", IGNORED)
 def test_what_torchrun_ignores_stops_no_job(launchers, line):
     _, said = launchers.compare(line)
@@ -186,6 +187,7 @@ def test_a_static_job_on_two_nodes_with_settings_that_torchrun_ignores(launchers
     assert said.count("is_host in --rdzv-conf") == 1
 
 
+@pytest.mark.slow
 def test_node_rank_0_on_every_node_under_c10d(launchers):
     line = (
         "--nnodes 2 --node_rank 0 --rdzv_id job --rdzv_backend c10d --rdzv_endpoint 127.0.0.1:{port} train.py"

@@ -25,6 +25,8 @@ from tests.rpc.world import (
     wait_for_value,
 )
 
+pytestmark = pytest.mark.slow  # four workers import torch
+
 WAYS = {
     "sync": rpc.rpc_sync,
     "async": lambda *call: rpc.rpc_async(*call).wait(),

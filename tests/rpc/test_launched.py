@@ -27,6 +27,7 @@ def test_one_node_needs_no_set_up_and_each_round_has_its_own_key(lab):
     assert len({line["key"] for line in agent.told("done")}) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_secret", [True, False])
 def test_two_nodes_need_the_secret(lab, has_secret):
     env = {"ELAUNCH_LINK_TCP_ONLY": "1"} | ({"ELAUNCH_TOKEN": "ours"} if has_secret else {})

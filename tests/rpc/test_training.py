@@ -15,6 +15,8 @@ from elaunch.rpc.nn import RemoteModule
 from elaunch.rpc.optim import DistributedOptimizer
 from tests.rpc.world import echo, error_of, in_world
 
+pytestmark = pytest.mark.slow  # four workers import torch
+
 
 @in_world()
 def test_a_split_model_trains_to_the_same_weights():

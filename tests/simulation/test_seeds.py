@@ -7,6 +7,7 @@ from tests.simulation.seeds import run_seed
 BATCH = 100
 
 
+@pytest.mark.slow("400", "500", "600", "700")
 @pytest.mark.parametrize("first", range(0, 800, BATCH))
 def test_every_check_holds(first):
     for seed in range(first, first + BATCH):

@@ -129,6 +129,7 @@ def compare(lab, *arguments, preload=PRELOAD):
     return python
 
 
+@pytest.mark.slow("exit", "traceback through", "syntax", "interrupt", "asyncio", "multiprocessing", "streams")
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_cannot_tell(lab, name):
     warner = "import warnings; warnings.warn('from the importer', stacklevel=2)"

@@ -110,6 +110,7 @@ def test_a_worker_leaves_what_plain_python_does(lab, start, ending, python):
     assert agent.stdout == plain.stdout == "thread\nfirst handler\nsecond handler\n"
 
 
+@pytest.mark.slow("gzip", "zip", "cycle", "generator", "in a", "callback", "partial")
 @pytest.mark.parametrize("name", LEFT_OPEN)
 def test_the_next_round_finds_all_that_a_failed_worker_left(lab, name):
     look = "\nif os.environ.get('ELAUNCH_ROUND') == '1': os.rename('out', 'seen'); os._exit(0)\n"

@@ -53,6 +53,7 @@ def write_version_1(path):
     path.write_bytes(msgspec.msgpack.encode(stored))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spoil",
     [lambda path: path.write_bytes(path.read_bytes()[:-3]), lambda path: path.chmod(0o666), write_version_1],
