@@ -125,3 +125,12 @@ def test_a_changed_package_makes_the_next_round_cold(lab, path, why):
     assert [worker["seen"] for worker in job.ready().restart()] == [2, 2]
     assert job.started_warm()
     job.finish()
+
+
+def test_an_edited_script_starts_warm_while_logging_is_still_hidden(lab):
+    install(lab, early="", late="import logging")
+    job = Job(lab, name := script(lab, "import early, late")).ready()
+    with open(lab.folder / name, "a") as file:
+        file.write("# edited\n")
+    assert job.restart()[0]["preloaded"] == ["early", "late"]
+    job.finish()

@@ -195,7 +195,8 @@ class SharedState:
 
     def add_new_loggers(self) -> list[Any]:
         """Tracks and returns new loggers. Changes count from a logger's defaults, since anyone may be first to ask."""
-        loggers = sys.modules["logging"].root.manager.loggerDict if ("logging", "root") in self.parts else {}
+        manager = self.parts.get(("logging", "manager"))  # the module itself may still be hidden
+        loggers = manager.owner.loggerDict if manager else {}
         added = []
         for name, logger in list(loggers.items()):
             if name not in self._loggers and hasattr(logger, "handlers"):
