@@ -13,6 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from elaunch.integrations.loop import note_progress
 from elaunch.training import generators
+from elaunch.training.sampler import SeededBatch
 
 
 class Dealer(NamedTuple):
@@ -86,7 +87,7 @@ class Batches:
             if self._source is not self._plain:
                 self.shares.append(share)
             is_list = type(indices) is list
-            yield _Seeded(indices, _hash((seed, number, self._rank))) if is_list else indices
+            yield SeededBatch(indices, _hash((seed, number, self._rank))) if is_list else indices
             outside = generators.capture()
             generators.restore(inside)
 
@@ -96,26 +97,6 @@ class Batches:
                 yield indices, 1.0
             else:
                 yield from ((indices[cut], share) for cut, share in self._dealer.cuts(len(indices)))
-
-
-class _Seeded(list[int]):
-    """Holds a batch's indices, which seed the generators of the loader's worker that unpickles them.
-
-    What a worker draws for a batch thus does not depend on the batches that it has loaded before.
-    """
-
-    def __init__(self, indices: list[int], seed: int) -> None:
-        super().__init__(indices)
-        self._seed = seed
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_worker, (list(self), self._seed)
-
-
-def _seed_worker(indices: list[int], seed: int) -> list[int]:
-    if torch.utils.data.get_worker_info():
-        generators.seed_on_cpu(seed)
-    return indices
 
 
 def _hash(numbers: tuple[int, ...]) -> int:

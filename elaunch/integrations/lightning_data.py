@@ -2,28 +2,21 @@
 
 import copy
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from elaunch.integrations.batches import Dealer, DistributedBatches, copy_of, is_indexed, length_of
 from elaunch.integrations.feed import is_stateful
-from elaunch.integrations.loop import Patches
+from elaunch.integrations.loop import Patches, Plain
 from elaunch.integrations.plan import Batch
 from elaunch.integrations.progress import Progress
-
-Plain = Callable[..., Any]
 
 
 class LightningData:
     def __init__(self, trainer: Any, progress: Progress, patches: Patches) -> None:
-        self._trainer, self._progress, self._plan, self._feed = (
-            trainer,
-            progress,
-            progress.plan,
-            progress.feed,
-        )
+        self._trainer, self._progress = trainer, progress
+        self._plan, self._feed = progress.plan, progress.feed
         self._connector = sys.modules[type(trainer._data_connector).__module__]
         self._accumulation = trainer.accumulate_grad_batches
         self._given: list[Any] = []  # the training loaders, before Lightning has put its sampler in
@@ -91,11 +84,8 @@ class LightningData:
 
     def _deal(self, given: Any, dealer: Dealer) -> None:
         trainer, first = self._trainer, self._plan.batch
-        combined, sampler, drops_last = (
-            trainer.fit_loop._combined_loader,
-            given.sampler,
-            given.batch_sampler.drop_last,
-        )
+        combined = trainer.fit_loop._combined_loader
+        sampler, drops_last = given.sampler, given.batch_sampler.drop_last
         if self.is_distributed and not isinstance(sampler, DistributedSampler):
             sampler = self._connector._get_distributed_sampler(
                 given, True, trainer.overfit_batches, num_replicas=1, rank=0

@@ -7,18 +7,16 @@ to begin the checkpoint's epoch as if for the first time, with the batches so fa
 import copy
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from elaunch.integrations import lightning_logs, lightning_saves, rank_state
 from elaunch.integrations.feed import Feed
 from elaunch.integrations.lightning_data import LightningData
 from elaunch.integrations.lightning_sources import Sources
-from elaunch.integrations.loop import Patches, after_step
+from elaunch.integrations.loop import Patches, Plain, after_step
 from elaunch.integrations.progress import Progress
 from elaunch.worker import heartbeat
-
-Plain = Callable[..., Any]
 
 _START_HOOKS = ("on_train_start", "on_train_epoch_start")
 
@@ -102,10 +100,8 @@ class LightningLoop:
                 config.frequency *= self._plan.pieces
         self._say_what_is_inexact()
         package = type(self._fit_loop).__module__.partition(".")[0]
-        has_own_hooks = any(
-            rank_state.has_own_hook(each, _START_HOOKS, package)
-            for each in (trainer.lightning_module, *trainer.callbacks)
-        )
+        owners = trainer.lightning_module, *trainer.callbacks
+        has_own_hooks = rank_state.has_own_hook(owners, _START_HOOKS, package)
         states, self._callback_states = self._callback_states or [], []
         progress.start(trainer.strategy.model, trainer.optimizers, self._schedulers(), states, has_own_hooks)
         del states

@@ -11,6 +11,8 @@ from unittest import mock
 from elaunch import checkpoint
 from elaunch.worker import heartbeat, section, should_stop
 
+Plain = Callable[..., Any]  # the function that `Patches.wrap` has wrapped
+
 _has_begun = False
 
 

@@ -95,9 +95,10 @@ def snapshot_weights(model: Any, optimizers: Iterable[Any]) -> Callable[[], None
     return put_back
 
 
-def has_own_hook(owner: Any, names: Iterable[str], package: str) -> bool:
-    """Return whether one of these hooks comes from outside the framework's package."""
-    modules = (getattr(getattr(owner, name, None), "__module__", None) or "" for name in names)
+def has_own_hook(owners: Iterable[Any], names: Iterable[str], package: str) -> bool:
+    """Return whether one of these hooks, of any owner, comes from outside the framework's package."""
+    hooks = (getattr(owner, name, None) for owner in owners for name in names)
+    modules = (getattr(hook, "__module__", None) or "" for hook in hooks)
     return any(module.partition(".")[0] != package for module in modules)
 
 

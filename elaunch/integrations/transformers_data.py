@@ -96,11 +96,8 @@ class TrainerData:
                 kept.append(batch)
                 # A piece that only repeats a sample must not be counted.
                 names = () if feed.share else batch.keys() & {"labels", "shift_labels"}
-                yield (
-                    {**batch, **{name: batch[name] * 0 + _IGNORED_LABEL for name in names}}
-                    if names
-                    else batch
-                )
+                ignored = {name: batch[name] * 0 + _IGNORED_LABEL for name in names}
+                yield {**batch, **ignored} if ignored else batch
 
         kept: list[Any] = []
         taken, labels = plain(batches(), count, *rest)

@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,18 +12,14 @@ import transformers
 from elaunch.integrations import rank_state, transformers_saves
 from elaunch.integrations.batches import has_length
 from elaunch.integrations.feed import is_stateful
-from elaunch.integrations.loop import Patches, after_step, is_at_least
+from elaunch.integrations.loop import Patches, Plain, after_step, is_at_least
 from elaunch.integrations.progress import Progress
 from elaunch.integrations.transformers_data import TrainerData
 
-Plain = Callable[..., Any]
-
 # Scripts derive these from the world size.
 _KEPT_ARGUMENTS = ("max_steps", "num_train_epochs", "warmup_steps", "warmup_ratio", "lr_scheduler_kwargs")
-_RESUMES_ACCUMULATION = (
-    4,
-    57,
-)  # from this version, a resumed epoch still ends with a step on its last batches
+# From this version, a resumed epoch still ends with a step on its last batches.
+_RESUMES_ACCUMULATION = (4, 57)
 
 
 class _Step(int):
@@ -51,12 +47,10 @@ class TrainerLoop:
         self._is_finished = self._is_resumed_epoch = self._is_ending_epoch = self._is_pause = False
         self._has_closed_step = True
         self._steps_in_round = 0
-        self._unlogged: Any = (
-            None  # the loss since the last log line, until the Trainer has added it to its own
-        )
-        self._last_step: dict[
-            str, Any
-        ] = {}  # what the Trainer logs of the last step, if the epoch ends with it
+        # The loss since the last log line, until the Trainer has added it to its own.
+        self._unlogged: Any = None
+        # What the Trainer logs of the last step, if the epoch ends with it.
+        self._last_step: dict[str, Any] = {}
         self._began_at = time.time()
 
         handler = trainer.callback_handler
@@ -144,10 +138,8 @@ class TrainerLoop:
             if scaler := progress.first["scaler"]:
                 trainer.accelerator.scaler.load_state_dict(scaler)
             states = list(zip(self._stateful_callbacks(), progress.own["callbacks"], strict=False))
-        has_own_hooks = any(
-            rank_state.has_own_hook(each, ("on_train_begin", "on_epoch_begin"), "transformers")
-            for each in trainer.callback_handler.callbacks
-        )
+        hooks = ("on_train_begin", "on_epoch_begin")
+        has_own_hooks = rank_state.has_own_hook(trainer.callback_handler.callbacks, hooks, "transformers")
         progress.start(
             trainer.model_wrapped, [trainer.optimizer], [trainer.lr_scheduler], states, has_own_hooks
         )

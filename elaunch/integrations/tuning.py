@@ -27,10 +27,8 @@ class Tuning:
 
     def before_loading(self, optimizers: list[Any], schedulers: list[Any]) -> None:
         """Note the script's own settings, and work out what those that it has changed do to the saved ones."""
-        if (
-            self._at_start is not None
-        ):  # The Trainer is retrying, with the optimizer that it has loaded before.
-            return
+        if self._at_start is not None:
+            return  # The Trainer is retrying, with the optimizer that it has loaded before.
         self._find_parts(optimizers, schedulers)
         self._at_start = settings.collect(self._states())
         if not self._saved or self._saved["now"].keys() != self._states().keys():

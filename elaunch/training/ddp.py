@@ -9,6 +9,8 @@ import gc
 import sys
 from typing import Any
 
+from elaunch.training.trees import is_a
+
 
 def capture(model: Any) -> list[dict[str, Any]]:
     """Return what `restore` needs for each DDP wrapper in `model`. Every rank must call this, between two steps."""
@@ -54,10 +56,8 @@ def outermost(module: Any) -> Any:
 
 
 def _wrappers(model: Any) -> list[Any]:
-    torch = sys.modules.get("torch")
-    if not torch or not isinstance(model, torch.nn.Module):
-        return []
-    return [each for each in model.modules() if isinstance(each, torch.nn.parallel.DistributedDataParallel)]
+    modules = model.modules() if is_a(model, "torch.nn", "Module") else ()
+    return [each for each in modules if is_a(each, "torch.nn.parallel", "DistributedDataParallel")]
 
 
 def _order_matters(wrapper: Any) -> bool:

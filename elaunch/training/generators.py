@@ -70,13 +70,6 @@ def detach_persistent_loaders(variables: Iterable[Any]) -> None:
             each.generator = torch.Generator().manual_seed(torch.initial_seed())
 
 
-def seed_on_cpu(seed: int) -> None:
-    """Seed the generators that a data loader's worker uses."""
-    random.seed(seed)
-    np.random.seed(divmod(seed, 2**32))
-    sys.modules["torch"].default_generator.manual_seed(seed)
-
-
 def fresh_seed(state: Any, step: int, rank: int) -> int:
     """Derive a seed of 63 bits from a generator's state, a step and a rank."""
     # Some generators use only the low 32 bits, and adding the rank keeps those apart too.

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
 
+from elaunch.arrays import is_tensor
 from elaunch.training import trees
 from elaunch.training.parts import Misfit
 from elaunch.training.trees import Path
@@ -85,7 +86,7 @@ def _refilled(container: Any, items: Any) -> Any:
 
 
 def _overwritten(live: Any, saved: Any) -> Any:
-    if not trees.is_tensor(live):
+    if not is_tensor(live):
         if live.flags.writeable:  # Otherwise the loop cannot have changed it either.
             live[...] = saved
         return live

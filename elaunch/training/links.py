@@ -7,6 +7,7 @@ import io
 import pickle
 from typing import Any
 
+from elaunch.arrays import is_tensor
 from elaunch.training import trees
 from elaunch.training.parts import Part
 from elaunch.training.trees import Path
@@ -43,7 +44,7 @@ def packed(value: Any, keys: dict[Any, Any]) -> bytes | None:
     seen = []
 
     def key_of(_: Any, each: Any) -> Any:
-        if trees.is_tensor(each) and each.grad_fn:  # It would come back as a leaf, which `+=` refuses.
+        if is_tensor(each) and each.grad_fn:  # It would come back as a leaf, which `+=` refuses.
             seen.append(each)
             return each.detach()
         if key := (None if each is value else keys.get(id(each)) or keys.get(_memory(each))):
@@ -62,7 +63,7 @@ def unpacked(data: bytes, live: dict[Any, Any]) -> Any:
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, pickled: Any) -> Any:
-            if trees.is_tensor(pickled):
+            if is_tensor(pickled):
                 return pickled
             key, is_detached = pickle.loads(pickled)
             return live[key].detach() if is_detached else live[key]
@@ -72,7 +73,7 @@ def unpacked(data: bytes, live: dict[Any, Any]) -> Any:
 
 def _memory(value: Any) -> tuple[Any, ...] | None:
     if (
-        trees.is_tensor(value)
+        is_tensor(value)
         and not trees.is_a(value, "torch.nn.parameter", "UninitializedTensorMixin")
         and trees.is_dense(value.data)
         and value.numel()

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from elaunch.arrays import is_tensor
 from elaunch.training import ddp, generators
 from elaunch.training.sampler import ElasticSampler
-from elaunch.training.trees import Path, is_a, is_tensor
+from elaunch.training.trees import Path, is_a
 
 
 class Misfit(Exception):
@@ -174,7 +175,7 @@ class Optimizer(Tunable):
     moves_tensors = True
 
     def extras(self) -> dict[str, Any]:
-        return {"shapes": [[_shape(each) for each in group["params"]] for group in self._groups]}
+        return {"shapes": [[_shape(each) for each in group["params"]] for group in self.value.param_groups]}
 
     def members(self) -> dict[Any, Any]:
         return super().members() | dict(enumerate(self.parameters()))
@@ -190,9 +191,9 @@ class Optimizer(Tunable):
             raise Misfit("it was saved with other parameters, or with them in other groups")
 
     def load(self, state: Any, extras: dict[str, Any]) -> None:
-        before = [dict(group) for group in self._groups]
+        before = [dict(group) for group in self.value.param_groups]
         super().load(state, extras)
-        for group, own in zip(self._groups, before, strict=True):
+        for group, own in zip(self.value.param_groups, before, strict=True):
             for key, value in own.items():
                 if key not in group:  # The script has gained it since.
                     group[key] = value
@@ -205,11 +206,7 @@ class Optimizer(Tunable):
         return False
 
     def parameters(self) -> list[Any]:
-        return [each for group in self._groups for each in group["params"]]
-
-    @property
-    def _groups(self) -> Any:
-        return self.value.param_groups
+        return [each for group in self.value.param_groups for each in group["params"]]
 
 
 class Sampler(Tunable):

@@ -1,5 +1,6 @@
 """`ElasticSampler` chooses a step's samples from the seed and the step alone."""
 
+import random
 import sys
 from typing import Any
 
@@ -156,8 +157,8 @@ class _Batches:
         sampler = self._sampler
         sampler._undo_the_loaders_draw()
         self._pieces = self._pieces or sampler._pieces(self._step)
-        batch = _Batch(self._pieces[self._taken].tolist())
-        batch.seed = generators.fresh_seed((sampler.seed, self._taken), self._step, sampler._share()[0])
+        seed = generators.fresh_seed((sampler.seed, self._taken), self._step, sampler._share()[0])
+        batch = SeededBatch(self._pieces[self._taken].tolist(), seed)
         self._taken += 1
         if self._taken == len(self._pieces):
             self.load_state_dict({"step": self._step + 1, "taken": 0})
@@ -170,20 +171,24 @@ class _Batches:
         self._step, self._taken, self._pieces = state["step"], state["taken"], []
 
 
-class _Batch(list[int]):
+class SeededBatch(list[int]):
     """Indices that seed the generators of the loader's worker that receives them.
 
     Random augmentations then depend on the batch alone, and not on which batches the worker has loaded before.
     """
 
-    seed = 0
+    def __init__(self, indices: list[int], seed: int) -> None:
+        super().__init__(indices)
+        self._seed = seed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (list(self), self.seed)
+        return _received, (list(self), self._seed)
 
 
 def _received(indices: list[int], seed: int) -> list[int]:
     data = sys.modules.get("torch.utils.data")
     if data and data.get_worker_info():
-        generators.seed_on_cpu(seed)
+        random.seed(seed)
+        np.random.seed(divmod(seed, 2**32))
+        sys.modules["torch"].default_generator.manual_seed(seed)
     return indices

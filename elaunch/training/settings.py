@@ -70,9 +70,8 @@ class _Contents(str):
 def _is_one_setting(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return not any(isinstance(each, dict) for each in value[:_MAX_ITEMS])
-    return not isinstance(value, dict) or isinstance(
-        value, Counter
-    )  # A Counter holds a scheduler's milestones.
+    # A Counter holds a scheduler's milestones.
+    return not isinstance(value, dict) or isinstance(value, Counter)
 
 
 def _plain(value: Any) -> Any:
@@ -217,9 +216,8 @@ class Changes:
             path: _steps_taken(trees.at(saved, path)) - _steps_taken(part.state())
             for path, part in schedulers.items()
         }
-        if (
-            min(behind.values()) < 0
-        ):  # The script has loaded a later checkpoint of its own, so it changed nothing.
+        if min(behind.values()) < 0:
+            # The script has loaded a later checkpoint of its own, so it changed nothing.
             self._outcomes |= dict.fromkeys(rates + own, "The checkpoint's value replaces it")
             return {}
         with warnings.catch_warnings(action="ignore"):  # Torch warns that the optimizer has not stepped.
@@ -237,8 +235,6 @@ class Changes:
 
 def _steps_taken(scheduler: dict[str, Any]) -> int:
     """Return a scheduler's count of steps, which a ChainedScheduler leaves to its members."""
-    return (
-        int(scheduler["last_epoch"])
-        if "last_epoch" in scheduler
-        else _steps_taken(scheduler["_schedulers"][0])
-    )
+    if "last_epoch" in scheduler:
+        return int(scheduler["last_epoch"])
+    return _steps_taken(scheduler["_schedulers"][0])

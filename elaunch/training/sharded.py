@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from elaunch.arrays import is_tensor
 from elaunch.training import trees
 from elaunch.training.trees import Path
 
@@ -74,7 +75,7 @@ def split_whole_tensors(tree: Any, model_of: Model) -> Any:
     """Split the tensors that were saved whole and that the script now shards."""
     changes = {}
     for path, value in trees.walk(tree):
-        model = model_of(path) if trees.is_tensor(value) and not is_sharded(value) else None
+        model = model_of(path) if is_tensor(value) and not is_sharded(value) else None
         if model is not None and model.shape == value.shape:
             from torch.distributed.tensor import distribute_tensor
 

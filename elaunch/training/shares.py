@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from elaunch import checkpoint
+from elaunch.arrays import is_tensor
 from elaunch.checkpoint import CheckpointError, Saved
 from elaunch.training import sharded, trees
 from elaunch.training.ranks import Ranks
@@ -111,5 +112,5 @@ def _are_alike(one: Any, other: Any) -> bool:
         return pickle.dumps(one) == pickle.dumps(other)
     if digest == other_digest or one.shape != other.shape or "float" not in str(one.dtype):
         return digest == other_digest
-    one, other = (each.detach().double().numpy() if trees.is_tensor(each) else each for each in (one, other))
+    one, other = (each.detach().double().numpy() if is_tensor(each) else each for each in (one, other))
     return bool(np.linalg.norm(one - other) <= _DRIFT * np.linalg.norm(one))

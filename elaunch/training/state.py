@@ -1,12 +1,14 @@
 """Saves and restores all that a script has given to `steps()`, with its rank's generators."""
 
 import contextlib
+import functools
 import io
 import os
 import pickle
 from collections.abc import Iterator
 from typing import Any
 
+from elaunch.arrays import is_tensor
 from elaunch.checkpoint import CheckpointError, Saved
 from elaunch.training import ddp, generators, links, settings, sharded, shares, trees
 from elaunch.training.in_place import PlainData
@@ -17,7 +19,8 @@ from elaunch.training.trees import Path
 from elaunch.worker import section
 
 # A resume may take far longer than a step, so --hang-timeout does not apply to it. A dead file system is still noticed.
-_LOADING_LIMIT_S = 3600
+# No rank may wait for another in this section, or one that hangs in its set-up would go unnoticed.
+_resuming = functools.partial(section, "loading the checkpoint", timeout=3600)
 
 
 class TrainingState:
@@ -70,7 +73,7 @@ class TrainingState:
         self._parts |= parts
         # These say how to split what is loaded at or below their paths.
         models = dict(trees.walk(tree))
-        self._devices |= {each.device.type: each.device for each in models.values() if trees.is_tensor(each)}
+        self._devices |= {each.device.type: each.device for each in models.values() if is_tensor(each)}
         for path, part in parts.items():
             if isinstance(part, Optimizer):
                 models |= {(*path, "state", number): each for number, each in enumerate(part.parameters())}
@@ -83,26 +86,23 @@ class TrainingState:
 
     def save(self, step: int) -> None:
         found = dict(trees.walk(self._named, (), saves_itself))
+        # The loop may have replaced a part's object.
         parts = {
-            path: part
-            if part.value is found[path]
-            else part_for(found[path])  # The loop may have replaced it.
+            path: part if part.value is found[path] else part_for(found[path])
             for path, part in self._parts.items()
             if saves_itself(found.get(path))
         }
         plain = self._plain.record(found)
         linked = self._pack_linked(found, parts, plain["is_first_object"])
         # A sum of losses would come back as a leaf that requires a gradient, which `+=` refuses.
-        detached = {
-            path: each.detach() for path, each in found.items() if trees.is_tensor(each) and each.grad_fn
-        }
+        detached = {path: each.detach() for path, each in found.items() if is_tensor(each) and each.grad_fn}
         states = {path: part.state() for path, part in parts.items()}
         share = trees.replaced(dict(self._named), states | linked | detached)
         self_moving = {path for path, part in parts.items() if part.moves_tensors}
         devices = {
             path: each.device.type
             for path, each in trees.walk(trees.replaced(share, dict.fromkeys(self_moving)))
-            if trees.is_tensor(each) and not each.is_cpu
+            if is_tensor(each) and not each.is_cpu
         }
         share[RECORD] = {
             "kinds": {path: part.kind for path, part in parts.items()},
@@ -329,19 +329,9 @@ def _this_run() -> str | None:
     return os.environ.get("ELAUNCH_RUN")
 
 
-@contextlib.contextmanager
-def _resuming() -> Iterator[None]:
-    """Allow time for loading.
-
-    No rank may wait for another in here, or one that hangs in its set-up would go unnoticed.
-    """
-    with section("loading the checkpoint", _LOADING_LIMIT_S):
-        yield
-
-
 def _is_same_container(live: Any, saved: Any) -> bool:
     if trees.is_array(live):
-        return trees.is_array(saved) and trees.is_tensor(live) == trees.is_tensor(saved)
+        return trees.is_array(saved) and is_tensor(live) == is_tensor(saved)
     return isinstance(saved, dict) if isinstance(live, dict) else type(live) is type(saved)
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from elaunch.arrays import is_plain_tensor, is_tensor, resolved
+
 Path = tuple[Any, ...]
 
 _MAX_WALKED_ITEMS = 10_000  # longer lists are data, and walking them would be slow
@@ -62,10 +64,6 @@ def is_a(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def is_tensor(value: Any) -> bool:
-    return is_a(value, "torch", "Tensor")
-
-
 def is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value)
 
@@ -79,7 +77,7 @@ def has_attributes(value: Any) -> bool:
 
 
 def is_dense(array: Any) -> bool:
-    return (type(array) is np.ndarray and not array.dtype.hasobject) or _is_dense_tensor(array)
+    return (type(array) is np.ndarray and not array.dtype.hasobject) or is_plain_tensor(array)
 
 
 def digest(value: Any) -> str | None:
@@ -87,8 +85,8 @@ def digest(value: Any) -> str | None:
     data: Any
     if type(value) is np.ndarray and not value.dtype.hasobject:
         data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-    elif _is_dense_tensor(value):
-        value = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    elif is_plain_tensor(value):
+        value = resolved(value).cpu().contiguous()
         # Tensor.numpy() would forbid the script to resize the tensor ever after.
         data = (ctypes.c_char * value.nbytes).from_address(value.data_ptr())
     else:
@@ -96,10 +94,3 @@ def digest(value: Any) -> str | None:
     checksum = xxhash.xxh3_128(f"{value.dtype} {tuple(value.shape)}".encode())
     checksum.update(data)
     return checksum.hexdigest()
-
-
-def _is_dense_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    if not torch or type(value) is not torch.Tensor:
-        return False
-    return value.layout == torch.strided and not (value.is_meta or value.is_quantized or value.is_nested)
