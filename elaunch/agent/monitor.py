@@ -47,7 +47,7 @@ class Monitor:
     def result(self, group: WorkerGroup) -> RunResult:
         assert self.round and self._results
         context, diagnosis = self.round.context, self.round.diagnosis
-        if {worker.id for worker in group.workers} != set(context.pids().values()):
+        if {worker.id for worker in group.workers} != {worker.pid for worker in context.workers}:
             return RunResult(WorkerState.UNKNOWN)
         if failures := diagnosis.failures():
             return failed_result(failures, diagnosis.error_files)

@@ -80,14 +80,14 @@ class Inbox:
         self,
         socket: Socket,
         greet: Callable[[bytes], tuple[int, Decryptor | None] | None],
-        take_ring: Callable[[int], RingReader | None],
+        rings: dict[int, RingReader],
         acknowledge: Callable[[int, int], None],
         drop: Callable[[int, str], None],
         poll_s: float,
     ) -> None:
         self._socket = socket
         self._greet = greet
-        self._take_ring = take_ring
+        self._rings = rings  # by link id, as the authenticator has opened them
         self._acknowledge = acknowledge
         self._drop = drop
         self._lock = Lock()
@@ -232,7 +232,7 @@ class Inbox:
         link_id = PREFIX.unpack_from(hello)[0]
         if link_id in self._sources:  # a replay would start the link's numbers over
             return
-        greeted, ring = self._greet(hello), self._take_ring(link_id)
+        greeted, ring = self._greet(hello), self._rings.pop(link_id, None)
         if greeted is None or greeted[0] in self._reported:
             if ring is not None:
                 ring.close()

@@ -24,7 +24,6 @@ from elaunch.transport.link import ESTABLISHED, OutgoingLink
 from elaunch.transport.options import LinkOptions
 from elaunch.transport.peers import PeerTable
 from elaunch.transport.poller import POLL_S
-from elaunch.transport.ring import RingReader
 from elaunch.transport.security import Authenticator, Socket
 from elaunch.transport.wire import CHUNK_BYTES, MAX_HEADER_BYTES, WINDOW_BYTES
 
@@ -82,7 +81,6 @@ class Mesh:
         self._key = key or b""
         self._refusal: Callable[[], Exception] | None = None
         self._closing = Lock()
-        self._rings: dict[int, RingReader] = {}  # opened by the authenticator, until their inbox takes them
         self._links: dict[tuple[int, int], OutgoingLink] = {}
         address = address or local_address()
         incarnation = secrets.randbits(63)
@@ -95,7 +93,7 @@ class Mesh:
         self._context: zmq.Context[Socket] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, min(self._context.get(zmq.SOCKET_LIMIT), 1024 + 16 * num_peers))
         self._context.linger = 0
-        self._authenticator = Authenticator(self._context, self._key, incarnation, self._attach_ring)
+        self._authenticator = Authenticator(self._context, self._key, incarnation)
         bind = partial(listen, self._context, self._key, incarnation, unix=bool(network))
         try:
             bound = [bind(channel, address, curve=False) for channel in range(channels)]
@@ -125,7 +123,7 @@ class Mesh:
             Inbox(
                 socket,
                 partial(peers.greet, channel),
-                lambda link_id: self._rings.pop(link_id, None),
+                self._authenticator.rings,
                 partial(peers.acknowledge, channel),
                 peers.drop,
                 poll_s,
@@ -271,16 +269,9 @@ class Mesh:
             self._context.term()
             for link in links:
                 link.release_ring()
-            while self._rings:
-                self._rings.popitem()[1].close()
+            for ring in self._authenticator.rings.values():
+                ring.close()
             _open_meshes.discard(self)
-
-    def _attach_ring(self, link_id: int, pid: int, memory_fd: int, pipe_fd: int) -> bool:
-        try:
-            self._rings[link_id] = RingReader(link_id, pid, memory_fd, pipe_fd)
-        except OSError:
-            return False
-        return True
 
 
 def _allow_descriptors(count: int) -> None:

@@ -11,12 +11,12 @@ link between hosts uses CURVE instead, which is slow for bulk data but also cove
 import hmac
 import logging
 import struct
-from collections.abc import Callable
 
 import zmq
 from zmq.utils import z85
 
 from elaunch.auth import derive_key
+from elaunch.transport.ring import RingReader
 
 log = logging.getLogger("elaunch.transport")
 
@@ -60,16 +60,10 @@ def demand(socket: Socket, key: bytes, incarnation: int, curve: bool) -> None:
 class Authenticator:
     """Answers ZeroMQ's authentication requests (ZAP, RFC 27). It must exist before anything listens."""
 
-    def __init__(
-        self,
-        context: zmq.Context[Socket],
-        key: bytes,
-        incarnation: int,
-        attach_ring: Callable[[int, int, int, int], bool],
-    ) -> None:
+    def __init__(self, context: zmq.Context[Socket], key: bytes, incarnation: int) -> None:
         self._key = key
         self._incarnation = incarnation
-        self._attach_ring = attach_ring
+        self.rings: dict[int, RingReader] = {}  # by link id, until their inbox takes them
         self._client_key = z85.decode(_curve_pair(key, incarnation, "client")[0])
         self._spent: set[bytes] = set()
         self.refused = 0
@@ -99,7 +93,9 @@ class Authenticator:
         self._spent.add(claim)
         try:
             link_id, pid, memory_fd, pipe_fd = _CLAIM.unpack(bytes.fromhex(claim.decode()))
-        except (ValueError, struct.error):
+            # Mapping the ring now keeps its data readable even if the sender exits before we get to it.
+            if memory_fd >= 0:
+                self.rings[link_id] = RingReader(link_id, pid, memory_fd, pipe_fd)
+        except (ValueError, struct.error, OSError):
             return False
-        # Mapping the ring now keeps its data readable even if the sender exits before we get to it.
-        return memory_fd < 0 or self._attach_ring(link_id, pid, memory_fd, pipe_fd)
+        return True

@@ -18,7 +18,10 @@ class Model:
         self.draw = random.Random(seed)
         self.deaths = deaths
         self.alive = set(range(WORLD))
-        self.counts = [RefCounts(rank, WORLD, object) for rank in range(WORLD)]
+        self.counts = [RefCounts(rank, object) for rank in range(WORLD)]
+        for counts in self.counts:
+            for peer in range(WORLD):
+                counts.join(peer)
         self.deliveries = [OrderedDelivery() for _ in range(WORLD)]
         self.handles = [[] for _ in range(WORLD)]
         self.packets, self.notes = [], []  # (sender, receiver, ...)

@@ -65,9 +65,6 @@ class ProcessContext:
         self._cells: list[StopCells] = []
         self._exits: dict[int, asyncio.Future[int]] = {}  # by local rank
 
-    def pids(self) -> dict[int, int | None]:
-        return {worker.local_rank: worker.pid for worker in self.workers}
-
     def running(self) -> list[WorkerProcess]:
         return [worker for worker in self.workers if worker.exitcode is None]
 

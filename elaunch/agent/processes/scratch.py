@@ -130,9 +130,8 @@ class Scratch:
     async def _touch_forever(self) -> None:
         while True:
             await asyncio.sleep(TOUCH_EVERY_S)
-            await in_thread(
-                partial(_touch, self.path)
-            )  # awaited, or threads would pile up in a folder that hangs
+            # It is awaited, or threads would pile up in a folder that hangs.
+            await in_thread(partial(_touch, self.path))
 
 
 def _touch(root: str) -> None:

@@ -24,7 +24,7 @@ class Tracked:
 
     def reduce_message(self) -> tuple[Any, ...]:
         # The last argument is pickled after the value, when all of its tensors are known.
-        return _receive, (self._value, _Late(self._record))
+        return _first, (self._value, _Late(self._reduce_record))
 
     def reduce_part(self, torch: Any, value: Any) -> Any:
         """Returns how to pickle one object of the message, or None if it is not tracked."""
@@ -37,28 +37,29 @@ class Tracked:
             self._module_parameters.update(map(id, vars(value).get("_parameters", {}).values()))
         return None
 
-    def _record(self) -> tuple[Any, ...] | None:
+    def _reduce_record(self) -> tuple[Any, ...]:
+        """Returns the call with which the receiver ties the message's tensors to this worker's graph."""
         if not self._tensors:
-            return None
-        from elaunch.rpc.gradients.graph_nodes import mark_sent
+            return tuple, ()
+        from elaunch.rpc.gradients.graph_nodes import mark_received, mark_sent
 
         context, stand_ins = self._context, mark_sent(self._tensors)
         with context.lock:
             message = next(context.message_numbers)
             if not context.released:
                 context.sent[message] = stand_ins
-        return context.id, self._sender, message, self._tensors
+        return mark_received, (context.id, self._sender, message, self._tensors)
 
 
 class _Late:
-    def __init__(self, compute: Callable[[], Any]) -> None:
-        self._compute = compute
+    def __init__(self, reduce: Callable[[], tuple[Any, ...]]) -> None:
+        self._reduce = reduce
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _same, (self._compute(),)
+        return self._reduce()
 
 
-def _same(value: Any) -> Any:
+def _first(value: Any, _: object) -> Any:
     return value
 
 
@@ -69,11 +70,3 @@ def _trackable(tensor: Any) -> Any:
 
     with torch.inference_mode(False):  # the thread that unpickles it was in inference mode
         return tensor.clone()
-
-
-def _receive(value: Any, record: tuple[Any, ...] | None) -> Any:
-    if record is not None:
-        from elaunch.rpc.gradients.graph_nodes import mark_received
-
-        mark_received(*record)
-    return value

@@ -54,7 +54,7 @@ class Effects(Generic[Slot]):
 
 
 class RefCounts(Generic[Slot]):
-    def __init__(self, rank: int, world_size: int, make_slot: Callable[[], Slot]) -> None:
+    def __init__(self, rank: int, make_slot: Callable[[], Slot]) -> None:
         self.rank = rank
         self.owned: dict[Id, Owned[Slot]] = {}
         self.holds: dict[Id, Hold] = {}
@@ -63,7 +63,7 @@ class RefCounts(Generic[Slot]):
         self._effects: Effects[Slot] | None = None
         self._make_slot = make_slot
         self._next_number = 0
-        self._alive = set(range(world_size))
+        self._alive: set[int] = set()
         self._uncleared: set[int] = set()  # dead, with forks still counted
         self._cleared_by: dict[int, set[int]] = {}
         self._told_clear: dict[int, set[int]] = {}  # by dead rank, once this worker has cleared it

@@ -29,7 +29,7 @@ class References:
     def __init__(self, agent: RRefAgent) -> None:
         self._agent = agent
         self._lock = Lock()
-        self._counts: RefCounts[Slot] = RefCounts(agent.rank, 0, Future)
+        self._counts: RefCounts[Slot] = RefCounts(agent.rank, Future)
         self._delivery = OrderedDelivery()
         self._confirmations: dict[Id, Future[None]] = {}
         self._lost_channels: Counter[int] = Counter()

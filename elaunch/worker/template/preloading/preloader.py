@@ -235,13 +235,14 @@ class Preloader:
         return found
 
     def _note_read(self, key: bytes) -> None:
-        self.recorder.note_read(key)
+        if not self.recorder.stack:
+            return
+        reader = self.recorder.stack[-1]
+        reader.reads.add(key)
         if key in self.per_worker:
             self._report(f"reads {surroundings.describe(key)}", certain=True)
-        elif (stack := self.recorder.stack) and key not in self.recorder.own_variables:
-            varies = stack[-1].step.changes.get(key) == VARIES
-            if varies:
-                self._report(f"reads {surroundings.describe(key)}, which may vary,")
+        elif key not in self.recorder.own_variables and reader.step.changes.get(key) == VARIES:
+            self._report(f"reads {surroundings.describe(key)}, which may vary,")
 
     def _note_write(self, path: str) -> None:
         # A package may keep a cache in its own folder.

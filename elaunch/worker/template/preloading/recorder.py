@@ -97,10 +97,6 @@ class ImportRecorder:
         self._watch_standard_modules()
         self._bind_to_parent(record)
 
-    def note_read(self, key: bytes) -> None:
-        if self.stack:
-            self.stack[-1].reads.add(key)
-
     def note_effect(self, effect: Any) -> None:
         self.stack[-1].events.append(effect)
 

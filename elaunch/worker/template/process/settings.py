@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
+import _signal as signal  # type: ignore[import-not-found]
 import gc
 import marshal
 import os
 import sys
 
+from ..hints import Any, Callable
 from .resources import read
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-    from collections.abc import Callable
-    from typing import Any
-else:
-    import _signal as signal
 
 _LC_ALL = 6
 
