@@ -127,10 +127,11 @@ def test_a_changed_package_makes_the_next_round_cold(lab, path, why):
     job.finish()
 
 
-def test_an_edited_script_starts_warm_while_logging_is_still_hidden(lab):
+def test_an_edited_script_restarts_while_logging_is_still_hidden(lab):
     install(lab, early="", late="import logging")
     job = Job(lab, name := script(lab, "import early, late")).ready()
     with open(lab.folder / name, "a") as file:
         file.write("# edited\n")
-    assert job.restart()[0]["preloaded"] == ["early", "late"]
+    assert [worker["round"] for worker in job.restart()] == [1, 1]
     job.finish()
+    assert "KeyError" not in job.agent.stderr
