@@ -1,3 +1,1 @@
 """A small client for etcd's v3 JSON gateway, under both the rendezvous and `EtcdStore`."""
-
-__all__: list[str] = []

@@ -45,9 +45,8 @@ def take_values(unread: bytearray) -> Iterator[tuple[WorkerMetricData, int]]:
     try:
         for at, group, name, value, rank, dropped in take_frames(unread, _Value, MAX_FRAME_BYTES):
             yield WorkerMetricData.of(rank, at, one_line(group), one_line(name), value), dropped
-    except (
-        Malformed
-    ):  # Something else wrote to the pipe. Once that is empty, the next read begins with a frame.
+    except Malformed:
+        # Something else wrote to the pipe. Once that is empty, the next read begins with a frame.
         unread.clear()
 
 

@@ -26,15 +26,14 @@ def configure(handler: EventHandler) -> None:
 
 def prepare(destination: str) -> None:
     """Builds the handler that `record` will use for this name. Raises `ConfigError`."""
-    if destination != "null":
-        _named_queue(destination)
+    _named_queue(destination)
 
 
 def record(event: Event, destination: str = "null") -> None:
     """Publishes an event to the configured handler, and to the one that `destination` names."""
-    deliver_event(event, None if destination == "null" else _named_queue(destination))
+    deliver_event(event, _named_queue(destination))
 
 
 @cache
-def _named_queue(name: str) -> HandlerQueue:
-    return queue_for(load_event_handler(name))
+def _named_queue(name: str) -> HandlerQueue | None:
+    return None if name == "null" else queue_for(load_event_handler(name))

@@ -142,20 +142,16 @@ def queue_for(handler: Handler) -> HandlerQueue:
 
 def flush(timeout_s: float) -> bool:
     """Waits until every handler has taken what is queued, for `timeout_s` at most. Returns whether all have."""
-    return _flush(_all_queues(), timeout_s)
+    queues, deadline = _all_queues(), time.monotonic() + timeout_s
+    for queue in queues:
+        queue.send_batch()
+    emptied = [queue.flush(deadline) for queue in queues]
+    return all(emptied)
 
 
 def _all_queues() -> list[HandlerQueue]:
     alive = [queue for reference in _queues.valuerefs() if (queue := reference())]
     return [*alive, _warnings]
-
-
-def _flush(queues: list[HandlerQueue], timeout_s: float) -> bool:
-    deadline = time.monotonic() + timeout_s
-    for queue in queues:
-        queue.send_batch()
-    emptied = [queue.flush(deadline) for queue in queues]
-    return all(emptied)
 
 
 def _last_flush() -> None:

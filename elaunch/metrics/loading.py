@@ -14,8 +14,6 @@ from elaunch.metrics.handlers import (
     NullMetricHandler,
 )
 
-__all__ = ["load_event_handler", "load_metric_handler"]
-
 
 def _otel(**options: str) -> object:
     from elaunch.metrics.otel import OtelMetricHandler

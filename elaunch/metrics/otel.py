@@ -12,8 +12,6 @@ from elaunch.metrics.handlers import BatchingMetricHandler, print_line
 from elaunch.metrics.records import MetricData
 from elaunch.parsing import parse_seconds
 
-__all__ = ["OtelMetricHandler"]
-
 MAX_NAMES = 1000
 
 

@@ -4,6 +4,7 @@ That back end only decides who is in the job. Its nodes then run the built-in pr
 coordinator that its rank 0 hosts, and go back to it when one of them is lost or others are waiting.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from elaunch.endpoints import Endpoint
@@ -20,30 +21,31 @@ _OPTIONS_ATTRIBUTE = "_elaunch_node_options"
 
 
 @dataclass(frozen=True)
-class NodeOptions:
+class _NodeOptions:
     """The settings that are ours to honour, whichever back end picks the members."""
 
     secret: bytes | None = field(default=None, repr=False)
     name: str | None = None
     ports: str | None = None
 
-    @classmethod
-    def of(cls, params: RendezvousParameters) -> "NodeOptions":
-        """Reads and checks the options. Call it before making the back end, which may wait long for other nodes."""
-        ours = {key: params.get(key) for key in ("token_file", "node_name", "ports")}
-        conf = Conf(RendezvousParameters("", "", "", 1, 1, **ours))
-        check_name("--node-name", conf.text("node_name") or "")
-        parse_ports(conf.text("ports"), least=MIN_PORTS + 1)  # one more for the coordinator
-        return cls(conf.secret(), conf.text("node_name"), conf.text("ports"))
 
-    def attach_to(self, handler: RendezvousHandler) -> None:
-        """Stores the options on the handler, which is all that an agent gets and does not tell its parameters."""
-        vars(handler)[_OPTIONS_ATTRIBUTE] = self
+def create_handler(
+    creator: Callable[[RendezvousParameters], RendezvousHandler], params: RendezvousParameters
+) -> RendezvousHandler:
+    """Checks our own settings first, since making the back end may wait long for other nodes."""
+    ours = {key: params.get(key) for key in ("token_file", "node_name", "ports")}
+    conf = Conf(RendezvousParameters("", "", "", 1, 1, **ours))
+    check_name("--node-name", conf.text("node_name") or "")
+    parse_ports(conf.text("ports"), least=MIN_PORTS + 1)  # one more for the coordinator
+    options = _NodeOptions(conf.secret(), conf.text("node_name"), conf.text("ports"))
+    handler = creator(params)
+    vars(handler)[_OPTIONS_ATTRIBUTE] = options  # An agent gets only the handler, without its parameters.
+    return handler
 
 
 def next_plan(handler: RendezvousHandler, local_addr: str | None, last: Job | None) -> tuple[Plan, PortClaim]:
     """Blocks until the back end's next round. Release the claim when the plan is done with."""
-    options = vars(handler).get(_OPTIONS_ATTRIBUTE, NodeOptions())
+    options = vars(handler).get(_OPTIONS_ATTRIBUTE, _NodeOptions())
     info = handler.next_rendezvous()
     store, claim = info.store, PortClaim.take(parse_ports(options.ports))
     progress = f"{last.round + 1} {last.ledger.restarts}" if last else "0 0"

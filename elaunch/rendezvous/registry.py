@@ -5,7 +5,7 @@ from collections.abc import Callable
 from elaunch.errors import ConfigError
 from elaunch.rendezvous.builtin import BuiltinRendezvous
 from elaunch.rendezvous.config import BACKENDS
-from elaunch.rendezvous.external_backend import NodeOptions
+from elaunch.rendezvous.external_backend import create_handler
 from elaunch.rendezvous.handler import RendezvousHandler, RendezvousParameters
 
 Creator = Callable[[RendezvousParameters], RendezvousHandler]
@@ -40,12 +40,7 @@ class RendezvousHandlerRegistry:
 
     def create_handler(self, params: RendezvousParameters) -> RendezvousHandler:
         creator = self.creator_of(params.backend)
-        if creator is BuiltinRendezvous:
-            return creator(params)
-        options = NodeOptions.of(params)
-        handler = creator(params)
-        options.attach_to(handler)
-        return handler
+        return creator(params) if creator is BuiltinRendezvous else create_handler(creator, params)
 
 
 rendezvous_handler_registry = RendezvousHandlerRegistry()

@@ -18,8 +18,6 @@ from elaunch.store.clients import Client
 from elaunch.store.requests import DONE, GiveUp, Reply, Request
 from elaunch.store.table import Table
 
-__all__ = ["StoreServer"]
-
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _ACCEPT_PAUSE_S = 0.1
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import signal
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 from elaunch.agent.error_file import Recorded, read_error_file
@@ -170,8 +169,14 @@ class Diagnosis:
 
     async def _read_error_files(self, workers: list[WorkerProcess]) -> None:
         """Reads the error files on a thread of their own, since the log folder can hang by itself."""
+
+        def read() -> None:
+            for worker in workers:
+                if recorded := read_error_file(worker.error_file):
+                    self.error_files[worker.rank] = recorded
+
         with contextlib.suppress(TimeoutError):
-            await self._log_files.run(partial(_read_error_files, workers, self.error_files))
+            await self._log_files.run(read)
 
     def _judge(self, worker: WorkerProcess) -> Failure | None:
         """Returns the worker's failure, if any. If the diagnosis itself fails, the exit code alone will do."""
@@ -321,9 +326,3 @@ def _last_lines(lines: Iterable[str]) -> str:
 def _without_source_path(words: str) -> str:
     """Drops the start of a message such as "[enforce fail at /the/build/machine/pair.cc:456] op.preamble…"."""
     return words.partition("] ")[2] if words.startswith("[enforce fail at ") else words
-
-
-def _read_error_files(workers: list[WorkerProcess], found: dict[int, Recorded]) -> None:
-    for worker in workers:
-        if recorded := read_error_file(worker.error_file):
-            found[worker.rank] = recorded

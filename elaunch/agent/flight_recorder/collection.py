@@ -121,16 +121,13 @@ class Collection:
     def _write_files(self) -> list[str]:
         """Returns the commands that read them."""
         job, log_folder, prefixes = self._round.start.job, self._round.context.output.folder, set()
-        path = (
-            os.path.join(log_folder, "flight_recorder")
-            if log_folder
-            else user_cache.folder("flight_recorder")
-        )
+        if log_folder:
+            path, stem = os.path.join(log_folder, "flight_recorder"), ""
+        else:
+            path, stem = user_cache.folder("flight_recorder"), f"{job.run:016x}_round_{job.round}_"
         for rank, dump in self._dumps.items():
             for backend, data in for_analyser(dump, job.world_size).items():
-                prefix = (
-                    f"{backend}_rank_" if log_folder else f"{job.run:016x}_round_{job.round}_{backend}_rank_"
-                )
+                prefix = f"{stem}{backend}_rank_"
                 prefixes.add(prefix)
                 if not log_folder:
                     user_cache.make_private(path)

@@ -23,8 +23,6 @@ _SPREAD_S_PER_NODE = 0.002
 
 
 class HangCheck:
-    """Checks one round for a hang."""
-
     def __init__(self, node: LocalNode, survey: Survey, round: LocalRound, silence_warning_s: float) -> None:
         self._node, self._survey, self._round = node, survey, round
         self._timeout_s = node.host.options(HangOptions).hang_timeout
@@ -34,16 +32,15 @@ class HangCheck:
         self._said_unreachable = False
 
     async def check(self, overdue: bool) -> None:
-        if time.monotonic() < self._not_before[overdue]:
-            return
-        wait_s = await self._check(overdue)
-        self._not_before[overdue] = time.monotonic() + wait_s
+        if time.monotonic() >= self._not_before[overdue]:
+            wait_s = await self._check(overdue)
+            self._not_before[overdue] = time.monotonic() + wait_s
 
     async def _check(self, overdue: bool) -> float:
         """Returns how long there is no point in asking again."""
         retry_s = min(_RETRY_S, self._limit_s)
         concern = Concern(overdue, None if overdue else self._timeout_s)
-        if await self._other_node_will_check(concern):
+        if await self._other_node_will_check(concern, retry_s):
             return retry_s
         if not overdue:
             if not (views := await self._gather("progress", concern)):
@@ -64,7 +61,7 @@ class HangCheck:
             await (self._fail(views, symptom, quiet_s) if failing else self._warn(views, symptom))
         return 0
 
-    async def _other_node_will_check(self, concern: Concern) -> bool:
+    async def _other_node_will_check(self, concern: Concern, retry_s: float) -> bool:
         """Returns whether another node shares the concern. In a hang all do, and one survey is enough."""
         if self._round.start.group_rank == 0:
             return False
@@ -76,14 +73,9 @@ class HangCheck:
             if shares_concern:
                 return True
         # Many nodes may get here at one moment. The first to ask is heard by the rest before they do.
-        await asyncio.sleep(
-            random.SystemRandom().uniform(
-                0, min(_RETRY_S, _SPREAD_S_PER_NODE * self._round.start.job.node_count)
-            )
-        )
-        return time.monotonic() < self._survey.asked_by_earlier_node_at(concern) + min(
-            _RETRY_S, self._limit_s
-        )
+        spread_s = min(_RETRY_S, _SPREAD_S_PER_NODE * self._round.start.job.node_count)
+        await asyncio.sleep(random.SystemRandom().uniform(0, spread_s))
+        return time.monotonic() < self._survey.asked_by_earlier_node_at(concern) + retry_s
 
     async def _gather(self, depth: Depth, concern: Concern) -> list[RankView]:
         """Returns all ranks' views, or none while a round starts or ends, or if a silence lacks a node's answer."""

@@ -157,11 +157,9 @@ class StragglerCheck:
         self._suspect: tuple[int, float] | None = None  # the rank, and the time of its latest step then
         self._named: set[int] = set()
 
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._due_at
-
     async def check(self) -> None:
-        now = time.monotonic()
+        if (now := time.monotonic()) < self._due_at:
+            return
         self._due_at = now + min(_MAX_INTERVAL_S, max(_FIRST_INTERVAL_S, (now - self._began_at) / 4))
         query, request = steps_query(self._node, self._survey), (self._round.number, self._node.record.role)
         beats = (await self._node.gather(query, request, CALL_TIMEOUT_S)).value

@@ -41,6 +41,7 @@ class SurveyResult(Struct):
 class Survey:
     def __init__(self, node: LocalNode, verb: str, awake_since: Callable[[], float]) -> None:
         self._node, self._verb, self._awake_since = node, verb, awake_since
+        self._hang_timeout_s = node.host.options(HangOptions).hang_timeout
         self._asked_at: dict[bool, float] = {}  # by an earlier node that shares our limits, by `overdue`
         self.progress_query = Query("progress", Look, SurveyResult, self._answer_progress, _keep_least_quiet)
         self.stacks_query = Query("stacks", Look, SurveyResult, self._answer, _keep_all, members_only=True)
@@ -83,7 +84,7 @@ class Survey:
         if not round or round.number != round_number:
             return NodeView("between")
         view = await look(self._node, round, depth, self._awake_since())
-        view.hang_timeout_s = self._node.host.options(HangOptions).hang_timeout
+        view.hang_timeout_s = self._hang_timeout_s
         return view
 
     async def _answer_progress(self, request: Look) -> SurveyResult:
@@ -93,9 +94,7 @@ class Survey:
 
     async def _answer(self, request: Look) -> SurveyResult:
         node, concern = self._node, request.concern
-        is_ours = concern and (
-            concern.overdue or concern.hang_timeout_s == node.host.options(HangOptions).hang_timeout
-        )
+        is_ours = concern and (concern.overdue or concern.hang_timeout_s == self._hang_timeout_s)
         if concern and is_ours and request.asker < (node.record.group_rank or 0):
             self._asked_at[concern.overdue] = time.monotonic()
         if request.only_nodes is not None and node.record.id not in request.only_nodes:

@@ -132,8 +132,7 @@ class Watcher(Service):
         from elaunch.agent.hangs.stragglers import StragglerCheck
 
         self._stragglers = self._stragglers or StragglerCheck(self.node, await self._load_survey(), round)
-        if self._stragglers.is_due():
-            await self._stragglers.check()
+        await self._stragglers.check()
 
     def _start(self, name: str, work: Coroutine[Any, Any, None]) -> None:
         if name in self._tasks and not self._tasks[name].done():

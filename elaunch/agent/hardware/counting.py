@@ -9,8 +9,6 @@ from elaunch.agent.hardware.cgroups import cgroup_folders, read
 from elaunch.errors import ConfigError, NodeError
 from elaunch.parsing import quoted
 
-__all__ = ["count_workers", "virtual_rank_environment"]
-
 _ROOT = Path("/")
 
 
@@ -81,10 +79,9 @@ def _usable_cpus(root: Path) -> int:
 
 
 def _quota_in_cpus(cgroup: str) -> int | None:
-    fields = read(cgroup, "cpu.max").split() or [
+    quota_us, period_us = read(cgroup, "cpu.max").split() or [
         read(cgroup, "cpu.cfs_quota_us").strip(),
         read(cgroup, "cpu.cfs_period_us").strip(),
     ]
-    quota_us, period_us = fields
     # No limit reads "max" under cgroup v2, and -1 under v1.
     return int(quota_us) // int(period_us) if quota_us.isdigit() else None

@@ -9,8 +9,6 @@ from pathlib import Path
 from elaunch.agent.hardware import gpus
 from elaunch.errors import ConfigError, NodeError
 
-__all__ = ["AffinityMode", "NumaOptions", "cpu_sets"]
-
 _ROOT = Path("/")
 
 

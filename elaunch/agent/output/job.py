@@ -103,8 +103,6 @@ class JobOutput:
 
 
 class RoundOutput:
-    """The output of one round's workers on this node."""
-
     def __init__(self, streams: dict[tuple[int, Std], Stream], files: _RoundFiles | None) -> None:
         self._streams = streams
         self._files = files

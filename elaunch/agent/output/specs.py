@@ -10,8 +10,6 @@ from typing import Any
 
 from elaunch.errors import ConfigError
 
-__all__ = ["DefaultLogsSpecs", "Std"]
-
 _REMEDY = "use 0 (none), 1 (stdout), 2 (stderr), 3 (both), or LOCAL_RANK:VALUE pairs such as 0:1,1:2"
 
 

@@ -116,7 +116,7 @@ class Run:
             max(job.restores, shared.job.restores if shared.job else 0) + 1,
         )
         hold_until_s = now_s + self._settings.lease_ttl_s
-        shared.restore_job(turn, replace(job, restores=restores, clock_s=now_s, hold_until_s=hold_until_s))
+        shared.write_job(turn, replace(job, restores=restores, clock_s=now_s, hold_until_s=hold_until_s))
 
     def _expire(self, what: str) -> None:
         self.problem = Finished(

@@ -122,9 +122,6 @@ class SharedKeys:
             turn, self._objection_slot, Put(key, msgspec.json.encode(suspicion), self._registration.lease)
         )
 
-    def restore_job(self, turn: Turn, job: Job) -> None:
-        self._write_job(turn, job)
-
     def write_job_as_lead(
         self, turn: Turn, job: Job, rng: random.Random, *, counts_nodes_absent: bool
     ) -> None:
@@ -134,7 +131,7 @@ class SharedKeys:
         if counts_nodes_absent:
             compares.append(Compare(self._keys.live, "none_created_after", self.nodes.revision))
         if len(job.listed) <= self._settings.max_listed_nodes:
-            self._write_job(turn, job, *compares[1:])
+            self.write_job(turn, job, *compares[1:])
         else:
             last = self.job.roster if self.job else None
             self._draft = self.pages.draft(job, last, rng.getrandbits(48), tuple(compares))
@@ -151,7 +148,7 @@ class SharedKeys:
         elif self._job_slot.ready(turn):
             self._draft = None
             unchanged = self.pages.batches.unchanged_since_last_batch()
-            self._write_job(turn, draft.job, *draft.compares[1:], unchanged)
+            self.write_job(turn, draft.job, *draft.compares[1:], unchanged)
         return False
 
     def keep_run_lease(self, turn: Turn, run: int) -> bool:
@@ -164,7 +161,7 @@ class SharedKeys:
                 self._lease_slot.send(turn, KeepAlive(run, settings.write_timeout_s))
         return self._run_lease == run
 
-    def _write_job(self, turn: Turn, job: Job, *compares: Compare) -> None:
+    def write_job(self, turn: Turn, job: Job, *compares: Compare) -> None:
         stored = self.job
         if (
             (stored and stored.run == job.run) or self.keep_run_lease(turn, job.run)
