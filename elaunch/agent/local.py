@@ -123,10 +123,8 @@ class LocalElasticAgent:
         return pickle.loads(data)
 
     async def _run(self, console: Console) -> RunResult:
-        handler = self._worker_group.spec.rdzv_handler
-        events.prepare(
-            self._worker_group.spec.event_log_handler
-        )  # a bad name is found before any worker starts
+        spec = self._worker_group.spec
+        events.prepare(spec.event_log_handler)  # a bad name is found before any worker starts
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(handling_signals(self._signals, self._end_by_signal, self._forward_signal))
             if self._health_check_server:
@@ -134,8 +132,8 @@ class LocalElasticAgent:
             host = await self._unless_signalled(self._set_up(console, stack))
             if host is None:
                 finished = Finished()
-            elif isinstance(handler, BuiltinRendezvous):
-                finished = await self._run_session(host, handler.plan)
+            elif isinstance(spec.rdzv_handler, BuiltinRendezvous):
+                finished = await self._run_session(host, spec.rdzv_handler.plan)
             else:
                 finished = await self._run_on_other_back_end(host)
             return await self._result(finished)
@@ -219,22 +217,19 @@ class LocalElasticAgent:
             finally:
                 polling.cancel()
                 claim.release()
-            regroup = (
-                finished.verdict.why == external_backend.REGROUP
-                if finished.verdict
-                else finished.problem not in ("config", "node")
-            )
+            if finished.verdict:
+                regroup = finished.verdict.why == external_backend.REGROUP
+            else:
+                regroup = finished.problem not in ("config", "node")
             if not regroup or self._exit_signal:
                 return finished
 
     async def _poll_back_end(self) -> None:
+        handler = self._worker_group.spec.rdzv_handler
         while True:
             await asyncio.sleep(_BACK_END_POLL_S)
             with contextlib.suppress(Exception):  # the job does not need the back end until it regroups
-                if (
-                    await in_thread(self._worker_group.spec.rdzv_handler.num_nodes_waiting) > 0
-                    and self._session
-                ):
+                if await in_thread(handler.num_nodes_waiting) > 0 and self._session:
                     self._session.driver.post(Requested("stop", external_backend.REGROUP))
 
     def _end_by_signal(self, signum: int) -> None:

@@ -99,9 +99,8 @@ def _failures(round: LocalRound, result: RunResult) -> list[Failure]:
 
 
 def _as_process_failure(failure: Failure, recorded: Recorded | None) -> ProcessFailure:
-    result = ProcessFailure(
-        failure.local_rank, failure.pid, failure.exitcode
-    )  # given a file, it would read it
+    # Given a file, it would read it.
+    result = ProcessFailure(failure.local_rank, failure.pid, failure.exitcode)
     if recorded and failure.error_file:
         result.error_file, result.error_file_data = failure.error_file, recorded.data
     else:

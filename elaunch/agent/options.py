@@ -137,11 +137,8 @@ def parse_signals(text: str) -> list[signal.Signals]:
     signals = []
     for word in split_list(text.upper()):
         try:
-            found = (
-                signal.Signals(int(word))
-                if word.isdecimal()
-                else signal.Signals["SIG" + word.removeprefix("SIG")]
-            )
+            name = "SIG" + word.removeprefix("SIG")
+            found = signal.Signals(int(word)) if word.isdecimal() else signal.Signals[name]
         except (KeyError, ValueError):
             found = None
         if found is None or found in _UNHANDLED:

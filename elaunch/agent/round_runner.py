@@ -300,7 +300,8 @@ class RoundRunner:
             round.diagnosis.gather(final=True), context.read_progress(), self.look_for_restart_file()
         )
         for worker in context.workers:
-            context.output.append_to_stderr_log(worker.local_rank, round.diagnosis.fault_stack(worker))
+            stack = round.diagnosis.evidence_of(worker).fault_stack
+            context.output.append_to_stderr_log(worker.local_rank, stack)
         self._open = None
         await context.close()
         self._sweeping, round.swept_at = False, time.time()

@@ -112,11 +112,9 @@ def _run_agent(
         raise outcome
     if outcome is None:
         what = f"the agent {describe_exit(child.returncode)}"
-        raise (
-            SignalException(what, signal.Signals(-child.returncode))
-            if child.returncode < 0
-            else RuntimeError(what)
-        )
+        if child.returncode < 0:
+            raise SignalException(what, signal.Signals(-child.returncode))
+        raise RuntimeError(what)
     return outcome
 
 

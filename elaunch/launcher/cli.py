@@ -81,12 +81,7 @@ class _Launcher(click.Command):
                 args[places[0]] = meant[0] + args[places[0]][len(typed) :]
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        grouped = {option for options in GROUPS.values() for option in options}
-        rest = [
-            param
-            for param in self.get_params(ctx)
-            if isinstance(param, click.Option) and param not in grouped
-        ]
+        rest = [param for param in self.get_params(ctx) if param.is_eager]  # --version and --help
         sections: dict[str, Sequence[click.Parameter]] = {**GROUPS, "Other": rest}
         for title, params in sections.items():
             with formatter.section(title):

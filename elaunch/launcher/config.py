@@ -11,7 +11,7 @@ from elaunch.agent.output import Console
 from elaunch.agent.output.specs import DefaultLogsSpecs, own_logs_specs
 from elaunch.errors import ConfigError
 from elaunch.launcher.field_types import check_field_types
-from elaunch.metrics import NullMetricHandler, dispatch
+from elaunch.metrics import dispatch
 from elaunch.metrics.loading import load_metric_handler
 from elaunch.parsing import collecting_warnings, quoted
 from elaunch.rendezvous import RendezvousParameters, get_rendezvous_handler
@@ -90,11 +90,8 @@ def _build_agent(
     for nodes in (config.min_nodes, config.max_nodes):
         check_number("--nnodes", nodes, 1, MAX_NODES, whole=True)
     # Without a handler to take them, the options have no meaning, as in torch.
-    handler = load_metric_handler(
-        config.metrics_handler, config.metrics_cfg if config.metrics_handler != "null" else {}
-    )
-    if not isinstance(handler, NullMetricHandler):
-        dispatch.subscribe(handler)
+    if config.metrics_handler != "null":
+        dispatch.subscribe(load_metric_handler(config.metrics_handler, config.metrics_cfg))
     params = RendezvousParameters(
         config.rdzv_backend,
         config.rdzv_endpoint,
@@ -103,9 +100,8 @@ def _build_agent(
         config.max_nodes,
         config.local_addr,
     )
-    params.config = config.rdzv_configs | (
-        {"timeout": config.rdzv_timeout} if config.rdzv_timeout != -1 else {}
-    )
+    timeout = {} if config.rdzv_timeout == -1 else {"timeout": config.rdzv_timeout}
+    params.config = config.rdzv_configs | timeout
     shared = {f.name for f in fields(WorkerSpec)} & {f.name for f in fields(config)}
     spec = WorkerSpec(
         local_world_size=config.nproc_per_node,

@@ -30,15 +30,9 @@ def flag(name: str, metavar: str | None, help: str, *short: str, **settings: Any
     if (default := settings.get("default")) is not None:
         help += f"  [default: {format(default, 'g' if isinstance(default, float) else '')}]"
     if metavar in ("FILE", "FOLDER"):  # for the shell's completion; whoever opens the path checks it
-        kind["shell_complete"] = lambda _context, _option, typed: _complete_path(typed, metavar)
+        kind["shell_complete"] = click.Path(file_okay=metavar == "FILE").shell_complete
     settings.setdefault("envvar", "PET_" + name.upper().replace("-", "_"))
     return click.Option([*short, f"--{name}"], help=help, **kind, **settings)
-
-
-def _complete_path(typed: str, metavar: str | None) -> list[Any]:
-    from click.shell_completion import CompletionItem
-
-    return [CompletionItem(typed, type="file" if metavar == "FILE" else "dir")]
 
 
 def _choice(name: str, choices: tuple[str, ...], help: str, **settings: Any) -> click.Option:

@@ -92,10 +92,8 @@ def _account(history: History, rounds: dict[int, RoundRecords], logs: dict[str, 
                 round.interrupted_at = min(until, round.end)
         history.rounds.append(round)
         previous, followed = number, any(part.stopped for part in recorded.parts)
-        reached = [step for step, _ in recorded.steps("last_step")] + (
-            [] if best_step is None else [best_step]
-        )
-        best_step = max(reached, default=None)
+        for step, _ in recorded.steps("last_step"):
+            best_step = step if best_step is None else max(best_step, step)
     spend(_last_use(history, list(logs.values()), previous, followed), history.end)
 
 

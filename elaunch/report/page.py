@@ -126,10 +126,8 @@ def _uses(history: History) -> list[Html]:
 def _timeline(history: History) -> list[Html]:
     if not history.node_rows:
         return []
-    totals, marks = (
-        seconds_by_use(history.periods),
-        {mark.kind for row in history.node_rows for mark in row.marks},
-    )
+    totals = seconds_by_use(history.periods)
+    marks = {mark.kind for row in history.node_rows for mark in row.marks}
     legend = tag(
         "p.legend",
         (tag("span", tag(f"i.swatch.{use}"), use.value) for use, time_s in totals.items() if time_s),

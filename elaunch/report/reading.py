@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -63,18 +63,12 @@ class NodeLog:
 class RunFiles:
     job_id: str
     run: str
-    logs: list[NodeLog] = field(default_factory=list)
-    result: Result | None = None
-    notes: list[str] = field(default_factory=list)
-
-
-@dataclass
-class _Found:
-    job_id: str
-    run: str
     began_at: float
     log_paths: list[Path] = field(default_factory=list)
     result: Result | None = None
+    # These two are filled in only for the run that is chosen.
+    logs: list[NodeLog] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         return f"{self.job_id}_{self.run}"
@@ -93,10 +87,10 @@ def read_run(places: Sequence[Path], wanted: str | None) -> RunFiles:
     if wanted is None and len(runs) > 1:
         notes.append(f"This is the latest of {len(runs)} runs. Choose another with --run: {_list(runs[1:])}.")
     fullest = {log.agent.node_id: log for log in logs}  # the same log may have been copied twice
-    return RunFiles(chosen.job_id, chosen.run, list(fullest.values()), chosen.result, notes)
+    return replace(chosen, logs=list(fullest.values()), notes=notes)
 
 
-def _nothing_found(places: Sequence[Path], wanted: str | None, runs: list[_Found], notes: list[str]) -> str:
+def _nothing_found(places: Sequence[Path], wanted: str | None, runs: list[RunFiles], notes: list[str]) -> str:
     where = ", ".join(str(place.absolute()) for place in places)
     if runs:
         return f"there is no run {wanted!r} in {where}. Give --run one of {_list(runs)}."
@@ -105,18 +99,18 @@ def _nothing_found(places: Sequence[Path], wanted: str | None, runs: list[_Found
     )
 
 
-def _list(runs: list[_Found]) -> str:
+def _list(runs: list[RunFiles]) -> str:
     more = len(runs) - _MAX_LISTED_RUNS
     listed = ", ".join(map(str, runs[:_MAX_LISTED_RUNS]))
     return f"{listed} and {more} more" if more > 0 else listed
 
 
-def _find_runs(places: Sequence[Path], notes: list[str]) -> list[_Found]:
+def _find_runs(places: Sequence[Path], notes: list[str]) -> list[RunFiles]:
     """Returns the runs that have files in these places, the latest first."""
-    runs: dict[tuple[str, str], _Found] = {}
+    runs: dict[tuple[str, str], RunFiles] = {}
 
-    def run_of(job_id: str, run: str, began_at: float) -> _Found:
-        found = runs.setdefault((job_id, run), _Found(job_id, run, began_at))
+    def run_of(job_id: str, run: str, began_at: float) -> RunFiles:
+        found = runs.setdefault((job_id, run), RunFiles(job_id, run, began_at))
         found.began_at = min(found.began_at, began_at)
         return found
 
@@ -152,8 +146,7 @@ def _read_result(path: Path) -> Result | None:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             fields = msgspec.json.decode(file.read(MAX_LINE_LENGTH), type=dict)
         if {"version", "job_id", "run"} <= fields.keys():
-            if (version := msgspec.convert(fields, _Header).version) != records.FORMAT_VERSION:
-                _refuse(path, version)
+            _check_version(path, msgspec.convert(fields, _Header))
             return msgspec.convert(fields, Result)
     return None
 
@@ -175,19 +168,16 @@ def _read_records(path: Path) -> Iterator[Record | None]:
         for line in filter(str.strip, iter(lambda: file.readline(MAX_LINE_LENGTH), "")):
             try:
                 header = msgspec.json.decode(line, type=_Header)
-                known = header.version == records.FORMAT_VERSION and header.event in _TAGS
-                record = _decode_record(line) if known else None
+                _check_version(path, header)
+                if header.event in _TAGS:
+                    yield _decode_record(line)
             except (msgspec.DecodeError, RecursionError):
                 yield None
-                continue
-            if header.version != records.FORMAT_VERSION:
-                _refuse(path, header.version)
-            if record:
-                yield record
 
 
-def _refuse(path: Path, version: int) -> None:
-    raise ConfigError(
-        f"{path} has format version {version}, and this elaunch reads version {records.FORMAT_VERSION}. "
-        "Upgrade elaunch."
-    )
+def _check_version(path: Path, header: _Header) -> None:
+    if header.version != records.FORMAT_VERSION:
+        raise ConfigError(
+            f"{path} has format version {header.version}, and this elaunch reads version "
+            f"{records.FORMAT_VERSION}. Upgrade elaunch."
+        )

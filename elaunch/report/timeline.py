@@ -124,11 +124,7 @@ class Timeline:
         return tag(
             f"a.mark.{mark.kind}",
             MARKS[mark.kind][0],
-            href=f"#failure-{mark.round}"
-            if mark.kind == "failure"
-            else "#notices"
-            if mark.kind == "notice"
-            else None,
+            href={"failure": f"#failure-{mark.round}", "notice": "#notices"}.get(mark.kind),
             title=mark.text,
             style=f"left:{self._share(mark.time):.3%}",
         )

@@ -93,8 +93,6 @@ def _describe_change(before: GpuUsage, now: GpuUsage | None) -> str:
     if now is None:
         return f"GPU {before.index} no longer answers"
     held = now.unowned_bytes(before) - before.unowned_bytes(before)
-    return (
-        f"GPU {now.index} still holds {held / 2**30:.1f} GiB for ended processes"
-        if held > SLACK_BYTES
-        else ""
-    )
+    if held > SLACK_BYTES:
+        return f"GPU {now.index} still holds {held / 2**30:.1f} GiB for ended processes"
+    return ""

@@ -135,9 +135,6 @@ class Diagnosis:
             return "broken link"
         return symptoms.of_stderr(self._stderr.get(worker.rank, ""), aborted=exitcode == -signal.SIGABRT)
 
-    def fault_stack(self, worker: WorkerProcess) -> str:
-        return self.evidence_of(worker).fault_stack
-
     def report(self, outcome: Outcome) -> Report:
         if outcome == "succeeded":
             return Report(outcome)
@@ -221,7 +218,7 @@ class Diagnosis:
             # In a job that has run, the module exists, and its file system may only be away for a moment.
             return self.failure_of(worker, 2, raised, fatal=self._first_round, warm=False)
         stderr = _last_lines(self._stderr.get(worker.rank, "").splitlines())
-        fault = self.fault_stack(worker)
+        fault = self.evidence_of(worker).fault_stack
         detail = detail or "\n\n".join(
             filter(None, (stderr and f"The end of its stderr:\n{stderr}", fault.strip()))
         )
@@ -287,12 +284,10 @@ class Diagnosis:
         evidence = self.evidence_of(worker)
         if not (self._context.program.returns_value and evidence.lacks_result):
             return None
-        why = evidence.result_error
-        summary = (
-            f"returned a value that cannot be sent back: {why}"
-            if why
-            else "exited before its function returned"
-        )
+        if evidence.result_error:
+            summary = f"returned a value that cannot be sent back: {evidence.result_error}"
+        else:
+            summary = "exited before its function returned"
         return self.failure_of(worker, 1, summary, fatal=True)
 
 

@@ -50,12 +50,11 @@ class Collection:
             for worker, view in zip(context.workers, views, strict=True):
                 evidence = round.diagnosis.evidence_of(worker)
                 raised_at = stacks.parse_traceback(evidence.crash.traceback or evidence.unwinding.traceback)
-                view.threads = (
-                    [raised_at]
-                    if raised_at
-                    else stacks.parse(evidence.fault_stack or texts.get(worker.rank, ""))
-                )
-                if worker.exitcode is None and not raised_at:
+                if raised_at:
+                    view.threads = [raised_at]
+                    continue
+                view.threads = stacks.parse(evidence.fault_stack or texts.get(worker.rank, ""))
+                if worker.exitcode is None:
                     await add_children(context, worker, view)
         return await cls(node, round, views, data)._digest()
 

@@ -108,11 +108,9 @@ class FlightRecorder(Service):
             return FlightRecords(
                 own_failure=bool(round and (cause := _cause_here(round)) and not cause.follower)
             )
-        return (
-            self._collection.records
-            if stack_of is None
-            else FlightRecords(stack=self._collection.stack(stack_of))
-        )
+        if stack_of is None:
+            return self._collection.records
+        return FlightRecords(stack=self._collection.stack(stack_of))
 
     async def _find_cause(self, round: LocalRound, ending: Ending) -> None:
         await preload("elaunch.agent.flight_recorder.comparison")

@@ -7,6 +7,7 @@ from elaunch.agent.failures.last_words import last_words
 from elaunch.agent.observer import Observer
 from elaunch.agent.snapshots import RoundSnapshot
 from elaunch.endpoints import is_loopback
+from elaunch.rendezvous.protocol.policy.restarts import name_ranks
 from elaunch.rendezvous.protocol.records import Job, RoundEnd
 from elaunch.text import count, printable
 
@@ -34,11 +35,10 @@ class ConsoleMessages(Observer):
             self.node.say(held or printable(f"round {end.round} ended: {end.detail}"))
         elif not job.verdict:
             left = job.restarts_left(job.clock_s)
-            cost = (
-                f"restarting ({left} of {job.budget.max_restarts} restarts left after this)"
-                if end.charged
-                else "regrouping (no restart spent)"
-            )
+            if end.charged:
+                cost = f"restarting ({left} of {job.budget.max_restarts} restarts left after this)"
+            else:
+                cost = "regrouping (no restart spent)"
             # A signal leaves no traceback on stderr, so this is the only place to see the stack.
             detail = end.failure.detail if end.failure else ""
             stack = "\n" + textwrap.indent(detail, "    ") if "Fatal Python error" in detail else ""
@@ -59,11 +59,7 @@ class ConsoleMessages(Observer):
             f"round {job.round} started: {count(job.world_size, 'worker')} on {count(job.node_count, 'node')}"
         )
         if job.node_count > 1:
-            text += (
-                f", rank {workers[0].rank} here"
-                if len(workers) == 1
-                else f", ranks {workers[0].rank}-{workers[-1].rank} here"
-            )
+            text += f", {name_ranks(worker.rank for worker in workers)} here"
         if any(worker.warm for worker in workers):
             text += ", warm"
         if times := round.restart_times_s:

@@ -66,11 +66,10 @@ class Series(Collector, MetricHandler):
             yield from self._of_workers(round)
         for status in filter(None, self._node.statuses.values()):
             for name, meaning, value, label in status.gauges():
-                yield (
-                    _by(label, name, meaning, value)
-                    if isinstance(value, Mapping)
-                    else _gauge(name, meaning, value)
-                )
+                if isinstance(value, Mapping):
+                    yield _by(label, name, meaning, value)
+                else:
+                    yield _gauge(name, meaning, value)
 
     def _running_s(self) -> float:
         earlier_s, since = self._ran

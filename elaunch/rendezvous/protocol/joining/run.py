@@ -111,10 +111,8 @@ class Run:
         if turn.now - self.in_touch_at > self._settings.restorable_for_s:
             self._expire("its records have expired")
             return
-        now_s, restores = (
-            self.clock_s(turn.now),
-            max(job.restores, shared.job.restores if shared.job else 0) + 1,
-        )
+        now_s = self.clock_s(turn.now)
+        restores = max(job.restores, shared.job.restores if shared.job else 0) + 1
         hold_until_s = now_s + self._settings.lease_ttl_s
         shared.write_job(turn, replace(job, restores=restores, clock_s=now_s, hold_until_s=hold_until_s))
 
