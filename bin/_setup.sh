@@ -67,8 +67,9 @@ conda_environment() {
         touch "$folder/complete"
 }
 
+# conda_program PACKAGE [PROGRAM]
 conda_program() {
-    conda_environment "$venv/conda-$1" "$1" && ln -sf "$venv/conda-$1/bin/$1" "$venv/bin/"
+    conda_environment "$venv/conda-$1" "$1" && ln -sf "$venv/conda-$1/bin/${2:-$1}" "$venv/bin/"
 }
 
 # conda_python FOLDER VERSION
@@ -101,6 +102,10 @@ install_test_parts() {
     export PATH=$venv/bin:$PATH
     command -v etcd >/dev/null || debian_etcd || conda_program etcd || {
         echo "elaunch: the tests need etcd, and neither apt-get nor conda could fetch it. Put etcd 3.4 or later on PATH." >&2
+        exit 1
+    }
+    command -v minio >/dev/null || conda_program minio-server minio || {
+        echo "elaunch: the tests need an S3 server, and conda could not fetch one. Put minio on PATH." >&2
         exit 1
     }
     [ -n "$(type -P chromium chromium-browser google-chrome)" ] || debian_chromium || {

@@ -55,6 +55,13 @@ def prefer_huge_pages(address: int, size: int) -> None:
     libc.madvise(ctypes.c_ulong(address - slack), ctypes.c_size_t(size + slack), _MADV_HUGEPAGE)
 
 
+def file_system_type(fd: int) -> int:
+    """Return the magic number of the file system that the descriptor is on, as `statfs` has it."""
+    fields = (ctypes.c_long * 32)()
+    _checked(libc.fstatfs(fd, fields))
+    return int(fields[0])
+
+
 def close_from(first_fd: int) -> None:
     """Closes all descriptors from this one up. `os.closerange` may try each number, which takes 0.2 s for 2**20."""
     for fd in map(int, os.listdir("/proc/self/fd")):

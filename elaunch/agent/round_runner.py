@@ -8,7 +8,7 @@ import time
 
 from msgspec.structs import replace
 
-from elaunch.agent import error_file
+from elaunch.agent import amendments, error_file
 from elaunch.agent.events import WorkersChecked
 from elaunch.agent.failures.diagnosis import Diagnosis
 from elaunch.agent.failures.unwinding import ask_for_exceptions
@@ -57,7 +57,9 @@ class RoundRunner:
         endpoints: NodeEndpoints,
         monitor: Monitor,
         extensions: Extensions,
+        secret: bytes | None,
     ) -> None:
+        self._secret = secret
         self._host, self._state, self._rules, self._driver = host, state, rules, driver
         self._endpoints, self._monitor, self._extensions = endpoints, monitor, extensions
         self._cold_starter = ColdStarter(host.program)
@@ -201,7 +203,8 @@ class RoundRunner:
                 WorkerProcess(local_rank, ranks[local_rank], path, errors, variables, cpus, owns_stdin)
             )
         resumes = job.has_restart_file if spec.restart_file else job.round > 0
-        program = host.program.with_arguments(split_restart_args(spec.restart_args) if resumes else [])
+        program = amendments.program_of(job, host.program, self._secret, host.console.say)
+        program = program.with_arguments(split_restart_args(spec.restart_args) if resumes else [])
         return ProcessContext(
             host.keeper,
             program,

@@ -58,7 +58,7 @@ class SessionState(Struct):
     statuses: dict[str, Status | None]  # Every declared name is there from the start, so threads may iterate.
     job: Job | None = None  # as last announced
     round: LocalRound | None = None  # the current one, or the last
-    actions: dict[str, Callable[[None], Awaitable[str]]] = {}
+    actions: dict[str, Callable[[str], Awaitable[str]]] = {}
     unstored: str = ""  # why the last save is not in storage, and where it is instead
     closing: bool = False
 

@@ -16,7 +16,7 @@ from typing import Literal
 
 from elaunch.rendezvous.protocol.messages import Message, StartRound, StopRound, Turn
 from elaunch.rendezvous.protocol.participant import Participant
-from elaunch.rendezvous.protocol.records import Order, Outcome, Reason, Report
+from elaunch.rendezvous.protocol.records import Amendment, Order, Outcome, Reason, Report
 from elaunch.timing import AwakeClock
 
 SAVING_SHARE = 2 / 3  # of the grace period may go to a last checkpoint
@@ -64,6 +64,7 @@ class Requested(Message, frozen=True):
 
     reason: Reason
     detail: str
+    amendment: Amendment | None = None
 
 
 class Ordered(Message, frozen=True):
@@ -164,8 +165,8 @@ class NodeRules:
                 self.participant.report(report)
             case Signalled(signum):
                 self._take_signal(signum, now)
-            case Requested(reason, detail):
-                self.participant.raise_alarm(reason, detail)
+            case Requested(reason, detail, amendment):
+                self.participant.raise_alarm(reason, detail, amendment)
             case Ordered(order):
                 self.participant.give_order(order)
             case Unfit(why, problem):

@@ -17,7 +17,7 @@ from elaunch.net.tree import Gathered, Q, Query, R, Tree
 from elaunch.parsing import quoted
 from elaunch.rendezvous.coordinators.contract import Coordinator, Entry, Txn, Unreachable
 from elaunch.rendezvous.protocol.messages import Checked, RunCheck
-from elaunch.rendezvous.protocol.records import Failure, Job, Node, Order, Reason, Report
+from elaunch.rendezvous.protocol.records import Amendment, Failure, Job, Node, Order, Reason, Report
 from elaunch.rendezvous.round_ports import NodeEndpoints
 
 
@@ -72,6 +72,13 @@ class LocalNode(ReadOnlyNode, frozen=True):
             self._driver.post(Ordered(Order(job.run, job.round, action, detail)))
         return job is not None
 
+    def amend(self, amendment: Amendment, detail: str) -> None:
+        """Asks the job to go on with this amendment, from a round or a standby. The job's record shows if it does."""
+        if (job := self.job) and job.standby:
+            self._driver.post(Ordered(Order(job.run, job.round, "resume", detail, amendment)))
+        else:
+            self._driver.post(Requested("restart", detail, amendment))
+
     def declare_failure(self, round: LocalRound, failure: Failure) -> None:
         """Fails the round for something that no exit shows, such as a hang. The rank may be another node's."""
         round.diagnosis.declare(failure)
@@ -93,11 +100,11 @@ class LocalNode(ReadOnlyNode, frozen=True):
         """Leaves the job, because this node is broken."""
         self._driver.post(Unfit(why, "node"))
 
-    async def act(self, name: str) -> str:
+    async def act(self, name: str, argument: str) -> str:
         """Carries out an action that some service offers, and returns what it did. Raises `PeerError`."""
         if name not in self._state.actions:
             raise PeerError(f"node {self.record.name} has no action {quoted(name)}")
-        return await self._state.actions[name](None)
+        return await self._state.actions[name](argument)
 
     def report_check(self, result: object) -> None:
         """Gives the lead the result of `Service.run_check`."""
@@ -171,9 +178,9 @@ class Service(Observer):
         """Offers a verb to other nodes. The handler refuses a call by raising `PeerError`."""
         (on or self.node.peers).offer(verb, request_type, self._guard(handler))
 
-    def offer_action(self, name: str, act: Callable[[], Awaitable[str]]) -> None:
-        """Carries out a declared `Action`. `act` returns the line to print, or raises it as a `PeerError`."""
-        self.node._state.actions[name] = self._guard(lambda _: act())
+    def offer_action(self, name: str, act: Callable[[str], Awaitable[str]]) -> None:
+        """Carries out an action of elaunchctl. `act` takes its argument, and returns a text or raises `PeerError`."""
+        self.node._state.actions[name] = self._guard(act)
 
     def offer(self, query: Query[Any, Any]) -> None:
         """Takes part in other nodes' `LocalNode.gather`."""

@@ -82,7 +82,7 @@ class Session:
         )
         self._extensions: Extensions = Extensions(features, node)
         self._runner: RoundRunner = RoundRunner(
-            host, state, rules, driver, self._endpoints, monitor, self._extensions
+            host, state, rules, driver, self._endpoints, monitor, self._extensions, plan.secret
         )
         self._problem = ""
 

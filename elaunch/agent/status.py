@@ -8,6 +8,7 @@ from msgspec import Struct
 NoticeKind = Literal[
     "routine",  # It is only logged.
     "finding",  # It is also counted in /metrics, and listed and marked in the report.
+    "alert",  # It is a finding that --on-event gets too, under its name.
     "failure",  # It is a finding that fails the round, which the report marks already.
     "shared",  # Every node publishes it. The report lists it once, and /metrics does not count it.
 ]

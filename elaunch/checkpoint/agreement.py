@@ -1,20 +1,20 @@
-"""Without an agent, rank 0 decides and the others read its decisions from the folder that they share.
+"""Has rank 0 decide when there is no agent, and the others read its decisions from the storage that they share.
 
 Each start of rank 0 opens a session: a folder of its own, which the other ranks ask to join. So neither an earlier
-start's files nor another job's can be mistaken for this one's.
+start's files nor another job's can be mistaken for this one's. Decisions are lines on numbered pages. A page is put
+again with each new line, since buckets cannot append.
 """
 
 import atexit
 import contextlib
 import errno
 import os
-import shutil
+import re
 import socket
 import sys
 import time
 from collections.abc import Callable
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -24,6 +24,7 @@ from elaunch.checkpoint.commands import with_deadline
 from elaunch.checkpoint.records import CheckpointError, Unavailable, digest_of
 from elaunch.checkpoint.rules.folder import READ_PATIENCE_S, STALL_S, Place
 from elaunch.checkpoint.rules.tasks import FIRST_PAUSE_S
+from elaunch.checkpoint.storage import Storage
 from elaunch.endpoints import is_loopback
 from elaunch.timing import backoff
 
@@ -32,7 +33,10 @@ T = TypeVar("T")
 TIMEOUT_S = 1800.0  # as torch waits for a collective
 
 _FOLDER = ".elaunch-ranks"
+_TIME = re.compile(r"-at-(\d{1,12})$", re.ASCII)  # ends a session's name, and that of its sign of life
 _FORGET_AFTER_S = 7 * 86_400
+_SHOW_LIFE_EVERY_S = 86_400
+_PAGE_BYTES = 8 * 2**10  # a page ends with the line that reaches this size
 _LONGEST_PAUSE_S = 0.05
 _SAY_AFTER_S = 30.0
 _EXIT_STALL_S = 5.0
@@ -42,7 +46,7 @@ class Agreement:
     """Passes rank 0's decisions to the other ranks. It calls `make_room` if the folder is too full for them."""
 
     def __init__(
-        self, root: Path, rank: int, world_size: int, is_named: bool, make_room: Callable[[], None]
+        self, root: Place, rank: int, world_size: int, is_named: bool, make_room: Callable[[], None]
     ) -> None:
         self._root, self._rank, self._world_size = root, rank, world_size
         self._is_named, self._make_room = is_named, make_room
@@ -50,22 +54,23 @@ class Agreement:
         if not job[0] or is_loopback(job[0]):  # such an address does not tell jobs on different hosts apart
             job += [socket.gethostname() if job[0] else "", os.environ.get("SLURM_JOB_ID", "")]
         self._prefix = f"{digest_of([os.fsencode(' '.join(job))])[:12]}-{world_size}-"
-        self._offset = 0  # how far the decisions have been read
+        self._page_number, self._page = 0, b""  # as far as it has been written or read
         self._unread: dict[str, bytes] = {}
+        self._alive_at = time.time()
 
     def decide(self, topic: str, kind: Any, decide: Callable[[], T]) -> T:
         if self._world_size == 1:
             return decide()
-        log = self._session / "decisions"
+        session = self._session
         if self._rank == 0:
             try:
                 decision = decide()
             except CheckpointError as error:
-                self._publish(log, topic, (str(error), None))
+                self._publish(session, topic, (str(error), None))
                 raise
-            self._publish(log, topic, ("", decision))
+            self._publish(session, topic, ("", decision))
             return decision
-        text = self._wait(partial(self._take, log, topic), "rank 0")
+        text = self._wait(partial(self._take, session, topic), "rank 0")
         problem, raw = msgspec.json.decode(text, type=tuple[str, msgspec.Raw])
         if problem:
             raise CheckpointError(problem)
@@ -74,79 +79,86 @@ class Agreement:
     def wait_for_all(self, topic: str) -> None:
         """Tell rank 0 that this rank has got so far. Rank 0 waits until all have."""
         if self._world_size > 1:
-            self._call(partial(_write, self._session / f"at-{self._rank}", topic))
+            self._call(partial(_write, f"{self._session}/at-{self._rank}", topic))
             for rank in range(1, self._world_size if self._rank == 0 else 0):
-                self._wait(partial(_has, self._session / f"at-{rank}", topic), f"rank {rank}")
+                self._wait(partial(_has, f"{self._session}/at-{rank}", topic), f"rank {rank}")
 
     def has_finished(self, rank: int) -> bool:
         """Return whether that rank has exited without an exception."""
-        return "_session" in vars(self) and self._call((self._session / f"left-{rank}").exists)
+        return "_session" in vars(self) and self._call(partial(_has, f"{self._session}/left-{rank}", "well"))
 
     @cached_property
-    def _session(self) -> Path:
-        sessions, ours = self._root / _FOLDER, os.urandom(8).hex()
+    def _session(self) -> str:
+        ours = os.urandom(8).hex()
         if self._rank:
-            asked: set[Path] = set()
-            [session] = self._wait(partial(self._join, sessions, ours, asked), "rank 0")
+            session = self._wait(partial(self._join, ours, set()), "rank 0")
         else:
-            session = sessions / (self._prefix + ours)
-            self._call(partial(_open, session))
-            hellos = (partial(_read, session / f"hello-{rank}") for rank in range(1, self._world_size))
+            session = f"{_FOLDER}/{self._prefix}{ours}-at-{time.time():.0f}"
+            self._call(partial(_write, f"{session}/at-0", ""))
+            self._call(_forget_old_sessions)
+            hellos = (partial(_read, f"{session}/hello-{rank}") for rank in range(1, self._world_size))
             welcomed = [self._wait(hello, f"rank {rank}") for rank, hello in enumerate(hellos, 1)]
-            self._call(partial(_write, session / "welcome", " ".join(welcomed)))
+            self._call(partial(_write, f"{session}/welcome", " ".join(welcomed)))
         atexit.register(self._leave, session, os.getpid())
         return session
 
-    def _join(self, sessions: Path, ours: str, asked: set[Path]) -> list[Path]:
+    def _join(self, ours: str, asked: set[str], storage: Storage) -> str:
         """Ask to join each session that is still open, and return the one that has welcomed this rank."""
-        for session in sessions.glob(f"{self._prefix}*"):
-            if ours in (welcome := _read(session / "welcome")).split():
-                return [session]
+        for session in (
+            f"{_FOLDER}/{name}" for name in storage.list(_FOLDER) if name.startswith(self._prefix)
+        ):
+            if ours in (welcome := _read(f"{session}/welcome", storage)).split():
+                return session
             if not welcome and session not in asked:
                 with contextlib.suppress(
                     FileNotFoundError, PermissionError
                 ):  # it has ended, or is another user's
-                    _write(session / f"hello-{self._rank}", ours)
+                    _write(f"{session}/hello-{self._rank}", ours, storage)
                     asked.add(session)
-        return []
+        return ""
 
-    def _leave(self, session: Path, pid: int) -> None:
+    def _leave(self, session: str, pid: int) -> None:
         """Have the last rank that exits remove the session, and the default folder if that leaves it empty."""
 
-        def leave(_: object) -> None:
-            (session / f"left-{self._rank}{'-failed' * hasattr(sys, 'last_value')}").touch()
-            if sum(1 for _ in session.glob("left-*")) == self._world_size:
-                shutil.rmtree(session)
-                session.parent.rmdir()
+        def leave(storage: Storage) -> None:
+            _write(
+                f"{session}/left-{self._rank}", "failed" if hasattr(sys, "last_value") else "well", storage
+            )
+            if sum(name.startswith("left-") for name in storage.list(session)) == self._world_size:
+                _remove(session, storage)
+                storage.delete(f"{_FOLDER}/")
                 if not self._is_named:
-                    self._root.rmdir()
+                    os.rmdir(self._root.path)
 
         if os.getpid() == pid:
             with contextlib.suppress(OSError, Unavailable):
-                with_deadline(Place(bytes(self._root)), _EXIT_STALL_S, leave)
+                with_deadline(self._root, _EXIT_STALL_S, leave)
 
-    def _publish(self, log: Path, topic: str, outcome: tuple[str, object]) -> None:
-        # The leading line end closes whatever a write that failed has left.
-        line = b"\n" + topic.encode() + b" " + msgspec.json.encode(outcome) + b" .\n"
+    def _publish(self, session: str, topic: str, outcome: tuple[str, object]) -> None:
+        page = self._page + topic.encode() + b" " + msgspec.json.encode(outcome) + b"\n"
+        self._call(lambda storage: storage.put(f"{session}/page-{self._page_number}", [page]))
+        self._note_page(page)
+        if time.time() > self._alive_at + _SHOW_LIFE_EVERY_S:
+            self._alive_at = time.time()
+            self._call(partial(_write, f"{session}/alive-at-{self._alive_at:.0f}", ""))
 
-        def append() -> None:
-            with open(log, "ab") as file:
-                file.write(line)
-
-        self._call(append)
-
-    def _take(self, log: Path, topic: str) -> bytes:
+    def _take(self, session: str, topic: str, storage: Storage) -> bytes:
         if topic not in self._unread:
-            with contextlib.suppress(FileNotFoundError), open(log, "rb") as file:
-                file.seek(self._offset)
-                for line in file:
-                    self._offset += len(line) * line.endswith(b"\n")
-                    if line.endswith(b" .\n"):
-                        name, _, text = line[:-3].partition(b" ")
-                        self._unread[name.decode()] = text
+            text = _get(f"{session}/page-{self._page_number}", storage)
+            # A network file system may show zeros where a write has yet to arrive.
+            text = text.partition(b"\0")[0][len(self._page) :]
+            lines = text[: text.rfind(b"\n") + 1]
+            for line in lines.splitlines():
+                name, _, outcome = line.partition(b" ")
+                self._unread[name.decode()] = outcome
+            self._note_page(self._page + lines)
         return self._unread.pop(topic, b"")
 
-    def _wait(self, look: Callable[[], T], whom: str) -> T:
+    def _note_page(self, page: bytes) -> None:
+        is_full = len(page) >= _PAGE_BYTES
+        self._page_number, self._page = self._page_number + is_full, b"" if is_full else page
+
+    def _wait(self, look: Callable[[Storage], T], whom: str) -> T:
         began_at, pauses, said = time.monotonic(), backoff(0.0005, _LONGEST_PAUSE_S, 1.5), False
         remedy = (
             f"Every rank must make the same calls of elaunch.checkpoint, and must see the same {self._root}."
@@ -160,12 +172,12 @@ class Agreement:
             time.sleep(next(pauses))
         return found
 
-    def _call(self, call: Callable[[], T]) -> T:
+    def _call(self, call: Callable[[Storage], T]) -> T:
         """Make a call on the folder with a deadline, and again for a while if it fails."""
         deadline, notice = time.monotonic() + READ_PATIENCE_S, WaitNotice()
         while True:
             try:
-                return with_deadline(Place(bytes(self._root)), STALL_S, lambda _: call())
+                return with_deadline(self._root, STALL_S, call)
             except (OSError, Unavailable) as error:
                 cause = getattr(error, "strerror", None) or error
                 problem = CheckpointError(f"the ranks cannot agree through {self._root} ({cause})")
@@ -177,29 +189,40 @@ class Agreement:
             time.sleep(FIRST_PAUSE_S)
 
 
-def _open(session: Path) -> None:
-    session.mkdir(parents=True, exist_ok=True)
-    for other in session.parent.iterdir():
+def _forget_old_sessions(storage: Storage) -> None:
+    def is_recent(name: str) -> bool:
+        return bool((match := _TIME.search(name)) and time.time() - int(match[1]) < _FORGET_AFTER_S)
+
+    for name in storage.list(_FOLDER):
         with contextlib.suppress(OSError):
-            if (
-                time.time() - max(path.stat().st_mtime for path in (other, *other.iterdir()))
-                > _FORGET_AFTER_S
-            ):
-                shutil.rmtree(other)
+            if not is_recent(name) and not any(map(is_recent, storage.list(f"{_FOLDER}/{name}"))):
+                _remove(f"{_FOLDER}/{name}", storage)
 
 
-def _read(path: Path) -> str:
-    """Return a text that was written whole, or nothing."""
+def _remove(session: str, storage: Storage) -> None:
+    for name in (*storage.list(session), ""):
+        storage.delete(f"{session}/{name}")
+
+
+def _get(key: str, storage: Storage) -> bytes:
+    size = 2 * _PAGE_BYTES
     try:
-        text = path.read_text()
+        while len(text := storage.get(key, 0, size)) == size:
+            size *= 16
     except FileNotFoundError:
-        return ""
+        return b""
+    return bytes(text)
+
+
+def _read(key: str, storage: Storage) -> str:
+    """Return a text that was written whole, or nothing."""
+    text = _get(key, storage).decode(errors="replace")
     return text[:-1] if text.endswith("\n") else ""
 
 
-def _has(path: Path, text: str) -> bool:
-    return _read(path) == text
+def _has(key: str, text: str, storage: Storage) -> bool:
+    return _read(key, storage) == text
 
 
-def _write(path: Path, text: str) -> None:
-    path.write_text(text + "\n")
+def _write(key: str, text: str, storage: Storage) -> None:
+    storage.put(key, [f"{text}\n".encode()])

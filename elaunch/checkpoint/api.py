@@ -10,6 +10,7 @@ from elaunch.checkpoint import objects
 from elaunch.checkpoint.backend import CheckpointBackend, say
 from elaunch.checkpoint.client import HolderClient
 from elaunch.checkpoint.files import Files
+from elaunch.checkpoint.non_finite import Baseline
 from elaunch.checkpoint.pieces import Payload
 from elaunch.checkpoint.places import DIR_VARIABLE
 from elaunch.checkpoint.records import CheckpointError
@@ -40,11 +41,15 @@ class _Process:
         self._latest: Saved | None = None  # the answer since the last save
         self._due_at: float | None = None
         self._last = False
+        self._baseline = Baseline()
+        self.keep_every = 0
 
     def latest(self) -> Saved | None:
         found = self.backend.latest()
         if not found or not self._latest or self._latest._found.checkpoint != found.checkpoint:
             self._latest = Saved(self.backend, found) if found else None
+        if found and not (found.was_chosen and any(share.non_finite for share in found.shares)):
+            self._baseline.resume(found.shares)
         return self._latest
 
     def due(self) -> bool:
@@ -52,7 +57,7 @@ class _Process:
         self._due_at = None
         if self._calls <= self._quiet_calls:
             return False
-        is_due, self._quiet_calls, self._last = self.backend.decide(self._calls)
+        is_due, self._quiet_calls, self._last, self.keep_every = self.backend.decide(self._calls)
         self._calls = 0
         if is_due:
             self._due_at = time.monotonic()
@@ -66,6 +71,7 @@ class _Process:
 
         def finish(payload: Payload) -> None:
             nonlocal counted
+            self._baseline.attach(payload)
             if self._latest:
                 self._latest._supersede()
             last, self._last, self._latest, counted = self._last, False, None, True
@@ -116,6 +122,12 @@ def due() -> bool:
     return _current().due()
 
 
+def is_due_after(step: int) -> bool:
+    """Return what `due()` does, or true for a step that `--checkpoint-keep-every` is to keep."""
+    process = _current()
+    return process.due() or (process.keep_every > 0 and step % process.keep_every == 0)
+
+
 def save(step: int, state: object) -> None:
     """Saves this rank's state: anything that pickles, with arrays and tensors anywhere inside.
 
@@ -125,7 +137,7 @@ def save(step: int, state: object) -> None:
     process, step = _current(), _checked(step)
     with process.saving(step) as finish:
         rank = process.backend.rank
-        finish(Payload(rank, {} if state is None else objects.encode(state, rank)))
+        finish(Payload(rank, {}) if state is None else objects.encode(state, rank))
 
 
 @contextlib.contextmanager

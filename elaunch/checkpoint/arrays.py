@@ -7,18 +7,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from elaunch import arrays, linux
+from elaunch.checkpoint.contents import types
 from elaunch.checkpoint.records import in_chunks
 
 _HUGE_PAGE_BYTES = 2 * 2**20
-_SAFETENSORS_TYPES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-}
 
 
 class Array:
@@ -34,7 +26,7 @@ class Array:
         self.size = math.prod(self.shape) * self.item_size
         is_native = getattr(value.dtype, "isnative", True)
         # With None, safetensors shows it as bytes.
-        self.stored_type = _SAFETENSORS_TYPES.get(arrays.dtype_name(value)) if is_native else None
+        self.stored_type = types.of_torch(arrays.dtype_name(value)) if is_native else None
         self.contiguous = self.strides == _c_strides(self.shape, self.item_size, self.strides)
 
     @property

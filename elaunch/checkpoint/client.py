@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from elaunch import codec
-from elaunch.checkpoint import wire
+from elaunch.checkpoint import non_finite, wire
 from elaunch.checkpoint.backend import Answer, Copy, Found, StoredCopy, WaitNotice
 from elaunch.checkpoint.commands import run_rules
 from elaunch.checkpoint.pieces import Payload
@@ -72,7 +72,8 @@ class HolderClient:
             chosen = self._ask(wire.Latest(*self._caller), wire.Chosen | None)
         if chosen is None:
             return None
-        return Found(chosen.checkpoint, chosen.shares, chosen.folder and Path(os.fsdecode(chosen.folder)))
+        stored = Path(os.fsdecode(chosen.folder)) if chosen.folder else None
+        return Found(chosen.checkpoint, chosen.shares, stored, chosen.was_chosen)
 
     def save(self, step: int, payload: Payload, began_at: float, last: bool) -> None:
         # Holding such a worker here until the nodes have agreed makes its very next should_stop() true.
@@ -89,8 +90,12 @@ class HolderClient:
                 payload.copy_to(memoryview(buffer))
             elif grant.spill:
                 self._maps = {}
+                non_finite.judge(payload)
                 _spill(grant.checkpoint, grant.spill, payload)
-            call.ask(wire.CommitSave(time.monotonic() - began_at - once_s, awaits_stop), None)
+            call.ask(
+                wire.CommitSave(time.monotonic() - began_at - once_s, awaits_stop, payload.share.non_finite),
+                None,
+            )
 
         self._call(save)
         deadline = time.monotonic() + _STOP_AGREEMENT_S
@@ -174,7 +179,7 @@ class HolderClient:
         )
 
 
-class _MemoryCopy:
+class _MemoryCopy(Copy):
     """Reads a share from a buffer of this node's holder, and closes the descriptor when it is freed."""
 
     def __init__(self, share: RankShare, fd: int, stamp: tuple[int, bytes]) -> None:
@@ -189,7 +194,7 @@ class _MemoryCopy:
             raise Unavailable("its memory has been used again")
 
 
-class _PeerCopy:
+class _PeerCopy(Copy):
     def __init__(self, share: RankShare, client: HolderClient, checkpoint: CheckpointId) -> None:
         self.share, self._client, self._checkpoint = share, client, checkpoint
         self._starts = {blob.name: offset for blob, offset in share.layout()}

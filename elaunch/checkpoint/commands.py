@@ -2,7 +2,6 @@
 
 import errno
 import os
-import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, wait
@@ -13,7 +12,7 @@ from elaunch.checkpoint.records import CheckpointError, Damaged, NoRoom, Unavail
 from elaunch.checkpoint.repository import Repository
 from elaunch.checkpoint.rules.folder import CallStorage, IsRunning, Place
 from elaunch.checkpoint.rules.tasks import Tasks
-from elaunch.checkpoint.storage import Chunks, EntryKind, LocalFolder, Storage
+from elaunch.checkpoint.storage import Chunks, EntryKind, LocalFolder, Storage, on_thread
 from elaunch.timing import AwakeClock
 
 T = TypeVar("T")
@@ -47,26 +46,21 @@ def carry_out(command: CallStorage | IsRunning) -> Any:
     return with_deadline(command.place, command.stall_s, lambda storage: call_repository(storage, command))
 
 
+def open_storage(place: Place) -> Storage:
+    if not place.is_bucket:
+        return LocalFolder(os.fsdecode(place.path), place.private)
+    from elaunch.checkpoint.bucket import Bucket
+
+    return Bucket(str(place))
+
+
 def with_deadline(place: Place, stall_s: float, work: Callable[[Storage], T]) -> T:
     """Do the work on a thread, and raise `Unavailable` once it has made no progress for that long."""
     hung = _hung[place.path] = [call for call in _hung.get(place.path, ()) if not call.done()]
     if len(hung) >= _MAX_HUNG_CALLS:
         raise Unavailable(f"{place} still does not answer")
-    storage = _Watched(
-        LocalFolder(os.fsdecode(place.path), place.private), clock := AwakeClock(stall_s / _TICKS)
-    )
-    result: Future[T] = Future()
-
-    def call() -> None:
-        try:
-            result.set_result(work(storage))
-        except BaseException as error:
-            result.set_exception(error)
-
-    try:
-        threading.Thread(target=call, name="elaunch storage", daemon=True).start()
-    except RuntimeError:  # Python is exiting, or `ulimit -u` is used up, and a save must still be made
-        return work(storage)
+    storage = _Watched(open_storage(place), clock := AwakeClock(stall_s / _TICKS))
+    result = on_thread(lambda: work(storage))
     try:
         while not wait([result], clock.step_s).done:
             if clock.tick() >= stall_s:
@@ -122,8 +116,15 @@ class _Watched:
 
     def __init__(self, storage: Storage, silence: AwakeClock) -> None:
         self._storage, self._silence, self.abandoned = storage, silence, False
+        self.concurrency = storage.concurrency
 
-    def put(self, key: str, chunks: Chunks, *, exclusive: bool = False, executable: bool = False) -> None:
+    @property
+    def has_exclusive_put(self) -> bool:
+        return self._storage.has_exclusive_put
+
+    def put(
+        self, key: str, chunks: Chunks, *, size: int = 0, exclusive: bool = False, executable: bool = False
+    ) -> None:
         def copied() -> Iterator[bytes]:
             for chunk in chunks:
                 # The memory may be used again while this write hangs, so the write gets a copy of its own.
@@ -132,19 +133,21 @@ class _Watched:
                 yield copy
 
         self._go_on()
-        self._storage.put(key, copied(), exclusive=exclusive, executable=executable)
+        self._storage.put(key, copied(), size=size, exclusive=exclusive, executable=executable)
 
-    def get(self, key: str, offset: int, size: int) -> bytes:
+    def get(self, key: str, offset: int, size: int) -> bytes | memoryview:
         self._go_on()
-        return self._storage.get(key, offset, size)
+        data = self._storage.get(key, offset, size)
+        self._go_on()
+        return data
 
     def list(self, prefix: str) -> dict[str, EntryKind]:
         self._go_on()
         return self._storage.list(prefix)
 
-    def delete(self, key: str) -> None:
+    def delete(self, key: str, *, size: int = 0) -> None:
         self._go_on()
-        self._storage.delete(key)
+        self._storage.delete(key, size=size)
 
     def _go_on(self) -> None:
         if self.abandoned:

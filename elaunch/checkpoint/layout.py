@@ -5,11 +5,14 @@
         rank-0.pending                      the names that a share will have; written first, and deleted last
         rank-0.safetensors, rank-0.pickle   the object
         files/                              the files of all ranks
-        rank-1.files/                       those whose name another rank took
+        rank-1.files/                       those whose name another rank took, or in a bucket might take
         rank-0.json                         the share's record, with sizes and digests; it commits the share
+        rank-0.non-finite                   says that the share has NaN or infinity where it had none
+        pinned                              keeps the step from being pruned
         rank-1.absent                       stands for the record of a rank that does not save
 
-Version 2 added the claims, `.absent`, the kinds of blob, the list of files set aside, and the run's command.
+Version 2 added the claims and the marks, and to a record the kinds of blob, the files set aside, the time, what is
+not finite, and the run's command, retention and branch.
 """
 
 import re
@@ -35,6 +38,8 @@ CLAIMS = ".elaunch"
 CLAIM = re.compile(r"run-([0-9a-f]{8})\.json", re.ASCII)
 RECORD = re.compile(r"rank-(0|[1-9]\d{0,6})\.(json|pending|absent)", re.ASCII)
 OF_RANK = re.compile(r"rank-(0|[1-9]\d{0,6})\.", re.ASCII)
+NON_FINITE, PINNED = "non-finite", "pinned"
+MARK = b'{"version":%d}\n' % FORMAT_VERSION  # the text of those two files
 MAX_RECORD_BYTES = 16 * 2**20
 
 _STEP = re.compile(r"step-(\d+)-(\d+)\.(\d+)\.(\d+)-of-([1-9]\d{0,6})-([0-9a-f]{8})", re.ASCII)
@@ -76,6 +81,7 @@ class Claim(Struct, frozen=True):
     folder: str  # as its writer named it; a copy of the folder has the claim too
     process: Process | None = None  # given only if the run ends with that process
     scattered: CheckpointId | None = None  # its nodes wrote their parts of this one to folders of their own
+    stopped_at: CheckpointId | None = None  # the state that its workers had, if it ended without a failure
 
 
 def step_name(checkpoint: CheckpointId) -> str:

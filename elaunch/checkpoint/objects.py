@@ -5,7 +5,6 @@ which of those it is, or is a view of. The second is the object, with a call of 
 """
 
 import io
-import json
 import pickle
 from collections.abc import Callable
 from types import ModuleType
@@ -13,7 +12,8 @@ from typing import Any
 
 from elaunch.checkpoint import arrays
 from elaunch.checkpoint.arrays import Array
-from elaunch.checkpoint.pieces import BytesPiece, Piece
+from elaunch.checkpoint.contents import stream
+from elaunch.checkpoint.pieces import BytesPiece, Payload, Piece
 from elaunch.checkpoint.records import CheckpointError, arrays_name, pickle_name
 
 _PROTOCOL = 5
@@ -57,8 +57,8 @@ def set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
 
 
-def encode(state: object, rank: int) -> dict[str, list[Piece]]:
-    """Return the state's two blobs by name. Their pieces point into the state's arrays."""
+def encode(state: object, rank: int) -> Payload:
+    """Return the state's two blobs. Their pieces point into the state's arrays."""
     pickler = _Pickler(body := io.BytesIO(), state)
     try:
         pickler.dump(state)
@@ -86,10 +86,11 @@ def encode(state: object, rank: int) -> dict[str, list[Piece]]:
     names = _names(state)
     header = _header([(names.get(pickler.ids[number], "array"), found[number]) for number in stored])
     preface = pickle.dumps((len(header), table, views), _PROTOCOL)
-    return {
+    blobs: dict[str, list[Piece]] = {
         arrays_name(rank): [BytesPiece(header), *(found[number] for number in stored)],
         pickle_name(rank): [BytesPiece(preface), BytesPiece(body.getbuffer())],
     }
+    return Payload(rank, blobs, header=header)
 
 
 def decode(pickled: bytearray, read_arrays: Callable[[list[memoryview]], None]) -> Any:
@@ -164,18 +165,9 @@ def _names(state: object, into_objects: bool = False) -> dict[int, str]:
 
 
 def _header(named: list[tuple[str, Array]]) -> bytes:
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for number, (name, array) in enumerate(named):
-        name = name.encode(errors="replace").decode()
-        while name in entries:
-            name += f"#{number}"
-        entries[name] = {
-            "dtype": array.stored_type or "U8",
-            "shape": array.shape if array.stored_type else [array.size],
-            "data_offsets": [offset, offset + array.size],
-        }
-        offset += array.size
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-(8 + len(text)) % 64)
-    return len(text).to_bytes(8, "little") + text
+    return stream.header_for(
+        (name, array.stored_type.name, array.shape, array.size)
+        if array.stored_type
+        else (name, "U8", (array.size,), array.size)
+        for name, array in named
+    )

@@ -1,6 +1,7 @@
 """Holds the bytes of a share before they are saved, to be copied into a buffer or streamed to a file."""
 
 import os
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
@@ -54,12 +55,17 @@ class Payload:
     """Holds one rank's blobs, each made of pieces."""
 
     def __init__(
-        self, rank: int, blobs: dict[str, list[Piece]], kinds: Mapping[str, BlobKind] | None = None
+        self,
+        rank: int,
+        blobs: dict[str, list[Piece]],
+        kinds: Mapping[str, BlobKind] | None = None,
+        header: bytes = b"",
     ) -> None:
+        self.header = header  # of an object's arrays
         self._blobs, kinds = blobs, kinds or {}
         sizes = ((name, sum(piece.size for piece in pieces)) for name, pieces in blobs.items())
         self.share = RankShare(
-            rank, tuple(Blob(name, size, "", kinds.get(name, "file")) for name, size in sizes)
+            rank, tuple(Blob(name, size, "", kinds.get(name, "file")) for name, size in sizes), time.time()
         )
 
     def copy_to(self, buffer: memoryview) -> None:

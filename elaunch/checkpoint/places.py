@@ -4,12 +4,12 @@ import os
 import re
 import socket
 import sys
-from pathlib import Path
 
 from elaunch.checkpoint import layout
 from elaunch.checkpoint.records import digest_of
 from elaunch.checkpoint.rules.catalog import DEFAULT_PREFIX
 from elaunch.checkpoint.rules.folder import Place, Writer
+from elaunch.folders import is_url
 
 DIR_VARIABLE = "ELAUNCH_CHECKPOINT_DIR"
 DEFAULT_PARENT = "checkpoints"
@@ -70,14 +70,14 @@ def folder_of_command(command: list[str]) -> str:
 
 def wrong_folder(folder: str) -> str:
     """Say why a named folder cannot be a run's, if it is one checkpoint or lies inside one."""
-    for path in (Path(folder), Path(os.path.realpath(folder))):
-        for step in (path, *path.parents):
-            if layout.parse_step_name(step.name):
+    for path in [folder] if is_url(folder) else [folder, os.path.realpath(folder)]:
+        for number, name in enumerate(names := path.split("/")):
+            if layout.parse_step_name(name):
                 return (
-                    f"{folder} is {'' if step == path else 'inside '}one checkpoint, not a run's folder. Give "
-                    f"{step.parent} to resume from the newest, or link this step into a new folder and give that."
+                    f"{folder} is {'inside ' * (number < len(names) - 1)}one checkpoint, not a run's folder. Give "
+                    f"{'/'.join(names[:number])} to resume from the newest, or name this step with --resume-from."
                 )
-    if os.path.isfile(os.path.join(folder, "rank-0.json")):
+    if not is_url(folder) and os.path.isfile(os.path.join(folder, "rank-0.json")):
         return (
             f"{folder} is one checkpoint, not a run's folder. Give the folder that holds the step-* folders."
         )
@@ -85,7 +85,9 @@ def wrong_folder(folder: str) -> str:
 
 
 def write_problem(folder: str) -> str:
-    """Say why a named folder cannot be written, without making it."""
+    """Say why a named folder cannot be written, without making it. Only a write can tell that of a bucket."""
+    if is_url(folder):
+        return ""
     path = _nearest_existing(folder)
     if not os.path.isdir(path):
         return f"{path} is no folder"

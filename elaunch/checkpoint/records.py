@@ -49,6 +49,15 @@ class CheckpointId(Struct, frozen=True, order=True, array_like=True):
     world_size: Annotated[int, Meta(ge=1, le=2**20)]
 
 
+class Branch(Struct, frozen=True):
+    """Says that a run began from a chosen checkpoint. It and later runs neither load nor delete what came before."""
+
+    start: CheckpointId
+    folder: bytes | None  # of that checkpoint; None for the run's own, after a rollback
+    generation: Count  # of the first run on the branch
+    resumed_from: tuple[str, ...] = ()  # the last steps that --resume-from has named, which are spent
+
+
 class WritingRun(Struct, frozen=True):
     """Names the run that writes. Runs that resume one another form a series, and each leaves other series alone."""
 
@@ -58,12 +67,20 @@ class WritingRun(Struct, frozen=True):
     series: RunId
     follows: CheckpointId | None = None  # the newest of its series when it began
     command: tuple[str, ...] = ()  # the script and its arguments
-    replaces: tuple[RunId, ...] = ()  # earlier runs of the same agents, whose record the coordinator lost
+    replaces: tuple[
+        RunId, ...
+    ] = ()  # earlier runs of the same agents, before a rollback or a lost coordinator
+    keep: Annotated[int, Meta(ge=1)] = 3  # how many of the last checkpoints stay
+    keep_every: Count = 0  # the first checkpoint from each multiple of this step stays too
+    branch: Branch | None = None
+
+    def passes_over(self, checkpoint: CheckpointId) -> bool:
+        return self.branch is not None and checkpoint.generation < self.branch.generation
 
     def includes(self, checkpoint: CheckpointId, series: str) -> bool:
         """Return whether this run may load that checkpoint, and delete it when it is old."""
         inherited = series == self.series and self.follows is not None and checkpoint <= self.follows
-        return inherited or checkpoint.run == self.id
+        return (inherited or checkpoint.run == self.id) and not self.passes_over(checkpoint)
 
     def continues(self, earlier: "WritingRun") -> bool:
         """Return whether both runs are known to be one job's. Jobs that were given no id all share one."""
@@ -81,6 +98,9 @@ class ShareInfo(Struct, frozen=True, array_like=True, gc=False):
 
     content: Content
     size: Count = 0
+    non_finite: str = ""  # these three are as in `RankShare`
+    baseline: tuple[str, ...] | None = None
+    seen: tuple[int, ...] = ()
 
     @property
     def has_data(self) -> bool:
@@ -98,11 +118,17 @@ class Blob(Struct, frozen=True, omit_defaults=True):
             raise ValueError(f"{self.name!r} is not a path inside a checkpoint")
 
 
-class RankShare(Struct, frozen=True):
+class RankShare(Struct, frozen=True, omit_defaults=True):
     """Lists what one rank saved."""
 
     rank: Count
     blobs: tuple[Blob, ...] = ()
+    saved_at: float = 0.0  # in seconds since 1970
+    baseline: tuple[str, ...] | None = None  # the kinds of non-finite value that were always there
+    seen: tuple[int, ...] = ()  # stands for the arrays that the baseline covers
+    non_finite: str = (
+        ""  # the first value beyond those, such as "NaN in model.weight"; found with the digests
+    )
 
     def layout(self) -> Iterator[tuple[Blob, int]]:
         """Yield each blob, and where it begins in a buffer."""
@@ -119,7 +145,8 @@ class RankShare(Struct, frozen=True):
     def info(self) -> ShareInfo:
         if not self.blobs:
             return ShareInfo("nothing")
-        return ShareInfo("files" if self.blobs[0].name.startswith(FILES) else "object", self.size)
+        content: Content = "files" if self.blobs[0].name.startswith(FILES) else "object"
+        return ShareInfo(content, self.size, self.non_finite, self.baseline, self.seen)
 
     def find(self, name: str) -> Blob | None:
         return next((blob for blob in self.blobs if blob.name == name), None)

@@ -9,6 +9,7 @@ Invariants:
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import PurePosixPath
 
 import xxhash
@@ -32,11 +33,14 @@ from elaunch.checkpoint.records import (
     pickle_name,
 )
 from elaunch.checkpoint.rules.catalog import Listing, StoredStep
-from elaunch.checkpoint.storage import Chunks, Storage
+from elaunch.checkpoint.storage import Chunks, Storage, map_ahead
 
 BlobContent = Callable[[Blob], Chunks]
+Take = Callable[[int, bytes | memoryview], None]
 
-_READ_BYTES = 4 * CHUNK_BYTES
+READ_BYTES = 8 * CHUNK_BYTES
+
+_SMALL_RECORD_BYTES = 64 * 2**10
 
 
 class Repository:
@@ -55,15 +59,23 @@ class Repository:
             raise CheckpointError(
                 "it is one checkpoint's own folder. Give the folder that holds the step-* folders."
             )
-        steps, runs = {}, dict[str, WritingRun]()
-        for name, kind in entries.items():
-            if kind != "file" and (checkpoint := layout.parse_step_name(name)):
-                try:
-                    step = self._read_step(checkpoint, runs)
-                except OSError as error:
-                    step = StoredStep(problem=error.strerror or str(error))
-                if step:
-                    steps[checkpoint] = replace(step, linked=kind == "link")
+        runs: dict[str, WritingRun] = {}
+
+        def read(checkpoint: CheckpointId) -> StoredStep | None:
+            try:
+                return self._read_step(checkpoint, runs)
+            except OSError as error:
+                return StoredStep(problem=error.strerror or str(error))
+
+        folders = (name for name, kind in entries.items() if kind != "file")
+        found = sorted(
+            filter(None, map(layout.parse_step_name, folders)), reverse=True
+        )  # a run's last command counts
+        steps = {
+            each: replace(step, linked=entries[step_name(each)] == "link")
+            for each, step in zip(found, map_ahead(read, found, self._storage.concurrency), strict=True)
+            if step
+        }
         steps = {each: replace(step, run=runs.get(each.run)) for each, step in steps.items()}
         others = [name for name, kind in entries.items() if kind == "folder" and not name.startswith("step-")]
         return Listing(steps, self.claims() if layout.CLAIMS in entries else {}, others)
@@ -89,8 +101,10 @@ class Repository:
         """Store one share. Raise `Damaged` if a blob has a digest, and its content another."""
         key, pending = record_key(checkpoint, share.rank), record_key(checkpoint, share.rank, "pending")
         if not (text := self._committed(key)):
-            names = RankShare(share.rank, tuple(replace(blob, digest="") for blob in share.blobs))
+            names = replace(share, blobs=tuple(replace(blob, digest="") for blob in share.blobs))
             self._storage.put(pending, [layout.encode(ShareRecord(checkpoint, run, names))])
+            if share.non_finite:
+                self._storage.put(record_key(checkpoint, share.rank, layout.NON_FINITE), [layout.MARK])
             text = layout.encode(self._write_blobs(checkpoint, run, share, content))
         try:
             self._storage.put(key, [text], exclusive=True)
@@ -107,10 +121,16 @@ class Repository:
         self.write(checkpoint, run, share, content)
         record = self.record(checkpoint, share.rank)
         for blob in (blob for blob in share.blobs if blob.kind != "folder"):
-            self._storage.put(record.key_of(blob), content(blob))
+            self._storage.put(record.key_of(blob), content(blob), size=blob.size)
 
     def write_absent(self, checkpoint: CheckpointId, rank: int) -> None:
         self._storage.put(record_key(checkpoint, rank, "absent"), [])
+
+    def put_pin(self, checkpoint: CheckpointId) -> None:
+        self._storage.put(f"{step_name(checkpoint)}/{layout.PINNED}", [layout.MARK])
+
+    def delete_pin(self, checkpoint: CheckpointId) -> None:
+        self._storage.delete(f"{step_name(checkpoint)}/{layout.PINNED}")
 
     def record(self, checkpoint: CheckpointId, rank: int) -> ShareRecord:
         """Read a share's record, which says where each of its blobs is."""
@@ -123,29 +143,47 @@ class Repository:
             )
         return record
 
-    def read(self, key: str, offset: int, size: int) -> bytes:
+    def read(self, key: str, offset: int, size: int) -> bytes | memoryview:
         return self._storage.get(key, offset, size)
 
     def verify(self, checkpoint: CheckpointId, rank: int) -> ShareInfo:
         """Read all of one share, and compare it with its digests."""
+        record = self.record_unless_absent(checkpoint, rank)
+        return self.read_share(record).info if record else ShareInfo("absent")
+
+    def record_unless_absent(self, checkpoint: CheckpointId, rank: int) -> ShareRecord | None:
         try:
-            record = self.record(checkpoint, rank)
+            return self.record(checkpoint, rank)
         except (FileNotFoundError, Damaged) as error:
             began = isinstance(error, FileNotFoundError) or self._exists(
                 record_key(checkpoint, rank, "pending")
             )
             if began and self._exists(record_key(checkpoint, rank, "absent")):
-                return ShareInfo("absent")
+                return None
             raise
-        for blob in record.share.blobs:
-            digests = (digest_of(self._read_all(record.key_of(blob))) for _ in range(2))
-            if blob.kind != "folder" and blob.digest not in digests:
+
+    def read_share(self, record: ShareRecord, take: Take | None = None) -> RankShare:
+        """Check each blob against its digest, and give `take` each part with its offset in the share's buffer."""
+
+        def parts(blob: Blob, start: int) -> Iterator[bytes | memoryview]:
+            # The last range ends one byte late, so that a file which has grown is noticed.
+            offsets, key = range(0, blob.size + 1, READ_BYTES), record.key_of(blob)
+            get = partial(self._storage.get, key, size=READ_BYTES)
+            for offset, part in zip(offsets, map_ahead(get, offsets, self._storage.concurrency), strict=True):
+                if take:
+                    take(start + offset, part[: blob.size - offset])
+                yield part
+
+        for blob, start in record.share.layout():
+            if blob.kind != "folder" and blob.digest not in (digest_of(parts(blob, start)) for _ in range(2)):
                 raise Damaged(f"{blob.name} does not match its digest")
-        return record.share.info
+        return record.share
 
     def remove(self, checkpoint: CheckpointId, only_ranks: Collection[int] | None = None) -> None:
         """Delete the files that the checkpoint's records name. Others may be removing it too."""
         names = self._storage.list(step_name(checkpoint))
+        if layout.PINNED in names:
+            return
         found, owners = _records_among(names), filter(None, map(layout.OF_RANK.match, names))
         ranks = sorted({int(each[1]) for each in owners if only_ranks is None or int(each[1]) in only_ranks})
         records = {rank: self._any_record(checkpoint, rank) for rank in ranks}
@@ -166,7 +204,9 @@ class Repository:
                     if blob.kind == "folder":
                         folders.add(key)
                     else:
-                        self._storage.delete(key)
+                        self._storage.delete(key, size=blob.size)
+            if f"rank-{rank}.{layout.NON_FINITE}" in names:
+                self._storage.delete(record_key(checkpoint, rank, layout.NON_FINITE))
         *inner, outer = sorted(folders, reverse=True)
         pending = [record_key(checkpoint, rank, "pending") for rank in ranks]
         for key in (*(f"{folder}/" for folder in inner), *pending, f"{outer}/"):
@@ -200,7 +240,13 @@ class Repository:
             if checkpoint.run not in runs and suffix != "absent":
                 with contextlib.suppress(FileNotFoundError, Damaged):
                     runs[checkpoint.run] = self._read_record(checkpoint, rank, suffix).run
-        return StoredStep(frozenset(ranks | absent), frozenset(pending), frozenset(absent))
+        return StoredStep(
+            frozenset(ranks | absent),
+            frozenset(pending),
+            frozenset(absent),
+            pinned=layout.PINNED in names,
+            non_finite=any(name.endswith(f".{layout.NON_FINITE}") for name in names),
+        )
 
     def _write_blobs(
         self, checkpoint: CheckpointId, run: WritingRun, share: RankShare, content: BlobContent
@@ -211,27 +257,30 @@ class Repository:
             digest = xxhash.xxh3_128()
 
             def hashed() -> Iterator[bytes | memoryview]:
-                for chunk in map(
-                    bytes, content(blob)
-                ):  # a copy, since another thread may be changing the state
+                # Each chunk is copied, since another thread may be changing the state.
+                for chunk in map(bytes, content(blob)):
                     digest.update(chunk)
                     yield chunk
+                if blob.digest not in ("", digest.hexdigest()):
+                    raise Damaged(f"{blob.name} has changed in memory")
 
             key = blob_key(checkpoint, share.rank, blob, set_aside) + "/" * (blob.kind == "folder")
-            self._storage.put(key, hashed(), exclusive=exclusive, executable=blob.kind == "executable")
-            if blob.digest not in ("", digest.hexdigest()):
-                raise Damaged(f"{blob.name} has changed in memory")
+            self._storage.put(
+                key, hashed(), size=blob.size, exclusive=exclusive, executable=blob.kind == "executable"
+            )
             blobs.append(replace(blob, digest=digest.hexdigest()))
 
+        if share.rank and share.info.content == "files" and not self._storage.has_exclusive_put:
+            aside = {blob.name for blob in share.blobs}
         for blob in share.blobs:
             try:
-                put(blob, exclusive=blob.name.startswith(FILES))
+                put(blob, blob.name in aside, exclusive=blob.name.startswith(FILES))
             except (FileExistsError, NotADirectoryError):
                 # Every rank lists its names before it writes. If no other has this one, the file is our own.
                 if others_need(blob):
                     aside.add(blob.name)
                 put(blob, blob.name in aside)
-        return ShareRecord(checkpoint, run, RankShare(share.rank, tuple(blobs)), frozenset(aside))
+        return ShareRecord(checkpoint, run, replace(share, blobs=tuple(blobs)), frozenset(aside))
 
     def _other_ranks(self, checkpoint: CheckpointId, own: int) -> Callable[[Blob], bool]:
         """Return a test of whether another rank needs a blob's path. It reads only as many records as it must."""
@@ -282,15 +331,11 @@ class Repository:
         return None
 
     def _get_record(self, key: str) -> bytes:
-        return b"".join(self._read_all(key, layout.MAX_RECORD_BYTES, 64 * 2**10))
-
-    def _read_all(self, key: str, most: int = 2**63, first_size: int = _READ_BYTES) -> Iterator[bytes]:
-        offset, size = 0, first_size
-        while offset < most:
-            yield (chunk := self._storage.get(key, offset, size))
-            if len(chunk) < size:
-                return
-            offset, size = offset + size, _READ_BYTES
+        """Read a record in one call, since a bucket may replace it between two."""
+        text = self._storage.get(key, 0, _SMALL_RECORD_BYTES)
+        return bytes(
+            text if len(text) < _SMALL_RECORD_BYTES else self._storage.get(key, 0, layout.MAX_RECORD_BYTES)
+        )
 
     def _exists(self, key: str) -> bool:
         try:

@@ -1,6 +1,5 @@
 """Reads a checkpoint: any rank's object, and the files of all ranks."""
 
-import errno
 import fcntl
 import io
 import os
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 
 from elaunch.checkpoint import objects
 from elaunch.checkpoint.backend import CheckpointBackend, Copy, Found, StoredCopy, WaitNotice
+from elaunch.checkpoint.ranges import open_ranges
 from elaunch.checkpoint.records import (
     CHUNK_BYTES,
     FILES,
@@ -147,14 +147,8 @@ class Saved:
         return own
 
     def _fill(self, rank: int, blob: Blob, buffers: list[memoryview]) -> None:
-        def read(copy: Copy) -> Iterator[memoryview]:
-            offset = 0
-            for chunk in (chunk for buffer in buffers for chunk in in_chunks(buffer)):
-                copy.read_into(blob, chunk, offset)
-                offset += len(chunk)
-                yield chunk
-
-        self._use_a_copy(rank, lambda copy: _check(blob, read(copy)))
+        chunks = [chunk for buffer in buffers for chunk in in_chunks(buffer)]
+        self._use_a_copy(rank, lambda copy: _check(blob, copy.fill(blob, chunks)))
 
     def _fetch_files(self, folder: Path) -> None:
         partial = folder.with_name(f"{folder.name}.partial")
@@ -180,8 +174,8 @@ class Saved:
             buffer = memoryview(bytearray(min(blob.size, 8 * CHUNK_BYTES)))
             mode = 0o777 if blob.kind == "executable" else 0o666
             with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                for offset in range(0, blob.size, len(buffer) or 1):
-                    copy.read_into(blob, chunk := buffer[: blob.size - offset], offset)
+                targets = (buffer[: blob.size - offset] for offset in range(0, blob.size, len(buffer) or 1))
+                for chunk in copy.fill(blob, targets):
                     file.write(chunk)
                     yield chunk
 
@@ -193,7 +187,7 @@ class Saved:
         def read_into(target: memoryview, offset: int) -> None:
             self._use_a_copy(rank, lambda copy: copy.read_into(blob, target, offset))
 
-        return io.BufferedReader(_RangeReader(blob.size, read_into), CHUNK_BYTES // 4)
+        return open_ranges(blob.size, read_into)
 
     def _use_a_copy(self, rank: int, use: Callable[[Copy], T]) -> T:
         """Try each copy of a share. Wait for those that cannot be read, and give up if all are damaged twice."""
@@ -243,32 +237,3 @@ class Saved:
 def _check(blob: Blob, chunks: Iterable[memoryview]) -> None:
     if digest_of(chunks) != blob.digest:
         raise Damaged(f"{blob.name} does not match its digest")
-
-
-class _RangeReader(io.RawIOBase):
-    def __init__(self, size: int, read_into: Callable[[memoryview, int], None]) -> None:
-        self._size, self._read_into, self._position = size, read_into, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, "cannot seek before the start of the file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
-        if len(target):
-            self._read_into(target, self._position)
-        self._position += len(target)
-        return len(target)
-
-    def readall(self) -> bytes:
-        self.readinto(data := bytearray(max(0, self._size - self._position)))
-        return bytes(data)

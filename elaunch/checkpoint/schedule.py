@@ -23,7 +23,8 @@ class Decision(Struct, frozen=True, array_like=True):
 class Schedule:
     """Spaces saves by what they cost. `cost_s` is what one cost in an earlier round."""
 
-    def __init__(self, cost_s: float | None = None) -> None:
+    def __init__(self, cost_s: float | None = None, asks_through_storage: bool = False) -> None:
+        self._asks_through_storage = asks_through_storage
         self._costs_s = deque([] if cost_s is None else [cost_s] * _TRIAL_SAVES, maxlen=_TRIAL_SAVES)
         self._saved_at: float | None = None
         self._asked: tuple[int, float] | None = None
@@ -40,8 +41,11 @@ class Schedule:
     def decide(self, call: int, now: float, wanted: bool = False, last: bool = False) -> Decision:
         if self._asked and call > self._asked[0]:
             call_s = max(1e-9, (now - self._asked[1]) / (call - self._asked[0]))
+            # Through storage, an ask costs a good part of what a small save does.
+            is_costly = self._asks_through_storage and self._costs_s
+            every_s = max(ASK_EVERY_S, self._interval_s() / 2 if is_costly else 0)
             # It grows slowly, so that a few quick calls do not put the next ask many slow steps away.
-            self._stride = max(1, min(2 * self._stride, int(ASK_EVERY_S / call_s), _MAX_CALLS_BETWEEN_ASKS))
+            self._stride = max(1, min(2 * self._stride, int(every_s / call_s), _MAX_CALLS_BETWEEN_ASKS))
         self._asked, cost_s = (call, now), self.cost_s
         if self._saved_at is None:
             due, self._saved_at = cost_s is None, now  # the first save measures the cost

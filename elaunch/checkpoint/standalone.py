@@ -13,21 +13,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from elaunch.checkpoint import layout, places
+from elaunch.checkpoint import layout, non_finite, places
 from elaunch.checkpoint.agreement import Agreement
 from elaunch.checkpoint.backend import Answer, Found, StoredCopy, WaitNotice, say
 from elaunch.checkpoint.commands import run_rules, this_process, with_deadline
 from elaunch.checkpoint.pieces import Payload
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Unavailable, WritingRun
-from elaunch.checkpoint.rules import direct
+from elaunch.checkpoint.rules import catalog, direct
 from elaunch.checkpoint.rules.folder import BEAT_S, READ_PATIENCE_S, STALL_S, FolderRules, Place
 from elaunch.checkpoint.rules.tasks import Tasks
 from elaunch.checkpoint.rules.upkeep import Upkeep
 from elaunch.checkpoint.schedule import Decision, Schedule
+from elaunch.folders import named_folder
 
 T = TypeVar("T")
 
 _EXIT_STALL_S = 5.0
+_ACCEPTING = f"remove the files named rank-*.{layout.NON_FINITE} from the step before the next run"
 _SAVES, _CALLS = 0, 1
 
 
@@ -36,20 +38,19 @@ class Standalone:
         self.rank, self.world_size = rank, world_size
         self._command = places.own_command()
         self._named = os.path.expanduser(os.environ.get(places.DIR_VARIABLE, "").strip())
-        if "://" in self._named:
-            raise CheckpointError(
-                f"{places.DIR_VARIABLE} is the URL {self._named}. Mount that storage, and give its folder."
-            )
-        self._base = os.path.abspath(self._named or places.default_parent())
+        self._base = named_folder(places.DIR_VARIABLE, self._named or places.default_parent())
         own = self._base if self._named else places.folder_of_command(self._command)
-        self._place = Place(os.fsencode(own))
+        self._place = self._source = Place(os.fsencode(own))
         if self._named and (problem := self._look(places.wrong_folder)):
             raise CheckpointError(problem)
         self._writer = places.writer_of(this_process())
-        self._agreement = Agreement(Path(self._base), rank, world_size, bool(self._named), self._make_room)
-        self._schedule, self._upkeep = Schedule(), Upkeep(rank, say)
+        self._agreement = Agreement(
+            Place(os.fsencode(self._base)), rank, world_size, bool(self._named), self._make_room
+        )
+        self._schedule, self._upkeep = Schedule(asks_through_storage=world_size > 1), Upkeep(rank, say)
         self._run: WritingRun | None = None
         self._is_agreed = False  # every rank has that same run
+        self._was_non_finite = False
         self._claimed: WritingRun | None = None
         self._found: dict[int, Found | None] = {}  # the last answer, by the count of saves
         # The counts are shared with forked children, so that their saves come in line with this process's.
@@ -69,12 +70,20 @@ class Standalone:
                 self._is_agreed = True
             self._place, self._run, found = Place(path), choice.run, choice.checkpoint
             self._upkeep.note_choice(choice)
-            folder = Path(os.fsdecode(path), layout.step_name(found)) if found else None
-            self._found = {saves: Found(found, choice.shares, folder) if found else None}
+            self._found = {saves: None}
+            if found:
+                self._source = Place(choice.place) if choice.place else self._place
+                stored = Path(os.fsdecode(self._source.path), layout.step_name(found))
+                folder = None if self._source.is_bucket else stored
+                self._found[saves] = Found(found, choice.shares, folder, choice.was_chosen)
         return self._found[saves]
 
     def save(self, step: int, payload: Payload, began_at: float, last: bool) -> None:
         self.skip_save()
+        non_finite.judge(payload)
+        if payload.share.non_finite and not self._was_non_finite:
+            say(catalog.describe_non_finite(step, payload.share.non_finite, _ACCEPTING))
+        self._was_non_finite = bool(payload.share.non_finite)
         problem, upkeep = None, self._upkeep
         try:
             if not self._is_agreed:
@@ -108,10 +117,11 @@ class Standalone:
         decision = self._agreement.decide(
             f"due-{call}", Decision, lambda: self._schedule.decide(call, time.monotonic())
         )
-        return Answer(decision.due, decision.next_call - call - 1, False)
+        keep_every = self._run.keep_every if self._run and self._is_agreed else 0
+        return Answer(decision.due, decision.next_call - call - 1, False, keep_every)
 
     def copies(self, checkpoint: CheckpointId, rank: int) -> Iterator[StoredCopy]:
-        yield StoredCopy(self._place, checkpoint, rank)
+        yield StoredCopy(self._source, checkpoint, rank)
 
     def note_unreadable(self) -> None:
         """Do nothing, since only an agent goes back a step after failures."""
@@ -190,7 +200,7 @@ class Standalone:
 
         def at_exit() -> None:
             self._exiting.set()
-            if os.getpid() == pid and self._look(os.path.isdir, _EXIT_STALL_S):
+            if os.getpid() == pid and (self._place.is_bucket or self._look(os.path.isdir, _EXIT_STALL_S)):
                 self._in_folder(end)
 
         atexit.register(at_exit)

@@ -29,6 +29,7 @@ class Chosen(Struct):
     checkpoint: CheckpointId
     shares: list[ShareInfo]
     folder: bytes | None
+    was_chosen: bool
 
 
 class Save(Request):
@@ -67,6 +68,7 @@ class BufferGrant(Struct):
 class CommitSave(Struct):
     cost_s: float
     wait_until_whole: bool
+    non_finite: str  # of a share that was spilled
 
 
 class Due(Request):

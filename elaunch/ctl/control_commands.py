@@ -3,7 +3,8 @@
 import getpass
 import os
 import socket
-from collections.abc import Sequence
+import sys
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Literal
 
 import click
@@ -15,15 +16,88 @@ from elaunch.ctl.link import Link, NoAnswer
 from elaunch.ctl.rounds import job_in_round, poll
 from elaunch.ctl.verbs import job_verb
 from elaunch.errors import ConfigError
+from elaunch.parsing import quoted
 from elaunch.rendezvous.protocol.records import Job, Member, Node
 from elaunch.text import printable
 
+Work = Callable[..., Awaitable[int]]
+
 _NODES_TO_TRY = 8
+_AMENDMENT_WAIT_S = 15.0
+
+
+def _only_after_dashes(context: click.Context, _: click.Parameter, words: tuple[str, ...]) -> tuple[str, ...]:
+    """Refuses a stray word, such as a job's id, which would otherwise go to the script."""
+    after = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    if len(words) > len(after):
+        remedy = "Name a job with --rdzv-id, and put words for the script after --"
+        raise click.UsageError(f"Got the stray word {quoted(words[0])}. {remedy}.", context)
+    return words
+
+
+def new_arguments(work: Work) -> Work:
+    """Gives a verb the words that change the script's arguments from the next round on."""
+    option = click.option("--replace", is_flag=True, help="Put WORDS in place of all the script's arguments.")
+    return click.argument("words", nargs=-1, metavar="[-- WORDS]", callback=_only_after_dashes)(option(work))
+
+
+async def amend(link: Link, words: tuple[str, ...], replaces: bool, rollback: str = "") -> None:
+    """Has the job go on with these changes, and returns once its record has them."""
+    job, nodes = await _job_and_nodes(link)
+    request = m.Amend(job.round, _who(), list(map(os.fsencode, words)), replaces, rollback)
+    amended = await link.call(nodes[0], request, m.Amended)
+    async for records in poll(link, _AMENDMENT_WAIT_S):
+        if (now := records.job) and now.amendment and now.amendment.id == amended.id:
+            if words or replaces:
+                say(f"job {link.job_id} now runs {amended.command}")
+            return
+        if not amended.id or (now and (now.verdict or now.round != job.round)):
+            raise NoAnswer(
+                f"round {job.round} of job {link.job_id} ended first, and nothing was changed. Try again."
+            )
+    raise NoAnswer(
+        f"job {link.job_id} has not confirmed the change, and may yet make it. See elaunchctl status."
+    )
+
+
+async def perform(link: Link, name: str, argument: str, waiting: str) -> str:
+    """Has one node carry out an action, and returns what it answers. `waiting` is printed if that takes long."""
+    node = (await _job_and_nodes(link))[1][0]
+    request, told = m.Act(name, os.urandom(8).hex(), printable(argument)), False
+    while not (acted := await link.call(node, request, m.Acted | None)):
+        if not told:
+            told = True
+            note(waiting)
+    if not acted.succeeded:
+        raise NoAnswer(acted.text)
+    return str(acted.text)
+
+
+async def _job_and_nodes(link: Link) -> tuple[Job, Sequence[Member | Node]]:
+    """Returns a job that runs or stands by, and the nodes that can steer it, the best to ask first."""
+    async for records in poll(link):
+        job, staying = records.job, [node for node in records.nodes if not node.leaving]
+        if job and job.standby and staying:
+            last = job.round
+            return job, sorted(staying, key=lambda node: (node.round != last, not link.is_local(node)))
+        if job and job.phase == "running":
+            break
+    job = await job_in_round(link)
+    if job.ending:
+        raise NoAnswer(f"round {job.round} of job {link.job_id} is ending. Try again.")
+    return job, sorted(job.listed, key=lambda member: not link.is_local(member))
 
 
 @job_verb
-async def restart(link: Link) -> int:
-    """Restart all workers, without spending a restart."""
+@new_arguments
+async def restart(link: Link, words: tuple[str, ...], replace: bool) -> int:
+    """Restart all workers, without spending a restart.
+
+    WORDS after -- are added to the script's arguments, for the rest of the job.
+    """
+    if words or replace:
+        await amend(link, words, replace)
+        return 0
     job = await job_in_round(link)
     if job.ending or not await _end_round(link, job, "restart"):
         raise NoAnswer(f"round {job.round} of job {link.job_id} is ending already. See elaunchctl status.")
@@ -38,16 +112,8 @@ def action_verb(action: Action) -> click.Command:
 
 
 async def _act(link: Link, action: Action) -> int:
-    job = await job_in_round(link)
-    member = min(job.listed, key=lambda member: not link.is_local(member))
-    request, told = m.Act(action.name, os.urandom(8).hex()), False
-    while not (acted := await link.call(member, request, m.Acted | None)):
-        if not told:
-            told = True
-            note(action.waiting)
-    if not acted.succeeded:
-        raise NoAnswer(acted.text)
-    say(acted.text)
+    await job_in_round(link)
+    say(await perform(link, action.name, "", action.waiting))
     return 0
 
 
@@ -62,10 +128,17 @@ async def pause(link: Link) -> int:
 
 
 @job_verb
-async def resume(link: Link) -> int:
-    """Go on with a job that is paused, or held after a failure."""
+@new_arguments
+async def resume(link: Link, words: tuple[str, ...], replace: bool) -> int:
+    """Go on with a job that is paused, or held after a failure.
+
+    WORDS after -- are added to the script's arguments, for the rest of the job.
+    """
     async for records in poll(link):
         job = records.job
+        if job and job.standby and (words or replace):
+            await amend(link, words, replace)
+            return 0
         if job and job.standby and await _end_standby(link, records.nodes, "resume"):
             budget = ", with a fresh budget of restarts" if job.standby.verdict else ""
             say(f"job {link.job_id} goes on{budget}")

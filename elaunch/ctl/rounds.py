@@ -13,9 +13,9 @@ BETWEEN_ROUNDS_S = 3.0  # how long a command waits for a job that is restarting
 POLL_S = 0.1
 
 
-async def poll(link: Link) -> AsyncIterator[Records]:
+async def poll(link: Link, patience_s: float = BETWEEN_ROUNDS_S) -> AsyncIterator[Records]:
     """Yields the job's records again and again, for as long as a restart may take."""
-    deadline = time.monotonic() + BETWEEN_ROUNDS_S
+    deadline = time.monotonic() + patience_s
     yield await link.records()
     while time.monotonic() < deadline:
         await asyncio.sleep(POLL_S)

@@ -1,10 +1,15 @@
 import os
 import sys
+from datetime import timedelta
 
 import pytest
 
 from elaunch import checkpoint
 from elaunch.checkpoint import api
+from elaunch.checkpoint.bucket import _OPTIONS, _connect
+from tests.support.s3 import Proxy, S3Server
+
+MOMENT = timedelta(milliseconds=1)
 
 
 @pytest.fixture
@@ -43,3 +48,26 @@ def set_everywhere(monkeypatch, **constants):
 @pytest.fixture
 def no_fsync(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda fd: None)
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """One shared server. Tests that disturb it start their own."""
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3, stored, monkeypatch):
+    """Have this process's own calls use a new bucket through a proxy, and return the proxy with the bucket's name."""
+    with Proxy(s3) as proxy:
+        for name, value in s3.variables(proxy.url).items():
+            monkeypatch.setenv(name, value)
+        proxy.name = s3.new_bucket()
+        monkeypatch.setenv("ELAUNCH_CHECKPOINT_DIR", f"s3://{proxy.name}/run 7")
+        monkeypatch.setitem(
+            _OPTIONS["retry_config"], "backoff", {"init_backoff": MOMENT, "max_backoff": 2 * MOMENT}
+        )
+        yield proxy
+        end_run()
+        _connect.cache_clear()

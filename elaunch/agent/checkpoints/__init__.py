@@ -4,9 +4,9 @@ import os
 
 from elaunch.agent.checkpoints.status import CheckpointStatus
 from elaunch.agent.declaration import Action, Feature, Parts
-from elaunch.agent.options import Flag, Options, declare, options
+from elaunch.agent.options import MAX_COUNT, Flag, Options, declare, options
 from elaunch.agent.service import LocalNode
-from elaunch.errors import ConfigError
+from elaunch.folders import named_folder
 from elaunch.parsing import MAX_SECONDS
 
 
@@ -17,7 +17,7 @@ class CheckpointOptions(Options):
         Flag(
             "Checkpoints",
             "FOLDER",
-            "Store checkpoints here, and resume from here. Default: a new folder in ./checkpoints.",
+            "Store checkpoints in this folder or bucket, and resume from it. Default: a new folder in ./checkpoints.",
         ),
     )
     checkpoint_every: float = declare(
@@ -26,14 +26,30 @@ class CheckpointOptions(Options):
     checkpoint_copies: int = declare(
         2, Flag("Checkpoints", "N", "How many nodes keep each rank's save in memory.", (1, 16))
     )
+    checkpoint_keep: int | None = declare(
+        None,
+        Flag(
+            "Checkpoints",
+            "N",
+            "Keep the last N in storage. Default: as the run before, or 3.",
+            (1, MAX_COUNT),
+        ),
+    )
+    checkpoint_keep_every: int | None = declare(
+        None,
+        Flag("Checkpoints", "STEPS", "Also keep one for each multiple of STEPS; 0 for none.", (0, MAX_COUNT)),
+    )
+    resume_from: str | None = declare(
+        None,
+        Flag("Checkpoints", "STEP_FOLDER", "Start from this checkpoint, until the run has one of its own."),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # The folder is not touched here, since its file system may hang.
         folder = os.fspath(self.checkpoint_dir or os.environ.get("ELAUNCH_CHECKPOINT_DIR", "")).strip()
-        if "://" in folder or "\0" in folder:
-            raise ConfigError(f"--checkpoint-dir is {folder!r}. Give a folder that every node has mounted.")
-        self.checkpoint_dir = os.path.abspath(os.path.expanduser(folder)) if folder else None
+        self.checkpoint_dir = named_folder("--checkpoint-dir", folder) if folder else None
+        start = os.fspath(self.resume_from or "").strip()
+        self.resume_from = named_folder("--resume-from", start) if start else None
 
 
 def parts(node: LocalNode) -> Parts:
@@ -53,5 +69,6 @@ FEATURE = Feature(
     exit_statuses={os.EX_IOERR: "when the last checkpoint is not in storage"},
     actions=[SAVE],
     statuses={"checkpoint": CheckpointStatus},
-    notices={"checkpoint": "routine"},
+    commands=[f"elaunch.ctl.checkpoint_commands:{name}" for name in ("checkpoints", "export", "rollback")],
+    notices={"checkpoint": "routine", "non_finite": "alert"},
 )

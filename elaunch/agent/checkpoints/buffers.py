@@ -8,16 +8,16 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Iterator
 
 import msgspec
 from msgspec.structs import replace
 
 from elaunch import codec, linux
 from elaunch.agent.checkpoints.memory import spare_bytes
+from elaunch.checkpoint import non_finite
 from elaunch.checkpoint.commands import carry_out
+from elaunch.checkpoint.layout import ShareRecord
 from elaunch.checkpoint.records import (
-    Blob,
     CheckpointId,
     Damaged,
     RankShare,
@@ -26,7 +26,7 @@ from elaunch.checkpoint.records import (
     digest_of,
     in_chunks,
 )
-from elaunch.checkpoint.repository import Repository
+from elaunch.checkpoint.repository import BlobContent, Repository
 from elaunch.checkpoint.rules.folder import CallStorage, Place
 
 _STEP_BYTES = 64 * 2**20
@@ -89,7 +89,7 @@ class SharedBuffer:
             stamp, share = self._current(checkpoint, rank)
             if all(blob.digest for blob in share.blobs):
                 return share
-            share = self.digests(share)
+            share = replace(self.digests(share), non_finite=non_finite.first_new(share, self._content(share)))
             with self._labelling:
                 self.check_stamp(stamp)
                 self._append(Label(checkpoint, share))
@@ -107,7 +107,7 @@ class SharedBuffer:
     def digests(self, share: RankShare) -> RankShare:
         layout = share.layout()
         blobs = (replace(blob, digest=digest_of([self.data(offset, blob.size)])) for blob, offset in layout)
-        return RankShare(share.rank, tuple(blobs))
+        return replace(share, blobs=tuple(blobs))
 
     def check_stamp(self, stamp: bytes) -> None:
         if self.stamp != stamp:
@@ -124,18 +124,26 @@ class SharedBuffer:
     ) -> None:
         """Store the share. It is checked first, since a write goes over what another node may have stored."""
         _, share = self.checked(checkpoint, rank)
-        offsets = {blob.name: offset for blob, offset in share.layout()}
-
-        def content(blob: Blob) -> Iterator[memoryview]:
-            return in_chunks(self.data(offsets[blob.name], blob.size))
-
         method = Repository.write_again if again else Repository.write
-        carry_out(CallStorage(place, method, (checkpoint, run, share, content), stall_s))
+        carry_out(CallStorage(place, method, (checkpoint, run, share, self._content(share)), stall_s))
+
+    def load(self, place: Place, record: ShareRecord) -> None:
+        """Fill the buffer from storage. After an error it must be freed, since a read that hangs may still land."""
+
+        def take(offset: int, part: bytes | memoryview) -> None:
+            self.data(offset, len(part))[:] = part
+
+        self.clear()
+        self.stamp_as(record.checkpoint, carry_out(CallStorage(place, Repository.read_share, (record, take))))
 
     def free(self) -> None:
         """Give the pages back once nothing here uses them, on a thread, and even if a worker still maps them."""
         self.stamp, self.label = b"", None
         weakref.finalize(self, _release_soon, self.fd, self._map)
+
+    def _content(self, share: RankShare) -> BlobContent:
+        offsets = {blob.name: offset for blob, offset in share.layout()}
+        return lambda blob: in_chunks(self.data(offsets[blob.name], blob.size))
 
     def _current(self, checkpoint: CheckpointId, rank: int) -> tuple[bytes, RankShare]:
         with self._labelling:

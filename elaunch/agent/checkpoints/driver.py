@@ -114,7 +114,7 @@ class Driver:
                         self._free(buffer)
                     case m.Notify(text):
                         self._tell_agent(m.Notify(as_text(text)))
-                    case m.ShowStatus() | m.LogEvent() | m.DueCalled() | m.SaveMade() | m.StopJob():
+                    case _ if isinstance(command, m.Notice):
                         self._tell_agent(command)
                     case _:
                         self.scope.start(self._finish(order))
@@ -146,6 +146,10 @@ class Driver:
                 return await self._allocate(size)
             case c.Check(share):
                 await in_thread(partial(self.buffer(share.buffer).checked, share.checkpoint, share.rank))
+            case c.Inspect(share):
+                return (await self.hashed(share)).info
+            case c.Load(share, place, record):
+                await in_thread(partial(self.buffer(share.buffer).load, place, record))
             case c.Download(share, source):
                 await self._download(share, source)
             case c.Write(share, place, run, stall_s, again):

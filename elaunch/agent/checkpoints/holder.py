@@ -1,6 +1,6 @@
 """The holder: the process that keeps a node's checkpoints in memory. It outlives rounds, and ends with its agent.
 
-Its descriptors are those in `link`. It never unpickles anything.
+Its descriptors are those in `link`. It never runs a pickle.
 """
 
 import asyncio

@@ -12,13 +12,11 @@ from elaunch.agent.checkpoints.addresses import PORT_VERB, HolderAddress
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import Service
 from elaunch.endpoints import BACKLOG
-from elaunch.errors import ConfigError
 from elaunch.net.calls import PeerError
 from elaunch.net.tree import Part, Query
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Outcome, Report
-from elaunch.text import printable
-from elaunch.threads import FileCalls, preload, within
+from elaunch.threads import preload, within
 from elaunch.worker.folder import CHECKPOINT_FOLDER_VARIABLE, CHECKPOINT_SOCKET_VARIABLE
 
 if TYPE_CHECKING:
@@ -40,8 +38,12 @@ class Checkpoints(Service):
 
     async def open(self) -> None:
         node = self.node
-        if (folder := node.host.options(CheckpointOptions).checkpoint_dir) and not node.job:
-            await self._check_folder(folder)
+        options = node.host.options(CheckpointOptions)
+        if ((folder := options.checkpoint_dir) or options.resume_from) and not node.job:
+            await preload("elaunch.agent.checkpoints.launch_checks")
+            from elaunch.agent.checkpoints.launch_checks import check_folders
+
+            await check_folders(options, node.say)
         self._query: Query[None, list[HolderAddress]] = Query(
             "checkpoint-holders", None, list[HolderAddress], self._address, _join
         )
@@ -58,6 +60,7 @@ class Checkpoints(Service):
         self.serve(PORT_VERB, bool, self._port)
         self.offer(self._query)
         self.offer_action(SAVE.name, self._save_now)
+        self.offer_action("pin", self._pin)
 
     def job_changed(self, job: Job) -> None:
         if job.standby and job.standby.verdict:
@@ -98,21 +101,6 @@ class Checkpoints(Service):
                 asyncio.get_running_loop().remove_reader(self._listener)
                 self._listener.close()
 
-    async def _check_folder(self, folder: str) -> None:
-        await preload("elaunch.checkpoint.places")
-        from elaunch.checkpoint.places import write_problem, wrong_folder
-
-        files = FileCalls()
-        try:
-            if mistake := await files.run(lambda: wrong_folder(folder)):
-                raise ConfigError(f"--checkpoint-dir {mistake}")
-            problem = await files.run(lambda: write_problem(folder))
-        except OSError as error:
-            problem = error.strerror or str(error)
-        if problem:
-            outlook = "The job may read from it, but no save is stored there until that is mended."
-            self.node.say(printable(f"--checkpoint-dir {folder} cannot be written: {problem}. {outlook}"))
-
     def _tell_of_round(self) -> None:
         if self._supervisor and self._round and self._outcome in (None, "succeeded"):
             self._supervisor.round_began(
@@ -138,7 +126,7 @@ class Checkpoints(Service):
             self._tell_of_round()
         return self._supervisor
 
-    async def _save_now(self) -> str:
+    async def _save_now(self, _: str) -> str:
         """Has the workers save once, and waits until that is safe."""
         problem = "its workers have not called elaunch.checkpoint.due()"
         if self._supervisor:
@@ -146,6 +134,10 @@ class Checkpoints(Service):
         if problem or not (status := self.node.statuses["checkpoint"]):
             raise PeerError(f"job {self.node.facts.settings.job_id} made no checkpoint: {problem}")
         return status.describe()
+
+    async def _pin(self, step: str) -> str:
+        """Pins the stored step that an operator names, and returns its folder's name."""
+        return await (await self._supervise()).pin(step)
 
     async def _port(self, start: bool) -> int:
         if not self._supervisor and (not start or self.scope.closed):

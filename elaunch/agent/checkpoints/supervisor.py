@@ -6,9 +6,11 @@ import os
 import socket
 import time
 
+from elaunch.agent import amendments
 from elaunch.agent.checkpoints import CheckpointOptions, link
 from elaunch.agent.checkpoints.addresses import HolderAddress
 from elaunch.agent.checkpoints.custody import Custody
+from elaunch.agent.checkpoints.launch_checks import request_of
 from elaunch.agent.checkpoints.memory import RESERVE_SHARE, limit_bytes
 from elaunch.agent.checkpoints.process import DIED, HolderProcess
 from elaunch.agent.checkpoints.roster import Roster
@@ -17,12 +19,15 @@ from elaunch.agent.checkpoints.rules.briefing import Briefing
 from elaunch.agent.checkpoints.status import CheckpointStatus
 from elaunch.agent.failures.oom import oom_kills
 from elaunch.agent.hardware.cgroups import read
+from elaunch.agent.processes.program import Program
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode
 from elaunch.checkpoint import places
 from elaunch.checkpoint.commands import this_process
-from elaunch.checkpoint.records import describe_size
+from elaunch.checkpoint.layout import step_name
+from elaunch.checkpoint.records import CheckpointId, describe_size
+from elaunch.net.calls import PeerError
 from elaunch.net.tree import Query
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Job, Outcome
@@ -57,6 +62,7 @@ class Supervisor:
         self._shown = m.ShowStatus(m.SafeStatus(), os.fsdecode(self._settings.folder or b""))
         self._deaths, self._oom_kills, self._warned = 0, oom_kills(), False
         self._saved_last_at = 0.0
+        self._pinned: dict[str, CheckpointId] = {}
         self._holder = self._new_holder()
         # Not in the scope, which is closed before the last checkpoint is written.
         self._running = asyncio.create_task(self._keep_running())
@@ -71,7 +77,8 @@ class Supervisor:
     def round_began(self, round: LocalRound, since: int, after_hold: bool) -> None:
         self._round, job, workers = round, round.start.job, round.context.workers
         self._limit_memory_after_oom(RESERVE_SHARE)
-        self._briefing.round_began(round.start, (workers[0].rank, len(workers)), since, after_hold)
+        command = _command_of(amendments.program_of(job, self._node.host.program, self._node.secret))
+        self._briefing.round_began(round.start, (workers[0].rank, len(workers)), since, after_hold, command)
         self._stop_gathering()
         if round.start.group_rank == 0:
             self._gathering = self._scope.start(self._gather_roster(job))
@@ -117,6 +124,11 @@ class Supervisor:
 
     async def save_now(self) -> str:
         return await self._holder.send(m.SaveSoon(last=False))
+
+    async def pin(self, step: str) -> str:
+        if problem := await self._holder.send(m.PinStep(step)):
+            raise PeerError(problem)
+        return step_name(self._pinned[step])
 
     def _new_holder(self) -> HolderProcess:
         setup = link.Setup(self._settings, self._node.secret, self._custody.paths())
@@ -176,6 +188,11 @@ class Supervisor:
                 self._round.saved_checkpoint = True
             case m.LogEvent(facts) if node.round:
                 node.publish(node.round, EVENT, facts)
+            case m.Diverged(step, summary):
+                node.say(printable(summary))
+                node.publish(node.round, "elaunch.non_finite", {"step": step, "summary": printable(summary)})
+            case m.StepPinned(name, checkpoint):
+                self._pinned[name] = checkpoint
             case m.DueCalled():
                 node.delay_planned_stop()
             case m.StopJob(why):
@@ -213,15 +230,18 @@ class Supervisor:
         self._holder.send(link.Others(await self._roster.read_others()))
 
 
+def _command_of(program: Program) -> tuple[str, ...]:
+    return () if program.returns_value else tuple(places.as_recorded(list(program.arguments)))
+
+
 def _settings_of(node: LocalNode) -> m.Settings:
-    spec, program, settings = node.host.options(CheckpointOptions), node.host.program, node.facts.settings
+    spec, settings = node.host.options(CheckpointOptions), node.facts.settings
     # A job of several nodes outlives any one of its processes.
     process = this_process() if settings.size.max_nodes == 1 else None
     return m.Settings(
         node.facts.id,
         read("/proc/sys/kernel/random", "boot_id").strip() or socket.gethostname(),
         os.fsencode(settings.job_id).decode(errors="replace"),
-        () if program.returns_value else tuple(places.as_recorded(list(program.arguments))),
         bool(node.secret),
         os.fsencode(spec.checkpoint_dir) if spec.checkpoint_dir else None,
         os.fsencode(places.default_parent()),
@@ -229,4 +249,5 @@ def _settings_of(node: LocalNode) -> m.Settings:
         spec.checkpoint_copies,
         node.host.grace_s,
         places.writer_of(process, node.record.name),
+        request_of(spec),
     )

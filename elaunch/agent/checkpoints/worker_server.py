@@ -120,7 +120,7 @@ class WorkerServer:
             raise
         if buffer:
             buffer.stamp_as(grant.checkpoint, request.share)
-        await self._run(self._rules.commit_save(grant, commit.cost_s))
+        await self._run(self._rules.commit_save(grant, commit.cost_s, commit.non_finite))
         try:
             if not commit.wait_until_whole:
                 await connection.reply(None)  # first, since the hashing competes for the CPU

@@ -117,6 +117,22 @@ class Act(Struct, tag=True):
 
     name: str
     ticket: str
+    argument: str = ""
+
+
+class Amend(Struct, tag=True):
+    """Has a node ask that the job go on from that round with these changes. The reply is `Amended`."""
+
+    round: int
+    who: str
+    words: list[bytes]
+    replaces: bool
+    rollback: str
+
+
+class Amended(Struct):
+    id: str  # of the amendment; it is empty if the node is not at that round
+    command: str
 
 
 class Acted(Struct):
@@ -125,7 +141,16 @@ class Acted(Struct):
 
 
 NodeRequest = (
-    ListWorkers | RecallFailure | TakeStacks | ReadOutput | EndRound | EndStandby | Drain | AskRound | Act
+    ListWorkers
+    | RecallFailure
+    | TakeStacks
+    | ReadOutput
+    | EndRound
+    | EndStandby
+    | Drain
+    | AskRound
+    | Act
+    | Amend
 )
 
 

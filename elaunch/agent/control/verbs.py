@@ -2,12 +2,15 @@
 
 import asyncio
 import os
+import shlex
 import time
 from collections.abc import Callable, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from elaunch import codec
+from elaunch.agent import amendments
 from elaunch.agent.control import messages as m
 from elaunch.agent.control.address import VERB
 from elaunch.agent.control.feeds import Feeds
@@ -105,13 +108,29 @@ class Verbs:
                     node.say(f"leaving the job: {_name(who)} drained this node with elaunchctl")
                     node.leave()
                 return True
-            case m.Act(name, ticket):
-                return await self._follow_action(name, ticket)
+            case m.Act(name, ticket, argument):
+                return await self._follow_action(name, ticket, argument)
+            case m.Amend():
+                return self._amend(request)
 
-    async def _follow_action(self, name: str, ticket: str) -> m.Acted | None:
+    def _amend(self, request: m.Amend) -> m.Amended:
+        node, program = self._node, self._node.host.program
+        if not (job := node.job) or job.round != request.round or node.is_leaving:
+            return m.Amended("", "")
+        words = request.replaces, request.words
+        try:
+            amendment = amendments.amended(job, program, node.secret, words, request.rollback)
+        except ConfigError as error:
+            raise PeerError(str(error)) from None
+        what = "a rollback" if request.rollback else "a restart with new arguments"
+        node.amend(amendment, f"{_name(request.who)} asked for {what} with elaunchctl")
+        program = amendments.program_of(replace(job, amendment=amendment), program, node.secret)
+        return m.Amended(amendment.id, printable(shlex.join(program.arguments)))
+
+    async def _follow_action(self, name: str, ticket: str, argument: str) -> m.Acted | None:
         async def act() -> m.Acted:
             try:
-                return m.Acted(True, await self._node.act(name))
+                return m.Acted(True, await self._node.act(name, argument))
             except PeerError as error:
                 return m.Acted(False, str(error))
 
@@ -126,6 +145,7 @@ class Verbs:
     def _identity(self) -> m.Identity:
         node = self._node
         program, settings = node.host.program, node.facts.settings
+        program = amendments.program_of(node.job, program, node.secret) if node.job else program
         words = [node.facts.spec.get_entrypoint_name()] if program.returns_value else program.arguments
         job_id, command = (printable(text) for text in (settings.job_id, " ".join(words)))
         return m.Identity(job_id, settings.coordinator, node.record, os.getpid(), command, node.job)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from elaunch.agent.events import JobEnded, JobEvent, MembersLost, RoundEnded
+from elaunch.agent.events import JobEnded, JobEvent, MembersLost, Notice, RoundEnded
 from elaunch.agent.types import HANG_STATUS, describe_exit
 from elaunch.rendezvous.external_backend import REGROUP
 from elaunch.rendezvous.protocol.records import Failure, Verdict
@@ -27,7 +27,7 @@ class RootCause(Struct):
 
 class Notification(Struct):
     version: int
-    event: Kind
+    event: str  # a `Kind`, or the name of a feature's alert
     job_id: str
     round: int
     time: float
@@ -69,6 +69,11 @@ def notifications_of(job_id: str, event: JobEvent) -> Iterator[Notification]:
         case JobEnded(verdict=verdict) if verdict.why != REGROUP:
             what = "was stopped" if verdict.outcome == "stopped" else verdict.outcome
             yield make("verdict", f" {what}: {verdict.why}" if verdict.why else f" {what}", verdict)
+
+
+def notification_of_alert(job_id: str, notice: Notice) -> Notification:
+    kind, message = notice.name.removeprefix("elaunch."), f"job {job_id}: {notice.metadata['summary']}"
+    return Notification(FORMAT_VERSION, kind, job_id, notice.round or 0, time.time(), message, None)
 
 
 def _is_hang(failure: Failure) -> bool:

@@ -5,9 +5,9 @@ import time
 
 import msgspec
 
-from elaunch.agent.events import Event, JobEvent
+from elaunch.agent.events import Event, JobEvent, Notice
 from elaunch.agent.notifications import NotificationOptions
-from elaunch.agent.notifications.format import Notification, notifications_of
+from elaunch.agent.notifications.format import Notification, notification_of_alert, notifications_of
 from elaunch.agent.processes.commands import run_shell
 from elaunch.agent.scope import Scope
 from elaunch.agent.service import LocalNode, Service
@@ -39,6 +39,11 @@ class Notifier(Service):
         if isinstance(event, JobEvent) and event.job.decided_by == self.node.record.id:
             for notification in notifications_of(self.node.facts.settings.job_id, event):
                 self._offer(notification)
+        elif (
+            isinstance(event, Notice)
+            and self.node.facts.notices.get(event.name.removeprefix("elaunch.")) == "alert"
+        ):
+            self._send(notification_of_alert(self.node.facts.settings.job_id, event))
 
     async def close(self, finished: Finished | None) -> None:
         if self._delayed:

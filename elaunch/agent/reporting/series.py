@@ -27,7 +27,7 @@ class Series(Collector, MetricHandler):
         self._node, self._began_at = node, time.time()
         self._round_ends = dict.fromkeys(get_args(Reason), 0)
         self._notices = {
-            name: 0 for name, kind in node.facts.notices.items() if kind in ("finding", "failure")
+            name: 0 for name, kind in node.facts.notices.items() if kind in ("finding", "alert", "failure")
         }
         self._worker_values: dict[tuple[str, str, int], float] = {}
         self._ran: tuple[float, float | None] = (0.0, None)  # in earlier rounds, and since when in this one

@@ -28,6 +28,7 @@ class Builder:
         self._cold = dict(self._excluded)  # each with its reason
         self._announced: tuple[int, list[str]] | None = None
         self._discards = 0
+        self.are_arguments_changed = False  # by an operator, so that no import may keep them
 
     def exclude(self, module: str, reason: str) -> None:
         self._excluded[module] = self._cold[module] = reason
@@ -55,7 +56,7 @@ class Builder:
         wanted: Imports = imports | {name: {} for name in self._spec.preload if name not in imports}
         if self.ready and all(name in self.ready.loaded or self._is_cold(name) for name in wanted):
             return
-        base = self.ready or await Template.start(self._host, self._spec.preload)
+        base = self.ready or await Template.start(self._host, self._spec.preload, self.are_arguments_changed)
         try:
             successor = await self._grow(base, wanted, in_a_hurry)
         except TemplateError:

@@ -96,7 +96,10 @@ class WarmStarts(Service):
         # A job that keeps restarting might never be quiet.
         self._waits_for_quiet, self._was_quiet = self._was_quiet, False
         always, first = self._spec.warm == "always", self._last_round is None
-        context, number = round.context, round.number
+        context, number, amendment = round.context, round.number, round.start.job.amendment
+        if amendment and amendment.arguments and not self._builder.are_arguments_changed:
+            self._builder.are_arguments_changed = True
+            self._discard("the template was made for other arguments")
         if always and first and not self._impossible:
             await self._read_cache()
             # As a task, so that the build goes on if this round ends meanwhile.
@@ -104,6 +107,8 @@ class WarmStarts(Service):
         if not self._impossible:
             await asyncio.gather(self._learner.follow(context), self._listeners.listen(context))
         forbidden = (failure := self._quick_failure()) and f"{failure} after it began"
+        if self._last_round and self._last_round.start.job.amendment != round.start.job.amendment:
+            forbidden = "its arguments or its step have been changed"
         if why_from_the_top := await self._restart_points.start_workers(context, forbidden):
             self._say(f"round {number} starts from the top of the script: {why_from_the_top}")
         if (always or number > 0) and any(worker.pid is None for worker in context.workers):

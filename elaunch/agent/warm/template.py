@@ -31,7 +31,7 @@ class Template(Parent):
         self._host = host
 
     @classmethod
-    async def start(cls, host: Host, forced: Sequence[str]) -> "Template":
+    async def start(cls, host: Host, forced: Sequence[str], are_arguments_changed: bool) -> "Template":
         """Starts a template that has imported nothing yet."""
         template, per_worker = cls(host), per_worker_names(host)
         environment = {name: value for name, value in host.environment.items() if name not in per_worker}
@@ -49,7 +49,8 @@ class Template(Parent):
             template.channel.send(
                 {
                     "arguments": host.program.arguments_of(0),
-                    "arguments_vary": bool(host.group.spec.restart_args)
+                    "arguments_vary": are_arguments_changed
+                    or bool(host.group.spec.restart_args)
                     or host.program.arguments_of(0) != host.program.arguments_of(1),
                     "per_worker": list(per_worker),
                     "forced": list(forced),

@@ -5,13 +5,14 @@ import shlex
 from collections.abc import Collection, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from elaunch.checkpoint.layout import Claim, step_name
-from elaunch.checkpoint.records import CheckpointId, Content, ShareInfo, Unavailable, WritingRun
+from elaunch.checkpoint.records import Branch, CheckpointId, Content, ShareInfo, Unavailable, WritingRun
 
-KEEP = 3
 DEFAULT_PREFIX = "run-"  # begins the name of each folder that elaunch makes under ./checkpoints
 
+_MAX_SPENT = 16
 _MAX_SHOWN_CHARACTERS = 200
 
 
@@ -21,6 +22,8 @@ class StoredStep(Struct, frozen=True):
     absent: frozenset[int] = frozenset()  # those of `ranks` that have only a stand-in
     run: WritingRun | None = None  # None if no record of its run is whole
     linked: bool = False
+    pinned: bool = False
+    non_finite: bool = False
     problem: str = ""  # why it cannot be read; nothing else is then known of it
 
     def is_whole(self, checkpoint: CheckpointId) -> bool:
@@ -42,6 +45,13 @@ class Listing(Struct, frozen=True):
     def whole(self) -> list[CheckpointId]:
         """Return the checkpoints that have every share, newest first."""
         return sorted((each for each, step in self.steps.items() if step.is_whole(each)), reverse=True)
+
+    def is_avoided(self, checkpoint: CheckpointId) -> bool:
+        """Return whether a new run should go back from this step: it is marked, and no run ended well on it."""
+        claim = self.claims.get(checkpoint.run)
+        return self.steps[checkpoint].non_finite and not (
+            isinstance(claim, Claim) and claim.stopped_at == checkpoint
+        )
 
     def usable_by(self, run: WritingRun) -> "Listing":
         """Leave out other series. A step of an unknown run stays, so that what is wrong with it is found."""
@@ -73,21 +83,70 @@ def is_whole(checkpoint: CheckpointId, ranks: Collection[int]) -> bool:
     return all(rank in ranks for rank in range(checkpoint.world_size))
 
 
-def begin_run(run_id: str, job: str, command: Sequence[str], listing: Listing, root: str) -> WritingRun:
-    """Carry on the series that this job wrote, or else the newest. Raise `Unavailable` if that is not known."""
+class Request(Struct, frozen=True):
+    """Holds what the user has asked of a run. What is None is as the run before had it."""
+
+    keep: int | None = None
+    keep_every: int | None = None
+    resume_from: tuple[bytes, CheckpointId] | None = None  # a folder, and a checkpoint in it
+    roll_back_to: CheckpointId | None = None
+
+
+def begin_run(
+    run_id: str,
+    job: str,
+    command: Sequence[str],
+    listing: Listing,
+    root: str,
+    request: Request,
+    after: int = 0,
+) -> WritingRun:
+    """Carry on the series that this job wrote, or else the newest, in a generation above `after`.
+
+    Raise `Unavailable` if that series is not known.
+    """
     steps = sorted(listing.steps.items())
     whole = [(each, step.run) for each, step in steps if step.run and step.is_whole(each)]
-    for each, reason in listing.doubts(root).items():
-        if not whole or each > whole[-1][0]:
-            raise Unavailable(reason)
-    if own := next((step.run for _, step in steps if step.run and step.run.id == run_id), None):
-        return own
-    generation = 1 + max((each.generation for each in listing.steps), default=0)
     runs = [run for _, run in whole] or [step.run for _, step in steps if step.run]
     preferred = [run for run in runs if run.job == job] or runs
     series = preferred[-1].series if preferred else run_id
+    # A rollback counts from its claim, even if the job ends before it saves again.
+    claimed = [claim.run for claim in listing.claims.values() if isinstance(claim, Claim)]
+    runs += [run for run in claimed if run.branch and run.branch.folder is None]
+    last = max((run for run in runs if run.series == series), key=lambda run: run.generation, default=None)
+    known = [*listing.steps, *filter(None, [last, request.resume_from and request.resume_from[1]])]
+    generation = 1 + max([after, *(each.generation for each in known)])
     follows = max((each for each, step in steps if not step.run or step.run.series == series), default=None)
-    return WritingRun(run_id, generation, job, series, follows, tuple(command))
+    run = WritingRun(run_id, generation, job, series, follows, tuple(command))
+    run = replace(run, keep=last.keep, keep_every=last.keep_every) if last else run
+    keep_every = run.keep_every if request.keep_every is None else request.keep_every
+    branch = _branch_for(request, last.branch if last else None, generation)
+    run = replace(run, keep=request.keep or run.keep, keep_every=keep_every, branch=branch)
+    run = next((own for own in (*(step.run for _, step in steps), last) if own and own.id == run_id), run)
+    for each, reason in listing.doubts(root).items():
+        if (not whole or each > whole[-1][0]) and (
+            not run.passes_over(each) or _may_branch(run, each, listing)
+        ):
+            raise Unavailable(reason)
+    return run
+
+
+def _branch_for(request: Request, inherited: Branch | None, generation: int) -> Branch | None:
+    folder, start = request.resume_from or (b"", None)
+    spent = inherited.resumed_from if inherited else ()
+    start = start if start and step_name(start) not in spent else None
+    spent = (*spent, step_name(start))[-_MAX_SPENT:] if start else spent
+    if request.roll_back_to:
+        return Branch(request.roll_back_to, None, generation, spent)
+    return Branch(start, folder, generation, spent) if start else inherited
+
+
+def _may_branch(run: WritingRun, unreadable: CheckpointId, listing: Listing) -> bool:
+    """Return whether a step that cannot be read may be one that has already spent this run's --resume-from."""
+    claim = listing.claims.get(unreadable.run)
+    if not run.branch or run.branch.folder is None or not isinstance(claim, Claim):
+        return isinstance(claim, bytes)
+    return bool(claim.run.branch and run.branch.resumed_from[-1] in claim.run.branch.resumed_from)
 
 
 def written_here(run: WritingRun, listing: Listing) -> Listing:
@@ -103,6 +162,20 @@ def written_here(run: WritingRun, listing: Listing) -> Listing:
     return Listing(steps)
 
 
+def retained(run: WritingRun, listing: Listing, bad: Collection[CheckpointId]) -> set[CheckpointId]:
+    """Return what stays even on a full disk: pinned steps, every Nth step, and the last that is finite."""
+    usable = listing.usable_by(run)
+    whole = [each for each in usable.whole() if each not in bad]
+    finite = [each for each in whole if not usable.steps[each].non_finite]
+    by_multiple: dict[int, CheckpointId] = {}
+    for each in (
+        sorted(whole, key=lambda each: (usable.steps[each].non_finite, each.step)) if run.keep_every else ()
+    ):
+        by_multiple.setdefault(each.step // run.keep_every, each)
+    pinned = (each for each, step in usable.steps.items() if step.pinned)
+    return {*pinned, *finite[:1], *(each for multiple, each in by_multiple.items() if multiple)}
+
+
 def outdated(
     run: WritingRun, listing: Listing, kept: Sequence[CheckpointId], spared: Collection[CheckpointId]
 ) -> list[CheckpointId]:
@@ -110,12 +183,12 @@ def outdated(
 
     An earlier run's higher step stays until this run has passed it, since this run may have started from nothing.
     """
+    kept_or_spared = {*kept, *spared}
     return sorted(
         each
         for each, step in written_here(run, listing).steps.items()
         if each < kept[0]
-        and each not in kept
-        and each not in spared
+        and each not in kept_or_spared
         and (each.run == run.id or each.step <= kept[0].step or not step.ranks)
     )
 
@@ -127,6 +200,13 @@ def stand_in(rank: int, world_size: int, resumed: Sequence[ShareInfo], has_finis
         return None
     saves_none = bool(own) and all(share.content == "nothing" for share in own)
     return "nothing" if has_finished or saves_none else "absent"
+
+
+def describe_non_finite(step: int, what: str, accepting: str = "name the step in --resume-from") -> str:
+    return (
+        f"step {step} has {what}, where there was none before. It is marked, the last finite checkpoint stays, "
+        f"and a restart after a failure goes back to that one. If the value is meant, {accepting}."
+    )
 
 
 def describe_silent_rank(rank: int) -> str:

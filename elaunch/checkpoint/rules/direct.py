@@ -6,6 +6,7 @@ from typing import NoReturn
 from msgspec import Struct
 
 from elaunch.checkpoint.records import (
+    Branch,
     CheckpointError,
     CheckpointId,
     Damaged,
@@ -24,6 +25,7 @@ from elaunch.checkpoint.rules.folder import (
     Place,
 )
 from elaunch.checkpoint.rules.tasks import settled
+from elaunch.folders import is_url
 
 _MAX_NOTES = 3
 
@@ -31,6 +33,8 @@ _MAX_NOTES = 3
 class Choice(Struct):
     run: WritingRun
     checkpoint: CheckpointId | None = None
+    place: bytes | None = None  # where it is, if not in the run's folder
+    was_chosen: bool = False  # the user has named it, or has removed its mark
     shares: list[ShareInfo] = []
     damaged: list[CheckpointId] = []
     notes: list[str] = []
@@ -38,9 +42,10 @@ class Choice(Struct):
 
 def give_up(error: Unavailable, root: str) -> CheckpointError:
     """Word the failure of promise 1, for a folder that has stayed unreadable."""
+    remedy = "Check the URL, the endpoint and the credentials" if is_url(root) else "Mend that"
     return CheckpointError(
         f"{error}. After {READ_PATIENCE_S:g} s that is still so, and elaunch does not go back to an older step for "
-        f"it. Mend that, or move the step out of {root} to do without it."
+        f"it. {remedy}, or move the step out of {root} to do without it."
     )
 
 
@@ -52,7 +57,26 @@ def all_damaged(notes: Sequence[str], root: str) -> CheckpointError:
 
 
 async def begin(folder: FolderRules, run_id: str, job: str, command: Sequence[str]) -> WritingRun:
-    return catalog.begin_run(run_id, job, command, await folder.scan(), folder.root)
+    return catalog.begin_run(run_id, job, command, await folder.scan(), folder.root, catalog.Request())
+
+
+async def verify_start(folder: FolderRules, branch: Branch) -> list[ShareInfo]:
+    """Verify the checkpoint that a branch starts from."""
+    commands = (
+        CallStorage(folder.start_of(branch), Repository.verify, (branch.start, rank))
+        for rank in range(branch.start.world_size)
+    )
+    try:
+        return [await folder.tasks.do(command) for command in commands]
+    except Damaged as error:
+        raise start_is_damaged(folder, branch, f"it is damaged ({error})") from None
+
+
+def start_is_damaged(folder: FolderRules, branch: Branch, cause: str) -> CheckpointError:
+    return CheckpointError(
+        f"the run was told to start from step {branch.start.step} in {folder.start_of(branch)}, but {cause}. "
+        "Name another step."
+    )
 
 
 async def choose(folder: FolderRules, run: WritingRun, saves: int, stored: CheckpointId | None) -> Choice:
@@ -61,7 +85,11 @@ async def choose(folder: FolderRules, run: WritingRun, saves: int, stored: Check
     doubts = listing.doubts(folder.root)
     if stored and stored not in listing.steps:
         doubts[stored] = f"step {stored.step} was saved in {folder.root}, and is not there now"
-    for each in sorted({*listing.steps, *doubts}, reverse=True):
+    # What this very run has saved is given back as it is, even if it is not finite.
+    marked = {each for each in listing.steps if listing.is_avoided(each) and each.run != run.id}
+    for each in sorted(sorted({*listing.steps, *doubts}, reverse=True), key=marked.__contains__):
+        if each in marked and run.branch and not choice.damaged:
+            break
         if each.run == run.id and each.serial > saves:
             continue
         if each in doubts:
@@ -75,11 +103,16 @@ async def choose(folder: FolderRules, run: WritingRun, saves: int, stored: Check
             choice.damaged.append(each)
             choice.notes.append(f"step {each.step} is damaged ({error})")
             continue
-        choice.checkpoint = each
+        choice.checkpoint, choice.was_chosen = each, not listing.steps[each].non_finite
         choice.notes.append(catalog.describe_other_command(listing.steps[each].run, run.command))
         break
     if choice.damaged and not choice.checkpoint:
         raise all_damaged(choice.notes, folder.root)
+    if run.branch and not choice.checkpoint:
+        choice.checkpoint, choice.place = run.branch.start, folder.start_of(run.branch).path
+        choice.shares, choice.was_chosen = await verify_start(folder, run.branch), True
+    if choice.checkpoint and (poisoned := [each for each in marked if each > choice.checkpoint]):
+        choice.notes.append(f"step {max(poisoned).step} is not finite")
     choice.notes.append(catalog.describe_other_folders(listing, folder.root))
     choice.notes = [note for note in choice.notes if note][-_MAX_NOTES:]
     return choice

@@ -14,7 +14,15 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 from msgspec import Struct
 
 from elaunch.checkpoint.layout import Claim, Process, step_name
-from elaunch.checkpoint.records import CheckpointError, CheckpointId, Damaged, NoRoom, Refused, WritingRun
+from elaunch.checkpoint.records import (
+    Branch,
+    CheckpointError,
+    CheckpointId,
+    Damaged,
+    NoRoom,
+    Refused,
+    WritingRun,
+)
 from elaunch.checkpoint.repository import Repository
 from elaunch.checkpoint.rules import catalog
 from elaunch.checkpoint.rules.catalog import Listing
@@ -26,18 +34,24 @@ T = TypeVar("T")
 READ_PATIENCE_S = 60.0  # how long a checkpoint that cannot be read is waited for
 WRITE_PATIENCE_S = 15.0  # how long a write is tried again while a script or an exit waits for it
 STALL_S = 60.0  # how long one call may make no progress
+PRUNE_S = 30.0  # how long old steps are deleted for at a time
 BEAT_S = 5.0
 SILENCE_S = 3 * BEAT_S  # after which a claim is dead
 
+_REMOVALS_AT_ONCE = 16
 _WATCH_EVERY_S = 1.0
 _LOOK_S = 3.0  # for another place, which may be on the file system that hangs
 
 
 class Place(Struct, frozen=True):
-    """Names a folder of checkpoints. A private one is made readable by its owner alone."""
+    """Names a folder by its absolute path or its URL. A private one is made readable by its owner alone."""
 
     path: bytes
     private: bool = False
+
+    @property
+    def is_bucket(self) -> bool:
+        return not self.path.startswith(b"/")
 
     def __str__(self) -> str:
         return self.path.decode(errors="replace")
@@ -69,11 +83,17 @@ class IsRunning(Struct, frozen=True):
 class FolderRules:
     def __init__(self, tasks: Tasks, place: Place, writer: Writer, stall_s: float = STALL_S) -> None:
         self.tasks, self.place, self.root, self.stall_s = tasks, place, str(place), stall_s
+        self.prune_s = PRUNE_S
         self.claimed: WritingRun | None = None
         self.scattered: CheckpointId | None = None
         self.damaged: set[CheckpointId] = set()
         self._writer = writer
+        self._stopped_at: CheckpointId | None = None
         self._claiming = Lock(tasks)
+
+    def start_of(self, branch: Branch) -> Place:
+        """Return the folder that has the checkpoint which the branch starts from."""
+        return self.place if branch.folder is None else Place(branch.folder)
 
     async def call(self, method: Callable[Concatenate[Repository, P], T], *args: P.args, **_: P.kwargs) -> T:
         result: T = await self.tasks.do(CallStorage(self.place, method, args, self.stall_s))
@@ -111,11 +131,11 @@ class FolderRules:
                 with contextlib.suppress(CheckpointError):
                     await self._put_claim(self.claimed, "writing")
 
-    async def release(self) -> None:
+    async def release(self, stopped_at: CheckpointId | None = None) -> None:
         """End the claim, which spares the next run the wait for its silence."""
         async with self._claiming.held():
             if run := self.claimed:
-                self.claimed = None
+                self.claimed, self._stopped_at = None, stopped_at
                 with contextlib.suppress(CheckpointError):
                     await self._put_claim(run, "ended")
 
@@ -163,22 +183,29 @@ class FolderRules:
         spared: Collection[CheckpointId],
         in_use: Collection[CheckpointId] = (),
     ) -> str:
-        """Delete all but the newest few. Return what went wrong, which takes nothing from the new checkpoint."""
-        spared, problem = {*spared, *self.damaged}, ""
+        """Delete what the run does not keep. Return what went wrong, which takes nothing from the new checkpoint."""
+        spared, problems = {*spared, *self.damaged}, []
         good = [each for each in catalog.written_here(run, listing).whole() if each not in self.damaged]
         newest = good[:1] if good and good[0].run == run.id else []
-        kept = [*newest, *(each for each in good[1:] if each not in spared)][: catalog.KEEP]
-        for each in catalog.outdated(run, listing, kept, {*spared, *in_use}) if newest else ():
-            try:
-                await self.call(Repository.remove, each)
-            except CheckpointError as error:
-                problem = f"the old step {each.step} stays for now: {error}"
+        recent = [*newest, *(each for each in good[1:] if each not in spared)]
+        finite = [each for each in recent if not listing.steps[each].non_finite]
+        spared |= {*in_use, *finite[: run.keep], *catalog.retained(run, listing, self.damaged)}
+        outdated = catalog.outdated(run, listing, recent[: run.keep], spared) if newest else []
+        deadline = self.tasks.now + self.prune_s
+
+        async def remove(checkpoint: CheckpointId) -> None:
+            if error := await settled(self.call(Repository.remove, checkpoint)):
+                problems.append(f"the old step {checkpoint.step} stays for now: {error}")
+
+        for first in range(0, len(outdated), _REMOVALS_AT_ONCE):
+            if self.tasks.now < deadline:  # the rest is left to the next time, so as not to hold up a write
+                await self.tasks.each(map(remove, outdated[first : first + _REMOVALS_AT_ONCE]))
         present = {each.run for each in listing.steps}
         for run_id, claim in listing.claims.items():
             if run_id not in present and isinstance(claim, Claim) and claim.state == "ended":
                 with contextlib.suppress(CheckpointError):
                     await self.call(Repository.delete_claim, run_id)
-        return problem
+        return problems[0] if problems else ""
 
     async def rescue(
         self, checkpoint: CheckpointId, ranks: Collection[int], write: Callable[[Place], Awaitable[None]]
@@ -209,9 +236,8 @@ class FolderRules:
         where = f"{place}/{step_name(checkpoint)} on node {self._writer.host}"
         is_whole = catalog.is_whole(checkpoint, ranks)
         text = f"It is in {where} instead." if is_whole else f"A part of it is in {where}."
-        remedy = (
-            f"Before the next run, copy {'that' if is_whole else 'all parts'} into {self.root} with cp -r."
-        )
+        tool = "under the same name" if self.place.is_bucket else "with cp -r"
+        remedy = f"Before the next run, copy {'that' if is_whole else 'all parts'} into {self.root} {tool}."
         return f"{text} {remedy}" if can_move else text
 
     async def _wait_out_others(self, run: WritingRun, only_look: bool) -> None:
@@ -260,7 +286,16 @@ class FolderRules:
 
     async def _put_claim(self, run: WritingRun, state: Literal["asking", "writing", "ended"]) -> None:
         writer = self._writer
-        claim = Claim(run, state, self.tasks.now, writer.host, self.root, writer.process, self.scattered)
+        claim = Claim(
+            run,
+            state,
+            self.tasks.now,
+            writer.host,
+            self.root,
+            writer.process,
+            self.scattered,
+            self._stopped_at,
+        )
         await self.call(Repository.put_claim, claim)
 
     async def make_room(
@@ -280,12 +315,13 @@ class FolderRules:
             tried.update(unfinished)
             await self.remove_unfinished(unfinished)
             return True
+        retained = catalog.retained(run, listing, self.damaged)
         for last_good in (each for each in whole if each not in spared and each not in self.damaged):
-            victims = catalog.outdated(run, listing, [last_good], {*spared, *self.damaged, *tried})
+            victims = catalog.outdated(run, listing, [last_good], {*spared, *self.damaged, *tried, *retained})
             if not (victims := [each for each in victims if each in whole]):
                 break
             if await self._is_good(last_good):
-                tried.add(victim := _least_useful(victims, in_use))
+                tried.add(victim := _least_useful(victims, in_use, listing))
                 with contextlib.suppress(CheckpointError):
                     await self.call(Repository.remove, victim)
                 return True
@@ -301,5 +337,7 @@ class FolderRules:
         return True
 
 
-def _least_useful(checkpoints: Sequence[CheckpointId], in_use: Collection[CheckpointId]) -> CheckpointId:
-    return min(checkpoints, key=lambda each: (each in in_use, each))
+def _least_useful(
+    checkpoints: Sequence[CheckpointId], in_use: Collection[CheckpointId], listing: Listing
+) -> CheckpointId:
+    return min(checkpoints, key=lambda each: (each in in_use, not listing.steps[each].non_finite, each))

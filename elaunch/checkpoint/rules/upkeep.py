@@ -14,6 +14,7 @@ SAY_SILENT_AFTER_S = 5.0
 DO_WITHOUT_AFTER_S = 30.0
 
 _EXIT_WAIT_S = 5.0
+_UNFINISHED_KEPT = 3  # slower ranks may still be adding to these
 
 
 class Upkeep:
@@ -50,7 +51,7 @@ class Upkeep:
                     await self._do_without(folder)
                     listing = await self._scan(folder)
                     own = sorted(each for each in listing.steps if each.run == run.id)
-                    await folder.remove_unfinished(own[: -catalog.KEEP])
+                    await folder.remove_unfinished(own[:-_UNFINISHED_KEPT])
                 if self._is_lowest and (self._rank == 0 or waited_s >= DO_WITHOUT_AFTER_S):
                     problem = await folder.prune(run, listing, self.spared, self.in_use)
         except Unavailable as error:

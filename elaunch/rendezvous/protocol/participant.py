@@ -40,7 +40,16 @@ from elaunch.rendezvous.protocol.messages import (
     StartRound,
     Turn,
 )
-from elaunch.rendezvous.protocol.records import FORMAT_VERSION, Alarm, Job, Node, Order, Reason, Report
+from elaunch.rendezvous.protocol.records import (
+    FORMAT_VERSION,
+    Alarm,
+    Amendment,
+    Job,
+    Node,
+    Order,
+    Reason,
+    Report,
+)
 from elaunch.rendezvous.protocol.settings import Settings
 
 GOODBYE_TIMEOUT_S = 1.0
@@ -126,10 +135,10 @@ class Participant:
         if self.run.shared and isinstance(event, (Replied, Changed)):
             self.run.shared.take(event, now)
 
-    def raise_alarm(self, reason: Reason, detail: str) -> None:
+    def raise_alarm(self, reason: Reason, detail: str, amendment: Amendment | None = None) -> None:
         """Asks to end the round that this node is in."""
         if self._membership:
-            self._membership.raise_alarm(reason, detail)
+            self._membership.raise_alarm(reason, detail, amendment)
 
     def give_order(self, order: Order) -> None:
         self._registration.update(order=order)

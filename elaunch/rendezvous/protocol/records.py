@@ -87,11 +87,20 @@ class Report(Record, frozen=True):
     stepped: bool = False  # the same, but from the second heartbeat on, since the first may precede a step
 
 
+class Amendment(Record, frozen=True):
+    """Holds all that operators have changed about the job. The protocol only carries it to the next rounds."""
+
+    id: str
+    arguments: bytes = b""
+    rollback: str = ""
+
+
 class Alarm(Record, frozen=True):
     """A member's request to end the round."""
 
     reason: Reason
     detail: str
+    amendment: Amendment | None = None
 
 
 class Order(Record, frozen=True):
@@ -101,6 +110,7 @@ class Order(Record, frozen=True):
     round: int
     action: Literal["resume", "stop"]
     detail: str
+    amendment: Amendment | None = None
 
 
 class Node(Record, frozen=True):
@@ -287,6 +297,7 @@ class Job(Record, frozen=True):
     ledger: RestartHistory = RestartHistory()
     sizes: SizeHistory = SizeHistory()
     has_restart_file: bool = False  # some node saw the file of --restart-file when the round was sealed
+    amendment: Amendment | None = None
     standby: Standby | None = None  # only while forming
     verdict: Verdict | None = None
     gate: str = ""  # the flag of every node's `Gate`

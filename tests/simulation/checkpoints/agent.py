@@ -21,7 +21,7 @@ class CheckpointingAgent(Agent):
         super().__init__(world, settings, hosts_coordinator, preflight=False)
         writer = Writer(self.name, None, (Place(b"/full"), Place(b"/rescued")))
         place = (world.folder, b"/checkpoints", world.every_s, world.copies, world.script.grace_s, writer)
-        self.holder = Holder(self, m.Settings(self.id, self.name, "job", (), world.has_secret, *place))
+        self.holder = Holder(self, m.Settings(self.id, self.name, "job", world.has_secret, *place))
         self.holder.most_buffers = world.most_buffers
         self.briefing = Briefing(self._instruct)
         self.shown = m.SafeStatus()
@@ -120,7 +120,7 @@ class CheckpointingAgent(Agent):
         self._seen = job.run, first if (run, last + 1) == (job.run, job.round) else job.round, job.round
         self.world.promises.round_began(crew)
         ranks = start.placement.first_worker, self.settings.workers
-        self.briefing.round_began(start, ranks, self._seen[1], self._held_after == job.round - 1)
+        self.briefing.round_began(start, ranks, self._seen[1], self._held_after == job.round - 1, ())
         crew.workers = [Worker(crew, self.holder, rank) for rank in range(ranks[0], sum(ranks))]
         for worker in crew.workers:
             self.holder.run(worker.run())

@@ -11,7 +11,7 @@ from elaunch.agent.checkpoints.rules.holder import HolderRules, Snapshot
 from elaunch.checkpoint.commands import call_repository
 from elaunch.checkpoint.records import Blob, CheckpointError, Damaged, RankShare, Unavailable, pickle_name
 from elaunch.checkpoint.repository import Repository
-from elaunch.checkpoint.rules.folder import CallStorage
+from elaunch.checkpoint.rules.folder import STALL_S, CallStorage
 from elaunch.checkpoint.rules.tasks import settled
 
 SIZE = 4096
@@ -21,12 +21,12 @@ def data_of(checkpoint, rank):
     return f"rank {rank} of {checkpoint}".encode()
 
 
-def share_of(rank):
-    return RankShare(rank, (Blob(pickle_name(rank), SIZE),))
+def share_of(rank, is_poisoned=False):
+    return RankShare(rank, (Blob(pickle_name(rank), SIZE),), non_finite="NaN" * is_poisoned)
 
 
-def write_arguments(checkpoint, run, rank):
-    return checkpoint, run, share_of(rank), lambda _: [data_of(checkpoint, rank)]
+def write_arguments(checkpoint, run, rank, is_poisoned=False):
+    return checkpoint, run, share_of(rank, is_poisoned), lambda _: [data_of(checkpoint, rank)]
 
 
 class Holder:
@@ -147,6 +147,11 @@ class Holder:
             del self.buffers[command.buffer.id]
         elif kind is c.Check:
             self._later(quick_s, rules, order, lambda: self._check(command.share))
+        elif kind is c.Inspect:
+            self._later(quick_s, rules, order, lambda: self._inspect(command.share))
+        elif kind is c.Load:
+            self.buffers[command.share.buffer.id] = None
+            self._in_storage(rules, order, command, lambda: self._load(command))
         elif kind is c.Download:
             self.buffers[command.share.buffer.id] = None
             self._later(world.copy_s * world.rng.random(), rules, order, lambda: self._download(command))
@@ -165,6 +170,18 @@ class Holder:
         if share.buffer.id in self.damaged:
             raise Damaged("it is damaged in memory")
 
+    def _inspect(self, share):
+        if not self.holds(share):
+            raise Unavailable("its memory has been used again")
+        return share_of(share.rank, self.world.is_poisoned(share.checkpoint, share.rank)).info
+
+    def _load(self, load):
+        def read_share(repository):
+            repository.read_share(load.record)
+            self.fill(load.share.buffer, load.share.checkpoint, load.share.rank)
+
+        return CallStorage(load.place, read_share, ())
+
     def _download(self, command):
         source, share = self.world.holder_of(command.source), command.share
         if not (source.alive and self.reaches(source)):
@@ -176,7 +193,8 @@ class Holder:
 
     def _as_storage_call(self, write):
         self._check(write.share)
-        arguments = write_arguments(write.share.checkpoint, write.run, write.share.rank)
+        checkpoint, rank = write.share.checkpoint, write.share.rank
+        arguments = write_arguments(checkpoint, write.run, rank, self.world.is_poisoned(checkpoint, rank))
         return CallStorage(
             write.place, Repository.write_again if write.again else Repository.write, arguments
         )
@@ -184,6 +202,7 @@ class Holder:
     def _in_storage(self, rules, order, command, make_call):
         world = self.world
         storage = world.storage_at(command.place, self)
+        stall_s = getattr(command, "stall_s", STALL_S)
 
         def work():
             call = make_call()
@@ -193,7 +212,7 @@ class Holder:
             return call_repository(storage, call)
 
         if storage.hangs:
-            self._later(command.stall_s, rules, order, lambda: Unavailable("it hangs"))
+            self._later(stall_s, rules, order, lambda: Unavailable("it hangs"))
         else:
             self._later(world.storage_s * world.rng.random(), rules, order, work)
 

@@ -11,6 +11,8 @@ NOT_OLDER, LOADABLE, STORED_AT_EXIT, DELETES, DEADLINES = PROMISES = (
     "4: deletes only its own",
     "5: deadlines and retries",
 )
+FINITE = "NaN is neither loaded after a failure, nor pushes out the last finite checkpoint"
+ROLLBACK = "what a rollback passes over is neither resumed nor deleted"
 LONGEST_WAIT_S = 400
 
 
@@ -29,6 +31,10 @@ def whole_in(storage, intact=True):
     )
 
 
+def _rollback_of(job):
+    return job.amendment.rollback if job.amendment else ""
+
+
 class Promises:
     def __init__(self, world):
         self.world, self.storage = world, world.storage
@@ -41,6 +47,7 @@ class Promises:
         self.outcomes = set()
         self._must_reach = {}  # by round: the checkpoints that storage had when it began
         self._resumed = {}
+        self._left_behind = set()  # the stored checkpoints that a rollback has passed over
         self._safe_when_begun = {}
         self.storage.on_delete, self.storage.on_put = self._deleting, self._written
 
@@ -58,10 +65,36 @@ class Promises:
         if lineage.passed_over and not self.world.crashes_on_purpose:
             raise Violation(NOT_OLDER, f"{lineage.passed_over} is blamed, though no script failed by itself")
 
+        poisoned, (start, _, run) = self.world.poisoned, _rollback_of(crew.job).partition(" ")
+        if run:
+            self.outcomes.add("rolled back")
+            if not chosen or not (chosen.run == run or step_name(chosen) == start):
+                raise Violation(ROLLBACK, f"{crew.agent} resumes from {chosen} after a rollback to {start}")
+        if lineage.run.branch:
+            self._left_behind |= {each for each in whole_in(self.storage) if lineage.run.passes_over(each)}
+
         def is_missed(checkpoint):
-            return checkpoint not in self.passed_over and (chosen is None or checkpoint > chosen)
+            is_spared = checkpoint in self.passed_over or (chosen and checkpoint in poisoned)
+            return (
+                not is_spared
+                and not lineage.run.passes_over(checkpoint)
+                and (chosen is None or checkpoint > chosen)
+            )
 
         stored = [each for each in self._must_reach[crew.round] if each not in self.damaged_at]
+        stored = [each for each in stored if not lineage.run.passes_over(each)]
+        has_failed = crew.job.last_end and crew.job.last_end.failure
+        if (
+            chosen in poisoned
+            and not lineage.run.passes_over(chosen)
+            and has_failed
+            and (finite := set(stored) - poisoned - self.passed_over)
+        ):
+            raise Violation(
+                FINITE, f"{crew.agent} loads NaN after a failure, though storage had {max(finite)}"
+            )
+        if chosen and any(each > chosen for each in poisoned):
+            self.outcomes.add("went back")
         if missed := list(filter(is_missed, stored)):
             raise Violation(NOT_OLDER, f"{crew.agent} resumes from {chosen}, though storage had {missed[-1]}")
         was_damaged = self.damaged_at and max(self.damaged_at.values()) < crew.started_at
@@ -160,8 +193,18 @@ class Promises:
             raise Violation(DELETES, f"{key} is deleted")
         if not (checkpoint := parse_step_name(folder)) or key.endswith(".pending"):
             return
+        if checkpoint in self._left_behind and checkpoint in whole_in(self.storage):
+            raise Violation(ROLLBACK, f"{checkpoint} is deleted after a rollback")
         if checkpoint in (good := whole_in(self.storage)):
             lately = [each for each, at in self.damaged_at.items() if at >= self.caller.scanned_at]
             if max([*good, *lately]) == checkpoint:
                 raise Violation(DELETES, f"{checkpoint} is deleted, and is the last good one")
+            if (
+                max(
+                    (each for each in (*good, *self.damaged_at) if each not in self.world.poisoned),
+                    default=None,
+                )
+                == checkpoint
+            ):
+                raise Violation(FINITE, f"{checkpoint} is deleted, and is the last finite one")
             self.outcomes.add("pruned")

@@ -48,6 +48,8 @@ class Worker:
             return
         world.promises.resumed(self, chosen and chosen.checkpoint)
         step = chosen.checkpoint.step if chosen else 0
+        if chosen and chosen.checkpoint in world.poisoned:
+            world.diverged_rounds.add(self.crew.round)
         if chosen:
             owner = self.rank % len(chosen.shares) if not training.only_rank_0 else 0
             if chosen.shares[owner].has_data:
@@ -63,7 +65,7 @@ class Worker:
             step, calls, is_due = step + 1, calls + 1, not training.asks_due
             world.highest_step = max(world.highest_step, step)
             if training.asks_due and calls > quiet_calls:
-                is_due, quiet_calls, _ = await self._wait(workers.due(wire.Due(*self.caller, step, calls)))
+                is_due, quiet_calls, *_ = await self._wait(workers.due(wire.Due(*self.caller, step, calls)))
                 calls = 0
             if is_due or step == training.last_step:
                 await self._wait(self._save(step))
@@ -80,26 +82,29 @@ class Worker:
         workers, has_data = self.rules.workers, not (self.training.only_rank_0 and self.rank)
         share = share_of(self.rank) if has_data else RankShare(self.rank)
         grant = await workers.begin_save(wire.Save(*self.caller, step, step, share))
+        if self.rank == 0 and self.crew.round in self.world.diverged_rounds:
+            self.world.poisoned.add(grant.checkpoint)
+        share = share_of(self.rank, self.world.is_poisoned(grant.checkpoint, self.rank))
         if grant.buffer:
             self.holder.buffers[grant.buffer.id] = None
             await self.tasks.sleep(0.02)
-        if (error := grant.spill and await settled(self._spill(grant))) or not self.crew.alive:
+        if (error := grant.spill and await settled(self._spill(grant, share))) or not self.crew.alive:
             await workers.abandon_save(grant)
             if error:
                 raise error
             return
         if grant.buffer:
             self.holder.fill(grant.buffer, grant.checkpoint, self.rank)
-        await workers.commit_save(grant, 0.01)
+        await workers.commit_save(grant, 0.01, share.non_finite)
         self.last_saved = grant.checkpoint
 
-    async def _spill(self, grant):
+    async def _spill(self, grant, share):
         def content(_):
             if not self.crew.alive:
                 raise CheckpointError("the worker is dead")
             return [data_of(grant.checkpoint, self.rank)]
 
-        spill, share = grant.spill, share_of(self.rank)
+        spill = grant.spill
         folder = FolderRules(self.tasks, spill.place, self.holder.settings.writer)
         folder.claimed = spill.run if spill.is_claimed else None
         await direct.write(folder, grant.checkpoint, spill.run, share, content, spill.spared, spill.in_use)

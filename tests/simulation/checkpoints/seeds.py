@@ -7,11 +7,12 @@ import random
 import signal
 from dataclasses import replace
 
-from elaunch.agent.rules import Requested
+from elaunch.agent.checkpoints.rules.messages import PinStep
+from elaunch.agent.rules import Ordered, Requested
 from elaunch.checkpoint.layout import Claim, step_name
 from elaunch.checkpoint.records import CheckpointId, WritingRun
 from elaunch.checkpoint.repository import Repository
-from elaunch.rendezvous.protocol.records import Budget
+from elaunch.rendezvous.protocol.records import Amendment, Budget, Order
 from tests.simulation.checkpoints.agent import CheckpointingAgent
 from tests.simulation.checkpoints.holder import write_arguments
 from tests.simulation.checkpoints.promises import DEADLINES, LONGEST_WAIT_S, Promises, whole_in
@@ -59,7 +60,7 @@ class CheckpointWorld(World):
         self.training = Training(
             rng.choice((0.7, 1.5)), *(rng.random() < share for share in (0.3, 0.3, 0.7)), math.inf
         )
-        self.folder = b"/folder" if rng.random() < 0.85 else None
+        self.folder = rng.choice((b"/folder", b"/folder", b"s3://bucket")) if rng.random() < 0.85 else None
         self.has_secret, self.copies, self.every_s = (
             rng.random() < 0.75,
             rng.choice((1, 2, 2)),
@@ -68,6 +69,8 @@ class CheckpointWorld(World):
         self.most_buffers = rng.choice((*[math.inf] * 10, 0, 2, 4))
         self.copy_s, self.storage_s = rng.choice((0.05, 1.5)), rng.choice((0.02, 0.02, 0.3))
         self.storage = MemoryStorage(self.rng)
+        self.storage.has_exclusive_put = self.folder != b"s3://bucket"
+        self.diverged_rounds, self.poisoned = set(), set()  # rank 0's share of these checkpoints has NaN
         self.steps, self.highest_step = {}, 0
         self.crashes_on_purpose = self.memory_was_damaged = False
         self.is_harmless = True  # no fault so far excuses a last save that is not stored
@@ -84,6 +87,9 @@ class CheckpointWorld(World):
         agent.turn()
         return agent
 
+    def is_poisoned(self, checkpoint, rank):
+        return rank == 0 and checkpoint in self.poisoned
+
     def holder_of(self, peer):
         return next(a for a in self.agents if a.id == peer.node or a.name == peer.endpoint.host).holder
 
@@ -96,7 +102,7 @@ class CheckpointWorld(World):
         return self.storage_at_path(place.path, holder)
 
     def storage_at_path(self, path, holder):
-        if path.startswith((b"/folder", b"/checkpoints")):
+        if path.startswith((b"/folder", b"/checkpoints", b"s3://")):
             self.check_folder(path)
             return self.storage
         key = path, holder if path in (b"/full", b"/rescued") else None
@@ -251,6 +257,33 @@ class Storm:
         for attempt in range(self.rng.choice((1, 3, 5))):
             self.world.after(self._lasts(0.3 * attempt), lambda: agent.crew and agent.crew.fail())
 
+    def _diverge(self, agent):
+        if agent.crew:
+            self.world.note(agent.name, "diverges", "!")
+            self.world.diverged_rounds.add(agent.crew.round)
+            self.world.after(self._lasts(8 * self.rng.random()), self._kill_worker, agent)
+
+    def _roll_back(self, agent):
+        """Do as elaunchctl does: have a node pin a stored step, and then ask for the amendment."""
+        world = self.world
+        if not (whole := whole_in(self.storage)) or not agent.holder.rules.state.memory.lineage:
+            return
+        name, id = step_name(self.rng.choice(whole)), f"{self.rng.getrandbits(32):08x}"
+
+        def amend(error):
+            amendment = Amendment(id, rollback=f"{name} {id}")
+            if error or not agent.alive or not (job := agent.participant.run.job):
+                return
+            world.note(agent.name, f"rolls back to {name}", "!")
+            if job.standby:
+                world.checks.orders.add((job.run, job.round, "resume"))
+                agent.post(Ordered(Order(job.run, job.round, "resume", "an operator asked", amendment)))
+            else:
+                agent.post(Requested("restart", "an operator asked", amendment))
+
+        self._lasts(3)
+        agent.holder.run(agent.holder.rules.obey(PinStep(name)), amend)
+
     def _kill_holder(self, agent):
         self._lasts(0.5)
         agent.kill_holder()
@@ -293,6 +326,6 @@ STORAGE_FAULTS = [
 ]
 NODE_FAULTS = [
     *[Storm._kill_worker, Storm._kill_node, Storm._drain] * 3,
-    *[Storm._kill_holder, Storm._pause] * 2,
+    *[Storm._kill_holder, Storm._pause, Storm._diverge, Storm._roll_back] * 2,
     *(Storm._crash_worker, Storm._damage_memory, Storm._join, Storm._freeze, Storm._cut_from_peers),
 ]

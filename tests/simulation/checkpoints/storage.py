@@ -5,6 +5,8 @@ import os
 
 
 class MemoryStorage:
+    concurrency, has_exclusive_put = 1, True
+
     def __init__(self, rng, capacity=None):
         self.rng, self.capacity = rng, capacity
         self.files = {}  # by folder, and then by name
@@ -15,10 +17,10 @@ class MemoryStorage:
         self.on_delete = self.on_put = lambda key: None
         self._garbled = set()
 
-    def put(self, key, chunks, *, exclusive=False, executable=False):
+    def put(self, key, chunks, *, size=0, exclusive=False, executable=False):
         folder, _, name = key.rpartition("/")
         old = self.files.get(folder, {}).get(name)
-        if exclusive and old is not None:
+        if exclusive and self.has_exclusive_put and old is not None:
             raise FileExistsError(errno.EEXIST, "File exists")
         data, code = b"".join(chunks), self._fault("put")
         if (
@@ -30,7 +32,9 @@ class MemoryStorage:
             code = errno.ENOSPC
         if code:  # nothing, a part or all of it may have been written
             landed = self.rng.choice((None, 0, len(data) // 2, len(data))) if code == errno.EIO else None
-            if landed is not None:
+            if landed is not None and (
+                self.has_exclusive_put or landed == len(data)
+            ):  # a bucket's put is whole
                 self._write(folder, name, data[:landed] + (old or b"")[landed:])
             raise OSError(code, os.strerror(code))
         self._write(folder, name, data)
@@ -53,7 +57,7 @@ class MemoryStorage:
             return dict.fromkeys(self.files.get(prefix, ()), "file")
         return {name: "link" if name in self.links else "folder" for name in self.files}
 
-    def delete(self, key):
+    def delete(self, key, *, size=0):
         self._fail("delete")
         folder, _, name = key.rpartition("/")
         if name in self.files.get(folder, ()):

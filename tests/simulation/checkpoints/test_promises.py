@@ -5,10 +5,20 @@ import pytest
 from elaunch.agent.checkpoints.rules.leaving import Leaving
 from elaunch.agent.checkpoints.rules.persistence import Persister
 from elaunch.agent.checkpoints.rules.replication import Replicator
+from elaunch.agent.checkpoints.rules.selection import Selection
 from elaunch.agent.checkpoints.rules.verification import Verification
+from elaunch.checkpoint.records import WritingRun
 from elaunch.checkpoint.rules import catalog
 from elaunch.checkpoint.rules.folder import FolderRules
-from tests.simulation.checkpoints.promises import DEADLINES, DELETES, LOADABLE, NOT_OLDER, STORED_AT_EXIT
+from tests.simulation.checkpoints.promises import (
+    DEADLINES,
+    DELETES,
+    FINITE,
+    LOADABLE,
+    NOT_OLDER,
+    ROLLBACK,
+    STORED_AT_EXIT,
+)
 from tests.simulation.checkpoints.seeds import Storm, run_seed
 from tests.simulation.test_planted_bugs import plant
 from tests.simulation.violation import Violation
@@ -54,6 +64,19 @@ BUGS = {
         "self._tasks.now + next(pauses) if",
         "math.inf if",
     ),
+    "NaN is loaded after a failure": (FINITE, Selection._goes_on_with, "return False", "return True"),
+    "NaN pushes out the last finite step": (
+        FINITE,
+        FolderRules.prune,
+        "*finite[: run.keep], *catalog.retained(run, listing, self.damaged)",
+        "",
+    ),
+    "a rollback resumes what it passed over": (
+        ROLLBACK,
+        WritingRun.passes_over,
+        "self.branch is not None",
+        "False",
+    ),
     "the last write is tried for ever": (DEADLINES, Leaving._store_last, "+ WRITE_PATIENCE_S", "+ 1e9"),
 }
 
@@ -76,7 +99,16 @@ def test_every_promise_holds(first):
         except Exception as error:
             error.add_note(f"replay it with: bin/simulate --checkpoints --seed {seed}")
             raise
-    assert outcomes == {"started", "resumed", "pruned", "stored", "unstored", "rescued"}
+    assert outcomes == {
+        "started",
+        "resumed",
+        "pruned",
+        "stored",
+        "unstored",
+        "rescued",
+        "went back",
+        "rolled back",
+    }
 
 
 def test_a_seed_replays_exactly():

@@ -2,10 +2,12 @@
 
 import errno
 import os
+import re
 import signal
 from collections.abc import Callable
 
 from elaunch.agent.checkpoints.rules import messages as m
+from elaunch.checkpoint.layout import parse_step_name
 from elaunch.rendezvous.protocol.messages import Finished, StartRound
 from elaunch.rendezvous.protocol.records import Job, Outcome, RoundEnd, peer_endpoint
 
@@ -37,17 +39,22 @@ class Briefing:
         if m.WorkersSucceeded in self.standing and not self._still_runs():
             self._end_round()
 
-    def round_began(self, start: StartRound, ranks: tuple[int, int], since: int, after_hold: bool) -> None:
+    def round_began(
+        self,
+        start: StartRound,
+        ranks: tuple[int, int],
+        since: int,
+        after_hold: bool,
+        command: tuple[str, ...],
+    ) -> None:
         job, root = start.job, peer_endpoint(start.job.first_member)
         self.key = self._last_key = job.run, job.round
         for kind in (m.RoundBegan, m.RoundNodes, m.WorkersSucceeded, m.RoundOver):
             self.standing.pop(kind, None)
-        failed_on = _failed_on(job.last_end)
-        self.tell(
-            m.RoundBegan(
-                self.key, start.group_rank, ranks, job.world_size, root, since, failed_on, after_hold
-            )
-        )
+        failed_on, end = _failed_on(job.last_end), job.last_end
+        was_planned = bool(end and end.reason not in ("failure", "lost") and not end.failure)
+        history = (since, failed_on, after_hold, was_planned, _rollback_of(job))
+        self.tell(m.RoundBegan(self.key, start.group_rank, ranks, job.world_size, root, *history, command))
 
     def workers_ended(self, outcome: Outcome, is_leaving: bool) -> None:
         """Keep a node whose workers have succeeded in the round, since other nodes' workers may still need it."""
@@ -76,6 +83,9 @@ class Briefing:
             succeeded=bool(verdict and verdict.outcome == "succeeded"),
             in_a_hurry=is_leaving or bool(verdict and verdict.outcome == "stopped"),
             was_in_last_round=bool(job and (job.run, job.round) == self._last_key),
+            failed=bool(
+                (verdict and verdict.outcome == "failed") or (job and job.standby and job.standby.verdict)
+            ),
         )
 
     def tell(self, instruction: m.Instruction) -> None:
@@ -90,6 +100,12 @@ class Briefing:
         if self.key:
             self.key = None
             self.tell(m.RoundOver())
+
+
+def _rollback_of(job: Job) -> m.Rollback | None:
+    name, _, run = (job.amendment.rollback if job.amendment else "").partition(" ")
+    checkpoint = parse_step_name(name)
+    return m.Rollback(checkpoint, run) if checkpoint and re.fullmatch("[0-9a-f]{8}", run) else None
 
 
 def _failed_on(end: RoundEnd | None) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from elaunch.agent.checkpoints.rules.messages import HolderNode, PeerRequest
+from elaunch.checkpoint.layout import ShareRecord
 from elaunch.checkpoint.records import CheckpointId, WritingRun
 from elaunch.checkpoint.rules.folder import Place
 
@@ -60,6 +61,20 @@ class Check(Struct, frozen=True):
     """Fail with `Damaged` unless the share matches its digests."""
 
     share: ShareIn
+
+
+class Inspect(Struct, frozen=True):
+    """Compute the share's digests, and look for new values that are not finite. The result is its `ShareInfo`."""
+
+    share: ShareIn
+
+
+class Load(Struct, frozen=True):
+    """Fill the buffer from storage, and check it."""
+
+    share: ShareIn
+    place: Place
+    record: ShareRecord
 
 
 class Download(Struct, frozen=True):

@@ -16,8 +16,10 @@ from elaunch.agent.checkpoints.rules.state import HolderState, Memory, Round
 from elaunch.agent.checkpoints.rules.storing import Storing
 from elaunch.agent.checkpoints.rules.workers import Workers
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Unavailable
+from elaunch.checkpoint.repository import Repository
 from elaunch.checkpoint.rules.folder import BEAT_S
-from elaunch.checkpoint.rules.tasks import Tasks
+from elaunch.checkpoint.rules.naming import find_step
+from elaunch.checkpoint.rules.tasks import Tasks, settled
 
 
 class Snapshot(Struct):
@@ -76,6 +78,8 @@ class HolderRules:
                     raise CheckpointError("no round is running")
                 state.leaving = state.leaving or leaving
                 await self._member.ask_root(round, m.AskSave(round.key, last), None)
+            case m.PinStep(name):
+                self.tasks.tell(m.StepPinned(name, await self._pin(name)))
             case m.HandOver(others):
                 await self._leaving.hand_over(others)
             case m.Leave():
@@ -124,6 +128,25 @@ class HolderRules:
             case m.ReportWait(key, do_without):
                 await (await self._root_of(key)).look_for_silent_ranks(do_without)
         return None
+
+    async def _pin(self, name: str) -> CheckpointId:
+        """Pin a stored step and then verify it, so that a job is never sent back to one that it cannot load."""
+        lineage = self.state.memory.lineage
+        if not lineage and not self.state.settings.folder:
+            raise CheckpointError("this node knows of no checkpoint of the job")
+        folder = self.state.folder(lineage.first_run if lineage else "")
+        checkpoint = find_step(name, listing := await folder.scan(), folder.root)
+        await folder.call(Repository.put_pin, checkpoint)
+        try:
+            for rank in range(checkpoint.world_size):
+                await folder.call(Repository.verify, checkpoint, rank)
+        except CheckpointError as error:
+            if not listing.steps[checkpoint].pinned:
+                await settled(folder.call(Repository.delete_pin, checkpoint))
+            raise CheckpointError(
+                f"step {checkpoint.step} cannot be loaded: {error}. Name another step."
+            ) from None
+        return checkpoint
 
     def _begin_round(self, began: m.RoundBegan) -> None:
         state, plan = self.state, self.state.memory.plan

@@ -30,6 +30,8 @@ class Held(Struct, eq=False, array_like=True):
     info: ShareInfo
     buffer: Buffer
     writer: int = FROM_PEER
+    is_inspected: bool = True  # until then, `info` does not say whether it is finite
+    is_loaded: bool = False  # it was read from storage, for this node's workers
 
     @property
     def share(self) -> ShareIn:

@@ -7,6 +7,8 @@ Invariants (promise 3):
 Nobody directs this. Each holder looks at all the others and asks for what is missing, so any may go at any time.
 """
 
+import math
+
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.holdings import merge_blanks, order_of
 from elaunch.agent.checkpoints.rules.shares import Shares
@@ -24,6 +26,7 @@ RESCUE_AFTER_S = 2.0  # of failing, since a kill may come before the folder is b
 HURRIED_STALL_S = 12.0
 
 _EARLIER_WRITE_WAIT_S = 3.0
+_HURRIED_PRUNE_S = 1.0
 _MAX_NEW_HOLDERS = 3
 
 
@@ -72,7 +75,9 @@ class Leaving:
                 await self._look(m.TakeInventory(lineage.key))
             self._problem = self._problem or await self._store_last(request)
             if request.job_is_over or all(each.leaving for each in self._survey.inventories.values()):
-                await state.folder(lineage.first_run).release()
+                goal = None if request.failed else self._goal
+                is_own = goal and (goal == lineage.resumed or order_of(goal)[:2] == lineage.order)
+                await state.folder(lineage.first_run).release(goal if is_own else None)
             return self._problem
 
     async def _look(self, request: m.TakeInventory | None = None) -> None:
@@ -120,6 +125,7 @@ class Leaving:
         folder = state.folder(state.memory.lineage.first_run)
         if request.in_a_hurry:
             folder.stall_s = HURRIED_STALL_S
+        folder.prune_s = _HURRIED_PRUNE_S if request.in_a_hurry else math.inf
         await tasks.until(lambda: not self._storing.under_way, _EARLIER_WRITE_WAIT_S)
         began_at, failed_at, pauses = tasks.now, None, backoff(FIRST_PAUSE_S, LONGEST_PAUSE_S)
         rescued: dict[CheckpointId, tuple[list[int], Place | None]] = {}
@@ -209,6 +215,11 @@ class Leaving:
         # A later one serves too, and it is all that a job which has gone on may still have.
         whole = survey.whole(listing)
         if best := goal if goal in whole else next(iter(whole), None):
+            if best in (marked := survey.non_finite(listing)):
+                if state.members[:1] == [state.own]:
+                    state.note_non_finite(best, marked[best])
+                for finite in [each for each in whole if each < best and each not in marked][:1]:
+                    await settled(self._storing.store(survey.find(finite), lineage, prunes=False))
             await self._storing.store(survey.find(best), lineage, prunes=request.job_is_over)
             if best not in listing.whole():
                 state.say(f"step {best.step} is in {root}/{step_name(best)}")

@@ -76,13 +76,19 @@ class Member:
         if round.succeeded:
             memory.work.excuse(plan, have_finished=True)
         self._holdings.keep, self._holdings.lasting = set(plan.keep), set()
+        for held in self._holdings.all():
+            if plan.lineage.run.passes_over(held.checkpoint) and held.checkpoint != plan.chosen:
+                self._holdings.drop(held)
         if plan.chosen:
             blanks = ((rank, share.content) for rank, share in enumerate(plan.shares))
             self._holdings.add_blanks(
                 plan.chosen, [m.Blank(r, r + 1, kind) for r, kind in blanks if kind in ("nothing", "absent")]
             )
             for held in self._holdings.of(plan.chosen):
-                if round.began.group_rank not in plan.holders[held.rank]:  # it is damaged, or in storage
+                is_wanted = round.began.group_rank in plan.holders[held.rank] or (
+                    held.is_loaded and plan.keep
+                )
+                if not is_wanted:  # it is damaged, or its memory is needed
                     self._holdings.drop(held)
         self._holdings.trim()
         state.set_status(plan.status)
@@ -148,6 +154,8 @@ class Member:
         copying = self._copying[1]
         await self._tasks.until(lambda: copying.done, SYNC_WAIT_S)
         reply.pending, reply.copied = not copying.done, copying.done and copying.result()
+        found = (share.info.non_finite for share in held)
+        reply.non_finite = reply.non_finite or max(found, default="")
         return reply
 
     def _describe_save(self, work: LocalWork, serial: int) -> tuple[m.Synced, list[Held]]:
@@ -175,10 +183,12 @@ class Member:
             spilled=bool(spilled),
             blanks=merge_blanks(blanks),
             cost_s=max(work.costs_s.values(), default=0.0),
+            non_finite=max((work.non_finite[rank] for rank in spilled), default=""),
         ), held
 
     async def _copy(self, round: Round, checkpoint: CheckpointId, held: list[Held]) -> bool:
         state, plan = self._state, round.plans[0]
+        await self._shares.inspect(held)
         if not state.settings.has_secret:
             return True
         peers = [plan.members[r] for r in partners(plan.hosts, round.began.group_rank, state.settings.copies)]
@@ -226,4 +236,5 @@ def _combine(replies: Sequence[m.Synced]) -> m.Synced:
         any(reply.spilled for reply in replies),
         merge_blanks(blank for reply in replies for blank in reply.blanks),
         max(reply.cost_s for reply in replies),
+        max(reply.non_finite for reply in replies),
     )

@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from elaunch.checkpoint.records import CheckpointId, Count, RunId, ShareInfo, Unavailable, WritingRun
+from elaunch.checkpoint.records import Branch, CheckpointId, Count, RunId, ShareInfo, Unavailable, WritingRun
+from elaunch.checkpoint.rules.catalog import Request
 from elaunch.checkpoint.rules.folder import Writer
 from elaunch.endpoints import Endpoint
 
@@ -48,7 +49,6 @@ class Settings(Struct, frozen=True):
     node: str
     host: str  # tells machines apart
     job: str
-    command: tuple[str, ...]
     has_secret: bool
     folder: bytes | None  # the one that the user named
     default_parent: bytes
@@ -56,6 +56,14 @@ class Settings(Struct, frozen=True):
     copies: int
     grace_s: float
     writer: Writer
+    request: Request = field(default_factory=Request)
+
+
+class Rollback(Struct, frozen=True):
+    """Names the checkpoint that an operator has set the job back to, and the run that goes on from there."""
+
+    checkpoint: CheckpointId
+    run: RunId
 
 
 class RoundBegan(Message, frozen=True):
@@ -68,6 +76,9 @@ class RoundBegan(Message, frozen=True):
     # If a checkpoint could be why the round before failed: the node that is blamed, or "" if that is uncertain.
     failed_on: str | None = None
     after_hold: bool = False  # someone has had the chance to mend the script
+    was_planned: bool = False  # the round before was stopped, and did not fail
+    rollback: Rollback | None = None  # the job's last
+    command: tuple[str, ...] = ()
 
 
 class RoundNodes(Message, frozen=True):
@@ -119,6 +130,13 @@ class Leave(Message, frozen=True):
     succeeded: bool = False
     in_a_hurry: bool = False  # a signal or the time limit ends the node, and a kill may follow
     was_in_last_round: bool = True
+    failed: bool = False
+
+
+class PinStep(Message, frozen=True):
+    """Find the stored step that an operator has named, keep it from being pruned, and send `StepPinned`."""
+
+    name: str
 
 
 class LimitMemory(Message, frozen=True):
@@ -135,6 +153,7 @@ Instruction = (
     | SaveSoon
     | HandOver
     | Leave
+    | PinStep
     | LimitMemory
 )
 
@@ -173,7 +192,17 @@ class StopJob(Message, frozen=True):
     why: str
 
 
-Notice = ShowStatus | Notify | LogEvent | DueCalled | SaveMade | StopJob
+class StepPinned(Message, frozen=True):
+    name: str
+    checkpoint: CheckpointId
+
+
+class Diverged(Message, frozen=True):
+    step: int
+    summary: str
+
+
+Notice = Diverged | StepPinned | ShowStatus | Notify | LogEvent | DueCalled | SaveMade | StopJob
 
 
 # Between holders. Every request is safe to repeat.
@@ -229,6 +258,7 @@ class Inventory(Struct):
     leaving: bool
     short_of_memory: bool
     members: list[HolderNode]  # of its lineage's round, if they were asked for
+    non_finite: list[tuple[CheckpointId, str]]
 
 
 class TakeInventory(Message, frozen=True):
@@ -316,6 +346,12 @@ class ResumePlan(Message, frozen=True):
     cost_s: float | None  # of a save, in earlier rounds
     warning: str  # for every node's console
 
+    @property
+    def start(self) -> Branch | None:
+        """Return the run's branch if the round resumes from where that begins, and not from a save of its own."""
+        branch = self.lineage.run.branch
+        return branch if branch and branch.start == self.chosen else None
+
 
 class AskPlan(Message, frozen=True):
     key: RoundKey
@@ -369,6 +405,7 @@ class Synced(Struct):
     spilled: bool = False  # a share went straight to storage
     blanks: list[Blank] = []
     cost_s: float = 0.0
+    non_finite: str = ""
 
 
 PeerRequest = (

@@ -44,7 +44,7 @@ class Persister:
             if self._tasks.now < due_at:
                 await self._wait_for_change(lineage, due_at)
                 continue
-            whole = self._replicator.whole
+            whole = self._next()
             assert whole
             if isinstance(error := await self._store(whole, lineage), Refused):
                 return self._stop_job(error)
@@ -67,8 +67,16 @@ class Persister:
         if not is_stored():
             raise CheckpointError(self._problem or "the round ended before the checkpoint was stored")
 
+    def _next(self) -> Whereabouts | None:
+        """Return the checkpoint to store. The last finite one goes first, since none is stored after a later one."""
+        finite = self._replicator.last_finite
+        has_failed = finite and finite.checkpoint == self._attempted
+        if not finite or (has_failed and (self._wanted or finite.checkpoint == self._scattered)):
+            return self._replicator.whole
+        return finite
+
     def _due_at(self, lineage: m.Lineage) -> float:
-        memory, whole = self._state.memory, self._replicator.whole
+        memory, whole, every = self._state.memory, self._next(), lineage.run.keep_every
         stored = memory.status.stored
         if not whole or reaches(stored, whole.checkpoint):
             return math.inf
@@ -77,7 +85,9 @@ class Persister:
         if whole.checkpoint == self._scattered:
             return math.inf
         is_first = not self._scattered and not (stored and stored.run == lineage.run.id)
-        regular_at = 0.0 if is_first or whole.spilled else memory.stored_at + self._state.settings.every_s
+        is_kept = every and stored and whole.checkpoint.step // every > stored.step // every
+        is_urgent = is_first or is_kept or whole.spilled or whole is not self._replicator.whole
+        regular_at = 0.0 if is_urgent else memory.stored_at + self._state.settings.every_s
         return max(regular_at, self._not_before)
 
     async def _wait_for_change(self, lineage: m.Lineage, due_at: float) -> None:

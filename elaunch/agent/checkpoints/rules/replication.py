@@ -2,7 +2,8 @@
 
 Invariants:
 - A checkpoint is called safe only after every node has confirmed its copies, or once it is in storage (promise 2).
-- The safe one, the newest whole one and the one being stored are in every `Sync`'s list of what to keep.
+- The safe one, the newest whole one and the one being stored are in every `Sync`'s list of what to keep. So is the
+  last finite one, until it is stored.
 
 Saves that come in meanwhile are skipped. Nothing here goes through the coordinator.
 """
@@ -31,6 +32,7 @@ class Replicator:
         self.turn = Lock(state.tasks)  # a choice for latest() must not cross with letting go
         self.given: set[CheckpointId] = set()  # by latest(), or to fall back on
         self.whole: Whereabouts | None = None
+        self._finite: Whereabouts | None = None  # the newest whole one that is not marked
         self.storing: CheckpointId | None = None
         self._state, self._tasks, self._round, self._member = state, state.tasks, round, member
         self._on_cost = on_cost
@@ -73,6 +75,14 @@ class Replicator:
             elif wanted > furthest > tried:  # they have stopped short of it
                 wanted = furthest
 
+    @property
+    def last_finite(self) -> Whereabouts | None:
+        """Return the last finite checkpoint, if later ones are not finite and it is still to be stored."""
+        finite, stored = self._finite, self._state.memory.status.stored
+        return (
+            finite if finite and finite is not self.whole and not reaches(stored, finite.checkpoint) else None
+        )
+
     def has_announced(self, stored: CheckpointId | None) -> bool:
         """Return whether every member has been told that this checkpoint is stored."""
         return any(isinstance(each, CheckpointId) and reaches(each, stored) for each in self._announced[:1])
@@ -92,10 +102,11 @@ class Replicator:
 
     def _resume(self, plan: m.ResumePlan) -> None:
         self.given.update(plan.keep)
-        if plan.chosen:
+        if plan.chosen and not plan.start:
             holders = {rank: [plan.members[each[0]]] for rank, each in enumerate(plan.holders) if each}
             blanks = blanks_by_rank(self._state.holdings.blanks.get(plan.chosen, ()), plan.chosen.world_size)
             self.whole = Whereabouts(plan.chosen, holders, blanks)
+            self._finite = None if any(share.non_finite for share in plan.shares) else self.whole
             self._safe, self._copies = plan.chosen, plan.status.copies
             self._tasks.start(self._copy_again(plan))
 
@@ -105,7 +116,8 @@ class Replicator:
         if stored and (stored.generation, stored.round) == order and (not self._safe or stored > self._safe):
             self._make_safe(stored, 0)
         whole = self.whole.checkpoint if self.whole else None
-        keep = sorted({*self.given, *filter(None, (self._safe, whole, self.storing))})
+        finite = self.last_finite.checkpoint if self.last_finite else None
+        keep = sorted({*self.given, *filter(None, (self._safe, whole, finite, self.storing))})
         is_new = whole and (whole.generation, whole.round) == order
         status = m.SafeStatus(self._safe, self._copies, stored)
         return m.Sync(
@@ -137,6 +149,8 @@ class Replicator:
             Whereabouts(checkpoint, holders, blanks, reply.spilled),
             merge_blanks(reply.blanks),
         )
+        self._finite = self._finite if reply.non_finite else self.whole
+        state.note_non_finite(checkpoint, reply.non_finite)
         self._on_cost(reply.cost_s)
         if reply.copied and not reply.spilled:
             self._make_safe(checkpoint, min(settings.copies, len(plan.members)) if settings.has_secret else 1)

@@ -1,7 +1,8 @@
 """Answers latest() with the newest checkpoint of which every share has a copy that has just been verified.
 
 Invariants (promise 1):
-- A checkpoint is passed over only if it is damaged, is known to lack a share, or made rounds fail.
+- A checkpoint is passed over only if it is damaged, is known to lack a share, made rounds fail or is not finite, or
+  if the user has named an earlier one.
 - Whatever cannot be read and may hold something newer raises `Unavailable`, and the choice is made again.
 - Storage is left unread only if the members' own counts of saves prove that it has nothing newer.
 """
@@ -22,7 +23,7 @@ from elaunch.agent.checkpoints.rules.state import (
 from elaunch.agent.checkpoints.rules.storing import Storing
 from elaunch.agent.checkpoints.rules.survey import Survey, newest, reaches
 from elaunch.agent.checkpoints.rules.verification import Verification, Verified
-from elaunch.checkpoint.records import CheckpointError, CheckpointId, Unavailable, WritingRun
+from elaunch.checkpoint.records import CheckpointError, CheckpointId, Unavailable
 from elaunch.checkpoint.rules import catalog, direct
 from elaunch.checkpoint.rules.catalog import Listing
 from elaunch.checkpoint.rules.tasks import settled
@@ -41,23 +42,28 @@ class Selection:
         assert round.roster
         self._state, self._storing, self._round, self._saves = state, storing, round, saves
         self._roster, self._others = round.roster, others
-        self._run_id = f"{round.key[0]:016x}"[-8:]
+        self._first_id, self._rollback = f"{round.key[0]:016x}"[-8:], round.began.rollback
+        self._run_id = self._rollback.run if self._rollback else self._first_id
         self._survey = Survey({}, [])
         self._listing: Listing | None = None  # None while storage has not been read
         self._notes: list[str] = []
         self._damaged: list[CheckpointId] = []
+        self._not_finite: list[CheckpointId] = []  # those that are passed over for it
 
     async def make(self) -> m.ResumePlan:
         self._survey = await self._survey_members()
-        if self._witnesses() and (plan := await self._choose()):
+        if self._witnesses() and not self._rolls_back() and (plan := await self._choose()):
             return plan
         if not self._saves:
             await self._add_outsiders()
         earlier, state = self._survey.lineage, self._state
         # A default folder is new, so it is empty until this job has saved.
         is_empty = not state.settings.folder and not earlier and self._has_seen_all_rounds()
-        folder = state.folder(earlier.first_run if earlier else self._run_id)
+        folder = state.folder(earlier.first_run if earlier else self._first_id)
         seen = {} if earlier or is_empty else await self._list_on_other_members()
+        if earlier and self._rolls_back():  # so that the operator can undo it
+            for last in self._survey.whole(Listing())[:1]:
+                await settled(self._storing.store(self._survey.find(last), earlier, prunes=False))
         self._listing = Listing() if is_empty else await folder.scan()
         for peer, each in seen.items():
             if each > self._listing.whole()[:1]:
@@ -69,11 +75,14 @@ class Selection:
         assert plan
         return plan
 
+    def _rolls_back(self) -> bool:
+        return bool(self._rollback and (earlier := self._survey.lineage) and earlier.run.id != self._run_id)
+
     async def _list_on_other_members(self) -> dict[m.HolderNode, list[CheckpointId]]:
         """Return the newest that each sees in storage. It comes before the root's own listing, which must show them."""
         state, others = self._state, self._roster.members[1:][:MAX_LISTERS]
         seen = await state.tasks.each(
-            state.call(peer, m.ListStored(self._run_id), list[CheckpointId]) for peer in others
+            state.call(peer, m.ListStored(self._first_id), list[CheckpointId]) for peer in others
         )
         raise_first(seen)
         return {peer: each for peer, each in zip(others, seen, strict=True) if isinstance(each, list)}
@@ -135,12 +144,15 @@ class Selection:
 
     async def _choose(self) -> m.ResumePlan | None:
         """Return None if memory alone cannot settle it, and storage has not been read."""
-        survey, earlier, is_quick = self._survey, self._survey.lineage, self._listing is None
         self._notes, self._damaged = [], []
-        lineage = self._begin_lineage(earlier)
+        lineage = self._begin_lineage(self._survey.lineage)
+        if self._rolls_back():
+            self._survey = self._survey.without_checkpoints()
+        survey, earlier, is_quick = self._survey, self._survey.lineage, self._listing is None
         listing = (self._listing or Listing()).usable_by(lineage.run)
         limit = (*lineage.order, self._saves)
         whole = [each for each in survey.whole(listing) if order_of(each) <= limit]
+        whole = [each for each in whole if not lineage.run.passes_over(each)]
         if earlier and lineage is not earlier:
             works, began, can_lose_one = survey.works(earlier), self._round.began, self._roster.can_lose_one
             failures = fallback.count_failures(earlier, works, began)
@@ -154,7 +166,16 @@ class Selection:
         }
         verified, verification = None, Verification(self._state, self._storing, survey, self._roster, lineage)
         passed_over = () if self._saves else lineage.passed_over
-        for each in sorted(sorted({*whole, *doubts}, reverse=True), key=lambda each: each in passed_over):
+        marked, branch = survey.non_finite(listing), lineage.run.branch
+        avoided = {
+            each for each in whole if each in marked and not self._goes_on_with(each, earlier, listing)
+        }
+        newest_first = sorted({*whole, *doubts}, reverse=True)
+        for each in sorted(newest_first, key=lambda each: (each in avoided, each in passed_over)):
+            if each in avoided and is_quick:
+                return None
+            if each in avoided and branch and not self._damaged:
+                break
             if is_quick and not self._nothing_is_newer(each):
                 return None
             if each not in whole:
@@ -166,33 +187,62 @@ class Selection:
             if is_quick:
                 return None
             self._damaged.append(each)
-        if is_quick and not verified and not self._nothing_is_newer(None):
+        if is_quick and not verified and (branch or not self._nothing_is_newer(None)):
             return None
         self._check_nothing_is_missed(verified.checkpoint if verified else None, lineage)
+        if branch and not verified:
+            verified = await verification.verify_start(branch)
+            if self._rollback:  # the claim makes a rollback outlast a job that never saves again
+                await settled(self._state.folder(lineage.first_run).claim(lineage.run))
+        self._not_finite = sorted(each for each in avoided if verified and each > verified.checkpoint)
+        if self._not_finite:
+            last = self._not_finite[-1]
+            if earlier and order_of(last)[:2] == earlier.order:
+                self._state.note_non_finite(self._not_finite[0], marked[self._not_finite[0]])
+            self._notes.append(f"step {last.step} has {marked[last]}")
+        elif verified and not self._saves and (what := max(share.non_finite for share in verified.shares)):
+            self._notes.append(f"it has {what}")
         return await self._plan(verified, lineage, whole, listing)
+
+    def _goes_on_with(self, checkpoint: CheckpointId, earlier: m.Lineage | None, listing: Listing) -> bool:
+        """Return whether the workers had that very state, and did not fail, so that it serves even if not finite."""
+        if not earlier:
+            return checkpoint in listing.steps and not listing.is_avoided(checkpoint)
+        if not (self._saves or self._round.began.was_planned):
+            return False
+        return checkpoint == earlier.resumed or order_of(checkpoint)[:2] == earlier.order
 
     def _begin_lineage(self, earlier: m.Lineage | None) -> m.Lineage:
         key, survey, settings = self._round.key, self._survey, self._state.settings
         if earlier and earlier.key == key:
             return earlier
-        first_run = earlier.first_run if earlier else self._run_id
+        first_run = earlier.first_run if earlier else self._first_id
         round = max(key[1], earlier.round + 1) if earlier and earlier.run.id == self._run_id else key[1]
         held = [
             each for each in survey.checkpoints() if earlier and each.generation <= earlier.run.generation
         ]
         known = [*held, *filter(None, [survey.safe(earlier), survey.stored(earlier)])]
         has_saved = earlier and any(each.run in (earlier.run.id, *earlier.run.replaces) for each in known)
-        if earlier and earlier.run.id == self._run_id and (has_saved or self._listing is None):
-            return m.Lineage(key, earlier.run, round, first_run, spared=earlier.spared)
+        if (
+            earlier
+            and earlier.run.id == self._run_id
+            and (has_saved or self._listing is None or self._rollback)
+        ):
+            run = replace(earlier.run, command=self._round.began.command)
+            return m.Lineage(key, run, round, first_run, spared=earlier.spared)
         # A run that has saved nothing begins anew, since the folder may be another job's and may have moved on.
         listing, root = self._listing or Listing(), self._state.folder(first_run).root
-        run = catalog.begin_run(self._run_id, settings.job, settings.command, listing, root)
-        if earlier and has_saved and run.id not in (each.run for each in listing.steps):
-            # These nodes were in a run whose record the coordinator has lost.
+        command, after = self._round.began.command, 0
+        request = replace(settings.request, roll_back_to=self._rollback and self._rollback.checkpoint)
+        if earlier and (has_saved or self._rollback):
+            after = earlier.run.generation
+        run = catalog.begin_run(self._run_id, settings.job, command, listing, root, request, after)
+        if earlier and after and run.id not in (each.run for each in listing.steps):
+            # These nodes were in a run that was rolled back, or whose record the coordinator has lost.
             replaces = (*earlier.run.replaces, earlier.run.id)[-_MAX_REPLACED:]
-            same_series = run.follows if run.series == earlier.run.series else None
-            generation, follows = max(run.generation, earlier.run.generation + 1), newest(same_series, *known)
-            run = WritingRun(run.id, generation, run.job, earlier.run.series, follows, run.command, replaces)
+            follows = newest(run.follows if run.series == earlier.run.series else None, *known)
+            branch = run.branch if self._rollback else earlier.run.branch
+            run = replace(run, series=earlier.run.series, follows=follows, replaces=replaces, branch=branch)
         elif (
             earlier
             and earlier.run.generation > run.generation
@@ -234,6 +284,7 @@ class Selection:
         stored = next(
             (each for each in in_storage if each not in self._damaged and reaches(chosen, each)), None
         )
+        is_start = chosen and lineage.run.passes_over(chosen)
         before = [each for each in whole if chosen and each < chosen][:1]
         keep = [*filter(None, [chosen]), *lineage.passed_over, *before]
         holders: list[list[int]] = []
@@ -241,7 +292,7 @@ class Selection:
             group_ranks = {peer: rank for rank, peer in enumerate(members)}
             by_rank = (verified.holders.get(rank, []) for rank in range(len(verified.shares)))
             holders = [[group_ranks[peer] for peer in peers] for peers in by_rank]
-            is_short = any(each.short_of_memory for each in inventories) and not self._saves
+            is_short = any(each.short_of_memory for each in inventories) and not self._saves and not is_start
             if is_short and not await settled(
                 self._storing.store(verified.whereabouts, lineage, prunes=False)
             ):
@@ -253,14 +304,18 @@ class Selection:
         shares = verified.shares if verified else []
         counts = [len(peers) for peers, share in zip(holders, shares, strict=True) if share.has_data]
         if not self._saves:
-            spared = tuple(dict.fromkeys((*lineage.spared, *self._damaged, *lineage.passed_over)))
+            spared = tuple(
+                dict.fromkeys((*lineage.spared, *self._not_finite, *self._damaged, *lineage.passed_over))
+            )
             lineage = replace(lineage, resumed=chosen, spared=spared[-_MAX_SPARED:])
         return m.ResumePlan(
             self._saves,
             lineage,
             members,
             [each.host for each in inventories],
-            m.SafeStatus(chosen, min(counts, default=int(chosen != stored)), stored),
+            m.SafeStatus()
+            if is_start
+            else m.SafeStatus(chosen, min(counts, default=int(chosen != stored)), stored),
             min((each.unstored_s for each in survey.of_round(earlier)), default=0.0),
             keep,
             chosen,
@@ -286,6 +341,16 @@ class Selection:
             self._notes.append(f"rounds kept failing right after loading step {lineage.passed_over[-1].step}")
         elif safe and not self._notes and not reaches(chosen, safe):
             self._notes.append(f"some shares of step {safe.step} were lost with their nodes")
+        branch = lineage.run.branch
+        if chosen and branch and chosen == branch.start:
+            root = str(state.place_of(chosen, lineage))
+            self._notes.append(
+                "the job was rolled back" if branch.folder is None else "--resume-from names it"
+            )
+        elif state.settings.request.resume_from and not survey.lineage:
+            self._notes.append(
+                "--resume-from no longer applies, since the run has saved a checkpoint of its own"
+            )
         if chosen:
             where = "in memory" if all(copies) else f"in memory and {root}" if any(copies) else f"in {root}"
             saved_by = listing.steps[chosen].run if chosen in listing.steps else None

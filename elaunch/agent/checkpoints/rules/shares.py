@@ -1,10 +1,13 @@
 """Lists, verifies, fetches and writes this holder's shares when another holder asks."""
 
+from collections.abc import Awaitable, Callable
+
 from elaunch.agent.checkpoints.rules import messages as m
-from elaunch.agent.checkpoints.rules.commands import Check, Download, Write
+from elaunch.agent.checkpoints.rules.commands import Check, Download, Inspect, Load, Write
 from elaunch.agent.checkpoints.rules.holdings import FROM_PEER, Held, blanks_by_rank
 from elaunch.agent.checkpoints.rules.state import HolderState
 from elaunch.agent.checkpoints.rules.survey import newest
+from elaunch.checkpoint.layout import ShareRecord
 from elaunch.checkpoint.records import (
     CheckpointError,
     CheckpointId,
@@ -44,6 +47,7 @@ class Shares:
         await self._tasks.until(
             has_settled, SURVEY_WAIT_S + (state.settings.grace_s if request.saves is None else 0)
         )
+        await self.inspect(self._holdings.all())
         round, plan = state.round, memory.plan
         took_part = plan and plan.lineage == memory.lineage
         return m.Inventory(
@@ -61,7 +65,20 @@ class Shares:
             state.leaving,
             self._holdings.is_over_limit,
             state.members if request.with_members else [],
+            [
+                (held.checkpoint, held.info.non_finite)
+                for held in self._holdings.all()
+                if held.info.non_finite
+            ],
         )
+
+    async def inspect(self, shares: list[Held]) -> None:
+        """Find out whether these shares are finite. One whose buffer has been used again no longer matters."""
+        if unknown := [held for held in shares if not held.is_inspected]:
+            infos = await self._tasks.each(self._tasks.do(Inspect(held.share)) for held in unknown)
+            for held, info in zip(unknown, infos, strict=True):
+                if isinstance(info, ShareInfo):
+                    held.info, held.is_inspected = info, True
 
     async def verify_memory(self, checkpoint: CheckpointId) -> list[tuple[int, ShareInfo | None]]:
         """Return each share that is here, with None for a damaged one.
@@ -69,7 +86,7 @@ class Shares:
         A damaged one stays until a plan does without it, so that the next round does not start from nothing instead.
         """
         self._holdings.keep.add(checkpoint)
-        held = self._holdings.of(checkpoint)
+        await self.inspect(held := self._holdings.of(checkpoint))
         results = await self._tasks.each(self._tasks.do(Check(each.share)) for each in held)
         for result in results:
             if isinstance(result, Unavailable):
@@ -77,8 +94,33 @@ class Shares:
         return [(each.rank, None if bad else each.info) for each, bad in zip(held, results, strict=True)]
 
     async def verify_stored(self, request: m.VerifyStored) -> list[ShareInfo]:
-        folder = self._state.folder(request.lineage.first_run)
-        return [await folder.call(Repository.verify, request.checkpoint, rank) for rank in request.ranks]
+        checkpoint, infos = request.checkpoint, []
+        place = self._state.place_of(checkpoint, request.lineage)
+        for rank in request.ranks:
+            info = await self.load(checkpoint, rank, place) if place.is_bucket else None
+            infos.append(
+                info or await self._tasks.do(CallStorage(place, Repository.verify, (checkpoint, rank)))
+            )
+        return infos
+
+    async def load(self, checkpoint: CheckpointId, rank: int, place: Place) -> ShareInfo | None:
+        """Verify a stored object by reading it into memory, so that this node's workers need not download it again.
+
+        Return None if it is no object, or does not fit.
+        """
+        read_record = CallStorage(place, Repository.record_unless_absent, (checkpoint, rank))
+        record: ShareRecord | None = await self._tasks.do(read_record)
+        if not record or (info := record.share.info).content != "object":
+            return None
+        if not (buffer := await self._holdings.take_buffer(info.size, FROM_PEER)):
+            return None
+        held = Held(checkpoint, rank, info, buffer, is_loaded=True)
+        await self._fill(held, Load(held.share, place, record))
+        self._holdings.keep.add(checkpoint)
+        return info
+
+    async def load_once(self, checkpoint: CheckpointId, rank: int, place: Place) -> None:
+        await self._once(checkpoint, rank, lambda: self.load(checkpoint, rank, place))
 
     async def drop_if_damaged(self, held: Held) -> None:
         try:
@@ -92,8 +134,9 @@ class Shares:
         """Have that holder fetch these shares, and learn of the checkpoint's blank ones."""
         state, blanks = self._state, self._holdings.blanks.get(checkpoint, [])
         assert state.memory.lineage
-        shares = [(each.rank, each.info) for each in held]
         with self._holdings.pinned(checkpoint):
+            await self.inspect(held)
+            shares = [(each.rank, each.info) for each in held]
             await state.call(
                 peer, m.Fetch(checkpoint, shares, blanks, state.own, state.memory.lineage, lasting)
             )
@@ -114,24 +157,37 @@ class Shares:
 
     async def fetch(self, checkpoint: CheckpointId, rank: int, info: ShareInfo, source: m.HolderNode) -> None:
         async def download() -> None:
+            if not (buffer := await self._holdings.take_buffer(info.size, FROM_PEER)):
+                name, size = self._state.settings.writer.host, describe_size(info.size)
+                raise CheckpointError(f"node {name} has no memory to spare for {size}")
+            held = Held(checkpoint, rank, info, buffer)
+            await self._fill(held, Download(held.share, source))
+
+        await self._once(checkpoint, rank, download)
+
+    async def _once(
+        self, checkpoint: CheckpointId, rank: int, fetch: Callable[[], Awaitable[object]]
+    ) -> None:
+        """Fetch a share that is not here, or wait for the fetch that is under way."""
+
+        async def fetch_and_forget() -> None:
             try:
-                if not (buffer := await self._holdings.take_buffer(info.size, FROM_PEER)):
-                    name, size = self._state.settings.writer.host, describe_size(info.size)
-                    raise CheckpointError(f"node {name} has no memory to spare for {size}")
-                held = Held(checkpoint, rank, info, buffer)
-                try:
-                    await self._tasks.do(Download(held.share, source))
-                except CheckpointError:
-                    self._holdings.give_back(buffer)
-                    raise
-                self._holdings.add(held)
+                await fetch()
             finally:
                 del self._fetching[key]
 
         if not self._holdings.get(*(key := (checkpoint, rank))):
             if key not in self._fetching:
-                self._fetching[key] = self._tasks.attempt(download())
+                self._fetching[key] = self._tasks.attempt(fetch_and_forget())
             await self._tasks.join(self._fetching[key])
+
+    async def _fill(self, held: Held, command: Load | Download) -> None:
+        try:
+            await self._tasks.do(command)
+        except CheckpointError:
+            self._holdings.give_back(held.buffer)
+            raise
+        self._holdings.add(held)
 
     async def store(self, request: m.Store) -> list[int]:
         place = self._state.folder(request.lineage.first_run).place

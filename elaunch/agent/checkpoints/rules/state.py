@@ -12,7 +12,7 @@ from elaunch.agent.checkpoints.rules.commands import Call, FindHolder
 from elaunch.agent.checkpoints.rules.holdings import Holdings, merge_blanks
 from elaunch.agent.checkpoints.rules.survey import Survey, newest
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Unavailable
-from elaunch.checkpoint.rules.catalog import DEFAULT_PREFIX, stand_in
+from elaunch.checkpoint.rules.catalog import DEFAULT_PREFIX, describe_non_finite, stand_in
 from elaunch.checkpoint.rules.folder import FolderRules, Place
 from elaunch.checkpoint.rules.tasks import Condition, Tasks
 from elaunch.endpoints import Endpoint
@@ -35,6 +35,7 @@ class LocalWork(Struct):
     begun: dict[int, tuple[int, int]] = {}  # the ticket and the serial of the last save that began
     calls: dict[int, tuple[int, int]] = {}  # the ticket and the number of the last call of due() that asked
     spilled: dict[int, CheckpointId] = {}  # the last save, if it went straight to storage
+    non_finite: dict[int, str] = {}  # of the last save, if it went straight to storage
     costs_s: dict[int, float] = {}
     excused: dict[int, m.Blank] = {}
     newest: CheckpointId | None = None
@@ -86,6 +87,7 @@ class Memory(Struct):
     status: m.SafeStatus = field(default_factory=m.SafeStatus)
     stored_at: float = 0.0
     cost_s: float | None = None
+    has_diverged: bool = False
 
 
 class Round:
@@ -138,6 +140,11 @@ class HolderState:
             self._folders[key] = FolderRules(self.tasks, Place(path), settings.writer)
         return self._folders[key]
 
+    def place_of(self, checkpoint: CheckpointId, lineage: m.Lineage) -> Place:
+        """Return the folder to read the checkpoint from, which is another run's at the start of a branch."""
+        folder, branch = self.folder(lineage.first_run), lineage.run.branch
+        return folder.start_of(branch) if branch and branch.start == checkpoint else folder.place
+
     def say(self, text: str) -> None:
         self.tasks.tell(m.Notify(text))
 
@@ -145,6 +152,12 @@ class HolderState:
         if topic not in self._said:
             self._said.add(topic)
             self.say(text)
+
+    def note_non_finite(self, checkpoint: CheckpointId, what: str) -> None:
+        """Tell of the first checkpoint that is not finite, and of no other until one has been finite again."""
+        if what and not self.memory.has_diverged:
+            self.tasks.tell(m.Diverged(checkpoint.step, describe_non_finite(checkpoint.step, what)))
+        self.memory.has_diverged = bool(what)
 
     def may_say_again(self, topic: str) -> None:
         self._said.discard(topic)

@@ -1,11 +1,15 @@
 """Sums up what the holders that answered have between them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.holdings import blanks_by_rank
 from elaunch.checkpoint.records import CheckpointId
 from elaunch.checkpoint.rules.catalog import Listing, is_whole
+
+SOME_VALUE = "NaN or infinity"
 
 
 class Whereabouts(NamedTuple):
@@ -48,7 +52,24 @@ class Survey:
         return newest(*shown, *(work.safe for work in self.works(lineage)))
 
     def checkpoints(self) -> set[CheckpointId]:
-        return {each for found in self.inventories.values() for each, _ in (*found.shares, *found.blanks)}
+        held = {each for found in self.inventories.values() for each, _ in (*found.shares, *found.blanks)}
+        return {each for each in held if not (self.lineage and self.lineage.run.passes_over(each))}
+
+    def non_finite(self, listing: Listing) -> dict[CheckpointId, str]:
+        """Return the checkpoints that memory or this storage has marked, each with what it has."""
+        stored = {each: SOME_VALUE for each, step in listing.steps.items() if step.non_finite}
+        return stored | {each: what for found in self.inventories.values() for each, what in found.non_finite}
+
+    def without_checkpoints(self) -> "Survey":
+        """Return what is left to know once the job goes on from an earlier step."""
+        forgotten: dict[str, Any] = {
+            "shares": [],
+            "blanks": [],
+            "non_finite": [],
+            "lineage": None,
+            "work": None,
+        }
+        return Survey({peer: replace(each, **forgotten) for peer, each in self.inventories.items()}, [])
 
     def find(self, checkpoint: CheckpointId) -> Whereabouts:
         holders: dict[int, list[m.HolderNode]] = {}

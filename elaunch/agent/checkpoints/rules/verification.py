@@ -6,7 +6,8 @@ from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.state import HolderState, raise_first
 from elaunch.agent.checkpoints.rules.storing import Storing
 from elaunch.agent.checkpoints.rules.survey import Survey, Whereabouts
-from elaunch.checkpoint.records import CheckpointError, CheckpointId, Damaged, ShareInfo, Unavailable
+from elaunch.checkpoint.records import Branch, CheckpointError, CheckpointId, Damaged, ShareInfo, Unavailable
+from elaunch.checkpoint.rules import direct
 from elaunch.checkpoint.rules.tasks import settled
 
 
@@ -62,6 +63,15 @@ class Verification:
             return None
         await self._bring_within_reach(checkpoint, shares, holders)
         return Verified(checkpoint, [shares[rank] for rank in sorted(shares)], holders, found.blanks)
+
+    async def verify_start(self, branch: Branch) -> Verified:
+        """Verify the checkpoint that the user has named. Nothing takes its place if it is damaged."""
+        shares, notes, start = dict[int, ShareInfo](), list[str](), branch.start
+        if not await self._verify_stored(start, list(range(start.world_size)), shares, notes):
+            raise direct.start_is_damaged(
+                self._state.folder(self._lineage.first_run), branch, notes[0].partition(", ")[2]
+            )
+        return Verified(start, [shares[rank] for rank in sorted(shares)], {}, {})
 
     async def _verify_stored(
         self, checkpoint: CheckpointId, ranks: list[int], shares: dict[int, ShareInfo], notes: list[str]

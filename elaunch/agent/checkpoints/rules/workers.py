@@ -48,9 +48,10 @@ class Workers:
         work.loaded_at = work.loaded_at or self._tasks.now
         if not plan.chosen:
             return None
-        place = self._state.folder(plan.lineage.first_run).place
-        folder = None if any(plan.holders) else place.path + b"/" + step_name(plan.chosen).encode()
-        return wire.Chosen(plan.chosen, plan.shares, folder)
+        place = self._state.place_of(plan.chosen, plan.lineage)
+        is_mounted = not place.is_bucket and not any(plan.holders)
+        folder = place.path + b"/" + step_name(plan.chosen).encode() if is_mounted else None
+        return wire.Chosen(plan.chosen, plan.shares, folder, bool(plan.start))
 
     async def due(self, request: wire.Due) -> Answer:
         round, work = await self._enter(request)
@@ -62,7 +63,9 @@ class Workers:
         work.calls[request.rank] = request.ticket, call
         ask = m.AskDue(round.key, call, work.saves.get(request.rank, 0))
         decision: Decision = await self._state.serve(ask)
-        return Answer(decision.due, decision.next_call - call - 1, decision.last)
+        return Answer(
+            decision.due, decision.next_call - call - 1, decision.last, round.plans[0].lineage.run.keep_every
+        )
 
     async def skip_save(self, request: wire.SkipSave) -> None:
         _, work = await self._enter(request)
@@ -88,7 +91,7 @@ class Workers:
         spill = wire.Spill(folder.place, lineage.run, is_claimed, list(lineage.spared), in_use)
         return Grant(round, checkpoint, rank, info, None, spill)
 
-    async def commit_save(self, grant: Grant, cost_s: float) -> None:
+    async def commit_save(self, grant: Grant, cost_s: float, non_finite: str = "") -> None:
         state, checkpoint, rank, work = self._state, grant.checkpoint, grant.rank, self._state.memory.work
         if state.round is not grant.round or not work:
             return await self.abandon_save(grant)
@@ -97,10 +100,12 @@ class Workers:
             self._tasks.start(self._member.watch_pairing(grant.round, work))
         self._holdings.newest.pop(rank, None)
         if grant.buffer:
-            self._holdings.add(held := Held(checkpoint, rank, grant.info, grant.buffer, rank))
+            self._holdings.add(
+                held := Held(checkpoint, rank, grant.info, grant.buffer, rank, is_inspected=False)
+            )
             self._holdings.newest[rank] = held
         elif grant.spill:
-            work.spilled[rank] = checkpoint
+            work.spilled[rank], work.non_finite[rank] = checkpoint, non_finite
         else:
             self._holdings.add_blanks(checkpoint, [m.Blank(rank, rank + 1)])
         work.saves[rank], work.costs_s[rank] = max(checkpoint.serial, work.saves.get(rank, 0)), cost_s
@@ -130,10 +135,13 @@ class Workers:
         state, checkpoint, owner = self._state, request.checkpoint, request.owner
         plan, sources = await self.sources(request)
         held, has_secret = self._holdings.get(checkpoint, owner), state.settings.has_secret
+        place, is_object = state.place_of(checkpoint, plan.lineage), plan.shares[owner].content == "object"
         if "memory" not in request.failed:
             # An object is read whole, so it is worth fetching once for all the ranks of this node.
-            for source in sources if has_secret and plan.shares[owner].content == "object" else ():
+            for source in sources if has_secret and is_object else ():
                 await settled(self._shares.fetch(checkpoint, owner, plan.shares[owner], source))
+            if place.is_bucket and is_object and not plan.holders[owner] and plan.keep:
+                await settled(self._shares.load_once(checkpoint, owner, place))
             if held := self._holdings.get(checkpoint, owner):
                 return held.share
         elif held:
@@ -147,7 +155,7 @@ class Workers:
             await self._storing.write_part(
                 Whereabouts(checkpoint, {owner: sources}, {}), plan.lineage, has_failed
             )
-        return None if has_failed else state.folder(plan.lineage.first_run).place
+        return None if has_failed else place
 
     async def sources(self, request: wire.Locate | wire.ReadRange) -> tuple[m.ResumePlan, list[m.HolderNode]]:
         """Return the other nodes that have a share. Nodes begin with different ones, to spread the load."""

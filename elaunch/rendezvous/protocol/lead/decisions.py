@@ -193,6 +193,7 @@ class LeaderDecisions:
 def _answer_alarms(job: Job, census: Census) -> Job | None:
     if alarms := census.polite_alarms or census.urgent_alarms:
         alarm = census.by_rank(alarms)[0]
+        job = replace(job, amendment=alarm.amendment or job.amendment)
         return _end(job, alarm.reason, alarm.detail, polite=bool(census.polite_alarms))
     if census.left_early:
         return _end(job, "leave", f"{name_nodes(census.by_rank(census.left_early))} left", polite=True)

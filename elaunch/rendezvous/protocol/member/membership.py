@@ -14,7 +14,7 @@ from elaunch.rendezvous.protocol.keys.registration import Registration
 from elaunch.rendezvous.protocol.member.confirmations import Confirmations
 from elaunch.rendezvous.protocol.member.fence import Fence
 from elaunch.rendezvous.protocol.messages import Answer, Asked, Say, StopRound, Turn
-from elaunch.rendezvous.protocol.records import Alarm, Job, Placement, Reason, Report
+from elaunch.rendezvous.protocol.records import Alarm, Amendment, Job, Placement, Reason, Report
 from elaunch.rendezvous.protocol.settings import Settings
 
 _KILL = StopRound(None)
@@ -71,11 +71,11 @@ class Membership:
         self.confirmations.promise(asked, now)
         return None
 
-    def raise_alarm(self, reason: Reason, detail: str) -> None:
+    def raise_alarm(self, reason: Reason, detail: str, amendment: Amendment | None = None) -> None:
         """Asks to end the round. Bad news replaces a polite request, since that decides how others stop."""
         alarm = self._registration.record.alarm
         if alarm is None or (alarm.reason != "stop" and reason in ("lost", "stop")):
-            self._registration.update(alarm=Alarm(reason, detail))
+            self._registration.update(alarm=Alarm(reason, detail, amendment))
 
     def report(self, report: Report) -> None:
         registration = self._registration

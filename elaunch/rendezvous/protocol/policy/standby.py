@@ -58,7 +58,9 @@ def leave_standby(turn: Turn, job: Job, orders: Sequence[Order]) -> Job | None:
     if orders:
         ledger = _fresh_budget(job.ledger) if standby.verdict else job.ledger
         # The operator may have changed the script, so every size is open again.
-        return replace(job, standby=None, ledger=ledger, sizes=replace(job.sizes, refused={}))
+        sizes = replace(job.sizes, refused={})
+        amendment = next((order.amendment for order in orders if order.amendment), job.amendment)
+        return replace(job, standby=None, ledger=ledger, sizes=sizes, amendment=amendment)
     if standby.verdict and turn.wait_until(turn.now + standby.until_s - job.clock_s):
         return _end(job, standby.verdict)
     return None

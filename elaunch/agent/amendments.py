@@ -1,0 +1,67 @@
+"""Signs and applies an operator's change to the script's arguments, which reaches the nodes in the job's record.
+
+Whoever can write to the coordinator must not gain a way to run commands. So arguments count only with the signature
+of the job's secret, or, in a job of one node, of that agent's own key.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+
+from elaunch import auth, codec
+from elaunch.agent.options import MAX_RESTART_ARGS_LENGTH
+from elaunch.agent.processes.program import Program
+from elaunch.errors import ConfigError
+from elaunch.rendezvous.protocol.records import Amendment, Job
+
+_OWN_KEY = os.urandom(32)
+
+_Words = tuple[bool, list[bytes]]  # whether they replace the script's arguments, and the words
+
+
+def amended(job: Job, program: Program, secret: bytes | None, words: _Words, rollback: str) -> Amendment:
+    """Returns the job's amendment with these changes too. Raises `ConfigError` if the job cannot take them."""
+    before = job.amendment or Amendment("")
+    after = Amendment(os.urandom(4).hex(), before.arguments, before.rollback)
+    if rollback:
+        after = Amendment(after.id, before.arguments, f"{rollback} {after.id}")
+    replaces, added = words
+    if not (replaces or added):
+        return after
+    if program.returns_value:
+        raise ConfigError("this job runs a function, which has no arguments to change")
+    if not secret and job.size.max_nodes > 1:
+        raise ConfigError(
+            f"a job of several nodes takes new arguments only if it has a secret. Stop it, and start it with the "
+            f"new arguments and the same {auth.TOKEN_VARIABLE} on every node"
+        )
+    if not replaces and (earlier := _words_of(job, secret)):
+        replaces, added = earlier[0], [*earlier[1], *added]
+    if sum(map(len, added)) + len(added) > MAX_RESTART_ARGS_LENGTH or any(b"\0" in word for word in added):
+        raise ConfigError(
+            f"the new arguments must be text of up to {MAX_RESTART_ARGS_LENGTH} characters in all"
+        )
+    signed = auth.sign(_key(job, secret), codec.encode((replaces, added)))
+    return Amendment(after.id, signed, after.rollback)
+
+
+def program_of(
+    job: Job, program: Program, secret: bytes | None, say: Callable[[str], object] = bool
+) -> Program:
+    """Returns the program with the arguments that the job has now."""
+    if not (job.amendment and job.amendment.arguments):
+        return program
+    if not (words := _words_of(job, secret)) or program.returns_value:
+        say("the job's record has new arguments that this node cannot verify, so it keeps its own")
+        return program
+    kept = program.arguments[: 2 if program.arguments[0] == "-m" else 1] if words[0] else program.arguments
+    return replace(program, arguments=(*kept, *map(os.fsdecode, words[1])))
+
+
+def _words_of(job: Job, secret: bytes | None) -> _Words | None:
+    data = auth.verify(_key(job, secret), job.amendment.arguments) if job.amendment else None
+    return None if data is None else codec.decode(data, _Words)
+
+
+def _key(job: Job, secret: bytes | None) -> bytes:
+    return auth.derive_key(secret or _OWN_KEY, "arguments", job.run)

@@ -1,0 +1,105 @@
+"""Finds NaN and infinity in a share, where there was none before.
+
+What an array holds when it is first saved is its baseline, so a mask's infinities are no alarm. Single values are
+passed over: a best loss starts at infinity, and one overflowed gradient norm is no divergence.
+"""
+
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from elaunch.checkpoint.contents import stream
+from elaunch.checkpoint.contents.types import ItemType
+from elaunch.checkpoint.pieces import Payload
+from elaunch.checkpoint.records import FILES, RankShare, ShareInfo, arrays_name
+from elaunch.checkpoint.repository import BlobContent
+
+_MAX_BASELINE = 32  # beyond this, a kind of value is allowed in every array
+_MAX_SEEN = 1024
+_MAX_NAME_CHARACTERS = 120
+_NUMBER = re.compile(r"\d+")
+_OWN_RECORDS = "elaunch"  # They hold gradients, which overflow now and then under a GradScaler.
+
+
+class _Array(NamedTuple):
+    name: str
+    pattern: str  # It stands for the array in a baseline.
+    type: ItemType
+    views: Iterator[memoryview]
+
+
+class Baseline:
+    """Gives each of a process's saves its baseline. Only an array that it has not seen before is read at once."""
+
+    def __init__(self) -> None:
+        self._allowed: set[str] = set()
+        self._seen: set[int] = set()  # the checksums of the arrays' patterns
+        self._layout: object = None
+
+    def resume(self, shares: Sequence[ShareInfo]) -> None:
+        """Go on with the baseline of the checkpoint that the process starts from."""
+        if self._layout is None:
+            self._allowed = {each for share in shares for each in share.baseline or ()}
+            self._seen = set(shares[0].seen)
+
+    def attach(self, payload: Payload) -> None:
+        share = payload.share
+        if not share.blobs:
+            return
+        if self._layout != (layout := payload.header or share.blobs):
+            self._layout, present = layout, set[int]()
+            for array in _arrays_in(share, payload.chunks):
+                present.add(checksum := zlib.crc32(array.pattern.encode()))
+                if checksum not in self._seen:
+                    self._allowed.update(f"{kind} in {array.pattern}" for kind in _kinds_of(array))
+            self._seen = present | (self._seen if len(self._seen) < _MAX_SEEN else set())
+            if len(self._allowed) > _MAX_BASELINE:
+                self._allowed = {each.partition(" ")[0] for each in self._allowed}
+        # Every node is told of every share, so only rank 0's says what has been seen.
+        seen = () if share.rank else tuple(sorted(self._seen)[:_MAX_SEEN])
+        payload.share = replace(share, baseline=tuple(sorted(self._allowed)), seen=seen)
+
+
+def first_new(share: RankShare, content: BlobContent) -> str:
+    """Return the first kind of value that the share's baseline lacks and its array, or nothing."""
+    for array in _arrays_in(share, content) if share.baseline is not None else ():
+        for kind in _kinds_of(array):
+            if {kind, f"{kind} in {array.pattern}"}.isdisjoint(share.baseline or ()):
+                return f"{kind} in {array.name[:_MAX_NAME_CHARACTERS]}"
+    return ""
+
+
+def judge(payload: Payload) -> None:
+    """Check a share that goes straight to storage, which no holder does for it."""
+    payload.share = replace(payload.share, non_finite=first_new(payload.share, payload.chunks))
+
+
+def _arrays_in(share: RankShare, content: BlobContent) -> Iterator[_Array]:
+    """Yield the arrays that can diverge. Names lose their numbers, so all layers and ranks count as one."""
+    for blob in share.blobs:
+        if blob.name.startswith(FILES) or blob.name == arrays_name(share.rank):
+            file = blob.name.removeprefix(FILES)
+            for name, kind, count, views in stream.arrays_in(file, content(blob)):
+                if kind.infinity and count > 1 and not name.startswith(_OWN_RECORDS):
+                    size = f"[{count}]" * (name == file)  # it tells apart the arrays that have no names
+                    yield _Array(name, _NUMBER.sub("*", name)[:_MAX_NAME_CHARACTERS] + size, kind, views)
+
+
+def _kinds_of(array: _Array) -> list[str]:
+    return sorted({kind for view in array.views for kind in _kinds_in(view, array.type)})
+
+
+def _kinds_in(view: memoryview, kind: ItemType) -> Iterator[str]:
+    """Compare the bits as whole numbers, which works for every type and is faster than `isfinite`."""
+    import numpy as np
+
+    sign, bits = 1 << 8 * kind.size - 1, np.frombuffer(view, f"<u{kind.size}")
+    if int(bits.view(f"<i{kind.size}").max()) >= kind.infinity or int(bits.max()) >= sign + kind.infinity:
+        sizes, infinity = bits & bits.dtype.type(sign - 1), bits.dtype.type(kind.infinity)
+        if (sizes > infinity).any():
+            yield "NaN"
+        if (sizes == infinity).any():
+            yield "infinity"
