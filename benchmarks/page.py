@@ -25,6 +25,7 @@ TITLES = {
     "real_jobs": "Warm restarts of real jobs",
     "goodput": "Goodput",
     "checkpoint": "Checkpoints",
+    "bucket": "Checkpoints in a bucket",
     "lost_time": "Time lost by a fine-tune",
     "training": "Training loops",
     "preflight": "Preflight",
