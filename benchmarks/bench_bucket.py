@@ -5,6 +5,9 @@ Writing lasts from the return of `save()` until the checkpoint's last small obje
 defaults: one `put` of the same bytes, and one `get` into memory. They take turns three times, and each figure is the
 median.
 
+The download is the part of reading that corresponds to the peer's `get`: the parallel ranges and their checksum. The
+rest is starting the holder and the client, and filling two sets of new pages: the holder's, and then the script's.
+
 While the state is written, the script takes steps of 50 ms that sleep, as one that waits for a GPU does.
 """
 
@@ -50,8 +53,18 @@ from elaunch import checkpoint
 began_at = time.perf_counter()
 state = checkpoint.latest().load()
 tell("timed", read_s=time.perf_counter() - began_at)
+from elaunch.checkpoint.archive import Archive
+from elaunch.checkpoint.repository import Repository
+archive = Archive(f"s3://{sys.argv[1]}/run")
+began_at = time.perf_counter()
+archive.call(Repository.verify, archive.newest(), 0)
+tell("timed", download_s=time.perf_counter() - began_at)
 assert all((each == state[name]).all() for name, each in new_state().items())
 """
+
+
+def rate(lines, key):
+    return MIB / median(line[key] for line in lines if key in line)
 
 
 def run():
@@ -66,8 +79,12 @@ def run():
             ).told("timed")
             for script in (WRITE, READ):
                 ours += lab.run(*flags, lab.script(SET_UP + script), bucket).told("timed")
-    for work, key in (("Writing to a bucket", "write_s"), ("Reading from a bucket", "read_s")):
-        own, peer = (MIB / median(line[key] for line in lines if key in line) for lines in (ours, bare))
+    for work, key, bare_key in (
+        ("Writing to a bucket", "write_s", "write_s"),
+        ("Reading from a bucket, in a new job", "read_s", "read_s"),
+        ("The download alone", "download_s", "read_s"),
+    ):
+        own, peer = rate(ours, key), rate(bare, bare_key)
         yield Row(work, "MiB/s", own, peer, "obstore alone", higher_is_better=True, min_ratio=0.8)
     yield Row(
         "Longest step of 50 ms during a write",

@@ -27,6 +27,7 @@ class Account:
     def __init__(self, bucket: str) -> None:
         self._bucket, self._lock = bucket, threading.Lock()
         self._session = botocore.session.Session()
+        self._clients: dict[object, Any] = {}  # the last one, by its credentials
 
     def settings(self) -> dict[str, Any]:
         """Return the options of obstore's client."""
@@ -65,20 +66,22 @@ class Account:
                     raise
 
     def _client(self) -> Any:
-        keys = self._credentials()
+        found = self._credentials()
+        keys = found["access_key_id"], found["secret_access_key"], found["token"]
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3", os.environ.get("AWS_ENDPOINT_URL", "")).strip()
         with self._lock:  # a session is not safe on several threads
-            return self._session.create_client(
-                "s3",
-                os.environ.get("AWS_REGION", "").strip() or None,
-                endpoint_url=os.environ.get(
-                    "AWS_ENDPOINT_URL_S3", os.environ.get("AWS_ENDPOINT_URL", "")
-                ).strip()
-                or None,
-                aws_access_key_id=keys["access_key_id"],
-                aws_secret_access_key=keys["secret_access_key"],
-                aws_session_token=keys["token"],
-                config=_CONFIG,
-            )
+            if keys not in self._clients:
+                client = self._session.create_client(
+                    "s3",
+                    os.environ.get("AWS_REGION", "").strip() or None,
+                    endpoint_url=endpoint or None,
+                    aws_access_key_id=keys[0],
+                    aws_secret_access_key=keys[1],
+                    aws_session_token=keys[2],
+                    config=_CONFIG,
+                )
+                self._clients = {keys: client}
+            return self._clients[keys]
 
     def _credentials(self) -> dict[str, Any]:
         with self._lock, _as_os_errors():
