@@ -126,8 +126,9 @@ def _acts_when_freed(thing: Any) -> bool:
     if issubclass(kind, _weakref.ref):
         callback = vars(_weakref.ref)["__callback__"].__get__(thing)
         code = getattr(callback, "__code__", None)
-        if code is None:  # A `partial` or another callable object may do anything.
-            return type(callback).__module__ != "builtins"
+        if code is None:
+            # A `partial` may do anything. A `weakref.finalize` never runs after the exit handlers.
+            return type(callback).__module__ not in ("builtins", "weakref")
         is_quiet = code.co_filename.startswith((_STANDARD_LIBRARY, "<frozen "))
         if "-packages/" in code.co_filename:
             is_quiet = str(callback.__module__).partition(".")[0] in _QUIET_PACKAGES

@@ -4,7 +4,9 @@ import gzip
 import os
 import re
 import shutil
+import signal
 import sys
+import textwrap
 import zipfile
 from pathlib import Path
 
@@ -199,6 +201,17 @@ def test_the_next_round_overlaps_a_teardown_that_has_nothing_of_the_scripts_left
     assert job.agent.wait() == 0
     assert re.search("rank 0 printed as it exited:\nthe last words\n", job.agent.stderr)
     assert "round 0 ended: rank 0 on" in job.agent.stderr and "code 1: ZeroDivisionError" in job.agent.stderr
+
+
+def test_a_preloaded_finalize_object_does_not_hold_up_the_next_round(lab):
+    install(lab, library="import weakref\nclass Kept: pass\nweakref.finalize(KEPT := Kept(), len, '')")
+    body = "import library\n" + textwrap.dedent(STUCK_IN_C).format("pass").replace("not ROUND", "ROUND == 1")
+    job = Job(lab, "--shutdown-timeout=600", script(lab, body), workers=1).ready()
+    os.kill(job.up()[0]["pid"], signal.SIGKILL)
+    job.agent.wait_told("up", round=2)
+    assert re.search(r"round 1 started: .* warm", job.agent.stderr)
+    lab.touch("go-on")
+    job.finish()
 
 
 def test_a_teardown_that_the_ended_job_waits_for_gets_its_priority_back(lab):
