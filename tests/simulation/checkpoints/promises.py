@@ -189,6 +189,8 @@ class Promises:
 
     def _deleting(self, key):
         folder = key.partition("/")[0]
+        if key.endswith("/pinned"):  # a rollback takes back its own pin if the step cannot be read
+            return
         if folder in self.foreign or key.endswith("notes.txt"):
             raise Violation(DELETES, f"{key} is deleted")
         if not (checkpoint := parse_step_name(folder)) or key.endswith(".pending"):
