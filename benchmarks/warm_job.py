@@ -39,7 +39,8 @@ class Job:
             flags.append(f"--rdzv-endpoint=127.0.0.1:{free_port()}")
         elif nodes > 1:
             flags += etcd_flags(etcd)
-        lab.touch("first-steps")
+        (lab.folder / "first-steps").touch()
+        os.utime(lab.folder / "first-steps", (0, time.time()))
         began_at, program = time.monotonic(), Path(sys.executable).with_name(launcher)
         self.agents = [lab.spawn(*_DIES_WITH_US, program, *flags, *arguments) for _ in range(nodes)]
         self.launch_s = self._wait_for_steps(0) - began_at
@@ -119,5 +120,7 @@ class Job:
         return self._stepped_at
 
     def _first_steps(self):
-        lines = map(str.split, (self.lab.folder / "first-steps").read_text().splitlines())
+        # A file that a script names counts as an input of its set-up once anything has read it.
+        with open(os.open(self.lab.folder / "first-steps", os.O_RDONLY | os.O_NOATIME)) as file:
+            lines = map(str.split, file.read().splitlines())
         return [(int(rank), int(pid), float(at), float(imported_at)) for rank, pid, at, imported_at in lines]
