@@ -122,10 +122,9 @@ def due() -> bool:
     return _current().due()
 
 
-def is_due_after(step: int) -> bool:
-    """Return what `due()` does, or true for a step that `--checkpoint-keep-every` is to keep."""
-    process = _current()
-    return process.due() or (process.keep_every > 0 and step % process.keep_every == 0)
+def is_kept_step(step: int) -> bool:
+    """Return whether `--checkpoint-keep-every` is to keep this step. That is known once `due()` has been called."""
+    return (every := _current().keep_every) > 0 and step % every == 0
 
 
 def save(step: int, state: object) -> None:

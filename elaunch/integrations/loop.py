@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 from elaunch import checkpoint
-from elaunch.checkpoint.api import is_due_after
+from elaunch.checkpoint.api import is_kept_step
 from elaunch.worker import heartbeat, section, should_stop
 
 Plain = Callable[..., Any]  # the function that `Patches.wrap` has wrapped
@@ -48,7 +48,7 @@ def note_progress() -> None:
 
 def after_step(step: int, save: Callable[[int], None]) -> None:
     heartbeat(step)
-    if is_due := is_due_after(step):
+    if is_due := checkpoint.due() or is_kept_step(step):
         save(step)
     if should_stop():
         if not is_due:

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from elaunch import checkpoint
-from elaunch.checkpoint.api import is_due_after
+from elaunch.checkpoint.api import is_kept_step
 from elaunch.errors import ConfigError
 from elaunch.training import generators, position
 from elaunch.training.arguments import whole_number
@@ -68,7 +68,7 @@ def _run(
             if position.why_weights_matter and not position.has_read_weights:
                 _object_to_missing_weights(ranks, training)
             heartbeat(step)
-            if has_saved := is_due_after(step) or step == training.total:
+            if has_saved := checkpoint.due() or is_kept_step(step) or step == training.total:
                 training.save(step)
             if should_stop():
                 if not has_saved:

@@ -11,7 +11,7 @@ from tests.support.agents import ROOT
 
 # Words that the two commands' help must have with the feature, and must not have without it.
 TRACES = {
-    "checkpoints": ["checkpoint", "74", "--resume-from", "rollback", "export"],
+    "checkpoints": ["checkpoint", "74", "--resume-from", "rollback", "safetensors"],
     "checks": ["--health-check COMMAND"],
     "control": [],
     "flight_recorder": [],

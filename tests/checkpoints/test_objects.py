@@ -10,12 +10,11 @@ from safetensors.torch import load_file
 
 from elaunch import checkpoint
 from elaunch.checkpoint import objects
-from elaunch.checkpoint.pieces import Payload
 
 
 def through_a_buffer(state):
     """As under elaunch. Outside it, the pieces are streamed instead."""
-    payload = Payload(0, objects.encode(state, 0))
+    payload = objects.encode(state, 0)
     payload.copy_to(buffer := memoryview(bytearray(payload.share.size)))
     stored, pickled = (buffer[offset : offset + blob.size] for blob, offset in payload.share.layout())
     assert [b"".join(payload.chunks(blob)) for blob in payload.share.blobs] == [stored, pickled]

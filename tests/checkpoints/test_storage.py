@@ -136,7 +136,7 @@ def test_a_run_that_started_from_nothing_does_not_push_out_higher_steps(stored):
 
 
 def test_an_old_step_that_cannot_be_deleted_fails_no_save(stored, monkeypatch, capsys):
-    def refuse(self, key):
+    def refuse(self, key, size=0):
         raise PermissionError(1, "Operation not permitted")
 
     monkeypatch.setattr(LocalFolder, "delete", refuse)
