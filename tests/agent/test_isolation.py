@@ -36,6 +36,7 @@ LAUNCHER = """
 FAILS_ONCE = "tell('up'); RANK and time.sleep(100 * (ROUND == 0)); sys.exit(ROUND == 0)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "hook", "fault"),
     [

@@ -73,6 +73,7 @@ def test_a_new_job_of_another_size_resumes_from_the_bucket(lab, etcd, s3):
     assert len(lab.run("--nproc-per-node=3", *flags, env=SECRET).told("up", step=2)) == 3
 
 
+@pytest.mark.slow
 def test_a_node_downloads_a_state_once_for_all_its_ranks(lab, s3):
     with Proxy(s3) as proxy:
         lab.env |= s3.variables(proxy.url)

@@ -114,6 +114,7 @@ def test_a_step_can_be_named_while_the_newest_cannot_be_read(lab):
     assert start_of(count(lab, "b", 3, f"--resume-from={step_folder(lab, 1)}")) == [1, "a"]
 
 
+@pytest.mark.slow
 def test_retention_outlasts_a_run_without_its_flags(lab, ctl):
     count(lab, "a", 6, "--checkpoint-keep=2", "--checkpoint-keep-every=4")
     assert stored_steps(lab.folder / "stored") == [4, 5, 6]
@@ -158,6 +159,7 @@ def test_a_rollback_takes_every_node_back_and_outlasts_faults(lab, etcd, ctl):
     assert shown == [(1, True, False, 2), (2, False, True, 2), (3, False, True, 2), (2, False, False, 4)]
 
 
+@pytest.mark.slow
 def test_a_rollback_of_a_paused_job_stores_what_it_leaves_and_outlasts_the_job(lab, ctl):
     agent = start_node(lab, "--checkpoint-dir=stored", lab.script(ON_REQUEST))
     agent.wait_told("up")
@@ -173,6 +175,7 @@ def test_a_rollback_of_a_paused_job_stores_what_it_leaves_and_outlasts_the_job(l
     assert contents(lab.folder / "stored/.elaunch") == claims, "a job that only reads has claimed the folder"
 
 
+@pytest.mark.slow
 def test_new_arguments_reach_warm_rounds_and_the_set_up(lab, ctl):
     (lab.folder / "site-packages").mkdir()
     (lab.folder / "site-packages/flags.py").write_text("import sys\nAT_IMPORT = sys.argv[1:]\n")

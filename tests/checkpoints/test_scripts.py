@@ -128,6 +128,7 @@ def test_a_tensor_whose_storage_was_freed_is_named(stored, state):
         checkpoint.save(1, state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others_have_saved", [False, True])
 def test_what_rank_0_alone_saves_at_sigterm_is_kept(lab, others_have_saved):
     script = f"""{STATES}

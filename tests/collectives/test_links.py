@@ -14,6 +14,7 @@ def refuse_shared_memory(*_):
     raise OSError("no shared memory here")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", ["shared memory", "no shared memory", "tcp", "encrypted tcp"])
 def test_large_arrays(link, monkeypatch):
     monkeypatch.setenv("ELAUNCH_LINK_TCP_ONLY", str("tcp" in link))

@@ -41,6 +41,7 @@ def marks_of(code):
     return [pytest.mark.optin] if "import jax" in code else [pytest.mark.slow] * ("import torch" in code)
 
 
+@pytest.mark.slow("training", "api-", "rpc-2", "rpc-3")
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=marks_of(code)) for name, code in EXAMPLES.items()],

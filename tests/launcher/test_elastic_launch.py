@@ -51,6 +51,7 @@ def test_two_nodes_from_two_threads_each_get_their_own_ranks():
     assert signal.getsignal(signal.SIGTERM) is handler
 
 
+@pytest.mark.slow
 def test_a_200_mb_result_arrives_whole():
     def work():
         data = os.urandom(1000) * 200_000

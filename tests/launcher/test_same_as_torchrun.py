@@ -167,6 +167,7 @@ def launchers(tmp_path_factory):
     launchers.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ARGUMENTS + SCRIPTS)
 def test_workers_see_the_same(launchers, line):
     launchers.compare(line)

@@ -13,6 +13,7 @@ def scripted_add(a: torch.Tensor, b: int) -> torch.Tensor:
     return a + b
 
 
+@pytest.mark.slow
 @in_world()
 def test_tensors():
     for side in (4, 200):

@@ -62,6 +62,7 @@ def train(make_loader, begins, leave_after=STEPS):
     return stats["seen"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.optin)])
 @pytest.mark.parametrize("begins", ["before steps()", "before the loop", "in the loop"])
 @pytest.mark.parametrize("kind", LOADERS)

@@ -40,6 +40,7 @@ def groups_used(total, schedule="none", length=10, **options):
     return used
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [{}, {"lr": 0.03}, {"length": 20}, {"weight_decay": 0.5, "betas": (0.9, 0.5)}]
 )

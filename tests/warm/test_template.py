@@ -186,6 +186,7 @@ def test_a_bad_module_name_is_refused(lab, flag):
     assert "Traceback" not in agent.stderr
 
 
+@pytest.mark.slow
 def test_each_warm_worker_gets_its_own_arguments(lab):
     job = Job(lab, "--warm=always", script(lab, "", "argv=sys.argv[1:]"), "shard-${local_rank}", workers=70)
     assert [worker["argv"] for worker in job.up()] == [[f"shard-{rank}"] for rank in range(70)]

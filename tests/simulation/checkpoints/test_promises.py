@@ -90,6 +90,7 @@ class FullAndDamaged(Storm):
         self._lasts(3)
 
 
+@pytest.mark.slow("100")
 @pytest.mark.parametrize("first", [0, 100])
 def test_every_promise_holds(first):
     outcomes = set()
