@@ -57,6 +57,7 @@ class Agreement:
         self._page_number, self._page = 0, b""  # as far as it has been written or read
         self._unread: dict[str, bytes] = {}
         self._alive_at = time.time()
+        self._decided_alone: tuple[str, object] | None = None
 
     def decide(self, topic: str, kind: Any, decide: Callable[[], T]) -> T:
         if self._world_size == 1:
@@ -83,6 +84,12 @@ class Agreement:
             for rank in range(1, self._world_size if self._rank == 0 else 0):
                 self._wait(partial(_has, f"{self._session}/at-{rank}", topic), f"rank {rank}")
 
+    def note_decided_alone(self, topic: str, decision: object) -> None:
+        """Pass this on once a session begins. Another rank may have found the folder writable, and be waiting."""
+        self._decided_alone = topic, decision
+        if "_session" in vars(self):
+            self._catch_up(self._session)
+
     def has_finished(self, rank: int) -> bool:
         """Return whether that rank has exited without an exception."""
         return "_session" in vars(self) and self._call(partial(_has, f"{self._session}/left-{rank}", "well"))
@@ -100,7 +107,14 @@ class Agreement:
             welcomed = [self._wait(hello, f"rank {rank}") for rank, hello in enumerate(hellos, 1)]
             self._call(partial(_write, f"{session}/welcome", " ".join(welcomed)))
         atexit.register(self._leave, session, os.getpid())
+        self._catch_up(session)
         return session
+
+    def _catch_up(self, session: str) -> None:
+        if self._decided_alone and self._rank:
+            self._call(partial(_write, f"{session}/at-{self._rank}", self._decided_alone[0]))
+        elif self._decided_alone:
+            self._publish(session, self._decided_alone[0], ("", self._decided_alone[1]))
 
     def _join(self, ours: str, asked: set[str], storage: Storage) -> str:
         """Ask to join each session that is still open, and return the one that has welcomed this rank."""

@@ -62,11 +62,14 @@ class Standalone:
             # Ranks cannot agree through a folder that they cannot write, so each then reads it by itself.
             if self.world_size > 1 and not self._is_agreed and self._look(places.write_problem):
                 path, choice = self._choose()
+                self._agreement.note_decided_alone(f"latest-{saves}", (path, choice))
             else:
                 self._agreement.wait_for_all(f"latest-{saves}")  # so that their saves have ended
                 path, choice = self._agreement.decide(
                     f"latest-{saves}", tuple[bytes, direct.Choice], self._choose
                 )
+                if self.rank == 0 and not self._is_agreed:  # a rank that has read by itself asks for this
+                    self._agreement.decide("run", None, lambda: (path, choice.run))
                 self._is_agreed = True
             self._place, self._run, found = Place(path), choice.run, choice.checkpoint
             self._upkeep.note_choice(choice)

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import textwrap
 
 import pytest
 
@@ -108,6 +109,20 @@ def test_two_ranks_resume_from_a_full_folder_and_make_room(lab):
     shell = lab.spawn(*on_tmpfs("size=1m", "sh", "-c", steps, afterwards="cp -r stored copy"))
     assert shell.wait() == 0 and shell.stdout.split() == list("00112233")
     assert stored_steps(lab.folder / "copy")[-2:] == [3, 4]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_ranks_agree_though_only_one_has_found_the_folder_full(lab, rank):
+    seems_full = f"""
+        import os
+        from elaunch.checkpoint import places
+        if os.environ["RANK"] == "{rank}":
+            places.write_problem = lambda folder: "its file system is full"
+    """
+    lab.script("checkpoint.due()\ncheckpoint.save(start + 1, 0)", prelude=textwrap.dedent(seems_full) + START)
+    both = f"for r in 0 1; do RANK=$r WORLD_SIZE=2 {sys.executable} script.py & done; wait"
+    shell = lab.spawn("sh", "-c", f"{both}; {both}")
+    assert shell.wait() == 0 and shell.stdout.split() == list("0011") and not shell.stderr
 
 
 def test_a_folder_that_the_script_names_under_elaunch_is_used_as_under_plain_python(lab):
