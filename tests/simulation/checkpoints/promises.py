@@ -47,6 +47,7 @@ class Promises:
         self.outcomes = set()
         self._must_reach = {}  # by round: the checkpoints that storage had when it began
         self._resumed = {}
+        self._branched = None  # the last run that began from a chosen step
         self._left_behind = set()  # the stored checkpoints that a rollback has passed over
         self._safe_when_begun = {}
         self.storage.on_delete, self.storage.on_put = self._deleting, self._written
@@ -71,6 +72,7 @@ class Promises:
             if not chosen or not (chosen.run == run or step_name(chosen) == start):
                 raise Violation(ROLLBACK, f"{crew.agent} resumes from {chosen} after a rollback to {start}")
         if lineage.run.branch:
+            self._branched = lineage.run
             self._left_behind |= {each for each in whole_in(self.storage) if lineage.run.passes_over(each)}
 
         def is_missed(checkpoint):
@@ -142,7 +144,7 @@ class Promises:
         is_one_sided = "did not save it" in problem and not self.world.training.in_lockstep
         if problem and self.world.is_harmless and (request.succeeded or not is_one_sided):
             raise Violation(STORED_AT_EXIT, f"{agent} fails though nothing went wrong: {problem}")
-        if is_stored or not memory.lineage:
+        if is_stored or not memory.lineage or (self._branched and self._branched.passes_over(last)):
             return
         rescued = self.world.storage_at_path(b"/rescued", agent.holder)
         later = [each for each in map(parse_step_name, rescued.files) if each and each >= last]

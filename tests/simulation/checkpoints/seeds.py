@@ -261,7 +261,7 @@ class Storm:
         if agent.crew:
             self.world.note(agent.name, "diverges", "!")
             self.world.diverged_rounds.add(agent.crew.round)
-            self._keep_more_steps()
+            self.world.is_harmless &= self.storage.capacity is None  # the last finite step takes room
             self.world.after(self._lasts(8 * self.rng.random()), self._kill_worker, agent)
 
     def _roll_back(self, agent):
@@ -283,12 +283,8 @@ class Storm:
                 agent.post(Requested("restart", "an operator asked", amendment))
 
         self._lasts(3)
-        self._keep_more_steps()
+        world.is_harmless = False  # a node that is leaving may hold a save that the job has given up
         agent.holder.run(agent.holder.rules.obey(PinStep(name)), amend)
-
-    def _keep_more_steps(self):
-        """Note that steps now stay which a small disk would have to drop, so that a last save may not fit."""
-        self.world.is_harmless &= self.storage.capacity is None
 
     def _kill_holder(self, agent):
         self._lasts(0.5)

@@ -63,7 +63,12 @@ class Selection:
         seen = {} if earlier or is_empty else await self._list_on_other_members()
         if earlier and self._rolls_back():  # so that the operator can undo it
             for last in self._survey.whole(Listing())[:1]:
-                await settled(self._storing.store(self._survey.find(last), earlier, prunes=False))
+                if error := await settled(
+                    self._storing.store(self._survey.find(last), earlier, prunes=False)
+                ):
+                    state.say_once(
+                        "rollback", f"the rollback drops step {last.step}, which is not in storage: {error}"
+                    )
         self._listing = Listing() if is_empty else await folder.scan()
         for peer, each in seen.items():
             if each > self._listing.whole()[:1]:
