@@ -104,6 +104,7 @@ def test_room_is_made_and_no_part_is_left(lab, size, kept):
     assert stored_steps(lab.folder / "copy") == list(range(8 - kept, 8))
 
 
+@pytest.mark.slow
 def test_the_last_good_one_stays_when_there_is_no_room_for_two(lab):
     flags = ["--metrics-port=0", "--warm=off", "--checkpoint-dir=stored", "--checkpoint-every=0"]
     command = on_tmpfs("size=600k", ELAUNCH, *flags, lab.script(ON_REQUEST), afterwards="cp -r stored copy")
@@ -117,6 +118,7 @@ def test_the_last_good_one_stays_when_there_is_no_room_for_two(lab):
     assert lab.run("--checkpoint-dir=copy", "script.py").told("up")[0]["step"] == 1
 
 
+@pytest.mark.slow
 def test_rounds_that_cannot_read_what_they_resume_from_do_not_go_back(lab):
     script = f"""{STATES}
 saved = checkpoint.latest()

@@ -47,6 +47,7 @@ def test_storage_that_cannot_be_read_is_not_taken_for_a_full_disk(stored, monkey
     assert (saved.path / "a").read_text() == "whole"
 
 
+@pytest.mark.slow
 def test_folders_and_executables_come_back_from_memory_and_from_storage(lab):
     script = """
         import fsspec, subprocess

@@ -36,6 +36,7 @@ def python(lab, *arguments, status=0, **options):
     return process
 
 
+@pytest.mark.slow
 def test_each_run_without_a_folder_gets_its_own_and_says_how_to_resume(lab):
     lab.run(lab.script(f"{STATES}\nresume()"))
     assert not (lab.folder / "checkpoints").exists()
@@ -110,6 +111,7 @@ def test_a_second_writer_is_refused_while_a_reader_and_a_requeue_are_not(lab, nn
     assert stored_steps(lab.folder / "stored") == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_job_that_was_overtaken_before_its_first_save_is_refused(lab):
     lab.env["ELAUNCH_CHECKPOINT_DIR"] = "stored"
     slow = lab.start(
@@ -144,6 +146,7 @@ def test_nodes_that_do_not_share_the_folder_call_nothing_stored_that_is_not_whol
     assert all(run.wait() is not None for run in runs)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_only_one_node_sees_is_said_and_never_passed_over(lab):
     script = lab.folder / lab.script(
         f"{STATES}\ncheckpoint.latest()\ncheckpoint.save(1, None if RANK else state(1))"
@@ -169,6 +172,7 @@ def test_a_checkpoint_that_only_one_node_sees_is_said_and_never_passed_over(lab)
     ].stderr
 
 
+@pytest.mark.slow
 def test_a_reader_ends_well_though_what_it_read_has_been_pruned(lab):
     flags = ["--nproc-per-node=2", "--checkpoint-dir=stored"]
     lab.run(*flags, lab.script(f"{STATES}\ncheckpoint.save(1, None if RANK else state(1))"))

@@ -54,6 +54,7 @@ def test_a_kill_costs_a_restart_and_no_checkpoint(lab, victim):
     assert agent.wait() == 0 and stored_steps(lab.folder / "stored") == [1, 4]
 
 
+@pytest.mark.slow
 def test_an_exception_in_the_last_write_loses_nothing(lab):
     code = """
     from elaunch.agent.checkpoints.buffers import SharedBuffer
@@ -71,6 +72,7 @@ def test_an_exception_in_the_last_write_loses_nothing(lab):
     assert stored_steps(lab.folder / "stored") == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_holder_that_keeps_dying_ends_the_node_and_its_checkpoint_is_written_out(lab):
     agent = start(lab, env=in_holders(lab, "    os.path.exists('die') and os._exit(1)"))
     lab.touch("die")

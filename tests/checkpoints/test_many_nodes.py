@@ -5,6 +5,7 @@ import os
 import signal
 
 import psutil
+import pytest
 
 from tests.checkpoints.rig import (
     ON_REQUEST,
@@ -29,6 +30,7 @@ def wait_for_copies(agent, count):
     wait_until(lambda: f"elaunch_checkpoint_copies {count}.0" in metrics(agent), lambda: f"copies on {agent}")
 
 
+@pytest.mark.slow
 def test_nodes_die_one_after_another_with_no_storage_and_no_save_between(lab, etcd):
     (first, second, third), _ = start_nodes(lab, etcd, 3, lab.script(ON_REQUEST), nnodes="1:3")
     save(lab, first, 1, 2)
@@ -38,6 +40,7 @@ def test_nodes_die_one_after_another_with_no_storage_and_no_save_between(lab, et
     assert next_start(third, lambda: second.signal_node(signal.SIGKILL)) == 2
 
 
+@pytest.mark.slow
 def test_a_damaged_copy_gives_way_to_the_peers_and_a_frozen_peer_blocks_no_save(lab, etcd):
     (first, second), _ = start_nodes(lab, etcd, 2, lab.script(ON_REQUEST))
     save(lab, first, 1, place="storage")
@@ -61,6 +64,7 @@ def test_a_damaged_copy_gives_way_to_the_peers_and_a_frozen_peer_blocks_no_save(
     assert first.wait_told("up", round=2)[0]["step"] == 1
 
 
+@pytest.mark.slow
 def test_a_drained_node_hands_over_the_only_copy_of_a_last_checkpoint(lab, etcd):
     script = lab.script(WHEN_DUE)
     (first, second), another = start_nodes(
@@ -85,6 +89,7 @@ def test_a_spare_takes_the_place_of_the_only_node_and_its_checkpoint(lab, etcd):
     assert spare.wait_told("up")[0]["step"] == 1 and member.wait() == 143
 
 
+@pytest.mark.slow
 def test_without_a_secret_shares_travel_through_storage(lab, etcd):
     flags = ["--checkpoint-dir=stored", lab.script(ON_REQUEST)]
     (first, second), _ = start_nodes(lab, etcd, 2, *flags, env={})
@@ -105,6 +110,7 @@ def test_a_killed_holder_costs_a_restart_and_no_checkpoint(lab, etcd):
     save(lab, first, 2)
 
 
+@pytest.mark.slow
 def test_a_held_job_makes_a_lost_nodes_copies_again_and_tells_of_it(lab, etcd, ctl):
     flags = ["--hold-on-failure=600", "--max-restarts=0", "--on-event=cat >> events", lab.script(ON_REQUEST)]
     (first, second), another = start_nodes(lab, etcd, 2, *flags)
@@ -136,6 +142,7 @@ def test_a_bad_node_sits_out_before_any_checkpoint_is_blamed(lab, etcd):
     assert {up["step"] for up in good.told("up")} == {None, 2} and alone[0]["step"] == 2
 
 
+@pytest.mark.slow
 def test_latest_gives_up_on_a_node_that_it_cannot_reach(lab, etcd):
     lab.env |= with_constants(lab, READ_PATIENCE_S=1)
     with (lab.folder / "site/sitecustomize.py").open("a") as file:  # that holder listens on another port

@@ -57,6 +57,7 @@ def test_memory_outlives_rounds_is_verified_and_dies_with_the_agent(lab):
     lab.wait_empty()
 
 
+@pytest.mark.slow
 def test_a_kill_in_the_middle_of_a_save_leaves_the_one_before(lab):
     script = f"""{STATES}
 from elaunch.checkpoint.pieces import Payload
@@ -95,6 +96,7 @@ def test_storage_keeps_the_last_few_and_a_new_run_resumes_from_a_good_one(lab, c
     assert stored_steps(stored) == [0, 3, 4, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["failure", "SIGINT"])
 def test_the_newest_reaches_storage_however_the_job_ends(lab, end):
     agent = start(lab, "--max-restarts=0", "--checkpoint-dir=stored")
@@ -122,6 +124,7 @@ def test_storage_that_fails_or_hangs_stops_neither_saves_nor_restarts(lab):
     assert next_start(agent, lambda: kill_worker(agent)) == 5
 
 
+@pytest.mark.slow
 def test_rounds_that_fail_right_after_a_load_get_the_checkpoint_before(lab):
     script = f"""{STATES}
 step = resume()

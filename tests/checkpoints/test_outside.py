@@ -49,12 +49,14 @@ def test_forked_stages_save_in_line(lab):
     assert lab.spawn(*python(lab, body)).wait() == 0 and stored_steps(lab.folder / "stored") == [10, 11, 12]
 
 
+@pytest.mark.slow
 def test_a_rank_may_begin_its_second_program_while_another_ends_its_first(lab):
     lab.script("checkpoint.save(start + 1, RANK)\nRANK and start == 0 and wait_for('second')", prelude=START)
     twice = f"{sys.executable} script.py && touch second && {sys.executable} script.py"
     assert [(rank.wait(), rank.stdout) for rank in ranks(lab, "sh", "-c", twice)] == [(0, "0\n1\n")] * 2
 
 
+@pytest.mark.slow
 def test_a_reader_with_the_same_address_leaves_a_training_alone_and_a_copy_is_free(lab):
     body = """
         checkpoint.save(1, RANK)
@@ -102,6 +104,7 @@ def test_saves_that_do_not_pair_up_are_told(lab, body, said, resumes):
     assert (reader.wait(), reader.stdout) == (0, f"{resumes}\n")
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_from_a_full_folder_and_make_room(lab):
     lab.script("checkpoint.due()\ncheckpoint.save(start + 1, bytes(40_000))", prelude=START)
     both = f"for r in 0 1; do RANK=$r WORLD_SIZE=2 {sys.executable} script.py & done; wait"

@@ -32,6 +32,7 @@ while step < int(sys.argv[1]):
 LOADS_ITS_OWN = ONLY_RANK_0.replace("while step", "assert not saved or saved.load() == step\nwhile step")
 
 
+@pytest.mark.slow
 def test_a_second_program_goes_on_from_the_first(lab):
     body = f"""{STATES}
 step = resume()
@@ -45,6 +46,7 @@ for step in range(step + 1, step + 4):
     assert stored_steps(lab.folder / "stored")[-1] == 6
 
 
+@pytest.mark.slow
 def test_what_only_rank_0_saves_is_kept_when_the_others_finish(lab):
     flags = [
         "--nproc-per-node=2",
@@ -55,6 +57,7 @@ def test_what_only_rank_0_saves_is_kept_when_the_others_finish(lab):
     assert [up["state"] for up in lab.run(*flags, 5).told("up")] == [3, 3]
 
 
+@pytest.mark.slow
 def test_what_only_rank_0_saves_is_kept_in_a_long_run_and_is_never_taken_for_anothers(lab):
     script = LOADS_ITS_OWN
     env = with_constants(lab, SAY_SILENT_AFTER_S=0.1, DO_WITHOUT_AFTER_S=0.5)
@@ -85,6 +88,7 @@ def test_outside_elaunch_what_only_rank_0_saves_is_kept_too(lab):
         assert ("rank 1 has not saved" in ranks[0].stderr) == (wanted is None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "last", ["checkpoint.save(2 + RANK, state(2))", "RANK or checkpoint.save(2, state(2))"]
 )
@@ -149,6 +153,7 @@ time.sleep(600)
     lab.run("--checkpoint-dir=rescued-checkpoints", check)
 
 
+@pytest.mark.slow
 def test_a_rank_that_saves_late_takes_the_place_of_its_stand_in(lab):
     script = f"""{STATES}
 if not resume():

@@ -21,6 +21,7 @@ def saves(agent, rank=0):
     return [told["step"] for told in agent.told("saved", rank=rank)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [[], ["--should-stop"]])
 def test_sigterm_gets_one_last_checkpoint_and_then_the_workers_end(lab, arguments):
     agent = start(lab, "--checkpoint-dir=stored", "--shutdown-timeout=600", arguments=arguments)
@@ -31,6 +32,7 @@ def test_sigterm_gets_one_last_checkpoint_and_then_the_workers_end(lab, argument
     assert [told["step"] for told in agent.told("stopped")] == [last, last] * len(arguments)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_on_request_then_a_pause_that_loses_no_step(lab, ctl):
     agent = start(lab, "--checkpoint-dir=stored", arguments=["--should-stop"])
     said = ctl("checkpoint").stdout
@@ -52,6 +54,7 @@ def test_a_checkpoint_on_request_then_a_pause_that_loses_no_step(lab, ctl):
     agent.wait_said(f"resuming from step {last}, in memory")
 
 
+@pytest.mark.slow
 def test_the_time_limits_last_checkpoint_reaches_storage(lab):
     flags = ["--checkpoint-dir=stored", "--time-limit=612", "--shutdown-timeout=600"]
     agent = start(lab, *flags, arguments=["--should-stop"], after_saves=1)

@@ -40,6 +40,7 @@ def test_files_of_version_1_still_load(stored):
     assert found == {"parts/0.txt": "0", "parts/1.txt": "1", "own.txt": "of rank 0"}
 
 
+@pytest.mark.slow
 def test_a_job_resumes_from_version_1_and_never_deletes_it(lab):
     shutil.copytree(VERSION_1 / "job", lab.folder / "stored")
     script = """

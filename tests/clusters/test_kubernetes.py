@@ -29,6 +29,7 @@ def test_a_manifest_fits_the_schema(name):
         kubernetes_validate.validate(misspelt, OLDEST_KUBERNETES, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["indexed-job.yaml", "elastic-job.yaml"])
 def test_the_containers_form_a_job_and_pass_their_probes(lab, etcd, name):
     pod = documents(name)[-1]["spec"]["template"]["spec"]

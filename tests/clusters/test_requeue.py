@@ -23,6 +23,7 @@ def batch(lab):
     return run
 
 
+@pytest.mark.slow
 def test_the_time_limit_is_no_retry_and_other_causes_of_75_are(lab, batch):
     cannot_form = [
         "--nnodes=2",

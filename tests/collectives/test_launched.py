@@ -22,6 +22,7 @@ def test_the_example_recovers_and_leaves_nothing_behind(lab, tmp_path_factory):
     assert set(lab.folder.iterdir()) <= {agent.stdout_path, agent.stderr_path, lab.folder / "cache"}
 
 
+@pytest.mark.slow
 def test_each_round_has_a_fresh_store_and_groups(lab):
     script = """
         import numpy as np

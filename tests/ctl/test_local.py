@@ -23,6 +23,7 @@ from tests.support.ctl import ELAUNCHCTL
 from tests.support.waiting import freeze, wait_until
 
 
+@pytest.mark.slow
 def test_status_shows_workers_and_keeps_the_last_failure(lab, ctl):
     script = """
         from elaunch.worker import heartbeat, section
@@ -65,6 +66,7 @@ def test_status_shows_workers_and_keeps_the_last_failure(lab, ctl):
     assert re.search(r"was stopped: \S+ asked for a stop with elaunchctl", agent.stderr)
 
 
+@pytest.mark.slow
 def test_stacks_are_grouped_and_disturb_nobody(lab, ctl):
     script = """
         import threading
@@ -95,6 +97,7 @@ def test_stacks_are_grouped_and_disturb_nobody(lab, ctl):
     assert agent.wait() == 0
 
 
+@pytest.mark.slow
 def test_logs_follow_a_rank_across_a_restart_to_its_last_line(lab, ctl):
     script = """
         os.write(1, b"out %d of %d \\xff\\n" % (ROUND, RANK)); os.write(2, b"err %d\\n" % ROUND)
@@ -118,6 +121,7 @@ def test_logs_follow_a_rank_across_a_restart_to_its_last_line(lab, ctl):
     assert "of 0" not in follower.stdout
 
 
+@pytest.mark.slow
 def test_with_no_job_or_several_it_says_what_to_give(lab, ctl):
     assert "no job of this user runs on this host" in ctl("status", status=1).stderr
     script = lab.script(UNTIL_DONE)
@@ -161,6 +165,7 @@ def test_watch_redraws_a_terminal_until_the_job_ends(lab, ctl):
         assert (agent.wait(), watcher.wait()) == (0, 0)
 
 
+@pytest.mark.slow
 def test_a_job_that_waits_for_nodes_can_be_seen_and_stopped(lab, ctl):
     agent = lab.start("--nnodes=3", *embedded_flags(), lab.script(UNTIL_DONE))
     ctl.status(until=lambda status: status["spares"] and status["spares"][0]["address"])
@@ -169,6 +174,7 @@ def test_a_job_that_waits_for_nodes_can_be_seen_and_stopped(lab, ctl):
     assert agent.wait() == 143
 
 
+@pytest.mark.slow
 def test_status_says_when_the_coordinator_cannot_be_reached(lab, ctl):
     lab.start("--nnodes=2", *embedded_flags(), "--rdzv-conf=is_host=false", lab.script(UNTIL_DONE))
     ctl.status()

@@ -75,6 +75,7 @@ def test_stop_or_the_deadline_ends_a_hold_with_the_failures_status(lab, ctl, hol
     assert (result["verdict"], result["restarts"], result["root_cause"]["exitcode"]) == ("failed", 0, 7)
 
 
+@pytest.mark.slow
 def test_a_pause_is_polite_and_outlasts_the_lead_which_is_reported_once(lab, ctl, etcd):
     flags = ["--nnodes=1:2", "--rdzv-conf=lease_ttl=3", RECORD, *etcd_flags(etcd), lab.script(STEPS)]
     lead = lab.start(*flags)

@@ -74,6 +74,7 @@ def test_an_unchanged_script_is_restarted_after_a_hang(lab):
     assert any('"elaunch.hang"' in log.read_text() for log in lab.folder.glob("logs/**/*.jsonl"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "hang",
     ["time.sleep(1000)", "x = 0\nwhile True:\n" + "    x = (x + 1) % 7\n" * 9],
@@ -94,6 +95,7 @@ def test_a_warm_worker_gives_its_stack(lab):
     assert "template" not in agent.stderr.partition("root cause")[2]
 
 
+@pytest.mark.slow
 def test_a_hang_is_found_after_the_first_node_has_finished(lab, two_nodes):
     for agent in two_nodes(
         lab.script("time.sleep(1000 * (RANK == 3))", prelude=STARTED), "--hang-timeout=1.5"

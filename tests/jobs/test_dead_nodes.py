@@ -26,6 +26,7 @@ def wait_until_linked(lab, agents, rendezvous):
     assert lab.spawn(f"{ELAUNCH}ctl", "status", *rendezvous).wait() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 2], ids=["the lead", "another"])
 def test_survivors_do_not_wait_for_the_lease(lab, etcd, victim):
     rendezvous = etcd_flags(etcd)

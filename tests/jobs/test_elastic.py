@@ -68,7 +68,7 @@ def test_workers_that_crash_because_a_node_died_spend_no_restart(lab, rendezvous
     finish(lab, [first])
 
 
-@pytest.mark.slow("etcd")
+@pytest.mark.slow
 def test_a_spare_takes_the_vacated_rank_and_another_shares_the_verdict(lab, rendezvous):
     flags = ["--nnodes=3", *rendezvous, lab.script("tell('up'); wait_for('done'); sys.exit(5)")]
     members = start_in_order(lab, 3, "--rdzv-conf=lease_ttl=5", *flags)

@@ -51,6 +51,7 @@ def test_started_from_a_copy_the_job_goes_on_with_its_round_and_its_count(lab):
         assert [(agent.wait(), len(agent.told("up"))) for agent in agents] == [(0, 3), (0, 3)]
 
 
+@pytest.mark.slow
 def test_over_the_quota_every_node_stops_and_names_it(lab):
     with EtcdCluster(lab.folder, flags=["--quota-backend-bytes=500000"]) as cluster:
         conf = "--rdzv-conf=lease_ttl=2,join_timeout=4"

@@ -125,6 +125,7 @@ def test_a_store_without_the_right_is_refused(guarded, prefix, login):
                 call()
 
 
+@pytest.mark.slow
 def test_a_password_is_checked_and_agents_and_stores_renew_their_tokens(lab, guarded):
     flags = [*etcd_flags(guarded), "--max-restarts=1"]
     script = lab.script(f"{UNTIL_DONE}; sys.exit(ROUND == 0)")

@@ -111,7 +111,7 @@ def test_an_unreachable_endpoint_ends_in_75(lab):
     assert "Check --rdzv-endpoint" in lab.run(*flags, lab.script(""), status=75).stderr.splitlines()[-1]
 
 
-@pytest.mark.slow("embedded")
+@pytest.mark.slow
 def test_an_id_can_be_used_again_back_to_back(lab, rendezvous):
     script = lab.script("tell('up'); sys.exit(int(sys.argv[1]))")
     loop = 'for code in 3 0 4 0; do elaunch "$@" $code; echo "status $?"; done'

@@ -90,6 +90,7 @@ def test_workers_run_through_an_outage_and_even_the_loss_of_all_keys(lab):
         assert [(agent.wait(), len(agent.told("up"))) for agent in agents] == [(0, 1), (0, 1)]
 
 
+@pytest.mark.slow
 def test_without_etcd_a_lone_member_kills_its_workers_unless_the_job_has_one_node(lab):
     with EtcdCluster(lab.folder) as cluster:
         script = lab.script(f"signal.signal(signal.SIGTERM, lambda *_: tell('signal')); {UNTIL_DONE}")

@@ -48,6 +48,7 @@ def start(lab, network):
     etcd.wait()
 
 
+@pytest.mark.slow
 def test_a_node_cut_off_from_etcd_runs_on_and_one_cut_off_from_all_is_replaced(lab, network, start):
     a, b = start("a", "1:2"), start("b", "1:2")
     [worker] = b.wait_told("up")
@@ -68,6 +69,7 @@ def test_a_node_cut_off_from_etcd_runs_on_and_one_cut_off_from_all_is_replaced(l
     assert (a.wait(), b.wait()) == (0, 0)
 
 
+@pytest.mark.slow
 def test_a_spare_starts_no_second_copy_beside_a_round_that_only_lost_etcd(lab, network, start):
     a, b = start("a", "1:2"), start("b", "1:2")
     a.wait_told("up"), b.wait_told("up")
@@ -81,6 +83,7 @@ def test_a_spare_starts_no_second_copy_beside_a_round_that_only_lost_etcd(lab, n
     assert [(agent.wait(), len(agent.told("up"))) for agent in (a, b, spare)] == [(0, 1), (0, 1), (0, 0)]
 
 
+@pytest.mark.slow
 def test_the_embedded_coordinator_is_hosted_by_whoever_owns_the_address(lab, network):
     flags = [
         "--nnodes=1:2",

@@ -49,6 +49,7 @@ def test_nothing_outlives_an_agent_that_is_killed(lab, kill):
     assert not os.path.exists(told[0]["folder"])
 
 
+@pytest.mark.slow
 def test_a_killed_keeper_costs_one_restart_and_leaves_nothing(lab):
     agent = lab.start("--max-restarts=1", lab.script(ESCAPE + "wait_for('done')"))
     [first] = agent.wait_told("up")
@@ -226,6 +227,7 @@ def test_a_log_folder_that_fills_up_is_reported_once_and_harms_nothing(lab):
     assert agent.stderr.count("No space left") == 1
 
 
+@pytest.mark.slow
 def test_a_function_and_its_metrics_survive_a_restart_after_tmpdir_was_wiped(lab):
     program = """
         import os, shutil, sys

@@ -143,6 +143,7 @@ def test_an_error_file_that_hangs_is_done_without(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_torchs_record_file_is_read_and_the_launchers_own_is_written(lab):
     lab.script("""
         from torch.distributed.elastic.multiprocessing.errors import record

@@ -27,7 +27,7 @@ REFUSES_TWO = """
 """
 
 
-@pytest.mark.slow("etcd")
+@pytest.mark.slow
 def test_a_job_goes_back_from_a_refused_size_and_grows_at_the_next(lab, rendezvous):
     ctl = Ctl(lab)
     flags = ["--nnodes=1:3", "--max-restarts=0", *rendezvous, lab.script(REFUSES_TWO)]
@@ -43,6 +43,7 @@ def test_a_job_goes_back_from_a_refused_size_and_grows_at_the_next(lab, rendezvo
     finish(lab, agents)
 
 
+@pytest.mark.slow
 def test_a_list_of_sizes_passes_over_the_others(lab):
     ctl = Ctl(lab)
     flags = ["--nnodes=1,3", *embedded_flags(), lab.script(UNTIL_DONE)]

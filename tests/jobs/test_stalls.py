@@ -70,6 +70,7 @@ def start_pair(lab, *own_flags, env=None):
     return agents
 
 
+@pytest.mark.slow
 def test_a_stopped_keeper_is_continued(lab):
     agents = start_pair(lab)
     freeze(keeper_of(agents[0]).pid)
@@ -131,6 +132,7 @@ def test_a_node_whose_program_hangs_in_exec_sits_out_and_comes_back(lab):
     finish(lab, [sound, hanging])
 
 
+@pytest.mark.slow
 def test_the_keeper_kills_the_workers_of_a_frozen_agent_before_the_next_round(lab, etcd):
     flags = ["--nnodes=1:2", "--rdzv-conf=lease_ttl=4", *etcd_flags(etcd), lab.script(UNTIL_DONE)]
     frozen, other = agents = [lab.start(*flags) for _ in range(2)]
@@ -177,6 +179,7 @@ def test_a_flood_of_output_costs_no_lease(lab, etcd, workers, flag):
     assert flooded.wait() == 143
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["logs", "tmp"])
 def test_a_folder_that_hangs_as_a_worker_fails_holds_up_no_round(lab, folder):
     for name in ("logs", "tmp", "site"):

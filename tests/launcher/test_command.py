@@ -184,6 +184,7 @@ def test_python_exec_picks_the_interpreter_unless_run_path_is_given(lab):
     assert lab.run("--run-path", "--no-python", script, env=env).told("up")[0]["exe"] == sys.executable
 
 
+@pytest.mark.slow
 def test_workers_get_what_torchrun_gives_them(lab):
     flags, script = ["--nproc_per_node=2", "--max_restarts=2", "--role=trainer"], "script.py"
     lab.script("import json, os; os.write(1, json.dumps(dict(os.environ)).encode() + b'\\n')", prelude="")

@@ -40,6 +40,7 @@ def test_a_command_gives_none_and_its_output_reaches_replaced_streams(capsys):
     assert (sorted(out.split()), err) == (["é0", "é1"], "oops\noops\n")
 
 
+@pytest.mark.slow
 def test_two_nodes_from_two_threads_each_get_their_own_ranks():
     shared = config(min_nodes=2, max_nodes=2, rdzv_backend="c10d", rdzv_endpoint=f"127.0.0.1:{free_port()}")
     handler = signal.getsignal(signal.SIGTERM)
@@ -61,6 +62,7 @@ def test_a_200_mb_result_arrives_whole():
     assert (len(data), hashlib.sha256(data).digest()) == (200_000_000, digest)
 
 
+@pytest.mark.slow
 def test_a_failure_is_retried_and_then_raised_with_its_traceback():
     def work(bad_rounds):
         if os.environ["RANK"] == "1" and int(os.environ["ELAUNCH_ROUND"]) < bad_rounds:

@@ -197,6 +197,7 @@ def test_node_rank_0_on_every_node_under_c10d(launchers):
     assert seen.keys() == {"0", "1"} and said.count("--node-rank 0") == 1
 
 
+@pytest.mark.slow
 def test_node_rank_0_on_every_node_under_etcd(lab, etcd):
     flags = ["--nnodes=3", "--node_rank=0", *etcd_flags(etcd), lab.script("tell('up')")]
     agents = [lab.start(*flags) for _ in range(3)]

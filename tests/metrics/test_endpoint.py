@@ -22,6 +22,7 @@ def scrape(port):
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
+@pytest.mark.slow
 def test_series_follow_the_job(lab):
     script = lab.script("""
         from elaunch.metrics import put_metric

@@ -36,6 +36,7 @@ def at(port):
     return {"request": "attach", "connect": {"host": "127.0.0.1", "port": port}}
 
 
+@pytest.mark.slow
 def test_the_debugger_follows_the_agent_into_each_rounds_workers(lab, attach):
     port = free_port()
     debugpy = [sys.executable, "-m", "debugpy", "--listen", port, "--wait-for-client"]
@@ -48,6 +49,7 @@ def test_the_debugger_follows_the_agent_into_each_rounds_workers(lab, attach):
     assert "round 0 ended: rank 0" in agent.stderr and "exited with code 3" in agent.stderr
 
 
+@pytest.mark.slow
 def test_a_job_runs_while_no_editor_is_attached(lab):
     debugpy = [sys.executable, "-m", "debugpy", "--listen", free_port()]
     agent = lab.spawn(*debugpy, "-m", "elaunch", "--nproc-per-node=2", lab.script("tell('up')"))

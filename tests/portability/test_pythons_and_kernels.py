@@ -104,6 +104,7 @@ def test_health_checks_collectives_and_rpc(lab, python):
     assert "round 0 ended: rank 1" in agent.stderr and (lab.folder / "checked").read_text() == "\n\n"
 
 
+@pytest.mark.slow
 def test_elastic_launch_restarts_and_ends_with_its_caller(lab, python):
     caller = lab.spawn(*python, lab.script(EMBEDS, prelude=""))
     caller.wait_told("up", 2)

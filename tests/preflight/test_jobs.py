@@ -31,7 +31,7 @@ def finish(lab, agents):
     assert [agent.wait() for agent in agents] == [0] * len(agents)
 
 
-@pytest.mark.slow("etcd")
+@pytest.mark.slow
 def test_the_node_at_fault_sits_out_and_is_named_on_every_node_in_status_and_in_the_report(lab, rendezvous):
     (lab.folder / "c").write_text(BROKEN)
     flags = [
@@ -94,6 +94,7 @@ def test_a_broken_node_that_the_job_needs_ends_the_wait_and_its_partner_does_not
     assert summary_of(lab.folder / "logs")["state"] == "failed"
 
 
+@pytest.mark.slow
 def test_a_slow_node_that_the_job_needs_runs_with_a_warning(lab):
     (lab.folder / "c").write_text("sleep 2")
     agents = start(lab, ["--nnodes=4", *embedded_flags(), COMMAND], "abcd")
@@ -105,6 +106,7 @@ def test_a_slow_node_that_the_job_needs_runs_with_a_warning(lab):
         assert agent.told("up", world=4) and "sits out" not in agent.stderr
 
 
+@pytest.mark.slow
 def test_only_a_failure_that_names_no_rank_has_the_nodes_tested_again(lab):
     script = """
         tell("up")

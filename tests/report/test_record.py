@@ -30,6 +30,7 @@ def records_in(folder):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folders", [["logs", "logs"], ["logs/a", "logs/b"]], ids=["shared", "own"])
 def test_a_restart_across_two_nodes(lab, folders):
     script = lab.script("""

@@ -40,6 +40,7 @@ def test_two_nodes_need_the_secret(lab, has_secret):
         assert "there is none. Set ELAUNCH_TOKEN" in agents[0].stderr + agents[1].stderr
 
 
+@pytest.mark.slow
 def test_the_parameter_server_example_converges(lab):
     agent = lab.run("--nproc-per-node=4", ROOT / "examples/parameter_server.py")
     assert float(re.search(r"100 updates from 3 trainers, largest error (\S+)", agent.stdout)[1]) < 1e-6

@@ -42,6 +42,7 @@ def test_tensors():
     assert torch.equal(model.rpc_sync().forward(square), model.to_here()(square))
 
 
+@pytest.mark.slow
 @in_world()
 def test_torchscript_functions_travel_by_name_and_modules_by_value():
     assert rpc.rpc_sync(1, scripted_add, (torch.ones(2), 2)).tolist() == [3, 3]
@@ -55,6 +56,7 @@ def cuda_tensor():
         return torch.empty(2, device="cuda:0")
 
 
+@pytest.mark.slow
 @in_world()
 def test_cuda_tensors_are_refused():
     message = r"RPC backend only supports CPU tensors.*Found tensor on device: cuda:0"
@@ -71,6 +73,7 @@ def answer_with_a_torch_future(failing):
     return future.then(lambda outer: outer.wait().wait())
 
 
+@pytest.mark.slow
 @in_world()
 def test_torch_futures():
     assert rpc.rpc_sync(1, answer_with_a_torch_future, (False,)) == "worker2"
@@ -100,6 +103,7 @@ class Probing(torch.utils.data.Dataset):
         return kept["local"].local_value() + index
 
 
+@pytest.mark.slow
 @in_world()
 def test_a_forked_data_loader_does_not_disturb_its_parent():
     kept.update(

@@ -32,6 +32,7 @@ def test_a_seed_replays_exactly():
         assert run_seed(seed).checks.history == watched.checks.history
 
 
+@pytest.mark.slow
 def test_the_seeds_reach_every_fault_and_every_ending():
     transcript = []
     for seed in range(200):

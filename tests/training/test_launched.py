@@ -22,6 +22,7 @@ COUNTING = """
 """
 
 
+@pytest.mark.slow
 def test_planned_stops_lose_no_step_and_a_resize_keeps_what_was_computed_from_the_size(lab, etcd):
     flags = ["--nnodes=1:2", "--rdzv-conf=quiet_window=0.2", "--checkpoint-dir=saved", *etcd_flags(etcd)]
     command = [*flags, lab.script(COUNTING), 1]
@@ -74,6 +75,7 @@ def test_a_long_loop_that_prints_nothing_is_no_hang_but_a_stuck_step_is(lab):
     assert lab.run("--hang-timeout=20", script, status=124).told("stuck")
 
 
+@pytest.mark.slow
 def test_a_later_run_with_the_same_id_takes_the_new_settings_in_any_round(lab):
     script = lab.script("""
         from elaunch.training import ElasticSampler, steps

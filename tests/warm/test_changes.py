@@ -49,6 +49,7 @@ def test_a_librarys_own_per_process_change_does_not_cost_its_warmth(lab):
     job.finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("statement", ["import late", "late = __import__('importlib').import_module('late')"])
 def test_a_change_that_follows_the_round_is_caught_and_then_stays_cold(lab, statement):
     install(lab, early="", late=READER)
@@ -61,6 +62,7 @@ def test_a_change_that_follows_the_round_is_caught_and_then_stays_cold(lab, stat
     job.finish()
 
 
+@pytest.mark.slow
 def test_an_edit_that_sets_a_variable_first_takes_effect_and_is_learned(lab):
     install(lab, late=READER)
     job = Job(lab, script(lab, "import late", "seen=late.SEEN")).ready()
@@ -87,6 +89,7 @@ def test_a_worker_that_has_met_its_peers_is_not_started_again(lab):
     job.finish()
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_import_a_module_afresh_has_the_round_start_again(lab):
     install(lab, late=f"{READER}; import numpy")
     body = "import socket; peer = socket.socket(); os.environ['SETTING'] = str(min(ROUND, 1)); import late"

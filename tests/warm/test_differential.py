@@ -129,7 +129,7 @@ def compare(lab, *arguments, preload=PRELOAD):
     return python
 
 
-@pytest.mark.slow("exit", "traceback through", "syntax", "interrupt", "asyncio", "multiprocessing", "streams")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_cannot_tell(lab, name):
     warner = "import warnings; warnings.warn('from the importer', stacklevel=2)"
@@ -142,6 +142,7 @@ def test_a_script_cannot_tell(lab, name):
     assert status == 0 or name.startswith(("exit", "traceback", "syntax", "interrupt")), stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [("-m", "app.train"), ("-m", "app"), ("app",)], ids=" ".join)
 def test_a_module_or_folder_cannot_tell(lab, arguments):
     install(lab, keepsake=KEEPSAKE)

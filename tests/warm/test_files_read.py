@@ -221,6 +221,7 @@ def patient():
     return {"launcher": (sys.executable, "-c", code), "workers": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["success", "failure"])
 def test_a_temporary_folder_of_the_set_up_lasts_as_long_as_the_restart_point(lab, patient, ending):
     set_up = """

@@ -33,6 +33,7 @@ LOADS = "import ctypes; driver = ctypes.CDLL('./libcuda.so.1')"
 TAKES = "import loads; STATUS = loads.driver.cuInit(0) or loads.driver.take_memory()"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "before", "devices"),
     [

@@ -41,6 +41,7 @@ def test_a_cold_workers_order_comes_before_what_warm_ones_added():
     assert list(learner.imports) == ["preloaded", "late", "rare"]
 
 
+@pytest.mark.slow
 def test_the_next_job_of_that_script_starts_from_the_cached_list(lab, cached):
     assert preloaded(lab.run("--warm=always", "script.py")) == ["library"]
     assert preloaded(lab.run("--max-restarts=1", "script.py")) == []
@@ -111,6 +112,7 @@ def test_only_settings_and_paths_leave_the_agent():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("token", ["a secret that is long enough", None], ids=["secret", "no secret"])
 def test_a_spare_warms_up_from_the_jobs_list_only_if_the_job_has_a_secret(lab, etcd, token):
     install(lab, library="")
@@ -141,6 +143,7 @@ def test_a_joining_node_gets_warm_before_it_stops_the_job(lab, etcd):
     assert "this node gets warm first" in newcomer.stderr
 
 
+@pytest.mark.slow
 def test_a_joining_node_stops_getting_warm_when_the_job_needs_it(lab, etcd):
     in_template = "'--template' in open('/proc/self/cmdline').read()"  # sys.orig_argv shows the script's
     install(lab, library=f"import os, time\nwhile os.environ.get('SLOW') and {in_template}: time.sleep(0.1)")

@@ -51,6 +51,7 @@ def why_from_the_top(job, signum=signal.SIGKILL):
     return job.agent.wait_said(rf"round {job.round} starts from the top of the script: (.*)\n")[1]
 
 
+@pytest.mark.slow
 def test_later_rounds_keep_the_set_up_and_get_their_own_variables(lab):
     set_up = """
         import random, numpy, elaunch.checkpoint, elaunch.training

@@ -141,6 +141,7 @@ def test_an_open_gpu_is_named_as_such(device):
     assert describe_open(["socket:[1]", device]) == "touches a GPU"
 
 
+@pytest.mark.slow
 def test_a_thread_pool_that_survives_forks_stays_warm(lab):
     install(lab, solver="import numpy; numpy.ones((200, 200)) @ numpy.ones((200, 200))")
     body = "import solver, numpy; total = (numpy.ones((500, 500)) @ numpy.ones((500, 500))).sum()"
@@ -165,6 +166,7 @@ def test_an_interpreter_that_does_too_much_as_it_starts_is_never_forked(lab, cod
     job.finish()
 
 
+@pytest.mark.slow
 def test_modules_that_python_imports_as_it_starts_are_each_workers_own(lab):
     install(
         lab,

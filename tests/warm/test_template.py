@@ -76,6 +76,7 @@ def test_idle_forks_of_a_template_that_is_out_of_date_are_not_used(lab, job):
     job.finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("signum", "why"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "hangs")])
 def test_a_lost_template_costs_one_cold_round(job, signum, why):
     only_template(job.agent).send_signal(signum)
@@ -208,6 +209,7 @@ def test_a_module_that_reads_the_arguments_stays_cold_if_they_vary(lab, flags, a
     job.finish()
 
 
+@pytest.mark.slow
 def test_a_function_restarts_warm_and_returns_its_value(lab):
     install(lab, library="", marker=MARKER)
     body = """
