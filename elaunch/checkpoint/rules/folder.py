@@ -252,7 +252,10 @@ class FolderRules:
                 before, since = first_seen.setdefault(run_id, (claim, self.tasks.now))
                 is_live = await self._is_running(claim)
                 if is_live is None and claim != before:
-                    is_live, first_seen[run_id] = True, (claim, self.tasks.now)
+                    # A claim that does not parse may be a bad read, so it proves no life and only prolongs the wait.
+                    is_live = (isinstance(claim, Claim) and isinstance(before, Claim)) or None
+                    since = self.tasks.now
+                    first_seen[run_id] = claim if isinstance(claim, Claim) else before, since
                 if is_live and isinstance(claim, Claim) and (claim.state == "writing" or run_id < run.id):
                     job = f"job {claim.run.job}" if claim.run.job not in ("", "none") else "another job"
                     pid = f" (pid {claim.process.pid})" if claim.process else ""

@@ -112,6 +112,20 @@ def test_every_promise_holds(first):
     }
 
 
+RARE = {
+    "a copy arrives while the round chooses": 42695,
+    "two steps are damaged while they load": 62424,
+    "a stop cuts short a save that took another's buffer": 35209,
+    "a dead run's claim is read wrongly": 50919,
+    "a node leaves before its first save": 54408,
+}
+
+
+@pytest.mark.parametrize("case", RARE)
+def test_the_promises_hold_when(case):
+    assert run_seed(RARE[case]).promises.outcomes
+
+
 def test_a_seed_replays_exactly():
     for seed in range(5):
         first, second = [], []

@@ -32,6 +32,7 @@ class Held(Struct, eq=False, array_like=True):
     writer: int = FROM_PEER
     is_inspected: bool = True  # until then, `info` does not say whether it is finite
     is_loaded: bool = False  # it was read from storage, for this node's workers
+    is_damaged: bool = False  # it failed its last check
 
     @property
     def share(self) -> ShareIn:

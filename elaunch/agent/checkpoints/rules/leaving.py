@@ -41,6 +41,8 @@ class Leaving:
         self._strangers: list[m.HolderNode] = []  # the holders of nodes that were not in the last round
         self._survey = Survey({}, [])
         self._goal: CheckpointId | None = None
+        self._sure_goal: CheckpointId | None = None  # leaving aside a save that only storage could show whole
+        self._overwritten: set[CheckpointId] = set()
         self._unstored: list[Whereabouts] = []  # what a rescue is to write
         self._handed_over = False
         self._problem = ""
@@ -91,11 +93,16 @@ class Leaving:
         whole = (each for each in survey.whole(Listing()) if order_of(each) <= (*lineage.order, m.NEVER))
         is_one_sided = any(work.silent for work in works) and any(work.furthest > 1 for work in works)
         all_count = succeeded or is_one_sided or any(work.unpaired or work.is_final for work in works)
+        saved = [work.newest for work in works if work.newest]
+        self._sure_goal = newest(
+            self._sure_goal, next(whole, None), survey.safe(lineage), *(saved if all_count else ())
+        )
+        self._goal = newest(self._goal, self._sure_goal)
         # Memory does not show a share that went straight to storage.
-        is_hidden = any(work.irregular for work in works) and len(works) == works[0].nodes
-        made = min(work.committed for work in works) if is_hidden else 0
-        saved = (w.newest for w in works if w.newest and (all_count or w.newest.serial == made))
-        self._goal = newest(self._goal, next(whole, None), survey.safe(lineage), *saved)
+        if any(work.irregular for work in works) and len(works) == works[0].nodes:
+            made = min(work.committed for work in works)
+            hidden = (each for each in saved if each.serial == made and each not in self._overwritten)
+            self._goal = newest(self._goal, *hidden)
 
     async def _copy_to_one_that_stays(self) -> bool:
         state, survey = self._state, self._survey
@@ -242,15 +249,31 @@ class Leaving:
             raise m.Unanswered(f"node {survey.silent[0].name} has a part of it, and does not answer")
         if any(each.running for each in survey.inventories.values()):
             raise Unavailable(f"no node has the share of rank {lacking[0]}")
-        if len(survey.works(lineage)) < len(self._state.members) or reaches(survey.safe(lineage), goal):
+        works = survey.works(lineage)
+        is_lost = len(works) < len(self._state.members)
+        if goal != self._sure_goal and not is_lost and any(work.furthest > goal.serial for work in works):
+            # For want of memory a later save took a share's place, and was then cut short by the stop.
+            self._overwritten.add(goal)
+            self._goal = self._sure_goal
+            raise Unavailable(f"a later save has overwritten the share of rank {lacking[0]}")
+        behind = self._own_ranks_without(goal)
+        if (is_lost and not behind) or reaches(survey.safe(lineage), goal):
             raise _Incomplete(f"the share of rank {lacking[0]} was lost with its node, or is damaged")
-        for where in self._unstored:  # so that what is rescued can be loaded
+        for where in () if is_lost else self._unstored:  # so that what is rescued can be loaded
             never = set(range(goal.world_size)) - where.ranks - listing.ranks_of(where.checkpoint)
             where.blanks.update((rank, m.Blank(rank, rank + 1, "absent")) for rank in never)
         raise _Incomplete(
-            f"rank {lacking[0]} did not save it. Every rank must make the same calls of save(), "
+            f"rank {(behind or lacking)[0]} did not save it. Every rank must make the same calls of save(), "
             "with None if it has nothing to add"
         )
+
+    def _own_ranks_without(self, checkpoint: CheckpointId) -> list[int]:
+        """Return this node's ranks that were in the checkpoint's round, and never made that save."""
+        plan, work = self._state.memory.plan, self._state.memory.work
+        if not plan or not work or plan.lineage.order != order_of(checkpoint)[:2]:
+            return []
+        waited_for = (rank for rank in work.own_ranks if rank not in work.excused)
+        return [rank for rank in waited_for if work.committed.get(rank, 0) < checkpoint.serial]
 
     async def _rescue(
         self, folder: FolderRules, rescued: dict[CheckpointId, tuple[list[int], Place | None]]

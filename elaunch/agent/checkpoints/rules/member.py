@@ -85,10 +85,9 @@ class Member:
                 plan.chosen, [m.Blank(r, r + 1, kind) for r, kind in blanks if kind in ("nothing", "absent")]
             )
             for held in self._holdings.of(plan.chosen):
-                is_wanted = round.began.group_rank in plan.holders[held.rank] or (
-                    held.is_loaded and plan.keep
-                )
-                if not is_wanted:  # it is damaged, or its memory is needed
+                # A copy that arrived too late to be in the plan stays, since it may become the only one.
+                is_unchecked = plan.start and not held.is_loaded
+                if held.is_damaged or is_unchecked or not plan.keep:
                     self._holdings.drop(held)
         self._holdings.trim()
         state.set_status(plan.status)

@@ -312,7 +312,8 @@ class Selection:
             spared = tuple(
                 dict.fromkeys((*lineage.spared, *self._not_finite, *self._damaged, *lineage.passed_over))
             )
-            lineage = replace(lineage, resumed=chosen, spared=spared[-_MAX_SPARED:])
+            failures = lineage.failures if earlier and chosen == earlier.resumed else ()
+            lineage = replace(lineage, resumed=chosen, failures=failures, spared=spared[-_MAX_SPARED:])
         return m.ResumePlan(
             self._saves,
             lineage,

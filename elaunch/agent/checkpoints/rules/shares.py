@@ -91,7 +91,9 @@ class Shares:
         for result in results:
             if isinstance(result, Unavailable):
                 raise result
-        return [(each.rank, None if bad else each.info) for each, bad in zip(held, results, strict=True)]
+        for each, error in zip(held, results, strict=True):
+            each.is_damaged = bool(error)
+        return [(each.rank, None if each.is_damaged else each.info) for each in held]
 
     async def verify_stored(self, request: m.VerifyStored) -> list[ShareInfo]:
         checkpoint, infos = request.checkpoint, []
