@@ -34,6 +34,14 @@ def pidfd_open(pid: int) -> int:
     return _checked(_syscall(_SYS_PIDFD_OPEN, pid, 0))
 
 
+def exit_with(status: int) -> None:
+    """Makes this the process's exit status from an exit handler, without cutting Python's teardown short.
+
+    The C library then calls `exit` again once Python has finished, and glibc goes on with its remaining handlers.
+    """
+    libc["__cxa_atexit"](libc.exit, ctypes.c_void_p(status), None)
+
+
 def prctl(option: int, second: int = 0, third: int = 0, fourth: int = 0) -> bool:
     """Makes the call, and returns whether the kernel agreed."""
     return bool(_prctl(option, second, third, fourth, 0) == 0)

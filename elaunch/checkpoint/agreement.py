@@ -5,13 +5,11 @@ start's files nor another job's can be mistaken for this one's. Decisions are li
 again with each new line, since buckets cannot append.
 """
 
-import atexit
 import contextlib
 import errno
 import os
 import re
 import socket
-import sys
 import time
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -34,6 +32,7 @@ TIMEOUT_S = 1800.0  # as torch waits for a collective
 
 _FOLDER = ".elaunch-ranks"
 _TIME = re.compile(r"-at-(\d{1,12})$", re.ASCII)  # ends a session's name, and that of its sign of life
+_LEFT = re.compile(r"left-(\d{1,9})-(well|failed)", re.ASCII)
 _FORGET_AFTER_S = 7 * 86_400
 _SHOW_LIFE_EVERY_S = 86_400
 _PAGE_BYTES = 8 * 2**10  # a page ends with the line that reaches this size
@@ -90,9 +89,30 @@ class Agreement:
         if "_session" in vars(self):
             self._catch_up(self._session)
 
-    def has_finished(self, rank: int) -> bool:
-        """Return whether that rank has exited without an exception."""
-        return "_session" in vars(self) and self._call(partial(_has, f"{self._session}/left-{rank}", "well"))
+    def ranks_that_left(self) -> dict[int, bool]:
+        """Return the ranks that have exited, each with whether it did so without an exception."""
+        if "_session" not in vars(self):
+            return {}
+        try:
+            names = with_deadline(self._root, _EXIT_STALL_S, lambda storage: storage.list(self._session))
+        except OSError as error:
+            raise Unavailable(str(error)) from None
+        return {int(match[1]): match[2] == "well" for match in map(_LEFT.fullmatch, names) if match}
+
+    def leave(self, is_well: bool) -> None:
+        """Have the last rank that exits remove the session, and the default folder if that leaves it empty."""
+
+        def leave(storage: Storage) -> None:
+            _write(f"{self._session}/left-{self._rank}-{'well' if is_well else 'failed'}", "", storage)
+            if sum(bool(_LEFT.fullmatch(name)) for name in storage.list(self._session)) == self._world_size:
+                _remove(self._session, storage)
+                storage.delete(f"{_FOLDER}/")
+                if not self._is_named:
+                    os.rmdir(self._root.path)
+
+        if "_session" in vars(self):
+            with contextlib.suppress(OSError, Unavailable):
+                with_deadline(self._root, _EXIT_STALL_S, leave)
 
     @cached_property
     def _session(self) -> str:
@@ -106,7 +126,6 @@ class Agreement:
             hellos = (partial(_read, f"{session}/hello-{rank}") for rank in range(1, self._world_size))
             welcomed = [self._wait(hello, f"rank {rank}") for rank, hello in enumerate(hellos, 1)]
             self._call(partial(_write, f"{session}/welcome", " ".join(welcomed)))
-        atexit.register(self._leave, session, os.getpid())
         self._catch_up(session)
         return session
 
@@ -130,23 +149,6 @@ class Agreement:
                     _write(f"{session}/hello-{self._rank}", ours, storage)
                     asked.add(session)
         return ""
-
-    def _leave(self, session: str, pid: int) -> None:
-        """Have the last rank that exits remove the session, and the default folder if that leaves it empty."""
-
-        def leave(storage: Storage) -> None:
-            _write(
-                f"{session}/left-{self._rank}", "failed" if hasattr(sys, "last_value") else "well", storage
-            )
-            if sum(name.startswith("left-") for name in storage.list(session)) == self._world_size:
-                _remove(session, storage)
-                storage.delete(f"{_FOLDER}/")
-                if not self._is_named:
-                    os.rmdir(self._root.path)
-
-        if os.getpid() == pid:
-            with contextlib.suppress(OSError, Unavailable):
-                with_deadline(self._root, _EXIT_STALL_S, leave)
 
     def _publish(self, session: str, topic: str, outcome: tuple[str, object]) -> None:
         page = self._page + topic.encode() + b" " + msgspec.json.encode(outcome) + b"\n"

@@ -5,6 +5,7 @@ import contextlib
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 import threading
 import time
@@ -13,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
+from elaunch import linux
 from elaunch.checkpoint import layout, non_finite, places
 from elaunch.checkpoint.agreement import Agreement
 from elaunch.checkpoint.backend import Answer, Found, StoredCopy, WaitNotice, say
@@ -31,6 +33,17 @@ T = TypeVar("T")
 _EXIT_STALL_S = 5.0
 _ACCEPTING = f"remove the files named rank-*.{layout.NON_FINITE} from the step before the next run"
 _SAVES, _CALLS = 0, 1
+
+_to_end: dict[
+    "Standalone", int
+] = {}  # each with the process that joined the other ranks, or claimed the folder
+
+
+@atexit.register  # at import, so that it runs after a script's own exit handlers, which may save
+def _end_all() -> None:
+    for backend, pid in list(_to_end.items()):
+        if pid == os.getpid():
+            backend.end()
 
 
 class Standalone:
@@ -70,7 +83,7 @@ class Standalone:
                 )
                 if self.rank == 0 and not self._is_agreed:  # a rank that has read by itself asks for this
                     self._agreement.decide("run", None, lambda: (path, choice.run))
-                self._is_agreed = True
+                self._agree()
             self._place, self._run, found = Place(path), choice.run, choice.checkpoint
             self._upkeep.note_choice(choice)
             self._found = {saves: None}
@@ -91,7 +104,8 @@ class Standalone:
         try:
             if not self._is_agreed:
                 path, self._run = self._agreement.decide("run", tuple[bytes, WritingRun], self._begin)
-                self._place, self._is_agreed = Place(path), True
+                self._place = Place(path)
+                self._agree()
         except CheckpointError as error:
             problem = error
         run = self._run or WritingRun(run_id := os.urandom(4).hex(), 1, "", run_id)
@@ -188,30 +202,42 @@ class Standalone:
             raise direct.give_up(error, str(self._place)) from None
 
     def _keep_claim(self) -> None:
-        """Have rank 0 show that the run is alive until Python exits, and every rank look at its last save then."""
-        pid = os.getpid()
+        """Have rank 0 show that the run is alive until Python exits."""
 
         def beat() -> None:
             while not self._exiting.wait(BEAT_S):
                 self._in_folder(FolderRules.beat)
 
-        async def end(folder: FolderRules) -> None:
-            folder.stall_s = _EXIT_STALL_S
-            await self._upkeep.before_exit(folder, self._agreement.has_finished)
-            if self.rank == 0:
-                await folder.release()
-
-        def at_exit() -> None:
-            self._exiting.set()
-            if os.getpid() == pid and (self._place.is_bucket or self._look(os.path.isdir, _EXIT_STALL_S)):
-                self._in_folder(end)
-
-        atexit.register(at_exit)
+        _to_end.setdefault(self, os.getpid())
         if self.rank == 0:
             if not self._named:
                 say(f"saving in {self._place}, which only the same command resumes from")
             with contextlib.suppress(RuntimeError):  # Python is exiting, so the claim is about to end
                 threading.Thread(target=beat, name="elaunch claim", daemon=True).start()
+
+    def _agree(self) -> None:
+        self._is_agreed = True
+        if self.world_size > 1:
+            _to_end.setdefault(self, os.getpid())
+
+    def end(self) -> None:
+        """Look at the last save as Python exits, and make the process fail if it does not count (promise 3)."""
+        is_well = not hasattr(sys, "last_value")
+
+        async def end(folder: FolderRules) -> str:
+            folder.stall_s, problem = _EXIT_STALL_S, ""
+            if self._run and self.world_size > 1 and is_well:
+                problem = await self._upkeep.before_exit(folder, self._run, self._agreement.ranks_that_left)
+            if self.rank == 0:
+                await folder.release()
+            return problem
+
+        self._exiting.set()
+        is_there = self._place.is_bucket or self._look(os.path.isdir, _EXIT_STALL_S)
+        if is_there and (problem := self._in_folder(end)):
+            say(problem)
+            linux.exit_with(os.EX_IOERR)
+        self._agreement.leave(is_well)
 
     def _in_folder(self, work: Callable[[FolderRules], Awaitable[T]]) -> T:
         def start(tasks: Tasks) -> Awaitable[T]:

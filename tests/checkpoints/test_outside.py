@@ -23,7 +23,7 @@ def wait_for(name):
 
 @pytest.fixture(autouse=True)
 def named(lab):
-    lab.env |= with_constants(lab, _EXIT_WAIT_S=1) | {"ELAUNCH_CHECKPOINT_DIR": "stored"}
+    lab.env |= with_constants(lab, _EXIT_WAIT_S=0.2) | {"ELAUNCH_CHECKPOINT_DIR": "stored"}
 
 
 def ranks(lab, *command):
@@ -81,27 +81,41 @@ def test_a_reader_with_the_same_address_leaves_a_training_alone_and_a_copy_is_fr
     assert [rank.wait() for rank in training] == [0, 0] and stored_steps(lab.folder / "stored") == [1, 2]
 
 
+@pytest.mark.parametrize("first_to_exit", [0, 1])
 @pytest.mark.parametrize(
-    ("body", "said", "resumes"),
+    ("body", "said", "status", "resumes"),
     [
-        ("RANK and checkpoint.save(5, 'state')", "rank 0 has not saved", 5),
-        ("checkpoint.save(1, 0)\nRANK or checkpoint.save(2, 0)", "step 2, does not count, since rank 1", 1),
+        ("RANK and checkpoint.save(5, 'state')", "rank 0 has not saved", 0, 5),
         (
-            "for n in (1, 2):\n    checkpoint.save(2 * n + RANK, 0)\n    checkpoint.latest()",
-            "where another saved step",
-            0,
+            "checkpoint.save(1, 0)\nRANK or checkpoint.save(2, 0)",
+            "step 2, does not count, since rank 1",
+            74,
+            1,
         ),
+        ("checkpoint.save(1, 0)", "", 0, 1),
     ],
 )
-def test_saves_that_do_not_pair_up_are_told(lab, body, said, resumes):
-    both = ranks(lab, *python(lab, body))
-    both[0].wait()
-    if "another" in said:
-        both[1].process.kill()
-    both[1].wait()
-    assert said in both[0].stderr + both[1].stderr
+def test_the_status_tells_whether_the_last_save_counts(lab, first_to_exit, body, said, status, resumes):
+    late = f"RANK == {first_to_exit} or wait_for('go')\nlog = open(f'log{{RANK}}', 'w')\nlog.write('whole')\n"
+    both = ranks(lab, *python(lab, late + body))
+    assert both[first_to_exit].wait() == 0, "the other rank may still save"
+    lab.touch("go")
+    assert both[1 - first_to_exit].wait() == status
+    stderr = both[0].stderr + both[1].stderr
+    assert said in stderr if said else not stderr
+    assert [(lab.folder / f"log{rank}").read_text() for rank in (0, 1)] == ["whole"] * 2
     reader = lab.spawn(*python(lab, "", "read.py"))
     assert (reader.wait(), reader.stdout) == (0, f"{resumes}\n")
+
+
+def test_saves_of_different_steps_are_told(lab):
+    body = "for n in (1, 2):\n    checkpoint.save(2 * n + RANK, 0)\n    checkpoint.latest()"
+    both = ranks(lab, *python(lab, body))
+    assert both[0].wait() == 1 and "where another saved step" in both[0].stderr
+    both[1].process.kill()
+    both[1].wait()
+    reader = lab.spawn(*python(lab, "", "read.py"))
+    assert (reader.wait(), reader.stdout) == (0, "0\n")
 
 
 @pytest.mark.slow

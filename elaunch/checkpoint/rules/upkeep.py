@@ -1,7 +1,6 @@
 """Has the lowest rank that saves outside elaunch prune the folder, and check that the saves pair up."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, ShareInfo, Unavailable, WritingRun
 from elaunch.checkpoint.repository import Repository
@@ -9,6 +8,7 @@ from elaunch.checkpoint.rules import catalog
 from elaunch.checkpoint.rules.catalog import Listing
 from elaunch.checkpoint.rules.direct import Choice
 from elaunch.checkpoint.rules.folder import FolderRules
+from elaunch.checkpoint.rules.tasks import settled
 
 SAY_SILENT_AFTER_S = 5.0
 DO_WITHOUT_AFTER_S = 30.0
@@ -42,14 +42,14 @@ class Upkeep:
         self._newest, waited_s, problem = checkpoint, folder.tasks.now - self._first_at, ""
         try:
             if self._is_lowest:
-                listing = await self._scan(folder)
+                listing = await self._scan(folder, run)
                 folder.check_not_overtaken(run, listing)
                 _check_pairing(listing, run)
                 if self._is_lowest and self._silent_ranks and waited_s >= SAY_SILENT_AFTER_S:
                     self._say_once("silent", catalog.describe_silent_rank(self._silent_ranks[0]))
                 if self._is_lowest and self._silent_ranks and waited_s >= DO_WITHOUT_AFTER_S:
-                    await self._do_without(folder)
-                    listing = await self._scan(folder)
+                    await self._do_without(folder, checkpoint, self._silent_ranks)
+                    listing = await self._scan(folder, run)
                     own = sorted(each for each in listing.steps if each.run == run.id)
                     await folder.remove_unfinished(own[:-_UNFINISHED_KEPT])
                 if self._is_lowest and (self._rank == 0 or waited_s >= DO_WITHOUT_AFTER_S):
@@ -60,32 +60,42 @@ class Upkeep:
         if problem:
             self._say_once("prune", problem)
 
-    async def before_exit(self, folder: FolderRules, has_finished: Callable[[int], bool]) -> None:
-        """Complete the last save if some ranks finished without any, and say so if it still lacks a share."""
-        if not (newest := self._newest) or newest == self.stored:
-            return
+    async def before_exit(
+        self, folder: FolderRules, run: WritingRun, ranks_that_left: Callable[[], dict[int, bool]]
+    ) -> str:
+        """Complete the last save for ranks that finished without any. Return why it does not count, or nothing.
 
-        async def lacking() -> None:
-            step = (await self._scan(folder)).steps.get(newest)
-            if step and (ranks := set(range(newest.world_size)) - step.ranks - step.pending):
-                raise _Lacking(min(ranks), min(step.ranks, default=self._rank))
+        A rank that still runs may yet make the save, so it is left to look for itself when it exits.
+        `ranks_that_left` tells of each rank that has exited whether it did so without an exception.
+        """
 
-        try:
-            await folder.tasks.retry(lacking, _EXIT_WAIT_S)
-        except _Lacking as error:
-            if error.args[1] != self._rank:  # the lowest rank that has saved it speaks for all
-                return
-            if error.args[0] in self._silent_ranks and all(map(has_finished, self._silent_ranks)):
-                self._say_once("silent", catalog.describe_silent_rank(error.args[0]))
-                with contextlib.suppress(CheckpointError):
-                    if await self._do_without(folder):
-                        return
-            self._say(
-                f"the last save, of step {newest.step}, does not count, since rank {error.args[0]} has not made it. "
-                f"Every rank must make the same calls of save(). The part that was saved stays in {folder.root}."
-            )
-        except CheckpointError:
-            return
+        async def find_lacking() -> tuple[CheckpointId, dict[int, bool]] | None:
+            listing = await self._scan(folder, run)
+            if not (last := max((each for each in listing.steps if each.run == run.id), default=None)):
+                return None
+            step = listing.steps[last]
+            lacking = set(range(last.world_size)) - step.ranks - step.pending
+            if self._rank in lacking:
+                return last, {self._rank: True}
+            if not lacking or self._rank != min(step.ranks - step.absent, default=None):
+                return None  # the lowest rank that has saved it speaks for the others
+            if gone := {rank: well for rank, well in ranks_that_left().items() if rank in lacking}:
+                return last, gone
+            raise Unavailable("some ranks have not made the last save yet")
+
+        found = await settled(folder.tasks.retry(find_lacking, _EXIT_WAIT_S))
+        if not found or isinstance(found, CheckpointError):
+            return ""
+        last, gone = found
+        savers = self._savers if self._newest else self._savers - {self._rank}
+        if all(gone.values()) and savers.isdisjoint(gone):
+            self._say_once("silent", catalog.describe_silent_rank(min(gone)))
+            if await settled(self._do_without(folder, last, gone)) is True:
+                return ""
+        return (
+            f"the last save, of step {last.step}, does not count, since rank {min(gone)} has not made it. "
+            f"Every rank must make the same calls of save(). The part that was saved stays in {folder.root}."
+        )
 
     @property
     def _is_lowest(self) -> bool:
@@ -96,33 +106,27 @@ class Upkeep:
         assert self._newest
         return sorted(set(range(self._newest.world_size)) - self._savers)
 
-    async def _scan(self, folder: FolderRules) -> Listing:
-        assert self._newest
+    async def _scan(self, folder: FolderRules, run: WritingRun) -> Listing:
         listing = await folder.scan()
         for each, step in listing.steps.items():
-            if each.run == self._newest.run:
+            if each.run == run.id:
                 self._savers.update(step.pending, step.ranks - step.absent)
-        self.stored = next((each for each in listing.whole() if each.run == self._newest.run), self.stored)
+        self.stored = next((each for each in listing.whole() if each.run == run.id), self.stored)
         return listing
 
-    async def _do_without(self, folder: FolderRules) -> bool:
-        assert self._newest
-        if not all(
-            catalog.stand_in(r, self._newest.world_size, self._resumed, False) for r in self._silent_ranks
-        ):
+    async def _do_without(
+        self, folder: FolderRules, checkpoint: CheckpointId, ranks: Collection[int]
+    ) -> bool:
+        if not all(catalog.stand_in(rank, checkpoint.world_size, self._resumed, False) for rank in ranks):
             return False
-        for rank in self._silent_ranks:
-            await folder.call(Repository.write_absent, self._newest, rank)
+        for rank in ranks:
+            await folder.call(Repository.write_absent, checkpoint, rank)
         return True
 
     def _say_once(self, topic: str, text: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
             self._say(text)
-
-
-class _Lacking(Unavailable):
-    """Names the lowest rank that has not begun the last save, and the lowest that has made it."""
 
 
 def _check_pairing(listing: Listing, run: WritingRun) -> None:
