@@ -41,7 +41,7 @@ class _Process:
         self._latest: Saved | None = None  # the answer since the last save
         self._due_at: float | None = None
         self._last = False
-        self._baseline = Baseline()
+        self._baseline = Baseline(say)
         self.keep_every = 0
 
     def latest(self) -> Saved | None:

@@ -6,7 +6,8 @@ passed over: a best loss starts at infinity, and one overflowed gradient norm is
 
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -32,9 +33,13 @@ class _Array(NamedTuple):
 
 
 class Baseline:
-    """Gives each of a process's saves its baseline. Only an array that it has not seen before is read at once."""
+    """Gives each of a process's saves its baseline. Only an array that it has not seen before is read at once.
 
-    def __init__(self) -> None:
+    It also tells the user of files that cannot be checked, once for each name.
+    """
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say, self._unchecked = say, set[str]()
         self._allowed: set[str] = set()
         self._seen: set[int] = set()  # the checksums of the arrays' patterns
         self._layout: object = None
@@ -51,7 +56,7 @@ class Baseline:
             return
         if self._layout != (layout := payload.header or share.blobs):
             self._layout, present = layout, set[int]()
-            for array in _arrays_in(share, payload.chunks):
+            for array in _arrays_in(share, payload.chunks, self._say_unchecked):
                 present.add(checksum := zlib.crc32(array.pattern.encode()))
                 if checksum not in self._seen:
                     self._allowed.update(f"{kind} in {array.pattern}" for kind in _kinds_of(array))
@@ -62,10 +67,16 @@ class Baseline:
         seen = () if share.rank else tuple(sorted(self._seen)[:_MAX_SEEN])
         payload.share = replace(share, baseline=tuple(sorted(self._allowed)), seen=seen)
 
+    def _say_unchecked(self, file: str, why: str) -> None:
+        if (pattern := _NUMBER.sub("*", file)) not in self._unchecked:
+            self._unchecked.add(pattern)
+            self._say(f"{file} is saved, but not checked for NaN, since {why}.")
+
 
 def first_new(share: RankShare, content: BlobContent) -> str:
     """Return the first kind of value that the share's baseline lacks and its array, or nothing."""
-    for array in _arrays_in(share, content) if share.baseline is not None else ():
+    # `Baseline` has told of the files that cannot be read.
+    for array in _arrays_in(share, content, lambda *_: None) if share.baseline is not None else ():
         for kind in _kinds_of(array):
             if {kind, f"{kind} in {array.pattern}"}.isdisjoint(share.baseline or ()):
                 return f"{kind} in {array.name[:_MAX_NAME_CHARACTERS]}"
@@ -77,12 +88,14 @@ def judge(payload: Payload) -> None:
     payload.share = replace(payload.share, non_finite=first_new(payload.share, payload.chunks))
 
 
-def _arrays_in(share: RankShare, content: BlobContent) -> Iterator[_Array]:
+def _arrays_in(
+    share: RankShare, content: BlobContent, on_problem: Callable[[str, str], None]
+) -> Iterator[_Array]:
     """Yield the arrays that can diverge. Names lose their numbers, so all layers and ranks count as one."""
     for blob in share.blobs:
         if blob.name.startswith(FILES) or blob.name == arrays_name(share.rank):
             file = blob.name.removeprefix(FILES)
-            for name, kind, count, views in stream.arrays_in(file, content(blob)):
+            for name, kind, count, views in stream.arrays_in(file, content(blob), partial(on_problem, file)):
                 if kind.infinity and count > 1 and not name.startswith(_OWN_RECORDS):
                     size = f"[{count}]" * (name == file)  # it tells apart the arrays that have no names
                     yield _Array(name, _NUMBER.sub("*", name)[:_MAX_NAME_CHARACTERS] + size, kind, views)

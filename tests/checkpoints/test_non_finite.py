@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 
 import numpy as np
 import pytest
@@ -124,8 +125,40 @@ def test_arrays_are_found_however_the_bytes_are_split_and_a_bad_file_raises_noth
     data = file.getvalue() * 2
     data = {"whole": data, "cut": data[:place], "changed": data[:place] + b"\xff" + data[place + 1 :]}[harm]
     chunks = [data[start : start + size] for start in range(0, len(data), size)]
-    found = [(kind.name, b"".join(views)) for _, kind, _, views in stream.arrays_in("file", chunks)]
-    assert (
-        harm != "whole"
-        or found == [("F32", np.arange(5, dtype="f4").tobytes()), ("BF16", b"\x80\x3f" * 3)] * 2
+    problems = []
+    found = [
+        (kind.name, b"".join(views)) for _, kind, _, views in stream.arrays_in("f", chunks, problems.append)
+    ]
+    saved = [("F32", np.arange(5, dtype="f4").tobytes()), ("BF16", b"\x80\x3f" * 3)]
+    assert harm != "whole" or (found, problems) == (saved * 2, [])
+    assert harm != "cut" or place < 4 or problems or found[:2] == saved
+
+
+def test_a_file_with_a_large_pickle_is_checked(stored, no_fsync, capsys):
+    for step, value in enumerate([1, math.nan], 1):
+        with checkpoint.writing(step) as files:
+            torch.save({"text": "PK\x03\x04" * 5 * 2**20, **state(value)}, files.path / "last.pt")
+    assert marked(stored) == [2] and "not checked" not in capsys.readouterr().err
+
+
+def test_each_file_that_cannot_be_checked_is_named_once(stored, no_fsync, capsys, monkeypatch):
+    monkeypatch.setattr(stream, "_MAX_PICKLE_BYTES", 2**12)
+    for step in (1, 2):
+        with checkpoint.writing(step) as files:
+            (files.path / f"text-{step}.safetensors").write_text("This file is not what its name says.")
+            torch.save(state(), files.path / "old.pt", _use_new_zipfile_serialization=False)
+            torch.save({"text": "x" * 2**13, **state()}, files.path / "long.pt")
+            torch.save(torch.ones(1000), cut := files.path / "cut.pt")
+            cut.write_bytes(cut.read_bytes()[:2000])
+            torch.save(state(), files.path / "sound.pt")
+            np.savez(files.path / "other.npz", np.ones(2))
+            (files.path / "config.json").write_text("{}")
+    said = re.findall(
+        r"(\S+) is saved, but not checked for NaN, since (\w+ \w+ \w+)", capsys.readouterr().err
     )
+    assert sorted(said) == [
+        ("cut.pt", "it cannot be"),
+        ("long.pt", "its pickle takes"),
+        ("old.pt", "it has torch"),
+        ("text-1.safetensors", "it cannot be"),
+    ]

@@ -1,9 +1,14 @@
 """Reads a pickle as data. Every class and function that it names is replaced by a stand-in, so nothing in it runs."""
 
 import functools
-import io
 import pickle
-from typing import Any
+from typing import Any, Protocol
+
+
+class Source(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+    def readline(self) -> bytes: ...
 
 
 class Inert:
@@ -37,7 +42,7 @@ class _Dict(dict[Any, Any]):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: Source) -> None:
         super().__init__(file, encoding="latin1")
         self.references: list[Any] = []
 
@@ -49,7 +54,7 @@ class _Unpickler(pickle.Unpickler):
         return reference
 
 
-def load(file: io.BytesIO) -> tuple[Any, list[Any]]:
+def load(file: Source) -> tuple[Any, list[Any]]:
     """Return the file's next pickle, and the references in it to data outside. Raise `ValueError` if it is none."""
     unpickler = _Unpickler(file)
     try:
