@@ -30,6 +30,7 @@ from elaunch.folders import is_url
 class Exported(NamedTuple):
     tensors: int
     bytes: int
+    left_out: list[str]
 
 
 def export(archive: Archive, checkpoint: CheckpointId, path: str, key: str | None) -> Exported:
@@ -46,7 +47,7 @@ def export(archive: Archive, checkpoint: CheckpointId, path: str, key: str | Non
         with tempfile.TemporaryDirectory(prefix=".elaunch-export-", dir=os.path.dirname(path)) as folder:
             model = _model_in(archive, checkpoint, key)
             with open(unfinished := os.path.join(folder, "model"), "wb") as file:
-                size = _write(model, file)
+                size = _write(model.tensors, file)
             os.rename(unfinished, path)
     except OSError as error:
         raise CheckpointError(f"cannot write {path} ({error.strerror}). Name another file.") from None
@@ -61,10 +62,10 @@ def export(archive: Archive, checkpoint: CheckpointId, path: str, key: str | Non
             f"cannot export step {checkpoint.step}: its format is not understood ({error}). "
             "Load the checkpoint in your script, and save it there."
         ) from None
-    return Exported(len(model), size)
+    return Exported(len(model.tensors), size, model.left_out)
 
 
-def _model_in(archive: Archive, checkpoint: CheckpointId, key: str | None) -> dict[str, tensors.Tensor]:
+def _model_in(archive: Archive, checkpoint: CheckpointId, key: str | None) -> weights.Weights:
     objects: dict[str, Any] = {}
     files: dict[str, tensors.Open] = {}
     for rank in range(checkpoint.world_size):

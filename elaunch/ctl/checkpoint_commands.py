@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 LISTING_VERSION = 1
 
 _MAX_COMMAND_CHARACTERS = 100
+_MAX_NAMES_SHOWN = 5
 
 
 @click.command()
@@ -82,6 +83,12 @@ def export(folder: str, file: str, step: str | None, key: str | None) -> None:
     say(
         f"wrote {written.tensors} tensors of step {checkpoint.step} to {file} ({describe_size(written.bytes)})"
     )
+    if names := written.left_out:
+        more = f" and {len(names) - _MAX_NAMES_SHOWN} more" * (len(names) > _MAX_NAMES_SHOWN)
+        note(
+            f"safetensors holds only tensors, so the file lacks {', '.join(names[:_MAX_NAMES_SHOWN])}{more}. "
+            "Load it with strict=False, or load the checkpoint in your script if the model needs them."
+        )
     if archive.listing.steps[checkpoint].non_finite:
         note(f"step {checkpoint.step} is marked as not finite")
     elif step is None and not archive.only and (newest := max(archive.listing.whole())) > checkpoint:

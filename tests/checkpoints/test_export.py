@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -105,7 +106,8 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_a_plain_model_loads_the_export(stored, no_fsync, way):
     WAYS[way](net := Net())
-    run(export, stored, "model.safetensors")
+    result = CliRunner().invoke(export, [str(stored), "model.safetensors"], catch_exceptions=False)
+    assert (result.exit_code, result.stderr) == (0, "")
     exported = safetensors.torch.load_file("model.safetensors")
     torch.testing.assert_close(exported, dict(net.state_dict()), rtol=0, atol=0)
     Net().load_state_dict(exported)
@@ -122,6 +124,18 @@ def test_lists_tied_names_and_a_link_to_the_step_are_followed(stored):
         safetensors.torch.save_model(tied, files.path / "model.safetensors")
     run(export, stored, "tied")
     torch.testing.assert_close(safetensors.torch.load_file("tied"), dict(tied.state_dict()))
+
+
+@pytest.mark.parametrize("way", ["a state dict", "steps()", "torch.save", "dcp"])
+def test_values_that_safetensors_cannot_hold_are_named(stored, no_fsync, way):
+    class Scaled(nn.Linear):
+        def get_extra_state(self):
+            return {"recipe": "delayed", "scale": torch.ones(2)}
+
+    WAYS[way](nn.Sequential(Scaled(2, 2)))
+    said = CliRunner().invoke(export, [str(stored), "out"], catch_exceptions=False).stderr
+    assert re.search(r"the file lacks \S*0\._extra_state\. Load it", said), said
+    assert safetensors.torch.load_file("out").keys() == {"0.weight", "0.bias"}
 
 
 class Trap:

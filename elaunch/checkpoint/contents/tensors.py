@@ -127,13 +127,14 @@ def _of_distributed(open_index: Open, files: dict[str, Open]) -> dict[Any, Any]:
 
     state: dict[Any, Any] = {}
     for name, each in index["state_dict_metadata"].items():
+        *parents, last = (index["planner_data"] or {}).get(name, [name])
+        parent = reduce(lambda tree, key: tree.setdefault(key, {}), parents, state)
+        parent[last] = None  # stands for a plain value
         if inert.is_call(each, "TensorStorageMetadata"):
             kind, shape = (
                 types.of_torch(each.state["properties"].state[0].name),
                 each.state["size"].arguments[0],
             )
-            *parents, last = (index["planner_data"] or {}).get(name, [name])
-            parent = reduce(lambda tree, key: tree.setdefault(key, {}), parents, state)
             parent[last] = (
                 Tensor(kind, tuple(shape), partial(read, name, kind, tuple(shape))) if kind else each
             )

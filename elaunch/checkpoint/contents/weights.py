@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from elaunch.checkpoint.contents import inert
 from elaunch.checkpoint.contents.tensors import Tensor
@@ -12,13 +12,19 @@ _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "app.mo
 _OTHER_STATE = re.compile(r"optim|schedul|scaler|rng|random|elaunch", re.IGNORECASE)
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _STEPS_RECORD = "elaunch.training"
+_EXTRA_STATE = "_extra_state"
 _SUFFIX = re.compile(r"(-\d+-of-\d+)?/?(\.\w+)+$")
 _MODEL_FILE = re.compile(r"(pytorch_|adapter_)?model(_fsdp\w*)?")
 _PIPELINE_STAGE = re.compile(r"@\d+$")
 _MAX_SHOWN_KEYS = 8
 
 
-def weights_in(sources: dict[str, Any], key: str | None, are_ranks: bool) -> dict[str, Tensor]:
+class Weights(NamedTuple):
+    tensors: dict[str, Tensor]
+    left_out: list[str]  # the names of the model's other values, which safetensors cannot hold
+
+
+def weights_in(sources: dict[str, Any], key: str | None, are_ranks: bool) -> Weights:
     """Return the model's tensors from the ranks' objects, the lowest rank's first, or from files by their names.
 
     `key` names the model in the state. Without it, the state must show which part that is.
@@ -56,7 +62,8 @@ def weights_in(sources: dict[str, Any], key: str | None, are_ranks: bool) -> dic
             )
     if not (tensors := {name: each for name, each in found.items() if isinstance(each, Tensor)}):
         raise CheckpointError(f"it has no tensors under {key!r}. {_suggest(leaves)}")
-    return tensors if key in modules else _without_wrappers(tensors)
+    left_out = [prefix + name for name in found if name not in tensors]
+    return Weights(tensors if key in modules else _without_wrappers(tensors), left_out)
 
 
 class _Conflict(Tensor):
@@ -71,10 +78,12 @@ def _is_state_dict(tree: dict[Any, Any]) -> bool:
 
 def _leaves(tree: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
-        if isinstance(value, dict) and key != _STEPS_RECORD:
-            yield from _leaves(value, f"{prefix}{key}.")
+        if str(key).rpartition(".")[2] == _EXTRA_STATE:  # A module takes it back only as a whole.
+            yield f"{prefix}{key}", value if isinstance(value, Tensor) else None
         elif not isinstance(value, dict):
             yield f"{prefix}{key}", value
+        elif key != _STEPS_RECORD:
+            yield from _leaves(value, f"{prefix}{key}.")
 
 
 def _model_key(leaves: dict[str, Any], modules: list[str]) -> str:
