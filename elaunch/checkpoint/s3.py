@@ -14,11 +14,17 @@ from botocore.credentials import RefreshableCredentials
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.parsers import ResponseParserError
 
+from elaunch.checkpoint.backend import say
+
 # A file of credentials may be rewritten while the job runs, so it is read again this often.
 REREAD_S = 10.0
 
 _CLIENT_MARGIN = timedelta(minutes=5)  # obstore asks again this long before credentials expire
 _CONFIG = Config(connect_timeout=5, read_timeout=10, retries={"total_max_attempts": 2})
+_ABORT_REMEDIES = {
+    "AccessDenied": "Allow s3:ListBucketMultipartUploads and s3:AbortMultipartUpload, or set a lifecycle rule",
+    "NotImplemented": "Set a lifecycle rule",
+}
 
 
 class Account:
@@ -28,6 +34,7 @@ class Account:
         self._bucket, self._lock = bucket, threading.Lock()
         self._session = botocore.session.Session()
         self._clients: dict[object, Any] = {}  # the last one, by its credentials
+        self._first_refusal = threading.Lock()  # never released
 
     def settings(self) -> dict[str, Any]:
         """Return the options of obstore's client."""
@@ -51,19 +58,22 @@ class Account:
             raise OSError(errno.EIO, "the server's answer is no listing, or has just changed")
 
     def abort_uploads(self, key: str) -> None:
+        """Abort the key's unfinished uploads. If that is refused, say so once, since saving works without it."""
         with _as_os_errors():
             client = self._client()
             try:
-                for upload in client.list_multipart_uploads(Bucket=self._bucket, Prefix=key).get(
-                    "Uploads", ()
-                ):
-                    if upload["Key"] == key:
-                        client.abort_multipart_upload(
-                            Bucket=self._bucket, Key=key, UploadId=upload["UploadId"]
-                        )
+                uploads = client.list_multipart_uploads(Bucket=self._bucket, Prefix=key).get("Uploads", ())
+                for upload in (each["UploadId"] for each in uploads if each["Key"] == key):
+                    with contextlib.suppress(client.exceptions.NoSuchUpload):
+                        client.abort_multipart_upload(Bucket=self._bucket, Key=key, UploadId=upload)
             except ClientError as error:
-                if error.response["Error"]["Code"] not in ("AccessDenied", "NotImplemented", "NoSuchUpload"):
+                if (code := error.response["Error"]["Code"]) not in _ABORT_REMEDIES:
                     raise
+                if self._first_refusal.acquire(blocking=False):
+                    say(
+                        f"cannot abort unfinished uploads in s3://{self._bucket} ({code}), so the parts that a killed "
+                        f"node leaves stay and are billed. {_ABORT_REMEDIES[code]} for incomplete uploads."
+                    )
 
     def _client(self) -> Any:
         found = self._credentials()

@@ -185,6 +185,16 @@ def test_an_abandoned_upload_goes_when_the_key_is_put_or_deleted(s3, bucket):
         assert not uploads()
 
 
+@pytest.mark.parametrize("refused", ["uploads", "uploadId"])
+def test_uploads_that_may_not_be_aborted_are_said_once(s3, bucket, capsys, refused):
+    s3.client.create_multipart_upload(Bucket=bucket.name, Key="run/key")
+    bucket.refuse = lambda _, path: (403, "AccessDenied") if refused in path else None
+    for _ in range(2):
+        Bucket(f"s3://{bucket.name}/run").delete("key", size=LARGE.nbytes)
+    (said,) = capsys.readouterr().err.splitlines()
+    assert "(AccessDenied)" in said and "s3:AbortMultipartUpload" in said and KEY not in said
+
+
 def test_a_put_whose_source_fails_leaves_the_old_object(s3, bucket):
     def failing():
         yield bytes(PART_BYTES + 1)
