@@ -5,7 +5,6 @@ of the job's secret, or, in a job of one node, of that agent's own key.
 """
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
 
 from elaunch import auth, codec
@@ -45,14 +44,25 @@ def amended(job: Job, program: Program, secret: bytes | None, words: _Words, rol
     return Amendment(after.id, signed, after.rollback)
 
 
-def program_of(
-    job: Job, program: Program, secret: bytes | None, say: Callable[[str], object] = bool
-) -> Program:
-    """Returns the program with the arguments that the job has now."""
+def why_unfit(job: Job, program: Program, secret: bytes | None) -> str:
+    """Says why this node cannot run the job's new arguments. It must then leave, or its ranks would differ."""
+    if not (job.amendment and job.amendment.arguments):
+        return ""
+    if program.returns_value:
+        return "the job was given new arguments, and this node runs a function. Give it another --rdzv-id."
+    if _words_of(job, secret):
+        return ""
+    return (
+        "the job was given new arguments that this node cannot verify. Start it again with those arguments, "
+        f"another --rdzv-id and the same {auth.TOKEN_VARIABLE} on every node."
+    )
+
+
+def program_of(job: Job, program: Program, secret: bytes | None) -> Program:
+    """Returns the program with the arguments that the job has now. Ask `why_unfit` before running it."""
     if not (job.amendment and job.amendment.arguments):
         return program
     if not (words := _words_of(job, secret)) or program.returns_value:
-        say("the job's record has new arguments that this node cannot verify, so it keeps its own")
         return program
     kept = program.arguments[: 2 if program.arguments[0] == "-m" else 1] if words[0] else program.arguments
     return replace(program, arguments=(*kept, *map(os.fsdecode, words[1])))

@@ -158,7 +158,11 @@ class RoundRunner:
         round = LocalRound(start, context, diagnosis, self._endpoints.address, sealed_at, assigned_at)
         self._open = self._state.round = round
         self._monitor.attach(round)
-        await self._start_workers(round)
+        if why := amendments.why_unfit(start.job, self._host.program, self._secret):
+            self._driver.post(Unfit(why, "config"))
+            context.give_up_unstarted()
+        else:
+            await self._start_workers(round)
         for worker, process in zip(group.workers, context.workers, strict=True):
             worker.id = process.pid
         group.state, round.started_at = WorkerState.HEALTHY, time.time()
@@ -203,7 +207,7 @@ class RoundRunner:
                 WorkerProcess(local_rank, ranks[local_rank], path, errors, variables, cpus, owns_stdin)
             )
         resumes = job.has_restart_file if spec.restart_file else job.round > 0
-        program = amendments.program_of(job, host.program, self._secret, host.console.say)
+        program = amendments.program_of(job, host.program, self._secret)
         program = program.with_arguments(split_restart_args(spec.restart_args) if resumes else [])
         return ProcessContext(
             host.keeper,
