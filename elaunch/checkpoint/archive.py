@@ -9,12 +9,13 @@ from msgspec import Struct
 
 from elaunch.checkpoint import layout
 from elaunch.checkpoint.commands import carry_out, open_storage
+from elaunch.checkpoint.places import step_behind
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Damaged, Unavailable
 from elaunch.checkpoint.repository import Repository
 from elaunch.checkpoint.rules import catalog, naming
 from elaunch.checkpoint.rules.folder import CallStorage, Place
 from elaunch.checkpoint.storage import map_ahead
-from elaunch.folders import is_url, named_folder
+from elaunch.folders import named_folder
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,9 +43,7 @@ class Archive:
     """Opens a run's folder, or the folder that holds a step's own. Its methods raise `CheckpointError`."""
 
     def __init__(self, folder: str) -> None:
-        root = named_folder("the folder", folder.strip())
-        if not is_url(root) and layout.parse_step_name(os.path.basename(target := os.path.realpath(root))):
-            root = root if layout.parse_step_name(os.path.basename(root)) else target  # a link such as "best"
+        root = step_behind(named_folder("the folder", folder.strip()))
         parent, _, name = root.rpartition("/")
         self.only = layout.parse_step_name(name)  # the step that the path names
         self.place = Place(os.fsencode((parent or "/") if self.only else root))

@@ -84,6 +84,13 @@ def wrong_folder(folder: str) -> str:
     return ""
 
 
+def step_behind(path: str) -> str:
+    """Return the step's own folder if the path is a link to one, such as "best", and otherwise the path."""
+    if is_url(path) or layout.parse_step_name(os.path.basename(path)):
+        return path
+    return target if layout.parse_step_name(os.path.basename(target := os.path.realpath(path))) else path
+
+
 def write_problem(folder: str) -> str:
     """Say why a named folder cannot be written, without making it. Only a write can tell that of a bucket."""
     if is_url(folder):

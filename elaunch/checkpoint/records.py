@@ -55,7 +55,9 @@ class Branch(Struct, frozen=True):
     start: CheckpointId
     folder: bytes | None  # of that checkpoint; None for the run's own, after a rollback
     generation: Count  # of the first run on the branch
-    resumed_from: tuple[str, ...] = ()  # the last steps that --resume-from has named, which are spent
+    resumed_from: tuple[
+        str, ...
+    ] = ()  # the last steps or links that --resume-from has named, which are spent
 
 
 class WritingRun(Struct, frozen=True):

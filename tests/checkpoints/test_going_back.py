@@ -92,6 +92,22 @@ def test_another_runs_step_is_only_read_and_is_not_needed_once_the_run_has_saved
 
 
 @pytest.mark.slow
+def test_a_link_to_a_step_is_followed_and_a_requeue_does_not_follow_it_again(lab):
+    count(lab, "a", 2)
+    before, link = contents(lab.folder / "stored"), lab.folder / "stored/best"
+    link.symlink_to(step_folder(lab, 1).name)
+    assert start_of(count(lab, "b", 6, "--resume-from=stored/best")) == [1, "a"]
+    for target in (step_folder(lab, 5), step_folder(lab, 5).name.replace("5-", "3-", 1)):  # moved, and pruned
+        link.unlink()
+        link.symlink_to(target)
+        requeued = count(lab, "b", 6, "--resume-from=stored/best")
+        assert start_of(requeued) == [6, "b"] and "no longer applies" in requeued.stderr
+    assert link.is_symlink() and before.items() <= contents(lab.folder / "stored").items()
+    refused = count(lab, "c", 1, "--resume-from=stored/best", folder="new", status=2)
+    assert "is not in" in refused.stderr and refused.stderr.count("\n") == 1
+
+
+@pytest.mark.slow
 def test_a_bad_step_gets_one_line_and_no_other_takes_its_place(lab):
     count(lab, "a", 2)
     step = step_folder(lab, 1)
@@ -209,6 +225,16 @@ def test_several_nodes_without_a_secret_take_no_new_arguments(lab, etcd, ctl):
     assert "only if it has a secret" in ctl("restart", "--", "-x", status=1).stderr
     lab.touch("done")
     assert first.wait() == 0 and len(first.told("up")) == 1
+
+
+@pytest.mark.slow
+def test_a_node_that_cannot_verify_the_new_arguments_leaves_and_runs_nothing(lab, etcd, ctl):
+    (first,), another = start_nodes(lab, etcd, 1, lab.script(ON_REQUEST), env={})
+    next_start(first, lambda: ctl("restart", "--", "-x"))
+    (successor := another()).wait_said("is a spare")
+    ctl("drain", "n0")  # Its key, which signed the arguments, goes with it.
+    assert successor.wait(20) == 2 and not successor.told("up"), successor
+    assert successor.stderr.count("new arguments that this node cannot verify") == 1, successor
 
 
 DIVERGES = """

@@ -9,6 +9,8 @@ from elaunch.agent.service import LocalNode
 from elaunch.folders import named_folder
 from elaunch.parsing import MAX_SECONDS
 
+START = "elaunch.checkpoint.start"  # the host keeps under this name what --resume-from led to at the launch
+
 
 @options
 class CheckpointOptions(Options):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from elaunch.agent.checkpoints import CheckpointOptions
 from elaunch.checkpoint import layout, places
 from elaunch.checkpoint.archive import Archive
-from elaunch.checkpoint.records import CheckpointError, CheckpointId, Unavailable
+from elaunch.checkpoint.records import CheckpointError, Unavailable
 from elaunch.checkpoint.rules.catalog import Request
 from elaunch.errors import ConfigError
 from elaunch.folders import is_url
@@ -14,39 +14,51 @@ from elaunch.text import printable
 from elaunch.threads import FileCalls
 
 
-def request_of(options: CheckpointOptions) -> Request:
-    """Returns what the flags ask of the run. Raises `ConfigError` if --resume-from names no step."""
-    start: tuple[bytes, CheckpointId] | None = None
-    if path := options.resume_from:
-        parent, _, name = path.rpartition("/")
-        if not (checkpoint := layout.parse_step_name(name)):
+async def _find_start(path: str) -> Request:
+    """Returns the step that --resume-from names, itself or through a link. Raises `ConfigError` if it names none."""
+    step, link = path, ""
+    if not is_url(path) and not layout.parse_step_name(os.path.basename(path)):
+        link = os.fsencode(path).decode(errors="backslashreplace")
+        try:
+            step = await FileCalls().run(lambda: places.step_behind(path))
+        except OSError as error:
             raise ConfigError(
-                f"--resume-from {path} is no step's own folder. Give a folder whose name begins with step-; "
-                "elaunchctl checkpoints lists them."
-            )
-        start = os.fsencode(parent or "/"), checkpoint
-    return Request(options.checkpoint_keep, options.checkpoint_keep_every, start)
+                f"--resume-from {path} cannot be read ({error.strerror or error}). Name the step's own folder."
+            ) from None
+    parent, _, name = step.rpartition("/")
+    if not (checkpoint := layout.parse_step_name(name)):
+        raise ConfigError(
+            f"--resume-from {path} is no step's own folder. Give a folder whose name begins with step-, or a link "
+            "to one; elaunchctl checkpoints lists them."
+        )
+    return Request(resume_from=(os.fsencode(parent or "/"), checkpoint), link=link)
 
 
-async def check_folders(options: CheckpointOptions, say: Callable[[str], None]) -> None:
-    """Raises `ConfigError` for a mistake. Storage that fails is only reported, since it may come back."""
+async def check_folders(options: CheckpointOptions, say: Callable[[str], None]) -> Request:
+    """Returns where the run is to start, or raises `ConfigError` for a mistake.
+
+    Storage that fails is only reported, since it may come back.
+    """
     files, folder, problem = FileCalls(), options.checkpoint_dir, ""
-    request_of(options)
+    request = await _find_start(options.resume_from) if options.resume_from else Request()
     try:
         if folder and (mistake := await files.run(lambda: places.wrong_folder(folder))):
             raise ConfigError(f"--checkpoint-dir {mistake}")
         problem = await files.run(lambda: places.write_problem(folder)) if folder else ""
         if (start := options.resume_from) and not is_url(start) and not is_url(folder or ""):
-            await files.run(lambda: _check_start(start, folder))
+            await files.run(lambda: _check_start(request, folder))
     except OSError as error:
         problem = error.strerror or str(error)
     if problem and folder:
         outlook = "The job may read from it, but no save is stored there until that is mended."
         say(printable(f"--checkpoint-dir {folder} cannot be written: {problem}. {outlook}"))
+    return request
 
 
-def _check_start(start: str, folder: str | None) -> None:
+def _check_start(request: Request, folder: str | None) -> None:
     """Refuses a step that is not there, unless the run may have gone past it."""
+    assert request.resume_from
+    start = os.path.join(os.fsdecode(request.resume_from[0]), layout.step_name(request.resume_from[1]))
     try:
         Archive(start).newest()
     except Unavailable:
@@ -58,7 +70,7 @@ def _check_start(start: str, folder: str | None) -> None:
             return
         except CheckpointError:
             steps = ()
-        name = os.path.basename(start)
+        name = request.link or os.path.basename(start)
         if not any(
             each.problem or (each.run and each.run.branch and name in each.run.branch.resumed_from)
             for each in steps

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from elaunch.agent.checkpoints import SAVE, CheckpointOptions
+from elaunch.agent.checkpoints import SAVE, START, CheckpointOptions
 from elaunch.agent.checkpoints.addresses import PORT_VERB, HolderAddress
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import Service
@@ -39,11 +39,12 @@ class Checkpoints(Service):
     async def open(self) -> None:
         node = self.node
         options = node.host.options(CheckpointOptions)
-        if ((folder := options.checkpoint_dir) or options.resume_from) and not node.job:
+        is_checked = node.job and START in node.host.kept
+        if ((folder := options.checkpoint_dir) or options.resume_from) and not is_checked:
             await preload("elaunch.agent.checkpoints.launch_checks")
             from elaunch.agent.checkpoints.launch_checks import check_folders
 
-            await check_folders(options, node.say)
+            node.host.kept[START] = await check_folders(options, node.say)
         self._query: Query[None, list[HolderAddress]] = Query(
             "checkpoint-holders", None, list[HolderAddress], self._address, _join
         )

@@ -6,11 +6,12 @@ import os
 import socket
 import time
 
+from msgspec.structs import replace
+
 from elaunch.agent import amendments
-from elaunch.agent.checkpoints import CheckpointOptions, link
+from elaunch.agent.checkpoints import START, CheckpointOptions, link
 from elaunch.agent.checkpoints.addresses import HolderAddress
 from elaunch.agent.checkpoints.custody import Custody
-from elaunch.agent.checkpoints.launch_checks import request_of
 from elaunch.agent.checkpoints.memory import RESERVE_SHARE, limit_bytes
 from elaunch.agent.checkpoints.process import DIED, HolderProcess
 from elaunch.agent.checkpoints.roster import Roster
@@ -27,6 +28,7 @@ from elaunch.checkpoint import places
 from elaunch.checkpoint.commands import this_process
 from elaunch.checkpoint.layout import step_name
 from elaunch.checkpoint.records import CheckpointId, describe_size
+from elaunch.checkpoint.rules.catalog import Request
 from elaunch.net.calls import PeerError
 from elaunch.net.tree import Query
 from elaunch.rendezvous.protocol.messages import Finished
@@ -238,6 +240,7 @@ def _settings_of(node: LocalNode) -> m.Settings:
     spec, settings = node.host.options(CheckpointOptions), node.facts.settings
     # A job of several nodes outlives any one of its processes.
     process = this_process() if settings.size.max_nodes == 1 else None
+    start: Request = node.host.kept.get(START) or Request()
     return m.Settings(
         node.facts.id,
         read("/proc/sys/kernel/random", "boot_id").strip() or socket.gethostname(),
@@ -249,5 +252,5 @@ def _settings_of(node: LocalNode) -> m.Settings:
         spec.checkpoint_copies,
         node.host.grace_s,
         places.writer_of(process, node.record.name),
-        request_of(spec),
+        replace(start, keep=spec.checkpoint_keep, keep_every=spec.checkpoint_keep_every),
     )

@@ -90,6 +90,9 @@ class Request(Struct, frozen=True):
     keep_every: int | None = None
     resume_from: tuple[bytes, CheckpointId] | None = None  # a folder, and a checkpoint in it
     roll_back_to: CheckpointId | None = None
+    link: str = (
+        ""  # that led to `resume_from`. It is spent as a whole, since it may lead elsewhere after a requeue.
+    )
 
 
 def begin_run(
@@ -134,8 +137,9 @@ def begin_run(
 def _branch_for(request: Request, inherited: Branch | None, generation: int) -> Branch | None:
     folder, start = request.resume_from or (b"", None)
     spent = inherited.resumed_from if inherited else ()
-    start = start if start and step_name(start) not in spent else None
-    spent = (*spent, step_name(start))[-_MAX_SPENT:] if start else spent
+    name = request.link or (step_name(start) if start else "")
+    start = None if name in spent else start
+    spent = (*spent, name)[-_MAX_SPENT:] if start else spent
     if request.roll_back_to:
         return Branch(request.roll_back_to, None, generation, spent)
     return Branch(start, folder, generation, spent) if start else inherited
