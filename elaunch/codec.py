@@ -50,10 +50,15 @@ def body_size(header: Buffer, limit_bytes: int) -> int:
 
 def take_frames(unread: bytearray, kind: Any, limit_bytes: int) -> Iterator[Any]:
     """Removes each whole frame from the start of `unread`, and yields its record."""
+    return (decode(body, kind) for body in take_bodies(unread, limit_bytes))
+
+
+def take_bodies(unread: bytearray, limit_bytes: int) -> Iterator[bytearray]:
+    """Removes each whole frame from the start of `unread`, and yields its body."""
     while len(unread) >= HEADER.size and len(unread) >= (end := HEADER.size + body_size(unread, limit_bytes)):
         body = unread[HEADER.size : end]
         del unread[:end]
-        yield decode(body, kind)
+        yield body
 
 
 def receive_into(sock: socket.socket, target: memoryview) -> memoryview:

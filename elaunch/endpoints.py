@@ -60,6 +60,14 @@ def is_loopback(host: str) -> bool:
     return host.lower() == "localhost" or (is_address(host) and ipaddress.ip_address(host).is_loopback)
 
 
+def leaves_host(sock: socket.socket) -> bool:
+    """Returns whether the connection's packets go beyond the loopback interface."""
+    if sock.family == socket.AF_UNIX:
+        return False
+    peer = sock.getpeername()[0]
+    return peer != sock.getsockname()[0] and not is_loopback(peer.removeprefix("::ffff:"))
+
+
 def listen(host: str, port: int) -> socket.socket:
     """Returns a socket that listens on an address or localhost. The empty host means all, in both families."""
     dual = not host and socket.has_dualstack_ipv6()

@@ -1,4 +1,7 @@
-"""Messages between agents: typed, bounded, and authenticated one by one. Nothing here is unpickled."""
+"""Messages between agents: typed, bounded, and authenticated one by one. Nothing here is unpickled.
+
+With a secret, messages between hosts are also encrypted.
+"""
 
 import asyncio
 import socket
@@ -7,10 +10,11 @@ from typing import Any
 
 from elaunch import __version__, codec
 from elaunch.auth import SIGNATURE_BYTES, derive_key, sign, verify
-from elaunch.endpoints import Endpoint
+from elaunch.endpoints import Endpoint, leaves_host
+from elaunch.net.cipher import Duplex, Tampered, load_cipher
 from elaunch.net.handshake import GREETING, HELLO, MAGIC_BYTES, PROOF_BYTES, REFUSAL, Handshake
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_UNSENT_BYTES = 64 * 2**20
 
@@ -40,6 +44,7 @@ class Channel:
         self._reader, self._writer = reader, writer
         self._send_key = self._receive_key = b""
         self._sent = self._received = 0
+        self._cipher: Duplex | None = None
 
     @classmethod
     async def connect(cls, endpoint: Endpoint, service: str, secret: bytes | None) -> "Channel":
@@ -56,8 +61,8 @@ class Channel:
         """Has both ends prove the secret without sending it, and closes the channel if that fails."""
         # The blank line makes a web server answer.
         magic = _NAME + bytes([PROTOCOL_VERSION]) + derive_key(b"", service)[:4] + b"\r\n\r\n"
-        handshake = Handshake(magic, secret)
         try:
+            handshake = Handshake(magic, secret, leaves_host(self.socket))
             self._writer.write(magic if dialled else handshake.greet())
             await self._expect_magic(magic, service)
             if dialled:
@@ -70,27 +75,27 @@ class Channel:
                 proved = answer != REFUSAL
             if not proved:
                 raise WrongSecret("it holds another secret")
+            self._send_key, self._receive_key = handshake.keys(dialled=dialled)
+            if handshake.encrypts:
+                await load_cipher()
+                self._cipher = Duplex(self._send_key, self._receive_key)
         except BaseException:
             self._writer.close()
             raise
-        to_server, to_caller = handshake.derive(b"to server"), handshake.derive(b"to caller")
-        self._send_key, self._receive_key = (to_server, to_caller) if dialled else (to_caller, to_server)
 
     def send(self, message: object) -> None:
         """Queues the message without waiting. A peer that lets too much pile up is cut off."""
         if self._writer.transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
             self._writer.transport.abort()
         if not self._writer.is_closing():
-            body = sign(self._send_key, codec.encode(message), self._sent.to_bytes(8))
+            body = self._seal(codec.encode(message))
             self._writer.write(codec.HEADER.pack(len(body)) + body)
-            self._sent += 1
 
     async def receive(self, kind: Any) -> Any:
         size = codec.body_size(await self._read(codec.HEADER.size), MAX_MESSAGE_BYTES + SIGNATURE_BYTES)
-        body = verify(self._receive_key, await self._read(size), self._received.to_bytes(8))
+        body = self._open(await self._read(size))
         if body is None:
             raise codec.Malformed("a message failed authentication")
-        self._received += 1
         try:
             return codec.decode(body, kind)
         except codec.Malformed as error:
@@ -104,6 +109,21 @@ class Channel:
 
     def close(self) -> None:
         self._writer.close()
+
+    def _seal(self, body: bytes) -> bytes:
+        if self._cipher:
+            return self._cipher.encrypt(body)
+        self._sent += 1
+        return sign(self._send_key, body, self._sent.to_bytes(8))
+
+    def _open(self, sealed: bytes) -> bytes | None:
+        if self._cipher:
+            try:
+                return self._cipher.decrypt(sealed)
+            except Tampered:
+                return None
+        self._received += 1
+        return verify(self._receive_key, sealed, self._received.to_bytes(8))
 
     async def _expect_magic(self, magic: bytes, service: str) -> None:
         # Byte by byte, since a stranger may send little and then wait.

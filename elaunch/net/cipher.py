@@ -12,6 +12,19 @@ _NONCE = struct.Struct("<QI")  # the message's number, and the part's
 _MESSAGES_PER_KEY = 1 << 16  # so that a key covers little more than 64 GiB
 
 
+_is_loaded = False
+
+
+async def load_cipher() -> None:
+    """Imports the library on a thread, so that making a `Cipher` opens no file on the agent's loop."""
+    global _is_loaded
+    if not _is_loaded:
+        from elaunch.threads import in_thread
+
+        await in_thread(lambda: Cipher(b"", 256))
+        _is_loaded = True
+
+
 class Tampered(ConnectionError):
     """What arrived is not the stream's next message."""
 
@@ -47,3 +60,19 @@ class Cipher:
         if (epoch := number // _MESSAGES_PER_KEY) != self._current[0]:
             self._current = epoch, self._aes_gcm(derive_key(self._key, epoch)[: self._key_bytes])
         return self._current[1]
+
+
+class Duplex:
+    """Encrypts both directions of a connection that delivers every message, in order."""
+
+    def __init__(self, send_key: bytes, receive_key: bytes) -> None:
+        self._sending, self._receiving = Cipher(send_key, 256), Cipher(receive_key, 256)
+        self._sent = self._received = 0
+
+    def encrypt(self, data: Buffer) -> bytes:
+        self._sent += 1
+        return self._sending.encrypt(self._sent, data)
+
+    def decrypt(self, sealed: Buffer) -> bytes:
+        self._received += 1
+        return self._receiving.decrypt(self._received, sealed)

@@ -2,6 +2,9 @@
 
 The server greets with a nonce. The caller answers with a nonce and its proof, and only a caller whose proof is
 right gets the server's. So a stranger learns nothing against which it could test guesses of the key.
+
+A proof also says whether its end wants encryption, so nobody on the way can switch that off. One end's wish is
+enough, since a proxy on the other end's host makes the connection look local there.
 """
 
 import hmac
@@ -24,8 +27,11 @@ MAX_STRANGERS = 256  # connections to one server that have yet to prove the key
 class Handshake:
     """Computes one end's messages. `magic` names the service and the version of its protocol."""
 
-    def __init__(self, magic: bytes, key: bytes | None) -> None:
+    def __init__(self, magic: bytes, key: bytes | None, between_hosts: bool = False) -> None:
         self._magic, self._key = magic, key
+        self.encrypts = (
+            bool(key) and between_hosts
+        )  # It is final once the other end's proof has been checked.
         self._server_nonce = self._caller_nonce = b""
 
     def greet(self, note: bytes = b"") -> bytes:
@@ -34,17 +40,33 @@ class Handshake:
 
     def answer_greeting(self, server_nonce: bytes) -> bytes:
         self._server_nonce, self._caller_nonce = server_nonce, os.urandom(NONCE_BYTES)
-        return HELLO.pack(self._magic, self._caller_nonce, self.derive(b"client"))
+        return HELLO.pack(self._magic, self._caller_nonce, self._proof(b"client", self.encrypts))
 
     def answer_hello(self, hello: bytes | bytearray) -> bytes:
         """Returns the server's proof, or `REFUSAL` if the caller's is wrong."""
         _, self._caller_nonce, proof = HELLO.unpack(hello)
-        return self.derive(b"server") if hmac.compare_digest(proof, self.derive(b"client")) else REFUSAL
+        return self._proof(b"server", self.encrypts) if self._accepts(b"client", proof) else REFUSAL
 
     def is_servers_proof(self, proof: bytes | bytearray) -> bool:
-        return hmac.compare_digest(proof, self.derive(b"server"))
+        return self._accepts(b"server", proof)
 
-    def derive(self, purpose: bytes) -> bytes:
+    def keys(self, *, dialled: bool) -> tuple[bytes, bytes]:
+        """Returns this end's keys to send and to receive."""
+        to_server, to_caller = self._derive(b"to server"), self._derive(b"to caller")
+        return (to_server, to_caller) if dialled else (to_caller, to_server)
+
+    def _accepts(self, side: bytes, proof: bytes | bytearray) -> bool:
+        if hmac.compare_digest(proof, self._proof(side, encrypts=False)):
+            return side == b"client" or not self.encrypts
+        if self._key and hmac.compare_digest(proof, self._proof(side, encrypts=True)):
+            self.encrypts = True
+            return True
+        return False
+
+    def _proof(self, side: bytes, encrypts: bool) -> bytes:
+        return self._derive(side + b", encrypted" if encrypts else side)
+
+    def _derive(self, purpose: bytes) -> bytes:
         """Returns a value for this connection alone, which only holders of the key can compute."""
         message = self._magic + purpose + self._server_nonce + self._caller_nonce
         return hmac.digest(self._key or b"", message, "sha256")

@@ -52,7 +52,7 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan
         if not job_id:
             raise ConfigError("a job on etcd needs a name that its nodes share. Give --rdzv-id.")
         endpoints = _endpoint_flag(parse_endpoints, params.endpoint, ETCD_PORT)
-        where, opener = f"etcd at {','.join(map(str, endpoints))}", _etcd(endpoints, conf)
+        where, opener = f"etcd at {','.join(map(str, endpoints))}", _etcd(endpoints, conf, secret)
     else:
         default_port = None if backend == "static" and params.endpoint else _C10D_PORT
         endpoint = _endpoint_flag(parse_endpoint, params.endpoint, default_port)
@@ -147,7 +147,7 @@ def _embedded(endpoint: Endpoint, secret: bytes | None, is_host: bool | None) ->
     return lambda say: EmbeddedCoordinator(endpoint, secret, is_host, say)
 
 
-def _etcd(endpoints: list[Endpoint], conf: Conf) -> Opener:
+def _etcd(endpoints: list[Endpoint], conf: Conf, secret: bytes | None) -> Opener:
     from elaunch.etcd.gateway import Credentials  # most jobs never need these
     from elaunch.rendezvous.coordinators.etcd import EtcdCoordinator
 
@@ -168,4 +168,4 @@ def _etcd(endpoints: list[Endpoint], conf: Conf) -> Opener:
     credentials = Credentials(protocol == "https", ca_cert, cert, key, user, password)
     if not conf.text("protocol"):
         credentials.check_password_is_safe(endpoints)
-    return lambda _: EtcdCoordinator(endpoints, credentials)
+    return lambda _: EtcdCoordinator(endpoints, credentials, secret)

@@ -7,6 +7,7 @@ import time
 from msgspec import msgpack
 
 from elaunch import codec
+from elaunch.endpoints import leaves_host
 from elaunch.errors import ConfigError
 from elaunch.net.handshake import GREETING, PROOF_BYTES, Handshake
 from elaunch.store import wire
@@ -25,9 +26,11 @@ class Connection:
 
     def __init__(self, sock: socket.socket) -> None:
         self._readable = select.poll()
+        self._encryption: wire.Encryption | None = None
         self._use(sock)
 
     def authenticate(self, key: bytes | None, endpoint: str, deadline: float, tcp_only: bool = False) -> None:
+        """Proves the key. With `tcp_only`, a server on this host is treated like one on any other."""
         magic = bytes(self._read(len(wire.MAGIC), deadline))
         if magic != wire.MAGIC:
             raise ConfigError(
@@ -36,31 +39,36 @@ class Connection:
             )
         _, has_key, server_nonce, name = GREETING.unpack(self._read(GREETING.size, deadline, magic))
         if not tcp_only and self._move_to_unix(name):
-            self.authenticate(key, endpoint, deadline, tcp_only=True)
+            self.authenticate(key, endpoint, deadline)
             return
         if has_key != bool(key):
             who = (
                 "has a secret and this process has none" if has_key else "has no secret and this process has"
             )
             raise ConfigError(f"the store at {endpoint} {who}. Give both the same ELAUNCH_TOKEN or key.")
-        handshake = Handshake(magic, key)
+        handshake = Handshake(magic, key, tcp_only or leaves_host(self.sock))
         self._write(handshake.answer_greeting(server_nonce), deadline)
         if not handshake.is_servers_proof(self._read(PROOF_BYTES, deadline)):
             raise ConfigError(
                 f"the store at {endpoint} has another secret, or belongs to another round. "
                 "Give both sides the same ELAUNCH_TOKEN or key."
             )
+        if handshake.encrypts:
+            self._encryption = wire.Encryption(*handshake.keys(dialled=True))
 
     def call(self, frame: bytes, timeout_s: float) -> Reply:
         deadline = time.monotonic() + timeout_s
-        self._write(frame, deadline + GRACE_S)
+        write = self._write_encrypted if self._encryption else self._write
+        write(frame, deadline + GRACE_S)
         # Nearly every answer comes in the first poll, which needs no look at the clock.
         first_wait_ms = 1000 if timeout_s > 1 else 0
         if not self._readable.poll(first_wait_ms) and not _ready(self._readable, deadline):
             deadline = time.monotonic() + GRACE_S
-            self._write(_GIVE_UP, deadline)
+            write(_GIVE_UP, deadline)
             if not _ready(self._readable, deadline):
                 raise TimeoutError(f"no answer in {timeout_s + GRACE_S:g} s")
+        if self._encryption:
+            return self._read_encrypted(self._encryption, deadline + GRACE_S)
         data: bytes | bytearray = self.sock.recv(wire.READ_BYTES)
         if len(data) < 4:
             data = self._read(4, deadline + GRACE_S, data)
@@ -78,7 +86,7 @@ class Connection:
 
     def _move_to_unix(self, name: bytes) -> bool:
         """Switches to the server's Unix socket if that is in reach, since it costs half as much as TCP."""
-        if self.sock.getsockname()[0] != self.sock.getpeername()[0]:
+        if self.sock.family == socket.AF_UNIX or self.sock.getsockname()[0] != self.sock.getpeername()[0]:
             return False
         unix = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         if unix.connect_ex(wire.unix_address(name)):  # a tunnel to another host, or a full backlog
@@ -88,6 +96,22 @@ class Connection:
         self.sock.close()
         self._use(unix)
         return True
+
+    def _write_encrypted(self, data: bytes, deadline: float) -> None:
+        assert self._encryption
+        for piece in self._encryption.pieces(data):
+            self._write(piece, deadline)
+
+    def _read_encrypted(self, encryption: wire.Encryption, deadline: float) -> Reply:
+        """Reads a reply whose first bytes have arrived."""
+        data = bytearray()
+        while received := self.sock.recv(wire.READ_BYTES):
+            data += encryption.decrypt(received)
+            if len(data) >= 4 and len(data) >= 4 + codec.body_size(data, wire.MAX_REPLY_BYTES):
+                return _decode(memoryview(data)[4:])
+            if not _ready(self._readable, deadline):
+                raise TimeoutError("no answer in time")
+        raise ConnectionError("it closed the connection")
 
     def _write(self, data: bytes, deadline: float) -> None:
         rest: bytes | memoryview = data

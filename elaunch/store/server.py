@@ -6,11 +6,13 @@ import select
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 from msgspec import DecodeError, msgpack
 
 from elaunch import codec
+from elaunch.endpoints import leaves_host
 from elaunch.net.handshake import HELLO, MAX_STRANGERS, NONCE_BYTES, REFUSAL, Handshake
 from elaunch.store import wire
 from elaunch.store.base import MAX_MESSAGE_BYTES
@@ -28,16 +30,26 @@ class _Connection(Client):
     def __init__(self, sock: socket.socket, server: "StoreServer") -> None:
         self.sock = sock
         self.server = server
-        self.handshake = Handshake(wire.MAGIC, server._key)
+        self.handshake = Handshake(wire.MAGIC, server._key, leaves_host(sock))
+        self.encryption: wire.Encryption | None = None
         self.inbox = bytearray()
         self.unsent: memoryview | None = None
+        self._pieces: Iterator[bytes] = iter(())  # what follows `unsent` of an encrypted reply
 
     def deliver(self, reply: Reply) -> None:
         server = self.server
         # A collective gives every rank the same reply, which is then encoded and held only once.
         if reply is not server._last_reply:
             server._last_reply, server._last_frame = reply, codec.frame(reply)
-        self.send(server._last_frame)
+        if self.encryption:
+            self._pieces = self.encryption.pieces(server._last_frame)
+            self.send_pieces()
+        else:
+            self.send(server._last_frame)
+
+    def send_pieces(self) -> None:
+        while self.unsent is None and (piece := next(self._pieces, None)):
+            self.send(piece)
 
     def send(self, data: bytes | memoryview) -> None:
         try:
@@ -130,13 +142,14 @@ class StoreServer:
             return
         try:
             wire.tune(sock)
+            connection = _Connection(sock, self)
             self._epoll.register(sock, select.EPOLLIN)
         except OSError:
             sock.close()
             return
         if len(self._strangers) >= MAX_STRANGERS:  # a real client dials again
             self._drop(next(iter(self._strangers)))
-        connection = self._connections[sock.fileno()] = _Connection(sock, self)
+        self._connections[sock.fileno()] = connection
         self._strangers[connection] = None
         connection.send(connection.handshake.greet(self._unix_name))
 
@@ -145,16 +158,17 @@ class StoreServer:
         inbox = connection.inbox
         if connection.unsent is not None:
             connection.send(connection.unsent)
+            connection.send_pieces()
         else:
             try:
                 data = connection.sock.recv(wire.READ_BYTES)
+                inbox += connection.encryption.decrypt(data) if connection.encryption else data
             except BlockingIOError:
                 return True
             except OSError:
                 return False
             if not data:
                 return False
-            inbox += data
         if connection in self._strangers:
             return self._check_hello(connection)
         while len(inbox) >= 4 and connection.unsent is None:
@@ -186,6 +200,13 @@ class StoreServer:
         connection.send(answer)
         if answer == REFUSAL:
             return False
+        if connection.handshake.encrypts:
+            try:
+                connection.encryption = wire.Encryption(*connection.handshake.keys(dialled=False))
+            except (
+                OSError
+            ):  # No descriptor is free to import the cipher with, and the client is told by the reset.
+                return False
         inbox.clear()
         del self._strangers[connection]
         return True

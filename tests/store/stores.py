@@ -12,6 +12,10 @@ KEY = b"k" * 32
 KINDS = ["hash", "tcp", "prefix", "etcd"]
 
 
+class RemoteStore(TCPStore):
+    _tcp_only = True
+
+
 @contextmanager
 def open_store(request):
     if request.param == "hash":
@@ -27,7 +31,8 @@ def open_store(request):
         with EtcdStore(request.getfixturevalue("etcd").endpoint, f"/{uuid.uuid4()}", 60) as store:
             yield store
     else:
-        with TCPStore("127.0.0.1", 0, is_master=True, timeout=60, key=KEY) as store:
+        kind = RemoteStore if request.param == "encrypted" else TCPStore
+        with kind("127.0.0.1", 0, is_master=True, timeout=60, key=KEY) as store:
             if request.param == "prefix":
                 store.set("outside", "the prefix")
                 yield PrefixStore("inner", PrefixStore("outer", store))

@@ -4,7 +4,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
@@ -14,7 +13,7 @@ import pytest
 from elaunch import codec
 from elaunch.collectives import StoreCollectives
 from elaunch.errors import ConfigError
-from elaunch.net.handshake import GREETING, MAX_STRANGERS
+from elaunch.net.handshake import GREETING, MAX_STRANGERS, PROOF_BYTES, Handshake
 from elaunch.store import StoreError, StoreTimeout, StoreUnavailable, TCPStore, connect, connection, wire
 from elaunch.store.requests import Get
 from elaunch.store.server import StoreServer
@@ -55,10 +54,10 @@ def server_process():
 def dial(port, authenticate=False):
     sock = socket.create_connection(("127.0.0.1", port), 60)
     if authenticate:
-        connection.Connection(sock).authenticate(
-            KEY, "the test's server", time.monotonic() + 60, tcp_only=True
-        )
-        sock.settimeout(60)
+        handshake = Handshake(wire.MAGIC, KEY)
+        greeting = codec.receive_into(sock, memoryview(bytearray(GREETING.size)))
+        sock.sendall(handshake.answer_greeting(GREETING.unpack(greeting)[2]))
+        assert handshake.is_servers_proof(codec.receive_into(sock, memoryview(bytearray(PROOF_BYTES))))
     return sock
 
 

@@ -24,6 +24,7 @@ from elaunch.rendezvous.coordinators.contract import (
     TxnResult,
     Unreachable,
 )
+from elaunch.rendezvous.coordinators.private_fields import PrivateFields
 
 # etcd sends nothing on an idle watch, so a fault beyond a proxy shows only as silence.
 WATCH_SILENCE_S = 60.0
@@ -33,7 +34,10 @@ class EtcdCoordinator:
     hosted_here = False
     endpoint = None
 
-    def __init__(self, endpoints: Sequence[Endpoint], credentials: Credentials) -> None:
+    def __init__(
+        self, endpoints: Sequence[Endpoint], credentials: Credentials, secret: bytes | None = None
+    ) -> None:
+        self._private = PrivateFields(secret)
         self._gateway = Gateway(endpoints, credentials)
 
     @property
@@ -51,19 +55,19 @@ class EtcdCoordinator:
 
     async def commit(self, txn: Txn, timeout_s: float) -> TxnResult:
         reads = [{"request_range": _under(prefix)} for prefix in txn.reads]
-        body = {"success": [_write(put) for put in txn.puts] + reads}
+        body = {"success": [await self._write(put) for put in txn.puts] + reads}
         if txn.compares:  # decoding a request is a fifth of etcd's work, so none says more than it must
             body |= {"compare": [_compare(compare) for compare in txn.compares], "failure": reads}
         reply = await self._post("kv/txn", body, timeout_s)
         ranges = [response.get("response_range", {}) for response in reply.get("responses", ())]
-        entries = tuple(_entry(kv) for found in ranges for kv in found.get("kvs", ()))
+        entries = tuple([await self._entry(kv) for found in ranges for kv in found.get("kvs", ())])
         return TxnResult(reply.get("succeeded", False), int(reply["header"]["revision"]), entries)
 
     async def watch(self, prefix: str, after_revision: int) -> AsyncGenerator[list[Entry], None]:
         request = _under(prefix) | {"start_revision": after_revision + 1}
         async with contextlib.aclosing(self._gateway.watch(request, WATCH_SILENCE_S)) as stream:
             async for events in stream:
-                yield [_entry(event["kv"], event.get("type") == "DELETE") for event in events]
+                yield [await self._entry(event["kv"], event.get("type") == "DELETE") for event in events]
 
     async def close(self, linger_s: float = 0) -> None:
         self._gateway.close()
@@ -78,6 +82,17 @@ class EtcdCoordinator:
         except EtcdUnavailable as error:
             raise Unreachable(str(error)) from None
 
+    async def _write(self, put: Put) -> Json:
+        if put.value is None:
+            return {"request_delete_range": {"key": put.key.encode()}}
+        value = await self._private.encrypt(put.value)
+        return {"request_put": {"key": put.key.encode(), "value": value, "lease": put.lease}}
+
+    async def _entry(self, kv: Json, deleted: bool = False) -> Entry:
+        value = None if deleted else await self._private.decrypt(a2b_base64(kv.get("value", "")))
+        key = a2b_base64(kv["key"]).decode(errors="replace")
+        return Entry(key, value, int(kv.get("create_revision", 0)), int(kv["mod_revision"]))
+
 
 def _under(prefix: str) -> Json:
     return {"key": prefix.encode(), "range_end": prefix_end(prefix.encode())}
@@ -90,15 +105,3 @@ def _compare(compare: Compare) -> Json:
     if compare.test == "created_at":
         return {"key": key.encode(), "target": "CREATE", "result": "EQUAL", "create_revision": revision}
     return {"key": key.encode(), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
-
-
-def _write(put: Put) -> Json:
-    if put.value is None:
-        return {"request_delete_range": {"key": put.key.encode()}}
-    return {"request_put": {"key": put.key.encode(), "value": put.value, "lease": put.lease}}
-
-
-def _entry(kv: Json, deleted: bool = False) -> Entry:
-    value = None if deleted else a2b_base64(kv.get("value", ""))
-    key = a2b_base64(kv["key"]).decode(errors="replace")
-    return Entry(key, value, int(kv.get("create_revision", 0)), int(kv["mod_revision"]))
