@@ -1,14 +1,12 @@
-"""Kubeflow's variables, and the manifests: against the schema, and with their containers run as processes."""
+"""Kubeflow's variables, and the text of the manifests. bin/test-kubernetes runs them."""
 
 import copy
-import urllib.request
-import uuid
 
 import kubernetes_validate
 import pytest
 import yaml
 
-from tests.support.agents import ROOT, UNTIL_DONE
+from tests.support.agents import ROOT
 from tests.support.waiting import free_port
 
 MANIFESTS = ROOT / "deploy/kubernetes"
@@ -29,41 +27,19 @@ def test_a_manifest_fits_the_schema(name):
         kubernetes_validate.validate(misspelt, OLDEST_KUBERNETES, strict=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["indexed-job.yaml", "elastic-job.yaml"])
-def test_the_containers_form_a_job_and_pass_their_probes(lab, etcd, name):
+def test_a_jobs_flags_agree_with_its_pod(name):
     pod = documents(name)[-1]["spec"]["template"]["spec"]
     (container,) = pod["containers"]
-    flags = dict(word.split("=") for word in container["args"][:-2])
-    assert (ROOT / container["args"][-2]).exists()
+    *words, script = container["args"]
+    flags = dict(word.split("=", 1) for word in words)
+    assert (ROOT / script).exists()
     assert float(flags["--shutdown-timeout"]) < pod["terminationGracePeriodSeconds"]
     (port,) = container["ports"]
     assert (int(flags["--metrics-port"]), flags["--metrics-addr"]) == (port["containerPort"], "0.0.0.0")
-    assert flags["--token-file"] == container["volumeMounts"][0]["mountPath"] + "/token"
-
-    (lab.folder / "token").write_text("secret")
-    here = {"--token-file": "token", "--metrics-addr": "127.0.0.1", "--master-addr": "127.0.0.1"}
-    flags |= here | {"--master-port": free_port(), "--rdzv-conf": "quiet_window=0.2"}
-    if "--rdzv-endpoint" in flags:
-        flags["--rdzv-endpoint"] = etcd.endpoint
-    (variable,) = container["env"]
-    field, uid = variable["valueFrom"]["fieldRef"]["fieldPath"], uuid.uuid4().hex
-    script, ports, agents = lab.script(UNTIL_DONE), [free_port(), free_port()], []
-    for index, metrics_port in enumerate(ports):
-        words = [f"{flag}={value}" for flag, value in (flags | {"--metrics-port": metrics_port}).items()]
-        env = {variable["name"]: str(index) if "completion-index" in field else uid}
-        agents.append(lab.start(*words, script, env=env))
-
-    for agent, metrics_port in zip(agents, ports, strict=True):
-        agent.wait_told("up", 2, world=4)
-        for probe in (container["startupProbe"]["httpGet"], container["livenessProbe"]["httpGet"]):
-            assert probe["port"] == port["name"]
-            with urllib.request.urlopen(
-                f"http://127.0.0.1:{metrics_port}{probe['path']}", timeout=30
-            ) as reply:
-                assert reply.status == 200
-    lab.touch("done")
-    assert [agent.wait() for agent in agents] == [0, 0]
+    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
+    assert flags["--token-file"] == mounts["token"] + "/token"
+    assert flags["--checkpoint-dir"].startswith(mounts["checkpoints"] + "/")
 
 
 def trainer_v2(port, index):
@@ -112,4 +88,5 @@ def test_only_the_elastic_jobs_pods_may_reach_its_etcd():
     job = documents("elastic-job.yaml")[-1]
     assert policy["spec"]["podSelector"]["matchLabels"] == etcd["spec"]["template"]["metadata"]["labels"]
     (rule,) = policy["spec"]["ingress"]
-    assert rule["from"] == [{"podSelector": {"matchLabels": job["spec"]["template"]["metadata"]["labels"]}}]
+    app = job["spec"]["template"]["metadata"]["labels"]["app"]
+    assert rule["from"] == [{"podSelector": {"matchLabels": {"app": app}}}]
