@@ -49,6 +49,9 @@ class Network:
         for namespace, address in self._both_ways(host, others):
             ip(f"-n {namespace} neighbour delete {address} dev eth0")
 
+    def unplug(self, host):
+        ip(f"-n {self._namespace('switch')} link set dev to-{host} down")
+
     def _both_ways(self, host, others):
         pairs = [pair for other in others for pair in ((host, other), (other, host))]
         return [(self._namespace(sender), self.address[receiver]) for sender, receiver in pairs]
