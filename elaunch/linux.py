@@ -15,6 +15,7 @@ __all__: list[str] = []
 _MFD_CLOEXEC = 1
 _SYS_PIDFD_OPEN = 434  # calls from 424 up have one number on every architecture but Alpha and MIPS
 _MADV_HUGEPAGE = 14
+_MADV_POPULATE_WRITE = 23
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -59,8 +60,12 @@ def become_subreaper() -> None:
 
 def prefer_huge_pages(address: int, size: int) -> None:
     """Asks for huge pages under memory that is about to be filled. A kernel that refuses is merely slower."""
-    slack = address % os.sysconf("SC_PAGESIZE")
-    libc.madvise(ctypes.c_ulong(address - slack), ctypes.c_size_t(size + slack), _MADV_HUGEPAGE)
+    _advise(address, size, _MADV_HUGEPAGE)
+
+
+def populate(address: int, size: int) -> None:
+    """Gives memory its pages now, and changes no byte. Kernels before 5.14 refuse, and are merely slower."""
+    _advise(address, size, _MADV_POPULATE_WRITE)
 
 
 def file_system_type(fd: int) -> int:
@@ -75,6 +80,11 @@ def close_from(first_fd: int) -> None:
     for fd in map(int, os.listdir("/proc/self/fd")):
         if fd >= first_fd:
             os.closerange(fd, fd + 1)  # unlike os.close, it passes over the listing's own descriptor
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    slack = address % os.sysconf("SC_PAGESIZE")
+    libc.madvise(ctypes.c_ulong(address - slack), ctypes.c_size_t(size + slack), advice)
 
 
 def _checked(result: int) -> int:

@@ -1,16 +1,20 @@
 """Where the arrays of a saved state lie in memory, and how views of them are made again."""
 
+import contextlib
 import ctypes
 import math
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from elaunch import arrays, linux
 from elaunch.checkpoint.contents import types
 from elaunch.checkpoint.records import in_chunks
+from elaunch.checkpoint.storage import on_thread
 
 _HUGE_PAGE_BYTES = 2 * 2**20
+_POPULATE_BYTES = 16 * 2**20  # in one call
 
 
 class Array:
@@ -94,6 +98,31 @@ def allocate(dtype: Any, shape: tuple[int, ...]) -> Allocated:
         # numpy does this itself. Page faults would take most of a load's time.
         linux.prefer_huge_pages(array.data_ptr(), array.nbytes)
     return Allocated(array, _bytes_at(_address_of(array), array.nbytes))
+
+
+@contextlib.contextmanager
+def populating(buffers: list[memoryview]) -> Iterator[None]:
+    """Have a thread get the pages of new buffers from the last backwards, while the block fills them from the first.
+
+    Page faults take most of a load's time, and this shares them between two cores.
+    """
+    large, is_filled = [each for each in buffers if len(each) >= _HUGE_PAGE_BYTES], threading.Event()
+
+    def populate() -> None:
+        for buffer in reversed(large):
+            address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+            for start in reversed(range(0, len(buffer), _POPULATE_BYTES)):
+                if is_filled.is_set():
+                    return
+                linux.populate(address + start, min(_POPULATE_BYTES, len(buffer) - start))
+
+    populated = on_thread(populate) if sum(map(len, large)) > 2 * _POPULATE_BYTES else None
+    try:
+        yield
+    finally:
+        is_filled.set()
+        if populated:
+            populated.result()
 
 
 def with_strides(array: Any, strides: tuple[int, ...]) -> Any:

@@ -98,7 +98,8 @@ def decode(pickled: bytearray, read_arrays: Callable[[list[memoryview]], None]) 
     file = io.BytesIO(pickled)
     header_size, table, views = pickle.load(file)
     allocated = [arrays.allocate(dtype, shape) for _, dtype, shape, _ in table]
-    read_arrays([memoryview(bytearray(header_size)), *(each.data for each in allocated)])
+    with arrays.populating(buffers := [each.data for each in allocated]):
+        read_arrays([memoryview(bytearray(header_size)), *buffers])
     stored = [
         arrays.with_strides(each.array, strides) if strides else each.array
         for each, (*_, strides) in zip(allocated, table, strict=True)
