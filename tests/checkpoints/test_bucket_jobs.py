@@ -126,3 +126,21 @@ def test_a_mounted_bucket_that_cannot_append_or_overwrite(lab, s3):
         f"{step:09}" for step in (3, 4, 5)
     ]
     assert "is not in storage" not in agent.stderr
+
+
+@pytest.mark.slow
+def test_a_share_is_read_from_the_bucket_if_memory_runs_short_while_it_is_loaded(lab, s3):
+    lab.env |= s3.variables()
+    flags = ["--warm=off", f"--checkpoint-dir=s3://{s3.new_bucket()}/run", lab.script(LARGE)]
+    lab.run(*flags)
+    (site := lab.folder / "site").mkdir()
+    (site / "sitecustomize.py").write_text(
+        """import itertools, sys
+if "holder.main()" in " ".join(sys.orig_argv):
+    from elaunch.agent.checkpoints import buffers
+    amounts = itertools.cycle([2**40, 0])  # There is enough to begin each load, and none once it has begun.
+    buffers.spare_bytes = lambda: print("asked for memory", file=sys.stderr) or next(amounts)
+"""
+    )
+    agent = lab.run(*flags, env={"PYTHONPATH": str(site)})
+    assert agent.told("loaded", total=3 * 2**20) and agent.stderr.count("asked for memory") > 1

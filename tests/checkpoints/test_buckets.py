@@ -9,8 +9,14 @@ import numpy as np
 import pytest
 
 from elaunch import ConfigError, checkpoint
+from elaunch.agent.checkpoints.buffers import SharedBuffer
+from elaunch.checkpoint import objects
 from elaunch.checkpoint import s3 as s3_module
 from elaunch.checkpoint.bucket import PART_BYTES, Bucket
+from elaunch.checkpoint.layout import record_key
+from elaunch.checkpoint.records import CheckpointId, Damaged, WritingRun
+from elaunch.checkpoint.repository import Repository
+from elaunch.checkpoint.rules.folder import Place
 from elaunch.folders import named_folder
 from tests.checkpoints.conftest import set_everywhere
 from tests.checkpoints.rig import STATES, stored_steps
@@ -193,6 +199,28 @@ def test_uploads_that_may_not_be_aborted_are_said_once(s3, bucket, capsys, refus
         Bucket(f"s3://{bucket.name}/run").delete("key", size=LARGE.nbytes)
     (said,) = capsys.readouterr().err.splitlines()
     assert "(AccessDenied)" in said and "s3:AbortMultipartUpload" in said and KEY not in said
+
+
+def test_a_share_that_is_damaged_in_memory_replaces_nothing_in_the_bucket(s3, bucket):
+    payload, place = objects.encode(LARGE, 0), Place(f"s3://{bucket.name}".encode())
+    run, step = WritingRun("0" * 8, 1, "job", "0" * 8), CheckpointId(1, 0, 1, "0" * 8, 1, 1)
+    buffer = SharedBuffer.reserve(payload.share.size)
+    payload.copy_to(buffer.data(0, payload.share.size))
+    buffer.stamp_as(step, payload.share)
+    buffer.write(step, 0, place, run, 60)
+    record = Repository(storage := Bucket(str(place))).record(step, 0)
+    storage.delete(record_key(step, 0))  # as if another node had not finished yet
+    buffer.data(1000, 1)[0] ^= 1
+    with pytest.raises(Damaged):
+        buffer.write(step, 0, place, run, 60)
+    assert record_key(step, 0) not in s3.keys(bucket.name)
+    buffer.free()
+    loaded = SharedBuffer.reserve(payload.share.size, to_load=True)
+    loaded.load(place, record)
+    assert (
+        loaded.checked(step, 0)[1] == record.share and os.fstat(loaded.fd).st_blocks * 512 >= loaded.capacity
+    )
+    loaded.free()
 
 
 def test_a_put_whose_source_fails_leaves_the_old_object(s3, bucket):

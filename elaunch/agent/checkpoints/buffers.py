@@ -4,6 +4,7 @@ A buffer is a file without a name. After its `capacity` come a random stamp and 
 """
 
 import contextlib
+import errno
 import mmap
 import os
 import threading
@@ -20,6 +21,7 @@ from elaunch.checkpoint.layout import ShareRecord
 from elaunch.checkpoint.records import (
     CheckpointId,
     Damaged,
+    NoRoom,
     RankShare,
     Unavailable,
     WritingRun,
@@ -45,22 +47,31 @@ class SharedBuffer:
     def __init__(self, fd: int, capacity: int, flags: int = 0) -> None:
         self.fd, self.capacity, self.inode = fd, capacity, os.fstat(fd).st_ino
         self._map = mmap.mmap(fd, capacity, mmap.MAP_SHARED | flags)
+        self._reserved = capacity  # how many of its first bytes have their pages
         self._hashing = threading.Lock()
         self._labelling = threading.Lock()
         tail = os.pread(fd, os.fstat(fd).st_size - capacity, capacity)
         self.stamp, self.label = tail[:_STAMP_BYTES], _last_label(tail[_STAMP_BYTES:])
 
     @classmethod
-    def reserve(cls, size: int) -> "SharedBuffer | None":
-        """Make a buffer whose pages are all there, or return None if the node cannot spare them."""
+    def reserve(cls, size: int, to_load: bool = False) -> "SharedBuffer | None":
+        """Make a buffer whose pages are all there, or return None if the node cannot spare them.
+
+        One that is made `to_load` gets its pages in `load`, while that waits for storage.
+        """
         capacity = -(-int(max(1, size) * (1 + _HEADROOM_SHARE)) // mmap.PAGESIZE) * mmap.PAGESIZE
         with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
             on_failure.callback(os.close, fd := linux.memfd_create("elaunch-checkpoint"))
-            for start in range(0, capacity, _STEP_BYTES):  # in steps, since others take memory meanwhile
-                if spare_bytes() < capacity - start:
-                    return None
-                os.posix_fallocate(fd, start, min(_STEP_BYTES, capacity - start))
-            buffer = cls(fd, capacity, mmap.MAP_POPULATE)
+            if spare_bytes() < capacity:
+                return None
+            if to_load:
+                os.ftruncate(fd, capacity)
+                buffer = cls(fd, capacity)
+                buffer._reserved = 0
+            else:
+                for start in range(0, capacity, _STEP_BYTES):
+                    _take_pages(fd, start, capacity)
+                buffer = cls(fd, capacity, mmap.MAP_POPULATE)
             on_failure.pop_all()
             return buffer
         return None
@@ -122,24 +133,45 @@ class SharedBuffer:
         stall_s: float,
         again: bool = False,
     ) -> None:
-        """Store the share. It is checked first, since a write goes over what another node may have stored."""
-        _, share = self.checked(checkpoint, rank)
+        """Store the share. It is checked first, since a write goes over what another node may have stored.
+
+        A first write to a bucket needs no such pass: it hashes what it sends, and a put that raises changes nothing.
+        """
+        is_atomic = place.is_bucket and not again
+        share = self.hashed(checkpoint, rank) if is_atomic else self.checked(checkpoint, rank)[1]
         method = Repository.write_again if again else Repository.write
         carry_out(CallStorage(place, method, (checkpoint, run, share, self._content(share)), stall_s))
 
     def load(self, place: Place, record: ShareRecord) -> None:
-        """Fill the buffer from storage. After an error it must be freed, since a read that hangs may still land."""
+        """Fill the buffer from storage. After an error it must be freed, since a read that hangs may still land.
+
+        It raises `NoRoom` if others have taken the memory meanwhile.
+        """
 
         def take(offset: int, part: bytes | memoryview) -> None:
-            self.data(offset, len(part))[:] = part
+            self._reserve_to(offset + len(part))
+            while (
+                part
+            ):  # Unlike a copy into the mapping, this needs no page faults and lets other threads run.
+                count = os.pwrite(self.fd, part, offset)
+                part, offset = part[count:], offset + count
 
         self.clear()
-        self.stamp_as(record.checkpoint, carry_out(CallStorage(place, Repository.read_share, (record, take))))
+        share = carry_out(CallStorage(place, Repository.read_share, (record, take)))
+        self._reserve_to(self.capacity)
+        self.stamp_as(record.checkpoint, share)
 
     def free(self) -> None:
         """Give the pages back once nothing here uses them, on a thread, and even if a worker still maps them."""
         self.stamp, self.label = b"", None
         weakref.finalize(self, _release_soon, self.fd, self._map)
+
+    def _reserve_to(self, end: int) -> None:
+        try:
+            while self._reserved < min(end, self.capacity):
+                self._reserved = _take_pages(self.fd, self._reserved, self.capacity)
+        except OSError:
+            raise NoRoom("the node can no longer spare the memory for that share") from None
 
     def _content(self, share: RankShare) -> BlobContent:
         offsets = {blob.name: offset for blob, offset in share.layout()}
@@ -154,6 +186,14 @@ class SharedBuffer:
     def _append(self, label: Label) -> None:
         os.pwrite(self.fd, codec.frame(label), os.fstat(self.fd).st_size)
         self.label = label
+
+
+def _take_pages(fd: int, start: int, capacity: int) -> int:
+    """Allocate the next pages, and return where they end. It goes in steps, since others take memory meanwhile."""
+    if spare_bytes() < capacity - start:
+        raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+    os.posix_fallocate(fd, start, size := min(_STEP_BYTES, capacity - start))
+    return start + size
 
 
 def _last_label(labels: bytes) -> Label | None:

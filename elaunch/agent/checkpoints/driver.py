@@ -24,13 +24,14 @@ from elaunch.checkpoint.rules.tasks import Order, settled
 from elaunch.endpoints import describe_network_error
 from elaunch.net.calls import PeerError, Peers
 from elaunch.net.channel import Channel
-from elaunch.threads import in_thread
+from elaunch.threads import in_thread, preload
 
 T = TypeVar("T")
 
 _DESCRIBE = "describe"
 _DESCRIBE_TIMEOUT_S = 300.0  # the source may still be hashing a large share
 _OTHERS_TIMEOUT_S = 3.0
+_LARGE_BYTES = 256 * 2**20
 
 
 class Driver:
@@ -142,8 +143,8 @@ class Driver:
                 self._tell_agent(link.WantOthers())
                 await asyncio.wait([self.scope.start(self._others_came.wait())], timeout=_OTHERS_TIMEOUT_S)
                 return self._others
-            case c.Allocate(size):
-                return await self._allocate(size)
+            case c.Allocate(size, to_load):
+                return await self._allocate(size, to_load)
             case c.Check(share):
                 await in_thread(partial(self.buffer(share.buffer).checked, share.checkpoint, share.rank))
             case c.Inspect(share):
@@ -163,8 +164,10 @@ class Driver:
                 raise TypeError(f"the holder does not know the command {command!r}")
         return None
 
-    async def _allocate(self, size: int) -> c.Buffer | None:
-        if not (made := await in_thread(partial(SharedBuffer.reserve, size))):
+    async def _allocate(self, size: int, to_load: bool) -> c.Buffer | None:
+        if size >= _LARGE_BYTES and not to_load:
+            self.scope.start(preload("numpy"))  # or the check for NaN would hold up the first write for it
+        if not (made := await in_thread(partial(SharedBuffer.reserve, size, to_load))):
             return None
         self._buffers[made.inode] = made
         self._tell_agent(link.BufferMade(buffer := c.Buffer(made.inode, made.capacity), made.fd))

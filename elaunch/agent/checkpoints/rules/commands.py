@@ -51,6 +51,7 @@ class Allocate(Struct, frozen=True):
     """Reserve a buffer. The result is None if the node cannot spare it."""
 
     size: int
+    to_load: bool = False  # `Load` comes next, and takes the pages as it goes
 
 
 class Free(Struct, frozen=True):

@@ -139,14 +139,14 @@ class Holdings:
             if held.checkpoint not in kept or self.is_over_limit:
                 self.drop(held)
 
-    async def take_buffer(self, size: int, writer: int) -> Buffer | None:
+    async def take_buffer(self, size: int, writer: int, to_load: bool = False) -> Buffer | None:
         """Return a buffer that the caller must add or give back, or None if there is no memory for it."""
         own = [held for held in self._unneeded() if held.writer == writer]
         if buffer := self._reuse(own, size):
             return buffer
         if own:
             self.drop(own[0])
-        if buffer := await self._allocate(size):
+        if buffer := await self._allocate(size, to_load):
             return buffer
         unneeded = self._unneeded()
         if buffer := self._reuse(unneeded, size) or self._reuse_newest(writer, size):
@@ -159,11 +159,11 @@ class Holdings:
         """Return whether that writer has two buffers, of which one comes free once the copying has caught up."""
         return sum(held.writer == writer and _suits(held.buffer, size) for held in self.all()) > 1
 
-    async def _allocate(self, size: int) -> Buffer | None:
+    async def _allocate(self, size: int, to_load: bool = False) -> Buffer | None:
         async with self._allocating.held():  # one at a time, or several would count on the same spare memory
             if self._bytes + size > self.most_bytes:
                 return None
-            buffer: Buffer | None = await self._tasks.do(Allocate(size))
+            buffer: Buffer | None = await self._tasks.do(Allocate(size, to_load))
             self._bytes += buffer.capacity if buffer else 0
             return buffer
 

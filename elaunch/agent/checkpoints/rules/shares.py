@@ -12,6 +12,7 @@ from elaunch.checkpoint.records import (
     CheckpointError,
     CheckpointId,
     Damaged,
+    NoRoom,
     RankShare,
     ShareInfo,
     Unavailable,
@@ -114,10 +115,13 @@ class Shares:
         record: ShareRecord | None = await self._tasks.do(read_record)
         if not record or (info := record.share.info).content != "object":
             return None
-        if not (buffer := await self._holdings.take_buffer(info.size, FROM_PEER)):
+        if not (buffer := await self._holdings.take_buffer(info.size, FROM_PEER, to_load=True)):
             return None
         held = Held(checkpoint, rank, info, buffer, is_loaded=True)
-        await self._fill(held, Load(held.share, place, record))
+        try:
+            await self._fill(held, Load(held.share, place, record))
+        except NoRoom:
+            return None
         self._holdings.keep.add(checkpoint)
         return info
 
