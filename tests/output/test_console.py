@@ -1,9 +1,9 @@
 import asyncio
 import os
-import re
 import subprocess
 import sys
 import termios
+import threading
 import time
 import tty
 from collections import Counter
@@ -171,10 +171,14 @@ def test_held_back_worker_waits_but_does_not_look_silent(monkeypatch):
 NUMBERED = "for i in range(120): os.write(1, b'%99999d\\n' % i)"
 
 
-def stalled_rig(monkeypatch, **specs):
+def stall_soon(monkeypatch):
     monkeypatch.setattr(writer, "STALL_S", 0.3)
     monkeypatch.setattr(lines, "BRIEF_HOLD_S", 60)
     monkeypatch.setattr(lines, "LONG_HOLD_S", 60)
+
+
+def stalled_rig(monkeypatch, **specs):
+    stall_soon(monkeypatch)
     screen = Screen()
     rig = Rig(screen, screen, **specs)
     asyncio.run(rig.run(NUMBERED))
@@ -216,19 +220,44 @@ def test_what_a_stalled_console_has_not_taken_at_the_end_is_left_in_a_private_fi
 
 
 @pytest.mark.parametrize("trouble", ["limit", "no folder"])
-def test_output_that_the_disk_cannot_hold_either_is_counted(monkeypatch, overflow_base, trouble):
-    if trouble == "limit":
-        monkeypatch.setattr(overflow, "MAX_BYTES", 1_000_000)
-    else:
-        overflow_base.rmdir()
+def test_a_worker_waits_once_the_disk_cannot_hold_its_output_either(monkeypatch, overflow_base, trouble):
+    async def scenario():
+        running = asyncio.create_task(rig.run(NUMBERED))
+        await until(lambda: rig.console.stdout.writer._unstored_bytes > console.BUFFER_BYTES)
+        assert not (await asyncio.wait([running], timeout=0.3))[0]
+        assert rig.console.stdout.writer._unstored_bytes < console.BUFFER_BYTES + 300_000
+        screen.watch()
+        await running
+
+    monkeypatch.setattr(overflow, "MAX_BYTES", 1_000_000) if trouble == "limit" else overflow_base.rmdir()
+    stall_soon(monkeypatch)
+    screen = Screen()
+    rig = Rig(screen, screen)
+    asyncio.run(scenario())
+    assert numbers_in(rig.finish()[0]) == list(range(120))
+
+
+def test_what_is_left_at_the_end_is_kept_even_past_the_limit(monkeypatch, overflow_base):
+    monkeypatch.setattr(overflow, "MAX_BYTES", 5_000_000)
     rig = stalled_rig(monkeypatch)
+    rig.console.close(0.05)
+    (file,) = overflow_base.glob("*/*")
+    assert numbers_in(file.read_bytes()) == list(range(120))
     rig.out.watch()
-    out = rig.finish()[0]
-    numbers, dropped_bytes = (
-        numbers_in(out),
-        int(re.search(rb"(\d+) bytes for the console were dropped", out)[1]),
-    )
-    assert numbers == list(range(len(numbers))) and len(numbers) * 100_000 + dropped_bytes == 12_000_000
+    rig.finish()
+
+
+def test_the_agent_waits_at_the_end_for_a_console_whose_output_no_disk_takes(overflow_base):
+    overflow_base.rmdir()
+    rig = Rig(Screen())
+    rig.console.stdout.show("a", b"x\n" * 100_000, b"", False)
+    closing = threading.Thread(target=rig.console.close, args=[0.05], daemon=True)
+    closing.start()
+    asyncio.run(until(lambda: b"waiting for a reader of stdout" in rig.err.data))
+    assert closing.is_alive()
+    rig.out.watch()
+    closing.join(60)
+    assert not closing.is_alive() and len(rig.finish()[0]) == 200_000
 
 
 def test_stalled_stdout_does_not_hold_up_messages():

@@ -1,5 +1,6 @@
 """The agent's stdout and stderr, shared by its own messages and every worker's output."""
 
+import math
 import os
 import select
 import threading
@@ -30,7 +31,7 @@ class Console:
         self.stderr.announce(message.encode(errors="backslashreplace"))
 
     def close(self, timeout_s: float) -> None:
-        """Flushes for as long as the reader makes progress. After a stall of `timeout_s`, the rest goes to disk."""
+        """Flushes while the reader makes progress. After a stall of `timeout_s`, the rest goes to disk if it can."""
         for destination in dict.fromkeys((self.stdout, self.stderr)):
             destination.close(timeout_s)
 
@@ -84,19 +85,28 @@ class Destination:
                 self._send(source, self._line_break(data) + _prefixed(data, prefix, b"\n"))
 
     def close(self, timeout_s: float) -> None:
-        if not self.writer.drain(timeout_s) and self._has_output and self.writer.give_up():
+        if self.writer.drain(timeout_s) or not self._has_output or not self.writer.give_up():
+            self._overflow.close(timeout_s)
+        elif self._overflow.close(timeout_s):
             path = os.path.join(self._overflow.path, self._file_name)
             self._say(f"nothing is reading {self._name}, so the rest of its output goes to {path}")
-        self._overflow.close(timeout_s)
+        else:
+            self._say(
+                f"waiting for a reader of {self._name}, since {self._overflow.path} cannot take its output"
+            )
+            self.writer.drain(math.inf)
 
     def _report_stall(self) -> None:
         if not self._has_told_of_stall:
             self._has_told_of_stall = True
-            self._say(f"nothing is reading {self._name}, so worker output waits in {self._overflow.path}")
+            self._say(
+                f"nothing is reading {self._name}, so worker output waits in {self._overflow.path}. "
+                "Once that is full, the workers wait too."
+            )
 
     def _report_loss(self, size_bytes: int) -> None:
         self._say(
-            f"{size_bytes} bytes for {self._name} were dropped, since {self._overflow.path} could not hold them; "
+            f"{size_bytes} bytes for {self._name} are lost, since they have gone from {self._overflow.path}; "
             "--log-dir keeps all output"
         )
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -12,7 +13,6 @@ from elaunch.agent.output.writer import STALL_S, Writer
 MAX_BYTES = 2**30
 _BUFFER_BYTES = 32 * 2**20
 _CHUNK_BYTES = 64 * 1024
-_FLUSH_TIMEOUT_S = 30.0
 
 
 class Overflow:
@@ -24,14 +24,22 @@ class Overflow:
         self.writer = Writer("elaunch overflow", _BUFFER_BYTES)
         self._numbers = itertools.count()
         self._sizes: dict[str, int] = {}  # These are the files that are there, by name.
+        self._has_rescued_all = True
 
-    def close(self, timeout_s: float) -> None:
-        self.writer.drain(max(timeout_s, STALL_S))
+    def close(self, timeout_s: float) -> bool:
+        """Waits for what is queued, and returns whether all that was to be rescued is on disk."""
+        return self.writer.drain(max(timeout_s, STALL_S)) and self._has_rescued_all
 
     def new_name(self) -> str:
         return f".waiting-{next(self._numbers)}"
 
-    def append(self, name: str, data: bytes) -> bool:
+    def rescue(self, name: str, data: bytes) -> bool:
+        """Appends what is left at the end of the job, for which the folder may pass its limits. It leaves no hole."""
+        self._has_rescued_all = self._has_rescued_all and self.append(name, data, is_limited=False)
+        self.writer.note_progress()
+        return self._has_rescued_all
+
+    def append(self, name: str, data: bytes, is_limited: bool = True) -> bool:
         """Appends to the file, and returns whether all was written. Call this on the writer's thread."""
         used_bytes = sum(self._sizes.values())
         try:
@@ -40,7 +48,7 @@ class Overflow:
             self._sizes.setdefault(name, 0)
             # The job needs TMPDIR too, so this takes no more than it leaves.
             disk = os.statvfs(self.path)
-            if used_bytes + len(data) > min(MAX_BYTES, disk.f_bavail * disk.f_frsize):
+            if is_limited and used_bytes + len(data) > min(MAX_BYTES, disk.f_bavail * disk.f_frsize):
                 return False
             path = os.path.join(self.path, name)
             if os.sep in name:
@@ -52,22 +60,14 @@ class Overflow:
         self._sizes[name] += len(data)
         return True
 
-    def read(self, name: str) -> Iterator[bytes]:
-        """Yields as much of the file as can be read, in pieces that end with a line where they can."""
-        with contextlib.suppress(OSError), open(os.path.join(self.path, name), "rb") as file:
-            while data := file.read(_CHUNK_BYTES) + file.readline(_CHUNK_BYTES):
-                yield data
-
-    def move(self, name: str, target: str) -> None:
-        """Adds one file to the end of another. Call this on the writer's thread."""
-        if name not in self._sizes:
+    def read(self, name: str, size_bytes: int) -> Iterator[bytes]:
+        """Yields as much of the file's start as can be read, in pieces that end with a line where they can."""
+        if not size_bytes:  # The folder may hang.
             return
-        self._sizes[name] = 0  # It is about to go, so its copy may have its room.
-        for data in self.read(name):
-            if not self.append(target, data):
-                return
-            self.writer.note_progress()
-        self.remove(name)
+        with contextlib.suppress(OSError), open(os.path.join(self.path, name), "rb") as file:
+            while data := (file.read(_CHUNK_BYTES) + file.readline(_CHUNK_BYTES))[:size_bytes]:
+                size_bytes -= len(data)
+                yield data
 
     def remove(self, name: str) -> None:
         """Removes the file, and the folder with its last file. Call this on the writer's thread."""
@@ -80,19 +80,20 @@ class Overflow:
 
 
 class _Stretch:
-    """The bytes that one stream got during one stall, in a file of the overflow folder."""
+    """The bytes that one stream got during one stall: first those in a file of the overflow folder, then the rest."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.size_bytes = 0
+        self.stored_bytes = 0
+        self.unstored: deque[bytes] = deque()
         self.is_open = True  # More may be added.
-        # After a loss nothing more is stored, so that the file has no hole. Each thread has its own flag.
-        self.was_dropped = self.write_failed = False
+        self.may_store = True
 
 
 class Backlog:
     """Takes one stream's bytes to its destination in order, by way of the overflow folder while that is stalled.
 
+    Bytes leave memory only once they are on disk. Those that the folder does not take make the writer ask for a pause.
     `write` and `on_loss` run on the destination's thread. `name` is where the folder keeps what is never written.
     """
 
@@ -113,38 +114,63 @@ class Backlog:
         with self._lock:
             if in_memory or not self._writer.overflowing:
                 self._stretch = None
-                self._writer.submit(partial(self._write, data), len(data), partial(self.set_aside, data))
+                self._writer.submit(partial(self._write, data), len(data), partial(self._rescue, data))
                 return
             if not (self._stretch and self._stretch.is_open):
                 self._stretch = new = _Stretch(self._overflow.new_name())
-                self._writer.submit(partial(self._replay, new), 0, partial(self._set_stretch_aside, new))
-            stretch = self._stretch
-            stretch.size_bytes += len(data)
-            stretch.was_dropped |= self._overflow.writer.is_full
-            if not stretch.was_dropped:
-                self._overflow.writer.submit(partial(self._store, stretch, data), len(data))
+                self._writer.submit(partial(self._replay, new), 0, partial(self._rescue_stretch, new))
+            self._stretch.unstored.append(data)
+            self._writer.note_unstored(len(data))
+            self._overflow.writer.submit(partial(self._store, self._stretch))
 
     def set_aside(self, data: bytes) -> None:
-        """Leaves bytes that the destination will not get in the overflow folder, for the user."""
+        """Leaves bytes that the destination has refused in the overflow folder, for the user."""
         if data:
             self._overflow.writer.submit(partial(self._overflow.append, self._name, data), len(data))
 
-    def _store(self, stretch: _Stretch, data: bytes) -> None:
-        stretch.write_failed = stretch.write_failed or not self._overflow.append(stretch.name, data)
+    def _rescue(self, data: bytes) -> None:
+        self._overflow.writer.submit(partial(self._overflow.rescue, self._name, data), len(data))
+
+    def _store(self, stretch: _Stretch) -> None:
+        with self._lock:
+            if not stretch.may_store:
+                return
+            data = stretch.unstored[0]
+        is_stored = self._overflow.append(stretch.name, data)
+        with self._lock:
+            stretch.may_store &= is_stored
+            if stretch.may_store:
+                stretch.stored_bytes += len(stretch.unstored.popleft())
+                self._writer.note_unstored(-len(data))
+
+    def _close(self, stretch: _Stretch) -> None:
+        with self._lock:
+            stretch.is_open = stretch.may_store = False
 
     def _replay(self, stretch: _Stretch) -> None:
-        with self._lock:
-            stretch.is_open = False
-        stored, left_bytes = threading.Event(), stretch.size_bytes
-        self._overflow.writer.submit(stored.set)
-        if stored.wait(_FLUSH_TIMEOUT_S):
-            for data in self._overflow.read(stretch.name):
-                self._write(data)
-                self._writer.note_progress()
-                left_bytes -= len(data)
+        self._close(stretch)
+        left_bytes = stretch.stored_bytes
+        for data in self._overflow.read(stretch.name, left_bytes):
+            self._write(data)
+            self._writer.note_progress()
+            left_bytes -= len(data)
         self._overflow.writer.submit(partial(self._overflow.remove, stretch.name))
         if left_bytes:
             self._on_loss(left_bytes)
+        for data in stretch.unstored:
+            self._write(data)
+            self._writer.note_progress()
+        self._writer.note_unstored(-sum(map(len, stretch.unstored)))
 
-    def _set_stretch_aside(self, stretch: _Stretch) -> None:
-        self._overflow.writer.submit(partial(self._overflow.move, stretch.name, self._name))
+    def _rescue_stretch(self, stretch: _Stretch) -> None:
+        self._close(stretch)
+        self._overflow.writer.submit(partial(self._move, stretch))
+        for data in stretch.unstored:
+            self._rescue(data)
+
+    def _move(self, stretch: _Stretch) -> None:
+        for data in self._overflow.read(stretch.name, stretch.stored_bytes):
+            if not self._overflow.rescue(self._name, data):
+                return
+        stretch.stored_bytes = 0
+        self._overflow.remove(stretch.name)

@@ -90,8 +90,8 @@ class Stream:
     def _take_turn(self) -> None:
         """Reads once. If a sink has no room, the stream queues behind the others, so that no rank starves."""
         for sink in self.sinks:
-            if sink.writer.asks_for_pause(self._on_room):
-                self._pause_for(sink.writer.patience_s())
+            if pause_s := sink.writer.pause_s(self._on_room):
+                self._pause_for(pause_s)
                 return
         self._resume()
         for fd in list(self._fds):

@@ -6,10 +6,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-# A destination that takes nothing for this long no longer holds the workers back.
+# A destination that takes nothing for this long holds the workers back only once the overflow folder is full.
 STALL_S = 3.0
 PAUSE_BYTES = 512 * 1024
 _TASK_OVERHEAD_BYTES = 256
+_RECHECK_S = 0.1
 _LINGER_S = 5.0
 
 
@@ -21,7 +22,7 @@ class Writer:
         self._limit_bytes = limit_bytes
         self._changed = threading.Condition()
         self._tasks: deque[tuple[Callable[[], object], int, Callable[[], None] | None]] = deque()
-        self._queued_bytes = 0
+        self._queued_bytes = self._unstored_bytes = 0
         self._progress_at = 0.0
         self._running = False
         self._held = False
@@ -53,6 +54,11 @@ class Writer:
                 self._held = False
                 self._changed.notify_all()
 
+    def note_unstored(self, change_bytes: int) -> None:
+        """Counts bytes that wait in memory because the overflow folder has not taken them."""
+        with self._changed:
+            self._unstored_bytes += change_bytes
+
     def note_progress(self) -> None:
         self._progress_at = time.monotonic()
 
@@ -81,13 +87,15 @@ class Writer:
             rescue()
         return bool(rescues)
 
-    def asks_for_pause(self, on_room: Callable[[], None]) -> bool:
-        """Returns whether the caller must stop feeding, until `on_room` is called or `patience_s()` is over."""
+    def pause_s(self, on_room: Callable[[], None]) -> float:
+        """Returns for how long the caller must stop feeding, unless `on_room` is called sooner, or 0."""
         with self._changed:
-            if self._queued_bytes <= PAUSE_BYTES or self.stalled:
-                return False
+            if self._unstored_bytes > self._limit_bytes:
+                return _RECHECK_S
+            if self._queued_bytes <= PAUSE_BYTES or (patience_s := self.patience_s()) <= 0:
+                return 0
             self._waiting_for_room[on_room] = None
-            return True
+            return patience_s
 
     def drain(self, stall_s: float) -> bool:
         """Waits for the queue to empty. Returns False once it has made no progress for `stall_s`."""
@@ -102,7 +110,7 @@ class Writer:
                 left_s = self._progress_at + stall_s - time.monotonic()
                 if left_s <= 0:
                     return False
-                self._changed.wait(left_s)
+                self._changed.wait(min(left_s, threading.TIMEOUT_MAX))
         return True
 
     def _start_thread(self) -> None:

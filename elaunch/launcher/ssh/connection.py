@@ -212,9 +212,9 @@ async def _lines(stream: asyncio.StreamReader) -> AsyncIterator[bytes]:
 
 
 async def _room_in(destination: Destination) -> None:
-    """Waits for room in the console. A slow terminal holds the remote back, and a stalled one does not."""
+    """Waits for room in the console. A slow terminal holds the remote back, and so does a full overflow folder."""
     room = asyncio.Event()
     on_room = on_this_loop(room.set)
-    while not room.is_set() and destination.writer.asks_for_pause(on_room):
+    while not room.is_set() and (pause_s := destination.writer.pause_s(on_room)):
         with contextlib.suppress(TimeoutError):
-            await within(room.wait(), destination.writer.patience_s())
+            await within(room.wait(), pause_s)
