@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
@@ -31,6 +32,7 @@ from elaunch.launcher.config import LaunchConfig
 from elaunch.metrics import dispatch
 from elaunch.rendezvous import RendezvousClosedError, rendezvous_handler_registry
 
+_LAG_RECHECK_S = 0.01
 _CHILD = "import sys; sys.path[:] = sys.argv[3:]; from elaunch.launcher.child import main; main()"
 
 
@@ -153,7 +155,7 @@ def _follow(
 ) -> RunResult | BaseException | None:
     """Relays until the agent has ended. The relaying has threads of its own, so Ctrl-C cannot tear a message."""
     outcome: list[RunResult | BaseException | None] = [None]
-    done = threading.Event()
+    done, interrupts = threading.Event(), 0
     streams = [
         (pipe, sink) for pipe, sink in ((child.stdout, sys.stdout), (child.stderr, sys.stderr)) if pipe
     ]
@@ -167,6 +169,8 @@ def _follow(
                     outcome[0] = item
                     break
                 dispatch.deliver(item)
+                while dispatch.metrics_lag() and not interrupts:
+                    time.sleep(_LAG_RECHECK_S)
         for copier in copiers:
             copier.join()
         done.set()
@@ -175,7 +179,6 @@ def _follow(
         thread.start()
     with contextlib.suppress(OSError):
         channel.send_bytes(request)
-    interrupts = 0
     while not done.is_set():
         try:
             done.wait()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -18,6 +19,7 @@ from elaunch.agent.types import RunResult
 from elaunch.launcher.config import make_agent
 from elaunch.metrics import MetricHandler, dispatch
 from elaunch.metrics.events import EventHandler
+from elaunch.metrics.handler_queue import queue_for
 from elaunch.rendezvous import rendezvous_handler_registry
 
 _CALLER_DIED = signal.SIGRTMIN
@@ -101,4 +103,5 @@ def main() -> None:
     except (Exception, KeyboardInterrupt) as error:
         outcome = _portable(error)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    queue_for(caller).flush(math.inf)  # The caller stops reading at the outcome.
     caller.send("outcome", outcome)

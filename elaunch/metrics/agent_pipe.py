@@ -1,6 +1,11 @@
-"""Carries a worker's values to its agent, as frames in a named pipe. The agent makes it only if it has a handler."""
+"""Carries a worker's values to its agent, as frames in a named pipe. The agent makes it only if it has a handler.
 
+A worker waits while the pipe is full, for as long as the agent holds a shared lock on it.
+"""
+
+import fcntl
 import os
+import select
 import time
 from collections.abc import Iterator
 from functools import cache
@@ -9,6 +14,7 @@ from elaunch.metrics.records import WorkerMetricData, one_line
 
 PIPE_NAME = "metrics"  # in the agent's private folder, two levels above each worker's
 MAX_FRAME_BYTES = 1024  # below PIPE_BUF, so that a frame is written whole or not at all
+_RECHECK_MS = 1000
 
 _Value = tuple[float, str, str, int | float, int, int]  # time, group, name, value, rank, number dropped
 
@@ -26,13 +32,31 @@ class AgentPipe:
             number = value if type(value) is int and abs(value) < 2**63 else float(value)
             names = one_line(str(group)), one_line(str(name))
             frame = self._frame((time.time(), *names, number, self._rank, self._dropped))
-            if len(frame) <= MAX_FRAME_BYTES:
-                os.write(self.fd, frame)
-                self._dropped = 0
-                return
-        except Exception:  # A full pipe, or a value that is no number. Neither is worth a worker.
-            pass
-        self._dropped += 1
+        except Exception:  # A value that is no number is not worth a worker.
+            frame = b""
+        is_sent = 0 < len(frame) <= MAX_FRAME_BYTES and self._write(frame)
+        self._dropped = 0 if is_sent else self._dropped + 1
+
+    def _write(self, frame: bytes) -> bool:
+        while True:
+            try:
+                return bool(os.write(self.fd, frame))
+            except BlockingIOError:
+                if not self._has_reader():
+                    return False
+                writable = select.poll()
+                writable.register(self.fd, select.POLLOUT)
+                writable.poll(_RECHECK_MS)
+            except OSError:  # The script has closed the descriptor.
+                return False
+
+    def _has_reader(self) -> bool:
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self.fd, fcntl.LOCK_UN)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
 
 def take_values(unread: bytearray) -> Iterator[tuple[WorkerMetricData, int]]:

@@ -4,7 +4,6 @@ import inspect
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, TypeVar, overload
 
@@ -26,9 +25,9 @@ class MetricsConfig:
         self.params = {} if params is None else params
 
 
-@dataclass(frozen=True)
 class MetricStream:
-    group_name: str
+    def __init__(self, group_name: str) -> None:
+        self.group_name = group_name
 
     def add_value(self, metric_name: str, metric_value: float) -> None:
         put_metric(metric_name, metric_value, self.group_name)
@@ -45,11 +44,11 @@ def getStream(group: str) -> MetricStream:
 
 
 def put_metric(metric_name: str, metric_value: float, metric_group: str = _DEFAULT_GROUP) -> None:
-    """Publishes one value to this process's handlers and, in a worker, to its agent's. Never waits for either."""
+    """Publishes one value to this process's handlers and, in a worker, to its agent's. It waits only if they lag."""
     if pipe := to_agent():
         pipe.send(metric_group, metric_name, metric_value)
     if wants_metrics(metric_group):
-        deliver(MetricData(time.time(), metric_group, metric_name, metric_value))
+        deliver(MetricData(time.time(), metric_group, metric_name, metric_value), may_wait=True)
 
 
 @overload

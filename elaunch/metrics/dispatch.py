@@ -6,7 +6,7 @@ from elaunch.metrics.handler_queue import Handler, HandlerQueue, flush, queue_fo
 from elaunch.metrics.handlers import EventHandler, MetricHandler, NullEventHandler, NullMetricHandler
 from elaunch.metrics.records import Event, MetricData
 
-__all__ = ["deliver", "flush", "has_handlers", "has_metric_handlers", "subscribe"]
+__all__ = ["deliver", "flush", "has_handlers", "has_metric_handlers", "metrics_lag", "subscribe"]
 
 # Single operations on a dict are atomic, so these need no lock that a fork could leave held.
 # By group, with the default under None. A null handler is stored as None.
@@ -36,17 +36,17 @@ def subscribe(handler: MetricHandler | EventHandler) -> Callable[[], None]:
     return unsubscribe
 
 
-def deliver(item: MetricData | Event) -> None:
-    """Hands a ready-made item to this process's handlers. On an event loop, it never blocks."""
+def deliver(item: MetricData | Event, may_wait: bool = False) -> None:
+    """Hands a ready-made item to this process's handlers. A caller that may not wait watches `metrics_lag`."""
     if isinstance(item, Event):
-        deliver_event(item, None)
+        deliver_event(item, None, may_wait)
     else:
         for queue in {_metric_route(item.group_name), *_metric_subscribers.copy().values()}:
             if queue:
-                queue.put(item)
+                queue.put(item, may_wait)
 
 
-def deliver_event(event: Event, also_to: HandlerQueue | None) -> None:
+def deliver_event(event: Event, also_to: HandlerQueue | None, may_wait: bool = True) -> None:
     if not (also_to or _event_route or _event_subscribers):
         return
     queues = {queue for queue in (_event_route, *_event_subscribers.copy().values()) if queue}
@@ -54,7 +54,13 @@ def deliver_event(event: Event, also_to: HandlerQueue | None) -> None:
         queues.add(also_to)
     for queue in queues:
         # Handlers run later, when the caller or another handler may have changed the metadata.
-        queue.put(Event(event.name, event.source, event.timestamp, dict(event.metadata)))
+        queue.put(Event(event.name, event.source, event.timestamp, dict(event.metadata)), may_wait)
+
+
+def metrics_lag() -> bool:
+    """Returns whether a metric handler has fallen so far behind that publishers should wait."""
+    queues = (*_metric_routes.copy().values(), *_metric_subscribers.copy().values())
+    return any(queue.is_behind() for queue in queues if queue)
 
 
 def has_handlers() -> bool:

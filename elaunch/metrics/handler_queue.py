@@ -1,4 +1,7 @@
-"""A bounded queue and a thread for each handler, so that a slow one holds up neither the job nor another handler."""
+"""A queue and a thread for each handler, so that a publisher need not wait for it.
+
+No item is dropped. Once a handler has fallen behind, publishers wait for it, as they always do under torch.
+"""
 
 import atexit
 import os
@@ -12,9 +15,8 @@ from weakref import WeakValueDictionary
 from elaunch.metrics.handlers import BatchingMetricHandler, print_line
 
 MAX_QUEUED = 10_000
-BURST_WAIT_S = 1.0  # A handler that clears half of a full queue within this time is worth waiting for.
-EXIT_TIMEOUT_S = 2.0  # At exit, a handler may take this long for one item.
-EXIT_LIMIT_S = 30.0
+MAX_LAG_S = 1.0  # This bounds what a killed process takes with it.
+EXIT_TIMEOUT_S = 15.0  # At exit, a handler that takes no item for this long counts as stuck.
 _LINGER_S = 5.0
 _THREAD_NAME = "elaunch metrics"
 _SEND_BATCH = object()
@@ -34,27 +36,27 @@ class HandlerQueue:
     def reset(self) -> None:
         # The lock is reentrant, so a signal handler may publish too.
         self._changed = threading.Condition()
-        self._items: deque[object] = deque()
-        self._running = self._holds_batch = self._is_slow = False
-        self.outlasted_flush = False
+        self._items: deque[tuple[object, float]] = deque()  # each with the time at which it was published
+        self._running = self._holds_batch = False
+        self._taken_at = 0.0  # This is when the handler was given the item that it has now.
 
-    def put(self, item: object) -> None:
+    def is_behind(self) -> bool:
         with self._changed:
-            if len(self._items) >= MAX_QUEUED and item is not _SEND_BATCH and not self._wait_for_room():
-                self.warn("slow", "cannot keep up, so it misses some items")
-                self._start_thread()
-                return
-            self._items.append(item)
+            lag_s = time.monotonic() - self._items[0][1] if self._items else 0
+            return self._running and (len(self._items) >= MAX_QUEUED or lag_s > MAX_LAG_S)
+
+    def put(self, item: object, may_wait: bool = True) -> None:
+        with self._changed:
+            if may_wait and self.is_behind() and not _must_not_wait():
+                self.warn("slow", "cannot keep up, so publishing waits for it", ending="")
+                while self.is_behind():
+                    self._changed.wait()
+            if not self._items:
+                self._taken_at = time.monotonic()
+            self._items.append((item, time.monotonic()))
             self._holds_batch = self._batches and item is not _SEND_BATCH
             self._changed.notify_all()
             self._start_thread()
-
-    def _wait_for_room(self) -> bool:
-        """Waits for the handler to catch up with a burst, and returns whether it has. If not, it never waits again."""
-        if self._is_slow or not self._running or self is _warnings or _must_not_wait():
-            return False
-        self._is_slow = not self._changed.wait_for(lambda: len(self._items) <= MAX_QUEUED // 2, BURST_WAIT_S)
-        return not self._is_slow
 
     def _start_thread(self) -> None:
         """Starts the thread. If the process may have no more, the next item or flush tries again."""
@@ -68,7 +70,7 @@ class HandlerQueue:
 
     def send_batch(self) -> None:
         if self._holds_batch:
-            self.put(_SEND_BATCH)
+            self.put(_SEND_BATCH, may_wait=False)
 
     def flush(self, deadline: float) -> bool:
         with self._changed:
@@ -76,23 +78,24 @@ class HandlerQueue:
                 self._start_thread()
                 if not self._running:
                     return False
-            emptied = self._changed.wait_for(lambda: not self._items, deadline - time.monotonic())
-            self.outlasted_flush = not emptied
-            return emptied
+            timeout_s = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+            return self._changed.wait_for(lambda: not self._items, timeout_s)
 
-    def finish(self, limit_at: float) -> None:
-        """Waits at exit for as long as the handler takes items, and says how many it has missed."""
-        left = len(self._items)
-        while not self.flush(min(limit_at, time.monotonic() + EXIT_TIMEOUT_S)):
-            left, before = len(self._items), left
-            if left >= before or time.monotonic() >= limit_at:
-                self.warn("unfinished", f"had not taken its last {left} items at exit")
+    def finish(self) -> None:
+        """Waits at exit for as long as the handler takes items, and says how many a stuck one has missed."""
+        taken_at = None
+        while taken_at != self._taken_at:
+            taken_at = self._taken_at
+            if self.flush(taken_at + EXIT_TIMEOUT_S):
                 return
+        self.warn("unfinished", f"had not taken its last {len(self._items)} items at exit")
 
-    def warn(self, kind: str, problem: str) -> None:
+    def warn(self, kind: str, problem: str, ending: str = "; the job goes on") -> None:
         if kind not in self._warned and self is not _warnings:
             self._warned.add(kind)
-            _warnings.put(f"elaunch: handler {type(self.handler).__qualname__} {problem}; the job goes on")
+            _warnings.put(
+                f"elaunch: handler {type(self.handler).__qualname__} {problem}{ending}", may_wait=False
+            )
 
     def _run(self) -> None:
         while True:
@@ -100,7 +103,7 @@ class HandlerQueue:
                 if not self._changed.wait_for(lambda: self._items, _LINGER_S):
                     self._running = False
                     return
-                item = self._items[0]
+                item = self._items[0][0]
             try:
                 if item is _SEND_BATCH and isinstance(self.handler, BatchingMetricHandler):
                     self.handler.flush()
@@ -110,10 +113,8 @@ class HandlerQueue:
                 self.warn("raised", f"raised {error!r}, and its further errors are not shown")
             with self._changed:
                 self._items.popleft()
-                if not self._items:
-                    self.outlasted_flush = self._is_slow = False
-                if len(self._items) in (0, MAX_QUEUED // 2):
-                    self._changed.notify_all()
+                self._taken_at = time.monotonic()
+                self._changed.notify_all()
 
 
 def _must_not_wait() -> bool:
@@ -155,13 +156,11 @@ def _all_queues() -> list[HandlerQueue]:
 
 
 def _last_flush() -> None:
-    # A handler that has used up one flush's time does not get to delay the exit again.
-    queues = [queue for queue in _all_queues() if not queue.outlasted_flush]
-    limit_at = time.monotonic() + EXIT_LIMIT_S
+    queues = _all_queues()
     for queue in queues:
         queue.send_batch()
-    for queue in queues:  # The warnings come last, and still get their time.
-        queue.finish(max(limit_at, time.monotonic() + EXIT_TIMEOUT_S))
+    for queue in queues:  # The warnings come last.
+        queue.finish()
 
 
 def _flush_at_exit() -> None:

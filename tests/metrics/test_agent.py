@@ -1,17 +1,17 @@
 """What a real agent and its workers publish, and what handlers can do to a job."""
 
 import json
+import os
 import re
-import signal
 import sys
 
 import pytest
 
+from elaunch.metrics import agent_pipe
 from tests.support.agents import ROOT
-from tests.support.waiting import freeze, wait_until
 
 HANDLERS = """
-import json, threading
+import json, os, threading, time
 from elaunch.metrics import MetricHandler
 from elaunch.metrics.events import EventHandler
 
@@ -21,6 +21,12 @@ class ToFile(MetricHandler):
     def emit(self, data):
         _, group, name, value = data
         print(json.dumps([group, name, value, data.rank]), file=self.file)
+
+class Gated(ToFile):
+    def emit(self, data):
+        while not os.path.exists("open"):
+            time.sleep(0.01)
+        super().emit(data)
 
 class Stuck(MetricHandler):
     def emit(self, item):
@@ -98,7 +104,7 @@ def test_a_failed_job_on_the_console(lab):
     assert (last["metadata"]["state"], last["metadata"]["raw_error"]) == ("FAILED", "--max-restarts is 0")
 
 
-@pytest.mark.parametrize("handler", ["Stuck", "Raising"])
+@pytest.mark.parametrize("handler", [pytest.param("Stuck", marks=pytest.mark.slow), "Raising"])
 def test_a_bad_handler_harms_no_job(lab, handler):
     script = lab.script(f"{PUBLISH}put_metric('loss', 1); tell('up'); sys.exit(ROUND == 0)")
     flags = [
@@ -154,23 +160,25 @@ def test_a_fork_finds_its_agent_although_its_template_had_none(lab):
     assert (template.wait(), template.stdout) == (0, "loss 2 5\n")
 
 
-def test_a_frozen_agent_holds_up_no_worker_and_what_it_missed_is_bounded(lab):
-    script = lab.script("""
-        from elaunch.metrics import put_metric
-        tell("up"); wait_for("frozen")
-        for step in range(30_000):
-            put_metric("step", step, "train")
-        open("published", "w").close()
-    """)
-    agent = lab.start(*TO_FILE, script)
-    agent.wait_told("up")
-    freeze(agent.pid)
-    lab.touch("frozen")
-    wait_until((lab.folder / "published").exists, "the worker to get through")
-    agent.signal(signal.SIGCONT)
+def test_a_worker_waits_for_an_agents_handler_that_lags_and_loses_no_value(lab):
+    script = lab.script(
+        f"{PUBLISH}for step in range(30_000): put_metric('step', step, 'train')\ntell('done')"
+    )
+    agent = lab.start("--metrics-handler=hooks:Gated", TO_FILE[1], script)
+    agent.wait_said("a metric handler cannot keep up")
+    assert not agent.told("done")
+    lab.touch("open")
     assert agent.wait() == 0
-    steps = [value for group, _, value, _ in published(lab) if group == "train"]
-    assert steps[:500] == list(range(500)) and len(steps) < 25_000
+    assert [value for group, _, value, _ in published(lab) if group == "train"] == list(range(30_000))
+
+
+def test_a_worker_does_not_wait_for_a_pipe_that_no_agent_reads(tmp_path):
+    os.mkfifo(tmp_path / agent_pipe.PIPE_NAME)
+    pipe = agent_pipe.AgentPipe(str(tmp_path / "round/0"), 0)
+    for step in range(3000):
+        pipe.send("train", "step", step)
+    os.close(pipe.fd)
+    assert pipe._dropped
 
 
 def test_elastic_launch_relays_workers_values_to_the_caller(lab):

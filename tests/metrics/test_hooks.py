@@ -159,23 +159,42 @@ def test_raising_handler_gets_one_warning_and_every_item(capsys):
     assert "Raising raised SystemExit('broken')" in warning
 
 
-def test_stuck_handler_delays_nobody_and_its_queue_is_bounded(monkeypatch, capsys):
+@pytest.mark.parametrize(("limit", "value"), [("MAX_QUEUED", 5), ("MAX_LAG_S", 0)])
+def test_publishing_waits_for_a_handler_that_has_fallen_behind(monkeypatch, capsys, limit, value):
     class Stuck(Metrics):
         def emit(self, item):
             release.wait(60)
             super().emit(item)
 
-    monkeypatch.setattr(handler_queue, "MAX_QUEUED", 5)
-    release, stuck, healthy = threading.Event(), Stuck(), Metrics()
+    monkeypatch.setattr(handler_queue, limit, value)
+    release, stuck = threading.Event(), Stuck()
     metrics.configure(stuck)
-    dispatch.subscribe(healthy)
-    for count in range(1, 9):
-        put_metric("step", count)
-        wait_until(lambda count=count: len(healthy.items) == count)
-    assert not dispatch.flush(0.01)
+    publisher = threading.Thread(target=lambda: [put_metric("step", count) for count in range(8)])
+    publisher.start()
+    wait_until(lambda: "cannot keep up" in capsys.readouterr().err)
+    assert publisher.is_alive() and not dispatch.flush(0.01)
     release.set()
-    assert [item.value for item in stuck.taken()] == [1, 2, 3, 4, 5]
-    assert capsys.readouterr().err.count("cannot keep up") == 1
+    publisher.join(60)
+    assert [item.value for item in stuck.taken()] == list(range(8))
+
+
+def test_an_event_loop_neither_waits_for_a_handler_nor_loses_items(monkeypatch):
+    class Stuck(Metrics):
+        def emit(self, item):
+            release.wait(60)
+            super().emit(item)
+
+    async def publish():
+        for count in range(8):
+            put_metric("step", count)
+
+    monkeypatch.setattr(handler_queue, "MAX_QUEUED", 5)
+    release, stuck = threading.Event(), Stuck()
+    metrics.configure(stuck)
+    asyncio.run(publish())
+    assert dispatch.metrics_lag() and not stuck.items
+    release.set()
+    assert [item.value for item in stuck.taken()] == list(range(8))
 
 
 def test_a_class_in_place_of_a_handler_is_refused():
@@ -268,7 +287,7 @@ def test_a_handler_that_keeps_working_gets_every_value(values, pause_s):
     code = f"""
 import os, time
 from elaunch.metrics import configure, handler_queue, put_metric
-handler_queue.MAX_QUEUED, handler_queue.BURST_WAIT_S = 100, 60
+handler_queue.MAX_QUEUED = 100
 class Writer:
     def emit(self, data):
         time.sleep({pause_s})

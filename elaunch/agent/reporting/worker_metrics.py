@@ -13,6 +13,7 @@ from elaunch.rendezvous.protocol.messages import Finished
 MAX_VALUES_PER_S = 10_000
 PIPE_BYTES = 2**19
 _READ_BYTES = 2**13
+_RECHECK_S = 0.05
 
 
 class WorkerMetrics(Service):
@@ -24,7 +25,7 @@ class WorkerMetrics(Service):
         self._fd: int | None = None
         self._unread = bytearray()
         self._pause: asyncio.TimerHandle | None = None
-        self._warned = False
+        self._warned = self._told_of_lag = False
 
     async def open(self) -> None:
         self.node.host.scratch.keep(agent_pipe.PIPE_NAME, self._open_pipe)
@@ -43,6 +44,8 @@ class WorkerMetrics(Service):
             return
         with suppress(OSError):  # the user's quota of pipe memory may be spent
             fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+        with suppress(OSError):  # Without the lock, the workers drop what does not fit, and say how much.
+            fcntl.flock(fd, fcntl.LOCK_SH)
         self._loop.call_soon_threadsafe(self._read_from, fd)
 
     def _read_from(self, fd: int) -> None:
@@ -64,8 +67,16 @@ class WorkerMetrics(Service):
         self._fd = None
 
     def _take_some(self, fd: int) -> None:
-        """Pauses after each read, so that a flood fills the pipe and not the agent's loop."""
-        pause_s = self._deliver(fd, _READ_BYTES) / MAX_VALUES_PER_S
+        """Pauses after each read and while a handler lags, so that a flood slows the workers and not the agent."""
+        if dispatch.metrics_lag():
+            pause_s = _RECHECK_S
+            if not self._told_of_lag:
+                self._told_of_lag = True
+                self.node.say(
+                    "a metric handler cannot keep up, so workers that go on publishing will wait for it"
+                )
+        else:
+            pause_s = self._deliver(fd, _READ_BYTES) / MAX_VALUES_PER_S
         self._loop.remove_reader(fd)
         self._pause = self._loop.call_later(pause_s, self._loop.add_reader, fd, self._take_some, fd)
 
@@ -78,7 +89,6 @@ class WorkerMetrics(Service):
             if dropped and not self._warned:
                 self._warned = True
                 self.node.say(
-                    f"some metrics of rank {data.rank} were dropped: publish numbers with short names, "
-                    f"and at most {MAX_VALUES_PER_S} a second on each node; the job goes on"
+                    f"some metrics of rank {data.rank} were dropped: publish numbers with short names; the job goes on"
                 )
         return len(values)
