@@ -16,6 +16,7 @@ _MFD_CLOEXEC = 1
 _SYS_PIDFD_OPEN = 434  # calls from 424 up have one number on every architecture but Alpha and MIPS
 _MADV_HUGEPAGE = 14
 _MADV_POPULATE_WRITE = 23
+_F_SETFL, _F_SETOWN, _F_SETSIG = 4, 8, 10
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -51,6 +52,25 @@ def prctl(option: int, second: int = 0, third: int = 0, fourth: int = 0) -> bool
 def signal_at_parent_death(signum: int) -> None:
     """Asks for that signal when the parent dies, or for none with 0. It may be dead already: check `os.getppid()`."""
     prctl(_PR_SET_PDEATHSIG, signum)
+
+
+class GroupGuard:
+    """Has the kernel signal a process group when this process ends, even by SIGKILL, unless `close` is called first.
+
+    It holds both ends of a pipe. Whichever end the kernel closes first raises the other's signal for ready input.
+    """
+
+    def __init__(self, group: int, signum: int) -> None:
+        self._fds = os.pipe()
+        for fd in self._fds:
+            for command, value in ((_F_SETOWN, -group), (_F_SETSIG, signum), (_F_SETFL, os.O_ASYNC)):
+                libc.fcntl(fd, command, value)
+
+    def close(self) -> None:
+        for fd in self._fds:
+            libc.fcntl(fd, _F_SETFL, 0)
+        for fd in self._fds:
+            os.close(fd)
 
 
 def become_subreaper() -> None:

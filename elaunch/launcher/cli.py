@@ -14,7 +14,7 @@ from elaunch.agent.local import LocalElasticAgent
 from elaunch.errors import ConfigError
 from elaunch.launcher import openssl
 from elaunch.launcher.config import make_agent, print_warnings
-from elaunch.launcher.exits import run_command
+from elaunch.launcher.exits import run_command, skip_teardown
 from elaunch.launcher.flags import GROUPS, TORCHRUN_FLAGS
 from elaunch.launcher.translate import Flags, command_of, config_of
 from elaunch.launcher.unused import unused_flags
@@ -97,8 +97,7 @@ def agent_of(kind: type[CommandAgent], flags: Flags, script: str, args: Sequence
         flags = flags | {"nproc_per_node": str(workers)}
         choice = f"--nproc-per-node auto chose {count(workers, 'worker')}: {how}"
     config = config_of(flags)
-    has_plug_ins = (config.metrics_handler, config.event_log_handler) != ("null", "null")
-    if config.max_nodes > 1 or config.rdzv_backend not in ("static", "c10d") or has_plug_ins:
+    if config.max_nodes > 1 or config.rdzv_backend not in ("static", "c10d") or _has_plug_ins(flags):
         openssl.load()
     program, *arguments = command_of(flags, script, args)
     if config.nproc_per_node > 1:  # as torchrun does, or workers would fight over the cores
@@ -126,7 +125,15 @@ def _launch(script: str, args: tuple[str, ...], **flags: Any) -> int:
         agent = agent_of(CommandAgent, flags, script, args)
     except ConfigError as error:
         raise type(error)(f"{error}{_variable_behind(str(error), given - typed)}") from None
-    return agent.run_to_status()
+    status = agent.run_to_status()
+    if not _has_plug_ins(flags):  # Their objects may have files to finish.
+        skip_teardown(status)
+    return status
+
+
+def _has_plug_ins(flags: Flags) -> bool:
+    has_handlers = (flags["metrics_handler"], flags["event_log_handler"]) != ("null", "null")
+    return has_handlers or flags["rdzv_backend"] not in ("static", "c10d", "etcd")
 
 
 def _variable_behind(message: str, from_variables: Collection[str]) -> str:

@@ -1,5 +1,7 @@
 """How the commands end: one message, no traceback, and a status that says what kind of end it was."""
 
+import atexit
+import contextlib
 import os
 import re
 import signal
@@ -41,6 +43,24 @@ def run_command(command: click.Command, name: str) -> NoReturn:
     console.stderr.announce(f"{name}: {message}\n".encode(errors="backslashreplace"))
     console.close(FLUSH_TIMEOUT_S)
     sys.exit(status)
+
+
+def skip_teardown(status: int) -> None:
+    """Has the process end right after its exit handlers, since freeing every module takes a twentieth of a launch."""
+    atexit.register(id, _AfterExitHandlers(status))
+
+
+class _AfterExitHandlers:
+    """Ends the process when it is freed, which Python does to the exit handlers' arguments once all have run."""
+
+    def __init__(self, status: int) -> None:
+        self._status = status
+
+    def __del__(self) -> None:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with contextlib.suppress(OSError, ValueError):  # Nobody is left to read it.
+                stream.flush()
+        os._exit(self._status)
 
 
 def _explain(error: click.UsageError, name: str) -> str:

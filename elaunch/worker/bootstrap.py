@@ -1,7 +1,7 @@
 """Runs a script or module as `python` would, and leaves the agent a record of how it ended.
 
-Usage: python bootstrap.py (SCRIPT | -m MODULE) [ARGUMENT...]
-       python bootstrap.py --template, with the agent's socket on descriptor 3
+Usage: python start.py (SCRIPT | -m MODULE) [ARGUMENT...]
+       python start.py --template, with the agent's socket on descriptor 3
 
 It may run under another interpreter (3.7 or later) that lacks elaunch, and the script's folder may shadow any
 module. So it stands alone, and imports only what is built in or loaded already.
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 STACK_SIGNAL, UNWINDING_SIGNAL = 41, 42
-_FAILING_SIGNAL = __import__("_signal").SIGURG
+_SIGNALS = __import__("_signal")
+_FAILING_SIGNAL = _SIGNALS.SIGURG
 _FILE = __file__
 _LOADERS = sys.modules["_frozen_importlib_external"]
 _MODULE = sys.modules[__name__]  # keeps our globals alive once the script is __main__
@@ -52,7 +53,10 @@ def watch_for_faults(folder: str) -> None:
         recorder = _load("flight_recorder").attach(folder)
         if _journal:
             _journal.on_reveal = recorder.note_modules
-    __import__("_signal").signal(UNWINDING_SIGNAL, record_unwinding)
+    _SIGNALS.signal(UNWINDING_SIGNAL, record_unwinding)
+    if _SIGNALS.getsignal(STACK_SIGNAL) != _SIGNALS.SIG_IGN:
+        # The teardown puts this back, so a late request does not kill a worker that is finishing its files.
+        _SIGNALS.signal(STACK_SIGNAL, _SIGNALS.SIG_IGN)
     faulthandler.register(STACK_SIGNAL, appender("stacks"))  # last: the agent takes it as a sign of both
 
 
@@ -101,8 +105,7 @@ def run_main(argv: list[str]) -> None:
             _show_later(trace)
         raise
     finally:
-        if _journal or status:
-            __import__("atexit").register(id, _AfterExitHandlers(status))
+        __import__("atexit").register(id, _AfterExitHandlers(status))
 
 
 def _set_arguments(argv: list[str]) -> None:
@@ -198,6 +201,7 @@ class _AfterExitHandlers:
 
     def __del__(self) -> None:
         global _journal
+        _SIGNALS.signal(UNWINDING_SIGNAL, _SIGNALS.SIG_IGN)  # The teardown would make it fatal.
         journal, _journal = _journal, None
         has_failed = self._status > 0 and os.getpid() == _pid
         is_released = has_failed and journal and journal.ending.hurry(_folder, self._status)

@@ -15,6 +15,7 @@ import _weakref
 import gc
 import os
 import sys
+from itertools import compress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ _QUIET_FINALISERS = (
 )
 _QUIET_PACKAGES = ("torch",)  # so do its generators and the callbacks of its weak references
 _QUIET_THREADS = ("tqdm._monitor", "flight_recorder")
-# The native code of these packages writes no file as the process exits.
+# The native code of these packages reads no settings file at import, and writes no file as the process exits.
 _QUIET_LIBRARIES = (
     *("torch", "functorch", "torchvision", "torchaudio", "triton", "nvidia", "numpy", "scipy", "pandas"),
     *(
@@ -110,8 +111,11 @@ def _is_own(module: object) -> bool:
 def has_finalisers(objects: Iterable[Any]) -> bool:
     """Returns whether freeing any of these might run code that writes."""
     things = list(objects)
-    kinds = {id(kind) for kind in {id(kind): kind for kind in map(type, things)}.values() if _may_act(kind)}
-    return any(_acts_when_freed(thing) for thing in things if id(type(thing)) in kinds)
+    # There may be a million, so C does the loops. Hashing a class could run a library's code, unlike its id.
+    kinds = list(map(id, map(type, things)))
+    samples = dict(zip(kinds, things))  # noqa: B905 - `strict` needs Python 3.10
+    suspects = {kind for kind, sample in samples.items() if _may_act(type(sample))}
+    return any(map(_acts_when_freed, compress(things, map(suspects.__contains__, kinds))))
 
 
 def _may_act(kind: type) -> bool:
@@ -150,7 +154,7 @@ def holds_anything(worker_folder: str, raw_files: set[tuple[int, int]]) -> bool:
     `raw_files` has the descriptor and inode of each file from `os.open`, which no buffer stands behind.
     """
     pages = int(_read("/proc/self/statm").split()[1])
-    if pages * os.sysconf("SC_PAGESIZE") > _MAX_MEMORY_BYTES or has_threads() or _has_unknown_libraries():
+    if pages * os.sysconf("SC_PAGESIZE") > _MAX_MEMORY_BYTES or has_threads() or has_unknown_libraries():
         return True
     if any(_read(f"/proc/self/task/{thread}/children") for thread in os.listdir("/proc/self/task")):
         return True
@@ -167,7 +171,8 @@ def holds_anything(worker_folder: str, raw_files: set[tuple[int, int]]) -> bool:
     return False
 
 
-def _has_unknown_libraries() -> bool:
+def has_unknown_libraries() -> bool:
+    """Returns whether the process holds native code that may use files of its own choosing."""
     # C's exit handlers cannot be listed. Those of a profiler, or of the user's own library, may write files.
     if os.environ.get("LD_PRELOAD") or os.environ.get("LD_AUDIT"):
         return True

@@ -4,6 +4,7 @@ import signal
 
 import psutil
 
+from elaunch.agent.processes import tree
 from elaunch.agent.processes.keeper import Keeper
 
 
@@ -24,6 +25,15 @@ def test_a_sweep_that_is_cut_short_still_waits_until_the_processes_are_gone():
         return order
 
     assert asyncio.run(scenario()) == ["exited", "swept", "swept"]
+
+
+def test_a_process_whose_parent_ends_just_then_is_still_known_as_a_descendant(monkeypatch):
+    parents = {7: iter([8, os.getpid()]), 8: iter([0])}
+    with monkeypatch.context() as patch:
+        patch.setattr(tree, "parent_of", lambda pid: next(parents[pid]))
+        patch.setattr(tree, "state_of", lambda pid: "")
+        assert tree.is_descendant(7)
+    assert not tree.is_descendant(os.getppid()) and not tree.is_descendant(os.getpid())
 
 
 def test_a_signal_after_the_end_starts_no_new_keeper():

@@ -10,6 +10,7 @@ import sys
 import psutil
 import pytest
 
+from elaunch.agent.processes import tree
 from tests.support.agents import ELAUNCH, UNTIL_DONE
 from tests.support.waiting import freeze, wait_until
 
@@ -81,6 +82,17 @@ def test_as_pid_1_it_reaps_orphans_that_are_not_its_workers(lab):
     wait_until(lambda: set(agent.children()) == before, "the orphan to be reaped")
     agent.terminate()
     assert outer.wait() == 128 + signal.SIGTERM
+
+
+def test_a_wrapper_scripts_program_ends_when_the_agent_and_the_keeper_are_killed_at_once(lab):
+    script = lab.script("tell('up'); time.sleep(600)")
+    agent = lab.start("--no-python", "sh", "-c", f"{sys.executable} {script}; true")
+    program = psutil.Process(agent.wait_told("up")[0]["pid"])
+    keeper = program.parent().parent()
+    freeze(agent.pid)
+    keeper.kill()
+    agent.signal(signal.SIGKILL)
+    wait_until(lambda: tree.state_of(program.pid) in ("", "Z"), "the program to end")
 
 
 def test_a_process_that_will_not_die_is_named_and_left_behind(tmp_path):

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec._core
 import pytest
 
+from elaunch.worker.folder import STACK_SIGNAL, UNWINDING_SIGNAL
 from tests.support.agents import embedded_flags
 from tests.support.pythons import conda_python
 from tests.support.waiting import wait_until
@@ -281,3 +282,14 @@ def test_the_next_round_waits_for_the_exit_handlers_of_an_unknown_library(lab, f
         assert os.path.exists("profile")
     """
     lab.run("--max-restarts=1", lab.script(body))
+
+
+@pytest.mark.parametrize("signum", [STACK_SIGNAL, UNWINDING_SIGNAL])
+def test_a_request_of_the_agent_that_comes_late_does_not_cut_the_teardown_short(lab, signum):
+    body = f"""
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc.__cxa_atexit(libc.system, ctypes.c_void_p(libc.strdup(b"kill -{signum} $PPID")), None)
+    """
+    lab.run(lab.script(body))

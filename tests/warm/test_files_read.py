@@ -4,11 +4,13 @@ import contextlib
 import os
 import signal
 import sqlite3
+import subprocess
 import sys
 
 import pytest
 
 from tests.support.agents import ROOT
+from tests.support.ctl import Ctl
 from tests.warm import test_restart_points as points
 from tests.warm.rig import Job, idle_forks, install, script
 
@@ -205,6 +207,55 @@ def test_a_call_in_an_imported_module_takes_effect_once_the_whole_set_up_is_watc
     assert job.restart()[0]["kept"]
     write("settings")(lab.folder)
     assert job.restart()[0]["value"] == "new"
+
+
+def test_a_restart_point_notices_a_change_to_a_module_that_is_imported_after_it(lab):
+    install(lab, library="VALUE = 'old'")
+    path = points.script(lab, facts="value=library.VALUE", after="import library")
+    job = points.started(lab, "--warm=always", "--preload=library", path, workers=1)
+    assert job.up()[0]["value"] == "old"
+    install(lab, library="VALUE = 'newer'")
+    assert job.restart()[0]["value"] == "newer"
+
+
+READ_BY_A_NAME_OF_ITS_OWN = """
+#include <fcntl.h>
+#include <unistd.h>
+char value[9];
+__attribute__((constructor)) static void load(void) {
+    int fd = open("settings", O_RDONLY);
+    if (read(fd, value, 8) >= 0) close(fd);
+}
+"""
+
+
+def ask_for_restart(job, ctl):
+    job.up()
+    ctl("restart")
+    job.round += 1
+    return job.up()[0]
+
+
+@pytest.mark.parametrize("is_native", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_restart_on_request_is_cold_only_if_native_code_may_have_read_any_file(lab, is_native):
+    native = lab.folder / "site-packages/libnative.so"
+    compiler = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", native]
+    subprocess.run(compiler, input=READ_BY_A_NAME_OF_ITS_OWN, text=True, check=True, timeout=60)
+    value = f"(ctypes.c_char * 9).in_dll(ctypes.CDLL('{native}'), 'value').value.decode()"
+    install(lab, library=f"import ctypes\nVALUE = {value if is_native else 0}")
+    ctl = Ctl(lab)
+    job = Job(lab, script(lab, "import library", "value=library.VALUE"), workers=1).ready()
+    write("settings")(lab.folder)
+    assert ask_for_restart(job, ctl)["value"] == ("new" if is_native else 0)
+    assert job.started_warm() != is_native
+    assert not is_native or "library" in job.ready().restart()[0]["preloaded"]
+
+
+def test_a_restart_on_request_runs_the_set_up_again(lab):
+    ctl = Ctl(lab)
+    job = points.started(lab, points.script(lab), workers=1)
+    assert not ask_for_restart(job, ctl)["kept"]
+    job.agent.wait_said("from the top of the script: the restart was asked for")
 
 
 FAIL_ON_DEMAND = "signal.signal(signal.SIGUSR2, lambda *_: 1 / 0)"

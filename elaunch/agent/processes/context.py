@@ -7,9 +7,10 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from functools import partial
 from signal import SIGCONT, SIGKILL
+
+from msgspec import Struct, field
 
 from elaunch.agent.limits import with_remedy
 from elaunch.agent.output import RoundOutput
@@ -25,8 +26,7 @@ _HOLD_ATTEMPTS = 1000
 _HOLD_TIMEOUT_S = 2.5
 
 
-@dataclass
-class WorkerProcess:
+class WorkerProcess(Struct):
     local_rank: int
     rank: int
     folder: str  # see elaunch.worker.folder

@@ -24,6 +24,7 @@ _PING_AFTER_S = 3.0  # each ping wakes two processes, which shows in an idle age
 _SIGCONT_AFTER_S = 5.0
 _SIGKILL_AFTER_S = 18.0
 _REMEMBERED_EXITS = 4096
+_START = os.path.join(os.path.dirname(__file__), "keeper_start.py")
 
 
 class SpawnError(Exception):
@@ -142,7 +143,7 @@ class Keeper:
             # Debuggers patch os.posix_spawn to put themselves into each new Python, which the keeper cannot bear.
             self._pid = posix.posix_spawn(
                 sys.executable,
-                [sys.executable, "-I", "-S", keeper_main.__file__],
+                [sys.executable, "-I", "-S", _START],
                 os.environ,
                 file_actions=[
                     (os.POSIX_SPAWN_DUP2, theirs.fileno(), keeper_main.AGENT_FD),

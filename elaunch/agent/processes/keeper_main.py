@@ -11,11 +11,10 @@ The keeper also sends ("exited", pid, code), ("failing", 0, 0) and ("fenced", 0,
 import marshal
 import os
 import select
-import sys
 import time
 
 TYPE_CHECKING = False
-if TYPE_CHECKING or __name__ != "__main__":
+if TYPE_CHECKING or __package__:
     import signal
     import socket
     from typing import Any
@@ -23,7 +22,6 @@ if TYPE_CHECKING or __name__ != "__main__":
     from elaunch import linux
     from elaunch.agent.processes import tree
 else:  # the public modules import enum, and our packages import much more
-    sys.path += [_here := os.path.dirname(__file__), os.path.dirname(os.path.dirname(_here))]
     import _signal as signal
     import _socket as socket
 
@@ -40,6 +38,9 @@ _RECHECK_S = 0.05  # the death of a grandchild sends us no signal
 _MAX_SLEEP_S = 1.0  # a time-out does not count a suspended machine's sleep, and the deadline does
 _REMOVAL_TIMEOUT_S = 2
 _MAX_LISTED = 256
+_MAX_GUARDS = (
+    min(os.sysconf("SC_OPEN_MAX"), 1024) // 8
+)  # Each takes two descriptors, of those that `select` can use.
 _NEVER = float("inf")
 
 
@@ -51,6 +52,7 @@ class Keeper:
         self._woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._spared: set[int] = set()
         self._stuck: set[int] = set()
+        self._guards: list[linux.GroupGuard] = []  # for the process groups that the next sweep ends
         self._starting: dict[int, tuple[int, int]] = {}  # by error pipe: the request's number, and the pid
         self._early_exits: dict[int, int] = {}  # held back until the agent knows the pid
         self._sweep: tuple[set[int], float] | None = None  # the groups to wait for, and until when
@@ -78,6 +80,8 @@ class Keeper:
                 self._fence()
             if self._sweep and (left := self._sweep_once(*self._sweep)) is not None:
                 self._sweep = None
+                while self._guards:
+                    self._guards.pop().close()
                 while self._sweep_requests:
                     self._tell("reply", self._sweep_requests.pop(), left)
                     left = []  # so that each is named once
@@ -173,13 +177,23 @@ class Keeper:
             pass
 
     def _claim(self, pid: int, spared: bool) -> "int | None":
-        if spared and pid in tree.descendants(set()):
+        if spared and tree.is_descendant(pid):
             self._spared.add(pid)
             return pid
         if tree.parent_of(pid) != os.getpid():
             return None
         self._spared.discard(pid)
+        self._guard(pid)
         return pid
+
+    def _guard(self, group: int) -> None:
+        """Has the group told to end if the keeper is killed, since the agent may be killed with it."""
+        # Unlike SIGKILL, this lets Python's resource tracker remove the shared memory of the rest.
+        try:
+            if len(self._guards) < _MAX_GUARDS:
+                self._guards.append(linux.GroupGuard(group, signal.SIGTERM))
+        except OSError:
+            pass  # There is no descriptor left. The worker itself still dies with the keeper.
 
     def _signal(self, pids: list[int], signum: int, whole_group: bool) -> None:
         """Signals only our own descendants, since a pid that has been reaped may now be a stranger's."""
@@ -244,6 +258,8 @@ class Keeper:
         os.close(report)
         if request["spared"]:
             self._spared.add(pid)
+        else:
+            self._guard(pid)
         self._starting[errors] = number, pid
 
     def _finish_spawn(self, errors: int) -> None:
@@ -297,7 +313,3 @@ def main() -> None:
             if os.path.lexists(folder):  # the agent has usually removed it, and shutil is slow to import
                 __import__("shutil").rmtree(folder, ignore_errors=True)  # it follows no link
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

@@ -7,22 +7,23 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 import elaunch.worker
 from elaunch.agent.processes.debugger import with_debugger
 from elaunch.agent.processes.scratch import Scratch
 from elaunch.errors import ConfigError
 
-BOOTSTRAP = os.path.join(os.path.dirname(elaunch.worker.__file__), "bootstrap.py")
+BOOTSTRAP = os.path.join(os.path.dirname(elaunch.worker.__file__), "start.py")
 _CALL_SCRIPT = os.path.join(os.path.dirname(BOOTSTRAP), "call.py")
 _PYTHON = re.compile(r"python(3(\.([7-9]|\d\d)t?)?)?")
 
 
-@dataclass(frozen=True)
-class PickledCall:
+class PickledCall(Struct, frozen=True):
     """A function with its arguments. The agent passes it on unopened, so it imports none of the user's modules."""
 
     name: str
@@ -70,8 +71,7 @@ def _pickle_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> by
     return buffer.getvalue()
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(Struct, frozen=True):
     """The workers' command. `interpreter` is Python with its options, or empty, and `arguments` is the rest."""
 
     interpreter: tuple[str, ...]

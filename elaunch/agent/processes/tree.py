@@ -26,6 +26,19 @@ def descendants(spared: "set[int]") -> list[int]:
     return found[1:]
 
 
+def is_descendant(pid: int) -> bool:
+    """Returns whether the process is beneath this one. A walk downwards would miss one that is being adopted."""
+    me, ancestor = os.getpid(), pid
+    while (parent := parent_of(ancestor)) != me:
+        if parent:
+            ancestor = parent
+        elif ancestor == pid or state_of(ancestor):  # It is gone itself, or this is the top of the tree.
+            return False
+        else:  # An ancestor has just ended, and its children have a new parent.
+            ancestor = pid
+    return True
+
+
 def parent_of(pid: int) -> int:
     """Returns the parent's pid, or 0 for a process that is gone."""
     fields = _stat(pid)

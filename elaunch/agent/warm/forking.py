@@ -43,7 +43,8 @@ class ForkChannel:
         """Returns the next message. Raises `OSError` once either end is closed."""
         self._close_theirs()  # by now it has been handed over
         while True:
-            with contextlib.suppress(BlockingIOError):
+            # A reset says that the other end has left a request unread. Its last message still follows.
+            with contextlib.suppress(BlockingIOError, ConnectionResetError):
                 return wire.receive(self._ours)[0]
             self._readable.clear()
             asyncio.get_running_loop().add_reader(self._ours, self._readable.set)
@@ -74,7 +75,7 @@ class Parent:
 
     def __init__(self, keeper: Keeper, title: str, channel: ForkChannel) -> None:
         self.channel, self.pid = channel, 0
-        self._keeper, self._title = keeper, title
+        self._keeper, self._title, self._owed_answers = keeper, title, 0
 
     async def claim(self, pid: int) -> bool:
         """Has the keeper spare the process at the end of each round. Returns False if it has died."""
@@ -112,10 +113,14 @@ class Parent:
         self.pid = 0
 
     async def _fork(self, channels: list[ForkChannel], request: object) -> list[int]:
-        self.channel.send(request, [channel.theirs for channel in channels])
-        kind, *problem = await self.channel.receive()
-        if kind != "forked":
-            raise TemplateError(problem[0])
+        with contextlib.suppress(ConnectionError):  # It may have said why it ends.
+            self.channel.send(request, [channel.theirs for channel in channels])
+        self._owed_answers += 1
+        while self._owed_answers:  # A round that ended as it began has left its answer unread.
+            kind, *problem = await self.channel.receive()
+            self._owed_answers -= 1
+            if kind != "forked":
+                raise TemplateError(problem[0])
         pids = [(await channel.receive())[1] for channel in channels]
         if not all(await asyncio.gather(*map(self._keeper.claim, pids))):
             raise TemplateError(f"the forks of {self._title} did not become the keeper's children")

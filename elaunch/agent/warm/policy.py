@@ -69,6 +69,7 @@ class WarmStarts(Service):
         self._woken, self._wants_forks = asyncio.Event(), asyncio.Event()
         self._last_round: LocalRound | None = None
         self._in_round = self._has_diverged = self._was_checked = self._cache_read = False
+        self._was_asked_for = False  # since this node's last round
         self._waits_for_quiet = self._was_quiet = True
         self._active_at = self._quiet_at = time.monotonic()
         scope.start(self._prepare_forever())
@@ -100,6 +101,12 @@ class WarmStarts(Service):
         if amendment and amendment.arguments and not self._builder.are_arguments_changed:
             self._builder.are_arguments_changed = True
             self._discard("the template was made for other arguments")
+        was_asked_for, self._was_asked_for = self._was_asked_for or _is_asked_for(round.start.job), False
+        ready = self._builder.ready
+        if was_asked_for and (self._building.locked() or (ready and ready.has_unknown_libraries)):
+            self._discard(
+                "the restart was asked for, and native code may have read a file that has been edited"
+            )
         if always and first and not self._impossible:
             await self._read_cache()
             # As a task, so that the build goes on if this round ends meanwhile.
@@ -107,6 +114,8 @@ class WarmStarts(Service):
         if not self._impossible:
             await asyncio.gather(self._learner.follow(context), self._listeners.listen(context))
         forbidden = (failure := self._quick_failure()) and f"{failure} after it began"
+        if was_asked_for:
+            forbidden = "the restart was asked for"
         if self._last_round and self._last_round.start.job.amendment != round.start.job.amendment:
             forbidden = "its arguments or its step have been changed"
         if why_from_the_top := await self._restart_points.start_workers(context, forbidden):
@@ -122,6 +131,8 @@ class WarmStarts(Service):
     def job_changed(self, job: Job) -> None:
         if job.phase == "ending":
             self._check_ahead()
+        if job.phase == "forming" and _is_asked_for(job):
+            self._was_asked_for = True
         if not self._in_round and not self._learner.is_own:
             self._woken.set()
 
@@ -263,6 +274,11 @@ class WarmStarts(Service):
             self._saved_version, imports = learner.version, dict(learner.imports)
             with contextlib.suppress(TimeoutError):
                 await within(in_thread(lambda: self._cache.save(imports)), _CACHE_TIMEOUT_S)
+
+
+def _is_asked_for(job: Job) -> bool:
+    """Returns whether somebody has had the job restart or wait, which is how an edit is meant to take effect."""
+    return bool(job.standby or (job.last_end and job.last_end.reason in ("restart", "pause")))
 
 
 def _why_impossible(host: Host) -> str:

@@ -27,6 +27,7 @@ class Template(Parent):
     def __init__(self, host: Host) -> None:
         super().__init__(host.keeper, "the template", ForkChannel())
         self.loaded: Imports = {}
+        self.has_unknown_libraries = False  # Their native code may have read any file.
         self.idle_forks = IdleForks(host.keeper, self.channel)
         self._host = host
 
@@ -88,10 +89,11 @@ class Template(Parent):
                         importing = name
                     case "cold", name, reason:
                         cold[name] = reason
-                    case "ready", loaded:
+                    case "ready", loaded, has_unknown_libraries:
                         if not await successor.claim(successor.pid):
                             raise TemplateError("the template has died")
                         successor.loaded = {n: self.loaded.get(n, imports.get(n, {})) for n in loaded}
+                        successor.has_unknown_libraries = has_unknown_libraries
                         return successor
                     case "unfit", reason:
                         raise TemplateError(reason)
@@ -99,7 +101,7 @@ class Template(Parent):
                         break
         except OSError as error:
             hangs = isinstance(error, TimeoutError)
-            if not importing or not await self._host.keeper.claim(self.pid):
+            if not importing or not await self._host.keeper.claim(self.pid, spared=True):
                 successor.end()
                 raise TemplateError(f"the template {'hangs' if hangs else 'has died'}") from None
             if hangs or importing in suspects:

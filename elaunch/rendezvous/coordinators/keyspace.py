@@ -11,7 +11,8 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from elaunch.rendezvous.coordinators.contract import Compare, Entry, Txn, TxnResult, Unreachable
 
@@ -23,8 +24,7 @@ MAX_LEASES = 100_000
 _ENTRY_OVERHEAD_BYTES = 256
 
 
-@dataclass
-class _Lease:
+class _Lease(Struct):
     ttl_s: int
     expires_at: float
     keys: dict[str, None] = field(default_factory=dict)  # ordered, so that simulations replay

@@ -59,7 +59,9 @@ def offer(bootstrap: dict[str, Any], worker_folder: str) -> None:
             return
         try:
             _RestartPoint(bootstrap, read, state).serve(channel)
-        except BaseException:
+        except BaseException as error:
+            with contextlib.suppress(OSError):
+                wire.send(channel, ("unfit", f"the process that waits at that line raised {error!r}"))
             os._exit(1)  # without the script's exit handlers
 
 
@@ -80,7 +82,7 @@ class _RestartPoint:
         ending = self._journal.ending
         has_finalisers = ending.has_frozen_finalisers or teardown.has_finalisers(gc.get_objects())
         gc.freeze()
-        self._freshness = Freshness(self._journal.set_up.code)
+        self._freshness = Freshness({**self._journal.set_up.preloaded_files, **self._journal.set_up.code})
         while True:
             (arguments, variables), (worker_fd,) = wire.receive(channel)
             if problem := self._problem(arguments, variables):

@@ -44,6 +44,8 @@ def _offer_stacks():  # type: () -> None
             command = file.read()
         if any(start in command for start in _CHILD_COMMANDS):
             path = os.path.join(os.environ["ELAUNCH_WORKER_DIR"], "stacks")
+            signals = __import__("_signal")
+            signals.signal(_STACK_SIGNAL, signals.SIG_IGN)  # The teardown puts this back.
             __import__("faulthandler").register(_STACK_SIGNAL, os.open(path, os.O_WRONLY | os.O_APPEND))
     except (OSError, KeyError):
         pass  # The child's work matters more than its stack.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
+from .. import teardown
 from .forks import start_up, wire
 from .forks.after_fork import become_worker
 from .forks.forking import fork_workers, reaped
@@ -72,7 +73,8 @@ class _Template:
     def _answer_check(self, channel_fd: int, is_thorough: bool) -> None:
         channel = wire.open_channel(channel_fd)
         try:
-            wire.send(channel, self._problem(is_thorough))
+            if not wire.is_closed(channel):  # A later request may have replaced this one.
+                wire.send(channel, self._problem(is_thorough))
         except ConnectionError:
             pass  # the answer is no longer wanted
         finally:
@@ -108,7 +110,7 @@ class _Template:
             os._exit(0)
         kernel.use_huge_pages()
         kernel.outlive_parent()
-        self._tell("ready", list(self._preloader.hidden.records))
+        self._tell("ready", list(self._preloader.hidden.records), teardown.has_unknown_libraries())
 
     def _tell(self, *message: object) -> None:
         wire.send(self._channel, message)

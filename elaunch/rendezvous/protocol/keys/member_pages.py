@@ -1,9 +1,9 @@
 """Reads and writes a round's members, which the job record lists only if they are few."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from elaunch.rendezvous.coordinators.contract import Compare, Put, Txn
@@ -44,8 +44,7 @@ class _PageRead:
         return self._placements
 
 
-@dataclass
-class Draft:
+class Draft(Struct):
     """A seal that waits for its pages to be stored."""
 
     job: Job

@@ -9,7 +9,8 @@ Invariants:
 """
 
 import math
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from elaunch.net.tree import depth_of
 from elaunch.rendezvous.protocol.messages import Answer, Answered, Ask, Asked, Question, SendAnswer, Turn
@@ -21,8 +22,7 @@ _PROMISE = 0.7
 _REUSE = 0.15  # how stale a promise may have grown over the longest path
 
 
-@dataclass
-class _Side:
+class _Side(Struct):
     """A neighbour, and the members beyond it."""
 
     member: Member
@@ -32,8 +32,7 @@ class _Side:
     running: bool = False
 
 
-@dataclass
-class _Relayed:
+class _Relayed(Struct):
     asked: Asked
     received_at: float
     awaits: list[tuple[_Side, float]] | None = None  # for each other side, when it was asked

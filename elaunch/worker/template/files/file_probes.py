@@ -19,6 +19,7 @@ _SHARED_MEMORY = "/dev/shm/"
 # These search `sys.path`, whose folders `Freshness` watches for what matters to them.
 _FINDERS = ("importlib.metadata", "importlib_metadata", "pkg_resources", "pkgutil", "zipimport")
 _IMPORT_SYSTEM = "<frozen importlib._bootstrap_external>"
+_PATH_MODULES = ("posixpath", "genericpath")  # They make up `os.path`, which our own code calls too.
 _LISTINGS = ("os.listdir", "os.scandir")
 _CHANGES = {"os.mkdir": 1, "os.remove": 1, "os.rmdir": 1, "os.rename": 2, "os.symlink": 2, "os.link": 2}
 _PROGRAMS = ("subprocess.Popen", "os.system", "os.posix_spawn")
@@ -132,8 +133,10 @@ class FileProbes:
             self._on_write(path)
 
     def _look_up(self, call: Any, *arguments: Any, **options: Any) -> Any:
-        caller = sys._getframe(2)
-        if arguments and options.get("dir_fd") is None and not is_ours(caller):
+        caller = asker = sys._getframe(2)
+        while asker.f_back and asker.f_globals.get("__name__") in _PATH_MODULES:
+            asker = asker.f_back
+        if arguments and options.get("dir_fd") is None and not is_ours(asker):
             path = _absolute(arguments[0])
             asks_for_more = call is posix.stat and _wants_size_or_time(caller) and has_kind(path, S_ISREG)
             self._note(arguments[0], CONTENTS if asks_for_more else KIND)
@@ -162,6 +165,7 @@ def _absolute(name: Any) -> str:
             path = os.path.join(os.getcwd(), path)
     except (TypeError, OSError):
         return ""
-    path = "/" + "/".join(part for part in path.split("/") if part not in ("", "."))
+    if "//" in path or "/." in path or path.endswith("/"):
+        path = "/" + "/".join(part for part in path.split("/") if part not in ("", "."))
     is_the_kernels = (path + "/").startswith(KERNEL_FOLDERS) and not path.startswith(_SHARED_MEMORY)
     return "" if is_the_kernels or surroundings.is_in_worker_folder(path) else path

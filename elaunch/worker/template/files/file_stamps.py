@@ -5,21 +5,30 @@ from __future__ import annotations
 import _imp
 import marshal
 import posix
-from _stat import S_IFMT, S_ISDIR, S_ISREG
+from _stat import S_IFMT, S_IFREG, S_ISDIR, S_ISLNK, S_ISREG
 
-from ..hints import Any
+from ..hints import Any, Iterable
 from ..process import surroundings
 
 # What the code depends on: what kind of thing has the name, which file that is, or all that it holds.
 KIND, IDENTITY, CONTENTS = range(3)
 
 _MAX_HASHED_BYTES = 2**20
+_BATCH = 100
+
+
+def pack_in_batches(rows: list[Any]) -> list[bytes]:
+    """Marshals the rows, since a forked process copies a page for each scattered object that it uses.
+
+    Small batches are unpacked into the same few pages, one after the other.
+    """
+    return [marshal.dumps(rows[start : start + _BATCH]) for start in range(0, len(rows), _BATCH)]
 
 
 class FileStamps:
     def __init__(self) -> None:
         self._stamps: dict[tuple[str, int], tuple[Any, Any]] = {}  # each has a quick part and a thorough one
-        self._packed: list[bytes] = []
+        self._packed: tuple[list[bytes], list[bytes]] | None = None
 
     def note(self, path: str, aspect: int, again: bool = False) -> None:
         """Records a path as it is now. Without `again`, an earlier record stands."""
@@ -33,37 +42,47 @@ class FileStamps:
             if key in self._stamps or key == (path, aspect):
                 self._take(*key, hashed=True)
 
-    def pack(self) -> list[bytes]:
-        """Marshals the stamps, since a fork that used thousands of scattered objects would copy a page for each."""
-        own = {key: stamp for key, stamp in self._stamps.items() if not surroundings.is_installed(key[0])}
-        installed = {key: stamp for key, stamp in self._stamps.items() if key not in own}
-        self._packed = [marshal.dumps(own), marshal.dumps(installed)]
+    def drop_kinds_of(self, paths: Iterable[str]) -> None:
+        """Forgets that these installed paths are plain files, for a caller that watches them more closely."""
+        for path in filter(surroundings.is_installed, paths):
+            if self._stamps.get((path, KIND)) == ((S_IFREG, False), None):
+                del self._stamps[path, KIND]
+        self._packed = None
+
+    def pack(self) -> tuple[list[bytes], list[bytes]]:
+        """Prepares the stamps for `first_changed`: the user's own, and those of installed files."""
+        own: list[Any] = []
+        installed: list[Any] = []
+        for key, stamp in self._stamps.items():
+            (installed if surroundings.is_installed(key[0]) else own).append((*key, *stamp))
+        self._packed = pack_in_batches(own), pack_in_batches(installed)
         return self._packed
 
     def first_changed(self, with_installed: bool = True) -> str:
         """Returns a path that is no longer as it was, or nothing."""
         own, installed = self._packed or self.pack()
-        stamps = {**marshal.loads(own), **(marshal.loads(installed) if with_installed else {})}
-        for (path, aspect), (quick, thorough) in stamps.items():
-            if (now := _quick_stamp(path, aspect)) != quick and (
-                thorough is None or thorough != _thorough_stamp(path, now)
-            ):
-                return str(path)
+        for batch in own + installed if with_installed else own:
+            for path, aspect, quick, thorough in marshal.loads(batch):
+                if (now := _quick_stamp(path, aspect)) != quick and (
+                    thorough is None or thorough != _thorough_stamp(path, now)
+                ):
+                    return str(path)
         return ""
 
     def _take(self, path: str, aspect: int, hashed: bool) -> None:
         quick = _quick_stamp(path, aspect)
         is_thorough = aspect == CONTENTS and quick and (hashed or S_ISDIR(quick[0]))
         self._stamps[path, aspect] = quick, _thorough_stamp(path, quick) if is_thorough else None
-        self._packed = []
+        self._packed = None
 
 
 def _quick_stamp(path: str, aspect: int) -> Any:
     try:
-        status = posix.stat(path)
         if aspect == KIND:
-            link = posix.lstat(path).st_ino != status.st_ino and posix.readlink(path)
-            return S_IFMT(status.st_mode), link
+            mode = posix.lstat(path).st_mode
+            link = S_ISLNK(mode) and posix.readlink(path)
+            return S_IFMT(posix.stat(path).st_mode if link else mode), link
+        status = posix.stat(path)
     except (OSError, ValueError):
         return None
     if aspect == IDENTITY:

@@ -6,16 +6,18 @@ import marshal
 import os
 import posix
 import sys
+from _stat import S_ISREG
 
 from ..process import resources, surroundings
-from .file_stamps import FileStamps
+from .file_stamps import FileStamps, pack_in_batches
+from .named_files import has_kind
 
 
 class Freshness:
     def __init__(self, stamps: dict[str, object] | None = None) -> None:
         self._names: set[str] = set()  # of the preloaded modules
-        self._files: dict[str, object] = dict(stamps or {})
-        self._packed = b""
+        self.files: dict[str, object] = dict(stamps or {})  # the modules' files, each with its stamp
+        self._packed: list[bytes] = []
         self.inputs = FileStamps()  # the other files and folders that imports have used
         self._folders: dict[str, tuple[object, set[str]]] = {}
         for name, module in list(sys.modules.items()):  # `sitecustomize`, and what .pth files import
@@ -23,30 +25,32 @@ class Freshness:
 
     def note_module(self, name: str, path: str) -> None:
         self._names.add(name)
-        if os.path.isfile(path):
-            self._files.setdefault(os.path.abspath(path), stamp(path))
-            self._packed = b""
+        if has_kind(path, S_ISREG):
+            self.files.setdefault(os.path.abspath(path), stamp(path))
+            self._packed = []
 
     def note_search_path(self) -> None:
         for folder in map(os.path.abspath, sys.path):
             if folder not in self._folders:
                 self._folders[folder] = (stamp(folder), _entries(folder))
 
-    def pack(self) -> bytes:
-        """Marshals the stamps, since a fork that used thousands of scattered objects would copy a page for each."""
+    def pack(self) -> list[bytes]:
+        """Prepares the stamps for `outdated`."""
         folders: dict[str, dict[str, object]] = {}
-        for path, known in self._files.items():
+        for path, known in self.files.items():
             folder, name = os.path.split(path)
             folders.setdefault(folder, {})[name] = known
-        self._packed = marshal.dumps(folders)
+        self._packed = pack_in_batches(list(folders.items()))
+        self.inputs.drop_kinds_of(self.files)  # `inspect.getmodule` looks up every module's file.
         self.inputs.pack()
         return self._packed
 
     def outdated(self) -> str:
         """Returns what has changed, or nothing."""
-        for folder, files in marshal.loads(self._packed or self.pack()).items():
-            if name := _first_changed(folder, files):
-                return f"{os.path.join(folder, name)} has changed"
+        for batch in self._packed or self.pack():
+            for folder, files in marshal.loads(batch):
+                if name := _first_changed(folder, files):
+                    return f"{os.path.join(folder, name)} has changed"
         for folder, (known, entries) in self._folders.items():
             if stamp(folder) == known:
                 continue

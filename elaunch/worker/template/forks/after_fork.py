@@ -47,7 +47,7 @@ def become_worker(channel_fd: int, preloader: Preloader) -> tuple[list[str], Jou
         preloader.state,
         preloader.listed,
         preloader.probes.unseeded,
-        preloader.freshness.inputs,
+        preloader.freshness,
     )
     journal.ending.note_fork(preloader.has_finalisers)
     _thaw(vars(sys.modules["__main__"]))

@@ -36,6 +36,14 @@ def send(channel: socket.socket, message: Any, fds: Sequence[int] = ()) -> None:
         channel.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, packed)], socket.MSG_NOSIGNAL)
 
 
+def is_closed(channel: socket.socket) -> bool:
+    """Returns whether the other end has been closed, on a channel over which it sends nothing."""
+    try:
+        return not channel.recv(1, socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        return False
+
+
 def receive(channel: socket.socket) -> tuple[Any, list[int]]:
     _, ancillary, _, _ = channel.recvmsg(1, socket.CMSG_SPACE(4 * (MAX_FDS + 1)), socket.MSG_CMSG_CLOEXEC)
     fds = [fd for _, _, packed in ancillary for fd in memoryview(packed).cast("i")]

@@ -12,7 +12,7 @@ import sys
 import time
 from _thread import get_ident
 
-from ..files.file_stamps import FileStamps
+from ..files.freshness import Freshness
 from ..hints import Any, Callable, Changes, Container, Snapshot
 from ..interception import as_import_machinery, intercept_loads, stop_intercepting
 from ..process import surroundings
@@ -40,12 +40,12 @@ class Journal:
         state: SharedState | None = None,
         known: Container[str] = (),
         unseeded: UnseededGenerators | None = None,
-        inputs: FileStamps | None = None,
+        preloaded: Freshness | None = None,
     ) -> None:
         self.origin = origin or surroundings.snapshot()
         self.preconditions = Preconditions(state or SharedState())
         is_expected = os.path.exists(os.path.join(folder, "watch-set-up"))
-        self.set_up = SetUp(unseeded or UnseededGenerators(), inputs or FileStamps(), is_expected)
+        self.set_up = SetUp(unseeded or UnseededGenerators(), preloaded, is_expected)
         self.ending = Ending()
         # For preloaded modules, which no finder sees.
         self.on_reveal: Callable[[list[str]], None] = lambda _: None

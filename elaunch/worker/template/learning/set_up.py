@@ -7,7 +7,7 @@ import sys
 
 from ..files.file_probes import FileProbes
 from ..files.file_stamps import FileStamps
-from ..files.freshness import stamp
+from ..files.freshness import Freshness, stamp
 from ..hints import Any
 from ..interception import Patches, is_ours
 from ..process import surroundings
@@ -20,13 +20,15 @@ _NEVER_WANTED = b"ELAUNCH_EXIT_TIMEOUT"
 class SetUp:
     """Watches the set-up if the script's first file mentions that function, or `is_expected`.
 
-    `inputs` has the files that preloaded modules have used.
+    `preloaded` has the files of the preloaded modules, and those that they have used.
     """
 
-    def __init__(self, unseeded: UnseededGenerators, inputs: FileStamps, is_expected: bool) -> None:
-        self.unseeded, self.inputs, self._is_expected = unseeded, inputs, is_expected
+    def __init__(self, unseeded: UnseededGenerators, preloaded: Freshness | None, is_expected: bool) -> None:
+        self.unseeded, self._is_expected = unseeded, is_expected
+        self.inputs = preloaded.inputs if preloaded else FileStamps()
+        self.preloaded_files = preloaded.files if preloaded else {}
         self.was_watched = False
-        self._file_probes = FileProbes(inputs)
+        self._file_probes = FileProbes(self.inputs)
         self.code: dict[str, object] = {}  # the user's files, as they were when they were loaded
         self.may_have_read_all = self.seeded_random = False
         self._reads: dict[bytes, int] = {}

@@ -63,6 +63,7 @@ class Preloader:
         """Imports these modules, and returns whether this process is still fit to fork from."""
         self._imports, self._cold, self._tell = imports, set(cold), tell
         self._spoiled = self._driver_started = False
+        self._real_paths: dict[str, str] = {}
         # A batch job never pre-empts a worker. Forks would inherit a nice value, and could not undo it.
         is_paced = not in_a_hurry and os.sched_getscheduler(0) == os.SCHED_OTHER
         if is_paced:
@@ -102,7 +103,7 @@ class Preloader:
         self.state.changes(save=True)
         surroundings.restore(self.origin)
         settings.restore(self._defaults)
-        for folder in [one for one in sys.path_importer_cache if not _is_installed(one + "/")]:
+        for folder in [one for one in sys.path_importer_cache if not self._is_installed(one + "/")]:
             del sys.path_importer_cache[folder]
         gc.collect()
         self.has_finalisers = teardown.has_finalisers(gc.get_objects())
@@ -205,7 +206,7 @@ class Preloader:
     def _objection(self, spec: Any, place: str) -> str:
         if self._is_forced(spec.name):
             return ""
-        if os.path.exists(place) and not _is_installed(place):
+        if os.path.exists(place) and not self._is_installed(place):
             return "is your own code"
         if spec.name in self._parents and spec.name not in self._imports and os.path.isfile(place):
             return "is loaded lazily by another module (import it before that one)"
@@ -299,6 +300,15 @@ class Preloader:
             self._cold.add(name)
             self._tell("cold", name, reason)
 
+    def _is_installed(self, path: str) -> bool:
+        """Returns whether an installer put the file there. A link to a working tree does not count."""
+        if surroundings.is_standard(path):
+            return True
+        folder = path if os.path.islink(path) or os.path.isdir(path) else os.path.dirname(path)
+        if folder not in self._real_paths:
+            self._real_paths[folder] = os.path.realpath(folder)
+        return surroundings.is_package(self._real_paths[folder] + "/")
+
     def _is_cold(self, name: str) -> bool:
         return any(package in self._cold for package in _lineage(name))
 
@@ -310,8 +320,3 @@ class Preloader:
 def _lineage(name: str) -> list[str]:
     parts = name.split(".")
     return [".".join(parts[: count + 1]) for count in range(len(parts))]
-
-
-def _is_installed(path: str) -> bool:
-    """Returns whether an installer put the file there. A link from site-packages to a working tree does not count."""
-    return surroundings.is_standard(path) or surroundings.is_package(os.path.realpath(path) + "/")

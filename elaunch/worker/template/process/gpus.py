@@ -18,6 +18,10 @@ _NO_DEVICES = {
 _CUDA_ERROR_NOT_INITIALIZED = 3
 
 _putenv, _unsetenv = os.putenv, os.unsetenv
+_dl_iterate_phdr = ctypes.PyDLL(None).dl_iterate_phdr
+# This callback returns `dlpi_adds`, which is never 0, and so ends the iteration as its result.
+_read_load_count = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_uint64))(lambda info: info[4])
+_drivers: dict[int, ctypes.CDLL | None] = {}  # by the count of libraries that had been loaded
 
 
 def hide() -> None:
@@ -68,7 +72,15 @@ def forks_lose_the_gpus(devices: dict[str, str]) -> bool:
 
 
 def _loaded_driver() -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-    except OSError:
-        return None
+    # Looking for a library that is not loaded searches the disk, which is too slow to do after every import.
+    if (loads := _libraries_loaded()) not in _drivers:
+        try:
+            _drivers[loads] = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        except OSError:
+            _drivers[loads] = None
+    return _drivers[loads]
+
+
+def _libraries_loaded() -> int:
+    """Returns a count that rises whenever a shared library is loaded."""
+    return int(_dl_iterate_phdr(_read_load_count, None))

@@ -70,12 +70,14 @@ def _seeds() -> dict[str, Any]:
     return seeds
 
 
-def _key_of(state: Any) -> tuple[int, ...]:
+def _key_of(state: Any) -> bytes:
     key = state["state"].get("key")
-    return () if key is None else tuple(key.tolist())
+    return b"" if key is None else bytes(key.data)
 
 
-def _follows(earlier: tuple[int, ...], later: tuple[int, ...]) -> bool:
+def _follows(earlier: Any, later: Any) -> bool:
+    if type(earlier) is bytes:
+        earlier, later = (tuple(memoryview(key).cast("I")) for key in (earlier, later))
     if len(earlier) != _WORDS:
         return False
     twister = random.Random()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import posix
 import time
 
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
@@ -17,7 +18,7 @@ class Resources:
     """The threads, descriptors and children that the process held at one moment."""
 
     def __init__(self) -> None:
-        self.threads, self.descriptors, self.children = threads(), descriptors(), children()
+        self.threads, self.descriptors, self.children = _all_threads(), descriptors(), children()
 
     def gained(self) -> str:
         """Returns the end of the sentence "the module …" if the process holds more now, or nothing."""
@@ -25,7 +26,7 @@ class Resources:
             gc.collect()  # a file that was merely dropped
             if opened := [target for _, target in descriptors() - self.descriptors]:
                 return describe_open(opened)
-        if threads() - self.threads and self._threads_outlast_a_fork():
+        if _all_threads() - self.threads and threads() - self.threads and self._threads_outlast_a_fork():
             return "starts a thread"
         return "starts a process" if children() - self.children else ""
 
@@ -58,17 +59,21 @@ def is_socket(target: str) -> bool:
 
 def threads() -> set[str]:
     """Returns the ids of this process's threads, without those that a fork is known not to miss."""
-    found = os.listdir("/proc/self/task")
+    found = _all_threads()
     if len(found) == 1:
-        return set(found)
+        return found
     return {thread for thread in found if read(f"/proc/self/task/{thread}/comm") not in _DISPENSABLE_THREADS}
+
+
+def _all_threads() -> set[str]:
+    return set(os.listdir("/proc/self/task"))
 
 
 def descriptors() -> set[tuple[int, str]]:
     found = set()
     for name in os.listdir("/proc/self/fd"):
         try:
-            target = os.readlink(f"/proc/self/fd/{name}")
+            target = posix.readlink(f"/proc/self/fd/{name}")
         except OSError:  # the listing's own
             continue
         if target not in _STATELESS_DEVICES:
