@@ -7,9 +7,9 @@ again with each new line, since buckets cannot append.
 
 import contextlib
 import errno
+import math
 import os
 import re
-import socket
 import time
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -19,11 +19,11 @@ import msgspec
 
 from elaunch.checkpoint.backend import WaitNotice, say
 from elaunch.checkpoint.commands import with_deadline
-from elaunch.checkpoint.records import CheckpointError, Unavailable, digest_of
+from elaunch.checkpoint.records import CheckpointError, Unavailable
 from elaunch.checkpoint.rules.folder import READ_PATIENCE_S, STALL_S, Place
 from elaunch.checkpoint.rules.tasks import FIRST_PAUSE_S
 from elaunch.checkpoint.storage import Storage
-from elaunch.endpoints import is_loopback
+from elaunch.checkpoint.unplaced import job_identity
 from elaunch.timing import backoff
 
 T = TypeVar("T")
@@ -38,6 +38,7 @@ _SHOW_LIFE_EVERY_S = 86_400
 _PAGE_BYTES = 8 * 2**10  # a page ends with the line that reaches this size
 _LONGEST_PAUSE_S = 0.05
 _SAY_AFTER_S = 30.0
+_PROBE_EVERY_S = 5.0
 _EXIT_STALL_S = 5.0
 
 
@@ -49,10 +50,8 @@ class Agreement:
     ) -> None:
         self._root, self._rank, self._world_size = root, rank, world_size
         self._is_named, self._make_room = is_named, make_room
-        job = [os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
-        if not job[0] or is_loopback(job[0]):  # such an address does not tell jobs on different hosts apart
-            job += [socket.gethostname() if job[0] else "", os.environ.get("SLURM_JOB_ID", "")]
-        self._prefix = f"{digest_of([os.fsencode(' '.join(job))])[:12]}-{world_size}-"
+        self._prefix = f"{job_identity()[:12]}-{world_size}-"
+        self._probe_at = math.inf
         self._page_number, self._page = 0, b""  # as far as it has been written or read
         self._unread: dict[str, bytes] = {}
         self._alive_at = time.time()
@@ -118,6 +117,7 @@ class Agreement:
     def _session(self) -> str:
         ours = os.urandom(8).hex()
         if self._rank:
+            self._probe_at = time.monotonic() + _PROBE_EVERY_S
             session = self._wait(partial(self._join, ours, set()), "rank 0")
         else:
             session = f"{_FOLDER}/{self._prefix}{ours}-at-{time.time():.0f}"
@@ -148,6 +148,10 @@ class Agreement:
                 ):  # it has ended, or is another user's
                     _write(f"{session}/hello-{self._rank}", ours, storage)
                     asked.add(session)
+        if time.monotonic() >= self._probe_at:  # rank 0 may be late because nobody can write here
+            _write(probe := f"{_FOLDER}/probe-{self._rank}-{ours}", "", storage)
+            storage.delete(probe)
+            self._probe_at = time.monotonic() + _PROBE_EVERY_S
         return ""
 
     def _publish(self, session: str, topic: str, outcome: tuple[str, object]) -> None:

@@ -1,5 +1,6 @@
 """Defines what the calls need from the node's holder under elaunch, and from a folder outside it."""
 
+import contextlib
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -112,7 +113,8 @@ class StoredCopy(Copy):
 
 
 def say(text: str) -> None:
-    print(f"elaunch: {printable(text)}", file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError, ValueError):  # a log that is full or closed must not cost a save
+        print(f"elaunch: {printable(text)}", file=sys.stderr, flush=True)
 
 
 class WaitNotice:

@@ -17,14 +17,15 @@ import msgspec
 
 from elaunch import codec
 from elaunch.checkpoint import non_finite, wire
-from elaunch.checkpoint.backend import Answer, Copy, Found, StoredCopy, WaitNotice
+from elaunch.checkpoint.backend import Answer, Copy, Found, StoredCopy, WaitNotice, say
 from elaunch.checkpoint.commands import run_rules
 from elaunch.checkpoint.pieces import Payload
-from elaunch.checkpoint.places import writer_of
+from elaunch.checkpoint.places import default_parent, writer_of
 from elaunch.checkpoint.records import Blob, CheckpointError, CheckpointId, RankShare, Unavailable
 from elaunch.checkpoint.rules import direct
-from elaunch.checkpoint.rules.folder import FolderRules
+from elaunch.checkpoint.rules.folder import FolderRules, Place
 from elaunch.checkpoint.rules.tasks import Tasks
+from elaunch.checkpoint.unplaced import Unplaced
 from elaunch.worker import folder, section
 
 T = TypeVar("T")
@@ -63,6 +64,7 @@ class HolderClient:
         self._address = "\0" + os.environ[folder.CHECKPOINT_SOCKET_VARIABLE]
         self._folder = Path(os.environ[folder.VARIABLE])
         self._maps: dict[int, mmap.mmap] = {}  # by inode; a mapping that is reused is ten times as fast
+        self._unplaced, self._saves = Unplaced(world_size), 0
 
     def forget_mappings(self) -> None:
         self._maps = {}
@@ -76,12 +78,19 @@ class HolderClient:
         return Found(chosen.checkpoint, chosen.shares, stored, chosen.was_chosen)
 
     def save(self, step: int, payload: Payload, began_at: float, last: bool) -> None:
+        self._saves += 1
         # Holding such a worker here until the nodes have agreed makes its very next should_stop() true.
         awaits_stop = last and self._read_stop_cells()[0] > 0
         request = wire.Save(*self._caller, _new_ticket(), step, payload.share, _is_in_sigterm_handler())
 
         def save(call: _HolderCall) -> None:
-            grant: wire.BufferGrant = call.ask(request, wire.BufferGrant)
+            try:
+                grant: wire.BufferGrant = call.ask(request, wire.BufferGrant)
+            except CheckpointError as error:
+                non_finite.judge(payload)
+                named = os.environ.get(folder.CHECKPOINT_FOLDER_VARIABLE, "").partition("\n")[2]
+                place = Place(os.fsencode(named or default_parent()))
+                self._unplaced.rescue(place, None, self._saves, step, payload, error)
             once_s = grant.reserving_s
             if call.fds:
                 mapping_began_at = time.monotonic()
@@ -103,6 +112,7 @@ class HolderClient:
             time.sleep(0.002)
 
     def skip_save(self) -> None:
+        self._saves += 1
         self._ask(wire.SkipSave(*self._caller, _new_ticket()), None)
 
     def decide(self, calls: int) -> Answer:
@@ -218,7 +228,7 @@ def _spill(checkpoint: CheckpointId, spill: wire.Spill, payload: Payload) -> Non
         rules.claimed = spill.run if spill.is_claimed else None
         share, content = payload.share, payload.chunks
         await direct.write(
-            rules, checkpoint, spill.run, share, content, spill.spared, spill.in_use, WaitNotice()
+            rules, checkpoint, spill.run, share, content, spill.spared, spill.in_use, WaitNotice(), say
         )
 
     run_rules(write)

@@ -82,6 +82,7 @@ class Claim(Struct, frozen=True):
     process: Process | None = None  # given only if the run ends with that process
     scattered: CheckpointId | None = None  # its nodes wrote their parts of this one to folders of their own
     stopped_at: CheckpointId | None = None  # the state that its workers had, if it ended without a failure
+    stored: CheckpointId | None = None  # the newest of its own that it has seen whole
 
 
 def step_name(checkpoint: CheckpointId) -> str:

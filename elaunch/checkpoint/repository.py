@@ -96,18 +96,32 @@ class Repository:
         self._storage.delete(layout.claim_key(run_id))
 
     def write(
-        self, checkpoint: CheckpointId, run: WritingRun, share: RankShare, content: BlobContent
+        self,
+        checkpoint: CheckpointId,
+        run: WritingRun,
+        share: RankShare,
+        content: BlobContent,
+        apart: bool = False,
     ) -> None:
-        """Store one share. Raise `Damaged` if a blob has a digest, and its content another."""
+        """Store one share. Raise `Damaged` if a blob has a digest, and its content another.
+
+        `apart` puts its files under the rank's own name, so that parts from several places can be copied together.
+        """
         key, pending = record_key(checkpoint, share.rank), record_key(checkpoint, share.rank, "pending")
-        if not (text := self._committed(key)):
+        apart = apart and share.info.content == "files"
+        text = self._committed(key)
+        if moves := bool(
+            text and apart and len(self.record(checkpoint, share.rank).aside or ()) < len(share.blobs)
+        ):
+            text = None
+        if not text:
             names = replace(share, blobs=tuple(replace(blob, digest="") for blob in share.blobs))
             self._storage.put(pending, [layout.encode(ShareRecord(checkpoint, run, names))])
             if share.non_finite:
                 self._storage.put(record_key(checkpoint, share.rank, layout.NON_FINITE), [layout.MARK])
-            text = layout.encode(self._write_blobs(checkpoint, run, share, content))
+            text = layout.encode(self._write_blobs(checkpoint, run, share, content, apart))
         try:
-            self._storage.put(key, [text], exclusive=True)
+            self._storage.put(key, [text], exclusive=not moves)
         except FileExistsError:
             # A record that is there is put again, since the write that left it may not have been durable.
             self._storage.put(key, [self._committed(key) or text])
@@ -115,10 +129,15 @@ class Repository:
             self._storage.delete(pending)
 
     def write_again(
-        self, checkpoint: CheckpointId, run: WritingRun, share: RankShare, content: BlobContent
+        self,
+        checkpoint: CheckpointId,
+        run: WritingRun,
+        share: RankShare,
+        content: BlobContent,
+        apart: bool = False,
     ) -> None:
         """Store a share over a stored copy of it that may be damaged."""
-        self.write(checkpoint, run, share, content)
+        self.write(checkpoint, run, share, content, apart)
         record = self.record(checkpoint, share.rank)
         for blob in (blob for blob in share.blobs if blob.kind != "folder"):
             self._storage.put(record.key_of(blob), content(blob), size=blob.size)
@@ -249,7 +268,7 @@ class Repository:
         )
 
     def _write_blobs(
-        self, checkpoint: CheckpointId, run: WritingRun, share: RankShare, content: BlobContent
+        self, checkpoint: CheckpointId, run: WritingRun, share: RankShare, content: BlobContent, apart: bool
     ) -> ShareRecord:
         blobs, aside, others_need = [], set(), self._other_ranks(checkpoint, share.rank)
 
@@ -270,7 +289,7 @@ class Repository:
             )
             blobs.append(replace(blob, digest=digest.hexdigest()))
 
-        if share.rank and share.info.content == "files" and not self._storage.has_exclusive_put:
+        if apart or (share.rank and share.info.content == "files" and not self._storage.has_exclusive_put):
             aside = {blob.name for blob in share.blobs}
         for blob in share.blobs:
             try:

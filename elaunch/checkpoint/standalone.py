@@ -26,6 +26,7 @@ from elaunch.checkpoint.rules.folder import BEAT_S, READ_PATIENCE_S, STALL_S, Fo
 from elaunch.checkpoint.rules.tasks import Tasks
 from elaunch.checkpoint.rules.upkeep import Upkeep
 from elaunch.checkpoint.schedule import Decision, Schedule
+from elaunch.checkpoint.unplaced import Unplaced
 from elaunch.folders import named_folder
 
 T = TypeVar("T")
@@ -61,6 +62,7 @@ class Standalone:
             Place(os.fsencode(self._base)), rank, world_size, bool(self._named), self._make_room
         )
         self._schedule, self._upkeep = Schedule(asks_through_storage=world_size > 1), Upkeep(rank, say)
+        self._unplaced = Unplaced(world_size)
         self._run: WritingRun | None = None
         self._is_agreed = False  # every rank has that same run
         self._was_non_finite = False
@@ -100,22 +102,21 @@ class Standalone:
         if payload.share.non_finite and not self._was_non_finite:
             say(catalog.describe_non_finite(step, payload.share.non_finite, _ACCEPTING))
         self._was_non_finite = bool(payload.share.non_finite)
-        problem, upkeep = None, self._upkeep
-        try:
-            if not self._is_agreed:
+        upkeep, serial = self._upkeep, self._counts[_SAVES]
+        if not self._is_agreed:
+            try:
                 path, self._run = self._agreement.decide("run", tuple[bytes, WritingRun], self._begin)
-                self._place = Place(path)
-                self._agree()
-        except CheckpointError as error:
-            problem = error
-        run = self._run or WritingRun(run_id := os.urandom(4).hex(), 1, "", run_id)
-        checkpoint = CheckpointId(run.generation, 0, self._counts[_SAVES], run.id, step, self.world_size)
+            except CheckpointError as error:
+                self._unplaced.rescue(self._place, self._run, serial, step, payload, error)
+            self._place = Place(path)
+            self._agree()
+        run = self._run
+        assert run
+        checkpoint = CheckpointId(run.generation, 0, serial, run.id, step, self.world_size)
 
         async def write(folder: FolderRules) -> None:
-            if problem:
-                await direct.rescue(folder, checkpoint, run, payload.share, payload.chunks, problem)
             try:
-                arguments = (payload.share, payload.chunks, upkeep.spared, upkeep.in_use, WaitNotice())
+                arguments = (payload.share, payload.chunks, upkeep.spared, upkeep.in_use, WaitNotice(), say)
                 await direct.write(folder, checkpoint, run, *arguments)
             finally:
                 if folder.claimed and not self._claimed:
@@ -161,12 +162,16 @@ class Standalone:
             return with_deadline(self._place, stall_s, lambda _: check(self._base))
         return False
 
-    def _new_run(self, folder: FolderRules) -> Awaitable[WritingRun]:
+    def _new_run(self, listing: catalog.Listing) -> WritingRun:
         job = os.environ.get("TORCHELASTIC_RUN_ID", "").encode(errors="replace").decode()
-        return direct.begin(folder, os.urandom(4).hex(), job, self._command)
+        run_id, request = os.urandom(4).hex(), catalog.Request()
+        return catalog.begin_run(run_id, job, self._command, listing, str(self._place), request)
 
     def _begin(self) -> tuple[bytes, WritingRun]:
-        return self._place.path, self._run or self._patiently(self._new_run)
+        async def begin(folder: FolderRules) -> WritingRun:
+            return self._new_run(await folder.scan())
+
+        return self._place.path, self._run or self._patiently(begin)
 
     def _make_room(self) -> None:
         """Delete one old checkpoint of a run that is about to save. A run that only reads never gets here."""
@@ -180,8 +185,9 @@ class Standalone:
 
     def _choose(self) -> tuple[bytes, direct.Choice]:
         async def choose(folder: FolderRules) -> direct.Choice:
-            run = self._run or await self._new_run(folder)
-            return await direct.choose(folder, run, self._counts[_SAVES], self._upkeep.stored)
+            listing = await folder.scan_to_resume()
+            run = self._run or self._new_run(listing)
+            return await direct.choose(folder, listing, run, self._counts[_SAVES], self._upkeep.stored)
 
         choice = self._patiently(choose)
         found, notes = choice.checkpoint, "; ".join(choice.notes)
@@ -189,7 +195,7 @@ class Standalone:
             say(f"resuming from step {found.step}, in {self._place}{': ' * bool(notes)}{notes}")
         elif notes:
             say(f"starting from the beginning: {notes}")
-        elif not self._named and not found and any(Path(self._base).glob("step-*")):
+        elif not self._named and not found and self._look(lambda base: any(Path(base).glob("step-*"))):
             say(f"starting from the beginning. To resume from {self._base}, set {places.DIR_VARIABLE} to it.")
         return self._place.path, choice
 
@@ -243,6 +249,7 @@ class Standalone:
         def start(tasks: Tasks) -> Awaitable[T]:
             folder = FolderRules(tasks, self._place, self._writer)
             folder.claimed, folder.damaged = self._claimed, self._upkeep.spared
+            folder.stored = self._upkeep.stored
             return work(folder)
 
         return run_rules(start)

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from typing import BinaryIO, Literal, Protocol, TypeVar
 
 from elaunch import linux
@@ -135,10 +136,24 @@ class LocalFolder:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENOTEMPTY):
                 raise
 
+    def _make_root(self) -> None:
+        """Make the root and the folders above it, durably."""
+        missing = [
+            path for path in (Path(self._root), *Path(self._root).parents) if not os.path.lexists(path)
+        ]
+        os.makedirs(self._root, self._root_mode, exist_ok=True)
+        for path in missing:
+            with contextlib.suppress(PermissionError):  # a folder may allow writing and not reading
+                parent = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+                try:
+                    _sync_folder(parent)
+                finally:
+                    os.close(parent)
+
     @contextlib.contextmanager
     def _opened(self, names: Iterable[str], create: bool) -> Iterator[int]:
         if create and not os.path.lexists(self._root):
-            os.makedirs(self._root, self._root_mode, exist_ok=True)
+            self._make_root()
         folder = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
         try:
             for name in names:

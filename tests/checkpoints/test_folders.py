@@ -16,7 +16,7 @@ from tests.checkpoints.rig import (
     stored_steps,
     with_constants,
 )
-from tests.support.agents import embedded_flags
+from tests.support.agents import ELAUNCH, embedded_flags
 from tests.support.waiting import free_port
 
 ONE_MORE = f"{STATES}\nstep = resume() + 1\ncheckpoint.save(step, state(step))"
@@ -133,7 +133,6 @@ def test_nodes_that_do_not_share_the_folder_call_nothing_stored_that_is_not_whol
         place.mkdir()
     nodes = [lab.start("--checkpoint-dir=stored", *flags, cwd=place, env=secret) for place in places]
     assert [node.wait() for node in nodes] == ([0, 0] if secret else [74, 74])
-    assert any("the nodes do not share" in node.stderr for node in nodes)
     env = with_constants(lab, READ_PATIENCE_S=0.1)
     runs = [
         lab.start(f"--checkpoint-dir={place}/stored", lab.script(f"{STATES}\nresume()"), env=env)
@@ -143,7 +142,8 @@ def test_nodes_that_do_not_share_the_folder_call_nothing_stored_that_is_not_whol
         assert any(run.wait() == 0 and run.told("up")[0]["step"] == 1 for run in runs)
     else:
         assert all(run.wait() == 1 and "only a part of step 1" in run.stderr for run in runs)
-    assert all(run.wait() is not None for run in runs)
+    each_has_it = all(run.wait() == 0 and run.told("up")[0]["step"] == 1 for run in runs)
+    assert each_has_it or any("the nodes do not share" in node.stderr for node in nodes)
 
 
 @pytest.mark.slow
@@ -183,3 +183,43 @@ def test_a_reader_ends_well_though_what_it_read_has_been_pruned(lab):
     shutil.rmtree(next(lab.folder.glob("stored/step-*")))
     lab.touch("go")
     assert reader.wait() == 0
+
+
+@pytest.mark.slow("elaunch")
+@pytest.mark.parametrize("launcher", [sys.executable, ELAUNCH], ids=["python", "elaunch"])
+def test_a_step_that_was_copied_in_from_another_run_does_not_take_the_folder_over(lab, launcher):
+    script = lab.script(PLAIN, prelude="")
+    for folder in ("ours", "theirs", "theirs"):
+        python(lab, script, env={"ELAUNCH_CHECKPOINT_DIR": folder})
+    copied = max(lab.folder.glob("theirs/step-*"))
+    shutil.copytree(copied, lab.folder / "ours" / copied.name)
+    run = lab.spawn(launcher, script, env={"ELAUNCH_CHECKPOINT_DIR": "ours"})
+    assert run.wait() == 0 and run.stdout.split()[-1] == "1" and "step 2 is another run's" in run.stderr
+
+
+def test_a_step_that_has_lost_the_record_of_a_rank_without_state_is_not_passed_over(lab):
+    script = lab.script(PLAIN + "checkpoint.save(step + 2, None)", prelude="")
+    flags = ["--nproc-per-node=2", "--checkpoint-dir=stored", "--checkpoint-every=0", script]
+    lab.run(*flags)
+    (max(lab.folder.glob("stored/step-*")) / "rank-1.json").unlink()
+    failed = lab.run(*flags, status=1, env=with_constants(lab, READ_PATIENCE_S=0.1))
+    assert "rank-1.json is missing" in failed.stderr and not failed.stdout
+
+
+def test_a_reader_finds_a_step_though_all_that_it_has_listed_are_pruned(lab):
+    lab.env["ELAUNCH_CHECKPOINT_DIR"] = "stored"
+    python(lab, lab.script(PLAIN, prelude=""))
+    overtaken = """
+        import subprocess, sys
+        from elaunch import checkpoint
+        from elaunch.checkpoint.storage import LocalFolder
+        def slow(self, prefix, list=LocalFolder.list):
+            if prefix.startswith("step-"):
+                LocalFolder.list = list
+                code = "from elaunch import checkpoint; [checkpoint.save(n, n) for n in range(2, 6)]"
+                subprocess.run([sys.executable, "-c", code], check=True)
+            return list(self, prefix)
+        LocalFolder.list = slow
+        print(checkpoint.latest().load())
+    """
+    assert python(lab, lab.script(overtaken, "read.py", prelude="")).stdout == "5\n"

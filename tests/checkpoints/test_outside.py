@@ -106,6 +106,7 @@ def test_the_status_tells_whether_the_last_save_counts(lab, first_to_exit, body,
     assert [(lab.folder / f"log{rank}").read_text() for rank in (0, 1)] == ["whole"] * 2
     reader = lab.spawn(*python(lab, "", "read.py"))
     assert (reader.wait(), reader.stdout) == (0, f"{resumes}\n")
+    assert [rank.wait() for rank in ranks(lab, *python(lab, "saved.load()", "load.py"))] == [0, 0]
 
 
 def test_saves_of_different_steps_are_told(lab):

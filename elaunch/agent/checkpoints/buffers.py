@@ -132,6 +132,7 @@ class SharedBuffer:
         run: WritingRun,
         stall_s: float,
         again: bool = False,
+        apart: bool = False,
     ) -> None:
         """Store the share. It is checked first, since a write goes over what another node may have stored.
 
@@ -140,7 +141,7 @@ class SharedBuffer:
         is_atomic = place.is_bucket and not again
         share = self.hashed(checkpoint, rank) if is_atomic else self.checked(checkpoint, rank)[1]
         method = Repository.write_again if again else Repository.write
-        carry_out(CallStorage(place, method, (checkpoint, run, share, self._content(share)), stall_s))
+        carry_out(CallStorage(place, method, (checkpoint, run, share, self._content(share), apart), stall_s))
 
     def load(self, place: Place, record: ShareRecord) -> None:
         """Fill the buffer from storage. After an error it must be freed, since a read that hangs may still land.

@@ -153,10 +153,10 @@ class Driver:
                 await in_thread(partial(self.buffer(share.buffer).load, place, record))
             case c.Download(share, source):
                 await self._download(share, source)
-            case c.Write(share, place, run, stall_s, again):
+            case c.Write(share, place, run, stall_s, again, apart):
                 buffer = self.buffer(share.buffer)
                 await in_thread(
-                    partial(buffer.write, share.checkpoint, share.rank, place, run, stall_s, again)
+                    partial(buffer.write, share.checkpoint, share.rank, place, run, stall_s, again, apart)
                 )
             case CallStorage() | IsRunning():
                 return await in_thread(partial(carry_out, command))

@@ -69,8 +69,11 @@ class Listing(Struct, frozen=True):
             for each, step in self.steps.items()
             if step.problem
         }
-        for claim in self.claims.values():
-            each = claim.scattered if isinstance(claim, Claim) else None
+        for claim in (claim for claim in self.claims.values() if isinstance(claim, Claim)):
+            if (each := claim.stored) and (step := self.steps.get(each)) and step.ranks:
+                for rank in sorted(set(range(each.world_size)) - step.ranks - step.pending)[:1]:
+                    doubts[each] = f"cannot read {root}/{step_name(each)} (rank-{rank}.json is missing)"
+            each = claim.scattered
             if each and each in self.steps and not self.steps[each].is_whole(each):
                 doubts[each] = (
                     f"only a part of step {each.step} is in {root}, since the nodes that saved it did not share "
@@ -111,8 +114,7 @@ def begin_run(
     steps = sorted(listing.steps.items())
     whole = [(each, step.run) for each, step in steps if step.run and step.is_whole(each)]
     runs = [run for _, run in whole] or [step.run for _, step in steps if step.run]
-    preferred = [run for run in runs if run.job == job] or runs
-    series = preferred[-1].series if preferred else run_id
+    series = _series_to_carry_on(job, listing, whole, runs) or run_id
     # A rollback counts from its claim, even if the job ends before it saves again.
     claimed = [claim.run for claim in listing.claims.values() if isinstance(claim, Claim)]
     runs += [run for run in claimed if run.branch and run.branch.folder is None]
@@ -120,6 +122,8 @@ def begin_run(
     known = [*listing.steps, *filter(None, [last, request.resume_from and request.resume_from[1]])]
     generation = 1 + max([after, *(each.generation for each in known)])
     follows = max((each for each, step in steps if not step.run or step.run.series == series), default=None)
+    if follows and not follows.generation:  # it was rescued, and comes after all that is here
+        follows = steps[-1][0]
     run = WritingRun(run_id, generation, job, series, follows, tuple(command))
     run = replace(run, keep=last.keep, keep_every=last.keep_every) if last else run
     keep_every = run.keep_every if request.keep_every is None else request.keep_every
@@ -132,6 +136,23 @@ def begin_run(
         ):
             raise Unavailable(reason)
     return run
+
+
+def _series_to_carry_on(
+    job: str, listing: Listing, whole: list[tuple[CheckpointId, WritingRun]], runs: list[WritingRun]
+) -> str | None:
+    """Return the series of the newest run, preferring this job's, and then those that wrote here to those copied in.
+
+    A save that was rescued before its run could list the folder has generation 0. It wins if it is the furthest.
+    """
+    named_alike = [run for run in runs if run.job == job and job not in ("", "none")] or runs
+    if not (preferred := [run for run in named_alike if run.id in listing.claims] or named_alike):
+        return None
+    series = preferred[-1].series
+    reached = max((each for each, run in whole if run.series == series), default=None)
+    continued = {run.series for run in runs if run.generation}
+    rescued = [(each.step, run.series) for each, run in whole if run.series not in continued]
+    return max(rescued)[1] if rescued and (not reached or max(rescued)[0] > reached.step) else series
 
 
 def _branch_for(request: Request, inherited: Branch | None, generation: int) -> Branch | None:
@@ -241,6 +262,22 @@ def describe_other_command(saved_by: WritingRun | None, command: Sequence[str]) 
     then, now = (" ".join(side)[:_MAX_SHOWN_CHARACTERS] for side in sides)
     parts = [f"that had `{then}`" if then else "", f"this has `{now}`" if now else ""]
     return f"another command saved it: {', and '.join(filter(None, parts)) or 'a late argument differs'}"
+
+
+def describe_skipped(listing: Listing, run: WritingRun, chosen: CheckpointId | None) -> str:
+    """Point out the highest stored step above the chosen one that is unfinished, or of another series."""
+    usable = listing.usable_by(run)
+    for each in sorted(listing.steps, key=lambda each: each.step, reverse=True):
+        step = listing.steps[each]
+        if (chosen and each.step <= chosen.step) or run.passes_over(each) or not step.ranks:
+            continue
+        if each not in usable.steps and step.is_whole(each):
+            return (
+                f"step {each.step} is another run's; to start from it, give --resume-from {step_name(each)}"
+            )
+        if each in usable.steps and not step.is_whole(each) and (not chosen or each > chosen):
+            return f"step {each.step} was not saved by every rank"
+    return ""
 
 
 def describe_other_folders(listing: Listing, root: str) -> str:

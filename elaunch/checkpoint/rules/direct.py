@@ -11,12 +11,14 @@ from elaunch.checkpoint.records import (
     CheckpointId,
     Damaged,
     RankShare,
+    Refused,
     ShareInfo,
     Unavailable,
     WritingRun,
 )
 from elaunch.checkpoint.repository import BlobContent, Repository
 from elaunch.checkpoint.rules import catalog
+from elaunch.checkpoint.rules.catalog import Listing
 from elaunch.checkpoint.rules.folder import (
     READ_PATIENCE_S,
     WRITE_PATIENCE_S,
@@ -24,8 +26,9 @@ from elaunch.checkpoint.rules.folder import (
     FolderRules,
     Place,
 )
-from elaunch.checkpoint.rules.tasks import settled
+from elaunch.checkpoint.rules.tasks import FIRST_PAUSE_S, LONGEST_PAUSE_S, settled
 from elaunch.folders import is_url
+from elaunch.timing import backoff
 
 _MAX_NOTES = 3
 
@@ -56,10 +59,6 @@ def all_damaged(notes: Sequence[str], root: str) -> CheckpointError:
     )
 
 
-async def begin(folder: FolderRules, run_id: str, job: str, command: Sequence[str]) -> WritingRun:
-    return catalog.begin_run(run_id, job, command, await folder.scan(), folder.root, catalog.Request())
-
-
 async def verify_start(folder: FolderRules, branch: Branch) -> list[ShareInfo]:
     """Verify the checkpoint that a branch starts from."""
     commands = (
@@ -79,9 +78,11 @@ def start_is_damaged(folder: FolderRules, branch: Branch, cause: str) -> Checkpo
     )
 
 
-async def choose(folder: FolderRules, run: WritingRun, saves: int, stored: CheckpointId | None) -> Choice:
+async def choose(
+    folder: FolderRules, everything: Listing, run: WritingRun, saves: int, stored: CheckpointId | None
+) -> Choice:
     """Find the newest good checkpoint, up to this run's save of that number. `stored` is one that must be there."""
-    listing, choice = (await folder.scan()).usable_by(run), Choice(run)
+    listing, choice = everything.usable_by(run), Choice(run)
     doubts = listing.doubts(folder.root)
     if stored and stored not in listing.steps:
         doubts[stored] = f"step {stored.step} was saved in {folder.root}, and is not there now"
@@ -95,7 +96,6 @@ async def choose(folder: FolderRules, run: WritingRun, saves: int, stored: Check
         if each in doubts:
             raise Unavailable(doubts[each])
         if not listing.steps[each].is_whole(each):
-            choice.notes.append(f"step {each.step} was not saved by every rank")
             continue
         try:
             choice.shares = [await folder.call(Repository.verify, each, r) for r in range(each.world_size)]
@@ -113,6 +113,7 @@ async def choose(folder: FolderRules, run: WritingRun, saves: int, stored: Check
         choice.shares, choice.was_chosen = await verify_start(folder, run.branch), True
     if choice.checkpoint and (poisoned := [each for each in marked if each > choice.checkpoint]):
         choice.notes.append(f"step {max(poisoned).step} is not finite")
+    choice.notes.append(catalog.describe_skipped(everything, run, choice.checkpoint))
     choice.notes.append(catalog.describe_other_folders(listing, folder.root))
     choice.notes = [note for note in choice.notes if note][-_MAX_NOTES:]
     return choice
@@ -127,6 +128,7 @@ async def write(
     spared: Collection[CheckpointId],
     in_use: Collection[CheckpointId],
     on_failure: Callable[[Unavailable], object] = bool,
+    say: Callable[[str], object] = bool,
 ) -> None:
     """Store a share while the script waits. If the folder will not take it, put it elsewhere and raise."""
     arguments = (checkpoint, run, share, content)
@@ -143,7 +145,7 @@ async def write(
         )
     )
     if outcome:
-        await rescue(folder, checkpoint, run, share, content, outcome)
+        await rescue(folder, checkpoint, run, share, content, outcome, say)
 
 
 async def rescue(
@@ -153,12 +155,29 @@ async def rescue(
     share: RankShare,
     content: BlobContent,
     cause: CheckpointError,
+    say: Callable[[str], object],
 ) -> NoReturn:
     """Write a share that the folder will not take somewhere else, and raise the error that says where."""
+    tasks, has_others = folder.tasks, checkpoint.world_size > 1
 
     async def write_elsewhere(place: Place) -> None:
-        await folder.tasks.do(CallStorage(place, Repository.write, (checkpoint, run, share, content)))
+        await tasks.do(CallStorage(place, Repository.write, (checkpoint, run, share, content, has_others)))
+
+    async def written_in(*places: Place) -> set[int]:
+        listings = await tasks.each(map(folder.glance_at, places))
+        return {rank for each in listings if isinstance(each, Listing) for rank in each.ranks_of(checkpoint)}
 
     place = await folder.rescue(checkpoint, [share.rank], write_elsewhere)
-    where = folder.describe_rescue(checkpoint, [share.rank], place, can_move=isinstance(cause, Unavailable))
+    if place and has_others:
+        # A launcher kills the other ranks as soon as one has raised, so they are given time to write their shares.
+        say(
+            f"wrote rank {share.rank}'s part of step {checkpoint.step} to {place}, since it is not in {folder.root}"
+        )
+        deadline, pauses = tasks.now + 2 * WRITE_PATIENCE_S, backoff(FIRST_PAUSE_S, LONGEST_PAUSE_S)
+        while tasks.now < deadline and not catalog.is_whole(
+            checkpoint, await written_in(place, folder.place)
+        ):
+            await tasks.sleep(next(pauses))
+    ranks = {share.rank, *(await written_in(place) if place and has_others else ())}
+    where = folder.describe_rescue(checkpoint, ranks, place, can_move=not isinstance(cause, Refused))
     raise CheckpointError(f"step {checkpoint.step} is not in storage: {str(cause).rstrip('.')}. {where}")

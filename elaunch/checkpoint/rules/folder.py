@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from elaunch.checkpoint.layout import Claim, Process, step_name
 from elaunch.checkpoint.records import (
@@ -21,6 +22,7 @@ from elaunch.checkpoint.records import (
     Damaged,
     NoRoom,
     Refused,
+    Unavailable,
     WritingRun,
 )
 from elaunch.checkpoint.repository import Repository
@@ -40,7 +42,7 @@ SILENCE_S = 3 * BEAT_S  # after which a claim is dead
 
 _REMOVALS_AT_ONCE = 16
 _WATCH_EVERY_S = 1.0
-_LOOK_S = 3.0  # for another place, which may be on the file system that hangs
+_LOOK_S = 3.0
 
 
 class Place(Struct, frozen=True):
@@ -86,6 +88,7 @@ class FolderRules:
         self.prune_s = PRUNE_S
         self.claimed: WritingRun | None = None
         self.scattered: CheckpointId | None = None
+        self.stored: CheckpointId | None = None  # the newest of the claiming run that was seen whole
         self.damaged: set[CheckpointId] = set()
         self._writer = writer
         self._stopped_at: CheckpointId | None = None
@@ -100,7 +103,21 @@ class FolderRules:
         return result
 
     async def scan(self) -> Listing:
-        return await self.call(Repository.scan)
+        listing = await self.call(Repository.scan)
+        if self.claimed:
+            self.stored = next((each for each in listing.whole() if each.run == self.claimed.id), self.stored)
+        return listing
+
+    async def scan_to_resume(self) -> Listing:
+        """List the folder so that no checkpoint is missed, even while another job stores new ones and prunes."""
+        first = await self.scan()
+        best = first.whole()[:1]
+        if not (unfinished := {each for each in first.steps if [each] > best}):
+            return first
+        second = await self.scan()
+        if second.whole()[:1] <= best and not unfinished <= second.steps.keys():
+            raise Unavailable(f"steps were deleted in {self.root} while it was being read")
+        return second
 
     async def claim(self, run: WritingRun, only_look: bool = False) -> None:
         """Raise `Refused` if another job writes here, or has written since this run began."""
@@ -111,7 +128,7 @@ class FolderRules:
                 return
             own = (await self.call(Repository.claims)).get(run.id)
             if isinstance(own, Claim) and own.state == "writing":
-                self.scattered = self.scattered or own.scattered
+                self.scattered, self.stored = self.scattered or own.scattered, self.stored or own.stored
             else:
                 try:
                     await self._wait_out_others(run, only_look)
@@ -207,16 +224,18 @@ class FolderRules:
                     await self.call(Repository.delete_claim, run_id)
         return problems[0] if problems else ""
 
+    async def glance_at(self, place: Place) -> Listing:
+        """List a place that may be on a file system that hangs, with a short deadline."""
+        listing: Listing = await self.tasks.do(CallStorage(place, Repository.scan, (), _LOOK_S))
+        return listing
+
     async def rescue(
         self, checkpoint: CheckpointId, ranks: Collection[int], write: Callable[[Place], Awaitable[None]]
     ) -> Place | None:
         """Write these ranks' shares to the first other place on the node that takes them (promise 3)."""
         for place in self._writer.elsewhere:
             try:
-                had_step = (
-                    checkpoint
-                    in (await self.tasks.do(CallStorage(place, Repository.scan, (), _LOOK_S))).steps
-                )
+                had_step = checkpoint in (await self.glance_at(place)).steps
             except CheckpointError:
                 continue
             if not await settled(write(place)):
@@ -266,9 +285,7 @@ class FolderRules:
                 if is_live is not False and self.tasks.now < since + SILENCE_S:
                     waiting = True
                 elif isinstance(claim, Claim) and not only_look:
-                    ended = Claim(
-                        claim.run, "ended", claim.beat, claim.host, self.root, None, claim.scattered
-                    )
+                    ended = replace(claim, state="ended", folder=self.root, process=None)
                     with contextlib.suppress(CheckpointError):  # it may be another user's file
                         await self.call(Repository.put_claim, ended)
             if not waiting:
@@ -298,6 +315,7 @@ class FolderRules:
             writer.process,
             self.scattered,
             self._stopped_at,
+            self.stored if self.stored and self.stored.run == run.id else None,
         )
         await self.call(Repository.put_claim, claim)
 

@@ -2,7 +2,14 @@
 
 from collections.abc import Callable, Collection
 
-from elaunch.checkpoint.records import CheckpointError, CheckpointId, ShareInfo, Unavailable, WritingRun
+from elaunch.checkpoint.records import (
+    CheckpointError,
+    CheckpointId,
+    RankShare,
+    ShareInfo,
+    Unavailable,
+    WritingRun,
+)
 from elaunch.checkpoint.repository import Repository
 from elaunch.checkpoint.rules import catalog
 from elaunch.checkpoint.rules.catalog import Listing
@@ -48,7 +55,7 @@ class Upkeep:
                 if self._is_lowest and self._silent_ranks and waited_s >= SAY_SILENT_AFTER_S:
                     self._say_once("silent", catalog.describe_silent_rank(self._silent_ranks[0]))
                 if self._is_lowest and self._silent_ranks and waited_s >= DO_WITHOUT_AFTER_S:
-                    await self._do_without(folder, checkpoint, self._silent_ranks)
+                    await self._do_without(folder, run, checkpoint, self._silent_ranks, have_finished=False)
                     listing = await self._scan(folder, run)
                     own = sorted(each for each in listing.steps if each.run == run.id)
                     await folder.remove_unfinished(own[:-_UNFINISHED_KEPT])
@@ -74,12 +81,15 @@ class Upkeep:
             if not (last := max((each for each in listing.steps if each.run == run.id), default=None)):
                 return None
             step = listing.steps[last]
-            lacking = set(range(last.world_size)) - step.ranks - step.pending
-            if self._rank in lacking:
+            made = step.ranks - step.absent
+            lacking = set(range(last.world_size)) - made
+            if self._rank in lacking - step.pending:
                 return last, {self._rank: True}
-            if not lacking or self._rank != min(step.ranks - step.absent, default=None):
+            if not lacking or self._rank != min(made, default=None):
                 return None  # the lowest rank that has saved it speaks for the others
-            if gone := {rank: well for rank, well in ranks_that_left().items() if rank in lacking}:
+            if gone := {
+                rank: well for rank, well in ranks_that_left().items() if rank in lacking - step.pending
+            }:
                 return last, gone
             raise Unavailable("some ranks have not made the last save yet")
 
@@ -90,7 +100,7 @@ class Upkeep:
         savers = self._savers if self._newest else self._savers - {self._rank}
         if all(gone.values()) and savers.isdisjoint(gone):
             self._say_once("silent", catalog.describe_silent_rank(min(gone)))
-            if await settled(self._do_without(folder, last, gone)) is True:
+            if await settled(self._do_without(folder, run, last, gone, have_finished=True)) is True:
                 return ""
         return (
             f"the last save, of step {last.step}, does not count, since rank {min(gone)} has not made it. "
@@ -115,12 +125,20 @@ class Upkeep:
         return listing
 
     async def _do_without(
-        self, folder: FolderRules, checkpoint: CheckpointId, ranks: Collection[int]
+        self,
+        folder: FolderRules,
+        run: WritingRun,
+        checkpoint: CheckpointId,
+        ranks: Collection[int],
+        have_finished: bool,
     ) -> bool:
         if not all(catalog.stand_in(rank, checkpoint.world_size, self._resumed, False) for rank in ranks):
             return False
         for rank in ranks:
-            await folder.call(Repository.write_absent, checkpoint, rank)
+            if have_finished:  # it is as if the rank had saved None
+                await folder.call(Repository.write, checkpoint, run, RankShare(rank), lambda _: ())
+            else:
+                await folder.call(Repository.write_absent, checkpoint, rank)
         return True
 
     def _say_once(self, topic: str, text: str) -> None:

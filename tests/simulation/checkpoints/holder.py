@@ -202,13 +202,13 @@ class Holder:
     def _in_storage(self, rules, order, command, make_call):
         world = self.world
         storage = world.storage_at(command.place, self)
-        stall_s = getattr(command, "stall_s", STALL_S)
+        stall_s, scanned_at = getattr(command, "stall_s", STALL_S), self.scanned_at
 
         def work():
             call = make_call()
             if call.method is Repository.scan:
                 self.scanned_at = world.now
-            world.promises.caller = self
+            world.promises.scanned_at = scanned_at
             return call_repository(storage, call)
 
         if storage.hangs:

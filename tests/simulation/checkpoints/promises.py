@@ -38,7 +38,7 @@ def _rollback_of(job):
 class Promises:
     def __init__(self, world):
         self.world, self.storage = world, world.storage
-        self.caller = None  # the holder whose call storage is carrying out
+        self.scanned_at = 0.0  # of the listing that led to the call which storage is carrying out
         self.foreign = set()  # the folders that this job must leave alone
         self.damaged_at = {}  # by checkpoint, in storage
         self.ever_whole = set()
@@ -200,7 +200,7 @@ class Promises:
         if checkpoint in self._left_behind and checkpoint in whole_in(self.storage):
             raise Violation(ROLLBACK, f"{checkpoint} is deleted after a rollback")
         if checkpoint in (good := whole_in(self.storage)):
-            lately = [each for each, at in self.damaged_at.items() if at >= self.caller.scanned_at]
+            lately = [each for each, at in self.damaged_at.items() if at >= self.scanned_at]
             if max([*good, *lately]) == checkpoint:
                 raise Violation(DELETES, f"{checkpoint} is deleted, and is the last good one")
             if (

@@ -118,6 +118,9 @@ RARE = {
     "a stop cuts short a save that took another's buffer": 35209,
     "a dead run's claim is read wrongly": 50919,
     "a node leaves before its first save": 54408,
+    "the nodes that took a hand-over have left": 79891,
+    "they leave while storage hangs": 88803,
+    "the node that took a hand-over loses power": 99389,
 }
 
 

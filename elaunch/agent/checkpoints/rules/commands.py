@@ -93,3 +93,4 @@ class Write(Struct, frozen=True):
     run: WritingRun
     stall_s: float
     again: bool = False
+    apart: bool = False  # as in `Repository.write`

@@ -44,7 +44,7 @@ class Leaving:
         self._sure_goal: CheckpointId | None = None  # leaving aside a save that only storage could show whole
         self._overwritten: set[CheckpointId] = set()
         self._unstored: list[Whereabouts] = []  # what a rescue is to write
-        self._handed_over = False
+        self._handed_over: CheckpointId | None = None
         self._problem = ""
 
     async def hand_over(self, others: list[m.HolderNode]) -> None:
@@ -62,7 +62,7 @@ class Leaving:
                 self._strangers = list(dict.fromkeys([*self._strangers, *spares.inventories]))
             await self._look()
             self._raise_goal(lineage, succeeded=False)
-            self._handed_over = await self._copy_to_one_that_stays()
+            self._handed_over = self._goal if await self._copy_to_one_that_stays() else None
             if not self._handed_over:  # the next round must find it in storage
                 self._problem = await self._store_last(m.Leave(job_is_over=False, in_a_hurry=True))
 
@@ -141,6 +141,8 @@ class Leaving:
             gives_up = (
                 not isinstance(error, Unavailable | Damaged) or tasks.now >= failed_at + WRITE_PATIENCE_S
             )
+            if gives_up and self._handed_over:
+                await self._take_back(self._handed_over)
             if (gives_up or tasks.now >= began_at + RESCUE_AFTER_S) and not isinstance(error, Scattered):
                 await self._rescue(folder, rescued)
             if gives_up:
@@ -275,13 +277,23 @@ class Leaving:
         waited_for = (rank for rank in work.own_ranks if rank not in work.excused)
         return [rank for rank in waited_for if work.committed.get(rank, 0) < checkpoint.serial]
 
+    async def _take_back(self, handed_over: CheckpointId) -> None:
+        """Answer for what was handed over again if the nodes that took it have gone, with whatever they saved since."""
+        await self._look()
+        holds_later = any(self._state.holdings.of(where.checkpoint) for where in self._unstored)
+        if not holds_later and not reaches(self._state.memory.status.stored, handed_over):
+            self._unstored.append(self._survey.find(handed_over))
+
+    @property
+    def _others_keep_it(self) -> bool:
+        return bool(self._handed_over and any(not each.leaving for each in self._survey.inventories.values()))
+
     async def _rescue(
         self, folder: FolderRules, rescued: dict[CheckpointId, tuple[list[int], Place | None]]
     ) -> None:
         state, lineage = self._state, self._survey.lineage
         assert lineage
-        others_stay = any(not each.leaving for each in self._survey.inventories.values())
-        for where in () if self._handed_over and others_stay else self._unstored:
+        for where in () if self._others_keep_it else self._unstored:
             checkpoint = where.checkpoint
             held = [each.rank for each in state.holdings.of(checkpoint)]
             if not held or rescued.get(checkpoint, ([], None))[1]:
@@ -290,7 +302,8 @@ class Leaving:
 
             async def write(place: Place, where: Whereabouts = where, ranks: list[int] = ranks) -> None:
                 blanks = merge_blanks(where.blanks.values())
-                await self._shares.write(place, where.checkpoint, ranks, blanks, lineage.run, folder.stall_s)
+                arguments = (where.checkpoint, ranks, blanks, lineage.run, folder.stall_s)
+                await self._shares.write(place, *arguments, apart=where.checkpoint.world_size > 1)
 
             rescued[checkpoint] = ranks, await folder.rescue(checkpoint, ranks, write)
             if place := rescued[checkpoint][1]:
@@ -307,4 +320,6 @@ class Leaving:
         for checkpoint, (ranks, place) in sorted(rescued.items(), reverse=True):
             can_move = not isinstance(error, Refused | _Incomplete)
             text += f" {folder.describe_rescue(checkpoint, ranks, place, can_move)}"
-        return text if rescued or not self._handed_over else f"{text} The nodes that stay have it in memory."
+        return (
+            text if rescued or not self._others_keep_it else f"{text} The nodes that stay have it in memory."
+        )

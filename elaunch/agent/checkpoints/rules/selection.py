@@ -69,7 +69,7 @@ class Selection:
                     state.say_once(
                         "rollback", f"the rollback drops step {last.step}, which is not in storage: {error}"
                     )
-        self._listing = Listing() if is_empty else await folder.scan()
+        self._listing = Listing() if is_empty else await folder.scan_to_resume()
         for peer, each in seen.items():
             if each > self._listing.whole()[:1]:
                 raise Unavailable(
@@ -363,7 +363,9 @@ class Selection:
             if saved_by and saved_by.job not in ("", "none", lineage.run.job):
                 where += f", saved by job {saved_by.job}"
             if not survey.lineage:
-                self._notes += filter(None, [catalog.describe_other_command(saved_by, lineage.run.command)])
+                skipped = catalog.describe_skipped(self._listing or listing, lineage.run, chosen)
+                other_command = catalog.describe_other_command(saved_by, lineage.run.command)
+                self._notes += filter(None, [skipped, other_command])
             state.say(self._with_notes(f"resuming from step {chosen.step}, {where}"))
             state.tasks.tell(m.LogEvent({"action": "resumed", "step": chosen.step, "where": where}))
             return ""

@@ -209,6 +209,7 @@ class Shares:
         run: WritingRun,
         stall_s: float,
         again: bool = False,
+        apart: bool = False,
     ) -> list[int]:
         """Write these shares, and return the ranks of those that are not here. Several nodes may ask at once."""
         blank, lacking = blanks_by_rank(blanks, checkpoint.world_size), []
@@ -216,7 +217,7 @@ class Shares:
         async def write_one(rank: int, held: Held | None) -> None:
             command: Write | CallStorage
             if held:
-                command = Write(held.share, place, run, stall_s, again)
+                command = Write(held.share, place, run, stall_s, again, apart)
             elif blank[rank].content == "absent":
                 command = CallStorage(place, Repository.write_absent, (checkpoint, rank), stall_s)
             else:
@@ -250,7 +251,15 @@ class Shares:
             folder.scattered = request.checkpoint
             await folder.claim(lineage.run)
             await folder.beat()
-            own = (each for each in (await folder.scan()).steps if each.run == lineage.run.id)
+            listing = await folder.scan()
+            with_files = {
+                each.rank for each in self._holdings.of(request.checkpoint) if each.info.content == "files"
+            }
+            ranks = sorted(with_files & listing.ranks_of(request.checkpoint))
+            await self.write(
+                folder.place, request.checkpoint, ranks, [], lineage.run, folder.stall_s, apart=True
+            )
+            own = (each for each in listing.steps if each.run == lineage.run.id)
             await folder.remove_unfinished([each for each in own if each < request.oldest_kept])
 
     def take_status(self, request: m.TakeStatus) -> None:
