@@ -30,6 +30,7 @@ TITLES = {
     "training": "Training loops",
     "preflight": "Preflight",
     "elastic": "Elastic membership",
+    "moving": "A moving coordinator",
     "scale": "Scale",
     "watch": "Watching a job",
     "store": "Store",

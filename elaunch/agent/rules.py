@@ -73,6 +73,12 @@ class Ordered(Message, frozen=True):
     order: Order
 
 
+class Abandoned(Message, frozen=True):
+    """An operator wants the job stopped, and there is no coordinator to pass that on."""
+
+    detail: str
+
+
 class Unfit(Message, frozen=True):
     """This node must leave the job, because of its settings or because it is broken."""
 
@@ -169,6 +175,8 @@ class NodeRules:
                 self.participant.raise_alarm(reason, detail, amendment)
             case Ordered(order):
                 self.participant.give_order(order)
+            case Abandoned(detail):
+                self.participant.stop_without_coordinator(detail)
             case Unfit(why, problem):
                 self.participant.fail(why, problem)
             case Fenced():

@@ -10,7 +10,7 @@ from elaunch.agent.events import Event, Notice
 from elaunch.agent.host import Host
 from elaunch.agent.observer import Observer, ReadOnlyNode
 from elaunch.agent.rounds import LocalRound
-from elaunch.agent.rules import Ordered, Requested, Signalled, Unfit
+from elaunch.agent.rules import Abandoned, Ordered, Requested, Signalled, Unfit
 from elaunch.agent.status import Status
 from elaunch.net.calls import PeerError, Peers
 from elaunch.net.tree import Gathered, Q, Query, R, Tree
@@ -55,6 +55,10 @@ class LocalNode(ReadOnlyNode, frozen=True):
     def is_leaving(self) -> bool:
         return self._rules.exit_signal is not None
 
+    @property
+    def lacks_coordinator(self) -> bool:
+        return self._rules.participant.lacks_coordinator
+
     def publish(self, round: LocalRound | None, name: str, facts: Mapping[str, Any]) -> None:
         """Adds a `Notice` to the stream of events."""
         number = round.number if round else None
@@ -71,6 +75,12 @@ class LocalNode(ReadOnlyNode, frozen=True):
         if job := self.job if self.job and self.job.standby else None:
             self._driver.post(Ordered(Order(job.run, job.round, action, detail)))
         return job is not None
+
+    def stop_without_coordinator(self, detail: str) -> bool:
+        """Ends the job on the nodes that this one can reach. Returns false if the job has a coordinator."""
+        if lacks_coordinator := self.lacks_coordinator:
+            self._driver.post(Abandoned(detail))
+        return lacks_coordinator
 
     def amend(self, amendment: Amendment, detail: str) -> None:
         """Asks the job to go on with this amendment, from a round or a standby. The job's record shows if it does."""

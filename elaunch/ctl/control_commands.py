@@ -77,6 +77,8 @@ async def _job_and_nodes(link: Link) -> tuple[Job, Sequence[Member | Node]]:
     """Returns a job that runs or stands by, and the nodes that can steer it, the best to ask first."""
     async for records in poll(link):
         job, staying = records.job, [node for node in records.nodes if not node.leaving]
+        if records.lacks_coordinator:
+            break
         if job and job.standby and staying:
             last = job.round
             return job, sorted(staying, key=lambda node: (node.round != last, not link.is_local(node)))
@@ -156,12 +158,16 @@ async def stop(link: Link) -> int:
         if job and job.verdict:
             say(f"job {link.job_id} has {job.verdict.outcome} already")
             return 0
+        if records.lacks_coordinator:
+            continue  # It may be moving.
         if job and job.standby and await _end_standby(link, records.nodes, "stop"):
             say(f"job {link.job_id} is ending")
             return 0
         if job and job.phase != "forming" and await _end_round(link, job, "stop"):
             say(f"job {link.job_id} is stopping")
             return 0
+    if records.lacks_coordinator:
+        return await _stop_without_coordinator(link, records)
     if records.problem or (job and job.phase != "forming"):
         raise NoAnswer(records.problem or f"job {link.job_id} is between rounds. Try again.")
     # Only a round can end in a verdict. The coordinator's host goes last, so that the others can say goodbye.
@@ -177,9 +183,26 @@ async def stop(link: Link) -> int:
     return INCOMPLETE if problems else 0
 
 
+async def _stop_without_coordinator(link: Link, records: m.Records) -> int:
+    members = records.job.some_members if records.job else ()
+    replies = await link.call_all(members, m.ListWorkers(), m.Workers)
+    silent = {
+        each.id: str(reply)
+        for each, reply in zip(members, replies, strict=True)
+        if isinstance(reply, NoAnswer)
+    }
+    nodes: list[Member | Node] = [*records.nodes, *(each for each in members if each.id not in silent)]
+    if not await _ask_until_one_agrees(link, nodes, m.Abandon(_who())):
+        raise NoAnswer(f"job {link.job_id} has just found its coordinator again. Try again.")
+    say(f"job {link.job_id} has no coordinator, and is ending on the nodes that are in reach")
+    for problem in abridged([f"{problem}; if it still runs, stop it there" for problem in silent.values()]):
+        note(problem)
+    return INCOMPLETE if silent else 0
+
+
 @job_verb
 @click.argument("name", metavar="NODE")
-@click.option("--force", is_flag=True, help="Even if it hosts the job's coordinator.")
+@click.option("--force", is_flag=True, help="Even if it hosts the coordinator of a job that has yet to form.")
 async def drain(link: Link, name: str, force: bool) -> int:
     """Make a node leave the job, which goes on without it.
 
@@ -188,10 +211,10 @@ async def drain(link: Link, name: str, force: bool) -> int:
     records = await link.records()
     node = _node_named(link.job_id, records.nodes, name)
     others = [other for other in records.nodes if other is not node and other.healthy and not other.leaving]
-    if node.hosts_coordinator and others and not force:
+    if node.hosts_coordinator and others and not (force or (records.job and records.job.node_count)):
         raise ConfigError(
-            f"node {node.name} hosts the job's coordinator, so the others cannot go on until an agent runs there "
-            "again. Give --force to drain it all the same."
+            f"node {node.name} hosts the job's coordinator, which cannot move before the first round. "
+            "Give --force to drain it all the same."
         )
     await link.call(node, m.Drain(_who()), bool)
     say(f"node {node.name} is leaving job {link.job_id}")

@@ -24,12 +24,13 @@ async def jobs(as_json: bool) -> int:
     for agents in sorted(found, key=lambda agents: agents[0].identity.job_id):
         identity = agents[0].identity
         job = identity.job
+        is_forming = all(agent.identity.lacks_coordinator for agent in agents)
         rows.append(
             {
                 "job_id": identity.job_id,
-                "phase": job.phase if job else "forming",
+                "phase": job.phase if job and not is_forming else "forming",
                 "round": job.round if job and job.round >= 0 else None,
-                "world_size": job.world_size if job and job.phase != "forming" else 0,
+                "world_size": job.world_size if job and job.phase != "forming" and not is_forming else 0,
                 "pids": sorted(agent.identity.pid for agent in agents),
                 "command": identity.command,
                 "coordinator": identity.coordinator,

@@ -18,6 +18,7 @@ from elaunch.net.channel import Channel, WrongSecret
 from elaunch.rendezvous import RendezvousParameters
 from elaunch.rendezvous.config import BACKENDS, Plan, make_plan
 from elaunch.rendezvous.coordinators.contract import Unreachable
+from elaunch.rendezvous.moving import MovingCoordinator
 from elaunch.rendezvous.protocol.records import Member, Node, peer_endpoint
 
 _IDENTIFY_TIMEOUT_S = 5.0
@@ -119,9 +120,11 @@ class _RemoteLink(Link):
         try:
             records = await read_records(self._coordinator, settings.keys, m.CALL_TIMEOUT_S)
         except Unreachable as error:
-            raise NoAnswer(
-                f"cannot reach {settings.coordinator} ({error}). The job may have ended; if not, check the flags."
-            ) from None
+            problem = f"cannot reach {settings.coordinator} ({error})"
+            if isinstance(self._coordinator, MovingCoordinator) and (job := self._coordinator.remembered_job):
+                return m.Records(job, [], problem, lacks_coordinator=True)
+            moved = ", or its coordinator may have moved to another node" if settings.movable else ""
+            raise NoAnswer(f"{problem}. The job may have ended{moved}; if not, check the flags.") from None
         except ConfigError as error:
             if isinstance(error.__context__, WrongSecret):
                 raise NoAnswer(f"{settings.coordinator} {self._secret_problem()}.") from None

@@ -83,6 +83,12 @@ def _headline(status: Document) -> str:
     if verdict := status["verdict"]:
         why = f": {verdict['why']}" if verdict["why"] else ""
         return f"{job} {verdict['outcome']} in round {status['round']} with status {verdict['status']}{why}"
+    if status["lacks_coordinator"]:
+        answering = sum(node["state"] != "no answer" for node in status["nodes"])
+        nodes = f"; {answering} of the {len(status['nodes'])} nodes of round {status['round']} answer"
+        return (
+            f"{job} has no coordinator, and waits for it to return or move{nodes if status['nodes'] else ''}"
+        )
     if standby := status["standby"]:
         until = (
             time.strftime(" until about %F %T", time.localtime(standby["until"])) if standby["until"] else ""

@@ -27,12 +27,16 @@ async def job_in_round(link: Link) -> Job:
         job = records.job
         if job and job.verdict:
             raise NoAnswer(f"job {link.job_id} has {job.verdict.outcome}. If it had a --log-dir, look there.")
+        if records.lacks_coordinator:
+            continue
         if job and job.standby:
             raise NoAnswer(
                 f"job {link.job_id} is {job.standby.state}, and runs no workers. See elaunchctl resume."
             )
         if job and job.phase != "forming":
             return job
+    if records.lacks_coordinator:
+        raise NoAnswer(f"job {link.job_id} has no coordinator: {records.problem}. See elaunchctl status.")
     raise NoAnswer(f"job {link.job_id} runs no workers: it is waiting for nodes. See elaunchctl status.")
 
 

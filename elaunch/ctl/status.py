@@ -23,13 +23,14 @@ Document = dict[str, Any]
 async def read_status(link: Link) -> Document:
     records = await link.records()
     job, live = records.job, {node.id: node for node in records.nodes}
-    members = job.listed if job and job.phase in ("running", "ending") else ()
+    lacks_coordinator = records.lacks_coordinator
+    members = job.listed if job and (job.phase in ("running", "ending") or lacks_coordinator) else ()
     replies = await link.call_members(members, m.ListWorkers(), m.Workers)
     nodes, workers, problems = [], [], [records.problem] if records.problem else []
     restarts_left = job.restarts_left(job.clock_s) if job else None
     for group_rank, (member, reply) in enumerate(zip(members, replies, strict=True)):
         node = live.pop(member.id, None)
-        state = _member_state(node, reply)
+        state = _member_state(node, reply, lacks_coordinator)
         nodes.append(_node(member, node, state) | {"group_rank": group_rank})
         if isinstance(reply, NoAnswer):
             problems.append(str(reply))
@@ -38,15 +39,23 @@ async def read_status(link: Link) -> Document:
             place = {"node": member.name, "node_id": member.id}
             workers += [msgspec.to_builtins(worker) | place for worker in reply.workers]
     failed = {check: find(job) if job else [] for check, find in FAILED_NODES.items()}
-    others = [_node(node, node, _outsider_state(node, failed, bool(members))) for node in live.values()]
+    others = [
+        _node(node, node, _outsider_state(node, failed, bool(members) and not lacks_coordinator))
+        for node in live.values()
+    ]
     size = job.size if job else records.nodes[0].size
+    phase, runs_workers = job.phase if job else "forming", bool(members)
+    if lacks_coordinator:  # Any workers that are left are about to be killed, unless it is back at once.
+        runs_workers = any(worker["state"] != "exited" for worker in workers)
+        phase = "ending" if runs_workers else "forming"
     return {
         "version": FORMAT_VERSION,
         "time": time.time(),
         "job_id": link.job_id,
-        "phase": job.phase if job else "forming",
+        "phase": phase,
+        "lacks_coordinator": lacks_coordinator,
         "round": job.round if job and job.round >= 0 else None,
-        "world_size": job.world_size if job and members else 0,
+        "world_size": job.world_size if job and runs_workers else 0,
         "min_nodes": size.min_nodes,
         "max_nodes": size.max_nodes,
         "allowed_sizes": list(size.allowed) or None,
@@ -80,9 +89,11 @@ def _node(place: Member | Node, node: Node | None, state: str) -> Document:
     }
 
 
-def _member_state(node: Node | None, reply: m.Workers | NoAnswer) -> str:
+def _member_state(node: Node | None, reply: m.Workers | NoAnswer, lacks_coordinator: bool) -> str:
     if isinstance(reply, NoAnswer):
         return "no answer"
+    if lacks_coordinator and all(worker.state == "exited" for worker in reply.workers):
+        return "waiting"
     if node and node.leaving:
         return "leaving"
     return "finished" if reply.workers and all(w.exitcode == 0 for w in reply.workers) else "running"

@@ -29,6 +29,10 @@ class WrongSecret(ConnectionError):
     """The two ends hold different secrets, or only one holds any."""
 
 
+class Closed(ConnectionResetError):
+    """The other end has closed the connection in order, so all that it sent has arrived."""
+
+
 class OtherVersion(ConnectionError):
     """The other end is an elaunch that speaks another version of the protocol."""
 
@@ -56,6 +60,11 @@ class Channel:
     def socket(self) -> socket.socket:
         sock: socket.socket = self._writer.get_extra_info("socket")
         return sock
+
+    @property
+    def unsent_bytes(self) -> int:
+        """What the kernel has not taken yet, and would be lost with this process."""
+        return self._writer.transport.get_write_buffer_size()
 
     async def shake_hands(self, service: str, secret: bytes | None, *, dialled: bool) -> None:
         """Has both ends prove the secret without sending it, and closes the channel if that fails."""
@@ -85,7 +94,7 @@ class Channel:
 
     def send(self, message: object) -> None:
         """Queues the message without waiting. A peer that lets too much pile up is cut off."""
-        if self._writer.transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+        if self.unsent_bytes > MAX_UNSENT_BYTES:
             self._writer.transport.abort()
         if not self._writer.is_closing():
             body = self._seal(codec.encode(message))
@@ -138,4 +147,4 @@ class Channel:
         try:
             return await self._reader.readexactly(size)
         except asyncio.IncompleteReadError:
-            raise ConnectionResetError("the connection was closed") from None
+            raise Closed("the connection was closed") from None

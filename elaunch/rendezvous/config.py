@@ -37,7 +37,7 @@ class Plan:
     secret: bytes | None = field(repr=False)
 
 
-def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan:
+def make_plan(params: RendezvousParameters, secret: bytes | None = None, *, movable: bool = True) -> Plan:
     """Checks the parameters and makes a plan of them. `secret` is for a caller that has read it already."""
     conf, backend = Conf(params), params.backend.strip().lower()
     size = _size_of(params, conf)
@@ -48,6 +48,7 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan
     check_name("--rdzv-id", job_id)
     check_name("--node-name", name)
     on_etcd = backend.startswith("etcd") and bool(params.endpoint.strip())
+    movable = movable and not on_etcd and size.max_nodes > 1
     if on_etcd:
         if not job_id:
             raise ConfigError("a job on etcd needs a name that its nodes share. Give --rdzv-id.")
@@ -60,7 +61,7 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan
         # No other node can mean to join such a job, so it must not meet another job by accident.
         alone = size.max_nodes == 1 and (backend == "static" or not (job_id and params.endpoint))
         if alone or (size.min_nodes == 1 and not endpoint.port):
-            endpoint, is_host = Endpoint(LOOPBACK, 0), True
+            endpoint, is_host, movable = Endpoint(LOOPBACK, 0), True, False
             job_id, secret = job_id or os.urandom(4).hex(), secret or os.urandom(32)
         elif not endpoint.port:
             raise ConfigError(
@@ -79,6 +80,7 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan
         size,
         where,
         embedded=not on_etcd,
+        movable=movable,
         token_mark=derive_key(secret, "mark", job_id)[:3].hex() if secret else "",
         name=name,
         node_rank=node_rank,
@@ -91,6 +93,8 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None) -> Plan
         takeover_delay_s=conf.seconds("takeover_delay", defaults.takeover_delay_s),
         cool_down_s=conf.seconds("cool_down", defaults.cool_down_s),
     )
+    if movable:
+        opener = _moving(endpoint, secret, is_host, settings)
     return Plan(settings, opener, parse_ports(conf.text("ports")), local_addr, secret)
 
 
@@ -145,6 +149,12 @@ def _is_reachable(host: str, coordinator: Endpoint) -> bool:
 
 def _embedded(endpoint: Endpoint, secret: bytes | None, is_host: bool | None) -> Opener:
     return lambda say: EmbeddedCoordinator(endpoint, secret, is_host, say)
+
+
+def _moving(endpoint: Endpoint, secret: bytes | None, is_host: bool | None, settings: Settings) -> Opener:
+    from elaunch.rendezvous.moving import MovingCoordinator  # One node never needs it.
+
+    return lambda say: MovingCoordinator(endpoint, secret, is_host, say, settings)
 
 
 def _etcd(endpoints: list[Endpoint], conf: Conf, secret: bytes | None) -> Opener:

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from elaunch.errors import ConfigError
 from elaunch.net.calls import Peers
@@ -35,6 +35,7 @@ from elaunch.rendezvous.timeouts import RequestTimeouts
 from elaunch.timing import boot_time
 
 T = TypeVar("T")
+Start = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 _HOST_LINGER_S = 3.0
 
@@ -43,6 +44,18 @@ class Rules(Protocol):
     def take(self, event: Message, now: float) -> None: ...
 
     def advance(self, turn: Turn) -> None: ...
+
+
+@runtime_checkable
+class Movable(Protocol):
+    """A coordinator that the rules can move to another node."""
+
+    def connect_rules(self, peers: Peers, post: Callable[[Message], None], start: Start) -> None: ...
+
+    def perform(self, command: Message) -> bool:
+        """Carries the command out if it is about moving, and returns whether it was."""
+
+    async def stop_serving(self, linger_s: float) -> None: ...
 
 
 class Driver:
@@ -59,6 +72,9 @@ class Driver:
         self._timeouts: dict[tuple[type, float], RequestTimeouts] = defaultdict(RequestTimeouts)
         self._crash: BaseException | None = None
         self._traffic = PeerTraffic(peers, coordinator, self.post, self.start)
+        self._movable = coordinator if isinstance(coordinator, Movable) else None
+        if self._movable:
+            self._movable.connect_rules(peers, self.post, self.start)
 
     def post(self, event: Message) -> None:
         self._rules.take(event, boot_time())
@@ -86,8 +102,11 @@ class Driver:
                 for task in self._tasks:
                     task.cancel()
                 await asyncio.wait(self._tasks, timeout=RETRY_S)
+            linger_s = _HOST_LINGER_S if finished and finished.verdict else 0
+            if self._movable:  # Its clients may be on the peers' port.
+                await self._movable.stop_serving(linger_s)
             await self._peers.close()
-            await self._coordinator.close(_HOST_LINGER_S if finished and finished.verdict else 0)
+            await self._coordinator.close(linger_s)
 
     async def _turn_until_finished(self) -> Finished:
         while not self._crash:
@@ -123,7 +142,7 @@ class Driver:
                 pass  # a turn's questions go out together
             case SendAnswer() | KeepLinks() | PingLinks():
                 self._traffic.perform(command)
-            case _:
+            case _ if not (self._movable and self._movable.perform(command)):
                 self._perform(command)
 
     async def _request(self, request: Request) -> None:

@@ -68,6 +68,6 @@ def next_plan(handler: RendezvousHandler, local_addr: str | None, last: Job | No
         ports=options.ports,
         join_timeout=_JOIN_TIMEOUT_S,
     )
-    plan = make_plan(params, options.secret)
+    plan = make_plan(params, options.secret, movable=False)  # The back end regroups the nodes instead.
     settings = replace(plan.settings, first_round=max(rounds), restarts_spent=max(restarts))
     return replace(plan, settings=settings), claim

@@ -1,4 +1,4 @@
-"""Throws random faults at a checkpointing DDP job on three nodes and three etcd members."""
+"""Throws random faults at a checkpointing DDP job on three nodes, with three etcd members or with none."""
 
 import contextlib
 import itertools
@@ -12,7 +12,8 @@ import psutil
 from safetensors.numpy import load_file
 
 from tests.checkpoints.rig import Mount, flip_byte, holder_of, metrics
-from tests.support.agents import ROOT, etcd_flags
+from tests.support.agents import ROOT, embedded_flags, etcd_flags
+from tests.support.ctl import Ctl
 from tests.support.waiting import wait_until
 
 EXAMPLE = ROOT / "examples/elastic_ddp.py"
@@ -26,13 +27,15 @@ class Storm:
     def __init__(self, lab, etcd, seed):
         self.lab, self.etcd, self.rng = lab, etcd, random.Random(seed)
         self._flags = [
-            *(f"--nnodes=1:{NODES}", "--max-restarts=1000", "--shutdown-timeout=10", *etcd_flags(etcd)),
+            *(f"--nnodes=1:{NODES}", "--max-restarts=1000", "--shutdown-timeout=10"),
+            *(etcd_flags(etcd) if etcd else embedded_flags()),
             f"--rdzv-conf=lease_ttl={LEASE_S},quiet_window=0.5,cool_down=1,takeover_delay=10",
             *("--checkpoint-dir=saved", "--checkpoint-every=5", "--metrics-port=0"),
         ]
         self._names = (f"n{number}" for number in itertools.count())
         self._mount = Mount(lab, "saved")
-        self.nodes = []
+        self._ctl = Ctl(lab)
+        self.nodes, self._by_name = [], {}
         self._promises = []  # before each fault: the round, and the step that one fault cannot undo
         lab.env |= {"ELAUNCH_TOKEN": "chaos", "OMP_NUM_THREADS": "1"}
 
@@ -53,6 +56,13 @@ class Storm:
             self.drain_node: 2,
             self.freeze_node_briefly: 2,
             self.freeze_node_past_its_lease: 1,
+            **self._coordinator_faults(),
+        }
+
+    def _coordinator_faults(self):
+        if not self.etcd:
+            return {self.kill_host: 4, self.drain_host: 2, self.freeze_host: 3, self.kill_worker_and_host: 2}
+        return {
             self.kill_etcd_leader: 1,
             self.freeze_etcd_leader: 1,
             self.stop_all_of_etcd: 1,
@@ -89,6 +99,12 @@ class Storm:
             if int(step) < promised:
                 broken.append(f"round {round} began at step {step}, when step {promised} was safe")
         return broken
+
+    def rounds_run_twice(self):
+        """A second job, or a coordinator that forgot a round, would use a round's number again."""
+        text = "".join(agent.stdout for agent in self.lab.agents)
+        rounds = re.findall(r"round (\d+): \d+ workers start at step", text)
+        return sorted({round for round in rounds if rounds.count(round) > 1})
 
     def _note_promise(self):
         status = self._newest_status()
@@ -140,11 +156,11 @@ class Storm:
     def kill_agent(self):
         self._take_node().signal(signal.SIGKILL)
 
-    def kill_node(self):
-        self._take_node().signal_node(signal.SIGKILL)
+    def kill_node(self, node=None):
+        self._take_node(node).signal_node(signal.SIGKILL)
 
-    def drain_node(self):
-        node = self._take_node()
+    def drain_node(self, node=None):
+        node = self._take_node(node)
         node.signal(signal.SIGTERM)
         assert node.wait() == 143, node
 
@@ -153,6 +169,21 @@ class Storm:
 
     def freeze_node_past_its_lease(self):
         self._freeze(self.rng.choice(self.nodes).signal_node, LEASE_S + self.rng.uniform(0, 2))
+
+    def kill_host(self):
+        self.kill_node(self._host())
+
+    def drain_host(self):
+        self.drain_node(self._host())
+
+    def freeze_host(self):
+        self._freeze(self._host().signal_node, self.rng.uniform(0.5, 3) * LEASE_S)
+
+    def kill_worker_and_host(self):
+        host = self._host()
+        self.kill_worker()
+        time.sleep(self.rng.uniform(0, 0.3))  # so that the host dies anywhere in the restart
+        self.kill_node(host)
 
     def kill_etcd_leader(self):
         leader = self.etcd.leader()
@@ -180,8 +211,16 @@ class Storm:
     def _any_holder(self):
         return self.rng.choice(wait_until(lambda: list(filter(None, map(holder_of, self.nodes))), "a holder"))
 
-    def _take_node(self):
-        return self.nodes.pop(self.rng.randrange(len(self.nodes)))
+    def _take_node(self, node=None):
+        return self.nodes.pop(self.nodes.index(node) if node else self.rng.randrange(len(self.nodes)))
+
+    def _host(self):
+        """The node that hosts the embedded coordinator."""
+
+        def names(status):
+            return [node["name"] for node in status["nodes"] + status["spares"] if node["hosts_coordinator"]]
+
+        return self._by_name[names(self._ctl.status(until=lambda status: len(names(status)) == 1))[0]]
 
     def _workers(self):
         """Only a worker, cold or warm, holds its stack file open."""
@@ -195,10 +234,9 @@ class Storm:
 
     def _refill(self):
         while len(self.nodes) < NODES:
-            name = f"--node-name={next(self._names)}"
-            self.nodes.append(
-                self.lab.start(*self._flags, name, ROOT / "tests/chaos/job.py", "--steps=1000000000")
-            )
+            name, script = next(self._names), (ROOT / "tests/chaos/job.py", "--steps=1000000000")
+            self._by_name[name] = self.lab.start(*self._flags, f"--node-name={name}", *script)
+            self.nodes.append(self._by_name[name])
 
     def _wait_for_progress(self):
         """Twice, since what was saved before a fault may become safe after it."""
@@ -227,6 +265,7 @@ def survive(lab, etcd, faults, seed, log):
     storm = Storm(lab, etcd, seed)
     storm.run(faults, log)
     assert storm.broken_promises() == []
+    assert storm.rounds_run_twice() == []
     step, ours = newest_stored(lab.folder / "saved")
     undisturbed = lab.start("--checkpoint-dir=undisturbed", EXAMPLE, f"--steps={step}")
     assert undisturbed.wait(600) == 0, undisturbed

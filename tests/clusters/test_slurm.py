@@ -70,6 +70,26 @@ def test_srun_needs_no_flags_and_a_killed_worker_is_restarted(lab):
     assert srun.wait() == 0
 
 
+def test_an_elastic_step_goes_on_without_its_first_node(lab):
+    srun = lab.spawn(
+        "srun",
+        "-N3",
+        "--kill-on-bad-exit=0",
+        "elaunch",
+        "--nnodes=1:3",
+        lab.script(f"""
+        tell("task", task=int(os.environ["SLURM_TASK_PID"]), node=os.environ["SLURM_NODEID"])
+        {UNTIL_DONE}
+        """),
+    )
+    round = srun.wait_told("up", 3, world=3)[0]["round"]
+    os.kill(srun.told("task", node="0")[0]["task"], signal.SIGKILL)
+    srun.wait_told("up", 2, world=2, round=round + 1, restarts=0)
+    lab.touch("done")
+    assert srun.wait() == 137  # srun gives the highest status of its tasks
+    assert srun.stderr.count("the coordinator has moved") == 2
+
+
 def test_ddp_runs_and_a_failure_is_sruns_status(lab):
     ddp = lab.spawn("srun", "-N2", "elaunch", ROOT / "examples/train_ddp.py", "--steps", 50)
     assert ddp.wait() == 0

@@ -144,6 +144,19 @@ def test_an_elastic_job_on_etcd_goes_on_without_dead_and_lost_hosts(lab, etcd):
     assert "a lost its connection; the job goes on" in launcher.stderr
 
 
+@pytest.mark.slow
+def test_an_elastic_job_without_etcd_goes_on_without_its_first_host(lab):
+    launcher = lab.start("--hosts", "a,b", "--nnodes", "1:2", lab.script(UNTIL_DONE))
+    first, _ = launcher.wait_told("up", 2, world=2)
+    worker = psutil.Process(first["pid"])
+    [agent, *_] = [each for each in worker.parents()[::-1] if "elaunch.launcher.ssh.remote" in each.cmdline()]
+    agent.kill()
+    launcher.wait_told("up", world=1, round=first["round"] + 1)
+    lab.touch("done")
+    assert launcher.wait() == 0
+    assert "the coordinator has moved to node b" in launcher.stderr and "the job goes on" in launcher.stderr
+
+
 def test_a_shared_connection_through_a_jump_host_does_not_hold_up_the_end(lab):
     ssh = lab.env["ELAUNCH_SSH"]
     shared = f"{ssh} -J jump -o ControlMaster=auto -o ControlPersist=600 -o ControlPath=master"

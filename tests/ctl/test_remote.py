@@ -68,7 +68,6 @@ def test_without_a_secret_only_status_is_open_to_other_hosts(lab, ctl):
         assert not refused.stdout
     partial = ctl("stacks", env=ctl.host("b"), status=1)
     assert "b.py" in partial.stdout and "a.py" not in partial.stdout
-    assert "hosts the job's coordinator" in ctl("drain", "a", env=ctl.host("a"), status=2).stderr
 
     ctl("restart", *flags, env=ctl.host("b"))
     a.wait_told("up", round=1)

@@ -148,17 +148,6 @@ def test_a_node_joins_only_while_its_health_check_passes(lab, etcd):
     assert len(second.told("up")) == 1
 
 
-def test_losing_the_embedded_coordinators_host_points_to_etcd(lab):
-    flags = ["--nnodes=1:2", *embedded_flags(), lab.script(UNTIL_DONE)]
-    host = lab.start("--rdzv-conf=quiet_window=60", *flags)
-    host.wait_said("1 of")
-    guest = lab.start("--rdzv-conf=lease_ttl=3,join_timeout=3,is_host=no", *flags)
-    guest.wait_told("up")
-    host.signal_node(signal.SIGKILL)
-    assert guest.wait() == 75
-    assert "--rdzv-backend etcd" in guest.stderr.splitlines()[-1]
-
-
 def test_a_host_that_returns_finds_the_job_and_its_count_again(lab):
     script = lab.script("tell('up'); ROUND or sys.exit(1); wait_for('done')")
     flags = ["--nnodes=2", "--max-restarts=1", "--rdzv-conf=lease_ttl=3", *embedded_flags(), script]

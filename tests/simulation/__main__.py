@@ -12,6 +12,7 @@ import click
 
 from tests.simulation import seeds as rendezvous
 from tests.simulation.checkpoints import seeds as checkpoints
+from tests.simulation.moving import seeds as moving
 
 _SHOWN_FAILURES = 20
 
@@ -44,8 +45,11 @@ def replay(run_seed, seed):
 )
 @click.option("--seed", type=click.IntRange(0), help="Replay this one seed, and print its transcript.")
 @click.option("--checkpoints", "saves", is_flag=True, help="Run jobs that save, and break their storage too.")
-def main(seeds, first, jobs, seed, saves):
-    run_seed = checkpoints.run_seed if saves else rendezvous.run_seed
+@click.option("--moving", "moves", is_flag=True, help="Run jobs without etcd, and split their network.")
+def main(seeds, first, jobs, seed, saves, moves):
+    if saves and moves:
+        raise click.UsageError("--checkpoints and --moving exclude each other.")
+    run_seed = (checkpoints if saves else moving if moves else rendezvous).run_seed
     if seed is not None:
         replay(run_seed, seed)
         return

@@ -56,6 +56,10 @@ class PeerPort:
         for link in [*self.accepted, *(self.links.values() if notices else ())]:
             link.end("reset")
 
+    def lose_link_to(self, peer):
+        if peer.id in self.links:
+            self.links[peer.id].end("reset")
+
     def close(self):
         self.keep_links(())
         for link in list(self.accepted):
@@ -114,8 +118,13 @@ class Link:
 
 
 def _rejected(agent, peer):
-    return agent.rejections or peer.rejections
+    return agent.rejections or peer.rejections or agent.world.cut_between(agent, peer) == "rejected"
 
 
 def _silent(agent, peer):
-    return agent.peer_cuts or peer.peer_cuts or not peer.powered
+    return (
+        agent.peer_cuts
+        or peer.peer_cuts
+        or not peer.powered
+        or agent.world.cut_between(agent, peer) == "silent"
+    )

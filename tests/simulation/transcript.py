@@ -4,6 +4,7 @@ import msgspec
 
 from elaunch.rendezvous.protocol import messages
 from elaunch.rendezvous.protocol.records import Job
+from elaunch.rendezvous.protocol.succession import messages as succession
 
 _DULL_FIELDS = (
     "version",
@@ -54,7 +55,28 @@ def describe(what):
             return f"JobChanged to serial {job.serial}"
         case messages.Grant() | messages.KeepAlive() | messages.Revoke():
             return f"{type(what).__name__} {_tail(what.lease)}"
+        case succession.Standing(member, role, ballot, replica):
+            flags = " ".join(name for name in ("free", "joined", "at_endpoint") if getattr(what, name))
+            return f"{member.name} {role} under {_ballot(ballot)} {flags}; {describe(replica)}"
+        case succession.Replica():
+            voters = (" ".join(member.name for member in each) for each in what.electorates)
+            version, serial = f"{_ballot(what.ballot)}.{what.serial}", what.job and what.job.serial
+            return f"replica {what.founder[:4]} {version} [{' | '.join(voters)}] job {serial}"
+        case succession.Call(member, standing):
+            return f"Call {member.name if member else 'the endpoint'} as {standing.role}"
+        case succession.Returned(call, standing):
+            return f"{call.member.name if call.member else 'the endpoint'} returns {describe(standing)}"
+        case succession.Stored():
+            return f"Stored {what.revision}"
+        case succession.KeepLifelines(members):
+            return f"KeepLifelines {' '.join(member.name for member in members)}"
+        case messages.Message() if carried := getattr(what, "standing", getattr(what, "replica", None)):
+            return f"{type(what).__name__} {describe(carried)}"
     return repr(what)
+
+
+def _ballot(ballot):
+    return f"{ballot[0]}/{ballot[1][:4]}"
 
 
 def _job(job):

@@ -93,6 +93,10 @@ class World:
         agent.turn()
         return agent
 
+    def cut_between(self, one, other):
+        """How the network fails between just these two agents. In this world, a fault hits all of a node's paths."""
+        return ""
+
     def set_restart_file(self, exists):
         self.restart_file = exists
         for agent in self.alive:

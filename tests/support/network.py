@@ -2,6 +2,7 @@
 
 import subprocess
 import uuid
+from collections import Counter
 from contextlib import ExitStack
 
 
@@ -14,22 +15,17 @@ class Network:
 
     def __init__(self, hosts):
         self._tag = f"elaunch-{uuid.uuid4().hex[:8]}"
+        self._boots = Counter()
         self.address = {host: f"10.77.0.{number}" for number, host in enumerate(hosts, 1)}
 
     def __enter__(self):
         switch = self._namespace("switch")
         with ExitStack() as undo:
-            for namespace in (switch, *map(self._namespace, self.address)):
-                ip(f"netns add {namespace}")
-                undo.callback(ip, f"netns delete {namespace}")
+            ip(f"netns add {switch}")
+            undo.callback(ip, f"netns delete {switch}")
             ip(f"-n {switch} link add name bridge0 up type bridge")
-            for host, address in self.address.items():
-                namespace = self._namespace(host)
-                ip(f"-n {switch} link add name to-{host} type veth peer name eth0 netns {namespace}")
-                ip(f"-n {switch} link set dev to-{host} master bridge0 up")
-                ip(f"-n {namespace} address add {address}/24 dev eth0")
-                for device in ("eth0", "lo"):
-                    ip(f"-n {namespace} link set {device} up")
+            for host in self.address:
+                self._add_host(host, switch, undo)
             self._undo = undo.pop_all()
         return self
 
@@ -47,7 +43,24 @@ class Network:
 
     def heal(self, host, *others):
         for namespace, address in self._both_ways(host, others):
-            ip(f"-n {namespace} neighbour delete {address} dev eth0")
+            ip(f"-n {namespace} neighbour flush to {address} dev eth0 nud all")
+
+    def reboot(self, host):
+        """Gives the address to a fresh network stack. The old one keeps its connections, but loses its cable."""
+        switch, old = self._namespace("switch"), self._namespace(host)
+        ip(f"-n {old} link delete eth0")
+        self._boots[host] += 1
+        self._add_host(host, switch, self._undo)
+
+    def _add_host(self, host, switch, undo):
+        namespace = self._namespace(host)
+        ip(f"netns add {namespace}")
+        undo.callback(ip, f"netns delete {namespace}")
+        ip(f"-n {switch} link add name to-{host} type veth peer name eth0 netns {namespace}")
+        ip(f"-n {switch} link set dev to-{host} master bridge0 up")
+        ip(f"-n {namespace} address add {self.address[host]}/24 dev eth0")
+        for device in ("eth0", "lo"):
+            ip(f"-n {namespace} link set {device} up")
 
     def unplug(self, host):
         ip(f"-n {self._namespace('switch')} link set dev to-{host} down")
@@ -57,4 +70,4 @@ class Network:
         return [(self._namespace(sender), self.address[receiver]) for sender, receiver in pairs]
 
     def _namespace(self, host):
-        return f"{self._tag}-{host}"
+        return f"{self._tag}-{host}-{self._boots[host]}"

@@ -19,6 +19,7 @@ class Identity(Struct):
     pid: int
     command: str
     job: Job | None
+    lacks_coordinator: bool = False
 
 
 class ReadRecords(Struct, tag=True):
@@ -29,6 +30,7 @@ class Records(Struct):
     job: Job | None
     nodes: list[Node]
     problem: str = ""  # why these are only what one agent remembers
+    lacks_coordinator: bool = False  # It is embedded, so no round goes on until it is back or has moved.
 
 
 class ListWorkers(Struct, tag=True):
@@ -95,6 +97,12 @@ class EndStandby(Struct, tag=True):
     who: str
 
 
+class Abandon(Struct, tag=True):
+    """Has a node without a coordinator end the job on all that it reaches. The reply says whether it has none."""
+
+    who: str
+
+
 class Drain(Struct, tag=True):
     """Has a node leave the job. The reply is true."""
 
@@ -147,6 +155,7 @@ NodeRequest = (
     | ReadOutput
     | EndRound
     | EndStandby
+    | Abandon
     | Drain
     | AskRound
     | Act

@@ -103,6 +103,8 @@ class Verbs:
                 return node.end_round(reason, f"{_name(who)} asked for a {reason} with elaunchctl")
             case m.EndStandby(action, who):
                 return node.end_standby(action, f"{_name(who)} asked for a {action} with elaunchctl")
+            case m.Abandon(who):
+                return node.stop_without_coordinator(f"{_name(who)} asked for a stop with elaunchctl")
             case m.Drain(who):
                 if not node.is_leaving:
                     node.say(f"leaving the job: {_name(who)} drained this node with elaunchctl")
@@ -148,7 +150,9 @@ class Verbs:
         program = amendments.program_of(node.job, program, node.secret) if node.job else program
         words = [node.facts.spec.get_entrypoint_name()] if program.returns_value else program.arguments
         job_id, command = (printable(text) for text in (settings.job_id, " ".join(words)))
-        return m.Identity(job_id, settings.coordinator, node.record, os.getpid(), command, node.job)
+        return m.Identity(
+            job_id, settings.coordinator, node.record, os.getpid(), command, node.job, node.lacks_coordinator
+        )
 
     async def _records(self) -> m.Records:
         node = self._node
@@ -160,6 +164,7 @@ class Verbs:
             records = decode_records(await node.read_keys(prefixes_of(keys), _RECORDS_TIMEOUT_S), keys)
         except (Unreachable, ConfigError) as error:
             remembered.problem = f"cannot read {node.facts.settings.coordinator} ({error})"
+            remembered.lacks_coordinator = node.lacks_coordinator
             return remembered
         records.nodes = records.nodes or remembered.nodes  # this node has yet to register
         return records

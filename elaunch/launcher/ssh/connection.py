@@ -72,7 +72,7 @@ class SshConnection:
         self.offer: dict[str, Any] | None = None  # the address, host name and port that the remote has
         self.verdict: dict[str, Any] | None = None
         self.status: int | None = None
-        self.is_storing = False
+        self.is_storing = self.saw_no_round = False
         self.answered = asyncio.Event()  # with an offer, or by ending
         self._ssh, self._say = ssh, say
         self._destinations = {Kind.STDOUT: console.stdout, Kind.STDERR: console.stderr}
@@ -160,6 +160,8 @@ class SshConnection:
                         self.answered.set()
                     elif kind == Kind.STORING:
                         self.is_storing = True
+                    elif kind == Kind.NO_ROUND:
+                        self.saw_no_round = True
                     elif kind == Kind.VERDICT:
                         self.verdict = json.loads(payload)
                     else:

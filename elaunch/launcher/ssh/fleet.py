@@ -105,11 +105,13 @@ class _Fleet:
             return
         how = "lost its connection" if connection.status == SSH_FAILED else f"ended with {connection.status}"
         what = f"{_names([connection])} {how}"
+        saw_no_round = connection.saw_no_round or connection.status == BAD_USAGE
         if sum(other.status is None for other in self._started) < self._orders.min_nodes:
             self._give_up(self._status_after(connection), f"{what}, which leaves too few for the job")
-        elif self._orders.coordinator_on_first_host and connection is self._started[0]:
-            remedy = "for a job that outlives any of its nodes, use --rdzv-backend etcd"
-            self._give_up(self._status_after(connection), f"{what}, and it had the coordinator; {remedy}")
+        elif self._orders.coordinator_on_first_host and connection is self._started[0] and saw_no_round:
+            self._give_up(
+                self._status_after(connection), f"{what} before the job formed, and had its coordinator"
+            )
         else:
             self._left_early.append(connection)
             self._console.say(f"{what}; the job goes on")

@@ -29,6 +29,9 @@ class Kind(IntEnum):
     MESSAGE = 8
     VERDICT = 9
     STORING = 10  # it has a last checkpoint to store, which may outlast the workers' grace
+    NO_ROUND = (
+        11  # it ends before the job's first round, so no other node can take a coordinator over from it
+    )
 
 
 Frame = tuple[Kind, bytes]

@@ -148,8 +148,12 @@ def _serve(link: _Link) -> int:
     os.environ.update({"PATH": path, "PWD": preparation["folder"]} | order["variables"])
     link.grace_s = order["flags"]["shutdown_timeout"]
     agent = agent_of(RelayedAgent, order["flags"], order["script"], order["args"])
-    with link.relaying_output():
-        status = agent.run_to_status()
+    try:
+        with link.relaying_output():
+            status = agent.run_to_status()
+    finally:
+        if not (agent._session and (job := agent._session.state.job) and job.node_count):
+            link.send(Kind.NO_ROUND, None)
     link.send(Kind.VERDICT, {"status": status, "last_words": agent._last_words})
     return status
 

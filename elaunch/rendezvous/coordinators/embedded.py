@@ -52,28 +52,52 @@ class _Unwatch(Struct, tag=True, array_like=True):
     pass
 
 
-_Request = _Grant | _KeepAlive | _Revoke | _Commit | _Watch | _Unwatch
+class Greeting(Struct, tag=True, array_like=True):
+    """The first request of a node whose coordinator can move. Only that job's own nodes answer with a `greeting`."""
+
+    job_id: str
+    body: bytes
 
 
-class _Reply(Struct, array_like=True):
+Request = _Grant | _KeepAlive | _Revoke | _Commit | _Watch | _Unwatch | Greeting
+
+
+class Reply(Struct, array_like=True):
     number: int
     error: str = ""
     alive: bool = False
     result: TxnResult | None = None
     changes: list[Entry] = []
+    greeting: bytes = b""
 
 
-class _Server:
-    def __init__(self, secret: bytes | None, say: Callable[[str], None]) -> None:
-        # Revisions keep rising when a host comes back empty, so that no old compare can hold by chance.
-        self._keys = Keyspace(revision=time.time_ns() // 1000)
+class Server:
+    """Serves a keyspace to the channels that it is given."""
+
+    def __init__(self) -> None:
+        self._keys = self._new_keyspace()
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(_SWEEP_S, self._expire)
-        self.listener = Listener(SERVICE, secret, self._serve, say)
 
-    async def close(self, linger_s: float) -> None:
-        await self.listener.close(linger_s)
+    def close(self) -> None:
         self._timer.cancel()
+
+    async def serve(self, channel: Channel) -> None:
+        watchers: dict[int, Watcher] = {}
+        try:
+            while True:
+                number, request = await channel.receive(tuple[int, Request])
+                try:
+                    self._answer(channel, number, request, watchers)
+                except Unreachable as error:
+                    channel.send(Reply(number, error=str(error)))
+        finally:
+            for watcher in watchers.values():
+                self._keys.unwatch(watcher)
+
+    def _new_keyspace(self) -> Keyspace:
+        # Revisions keep rising when a host comes back empty, so that no old compare can hold by chance.
+        return Keyspace(revision=time.time_ns() // 1000)
 
     def _expire(self) -> None:
         now = self._loop.time()
@@ -81,21 +105,8 @@ class _Server:
             self._keys.renew_all(now)
         self._timer = self._loop.call_at(min(self._keys.expire(now), now + _SWEEP_S), self._expire)
 
-    async def _serve(self, channel: Channel) -> None:
-        watchers: dict[int, Watcher] = {}
-        try:
-            while True:
-                number, request = await channel.receive(tuple[int, _Request])
-                try:
-                    self._answer(channel, number, request, watchers)
-                except Unreachable as error:
-                    channel.send(_Reply(number, error=str(error)))
-        finally:
-            for watcher in watchers.values():
-                self._keys.unwatch(watcher)
-
-    def _answer(self, channel: Channel, number: int, request: _Request, watchers: dict[int, Watcher]) -> None:
-        keys, reply = self._keys, _Reply(number)
+    def _answer(self, channel: Channel, number: int, request: Request, watchers: dict[int, Watcher]) -> None:
+        keys, reply = self._keys, Reply(number)
         match request:
             case _Grant(lease, ttl_s):
                 keys.grant(lease, ttl_s, self._loop.time())
@@ -105,10 +116,12 @@ class _Server:
                 keys.revoke(lease)
             case _Commit(txn):
                 reply.result = keys.commit(txn)
+                self._show(channel, reply)
+                return
             case _Watch(prefix, after_revision):
 
                 def watcher(changes: list[Entry]) -> None:
-                    channel.send(_Reply(number, changes=changes))
+                    self._show(channel, Reply(number, changes=changes))
 
                 if number in watchers or len(watchers) >= MAX_WATCHES:
                     raise Unreachable("too many watches")
@@ -122,6 +135,10 @@ class _Server:
                 return
         channel.send(reply)
 
+    def _show(self, channel: Channel, reply: Reply) -> None:
+        """Sends a reply that has keys in it."""
+        channel.send(reply)
+
 
 class EmbeddedCoordinator:
     """The client, which also hosts: always if `is_host`, never if that is False, and if None at its own address."""
@@ -132,16 +149,22 @@ class EmbeddedCoordinator:
         self.endpoint = endpoint
         self.local_address: str | None = None
         self._secret, self._is_host, self._say = secret, is_host, say
-        self._server: _Server | None = None
+        self._server: Server | None = None
+        self._listener: Listener | None = None
         self._connecting: asyncio.Task[Channel] | None = None
         self._reading: asyncio.Task[None] | None = None
-        self._inboxes: dict[int, asyncio.Queue[_Reply]] = {}
+        self._inboxes: dict[int, asyncio.Queue[Reply]] = {}
         self._numbers = itertools.count(1)
         self._heard_at = -math.inf
 
     @property
     def hosted_here(self) -> bool:
         return self._server is not None
+
+    @property
+    def _where(self) -> Endpoint:
+        """Where requests go."""
+        return self.endpoint
 
     async def grant(self, lease: int, ttl_s: int, timeout_s: float) -> None:
         await self._call(_Grant(lease, ttl_s), timeout_s)
@@ -177,10 +200,12 @@ class EmbeddedCoordinator:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        if self._listener:
+            await self._listener.close(linger_s)
         if self._server:
-            await self._server.close(linger_s)
+            self._server.close()
 
-    async def _call(self, request: _Request, timeout_s: float) -> _Reply:
+    async def _call(self, request: Request, timeout_s: float) -> Reply:
         number, asked_at = next(self._numbers), time.monotonic()
         try:
             async with asyncio.timeout(timeout_s):
@@ -189,30 +214,41 @@ class EmbeddedCoordinator:
                 channel.send((number, request))
                 reply = await inbox.get()
         except OSError as error:
-            if self._reading and self._heard_at < asked_at and not self._server:
+            if self._reading and self._heard_at < asked_at and not self.hosted_here:
                 self._reading.cancel()  # after a partition, TCP would back off for minutes
-            raise Unreachable(f"{self.endpoint}: {describe_network_error(error)}") from None
+            raise Unreachable(f"{self._where}: {describe_network_error(error)}") from None
         finally:
             self._inboxes.pop(number, None)
         if reply.error:
-            raise Unreachable(f"{self.endpoint}: {reply.error}")
+            raise Unreachable(f"{self._where}: {reply.error}")
         return reply
 
     async def _channel(self) -> Channel:
         if self._connecting is None or (self._connecting.done() and not self._connected()):
             self._connecting = asyncio.create_task(self._connect())
             self._connecting.add_done_callback(lambda task: task.cancelled() or task.exception())
-        channel = await asyncio.shield(self._connecting)
-        if not self._connected():
+        connecting = self._connecting
+        if not connecting.done():
+            await asyncio.wait([connecting])
+        if connecting.cancelled() or not (connecting.exception() or self._connected()):
             raise ConnectionResetError("the connection was closed")
-        return channel
+        return connecting.result()
 
     def _connected(self) -> bool:
         return self._reading is not None and not self._reading.done()
 
     async def _connect(self) -> Channel:
-        if self._server is None and self._is_host is not False:
-            await self._try_hosting()
+        channel = await self._dial()
+        self.local_address = self._address_to_publish(channel.socket.getsockname()[0])
+        self._reading = asyncio.create_task(self._read(channel))
+        self._reading.add_done_callback(lambda _: self._disconnect(channel))
+        return channel
+
+    async def _dial(self) -> Channel:
+        await self._try_hosting()
+        return await self._dial_endpoint()
+
+    async def _dial_endpoint(self) -> Channel:
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             channel = Channel(*await asyncio.open_connection(self.endpoint.host, self.endpoint.port))
         remedy = "Choose a free port in --rdzv-endpoint or --master-port."
@@ -233,12 +269,11 @@ class EmbeddedCoordinator:
                 f"the coordinator at {self.endpoint} has another token than this node. Give every node of the "
                 f"job the same ELAUNCH_TOKEN or --token-file. If the coordinator is another job's: {remedy}"
             ) from None
-        self.local_address = self._address_to_publish(channel.socket.getsockname()[0])
-        self._reading = asyncio.create_task(self._read(channel))
-        self._reading.add_done_callback(lambda _: self._disconnect(channel))
         return channel
 
     async def _try_hosting(self) -> None:
+        if self._listener or self._is_host is False:
+            return
         host, port, _ = self.endpoint
         try:
             sock = listen(await self._address_to_bind(host), port)
@@ -247,8 +282,12 @@ class EmbeddedCoordinator:
                 raise ConfigError(f"may not listen on port {port}. Choose a port above 1023.") from None
             return  # another host's address, or another agent was first
         self.endpoint = self.endpoint._replace(port=sock.getsockname()[1])
-        self._server = _Server(self._secret, self._say)
-        await self._server.listener.start(sock)
+        await self._host(sock)
+
+    async def _host(self, sock: socket.socket) -> None:
+        self._server = self._server or Server()
+        self._listener = Listener(SERVICE, self._secret, self._server.serve, self._say)
+        await self._listener.start(sock)
 
     async def _address_to_bind(self, host: str) -> str:
         """Returns the address to listen on, or raises `OSError` for the name of another machine."""
@@ -267,7 +306,7 @@ class EmbeddedCoordinator:
     async def _read(self, channel: Channel) -> None:
         with contextlib.suppress(OSError):
             while True:
-                reply: _Reply = await channel.receive(_Reply)
+                reply: Reply = await channel.receive(Reply)
                 self._heard_at = time.monotonic()
                 if inbox := self._inboxes.get(reply.number):
                     inbox.put_nowait(reply)
@@ -275,4 +314,4 @@ class EmbeddedCoordinator:
     def _disconnect(self, channel: Channel) -> None:
         channel.close()
         for number, inbox in self._inboxes.items():
-            inbox.put_nowait(_Reply(number, error="the connection was closed"))
+            inbox.put_nowait(Reply(number, error="the connection was closed"))

@@ -8,7 +8,7 @@ Invariants:
 
 import math
 import random
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
@@ -52,6 +52,9 @@ from elaunch.rendezvous.protocol.records import (
 )
 from elaunch.rendezvous.protocol.settings import Settings
 
+if TYPE_CHECKING:
+    from elaunch.rendezvous.protocol.succession.rules import Succession
+
 GOODBYE_TIMEOUT_S = 1.0
 
 
@@ -82,6 +85,11 @@ class Participant:
         self._readiness = Readiness(settings, self._registration)
         self._suspicions = Suspicions(settings, self._registration)
         self._rank_conflict = RankConflict(settings, self._registration)
+        self._succession: Succession | None = None
+        if settings.movable:
+            from elaunch.rendezvous.protocol.succession import rules  # One node never needs these.
+
+            self._succession = rules.Succession(settings, self._registration, self.run)
         self._answers: list[SendAnswer] = []
         self._membership: Membership | None = None
         self._last_membership: Membership | None = None
@@ -99,6 +107,13 @@ class Participant:
     @property
     def has_workers(self) -> bool:
         return self._membership is not None and self._membership.has_workers
+
+    @property
+    def lacks_coordinator(self) -> bool:
+        """Whether the job has had a round, and the coordinator that may move is out of this node's reach."""
+        return (
+            self._succession is not None and self._succession.has_begun() and bool(self._registration.error)
+        )
 
     @property
     def keeper_deadline(self) -> float:
@@ -132,6 +147,8 @@ class Participant:
             self._registration.update(gate_result=msgspec.to_builtins(event.result))
         elif isinstance(event, Changed):
             self._gate.take(event, now)
+        elif self._succession:
+            self._succession.take(event, now)
         if self.run.shared and isinstance(event, (Replied, Changed)):
             self.run.shared.take(event, now)
 
@@ -142,6 +159,11 @@ class Participant:
 
     def give_order(self, order: Order) -> None:
         self._registration.update(order=order)
+
+    def stop_without_coordinator(self, detail: str) -> None:
+        """Ends the job on every node that this one can reach, if its coordinator is of the kind that moves."""
+        if self._succession:
+            self._succession.stop_job(detail)
 
     def run_out_of_time(self) -> None:
         """Asks to end the job, whether or not it is in a round."""
@@ -176,6 +198,9 @@ class Participant:
         if self._answers:
             turn.commands += self._answers
             self._answers = []
+        if self._succession:
+            self._succession.advance(turn, may_host=self._result is None)
+            self._suspicions.note_ends(self._succession.ends)
         if self._result is None:
             self._take_part(turn)
         if self._result and not self.has_workers:
@@ -201,6 +226,8 @@ class Participant:
         run = self.run
         run.observe(turn)
         job = run.job if run.current and run.id is not None else None
+        if self._succession and self._succession.outcome:
+            job = run.job = self._succession.outcome
         if job and job is not self._announced:
             self._announce(turn, job)
         problem = run.problem or self._rank_conflict.found
@@ -291,6 +318,8 @@ class Participant:
         if self._registration.lease and self._revoke is None:
             self._revoke = Revoke(self._registration.lease, GOODBYE_TIMEOUT_S)
             turn.do(self._revoke)
-        if self._revoke is None or self._revoked:
+        if self._revoke and not self._revoked:
+            return
+        if not self._succession or self._succession.leave(turn, self.run.job if result.verdict else None):
             self._finished = True
             turn.do(result)

@@ -47,6 +47,7 @@ class Settings:
     size: Size
     coordinator: str  # as messages name it
     embedded: bool = False
+    movable: bool = False  # the coordinator is embedded, and another node may take it over
     budget: Budget = Budget()  # noqa: RUF009 - it is frozen
     token_mark: str = ""
     name: str = ""

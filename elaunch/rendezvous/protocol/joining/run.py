@@ -29,6 +29,7 @@ class Run:
         self.stale_verdict = False  # an earlier run under this id has yet to clear
         self.other_release = ""  # that of the lead or of the job record, while it keeps us from having a run
         self.awaits_takeover = False  # this node leads, and no member has a key
+        self.stalemate = ""  # why the coordinator can neither serve nor move
         self.problem: Finished | None = None
         self.shared: SharedKeys | None = None  # while we are registered
         self.proposed = 0  # the id of the run that we are about to start
@@ -56,6 +57,10 @@ class Run:
 
     def clock_s(self, now: float) -> float:
         return now + self._clock_offset_s
+
+    def forget_revisions(self) -> None:
+        """Notes a change of coordinators, whose revisions cannot be compared."""
+        self._job_revision = 0
 
     def observe(self, turn: Turn) -> None:
         """Brings `job`, `id` and `current` up to date with what the coordinator has told us."""

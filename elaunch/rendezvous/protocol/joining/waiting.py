@@ -41,6 +41,8 @@ class Waiting:
         error = registration.error or (run.shared.error if run.shared else "")
         if registration.over_quota:
             what, job_goes_on = f"{settings.coordinator} is over its quota, and takes no writes", False
+        elif error and run.stalemate:
+            what, job_goes_on = f"too few nodes are in reach to run the coordinator; {run.stalemate}", False
         elif error:
             what, job_goes_on = f"cannot reach {settings.coordinator} ({error})", False
         else:
@@ -143,7 +145,10 @@ class Waiting:
                 "Start the missing nodes with the same id and endpoint, or raise join_timeout in --rdzv-conf."
             )
         elif settings.embedded and self._run.id is not None:
-            remedy = "Its host is gone. For a job that outlives any of its nodes, use --rdzv-backend etcd."
+            remedy = (
+                "Make sure that the other nodes have ended, and start the job again. "
+                "For a job that outlives the loss of half its nodes at once, use --rdzv-backend etcd."
+            )
         else:
             remedy = "Check --rdzv-endpoint, and that the coordinator runs and no firewall is in the way."
         why = f"gave up after {settings.join_timeout_s:g} s: {self.what}. {remedy}"

@@ -24,7 +24,13 @@ class Registration:
         self.record = record
         self.key = settings.keys.live + record.id
         self.lease = 0
-        self.valid_until = -math.inf  # the coordinator cannot end the lease before this
+        self.coordinator_moves = False  # it is embedded in a node of this job, and another may take it over
+        self.served_until = (
+            math.inf
+        )  # if this node hosts the coordinator, another cannot take over before this
+        self.moved = (
+            False  # the last lease was left behind at a coordinator that has moved, and did not end early
+        )
         self.created = 0  # the record's first revision; 0 while unregistered
         self.modified = 0
         self.renewed_at = -math.inf  # when the last renewal that succeeded was sent
@@ -33,6 +39,7 @@ class Registration:
         self.rank_taken_since: float | None = None
         self.rank_holder: Entry | None = None  # the record of the node that has our rank
         self.shares_rank = False  # it went on without a claim, since another node had that
+        self._leased_until = -math.inf
         self._copy: tuple[str, int] | None = None
         self._settings, self._rng = settings, rng
         self._rank_key = None if record.node_rank is None else f"{settings.keys.ranks}{record.node_rank}"
@@ -41,6 +48,11 @@ class Registration:
         self._rank_modified = 0
         self._rank_holder_key = ""
         self._changes = self._changes_sent = self._changes_stored = 0
+
+    @property
+    def valid_until(self) -> float:
+        """The job cannot go on without this node before this."""
+        return min(self._leased_until, self.served_until)
 
     @property
     def error(self) -> str:
@@ -79,8 +91,14 @@ class Registration:
     def start_over(self) -> None:
         """Gives up the lease, and with it all that was seen under it."""
         self.lease = self.created = self.modified = self._rank_modified = 0
-        self.valid_until, self._copy = -math.inf, None
+        self._leased_until, self._copy, self.moved = -math.inf, None, False
         self._lease_slot, self._write_slot = Slot(), Slot()
+
+    def move(self) -> None:
+        """Starts over at another coordinator, whose lead waits for the leases of the last."""
+        moved = self.moved or bool(self.created)
+        self.start_over()
+        self.moved, self.served_until = moved, math.inf
 
     def take(self, reply: Replied, now: float) -> None:
         if reply.request is self._write_slot.request:
@@ -96,7 +114,7 @@ class Registration:
                 self.start_over()
                 return
             self.renewed_at = self._lease_slot.sent_at
-            self.valid_until = self.renewed_at + self._settings.lease_ttl_s
+            self._leased_until = self.renewed_at + self._settings.lease_ttl_s
         elif self._write_slot.succeeded(reply):
             self.write_took_s = now - self._write_slot.sent_at
             self._written(reply.result, now)

@@ -69,7 +69,8 @@ class LeaderDecisions:
             return self._form(turn, job, census)
         if len(census.succeeded) == job.node_count:
             return replace(job, phase="done", ending=None, verdict=Verdict("succeeded", 0))
-        if census.live or census.settled:
+        # After a move, the lead has waited for every lease under which a member could run.
+        if census.live or census.settled or job.vacated is not None:
             self.takeover = None
         elif not self.wait_for_takeover(turn, census):
             return None

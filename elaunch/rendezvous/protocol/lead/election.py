@@ -128,20 +128,27 @@ class LeaderElection:
     ) -> None:
         shared.keep_run_lease(turn, stored.run)
         job, census = replace(stored, clock_s=self._run.clock_s(turn.now)), shared.take_census(turn, stored)
-        if not census or not turn.wait_until(turn.now + job.hold_until_s - job.clock_s):
+        if not census or not self._wait_out_hold(turn, job, census):
             return
         if not shared.finish_job_write(turn):
             return
         if decided := decisions.decide(turn, job, census, promising=promising):
             absent = job.phase != "forming" and len(census.live) < job.node_count
-            decided = replace(
-                decided, serial=job.serial + 1, decided_by=self._registration.record.id, hold_until_s=0.0
-            )
+            decided = replace(decided, serial=job.serial + 1, decided_by=self._registration.record.id)
+            decided = replace(decided, hold_until_s=0.0, vacated=None)
             shared.write_job_as_lead(turn, decided, self._rng, counts_nodes_absent=absent)
         elif turn.wait_until(decisions.resign_at(job, census)):
             shared.write_lead(turn, None)
         else:
             self._rewrite_lead(turn, shared, lead, census, decisions)
+
+    def _wait_out_hold(self, turn: Turn, job: Job, census: Census) -> bool:
+        """Returns whether the lead may decide. After a move it need wait only for members that may still run."""
+        if job.vacated is not None:
+            gone = sum(id not in census.live and id not in census.reporters for id in job.vacated)
+            if len(census.missing) <= gone:
+                return True
+        return turn.wait_until(turn.now + job.hold_until_s - job.clock_s)
 
     def _rewrite_lead(
         self, turn: Turn, shared: SharedKeys, lead: Lead, census: Census, decisions: LeaderDecisions
@@ -168,6 +175,9 @@ class LeaderElection:
             census = shared.take_census(turn, old)
             if not census or census.followers:
                 return
+            held_until = turn.now + old.hold_until_s - self._run.clock_s(turn.now)
+            if old.vacated is not None and not old.verdict and not turn.wait_until(held_until):
+                return  # Its nodes are on their way to this coordinator.
             if old.phase in ("running", "ending"):
                 self._run.awaits_takeover = True
                 if not decisions.wait_for_takeover(turn, census):

@@ -2,6 +2,7 @@
 
 import math
 
+from elaunch.rendezvous.protocol.keys.registration import Registration
 from elaunch.rendezvous.protocol.member.confirmations import Confirmations
 from elaunch.rendezvous.protocol.messages import Say, Turn
 from elaunch.rendezvous.protocol.settings import Settings
@@ -10,8 +11,10 @@ from elaunch.rendezvous.protocol.settings import Settings
 class Fence:
     """The deadline for one member's workers in one round."""
 
-    def __init__(self, settings: Settings, confirmations: Confirmations, leased_until: float) -> None:
-        self.leased_until = leased_until
+    def __init__(self, settings: Settings, confirmations: Confirmations, registration: Registration) -> None:
+        self.leased_until = registration.valid_until
+        # Promises would only hold up the next round, since a coordinator that can move does not stay away.
+        self._asks = not registration.coordinator_moves
         self._settings, self._confirmations = settings, confirmations
         self._announced = False
 
@@ -31,7 +34,7 @@ class Fence:
         return max(self.leased_until, self._confirmations.confirmed_until)
 
     def ask_if_lease_is_low(self, turn: Turn) -> None:
-        if turn.wait_until(self.leased_until - self._settings.ask_ahead_s):
+        if self._asks and turn.wait_until(self.leased_until - self._settings.ask_ahead_s):
             self._confirmations.request(turn)
 
     def announce_outage(self, turn: Turn, trouble: str) -> None:

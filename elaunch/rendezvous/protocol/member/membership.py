@@ -32,7 +32,7 @@ class Membership:
         self.has_workers = True
         self.promising = False  # it has promised another member to stay
         self.confirmations = Confirmations(settings, job, placement)
-        self.fence = Fence(settings, self.confirmations, registration.valid_until)
+        self.fence = Fence(settings, self.confirmations, registration)
         self._settings, self._registration = settings, registration
         self._seal = _seal_of(job)
         self._node_count = job.node_count
@@ -119,8 +119,11 @@ class Membership:
                 self.order_stop(turn, StopRound(job.ending))
         elif run.current or run.stale_verdict:
             self._kill_workers(turn, "the job has gone on without this node")
-        elif not registration.created:  # the lease ended early, which leaves just the time to ask the others
+        elif not registration.created and not registration.moved:
+            # The lease ended early, which leaves just the time to ask the others.
             fence.leased_until = min(fence.leased_until, turn.now + self._settings.ask_ahead_s)
+        if registration.created:
+            fence.leased_until = min(fence.leased_until, registration.served_until)
         if self._keeper_has_killed:
             self._kill_workers(turn, "the agent stood still until its lease ran out")
         if self.has_workers and not self._fenced:

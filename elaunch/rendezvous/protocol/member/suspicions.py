@@ -9,6 +9,7 @@ Invariants:
 """
 
 import math
+from collections.abc import Container
 
 from msgspec.structs import replace
 
@@ -45,6 +46,7 @@ class Suspicions:
         self._reset_at: dict[str, float] = {}  # links that were up, and are not yet up again
         self._suspects: dict[str, float] = {}  # when we first saw each accused; infinity before that
         self._judged: set[str] = set()  # a link that stays down is no new evidence
+        self._ended: Container[str] = ()
         self._accused_at = math.inf
         self._leases: list[int] = []  # to revoke
         self._revoke_slot = Slot()
@@ -75,6 +77,10 @@ class Suspicions:
         else:
             self._up.discard(node)
 
+    def note_ends(self, ended: Container[str]) -> None:
+        """Takes proof that nodes have ended. Their links did not break because this node is being shut out."""
+        self._ended = ended
+
     def take_reply(self, reply: Replied) -> None:
         if self._revoke_slot.succeeded(reply):
             self._leases.pop(0)
@@ -93,7 +99,8 @@ class Suspicions:
                 self._note_lease(*shared.evicted.popitem())
         if self._leases and self._revoke_slot.ready(turn):
             self._revoke_slot.send(turn, Revoke(self._leases[0], self._settings.write_timeout_s))
-        unproven = [at for at in self._reset_at.values() if at > self._registration.renewed_at]
+        renewed_at = self._registration.renewed_at
+        unproven = [at for node, at in self._reset_at.items() if at > renewed_at and node not in self._ended]
         self.fence_at = min([self._accused_at, *unproven]) + _SELF_FENCE_S
 
     def _object(self, turn: Turn, shared: SharedKeys) -> None:

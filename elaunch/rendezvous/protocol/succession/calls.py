@@ -1,0 +1,48 @@
+"""Paces a node's calls to others."""
+
+import math
+
+from elaunch.rendezvous.protocol.messages import Turn
+from elaunch.rendezvous.protocol.records import Member
+from elaunch.rendezvous.protocol.succession.messages import Call, Standing
+
+
+class Calls:
+    """Keeps one call to each node in flight, and makes another at once only to ask for something new."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._last: dict[str, Call] = {}  # by node id, which is empty for the endpoint
+        self._waiting: set[str] = set()
+
+    def make(self, turn: Turn, member: Member | None, standing: Standing, every_s: float) -> bool:
+        """Calls the node if that is due, and returns whether it did."""
+        id = member.id if member else ""
+        last = self._last.get(id)
+        is_new = not last or (
+            member is not None and _request(standing) not in (None, _request(last.standing))
+        )
+        due_at = (
+            -math.inf if is_new or not last else math.inf if id in self._waiting else last.sent_at + every_s
+        )
+        if (member and not member.address) or not turn.wait_until(due_at):
+            return False
+        self._last[id] = Call(member, standing, turn.now, self._timeout_s)
+        self._waiting.add(id)
+        turn.do(self._last[id])
+        return True
+
+    def returned(self, call: Call) -> None:
+        id = call.member.id if call.member else ""
+        if self._last.get(id) is call:
+            self._waiting.remove(id)
+
+    def forget(self) -> None:
+        """Drops what is known of earlier calls, so that any may be made at once."""
+        self._last, self._waiting = {}, set()
+
+
+def _request(standing: Standing) -> object:
+    if standing.role == "host" and standing.replica:
+        return standing.replica.version
+    return None if standing.role == "follower" else (standing.role, standing.ballot)

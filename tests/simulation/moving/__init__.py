@@ -1,0 +1,1 @@
+"""Jobs whose embedded coordinator moves, on a network that splits."""
