@@ -3,8 +3,7 @@
     elaunch --nnodes 1:4 --nproc-per-node 2 --max-restarts 3 --checkpoint-dir checkpoints \\
         --rdzv-backend etcd --rdzv-endpoint localhost --rdzv-id demo examples/elastic_numpy.py
 
-`steps()` saves and restores the weights, and `ElasticSampler` gives each step the same samples at any world size. Give
-every node the same ELAUNCH_TOKEN, so that checkpoints are copied between nodes.
+`steps()` saves and restores the weights, and `ElasticSampler` gives each step the same samples at any world size.
 """
 
 import argparse

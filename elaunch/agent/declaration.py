@@ -26,6 +26,14 @@ class Action(NamedTuple):
     waiting: str  # It is printed if the action takes long.
 
 
+class SharedFolder(NamedTuple):
+    """An option that names a folder for all nodes, in which a job that was given no secret keeps one."""
+
+    option: str
+    # Takes the option's value, and returns where the secret goes, if anywhere. It may block.
+    for_secret: Callable[[str | None], str | None]
+
+
 class Feature(NamedTuple):
     # Yields the observers and services that this job needs. It runs before the node joins, and so may import.
     parts: Callable[[LocalNode], Parts]
@@ -37,6 +45,7 @@ class Feature(NamedTuple):
     variables: Sequence[str] = ()
     # When the launcher exits with these, for --help.
     exit_statuses: Mapping[int, str] = {}
+    shared_folder: SharedFolder | None = None
     actions: Sequence[Action] = ()
     # The verbs of elaunchctl that need no running job, each as "module:name" of a click command.
     commands: Sequence[str] = ()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import math
 import pickle
 import signal
@@ -28,12 +29,13 @@ from elaunch.agent.signals import handling_signals
 from elaunch.agent.types import RunResult, SignalException, WorkerGroup, WorkerState, signal_name
 from elaunch.errors import ConfigError, NotStoredError
 from elaunch.metrics import dispatch, events
+from elaunch.net.handshake import FoundSecret
 from elaunch.rendezvous import RendezvousClosedError, RendezvousGracefulExitError, external_backend
 from elaunch.rendezvous.builtin import BuiltinRendezvous, error_of
 from elaunch.rendezvous.config import Plan
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Verdict
-from elaunch.threads import FileCalls, in_thread, reserved_threads
+from elaunch.threads import FileCalls, in_thread, preload, reserved_threads
 from elaunch.timing import boot_time
 
 T = TypeVar("T")
@@ -133,7 +135,11 @@ class LocalElasticAgent:
             if host is None:
                 finished = Finished()
             elif isinstance(spec.rdzv_handler, BuiltinRendezvous):
-                finished = await self._run_session(host, spec.rdzv_handler.plan)
+                plan = spec.rdzv_handler.plan
+                finds_secret = not plan.secret and plan.settings.size.max_nodes > 1
+                finished = await (self._run_with_found_secret if finds_secret else self._run_session)(
+                    host, plan
+                )
             else:
                 finished = await self._run_on_other_back_end(host)
             return await self._result(finished)
@@ -199,6 +205,39 @@ class LocalElasticAgent:
         if session.state.unstored:
             host.console.say(session.state.unstored)
         return finished
+
+    async def _run_with_found_secret(self, host: Host, plan: Plan) -> Finished:
+        """Runs a session with the secret that this node finds, and another without it if other nodes lack it."""
+        await preload("elaunch.agent.found_secret")
+        from elaunch.agent.found_secret import ask_to_give_up, find
+
+        if not (found := await self._unless_signalled(find(host, FEATURES))):
+            return Finished()
+        secret = FoundSecret(found.secret, plan.settings.job_id)
+        while True:
+            plan = plan.with_secret(secret)
+            finished, session = await self._run_session(host, plan), self._session
+            assert session
+            mark = session.other_mark
+            is_refused = finished.problem == "config" and (mark is not None or secret.is_disputed)
+            if self._exit_signal or not (finished.rejoins or is_refused):
+                return finished
+            keeps_secret = secret and secret.is_final
+            has_agreed = (
+                mark and not keeps_secret and await self._unless_signalled(ask_to_give_up(plan, mark))
+            )
+            if not (finished.rejoins or has_agreed):
+                return found.refused(finished)
+            if not secret.is_final:
+                host.console.say(
+                    "this node does without the secret in its folder, since another node lacks it"
+                )
+                secret = FoundSecret(b"", plan.settings.job_id)
+            if last := session.state.job:
+                settings = dataclasses.replace(
+                    plan.settings, first_round=last.round + 1, restarts_spent=last.ledger.restarts
+                )
+                plan = dataclasses.replace(plan, settings=settings)
 
     async def _run_on_other_back_end(self, host: Host) -> Finished:
         spec = host.group.spec

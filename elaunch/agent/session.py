@@ -1,6 +1,7 @@
 """One node's time in one job: it connects the rules to the coordinator, the workers and the features."""
 
 import random
+import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,11 +12,12 @@ from elaunch.agent.isolation import Extensions
 from elaunch.agent.monitor import Monitor
 from elaunch.agent.round_runner import RoundRunner
 from elaunch.agent.rounds import SessionState
-from elaunch.agent.rules import Fenced, KillWorkersAt, NodeRules, Unfit
+from elaunch.agent.rules import Fenced, KillWorkersAt, NodeRules, Signalled, Unfit
 from elaunch.agent.service import LocalNode
 from elaunch.agent.snapshots import NodeFacts
 from elaunch.errors import ConfigError
 from elaunch.net.calls import Peers
+from elaunch.net.handshake import FoundSecret
 from elaunch.net.tree import Tree
 from elaunch.rendezvous.config import Plan
 from elaunch.rendezvous.driver import Driver
@@ -56,6 +58,11 @@ class Session:
         )
         self.state = state = SessionState({name: None for each in features for name in each.statuses})
         peers, coordinator = Peers(plan.secret, self._say), plan.open_coordinator(self._say)
+        self._found = plan.secret if isinstance(plan.secret, FoundSecret) else None
+        if self._found:
+            self._found.give_up = self._give_secret_up
+        self._gave_secret_up = False
+        secret = bytes(plan.secret) if plan.secret else None
         self._tree = Tree(peers)
         self.driver = driver = Driver(rules, coordinator, peers, self._perform)
         self._endpoints = NodeEndpoints(
@@ -72,7 +79,7 @@ class Session:
             state,
             rules,
             driver,
-            plan.secret,
+            secret,
             peers,
             self._endpoints,
             self._tree,
@@ -82,9 +89,16 @@ class Session:
         )
         self._extensions: Extensions = Extensions(features, node)
         self._runner: RoundRunner = RoundRunner(
-            host, state, rules, driver, self._endpoints, monitor, self._extensions, plan.secret
+            host, state, rules, driver, self._endpoints, monitor, self._extensions, secret
         )
         self._problem = ""
+
+    @property
+    def other_mark(self) -> str | None:
+        """The mark of the job's secret, if only that keeps this node out. Only etcd shows it to such a node."""
+        job, settings = self.rules.participant.run.job, self.facts.settings
+        differs = job and job.size == settings.size and job.token_mark != settings.token_mark
+        return job.token_mark if job and differs else None
 
     async def run(self) -> Finished:
         finished = None
@@ -93,6 +107,13 @@ class Session:
             await self._extensions.open()
             self._runner.start()
             finished = await self.driver.run()
+            if self._gave_secret_up:
+                self.rules.exit_signal = None
+            may_give_up = self._found and not self._found.is_final and finished.problem == "config"
+            if not finished.verdict and (
+                self._gave_secret_up or (may_give_up and self.other_mark is not None)
+            ):
+                finished = Finished(rejoins=True)
             return finished
         finally:
             self.state.closing = True
@@ -100,12 +121,22 @@ class Session:
             self._endpoints.close()
             await self._extensions.close(finished)
 
+    def _give_secret_up(self) -> None:
+        """Leaves as on SIGTERM, so that workers save first. The agent then joins again."""
+        if self.rules.exit_signal is None and not self.state.closing:
+            self._gave_secret_up = True
+            if self.rules.stage != "idle":
+                self._say("a node without this node's secret has come, so the workers start again")
+            self.driver.post(Signalled(signal.SIGTERM))
+
     def _perform(self, command: Message) -> None:
         match command:
             case Say(text):
                 self._say(text)
             case JobChanged(job):
                 before, self.state.job = self.state.job, job
+                if self._found and (job.node_count > 1 or job.verdict):
+                    self._found.is_final = True
                 for event in events_between(before, job):
                     self._extensions.publish(event)
                 self._extensions.job_changed(job)

@@ -11,18 +11,26 @@ from elaunch import codec
 from elaunch.agent.control import messages as m
 from elaunch.agent.control.address import VERB, is_own_user, local_addresses
 from elaunch.agent.control.records import read_records
+from elaunch.agent.features import FEATURES
+from elaunch.agent.found_secret import home_folder
+from elaunch.ctl.console import note
 from elaunch.errors import ConfigError
 from elaunch.launcher.translate import DEFAULT_MASTER_ADDR, Flags, embedded_without_endpoint, rendezvous_of
 from elaunch.net.calls import SERVICE, PeerError, Peers, call_each, exchange
 from elaunch.net.channel import Channel, WrongSecret
+from elaunch.net.handshake import FoundSecret
 from elaunch.rendezvous import RendezvousParameters
 from elaunch.rendezvous.config import BACKENDS, Plan, make_plan
 from elaunch.rendezvous.coordinators.contract import Unreachable
 from elaunch.rendezvous.moving import MovingCoordinator
 from elaunch.rendezvous.protocol.records import Member, Node, peer_endpoint
+from elaunch.secret_file import NotPrivate, secret_in
 
 _IDENTIFY_TIMEOUT_S = 5.0
-_NEEDS_TOKEN = "Give the job's secret as ELAUNCH_TOKEN or --token-file, or run elaunchctl on one of its nodes"
+_NEEDS_TOKEN = (
+    "Give the job's secret as ELAUNCH_TOKEN or --token-file, or its folder if it was given none, "
+    "or run elaunchctl on one of its nodes"
+)
 
 
 class NoAnswer(PeerError):
@@ -212,13 +220,42 @@ async def open_link(flags: Flags) -> AsyncIterator[Link]:
     if len(matches) == 1 and (job_id or not silent):
         yield _LocalLink(matches[0])
     elif plan:
-        link = _RemoteLink(plan)
+        link = _RemoteLink(plan if plan.secret else await _with_found_secret(plan, flags))
         try:
             yield link
         finally:
             await link.close()
     else:
         raise _no_single_job(job_id, jobs, matches, silent)
+
+
+async def _with_found_secret(plan: Plan, flags: Flags) -> Plan:
+    """Returns the plan with the secret that the job has made for itself, if this user can read that."""
+    shared = filter(None, (feature.shared_folder for feature in FEATURES))
+    for folder in filter(
+        None, [*(each.for_secret(flags.get(each.option)) for each in shared), home_folder()]
+    ):
+        try:
+            secret = secret_in(folder, make=False)
+        except (NotPrivate, OSError) as error:
+            note(f"cannot read a secret in {folder}: {error}")
+            continue
+        if secret and await _is_secret_of_job(
+            found := plan.with_secret(FoundSecret(secret, plan.settings.job_id))
+        ):
+            return found
+    return plan
+
+
+async def _is_secret_of_job(plan: Plan) -> bool:
+    link = _RemoteLink(plan)
+    try:
+        records = await link.records()
+    except NoAnswer:
+        return False  # The next try, without this secret, reports what is wrong.
+    finally:
+        await link.close()
+    return (records.job or records.nodes[0]).token_mark == plan.settings.token_mark
 
 
 def _no_single_job(

@@ -7,9 +7,19 @@ from typing import Any
 
 import click
 
+from elaunch.agent.features import FEATURES
 from elaunch.ctl.console import INCOMPLETE, note
 from elaunch.ctl.link import NoAnswer, open_link
-from elaunch.launcher.flags import RENDEZVOUS
+from elaunch.launcher.flags import RENDEZVOUS, flag
+
+_JOB_FLAGS = RENDEZVOUS + [
+    flag(
+        shared.option.replace("_", "-"),
+        "FOLDER",
+        "The job's folder, which holds its secret if it was given none.",
+    )
+    for shared in filter(None, (feature.shared_folder for feature in FEATURES))
+]
 
 
 def verb(work: Callable[..., Awaitable[int]]) -> click.Command:
@@ -29,8 +39,8 @@ def job_verb(work: Callable[..., Awaitable[int]]) -> click.Command:
     @verb
     @functools.wraps(work)
     async def command(**values: Any) -> int:
-        async with open_link({str(flag.name): values.pop(str(flag.name)) for flag in RENDEZVOUS}) as link:
+        async with open_link({str(each.name): values.pop(str(each.name)) for each in _JOB_FLAGS}) as link:
             return await work(link, **values)
 
-    command.params += RENDEZVOUS
+    command.params += _JOB_FLAGS
     return command

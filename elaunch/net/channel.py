@@ -12,7 +12,7 @@ from elaunch import __version__, codec
 from elaunch.auth import SIGNATURE_BYTES, derive_key, sign, verify
 from elaunch.endpoints import Endpoint, leaves_host
 from elaunch.net.cipher import Duplex, Tampered, load_cipher
-from elaunch.net.handshake import GREETING, HELLO, MAGIC_BYTES, PROOF_BYTES, REFUSAL, Handshake
+from elaunch.net.handshake import GREETING, HELLO, MAGIC_BYTES, PROOF_BYTES, REFUSAL, FoundSecret, Handshake
 
 PROTOCOL_VERSION = 4
 MAX_MESSAGE_BYTES = 16 * 2**20
@@ -75,11 +75,17 @@ class Channel:
             self._writer.write(magic if dialled else handshake.greet())
             await self._expect_magic(magic, service)
             if dialled:
-                _, _, nonce, _ = GREETING.unpack(magic + await self._read(GREETING.size - MAGIC_BYTES))
+                _, has_key, nonce, _ = GREETING.unpack(magic + await self._read(GREETING.size - MAGIC_BYTES))
+                if isinstance(secret, FoundSecret) and has_key != bool(secret):
+                    if secret:
+                        raise WrongSecret("it holds no secret")
+                    handshake = Handshake(magic, secret.request_key)
                 self._writer.write(handshake.answer_greeting(nonce)[MAGIC_BYTES:])
                 proved = handshake.is_servers_proof(await self._read(PROOF_BYTES))
             else:
-                answer = handshake.answer_hello(magic + await self._read(HELLO.size - MAGIC_BYTES))
+                answer = handshake.answer_hello(hello := magic + await self._read(HELLO.size - MAGIC_BYTES))
+                if answer == REFUSAL and handshake.gives_key_up(hello):
+                    raise ConnectionResetError("this node gives its secret up")  # The caller dials again.
                 self._writer.write(answer)
                 proved = answer != REFUSAL
             if not proved:

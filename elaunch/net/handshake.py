@@ -10,6 +10,9 @@ enough, since a proxy on the other end's host makes the connection look local th
 import hmac
 import os
 import struct
+from collections.abc import Callable
+
+from elaunch.auth import derive_key
 
 MAGIC_BYTES = 16
 NONCE_BYTES = 16
@@ -22,6 +25,29 @@ HELLO = struct.Struct(f"!{MAGIC_BYTES}s{NONCE_BYTES}s{PROOF_BYTES}s")
 REFUSAL = bytes(PROOF_BYTES)
 
 MAX_STRANGERS = 256  # connections to one server that have yet to prove the key
+
+
+class FoundSecret(bytes):
+    """A secret that was not given, so that the job's other nodes may lack it. It is empty if none was found.
+
+    A node that has none proves the public `request_key` instead, which asks the server to give its secret up.
+    """
+
+    def __new__(cls, secret: bytes, job_id: str) -> "FoundSecret":
+        return super().__new__(cls, secret)
+
+    def __init__(self, secret: bytes, job_id: str) -> None:
+        self.request_key = derive_key(b"", "no secret", job_id)
+        self.is_final = not secret
+        self.is_disputed = False
+        self.give_up: Callable[[], None] = lambda: None
+
+    def dispute(self) -> bool:
+        """Notes that a node of the job has another secret or none. Returns whether this one is given up."""
+        self.is_disputed = True
+        if not self.is_final:
+            self.give_up()
+        return not self.is_final
 
 
 class Handshake:
@@ -46,6 +72,14 @@ class Handshake:
         """Returns the server's proof, or `REFUSAL` if the caller's is wrong."""
         _, self._caller_nonce, proof = HELLO.unpack(hello)
         return self._proof(b"server", self.encrypts) if self._accepts(b"client", proof) else REFUSAL
+
+    def gives_key_up(self, hello: bytes) -> bool:
+        """Gives a found secret up if the caller asks for that and it is not final. Returns whether it did."""
+        if not isinstance(self._key, FoundSecret):
+            return False
+        public = Handshake(self._magic, self._key.request_key)
+        public._server_nonce = self._server_nonce
+        return not self._key.is_final and public.answer_hello(hello) != REFUSAL and self._key.dispute()
 
     def is_servers_proof(self, proof: bytes | bytearray) -> bool:
         return self._accepts(b"server", proof)

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from elaunch.codec import Malformed
 from elaunch.endpoints import BACKLOG
 from elaunch.net.channel import Channel, OtherVersion, WrongSecret, WrongService
-from elaunch.net.handshake import MAX_STRANGERS
+from elaunch.net.handshake import MAX_STRANGERS, FoundSecret
 from elaunch.timing import AwakeClock
 
 HANDSHAKE_TIMEOUT_S = 10.0
@@ -117,7 +117,9 @@ class Listener:
                 del self._strangers[sock]
                 await self._serve(channel)
         except (Malformed, WrongService, WrongSecret, OtherVersion) as error:
-            if not self._warned:
+            # Until a found secret is final, a caller with another may be a node that does not share the folder.
+            is_expected = isinstance(self._secret, FoundSecret) and not self._secret.is_final
+            if not self._warned and not (is_expected and isinstance(error, WrongSecret)):
                 self._warned = True
                 self._say(
                     f"dropped a connection from {origin} to the {self._service} port: {error}. "

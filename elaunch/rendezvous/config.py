@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from elaunch.auth import derive_key, read_secret_file
@@ -24,17 +24,24 @@ MAX_NAME_LENGTH = 256
 
 _C10D_PORT = 29400
 
-Opener = Callable[[Callable[[str], None]], Coordinator]
+Opener = Callable[[bytes | None, Callable[[str], None]], Coordinator]
 _Parsed = TypeVar("_Parsed")
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
-    open_coordinator: Opener
+    opener: Opener
     ports: range
     local_addr: str | None
     secret: bytes | None = field(repr=False)
+
+    def open_coordinator(self, say: Callable[[str], None]) -> Coordinator:
+        return self.opener(self.secret, say)
+
+    def with_secret(self, secret: bytes) -> "Plan":
+        settings = replace(self.settings, token_mark=_mark(secret, self.settings.job_id))
+        return replace(self, settings=settings, secret=secret)
 
 
 def make_plan(params: RendezvousParameters, secret: bytes | None = None, *, movable: bool = True) -> Plan:
@@ -53,7 +60,7 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None, *, mova
         if not job_id:
             raise ConfigError("a job on etcd needs a name that its nodes share. Give --rdzv-id.")
         endpoints = _endpoint_flag(parse_endpoints, params.endpoint, ETCD_PORT)
-        where, opener = f"etcd at {','.join(map(str, endpoints))}", _etcd(endpoints, conf, secret)
+        where, opener = f"etcd at {','.join(map(str, endpoints))}", _etcd(endpoints, conf)
     else:
         default_port = None if backend == "static" and params.endpoint else _C10D_PORT
         endpoint = _endpoint_flag(parse_endpoint, params.endpoint, default_port)
@@ -73,7 +80,7 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None, *, mova
             warn(f"--local-addr is {quoted(local_addr)}, which no other node can reach, so it is ignored")
             local_addr = None
         job_id = job_id or UNNAMED_JOB
-        where, opener = f"the coordinator at {endpoint}", _embedded(endpoint, secret, is_host)
+        where, opener = f"the coordinator at {endpoint}", _embedded(endpoint, is_host)
     defaults = Settings(job_id, size, where)
     settings = Settings(
         job_id,
@@ -81,7 +88,7 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None, *, mova
         where,
         embedded=not on_etcd,
         movable=movable,
-        token_mark=derive_key(secret, "mark", job_id)[:3].hex() if secret else "",
+        token_mark=_mark(secret, job_id),
         name=name,
         node_rank=node_rank,
         node_rank_is_required=backend == "static",  # under the others, torchrun ignores it
@@ -94,8 +101,12 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None, *, mova
         cool_down_s=conf.seconds("cool_down", defaults.cool_down_s),
     )
     if movable:
-        opener = _moving(endpoint, secret, is_host, settings)
+        opener = _moving(endpoint, is_host, settings)
     return Plan(settings, opener, parse_ports(conf.text("ports")), local_addr, secret)
+
+
+def _mark(secret: bytes | None, job_id: str) -> str:
+    return derive_key(secret, "mark", job_id)[:3].hex() if secret else ""
 
 
 def _size_of(params: RendezvousParameters, conf: Conf) -> Size:
@@ -147,17 +158,17 @@ def _is_reachable(host: str, coordinator: Endpoint) -> bool:
     return True
 
 
-def _embedded(endpoint: Endpoint, secret: bytes | None, is_host: bool | None) -> Opener:
-    return lambda say: EmbeddedCoordinator(endpoint, secret, is_host, say)
+def _embedded(endpoint: Endpoint, is_host: bool | None) -> Opener:
+    return lambda secret, say: EmbeddedCoordinator(endpoint, secret, is_host, say)
 
 
-def _moving(endpoint: Endpoint, secret: bytes | None, is_host: bool | None, settings: Settings) -> Opener:
+def _moving(endpoint: Endpoint, is_host: bool | None, settings: Settings) -> Opener:
     from elaunch.rendezvous.moving import MovingCoordinator  # One node never needs it.
 
-    return lambda say: MovingCoordinator(endpoint, secret, is_host, say, settings)
+    return lambda secret, say: MovingCoordinator(endpoint, secret, is_host, say, settings)
 
 
-def _etcd(endpoints: list[Endpoint], conf: Conf, secret: bytes | None) -> Opener:
+def _etcd(endpoints: list[Endpoint], conf: Conf) -> Opener:
     from elaunch.etcd.gateway import Credentials  # most jobs never need these
     from elaunch.rendezvous.coordinators.etcd import EtcdCoordinator
 
@@ -178,4 +189,4 @@ def _etcd(endpoints: list[Endpoint], conf: Conf, secret: bytes | None) -> Opener
     credentials = Credentials(protocol == "https", ca_cert, cert, key, user, password)
     if not conf.text("protocol"):
         credentials.check_password_is_safe(endpoints)
-    return lambda _: EtcdCoordinator(endpoints, credentials, secret)
+    return lambda secret, _: EtcdCoordinator(endpoints, credentials, secret)

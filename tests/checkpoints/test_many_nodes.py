@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 
+from elaunch.secret_file import MAX_FILES
 from tests.checkpoints.rig import (
     ON_REQUEST,
     WHEN_DUE,
@@ -91,6 +92,9 @@ def test_a_spare_takes_the_place_of_the_only_node_and_its_checkpoint(lab, etcd):
 
 @pytest.mark.slow
 def test_without_a_secret_shares_travel_through_storage(lab, etcd):
+    (lab.folder / "stored/.elaunch").mkdir(parents=True)
+    for number in range(MAX_FILES):  # No name is left for a secret.
+        (lab.folder / f"stored/.elaunch/secret-{os.geteuid()}-{number}").touch()
     flags = ["--checkpoint-dir=stored", lab.script(ON_REQUEST)]
     (first, second), _ = start_nodes(lab, etcd, 2, *flags, env={})
     save(lab, first, 1)

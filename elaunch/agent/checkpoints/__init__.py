@@ -3,10 +3,10 @@
 import os
 
 from elaunch.agent.checkpoints.status import CheckpointStatus
-from elaunch.agent.declaration import Action, Feature, Parts
+from elaunch.agent.declaration import Action, Feature, Parts, SharedFolder
 from elaunch.agent.options import MAX_COUNT, Flag, Options, declare, options
 from elaunch.agent.service import LocalNode
-from elaunch.folders import named_folder
+from elaunch.folders import is_url, named_folder
 from elaunch.parsing import MAX_SECONDS
 
 START = "elaunch.checkpoint.start"  # the host keeps under this name what --resume-from led to at the launch
@@ -48,16 +48,30 @@ class CheckpointOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        folder = os.fspath(self.checkpoint_dir or os.environ.get("ELAUNCH_CHECKPOINT_DIR", "")).strip()
-        self.checkpoint_dir = named_folder("--checkpoint-dir", folder) if folder else None
+        self.checkpoint_dir = _folder_of(self.checkpoint_dir)
         start = os.fspath(self.resume_from or "").strip()
         self.resume_from = named_folder("--resume-from", start) if start else None
+
+
+def _folder_of(checkpoint_dir: str | None) -> str | None:
+    folder = os.fspath(checkpoint_dir or os.environ.get("ELAUNCH_CHECKPOINT_DIR", "")).strip()
+    return named_folder("--checkpoint-dir", folder) if folder else None
 
 
 def parts(node: LocalNode) -> Parts:
     from elaunch.agent.checkpoints.service import Checkpoints
 
     yield Checkpoints
+
+
+def folder_for_secret(checkpoint_dir: str | None) -> str | None:
+    from elaunch.checkpoint import layout, places
+
+    folder = _folder_of(checkpoint_dir)
+    # Nothing tells who else can read a bucket.
+    if not folder or is_url(folder) or places.wrong_folder(folder):
+        return None
+    return os.path.join(folder, layout.CLAIMS)
 
 
 SAVE = Action(
@@ -69,6 +83,7 @@ FEATURE = Feature(
     parts,
     variables=["ELAUNCH_CHECKPOINT_DIR"],
     exit_statuses={os.EX_IOERR: "when the last checkpoint is not in storage"},
+    shared_folder=SharedFolder("checkpoint_dir", folder_for_secret),
     actions=[SAVE],
     statuses={"checkpoint": CheckpointStatus},
     commands=[f"elaunch.ctl.checkpoint_commands:{name}" for name in ("checkpoints", "export", "rollback")],

@@ -217,7 +217,8 @@ class Supervisor:
     def _warn_once(self, max_nodes: int) -> None:
         if not self._warned and not self._node.secret and max_nodes > 1 and self._settings.copies > 1:
             self._node.say(
-                "checkpoints are not copied to other nodes: give every node the same ELAUNCH_TOKEN for that"
+                "checkpoints are not copied to other nodes: for that, give every node "
+                "a shared --checkpoint-dir that can keep a file private, or the same ELAUNCH_TOKEN"
             )
         self._warned = True
 

@@ -19,7 +19,8 @@ class ConsoleMessages(Observer):
     async def open(self) -> None:
         if not self.node.facts.authenticated and self.node.facts.settings.size.max_nodes > 1:
             self.node.say(
-                "this job is unauthenticated; to protect it, give every node the same ELAUNCH_TOKEN"
+                "this job is unauthenticated; to protect it, give every node the same ELAUNCH_TOKEN, "
+                "or a folder for checkpoints that they share"
             )
 
     def read(self, event: Event) -> None:

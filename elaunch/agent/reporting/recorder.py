@@ -102,7 +102,7 @@ class Recorder(Observer):
         )
 
     async def close(self, finished: Finished | None) -> None:
-        if self._files is None and finished:
+        if self._files is None and finished and not finished.rejoins:
             self._begin_log(f"unjoined-{self.node.facts.id[:8]}")
         if self._files is None:
             return

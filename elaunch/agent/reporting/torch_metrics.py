@@ -70,8 +70,8 @@ class TorchMetrics(Observer):
     async def close(self, finished: Finished | None) -> None:
         job, settings = self.node.job, self.node.facts.settings
         verdict = finished.verdict if finished else None
-        if verdict and verdict.why == REGROUP:  # the job goes on in this agent's next session
-            return
+        if (verdict and verdict.why == REGROUP) or (finished and finished.rejoins):
+            return  # The job goes on in this agent's next session.
         put_duration("SimpleElasticAgent.run", time.time() - self._began_at, succeeded=verdict is not None)
         succeeded = verdict is not None and verdict.outcome == "succeeded"
         restarts = job.ledger.restarts if job else 0

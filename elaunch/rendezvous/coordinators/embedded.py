@@ -14,6 +14,7 @@ from msgspec import Struct
 from elaunch.endpoints import Endpoint, describe_network_error, is_address, is_loopback, listen
 from elaunch.errors import ConfigError
 from elaunch.net.channel import Channel, OtherVersion, WrongSecret, WrongService
+from elaunch.net.handshake import FoundSecret
 from elaunch.net.listener import Listener
 from elaunch.rendezvous.coordinators.contract import Entry, Txn, TxnResult, Unreachable
 from elaunch.rendezvous.coordinators.keyspace import Keyspace, Watcher
@@ -265,6 +266,8 @@ class EmbeddedCoordinator:
                 f"every node of the job. If the coordinator is another job's: {remedy}"
             ) from None
         except WrongSecret:
+            if isinstance(self._secret, FoundSecret) and self._secret.dispute():
+                raise
             raise ConfigError(
                 f"the coordinator at {self.endpoint} has another token than this node. Give every node of the "
                 f"job the same ELAUNCH_TOKEN or --token-file. If the coordinator is another job's: {remedy}"

@@ -188,6 +188,7 @@ class Finished(Message, frozen=True):
     verdict: Verdict | None = None
     problem: Literal["config", "node", "timeout", "unreachable", "expired"] | None = None
     why: str = ""
+    rejoins: bool = False  # It has given its secret up, and the agent's next session joins the job again.
 
 
 class Turn:

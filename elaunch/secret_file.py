@@ -1,0 +1,79 @@
+"""A secret that the nodes of a job keep in a folder, readable by its owner alone.
+
+Invariants:
+- A file counts only if it is no link, is this user's, is closed to all others, and is the very file that elaunch
+  made. A copy may have passed through other hands, so the file names its own inode.
+- A file appears whole or not at all, and is never changed or removed. So nodes that start at the same moment agree.
+- In place of a file that does not count, every node takes the next name.
+"""
+
+import errno
+import os
+import re
+import stat
+
+__all__: list[str] = []
+
+MAX_FILES = 16  # for one user
+
+_TEXT = re.compile(rb"elaunch-secret-1 (\d+) [0-9a-f]{64}")  # the format's version, the inode and the secret
+_MAX_BYTES = 256
+# Most mounts of buckets have no hard links, and many other mounts have no permissions.
+_UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
+_NO_PERMISSIONS = "its file system cannot keep a file private"
+
+
+class NotPrivate(Exception):
+    """The folder cannot keep a secret."""
+
+
+def secret_in(folder: str, *, make: bool) -> bytes | None:
+    """Returns the folder's secret, and makes one if `make`. Raises `NotPrivate` or `OSError`."""
+    for number in range(MAX_FILES):
+        path = os.path.join(folder, f"secret-{os.geteuid()}-{number}")
+        if not os.path.lexists(path):
+            if not make:
+                return None
+            _make(path)
+        if secret := _read(path):
+            return secret
+    raise NotPrivate(f"none of its {MAX_FILES} files secret-{os.geteuid()}-* is private. Delete them")
+
+
+def _read(path: str) -> bytes | None:
+    if not _is_private(os.lstat(path)):
+        return None
+    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        status, text = os.fstat(file.fileno()), file.read(_MAX_BYTES).strip()
+    match = _TEXT.fullmatch(text)
+    return text if match and int(match[1]) == status.st_ino and _is_private(status) else None
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
+
+
+def _make(path: str) -> None:
+    """Makes the file, unless another node is first. Unlike a rename, a hard link never replaces a file."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    draft = f"{path}.{os.urandom(8).hex()}"
+    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        with open(fd, "wb") as file:
+            # A mount that only pretends to have permissions shows the same ones whatever they are set to.
+            for mode in (0o600, 0o400):
+                os.fchmod(fd, mode)
+                if not _is_private(status := os.fstat(fd)) or stat.S_IMODE(status.st_mode) != mode:
+                    raise NotPrivate(_NO_PERMISSIONS)
+            file.write(f"elaunch-secret-1 {status.st_ino} {os.urandom(32).hex()}\n".encode())
+            file.flush()
+            os.fsync(fd)
+        os.link(draft, path)
+    except FileExistsError:
+        pass
+    except OSError as error:
+        if error.errno in _UNSUPPORTED:
+            raise NotPrivate(_NO_PERMISSIONS) from None
+        raise
+    finally:
+        os.unlink(draft)
