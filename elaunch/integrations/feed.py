@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from elaunch.checkpoint import CheckpointError
 from elaunch.integrations.batches import Batches, copy_of, is_indexed, without_history
 from elaunch.integrations.loop import note_progress
 from elaunch.integrations.plan import Plan
 from elaunch.training import ElasticSampler, generators, trees
+from elaunch.training.own_generators import OwnGenerators
 
 # Loaders fetch one batch ahead, and may draw random numbers as they do. So the batch that was used last and the one
 # after it are loaded again, with the generators as they were.
@@ -40,6 +41,7 @@ class Feed:
         self._at_start: dict[str, Any] = {}
         self._recent: deque[dict[str, Any]] = deque(maxlen=_REPEATED_FETCHES)
         self._last: list[tuple[Any, int]] = []
+        self._others = self._follow_other_generators()
 
     def resume(self, epoch: int, used: int, saved: dict[str, Any] | None = None) -> None:
         """Set the place to return to. `saved` is what `capture` gave, if that is known."""
@@ -62,16 +64,28 @@ class Feed:
                 batches = Batches(loader.batch_sampler, self.origin, number, self._rank)
                 self._loaders[number] = copy_of(loader, batch_sampler=batches)
             elif getattr(loader, "persistent_workers", False) and not self.has_state:
+                self.warn_of_persistent_stream()
+            elif self.has_state and getattr(loader, "num_workers", 0) > 0:
                 self._plan.say(
-                    "a restart is exact only if the streamed data set draws no random numbers, since its workers "
-                    "keep their generators between epochs. Turn persistent workers off."
+                    "a restart is exact only if the data set draws no random numbers, or saves its generators in its "
+                    "state_dict, since a stateful loader leaves out those of its workers."
                 )
+        self._others = self._follow_other_generators()
         return list(self._loaders)
+
+    def warn_of_persistent_stream(self) -> None:
+        self._plan.say(
+            "a restart is exact only if the streamed data set draws no random numbers, since its workers "
+            "keep their generators between epochs. Turn persistent workers off."
+        )
 
     def for_evaluation(self, loader: Any) -> Any:
         """Return the loader to evaluate with, in place of this one."""
         steady = without_history(loader, self.origin, self._rank)
-        if steady is loader or not is_indexed(steady):
+        if steady is loader:
+            return steady
+        if not is_indexed(steady):
+            self.warn_of_persistent_stream()
             return steady
         return copy_of(steady, batch_sampler=_Repeating(steady.batch_sampler, self.origin, -1, self._rank))
 
@@ -81,7 +95,7 @@ class Feed:
             self.epoch, self.used = epoch, 0
             self._recent.clear()
         elif "at_start" in self._saved:
-            self._restore_own_generators(self._saved["at_start"]["own"])
+            self._restore_own_generators(self._saved["at_start"])
             generators.restore(self._saved["at_start"]["global"])
         self._at_start = self._capture_generators()
         samplers = [getattr(loader, "batch_sampler", None) for loader in self._loaders]
@@ -92,6 +106,7 @@ class Feed:
             self.skipped = self.used
             for loader, state in zip(self._loaders, self._saved["states"], strict=True):
                 loader.load_state_dict(state)
+            self._restore_other_generators(self._past_what_is_not_reread())
         elif all(isinstance(sampler, Batches) for sampler in samplers):
             self.skipped = max(0, self.used - _REPEATED_FETCHES - 1)
         for sampler in samplers:
@@ -103,15 +118,22 @@ class Feed:
         if self.is_behind and not self.used:
             self.is_behind = False
             if "at_start" in self._saved:
-                self._restore_own_generators(self._saved["at_start"]["own"])
+                self._restore_own_generators(self._saved["at_start"])
+
+    def resume_at_end(self) -> None:
+        """Restore the generators of a finished training, for what the script does next."""
+        if self.used:
+            self._restore_own_generators(self._saved)
 
     def end_epoch(self) -> None:
         self.epoch, self.used, self._last = self.epoch + 1, 0, []
         self._at_start = self._capture_generators()
 
     def fetch(self, iterator: Iterator[Any]) -> Any:
-        before = generators.capture()
+        before = generators.capture() | {"others": self._others.capture()}
         batch = next(iterator)
+        if not self._recent:  # A pass may begin by making new generators.
+            self._others.look(leaving=self._own_generators())
         self._recent.append(before)
         self._last = [(tensor, tensor._version) for tensor in _tensors(batch)]
         self.used += 1
@@ -128,6 +150,7 @@ class Feed:
             while (left := wanted - self.used) > 0:
                 if left <= len(recent):
                     generators.restore(recent[-left])
+                    self._restore_other_generators(recent[-left].get("others", {}))
                 note_progress()
                 self.fetch(iterator)
         except StopIteration:
@@ -138,30 +161,62 @@ class Feed:
         # Workers read ahead by a number of batches, which is another number of samples after a resize.
         is_same_place = is_same_size or not any(getattr(each, "num_workers", 0) for each in self._loaders)
         if is_same_place and not self._plan.has_new_batch and {"at_start", "own"} <= self._saved.keys():
-            self._restore_own_generators(self._saved["own"])  # An evaluation's loader may share them.
+            self._restore_own_generators(self._saved)  # An evaluation's loader may share them.
         if is_same_size and self._last and self._saved.get("digest") not in (None, self._digest()):
             self._plan.say(
                 "the resume is not exact: the loader gave another batch than before the restart. The data have "
-                "changed, or the data set or sampler has a state or a generator of its own."
+                "changed, or the data set or sampler has a state of its own."
             )
 
     def capture(self) -> dict[str, Any]:
         state = {"epoch": self.epoch, "used": self.used, "origin": self.origin, "at_start": self._at_start}
+        now = self._capture_generators()
         if self.has_state:
-            return state | {"states": [loader.state_dict() for loader in self._loaders]}
-        own = self._capture_generators()["own"]
-        return state | {"recent": list(self._recent), "digest": self._digest(), "own": own}
+            return state | {"states": [each.state_dict() for each in self._loaders], "others": now["others"]}
+        state |= {"recent": list(self._recent), "digest": self._digest()}
+        return state | {"own": now["own"], "others": now["others"]}
+
+    def saved_generators(self) -> list[Any]:
+        """Return the script's generators that the last `capture` has saved."""
+        return [*self._own_generators(), *self._others.found.values()]
+
+    def _follow_other_generators(self) -> OwnGenerators:
+        """Data sets, transforms, collators and samplers may keep generators of any kind, under any name."""
+        roots = {f"loader {number}": each for number, each in enumerate(self._loaders)}
+        return OwnGenerators(lambda: roots, self._plan.say)
 
     def _capture_generators(self) -> dict[str, Any]:
-        own = [generator.get_state() for generator in self._own_generators()]
-        return {"global": generators.capture(), "own": own}
+        self._others.look(leaving=(own := self._own_generators()))
+        states = [generator.get_state() for generator in own]
+        return {"global": generators.capture(), "own": states, "others": self._others.capture()}
 
-    def _restore_own_generators(self, states: list[Any]) -> None:
-        for generator, state in zip(self._own_generators(), states, strict=False):
+    def _restore_own_generators(self, captured: dict[str, Any]) -> None:
+        for generator, state in zip(self._own_generators(), captured.get("own", ()), strict=False):
             generator.set_state(state)
+        self._restore_other_generators(captured.get("others", {}))
+
+    def _restore_other_generators(self, captured: dict[trees.Path, Any]) -> None:
+        self._others.restore(captured, (self.epoch, self._rank) if self._plan.is_resized else None)
+
+    def _past_what_is_not_reread(self) -> dict[trees.Path, Any]:
+        """Return the saved generators of what a stateful loader does not go through again from the epoch's start."""
+        datasets = {
+            f"loader {number}": getattr(each, "dataset", None) for number, each in enumerate(self._loaders)
+        }
+        return {
+            path: saved
+            for path, saved in self._saved.get("others", {}).items()
+            if path[1] == "collate_fn"
+            or (
+                path[1] == "dataset"
+                and (
+                    is_stateful(dataset := datasets.get(path[0])) or not isinstance(dataset, IterableDataset)
+                )
+            )
+        }
 
     def _own_generators(self) -> list[Any]:
-        """Find the generators that the script gave to its loaders and their samplers."""
+        """Find the torch generators of the loaders and their samplers, whose order is the same at any size."""
         found: dict[int, Any] = {}
         parts = [loader for loader in self._loaders if isinstance(loader, DataLoader)]
         while parts:

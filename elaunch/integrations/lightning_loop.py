@@ -41,6 +41,7 @@ class LightningLoop:
         self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._data = LightningData(trainer, progress, patches)
         self._sources = Sources(trainer, progress, patches)
+        progress.follow(trainer.lightning_module, trainer.callbacks, self._evaluation)
         self._callback_states: list[tuple[Any, Any]] | None = None
         self._step = 0
         self._is_first_epoch, self._is_step_open, self._is_pause = True, False, False
@@ -52,6 +53,13 @@ class LightningLoop:
         patches.wrap(trainer._checkpoint_connector, "restore_callbacks", self._load_callbacks)
         # The finders of learning rate and batch size run the loop before this, and must not save.
         patches.wrap(trainer, "_run_stage", self._run_stage)
+
+    def _evaluation(self) -> dict[str, Any]:
+        loaders = self._epoch_loop.val_loop._combined_loader
+        return {
+            "datamodule": self._trainer.datamodule,
+            "validation": loaders.flattened if loaders is not None else [],
+        }
 
     def _set_up(self, plain: Plain, trainer: Any) -> None:
         """Note the optimizers' settings once the strategy has made them, and before it loads their state."""

@@ -1,8 +1,10 @@
 """Adds a training's progress to a framework's checkpoint, and restores it at a resume."""
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,7 +14,9 @@ from elaunch.integrations import rank_state
 from elaunch.integrations.feed import Feed
 from elaunch.integrations.plan import Plan
 from elaunch.integrations.tuning import Tuning
-from elaunch.training import ddp, generators
+from elaunch.training import ddp, generators, own_generators, reach
+from elaunch.training.attributes import Attributes
+from elaunch.training.variables import visible_in
 
 KEY = "elaunch"  # of each rank's record, in the object that it saves
 VERSION = 2  # version 1 had no records
@@ -34,6 +38,8 @@ class Progress:
             self._read(saved, rank % saved.world_size)
         self.is_resized = saved is not None and saved.world_size != world_size
         self._switches: dict[tuple[str, str], bool] = {}  # as they are when the training has begun
+        self._attributes: Attributes | None = None
+        self._variables = own_generators.roots_among(_scripts_variables())
         self.rewind()
         self.tuning = Tuning(self.first.get("tuning"), self.plan)
         if saved and not self.first:
@@ -47,6 +53,29 @@ class Progress:
         self.plan = Plan(self.first.get("plan"), self.is_resized, speaks=self._rank == 0)
         self.feed = Feed(self.plan, self._rank)
         self._put_back: list[Callable[[], None]] = []
+
+    def follow(self, model: Any, callbacks: list[Any], others: Callable[[], dict[str, Any]]) -> None:
+        """Name what may hold state that no checkpoint of the framework has. Only generators are sought in `others`."""
+        named: dict[str, Any] = {}
+        for each in callbacks:
+            name = type(each).__name__
+            named[f"{name} {len(named)}" if name in named else name] = each
+        self._model, self._callbacks = model, named
+        self._generators = own_generators.OwnGenerators(
+            lambda: {"model": model} | named | self._variables | others(), self.plan.say
+        )
+
+    def _owners(self) -> dict[str, Any]:
+        """Return what has attributes to save. A callback with a `state_dict` has chosen, except for its models."""
+        owners = {"model": self._model}
+        for name, callback in self._callbacks.items():
+            own = reach.scripts_classes(type(callback))
+            if own and not any("state_dict" in vars(kind) for kind in own):
+                owners[name] = callback
+            else:
+                inside = reach.attributes_of(callback).items()
+                owners |= {f"{name}.{key}": each for key, each in inside if isinstance(each, torch.nn.Module)}
+        return owners
 
     def _read(self, saved: checkpoint.Saved, rank: int) -> None:
         if self.state is None:
@@ -71,6 +100,9 @@ class Progress:
         record = {"version": VERSION, "plan": self.plan.capture(), "feed": self.feed.capture()}
         # Only what the training has changed is saved, so that an edit to the script applies.
         record["switches"] = dict(rank_state.switches(model).items() - self._switches.items())
+        self._generators.look(leaving=self.feed.saved_generators())
+        record["own_generators"] = self._generators.capture()
+        record["attributes"] = self._attributes and self._attributes.capture()
         return record | {"tuning": self.tuning.capture(), "rank": rank_state.capture(model)} | more
 
     def write(self, folder: Path, record: dict[str, Any]) -> None:
@@ -108,6 +140,7 @@ class Progress:
     def restore(self, model: Any) -> None:
         """Make this rank's state what it was at the save. Call this again after any hook that had run by then."""
         self._switches = self._switches or rank_state.switches(model)
+        self._attributes = self._attributes or Attributes(self._owners().copy, (), self.plan.say)
         if not self.own:
             return
         for put_back in self._put_back:
@@ -115,9 +148,12 @@ class Progress:
         rank_state.set_switches(model, self._switches | self.own["switches"])
         self.feed.resume_between_epochs()
         rank_state.restore(model, self.own["rank"])
+        self._attributes.restore(self.own.get("attributes"), self.is_resized)
         if self.is_resized:
+            self._generators.restore(self.first.get("own_generators", {}), (self._step, self._rank))
             generators.reseed(self.first["rank"]["generators"], self._step, self._rank)
         else:
+            self._generators.restore(self.own.get("own_generators", {}))
             generators.restore(self.own["rank"]["generators"])
 
     def settle(self) -> None:
@@ -134,11 +170,20 @@ class Progress:
         is_new_run = os.environ.get("ELAUNCH_ROUND", "0") == "0"
         if not end or end["limits"] != limits or (end["is_pause"] and is_new_run):
             return False
+        self.feed.resume_at_end()
         self.plan.say(
             f"the training had finished at step {self._step}. To train on, raise the number of steps or epochs. "
             "To start afresh, give a new folder for checkpoints."
         )
         return True
+
+
+def _scripts_variables() -> dict[str, Any]:
+    """Return the variables of the script's function that has started the training."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not reach.is_scripts(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return visible_in(frame) if frame else {}
 
 
 def _record_path(folder: Path, rank: int) -> Path:

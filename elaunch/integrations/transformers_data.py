@@ -75,6 +75,8 @@ class TrainerData:
 
     def for_evaluation(self, make: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         loader = make(*arguments, **options)
+        if type(loader) in (DataLoaderShard, DataLoaderDispatcher):
+            loader.iteration = 0  # A kept loader would shuffle by its count of passes, which a restart loses.
         if type(loader) is not DataLoaderShard:
             return loader
         # The Trainer keeps the loader, and with it the workers, for the next evaluation.

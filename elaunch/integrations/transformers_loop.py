@@ -54,6 +54,12 @@ class TrainerLoop:
         self._began_at = time.time()
 
         handler = trainer.callback_handler
+        others = ("eval_dataset", "data_collator", "compute_metrics", "compute_loss_func")
+        progress.follow(
+            trainer.model,
+            handler.callbacks,
+            lambda: {name: getattr(trainer, name) for name in others} | {"trainer": trainer},
+        )
         patches.wrap(trainer, "get_train_dataloader", self._get_train_dataloader)
         patches.wrap(trainer, "get_eval_dataloader", self._data.for_evaluation)
         patches.wrap(trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
@@ -92,6 +98,12 @@ class TrainerLoop:
         args = self._trainer.args
         if args.ignore_data_skip:
             self._plan.say("a restart will not be exact: ignore_data_skip makes it begin the epoch again.")
+        evaluated = self._trainer.eval_dataset
+        if args.dataloader_persistent_workers and any(
+            isinstance(each, torch.utils.data.IterableDataset)
+            for each in (evaluated.values() if isinstance(evaluated, dict) else [evaluated])
+        ):
+            self._feed.warn_of_persistent_stream()
         has_short_step = has_length(self._loader) and len(self._loader) % args.gradient_accumulation_steps
         if has_short_step and not is_at_least(transformers.__version__, _RESUMES_ACCUMULATION):
             self._plan.say(

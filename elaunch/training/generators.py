@@ -3,11 +3,8 @@
 Torch is used only if the script has imported it.
 """
 
-import gc
-import itertools
 import random
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -50,24 +47,6 @@ def reseed(state: dict[str, Any], step: int, rank: int) -> None:
         import torch
 
         torch.manual_seed(fresh_seed(state["torch"], step, rank))
-
-
-def detach_persistent_loaders(variables: Iterable[Any]) -> None:
-    """Give each loader with persistent workers a generator for its workers' seeds. Its shuffling is not affected.
-
-    Such a loader draws from torch's generator on its first pass only, and so would draw once more after each restart.
-    An evaluation's loader is not given to `steps()`, so it is looked for. `variables` may hold some that `gc` hides.
-    """
-    if not (data := sys.modules.get("torch.utils.data")):
-        return
-    torch = sys.modules["torch"]
-    kinds = [data.DataLoader]
-    for kind in kinds:
-        kinds.extend(kind.__subclasses__())
-    for each in itertools.chain(gc.get_referrers(*kinds), variables):  # An instance refers to its class.
-        own = vars(each) if type(each) in kinds else {}
-        if own.get("persistent_workers") and own.get("generator") is None and own.get("_iterator") is None:
-            each.generator = torch.Generator().manual_seed(torch.initial_seed())
 
 
 def fresh_seed(state: Any, step: int, rank: int) -> int:

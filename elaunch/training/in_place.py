@@ -52,18 +52,18 @@ class PlainData:
             items = {key: inner(key) if key in live else saved[key] for key in saved}
             # The script has gained these keys since. It had the others before, and training has removed them.
             items |= {key: live[key] for key in live if key not in saved and (*path, key) not in known}
-            return _refilled(live if in_place else copy.copy(saved), items)
+            return refilled(live if in_place else copy.copy(saved), items)
         if type(live) in (list, tuple) and type(saved) is type(live):
             shared = min(len(live), len(saved)) if trees.children(live) else 0
             values = [*map(inner, range(shared)), *saved[shared:]]
-            return _refilled(live, values) if in_place and type(live) is list else type(live)(values)
+            return refilled(live, values) if in_place and type(live) is list else type(live)(values)
         if not in_place or live is saved:
             return saved
         if trees.is_array(live) and trees.is_array(saved) and live.shape == saved.shape:
-            return _overwritten(live, saved)
+            return overwritten(live, saved)
         if type(live) is type(saved):
             if isinstance(live, list | set | deque | bytearray):
-                return _refilled(live, saved)
+                return refilled(live, saved)
             if hasattr(live, "__dict__") and vars(saved) and not trees.is_array(live):
                 vars(live).update(vars(saved))
                 return live
@@ -75,7 +75,7 @@ def _reference(value: Any) -> Callable[[], Any]:
     return weakref.ref(value) if trees.is_array(value) else lambda: value
 
 
-def _refilled(container: Any, items: Any) -> Any:
+def refilled(container: Any, items: Any) -> Any:
     container.clear()
     if isinstance(container, dict):
         for key, value in items.items():
@@ -85,7 +85,7 @@ def _refilled(container: Any, items: Any) -> Any:
     return container
 
 
-def _overwritten(live: Any, saved: Any) -> Any:
+def overwritten(live: Any, saved: Any) -> Any:
     if not is_tensor(live):
         if live.flags.writeable:  # Otherwise the loop cannot have changed it either.
             live[...] = saved

@@ -10,7 +10,7 @@ from typing import Any
 from elaunch import checkpoint
 from elaunch.checkpoint.api import is_kept_step
 from elaunch.errors import ConfigError
-from elaunch.training import generators, position
+from elaunch.training import position
 from elaunch.training.arguments import whole_number
 from elaunch.training.ranks import Ranks
 from elaunch.training.state import TrainingState
@@ -57,8 +57,7 @@ def _run(
     ranks: Ranks, training: TrainingState, done: int, caller: FrameType, state: dict[str, Any]
 ) -> Iterator[int]:
     variables = Variables(caller, state)
-    generators.detach_persistent_loaders(variables.visible().values())
-    training.begin()
+    training.begin(variables.visible)
     try:
         for step in range(done + 1, training.total + 1):
             position.running_step = step

@@ -2,13 +2,10 @@
 
 import functools
 import itertools
-import random
 from typing import Any
 
-import numpy as np
-
 from elaunch.arrays import is_tensor
-from elaunch.training import ddp, generators
+from elaunch.training import ddp, own_generators
 from elaunch.training.sampler import ElasticSampler
 from elaunch.training.trees import Path, is_a
 
@@ -167,7 +164,8 @@ def _without_wrappers(module: Any, name: str) -> str:
         )
         if word != "_orig_mod" and not (word == "module" and is_parallel):
             words.append(word)
-        module = getattr(module, "_modules", {}).get(word)
+        children = getattr(module, "_modules", {})  # A scripted module's is no dict.
+        module = children[word] if word in children else None  # noqa: SIM401
     return ".".join(words)
 
 
@@ -284,39 +282,16 @@ class Generator(Part):
     """Saves a random generator of the script's own, from Python, numpy or torch."""
 
     def state(self) -> Any:
-        if isinstance(self.value, random.Random):
-            return self.value.getstate()
-        if isinstance(self.value, np.random.Generator):
-            return self.value.bit_generator.state
-        return self.value.get_state()
+        return own_generators.state_of(self.value)
 
     def settings_in(self, state: Any) -> Any:
         return {}
 
     def load(self, state: Any, extras: dict[str, Any]) -> None:
-        if isinstance(self.value, random.Random):
-            self.value.setstate(state)
-        elif isinstance(self.value, np.random.Generator):
-            self.value.bit_generator.state = state
-        else:
-            self.value.set_state(state)
+        own_generators.set_state(self.value, state)
 
     def check_resizable(self, name: str, differing: list[Path]) -> bool:
         return False
-
-    def fingerprint(self) -> int:
-        return generators.fresh_seed(self.state(), 0, 0)
-
-    def reseed(self, step: int, rank: int) -> None:
-        seed = generators.fresh_seed(self.state(), step, rank)
-        if isinstance(self.value, random.Random):
-            self.value.seed(seed)
-        elif isinstance(self.value, np.random.RandomState):
-            self.value.seed(divmod(seed, 2**32))
-        elif isinstance(self.value, np.random.Generator):
-            self.load(type(self.value.bit_generator)(seed).state, {})
-        else:
-            self.value.manual_seed(seed)
 
 
 def saves_itself(value: Any) -> bool:

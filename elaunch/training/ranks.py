@@ -47,10 +47,12 @@ class Ranks:
             # Checkpoints need these, and torch.multiprocessing.spawn sets neither.
             os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.world_size))
         self._questions = 0
+        self._said: set[str] = set()
 
     def say(self, message: str) -> None:
         """Print a message once for the job."""
-        if self.rank == 0:
+        if self.rank == 0 and message not in self._said:
+            self._said.add(message)
             print(f"elaunch: {message}", file=sys.stderr, flush=True)
 
     def ask_rank_0(self, answer: Callable[[], Any]) -> Any:

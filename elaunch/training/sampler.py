@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from elaunch.errors import ConfigError
-from elaunch.training import generators, permutation, position, ranks
+from elaunch.training import generators, own_generators, permutation, position, ranks
 from elaunch.training.arguments import whole_number
 
 # Looking up many steps' samples together takes little longer than looking up one step's.
@@ -191,4 +191,5 @@ def _received(indices: list[int], seed: int) -> list[int]:
         random.seed(seed)
         np.random.seed(divmod(seed, 2**32))
         sys.modules["torch"].default_generator.manual_seed(seed)
+        own_generators.seed_in_worker(seed)
     return indices

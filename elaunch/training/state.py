@@ -5,12 +5,13 @@ import functools
 import io
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from elaunch.arrays import is_tensor
 from elaunch.checkpoint import CheckpointError, Saved
-from elaunch.training import ddp, generators, links, settings, sharded, shares, trees
+from elaunch.training import ddp, generators, links, loaders, own_generators, settings, sharded, shares, trees
+from elaunch.training.attributes import Attributes
 from elaunch.training.in_place import PlainData
 from elaunch.training.parts import Generator, Loader, Misfit, Model, Optimizer, Part, part_for, saves_itself
 from elaunch.training.ranks import Ranks
@@ -48,6 +49,9 @@ class TrainingState:
         }
         self._batches_taken = self._count_batches()
         self._restored: tuple[int, dict[str, Any], bool] | None = None
+        self._has_saved = False
+        self._roots = dict(self._named)  # `begin` adds the script's variables.
+        self._own_generators = own_generators.OwnGenerators(self._roots.copy, ranks.say)
 
     def _inspect(self, name: str, value: Any) -> dict[Path, Any]:
         """Note the parts and the settings in one value, and return the plain data in it."""
@@ -104,6 +108,11 @@ class TrainingState:
             for path, each in trees.walk(trees.replaced(share, dict.fromkeys(self_moving)))
             if is_tensor(each) and not each.is_cpu
         }
+        self._own_generators.look(leaving=[part.value for part in parts.values()])
+        if not self._has_saved:
+            self._has_saved = True
+            for text in loaders.unsaved_positions(self._stateful_loaders(), list(self._variables().values())):
+                self._ranks.say(text)
         share[RECORD] = {
             "kinds": {path: part.kind for path, part in parts.items()},
             "extras": {path: part.extras() for path, part in parts.items()},
@@ -116,6 +125,8 @@ class TrainingState:
             "linked": list(linked),
             "added_groups": self._added_groups(parts),
             "generators": generators.capture(),
+            "own_generators": self._own_generators.capture(),
+            "attributes": self._attributes.capture(),
         }
         with section("saving the checkpoint"):  # The next step gets the whole of --hang-timeout.
             shares.write(self._ranks, step, share)
@@ -196,24 +207,39 @@ class TrainingState:
         self._load(saved.step, share, is_resized)
         changes.tell(ranks.say)
         self._settings, self._batches_taken = changes.recorded, self._count_batches()
-        self._restored = saved.step, record["generators"], is_resized
+        # The rest of the record may be large, and these wait for the end of the script's set-up.
+        late = {key: record.get(key, {}) for key in ("generators", "own_generators", "attributes")}
+        self._restored = saved.step, late, is_resized
 
-    def begin(self) -> None:
-        """Do what must come after all of the script's set-up."""
+    def begin(self, variables: Callable[[], dict[str, Any]]) -> None:
+        """Do what must come after all of the script's set-up. `variables` gives those that the loop can see."""
         for path, count in self._count_batches().items():
             if count != self._batches_taken[path]:
                 raise CheckpointError(
                     f"{trees.name_of(path)} gave a batch before steps() gave a step, so a resume would lose a batch. "
                     "Take the step first, as in zip(steps(...), loader)."
                 )
+        self._variables, say, rank = variables, self._ranks.say, self._ranks.rank
+        loaders.detach_persistent(found := loaders.find(variables().values()))
+        for text in loaders.obstacles(found, self._stateful_loaders()):
+            say(text)
+        self._roots |= own_generators.roots_among(variables())
+        self._own_generators.look()
+        taken = [each for _, each in trees.walk(self._named, (), saves_itself)]
+        self._attributes = Attributes(functools.partial(_models_in, self._named), taken, say)
         if self._restored is None:
             self._restore_buckets({})
             return
-        step, captured, is_resized = self._restored
+        (step, late, is_resized), self._restored = self._restored, None
+        self._attributes.restore(late["attributes"], is_resized)
+        self._own_generators.restore(late["own_generators"], (step, rank) if is_resized else None)
         if is_resized:
-            generators.reseed(captured, step, self._ranks.rank)
+            generators.reseed(late["generators"], step, rank)
         else:
-            generators.restore(captured)
+            generators.restore(late["generators"])
+
+    def _stateful_loaders(self) -> list[Any]:
+        return [part.value for part in self._parts.values() if isinstance(part, Loader)]
 
     def _check(self, step: int, share: dict[str, Any]) -> None:
         """Raise if the checkpoint does not fit, before anything is changed."""
@@ -291,7 +317,7 @@ class TrainingState:
         share = trees.replaced(share, moved)
         # A generator that starts alike on all ranks is meant to stay alike. Any other needs a stream of its own.
         own = {path: part for path, part in self._parts.items() if isinstance(part, Generator) and is_resized}
-        firsts = [part.fingerprint() for part in own.values()]
+        firsts = [own_generators.fingerprint(part.value) for part in own.values()]
         theirs = (self._ranks.ask_rank_0(lambda: firsts) or []) if is_resized else []
         # Replaying DDP's buckets runs its communication hook, so the hook's state is loaded afterwards.
         self._restore_buckets({} if is_resized else record["extras"])
@@ -302,7 +328,7 @@ class TrainingState:
                     load(trees.at(share, path), record["extras"][path])
         for part, first in zip(own.values(), firsts, strict=True):
             if first not in theirs:
-                part.reseed(step, self._ranks.rank)
+                own_generators.reseed(part.value, step, self._ranks.rank)
         for name in sorted(self._dropped & share.keys()):
             self._ranks.say(f"{name} is None, so the checkpoint's {name} is dropped")
         for name, value in self._named.items():
@@ -323,6 +349,11 @@ class TrainingState:
 
     def _count_batches(self) -> dict[Path, int]:
         return {path: part.batches_taken() for path, part in self._parts.items() if isinstance(part, Loader)}
+
+
+def _models_in(named: dict[str, Any]) -> dict[str, Any]:
+    found = trees.walk(named, (), saves_itself)
+    return {trees.name_of(path): each for path, each in found if trees.is_a(each, "torch.nn", "Module")}
 
 
 def _this_run() -> str | None:

@@ -46,16 +46,20 @@ class Variables:
         return next((each for each, new in now.items() if _can_stand_for(old, new)), None)
 
     def visible(self) -> dict[str, Any]:
-        own = self._frame.f_locals
-        visible = {**self._frame.f_globals, **own}
-        # Before Python 3.13, a function's frame keeps this copy, so `del model` would no longer free the model.
-        is_copy = self._frame.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(own, dict)
-        if is_copy and sys.getrefcount(own) <= _UNSHARED:
-            own.clear()
-        return visible
+        return visible_in(self._frame)
 
     def _count_references(self) -> list[int]:
         return list(map(sys.getrefcount, self._state.values()))
+
+
+def visible_in(frame: FrameType) -> dict[str, Any]:
+    own = frame.f_locals
+    visible = {**frame.f_globals, **own}
+    # Before Python 3.13, a function's frame keeps this copy, so `del model` would no longer free the model.
+    is_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(own, dict)
+    if is_copy and sys.getrefcount(own) <= _UNSHARED:
+        own.clear()
+    return visible
 
 
 def _can_stand_for(old: Any, new: Any) -> bool:

@@ -28,6 +28,11 @@ TRANSFORMERS = {
     "an early stop": (1, {"samples": 32, "patience": 2}),
     "a shuffled stream of datasets": (1, {"data": "datasets", "samples": 12, "max_steps": 7}),
     "saved as files": (2, {"by_files": True, "samples": 16, "num_train_epochs": 2}),
+    "a seeded collator": (1, {"model": "masked", "samples": 12, "num_train_epochs": 2, **NO_SAVES}),
+    "a seeded collator in workers": (
+        1,
+        {"model": "masked", "samples": 24, "num_train_epochs": 1, **NO_SAVES, **WORKERS},
+    ),
     "PEFT under a wrapper": (1, {"model": "peft", "samples": 8, **NO_SAVES}),
     "DistributedConfig": (2, {"model": "sharded", "samples": 16, "num_train_epochs": 2, **NO_SAVES}),
 }
@@ -46,6 +51,8 @@ LIGHTNING = {
     "FSDP2": (2, {**SHORT, "is_sharded": True}),
 }
 NEWEST = (
+    "transformers, a seeded collator",
+    "transformers, a seeded collator in workers",
     "transformers, saved as files",
     "lightning, averaged weights",
     "lightning, FSDP2",

@@ -38,15 +38,40 @@ torch.set_default_dtype(torch.float64 if options.plain else torch.float32)
 torch.manual_seed(0)
 inputs = torch.randn(50, 12)
 targets = inputs.sin().sum(1, keepdim=True)
+
+
+class Drift(nn.Module):
+    """None of its state is in its state_dict. Under FSDP2, one of its buffers is split over the ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(37), persistent=False)
+        self.register_buffer("shift", torch.zeros(37), persistent=False)
+        self.own, self.count = random.Random(rank), 0
+
+    def advance(self):
+        self.count += 1
+        self.shift += self.count / 100
+
+    @torch.compiler.disable
+    def forward(self, x):
+        if not options.plain:
+            self.mean.lerp_(x.detach().mean(0), self.own.random())
+        return x - self.mean + (self.shift.full_tensor() if options.wrap == "fsdp" else self.shift)
+
+
+drift = Drift()
 noisy = [] if options.plain else [nn.BatchNorm1d(37), nn.Dropout(0.3)]
 model = bare = nn.Sequential(
-    nn.Linear(12, 37), *noisy, nn.Tanh(), nn.Linear(37, 41), nn.Tanh(), nn.Linear(41, 1)
+    nn.Linear(12, 37), *noisy, drift, nn.Tanh(), nn.Linear(37, 41), nn.Tanh(), nn.Linear(41, 1)
 )
 if options.wrap == "fsdp":
     from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Shard, distribute_tensor
 
     for layer in (bare[0], bare[-1], bare):
         fully_shard(layer)
+    drift.shift = distribute_tensor(drift.shift, bare[0].weight.device_mesh, [Shard(0)])
 elif options.wrap != "none":
     bucket_mb = None if options.wrap == "compiled" else 0.002  # The compiler refuses small buckets.
     model = DistributedDataParallel(bare, bucket_cap_mb=bucket_mb, static_graph=options.wrap == "static")
@@ -78,6 +103,7 @@ def train(step):
     scaler.step(optimizer)
     scaler.update()
     scheduler.step()
+    drift.advance()
 
 
 def evaluate(step):

@@ -111,7 +111,11 @@ def train(
     loader = {"batch_size": 2} | dict(loader)
     if "generator" in loader:
         loader["generator"] = torch.Generator().manual_seed(loader["generator"])
-    evaluated = DataLoader(parts.Samples(6, is_random), **loader | {"generator": None})
+    evaluated = DataLoader(
+        parts.Samples(6, is_random),
+        shuffle=is_random,
+        **loader | {"generator": torch.Generator().manual_seed(2)},
+    )
     trained = make_loader(data, samples, is_random, loader)
     model, average, world_size = Model(), Average(), parts.place()[1]
     callbacks = [average, pl.callbacks.EarlyStopping("val_loss", 100.0 * (patience < 10), patience)]

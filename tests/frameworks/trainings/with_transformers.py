@@ -1,5 +1,6 @@
 """A short training with the `Trainer`. It runs as it is under the released callback too."""
 
+import multiprocessing
 import sys
 
 import torch
@@ -25,13 +26,23 @@ def train(
     """`before_step` is called as each step begins. `is_random` brings in dropout, batch norm and noise."""
 
     class Watch(transformers.TrainerCallback):
+        steps = 0
+
         def on_step_begin(self, args, state, control, **_):
             before_step(state.global_step)
 
         def on_step_end(self, args, state, control, **_):
+            self.steps += 1
             control.should_training_stop |= state.global_step == stop_at
 
     class Trainer(transformers.Trainer):
+        def _get_eval_sampler(self, dataset):
+            return (
+                torch.utils.data.RandomSampler(dataset, generator=order)
+                if is_random
+                else super()._get_eval_sampler(dataset)
+            )
+
         def training_step(self, model, inputs, *rest):
             if self.args.auto_find_batch_size and len(inputs["number"]) > 2:
                 raise RuntimeError("CUDA out of memory.")
@@ -62,6 +73,7 @@ def train(
     }
     arguments = transformers.TrainingArguments("out", **defaults | arguments)
     parts.seed(0)
+    order = torch.Generator().manual_seed(2)
     if model == "net":
         net, evaluated = parts.Net(is_random), parts.Samples(6, is_random)
         trained = {"indexed": parts.Samples, "stream": parts.Stream, "datasets": shuffled_stream}[data](
@@ -73,6 +85,8 @@ def train(
     stopping = transformers.EarlyStoppingCallback(patience, 0.0 if patience > 10 else 100.0)
     callbacks = [Watch(), *[stopping] * arguments.load_best_model_at_end]
     trainer = Trainer(net, arguments, train_dataset=trained, eval_dataset=evaluated, callbacks=callbacks)
+    if model == "masked":
+        trainer.data_collator = masking_collator()
     if by_files:  # The Trainer shards only on accelerators, so this takes that route with a whole model.
         sys.modules["elaunch.integrations.transformers_saves"]._is_sharded_by_trainer = lambda _: True
     if callback:
@@ -84,6 +98,7 @@ def train(
         weights=parts.whole(trainer.model.state_dict()),
         optimizer=parts.whole(trainer.optimizer.state_dict()),
         logs=[timeless(line) for line in trainer.state.log_history],
+        counted=callbacks[0].steps,
         best=trainer.state.best_model_checkpoint,
     )
 
@@ -108,12 +123,29 @@ def texts(count):
     ]
 
 
+def masking_collator():
+    """It makes a generator of its own at its first batch in each process."""
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(each): each for each in range(32)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, mask_token="1", pad_token="0")
+    multiprocessing.current_process().name = "MainProcess"  # It takes any other for a loader's worker.
+    return transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.9, seed=3)
+
+
 def language_model(kind, is_random):
     sizes = {"vocab_size": 32, "hidden_size": 12, "intermediate_size": 12, "num_hidden_layers": 1}
     config = transformers.LlamaConfig(
         **sizes, num_attention_heads=2, attention_dropout=0.2 * is_random, use_cache=False
     )
+    if kind == "masked":  # Its first pass adds hooks, and replaces the rotary frequencies.
+        config.output_hidden_states, config.max_position_embeddings = True, 4
+        config.rope_parameters |= {"rope_type": "dynamic", "factor": 2.0}
     model = transformers.LlamaForCausalLM(config)
+    if kind == "masked":
+        model.register_forward_hook(
+            lambda _, __, output: parts.note("logs", layers=len(output.hidden_states))
+        )
     if kind == "peft":
         import peft
         from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper

@@ -1,0 +1,85 @@
+"""Looks after the loaders of a `steps()` loop, including those that it was not given, such as an evaluation's."""
+
+import gc
+import operator
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from elaunch.training import own_generators
+from elaunch.training.sampler import ElasticSampler
+
+
+def find(variables: Iterable[Any]) -> list[Any]:
+    """Return the process's loaders. `variables` may hold some that `gc` hides."""
+    data = sys.modules.get("torch.utils.data")
+    return _instances(data.DataLoader, variables) if data else []
+
+
+def detach_persistent(loaders: list[Any]) -> None:
+    """Give each loader with persistent workers a generator for its workers' seeds alone.
+
+    Such a loader draws them on its first pass only, and so would draw once more after each restart.
+    """
+    for each in loaders:
+        own, torch = vars(each), sys.modules["torch"]
+        if own.get("persistent_workers") and own.get("_iterator") is None:
+            if (shared := own.get("generator")) is None:
+                each.generator = torch.Generator().manual_seed(torch.initial_seed())
+            else:
+                each.generator = torch.Generator(shared.device).set_state(shared.get_state())
+
+
+def obstacles(loaders: list[Any], given: list[Any]) -> Iterator[str]:
+    """Say what may keep these loaders from resuming exactly. `given` has those whose position is saved."""
+    for each in loaders:
+        own, is_given = vars(each), any(each is other for other in given)
+        name = f"the loader of {type(own.get('dataset')).__name__}"
+        if own.get("num_workers", 0) > 1 and not own.get("in_order", True):
+            yield f"a restart will not be exact: {name} gives its batches out of order."
+        if isinstance(own.get("batch_sampler"), ElasticSampler):
+            continue
+        if own.get("persistent_workers") or (is_given and own.get("num_workers")):
+            yield (
+                f"a restart is exact only if {name} draws no random numbers in its workers, whose generators cannot be "
+                f"saved. {'Give it an ElasticSampler' if is_given else 'Turn persistent workers off'}."
+            )
+        if is_given and any(map(_forgets_its_order, (each.sampler, each.batch_sampler))):
+            yield (
+                f"a restart will not be exact: the sampler in {name} shuffles, and has no state_dict. "
+                "Use shuffle=True, or an ElasticSampler."
+            )
+
+
+def unsaved_positions(given: list[Any], variables: list[Any]) -> Iterator[str]:
+    """Name the loaders that the script reads across steps, and that a restart would begin again."""
+    module = sys.modules.get("torch.utils.data.dataloader")
+    saved, held = {id(each._iterator) for each in given}, set(map(id, variables))
+    for each in _instances(module._BaseDataLoaderIter, variables) if module else ():
+        own = vars(each)
+        sampler = own.get("_index_sampler")
+        if id(each) in saved or isinstance(sampler, ElasticSampler) or own.get("_shutdown"):
+            continue
+        # A loader with persistent workers keeps its iterator, even if an evaluation has left it half read.
+        is_in_use = id(each) in held or not own.get("_persistent_workers")
+        if is_in_use and 0 < own.get("_num_yielded", 0) < operator.length_hint(sampler, sys.maxsize):
+            yield (
+                f"a restart will not be exact unless the script skips the used batches: the loader of "
+                f"{type(own['_dataset']).__name__} is read across steps, and its position is not saved. Give it an "
+                "ElasticSampler, or pass a StatefulDataLoader to steps()."
+            )
+
+
+def _forgets_its_order(sampler: Any) -> bool:
+    if hasattr(sampler, "state_dict") or type(sampler).__module__.startswith("torchdata."):
+        return False
+    own = [path for path in own_generators.find({"": sampler}) if "sampler" not in path]
+    return bool(own) or (type(sampler).__module__.startswith("torch.") and "Random" in type(sampler).__name__)
+
+
+def _instances(base: type, variables: Iterable[Any]) -> list[Any]:
+    kinds = [base]
+    for kind in kinds:
+        kinds.extend(kind.__subclasses__())
+    found = [*gc.get_referrers(*kinds), *variables]  # An instance refers to its class.
+    return list({id(each): each for each in found if type(each) in kinds}.values())
