@@ -46,7 +46,7 @@ def run_command(command: click.Command, name: str) -> NoReturn:
 
 
 def skip_teardown(status: int) -> None:
-    """Has the process end right after its exit handlers, since freeing every module takes a twentieth of a launch."""
+    """Has the process end right after its exit handlers, since freeing every module would take 9 ms."""
     atexit.register(id, _AfterExitHandlers(status))
 
 
