@@ -23,7 +23,7 @@ from elaunch.rendezvous.protocol.succession.messages import Died, Heard, Standin
 from elaunch.timing import backoff, boot_time
 
 _VERB = "lifeline"
-_MAX_HELD = 256
+_MAX_HELD = 1024
 _CONNECT_TIMEOUT_S = 3.0
 _REFUSAL_WITHIN_S = 3.0
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)

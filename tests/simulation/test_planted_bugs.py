@@ -160,7 +160,8 @@ def plant(monkeypatch, function, right, wrong):
     assert source.count(right) == 1, f"{function.__qualname__} no longer has {right!r}"
     scope = {}
     exec(source.replace(right, wrong), function.__globals__, scope)
-    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+    planted = scope[function.__name__]
+    monkeypatch.setattr(function, "__code__", getattr(planted, "fget", planted).__code__)
 
 
 def cut_a_branch_off():

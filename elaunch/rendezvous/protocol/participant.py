@@ -111,9 +111,7 @@ class Participant:
     @property
     def lacks_coordinator(self) -> bool:
         """Whether the job has had a round, and the coordinator that may move is out of this node's reach."""
-        return (
-            self._succession is not None and self._succession.has_begun() and bool(self._registration.error)
-        )
+        return self._succession is not None and self._succession.has_begun and bool(self._registration.error)
 
     @property
     def keeper_deadline(self) -> float:
@@ -200,7 +198,7 @@ class Participant:
             self._answers = []
         if self._succession:
             self._succession.advance(turn, may_host=self._result is None)
-            self._suspicions.note_ends(self._succession.ends)
+            self._suspicions.note_ends(self._succession.ended)
         if self._result is None:
             self._take_part(turn)
         if self._result and not self.has_workers:

@@ -107,11 +107,15 @@ class Storm:
     def _may_stall(self):
         """Whether so many voters are gone without proof that the rest must take them for a job of their own."""
         replicas = [agent.standing.replica for agent in self.world.alive if agent.standing.replica]
-        alive = {agent.id for agent in self.world.alive}
+        alive, endpoint = {agent.id for agent in self.world.alive}, self.world.endpoint
+        if not any(alive & replica.everyone.keys() for replica in replicas) and not (
+            endpoint and endpoint.alive
+        ):
+            return True  # Nodes without a vote need an agent at the endpoint.
         unproven = {agent.id for agent in self.world.agents if not agent.alive and agent in self._unproven}
         for voters in (voters for replica in replicas for voters in replica.electorates):
             ids = {member.id for member in voters}
-            if len(ids & alive) <= len(ids & unproven):
+            if ids & unproven and len(ids & alive) <= len(ids & unproven):
                 return True
         return False
 

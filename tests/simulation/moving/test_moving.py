@@ -12,6 +12,8 @@ from elaunch.rendezvous.protocol.succession import quorum
 from elaunch.rendezvous.protocol.succession.guard import Guard
 from elaunch.rendezvous.protocol.succession.hosting import Hosting
 from elaunch.rendezvous.protocol.succession.rules import Succession
+from elaunch.rendezvous.protocol.succession.search import Search
+from elaunch.rendezvous.protocol.succession.voter import Voter
 from tests.simulation.moving.seeds import run_seed
 from tests.simulation.moving.world import MovingWorld
 from tests.simulation.scenes import DEEP, end, finish, next_round, statuses, undisturbed
@@ -168,6 +170,24 @@ def test_two_nodes_outlive_the_silent_loss_of_either_after_a_move():
     assert next_round(world) < LEASE_S + 1
 
 
+@pytest.mark.parametrize("last_host", ["is drained", "is killed", "loses power"])
+def test_a_job_whose_voters_have_all_ended_goes_on_when_the_endpoint_is_back(last_host):
+    world, host, *others = running_job(3, 3, budget=Budget(3))
+    others[0].crew.fail()
+    next_round(world)
+    run = world.job.run
+    for agent in others:
+        agent.signal()
+    world.run(1)
+    world.start()
+    world.run(2)
+    host.signal() if last_host == "is drained" else host.crash(powered=last_host == "is killed")
+    world.run(10)
+    world.start(hosts_coordinator=True), world.start()
+    assert next_round(world, after=1) < 3 * LEASE_S
+    assert (world.job.run, world.job.ledger.restarts) == (run, 1)
+
+
 def test_a_stop_without_a_coordinator_reaches_members_and_spares():
     world, *agents = running_job(1, 5, nodes=6)
     for agent in agents[:3]:
@@ -216,7 +236,7 @@ BUGS = {
     "both sides win a tie": ("one ", quorum.is_quorum, "left[0] not in agreeing", "False"),
     "a promise to the host is not kept": (
         "one round at a time",
-        Succession._free_at,
+        Voter.free_at.fget,
         "return self._bound_until",
         "return self._bound_until - 0.7 * self.replica.lease_s",
     ),
@@ -229,7 +249,7 @@ BUGS = {
     "a host's workers outlive the promises": (
         "one round at a time",
         Succession._serve,
-        "self._registration.served_until = until",
+        "self._registration.served_until = order.until",
         "pass",
     ),
     "a record is shown before the voters hold it": (
@@ -246,8 +266,8 @@ BUGS = {
     ),
     "a replacement at the endpoint is not told of the job": (
         "one ",
-        Succession._announce,
-        "if self._at_endpoint or",
+        Search.call_endpoint,
+        "if voter.at_endpoint or",
         "if True or",
     ),
 }

@@ -119,7 +119,8 @@ class Run:
         now_s = self.clock_s(turn.now)
         restores = max(job.restores, shared.job.restores if shared.job else 0) + 1
         hold_until_s = now_s + self._settings.lease_ttl_s
-        shared.write_job(turn, replace(job, restores=restores, clock_s=now_s, hold_until_s=hold_until_s))
+        job = replace(job, restores=restores, clock_s=now_s, hold_until_s=hold_until_s, vacated=None)
+        shared.write_job(turn, job)
 
     def _expire(self, what: str) -> None:
         self.problem = Finished(

@@ -1,6 +1,7 @@
 """Paces a node's calls to others."""
 
 import math
+from collections.abc import Container
 
 from elaunch.rendezvous.protocol.messages import Turn
 from elaunch.rendezvous.protocol.records import Member
@@ -37,12 +38,11 @@ class Calls:
         if self._last.get(id) is call:
             self._waiting.remove(id)
 
-    def forget(self) -> None:
-        """Drops what is known of earlier calls, so that any may be made at once."""
-        self._last, self._waiting = {}, set()
+    def forget_all_but(self, nodes: Container[str]) -> None:
+        self._last = {id: call for id, call in self._last.items() if id in nodes or id in self._waiting}
 
 
 def _request(standing: Standing) -> object:
     if standing.role == "host" and standing.replica:
-        return standing.replica.version
+        return standing.replica.founder, standing.replica.version
     return None if standing.role == "follower" else (standing.role, standing.ballot)

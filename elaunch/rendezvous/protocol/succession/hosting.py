@@ -94,6 +94,7 @@ class Hosting:
         others = {member.id: member for member in wanted if member.id != me.id and member.id not in ended}
         self._others = {id: each for id, each in replica.everyone.items() if id != me.id and id not in ended}
         self._others |= others
+        self._holds = {id: held for id, held in self._holds.items() if id in self._others}
         answering = {me.id} | {id for id in self._others if not self._is_overdue(turn, id, replica)}
         former = replica.former or (replica.voters,)
         # A silent voter is left out only if it holds up a change, and the others can make one without it.

@@ -1,20 +1,22 @@
 """What nodes tell each other about the embedded coordinator, and the commands and events that carry it."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from elaunch.rendezvous.protocol.messages import Message
 from elaunch.rendezvous.protocol.records import Job, Member, Record
 
 Ballot = tuple[int, str]  # a number, and the node that would host under it
 Role = Literal["follower", "candidate", "host", "ended"]
-Voters = tuple[Member, ...]  # the host comes first
+Voters = Annotated[tuple[Member, ...], Meta(min_length=1)]  # the host comes first
 Kept = tuple[tuple[str, bytes], ...]  # the keys and values of the reports that outlast their nodes
 
 
 class Replica(Record, frozen=True):
     """All that another node needs to carry the job on. The host sends each version to the voters."""
 
-    founder: str  # the node that first hosted, which tells this job from another at the same endpoint
+    founder: str  # stands for the first host, and tells this job from another at the same endpoint
     ballot: Ballot
     serial: int
     opened: Ballot  # under which the host began its keys
@@ -56,6 +58,7 @@ class Standing(Record, frozen=True):
     joined: bool = False  # it has been in touch with a run that has had a round, and may go on with that
     in_touch: bool = False  # it has a lease
     at_endpoint: bool = False  # it was started at the endpoint's address
+    deserted: str = ""  # the founder of a job whose voters, as it knows, have all ended
     outcome: Job | None = None  # the record with whose verdict it has ended
 
     @property
