@@ -280,7 +280,9 @@ class Participant:
         placement = self.run.placement if has_new_round else None
         # Before the first round a run has nothing worth keeping, and each node is spared a write.
         if run_id != record.run and (record.run or (job and job.node_count)):
-            write = registration.update if placement is None else registration.note
+            # Where a seal is shown late, the lead may have changed since, and needs a write to know the run alive.
+            is_implied = placement is not None and not registration.coordinator_moves
+            write = registration.note if is_implied else registration.update
             write(run=run_id, round=-1, group_rank=None, alarm=None, report=None)
         if job is None or placement is None:
             return
