@@ -5,7 +5,8 @@ of the job's secret, or, in a job of one node, of that agent's own key.
 """
 
 import os
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from elaunch import auth, codec
 from elaunch.agent.options import MAX_RESTART_ARGS_LENGTH
