@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from elaunch import codec
-from elaunch.checkpoint import non_finite, wire
+from elaunch.checkpoint import non_finite, unplaced, wire
 from elaunch.checkpoint.backend import Answer, Copy, Found, StoredCopy, WaitNotice, say
 from elaunch.checkpoint.commands import run_rules
 from elaunch.checkpoint.pieces import Payload
@@ -25,7 +25,6 @@ from elaunch.checkpoint.records import Blob, CheckpointError, CheckpointId, Rank
 from elaunch.checkpoint.rules import direct
 from elaunch.checkpoint.rules.folder import FolderRules, Place
 from elaunch.checkpoint.rules.tasks import Tasks
-from elaunch.checkpoint.unplaced import Unplaced
 from elaunch.worker import folder, section
 
 T = TypeVar("T")
@@ -64,7 +63,7 @@ class HolderClient:
         self._address = "\0" + os.environ[folder.CHECKPOINT_SOCKET_VARIABLE]
         self._folder = Path(os.environ[folder.VARIABLE])
         self._maps: dict[int, mmap.mmap] = {}  # by inode; a mapping that is reused is ten times as fast
-        self._unplaced, self._saves = Unplaced(world_size), 0
+        self._saves = 0
 
     def forget_mappings(self) -> None:
         self._maps = {}
@@ -90,7 +89,7 @@ class HolderClient:
                 non_finite.judge(payload)
                 named = os.environ.get(folder.CHECKPOINT_FOLDER_VARIABLE, "").partition("\n")[2]
                 place = Place(os.fsencode(named or default_parent()))
-                self._unplaced.rescue(place, None, self._saves, step, payload, error)
+                unplaced.rescue(place, None, (self._saves, step, self.world_size), payload, error)
             once_s = grant.reserving_s
             if call.fds:
                 mapping_began_at = time.monotonic()

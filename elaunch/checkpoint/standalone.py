@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from elaunch import linux
-from elaunch.checkpoint import layout, non_finite, places
+from elaunch.checkpoint import layout, non_finite, places, unplaced
 from elaunch.checkpoint.agreement import Agreement
 from elaunch.checkpoint.backend import Answer, Found, StoredCopy, WaitNotice, say
 from elaunch.checkpoint.commands import run_rules, this_process, with_deadline
@@ -26,7 +26,6 @@ from elaunch.checkpoint.rules.folder import BEAT_S, READ_PATIENCE_S, STALL_S, Fo
 from elaunch.checkpoint.rules.tasks import Tasks
 from elaunch.checkpoint.rules.upkeep import Upkeep
 from elaunch.checkpoint.schedule import Decision, Schedule
-from elaunch.checkpoint.unplaced import Unplaced
 from elaunch.folders import named_folder
 
 T = TypeVar("T")
@@ -43,8 +42,16 @@ _to_end: dict[
 @atexit.register  # at import, so that it runs after a script's own exit handlers, which may save
 def _end_all() -> None:
     for backend, pid in list(_to_end.items()):
-        if pid == os.getpid():
-            backend.end()
+        if pid == os.getpid() and not backend.end():
+            linux.exit_with(os.EX_IOERR)
+
+
+def _end_forked(backend: "Standalone") -> None:
+    """End a rank that multiprocessing has forked, which leaves by `os._exit` and runs no exit handlers."""
+    if not backend.end():
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(os.EX_IOERR)
 
 
 class Standalone:
@@ -62,7 +69,6 @@ class Standalone:
             Place(os.fsencode(self._base)), rank, world_size, bool(self._named), self._make_room
         )
         self._schedule, self._upkeep = Schedule(asks_through_storage=world_size > 1), Upkeep(rank, say)
-        self._unplaced = Unplaced(world_size)
         self._run: WritingRun | None = None
         self._is_agreed = False  # every rank has that same run
         self._was_non_finite = False
@@ -107,7 +113,7 @@ class Standalone:
             try:
                 path, self._run = self._agreement.decide("run", tuple[bytes, WritingRun], self._begin)
             except CheckpointError as error:
-                self._unplaced.rescue(self._place, self._run, serial, step, payload, error)
+                unplaced.rescue(self._place, self._run, (serial, step, self.world_size), payload, error)
             self._place = Place(path)
             self._agree()
         run = self._run
@@ -223,12 +229,15 @@ class Standalone:
 
     def _agree(self) -> None:
         self._is_agreed = True
-        if self.world_size > 1:
-            _to_end.setdefault(self, os.getpid())
+        if self.world_size > 1 and self not in _to_end:
+            _to_end[self] = os.getpid()
+            util = sys.modules.get("multiprocessing.util")
+            if util and util.process.parent_process() and "--multiprocessing-fork" not in sys.orig_argv:
+                util.Finalize(None, _end_forked, (self,), exitpriority=-sys.maxsize)
 
-    def end(self) -> None:
-        """Look at the last save as Python exits, and make the process fail if it does not count (promise 3)."""
-        is_well = not hasattr(sys, "last_value")
+    def end(self) -> bool:
+        """Look at the last save as the process exits, and return False if it does not count (promise 3)."""
+        is_well = not hasattr(sys, "last_value") and sys.exc_info()[0] in (None, SystemExit)
 
         async def end(folder: FolderRules) -> str:
             folder.stall_s, problem = _EXIT_STALL_S, ""
@@ -240,10 +249,10 @@ class Standalone:
 
         self._exiting.set()
         is_there = self._place.is_bucket or self._look(os.path.isdir, _EXIT_STALL_S)
-        if is_there and (problem := self._in_folder(end)):
+        if problem := self._in_folder(end) if is_there else "":
             say(problem)
-            linux.exit_with(os.EX_IOERR)
         self._agreement.leave(is_well)
+        return not problem
 
     def _in_folder(self, work: Callable[[FolderRules], Awaitable[T]]) -> T:
         def start(tasks: Tasks) -> Awaitable[T]:

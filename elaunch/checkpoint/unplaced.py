@@ -17,9 +17,11 @@ from elaunch.checkpoint.places import writer_of
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Unavailable, WritingRun, digest_of
 from elaunch.checkpoint.rules import direct
 from elaunch.checkpoint.rules.folder import FolderRules, Place
+from elaunch.checkpoint.storage import Storage
 from elaunch.endpoints import is_loopback
 
 _LOOK_S = 3.0
+_IMPORTED_AT = time.time()
 
 
 def job_identity() -> str:
@@ -30,37 +32,38 @@ def job_identity() -> str:
     return digest_of([os.fsencode(" ".join(job))])
 
 
-class Unplaced:
-    """Names such a save alike on every rank, so that the shares make one checkpoint."""
+def rescue(
+    place: Place, run: WritingRun | None, save: tuple[int, int, int], payload: Payload, cause: CheckpointError
+) -> NoReturn:
+    """Write the share elsewhere under a name that every rank arrives at, and raise.
 
-    def __init__(self, world_size: int) -> None:
-        self._world_size, self._began_at = world_size, time.time()
+    `run` is what this rank made of the folder, if it could list it. `save` is the serial, the step and the world size.
+    """
+    (serial, step, world_size), writer, generation = save, writer_of(None), run.generation if run else 1
+    job = job_identity() if world_size > 1 else os.urandom(8).hex()
+    for attempt in itertools.count():
+        run_id = digest_of([place.path, f"{job} {generation} {save} {attempt}".encode()])[:8]
+        checkpoint = CheckpointId(generation, 0, serial, run_id, step, world_size)
+        if not _is_an_earlier_runs(writer.elsewhere[0], checkpoint, payload.share.rank):
+            break
+    if run:
+        named = replace(run, id=run_id, series=run_id if run.series == run.id else run.series)
+    else:
+        named = WritingRun(run_id, generation, "", run_id)
+    arguments = (checkpoint, named, payload.share, payload.chunks, cause, say, bool(run))
+    run_rules(lambda tasks: direct.rescue(FolderRules(tasks, place, writer), *arguments))
 
-    def rescue(
-        self,
-        place: Place,
-        run: WritingRun | None,
-        serial: int,
-        step: int,
-        payload: Payload,
-        cause: CheckpointError,
-    ) -> NoReturn:
-        """Write the share elsewhere, and raise. `run` is what this rank made of the folder, if it could list it."""
-        writer, generation = writer_of(None), run.generation if run else 0
-        for attempt in itertools.count():
-            run_id = digest_of([f"{job_identity()} {attempt}".encode()])[:8]
-            checkpoint = CheckpointId(generation, 0, serial, run_id, step, self._world_size)
-            if not self._is_an_earlier_runs(writer.elsewhere[0], checkpoint):
-                break
-        if run:
-            named = replace(run, id=run_id, series=run_id if run.series == run.id else run.series)
-        else:
-            named = WritingRun(run_id, generation, "", run_id)
-        arguments = (checkpoint, named, payload.share, payload.chunks, cause, say)
-        run_rules(lambda tasks: direct.rescue(FolderRules(tasks, place, writer), *arguments))
 
-    def _is_an_earlier_runs(self, place: Place, checkpoint: CheckpointId) -> bool:
-        path = os.path.join(os.fsdecode(place.path), step_name(checkpoint))
-        with contextlib.suppress(OSError, Unavailable):
-            return with_deadline(place, _LOOK_S, lambda _: os.path.getmtime(path)) < self._began_at
-        return False
+def _is_an_earlier_runs(place: Place, checkpoint: CheckpointId, rank: int) -> bool:
+    def look(storage: Storage) -> bool:
+        names, path = (
+            storage.list(step_name(checkpoint)),
+            f"{os.fsdecode(place.path)}/{step_name(checkpoint)}",
+        )
+        return (
+            any(name.startswith(f"rank-{rank}.") for name in names) or os.path.getmtime(path) < _IMPORTED_AT
+        )
+
+    with contextlib.suppress(OSError, Unavailable):
+        return with_deadline(place, _LOOK_S, look)
+    return False

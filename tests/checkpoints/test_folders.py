@@ -197,24 +197,31 @@ def test_a_step_that_was_copied_in_from_another_run_does_not_take_the_folder_ove
     assert run.wait() == 0 and run.stdout.split()[-1] == "1" and "step 2 is another run's" in run.stderr
 
 
-def test_a_step_that_has_lost_the_record_of_a_rank_without_state_is_not_passed_over(lab):
+@pytest.mark.slow("0")
+@pytest.mark.parametrize("lost", [1, 0], ids=["rank 1", "rank 0 too"])
+def test_a_step_that_has_lost_the_records_of_ranks_without_state_is_not_passed_over(lab, lost):
     script = lab.script(PLAIN + "checkpoint.save(step + 2, None)", prelude="")
     flags = ["--nproc-per-node=2", "--checkpoint-dir=stored", "--checkpoint-every=0", script]
     lab.run(*flags)
-    (max(lab.folder.glob("stored/step-*")) / "rank-1.json").unlink()
+    for rank in range(lost, 2):
+        (max(lab.folder.glob("stored/step-*")) / f"rank-{rank}.json").unlink()
     failed = lab.run(*flags, status=1, env=with_constants(lab, READ_PATIENCE_S=0.1))
-    assert "rank-1.json is missing" in failed.stderr and not failed.stdout
+    assert f"rank-{lost}.json is missing" in failed.stderr and not failed.stdout
 
 
-def test_a_reader_finds_a_step_though_all_that_it_has_listed_are_pruned(lab):
+@pytest.mark.parametrize("listing", [1, 2])
+def test_a_reader_finds_a_step_though_all_that_it_has_listed_are_pruned(lab, listing):
     lab.env["ELAUNCH_CHECKPOINT_DIR"] = "stored"
     python(lab, lab.script(PLAIN, prelude=""))
+    if listing == 2:  # a step that is being written has the folder listed again
+        (lab.folder / "stored/step-000000002-1.0.2-of-1-0000000a").mkdir()
     overtaken = """
         import subprocess, sys
         from elaunch import checkpoint
         from elaunch.checkpoint.storage import LocalFolder
-        def slow(self, prefix, list=LocalFolder.list):
-            if prefix.startswith("step-"):
+        def slow(self, prefix, list=LocalFolder.list, listed=[]):
+            listed.append(prefix)
+            if prefix.startswith("step-") and listed.count("") == int(sys.argv[1]):
                 LocalFolder.list = list
                 code = "from elaunch import checkpoint; [checkpoint.save(n, n) for n in range(2, 6)]"
                 subprocess.run([sys.executable, "-c", code], check=True)
@@ -222,4 +229,4 @@ def test_a_reader_finds_a_step_though_all_that_it_has_listed_are_pruned(lab):
         LocalFolder.list = slow
         print(checkpoint.latest().load())
     """
-    assert python(lab, lab.script(overtaken, "read.py", prelude="")).stdout == "5\n"
+    assert python(lab, lab.script(overtaken, "read.py", prelude=""), str(listing)).stdout == "5\n"

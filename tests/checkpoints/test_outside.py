@@ -106,7 +106,30 @@ def test_the_status_tells_whether_the_last_save_counts(lab, first_to_exit, body,
     assert [(lab.folder / f"log{rank}").read_text() for rank in (0, 1)] == ["whole"] * 2
     reader = lab.spawn(*python(lab, "", "read.py"))
     assert (reader.wait(), reader.stdout) == (0, f"{resumes}\n")
-    assert [rank.wait() for rank in ranks(lab, *python(lab, "saved.load()", "load.py"))] == [0, 0]
+    assert [rank.wait() for rank in ranks(lab, *python(lab, "saved.load(rank=1)", "load.py"))] == [0, 0]
+
+
+def test_a_rank_that_gave_up_before_its_first_save_does_not_get_anothers_state(lab):
+    both = ranks(lab, *python(lab, "RANK and sys.exit('a bad batch')\ncheckpoint.save(1, 'of rank 0')"))
+    assert [rank.wait() for rank in both] == [0, 1]
+    both = ranks(lab, *python(lab, "saved and saved.load()", "load.py"))
+    assert [rank.wait() for rank in both] == [0, 1] and "rank 1 had not called save()" in both[1].stderr
+
+
+def test_forked_ranks_tell_of_a_last_save_that_one_has_missed(lab):
+    body = """
+        import multiprocessing, os
+        from elaunch import checkpoint
+        def train(rank):
+            os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+            for step in range(1, 3 - rank):
+                checkpoint.save(step, rank)
+        ranks = [multiprocessing.get_context("fork").Process(target=train, args=[rank]) for rank in (0, 1)]
+        [rank.start() for rank in ranks], [rank.join() for rank in ranks]
+        print(max(rank.exitcode for rank in ranks))
+    """
+    run = lab.spawn(sys.executable, lab.script(body, prelude=""))
+    assert (run.wait(), run.stdout) == (0, "74\n")
 
 
 def test_saves_of_different_steps_are_told(lab):

@@ -80,15 +80,16 @@ def test_ranks_that_never_could_agree_make_one_checkpoint(lab, options):
 
 @pytest.mark.slow("python")
 @pytest.mark.parametrize("launcher", [sys.executable, ELAUNCH], ids=["python", "elaunch"])
-def test_a_save_into_a_folder_that_never_answered_outranks_the_steps_there(lab, launcher):
+def test_saves_into_a_folder_that_never_answered_are_kept_apart_and_can_be_named(lab, launcher):
     mount, lab.env["RANK"] = Mount(lab), "0"
-    assert lab.spawn(sys.executable, "script.py", "4", "5").wait() == 0
+    assert lab.spawn(sys.executable, "script.py", "5").wait() == 0
     mount.fail()
-    assert lab.spawn(launcher, "script.py", "blind", "1000").wait() == 1
+    jobs = [lab.spawn(launcher, "script.py", "blind", "1000") for _ in range(2)]
+    assert all(job.wait() == 1 and "name it with --resume-from" in job.stderr for job in jobs)
+    rescued, _ = lab.folder.glob("rescued-checkpoints/step-*")
     mount.mend()
-    copy_in(lab)
-    again = lab.spawn(launcher, "script.py", "1001")
-    assert again.wait() == 0 and again.stdout.split()[-1] == "1000" and resumed(lab, 1) == 1001
+    assert lab.run(f"--resume-from={rescued}", "script.py", "1001").stdout.split()[-1] == "1000"
+    assert resumed(lab, 1) == 1001
 
 
 def test_a_log_that_cannot_be_written_costs_no_save(lab):

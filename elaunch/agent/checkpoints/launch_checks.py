@@ -18,13 +18,14 @@ async def _find_start(path: str) -> Request:
     """Returns the step that --resume-from names, itself or through a link. Raises `ConfigError` if it names none."""
     step, link = path, ""
     if not is_url(path) and not layout.parse_step_name(os.path.basename(path)):
-        link = os.fsencode(path).decode(errors="backslashreplace")
         try:
             step = await FileCalls().run(lambda: places.step_behind(path))
+            beside = await FileCalls().run(lambda: os.path.realpath(os.path.dirname(path)))
         except OSError as error:
             raise ConfigError(
                 f"--resume-from {path} cannot be read ({error.strerror or error}). Name the step's own folder."
             ) from None
+        link = os.fsencode(os.path.join(beside, os.path.basename(path))).decode(errors="backslashreplace")
     parent, _, name = step.rpartition("/")
     if not (checkpoint := layout.parse_step_name(name)):
         raise ConfigError(
@@ -70,9 +71,9 @@ def _check_start(request: Request, folder: str | None) -> None:
             return
         except CheckpointError:
             steps = ()
-        name = request.link or os.path.basename(start)
+        names = {request.link, os.path.basename(start)}
         if not any(
-            each.problem or (each.run and each.run.branch and name in each.run.branch.resumed_from)
+            each.problem or (each.run and each.run.branch and names & set(each.run.branch.resumed_from))
             for each in steps
         ):
             raise ConfigError(f"--resume-from: {error}") from None

@@ -29,6 +29,10 @@ class StoredStep(Struct, frozen=True):
     def is_whole(self, checkpoint: CheckpointId) -> bool:
         return is_whole(checkpoint, self.ranks)
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.ranks or self.pending or self.problem)
+
     def unsettled(self, held: Collection[int]) -> frozenset[int]:
         """Return which of these ranks should be written again: they may not be durable, or have only a stand-in."""
         return (self.pending | self.absent).intersection(held)
@@ -70,7 +74,7 @@ class Listing(Struct, frozen=True):
             if step.problem
         }
         for claim in (claim for claim in self.claims.values() if isinstance(claim, Claim)):
-            if (each := claim.stored) and (step := self.steps.get(each)) and step.ranks:
+            if (each := claim.stored) and (step := self.steps.get(each)) and not step.problem:
                 for rank in sorted(set(range(each.world_size)) - step.ranks - step.pending)[:1]:
                     doubts[each] = f"cannot read {root}/{step_name(each)} (rank-{rank}.json is missing)"
             each = claim.scattered
@@ -93,9 +97,7 @@ class Request(Struct, frozen=True):
     keep_every: int | None = None
     resume_from: tuple[bytes, CheckpointId] | None = None  # a folder, and a checkpoint in it
     roll_back_to: CheckpointId | None = None
-    link: str = (
-        ""  # that led to `resume_from`. It is spent as a whole, since it may lead elsewhere after a requeue.
-    )
+    link: str = ""  # that led to `resume_from`; it is spent too, since it may lead elsewhere after a requeue
 
 
 def begin_run(
@@ -109,12 +111,14 @@ def begin_run(
 ) -> WritingRun:
     """Carry on the series that this job wrote, or else the newest, in a generation above `after`.
 
-    Raise `Unavailable` if that series is not known.
+    A step that was copied in decides only if none was written here. Raise `Unavailable` if that series is not known.
     """
     steps = sorted(listing.steps.items())
     whole = [(each, step.run) for each, step in steps if step.run and step.is_whole(each)]
     runs = [run for _, run in whole] or [step.run for _, step in steps if step.run]
-    series = _series_to_carry_on(job, listing, whole, runs) or run_id
+    named_alike = [run for run in runs if run.job == job and job not in ("", "none")] or runs
+    preferred = [run for run in named_alike if run.id in listing.claims] or named_alike
+    series = preferred[-1].series if preferred else run_id
     # A rollback counts from its claim, even if the job ends before it saves again.
     claimed = [claim.run for claim in listing.claims.values() if isinstance(claim, Claim)]
     runs += [run for run in claimed if run.branch and run.branch.folder is None]
@@ -122,8 +126,6 @@ def begin_run(
     known = [*listing.steps, *filter(None, [last, request.resume_from and request.resume_from[1]])]
     generation = 1 + max([after, *(each.generation for each in known)])
     follows = max((each for each, step in steps if not step.run or step.run.series == series), default=None)
-    if follows and not follows.generation:  # it was rescued, and comes after all that is here
-        follows = steps[-1][0]
     run = WritingRun(run_id, generation, job, series, follows, tuple(command))
     run = replace(run, keep=last.keep, keep_every=last.keep_every) if last else run
     keep_every = run.keep_every if request.keep_every is None else request.keep_every
@@ -138,29 +140,12 @@ def begin_run(
     return run
 
 
-def _series_to_carry_on(
-    job: str, listing: Listing, whole: list[tuple[CheckpointId, WritingRun]], runs: list[WritingRun]
-) -> str | None:
-    """Return the series of the newest run, preferring this job's, and then those that wrote here to those copied in.
-
-    A save that was rescued before its run could list the folder has generation 0. It wins if it is the furthest.
-    """
-    named_alike = [run for run in runs if run.job == job and job not in ("", "none")] or runs
-    if not (preferred := [run for run in named_alike if run.id in listing.claims] or named_alike):
-        return None
-    series = preferred[-1].series
-    reached = max((each for each, run in whole if run.series == series), default=None)
-    continued = {run.series for run in runs if run.generation}
-    rescued = [(each.step, run.series) for each, run in whole if run.series not in continued]
-    return max(rescued)[1] if rescued and (not reached or max(rescued)[0] > reached.step) else series
-
-
 def _branch_for(request: Request, inherited: Branch | None, generation: int) -> Branch | None:
     folder, start = request.resume_from or (b"", None)
     spent = inherited.resumed_from if inherited else ()
-    name = request.link or (step_name(start) if start else "")
-    start = None if name in spent else start
-    spent = (*spent, name)[-_MAX_SPENT:] if start else spent
+    names = [step_name(start), *filter(None, [request.link])] if start else []
+    start = None if any(name in spent for name in names) else start
+    spent = (*spent, *names)[-_MAX_SPENT:] if start else spent
     if request.roll_back_to:
         return Branch(request.roll_back_to, None, generation, spent)
     return Branch(start, folder, generation, spent) if start else inherited

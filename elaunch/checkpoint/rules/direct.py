@@ -156,8 +156,12 @@ async def rescue(
     content: BlobContent,
     cause: CheckpointError,
     say: Callable[[str], object],
+    belongs: bool = True,
 ) -> NoReturn:
-    """Write a share that the folder will not take somewhere else, and raise the error that says where."""
+    """Write a share that the folder will not take somewhere else, and raise the error that says where.
+
+    `belongs` is false if the run never saw the folder, so that the step has no place in the order of those there.
+    """
     tasks, has_others = folder.tasks, checkpoint.world_size > 1
 
     async def write_elsewhere(place: Place) -> None:
@@ -179,5 +183,9 @@ async def rescue(
         ):
             await tasks.sleep(next(pauses))
     ranks = {share.rank, *(await written_in(place) if place and has_others else ())}
-    where = folder.describe_rescue(checkpoint, ranks, place, can_move=not isinstance(cause, Refused))
+    where = folder.describe_rescue(
+        checkpoint, ranks, place, can_move=belongs and not isinstance(cause, Refused)
+    )
+    if place and not belongs:
+        where += " To go on from it, copy all of it into a new folder for the next run, or name it with --resume-from."
     raise CheckpointError(f"step {checkpoint.step} is not in storage: {str(cause).rstrip('.')}. {where}")

@@ -115,7 +115,11 @@ class FolderRules:
         if not (unfinished := {each for each in first.steps if [each] > best}):
             return first
         second = await self.scan()
-        if second.whole()[:1] <= best and not unfinished <= second.steps.keys():
+        emptied = (each for each, step in second.steps.items() if step.is_empty and [each] > best)
+        is_stable = unfinished <= second.steps.keys() and all(
+            first.steps.get(e) == second.steps[e] for e in emptied
+        )
+        if second.whole()[:1] < best or (second.whole()[:1] == best and not is_stable):
             raise Unavailable(f"steps were deleted in {self.root} while it was being read")
         return second
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from elaunch.checkpoint.records import (
     CheckpointError,
     CheckpointId,
-    RankShare,
     ShareInfo,
     Unavailable,
     WritingRun,
@@ -55,7 +54,7 @@ class Upkeep:
                 if self._is_lowest and self._silent_ranks and waited_s >= SAY_SILENT_AFTER_S:
                     self._say_once("silent", catalog.describe_silent_rank(self._silent_ranks[0]))
                 if self._is_lowest and self._silent_ranks and waited_s >= DO_WITHOUT_AFTER_S:
-                    await self._do_without(folder, run, checkpoint, self._silent_ranks, have_finished=False)
+                    await self._do_without(folder, checkpoint, self._silent_ranks)
                     listing = await self._scan(folder, run)
                     own = sorted(each for each in listing.steps if each.run == run.id)
                     await folder.remove_unfinished(own[:-_UNFINISHED_KEPT])
@@ -82,7 +81,7 @@ class Upkeep:
                 return None
             step = listing.steps[last]
             made = step.ranks - step.absent
-            lacking = set(range(last.world_size)) - made
+            lacking = set(range(last.world_size)) - step.ranks
             if self._rank in lacking - step.pending:
                 return last, {self._rank: True}
             if not lacking or self._rank != min(made, default=None):
@@ -100,7 +99,7 @@ class Upkeep:
         savers = self._savers if self._newest else self._savers - {self._rank}
         if all(gone.values()) and savers.isdisjoint(gone):
             self._say_once("silent", catalog.describe_silent_rank(min(gone)))
-            if await settled(self._do_without(folder, run, last, gone, have_finished=True)) is True:
+            if await settled(self._do_without(folder, last, gone)) is True:
                 return ""
         return (
             f"the last save, of step {last.step}, does not count, since rank {min(gone)} has not made it. "
@@ -125,20 +124,13 @@ class Upkeep:
         return listing
 
     async def _do_without(
-        self,
-        folder: FolderRules,
-        run: WritingRun,
-        checkpoint: CheckpointId,
-        ranks: Collection[int],
-        have_finished: bool,
+        self, folder: FolderRules, checkpoint: CheckpointId, ranks: Collection[int]
     ) -> bool:
+        """Record these ranks as absent. One that has exited may have failed: exit handlers cannot see the status."""
         if not all(catalog.stand_in(rank, checkpoint.world_size, self._resumed, False) for rank in ranks):
             return False
         for rank in ranks:
-            if have_finished:  # it is as if the rank had saved None
-                await folder.call(Repository.write, checkpoint, run, RankShare(rank), lambda _: ())
-            else:
-                await folder.call(Repository.write_absent, checkpoint, rank)
+            await folder.call(Repository.write_absent, checkpoint, rank)
         return True
 
     def _say_once(self, topic: str, text: str) -> None:
