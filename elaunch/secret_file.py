@@ -12,6 +12,8 @@ import os
 import re
 import stat
 
+from elaunch import linux
+
 __all__: list[str] = []
 
 MAX_FILES = 16  # for one user
@@ -21,6 +23,20 @@ _MAX_BYTES = 256
 # Most mounts of buckets have no hard links, and many other mounts have no permissions.
 _UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
 _NO_PERMISSIONS = "its file system cannot keep a file private"
+_USED = "secret.used"  # It needs no protection, since it only makes nodes stricter.
+# Types as statfs has them: NFS, SMB in two versions, CephFS, Lustre, GPFS, BeeGFS, GFS2 and OCFS2.
+_NETWORKED = (
+    0x6969,
+    0xFF534D42,
+    0xFE534D42,
+    0xC36400,
+    0xBD00BD0,
+    0x47504653,
+    0x19830326,
+    0x1161970,
+    0x7461636F,
+)
+_AFS = (0x5346414F, 0x6B414653)  # It stores a file's permissions for others, and ignores them.
 
 
 class NotPrivate(Exception):
@@ -38,6 +54,24 @@ def secret_in(folder: str, *, make: bool) -> bytes | None:
         if secret := _read(path):
             return secret
     raise NotPrivate(f"none of its {MAX_FILES} files secret-{os.geteuid()}-* is private. Delete them")
+
+
+def is_networked(folder: str) -> bool:
+    """Returns whether the folder is on a kind of file system that exists to be shared between machines."""
+    fd = os.open(folder, os.O_PATH)
+    try:
+        return linux.file_system_type(fd) in _NETWORKED
+    finally:
+        os.close(fd)
+
+
+def note_use(folder: str) -> None:
+    """Records that workers have run under the folder's secret."""
+    os.close(os.open(os.path.join(folder, _USED), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+
+
+def was_used(folder: str) -> bool:
+    return os.path.lexists(os.path.join(folder, _USED))
 
 
 def _read(path: str) -> bytes | None:
@@ -60,6 +94,8 @@ def _make(path: str) -> None:
     fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         with open(fd, "wb") as file:
+            if linux.file_system_type(fd) in _AFS:
+                raise NotPrivate(_NO_PERMISSIONS)
             # A mount that only pretends to have permissions shows the same ones whatever they are set to.
             for mode in (0o600, 0o400):
                 os.fchmod(fd, mode)

@@ -1,15 +1,18 @@
 """The secret of a job of several nodes that was given none.
 
-A node cannot tell whether the others share its folder. So it starts with the secret that it finds there, and gives
-that up if it meets a node without it: it leaves, and joins again with no secret.
+A node cannot always tell whether the others share its folder. So it starts with the secret that it finds there, and
+gives that up if it meets a node without it: it leaves, and joins again with no secret.
 
 Invariants:
 - A found secret never travels. A node has it only if it can read the file.
-- It is given up at most once, and never after the node has seen a round of several nodes.
+- It is final, and so never given up, once anything shows that the folder is shared, or a round has begun under it.
+  So no worker has run, and no checkpoint was made, under a secret that a stranger can end.
+- It is given up at most once. A node that is then refused takes it back, as final.
 - A secret that was given is never given up.
 """
 
 import asyncio
+import contextlib
 import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +30,7 @@ from elaunch.rendezvous.coordinators.contract import Coordinator, Txn, Unreachab
 from elaunch.rendezvous.protocol.keys.view import decode
 from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Node, peer_endpoint
-from elaunch.secret_file import NotPrivate, secret_in
+from elaunch.secret_file import NotPrivate, is_networked, note_use, secret_in, was_used
 from elaunch.text import printable
 from elaunch.threads import FileCalls
 from elaunch.timing import boot_time
@@ -41,12 +44,25 @@ _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
 class Found(NamedTuple):
     secret: bytes = b""
     may_come_back: bool = False  # The folder has failed in a way that may pass.
+    is_final: bool = False
+    folder: str = ""  # It is empty for a home, whose secret serves unrelated jobs on any nodes.
+
+    def for_job(self, job_id: str) -> FoundSecret:
+        secret = FoundSecret(self.secret, job_id, is_final=self.is_final)
+        secret.note_use = self._note_use if self.folder else None
+        return secret
+
+    async def _note_use(self) -> None:
+        with contextlib.suppress(
+            OSError
+        ):  # Another node was first, or the folder takes no checkpoint either.
+            await FileCalls().run(partial(note_use, self.folder), _FOLDER_TIMEOUT_S)
 
     def refused(self, finished: Finished) -> Finished:
         """Explains a job's refusal of this node. If storage is the cause, a new start may mend it."""
         why = (
             f"{finished.why} If the job was given no token, it has made one in a folder that its nodes share: "
-            "give this node the same folder, and run it as the same user."
+            "give this node the same folder, and run it as the same user. Nodes that share none need a token."
         )
         return Finished(problem="node" if self.may_come_back else "config", why=why)
 
@@ -64,8 +80,7 @@ async def find(host: Host, features: Sequence[Feature]) -> Found:
         try:
             if located := await files.run(locate, _FOLDER_TIMEOUT_S):
                 folder = located
-                secret = await files.run(partial(secret_in, folder, make=True), _FOLDER_TIMEOUT_S)
-                return Found(secret or b"")
+                return await files.run(partial(_find_in, folder, locate is home_folder), _FOLDER_TIMEOUT_S)
         except NotPrivate as error:
             problems.append(f"no secret can be kept in {folder}: {error}")
         except OSError as error:
@@ -74,6 +89,13 @@ async def find(host: Host, features: Sequence[Feature]) -> Found:
     for problem in problems:
         host.console.say(printable(problem))
     return Found(b"", may_come_back)
+
+
+def _find_in(folder: str, is_home: bool) -> Found:
+    secret = secret_in(folder, make=True) or b""
+    if is_home:  # Some users give each node a cache of its own on shared storage.
+        return Found(secret, is_final=not os.environ.get("XDG_CACHE_HOME") and is_networked(folder))
+    return Found(secret, is_final=was_used(folder) or is_networked(folder), folder=folder)
 
 
 def _folders(host: Host, features: Sequence[Feature]) -> Iterator[Callable[[], str | None]]:

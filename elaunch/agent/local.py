@@ -213,7 +213,7 @@ class LocalElasticAgent:
 
         if not (found := await self._unless_signalled(find(host, FEATURES))):
             return Finished()
-        secret = FoundSecret(found.secret, plan.settings.job_id)
+        secret = found.for_job(plan.settings.job_id)
         while True:
             plan = plan.with_secret(secret)
             finished, session = await self._run_session(host, plan), self._session
@@ -227,8 +227,11 @@ class LocalElasticAgent:
                 mark and not keeps_secret and await self._unless_signalled(ask_to_give_up(plan, mark))
             )
             if not (finished.rejoins or has_agreed):
-                return found.refused(finished)
-            if not secret.is_final:
+                if secret or not found.secret:
+                    return found.refused(finished)
+                host.console.say("this node tries its secret again, since the job refuses nodes without one")
+                secret = found._replace(is_final=True).for_job(plan.settings.job_id)
+            elif not secret.is_final:
                 host.console.say(
                     "this node does without the secret in its folder, since another node lacks it"
                 )

@@ -122,21 +122,31 @@ class Session:
             await self._extensions.close(finished)
 
     def _give_secret_up(self) -> None:
-        """Leaves as on SIGTERM, so that workers save first. The agent then joins again."""
-        if self.rules.exit_signal is None and not self.state.closing:
+        """Leaves as on SIGTERM, unless the secret has become final. The agent then joins again."""
+        if not self._settle_secret() and self.rules.exit_signal is None and not self.state.closing:
             self._gave_secret_up = True
-            if self.rules.stage != "idle":
-                self._say("a node without this node's secret has come, so the workers start again")
             self.driver.post(Signalled(signal.SIGTERM))
 
+    def _settle_secret(self) -> bool:
+        """Makes a found secret final once the job has a round, a verdict or a second node. Returns whether it is."""
+        found, run = self._found, self.rules.participant.run
+        if not found or run.id is None or not (job := run.job):
+            return False
+        lead = run.lead
+        if job.node_count or job.verdict or (lead and lead.run == run.id and lead.joined > 1):
+            found.is_final = True
+        if job.node_count and found.note_use:
+            self.driver.start(found.note_use())
+            found.note_use = None
+        return found.is_final
+
     def _perform(self, command: Message) -> None:
+        self._settle_secret()
         match command:
             case Say(text):
                 self._say(text)
             case JobChanged(job):
                 before, self.state.job = self.state.job, job
-                if self._found and (job.node_count > 1 or job.verdict):
-                    self._found.is_final = True
                 for event in events_between(before, job):
                     self._extensions.publish(event)
                 self._extensions.job_changed(job)

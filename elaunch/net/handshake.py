@@ -10,7 +10,7 @@ enough, since a proxy on the other end's host makes the connection look local th
 import hmac
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 
 from elaunch.auth import derive_key
 
@@ -33,14 +33,15 @@ class FoundSecret(bytes):
     A node that has none proves the public `request_key` instead, which asks the server to give its secret up.
     """
 
-    def __new__(cls, secret: bytes, job_id: str) -> "FoundSecret":
+    def __new__(cls, secret: bytes, job_id: str, *, is_final: bool = False) -> "FoundSecret":
         return super().__new__(cls, secret)
 
-    def __init__(self, secret: bytes, job_id: str) -> None:
+    def __init__(self, secret: bytes, job_id: str, *, is_final: bool = False) -> None:
         self.request_key = derive_key(b"", "no secret", job_id)
-        self.is_final = not secret
+        self.is_final = is_final or not secret
         self.is_disputed = False
-        self.give_up: Callable[[], None] = lambda: None
+        self.give_up: Callable[[], None] = lambda: None  # It may make the secret final instead.
+        self.note_use: Callable[[], Coroutine[None, None, None]] | None = None  # for the first round under it
 
     def dispute(self) -> bool:
         """Notes that a node of the job has another secret or none. Returns whether this one is given up."""

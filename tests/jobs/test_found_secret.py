@@ -1,12 +1,14 @@
 """Jobs of several nodes that were given no token."""
 
-import os
 import re
 import signal
+import sys
 
 import pytest
 
-from tests.checkpoints.rig import ON_REQUEST, on_tmpfs, save, start_node, stored_steps
+from elaunch import linux
+from elaunch.agent import found_secret
+from tests.checkpoints.rig import STATES, on_tmpfs, stored_steps
 from tests.support.agents import ELAUNCH, UNTIL_DONE, embedded_flags
 from tests.support.waiting import free_port, wait_until
 
@@ -33,6 +35,18 @@ while step < 40:
     tell("step", step=step)
 tell("result", weights=weights.sum())
 """
+GREETS_ONCE = """
+import asyncio, contextlib, socket, sys
+from elaunch.net.channel import Channel
+async def greet(sock):
+    with contextlib.suppress(OSError):
+        await Channel(*await asyncio.open_connection(sock=sock)).shake_hands("coordinator", None, dialled=False)
+with socket.create_server(("127.0.0.1", int(sys.argv[1]))) as server:
+    print("ready", file=sys.stderr, flush=True)
+    sock, _ = server.accept()
+asyncio.run(greet(sock))
+"""
+NFS, EXT4 = 0x6969, 0xEF53
 
 
 def keys_of(nodes, world=2):
@@ -83,7 +97,7 @@ def test_a_shared_folder_closes_the_job_to_all_who_cannot_read_it(lab, ctl, rend
 
 @pytest.mark.slow("etcd", "three", "none")
 @pytest.mark.parametrize(
-    "folders", ["ab", "aab", "a-", "-a"], ids=["two", "three", "then none", "none first"]
+    "folders", ["ab", "aba", "a-", "-a"], ids=["two", "three", "then none", "none first"]
 )
 def test_nodes_that_share_no_folder_run_without_a_secret(lab, ctl, rendezvous, folders):
     flags, script = [*rendezvous, CONF, f"--nnodes={len(folders)}", "--log-dir=logs"], lab.script(TELLS_KEY)
@@ -107,19 +121,81 @@ def test_folders_of_one_name_on_each_nodes_own_disk(lab, rendezvous):
     finish(lab, nodes)
 
 
+def is_refused(lab, *flags):
+    """Returns whether the job turns away a node without a folder, and one with another."""
+    strangers = [lab.start(*folder, *flags) for folder in ([], [f"--checkpoint-dir=own{len(lab.agents)}"])]
+    return all(node.wait() == 2 and "the same folder" in node.stderr for node in strangers)
+
+
 @pytest.mark.slow
-def test_a_job_that_runs_alone_saves_and_makes_way_for_a_node_without_its_secret(lab, rendezvous):
-    flags, script = [*rendezvous, CONF, "--nnodes=1:2"], lab.script(ON_REQUEST)
-    first = start_node(lab, *flags, "--checkpoint-dir=stored", script)
-    first.wait_told("up")
-    save(lab, first, 1, 2)
-    # The same folder, but seen by a user who would not use that secret.
-    [path] = lab.folder.glob("stored/.elaunch/secret-*")
-    os.chown(path, 4242, -1)
-    second = start_node(lab, *flags, "--checkpoint-dir=stored", script)
-    assert [node.wait_told("up", world=2)[0]["step"] for node in (first, second)] == [2, 2]
-    assert first.told("up", world=2)[0]["restarts"] == 0
-    finish(lab, [first, second])
+def test_a_job_that_runs_alone_keeps_its_secret_and_its_workers(lab, rendezvous):
+    flags = [*rendezvous, CONF, "--nnodes=1:2", lab.script(TELLS_KEY)]
+    first = lab.start("--checkpoint-dir=stored", *flags)
+    [told] = first.wait_told("key")
+    assert told["key"] and is_refused(lab, *flags)
+    finish(lab, [first])
+    assert first.told("key") == [told]
+
+
+@pytest.mark.slow
+def test_a_job_that_still_forms_keeps_a_secret_that_two_nodes_share(lab, rendezvous):
+    flags = [*rendezvous, CONF, "--nnodes=3", lab.script(TELLS_KEY)]
+    nodes = [lab.start("--checkpoint-dir=stored", *flags) for _ in range(2)]
+    for node in nodes:
+        node.wait_said("2 of 3 nodes")
+    assert is_refused(lab, *flags)
+    nodes.append(lab.start("--checkpoint-dir=stored", *flags))
+    assert None not in keys_of(nodes, 3)
+    finish(lab, nodes)
+
+
+@pytest.mark.slow
+def test_the_first_node_of_a_later_run_keeps_the_secret_of_the_folders_checkpoints(lab, rendezvous):
+    saves = lab.script(f"{STATES}\ncheckpoint.save(7, state(7))", "saves.py")
+    flags = [*embedded_flags(), "--nnodes=2", "--checkpoint-dir=stored", saves]
+    assert [node.wait() for node in [lab.start(*flags), lab.start(*flags)]] == [0, 0]
+    flags = [*rendezvous, CONF, "--nnodes=2", lab.script(f"{STATES}\nresume()\n{TELLS_KEY}")]
+    first = lab.start("--checkpoint-dir=stored", *flags)
+    first.wait_said("1 of 2 nodes")
+    assert is_refused(lab, *flags)
+    nodes = [first, lab.start("--checkpoint-dir=stored", *flags)]
+    assert None not in keys_of(nodes) and first.told("up")[0]["step"] == 7
+    finish(lab, nodes)
+
+
+@pytest.mark.slow
+def test_a_node_that_gave_its_secret_up_takes_it_back_for_a_job_that_keeps_it(lab):
+    flags = [f"--master-port={free_port()}", CONF, "--nnodes=3", lab.script(TELLS_KEY)]
+
+    def start(rank):
+        return lab.start(f"--node-rank={rank}", "--checkpoint-dir=stored", *flags)
+
+    # An open coordinator has the port at first. The node is stopped before it can join that one.
+    impostor = lab.spawn(sys.executable, "-c", GREETS_ONCE, flags[0].partition("=")[2])
+    impostor.wait_said("ready")
+    nodes = [start(2)]
+    nodes[0].wait_said("does without the secret")
+    assert impostor.wait() == 0
+    nodes[0].signal(signal.SIGSTOP)
+    nodes += [start(0), start(1)]
+    nodes[1].wait_said("2 of 3 nodes")
+    nodes[0].signal(signal.SIGCONT)
+    assert None not in keys_of(nodes, 3) and "tries its secret again" in nodes[0].stderr
+    finish(lab, nodes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_home", "cache", "is_final"),
+    [(NFS, False, "", True), (NFS, True, "", True), (NFS, True, "/own", False), (EXT4, False, "", False)],
+    ids=["folder on NFS", "home on NFS", "a cache on NFS that may be one node's", "local disk"],
+)
+def test_a_secret_on_shared_storage_is_final_from_the_start(
+    tmp_path, monkeypatch, kind, is_home, cache, is_final
+):
+    monkeypatch.setattr(linux, "file_system_type", lambda _: kind)
+    monkeypatch.setenv("XDG_CACHE_HOME", cache)
+    secret = found_secret._find_in(str(tmp_path), is_home).for_job("job")
+    assert secret and secret.dispute() != is_final
 
 
 @pytest.mark.slow

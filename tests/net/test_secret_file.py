@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from elaunch import linux
 from elaunch.secret_file import MAX_FILES, NotPrivate, secret_in
 
 FIRST = f"secret-{os.geteuid()}-0"
@@ -72,6 +73,13 @@ def unsupported(*_):
 )
 def test_a_mount_without_permissions_or_hard_links_keeps_no_secret(tmp_path, monkeypatch, call, stand_in):
     monkeypatch.setattr(os, call, stand_in)
+    with pytest.raises(NotPrivate, match="cannot keep a file private"):
+        secret_in(str(tmp_path), make=True)
+    assert not os.listdir(tmp_path)
+
+
+def test_afs_keeps_no_secret_since_it_ignores_a_files_permissions(tmp_path, monkeypatch):
+    monkeypatch.setattr(linux, "file_system_type", lambda _: 0x5346414F)
     with pytest.raises(NotPrivate, match="cannot keep a file private"):
         secret_in(str(tmp_path), make=True)
     assert not os.listdir(tmp_path)
