@@ -33,7 +33,7 @@ TRAINING = """
         samples = np.array(sampler.indices(step))
         sampler.weight  # A sum needs no factor.
         weights[:] = (weights * 31 + group.all_reduce((samples[:, None] ** np.arange(4)).sum(0))) % 1_000_003
-        if RANK == 1 and os.path.exists("bug"):
+        if RANK == 1 and (os.path.exists("bug") or (os.path.exists("bug once") and not ROUND)):
             raise ValueError("bad batch")
         if RANK == 0:
             tell("step", step=step)
@@ -140,13 +140,15 @@ class Cluster(Kubelets):
             ((c["type"], c["reason"]) for c in conditions if c["type"] in ("Complete", "Failed")), None
         )
 
-    def finish(self, weights, counted=0):
-        """Lets the training end. `counted` pods may have been charged to the Job, and no restart to elaunch."""
+    def finish(self, weights, counted=0, restarts=0):
+        """Lets the training end. `counted` pods were charged to the Job, and `restarts` to elaunch."""
         assert self.status().get("failed", 0) == counted
         self.lab.touch("hurry")
         assert self.wait(self.outcome, "the end of the Job", 240) == ("Complete", "SuccessPolicy")
         results = self.told("trained")
-        assert results and all(line["weights"] == weights and not line["restarts"] for line in results)
+        assert results and all(
+            line["weights"] == weights and line["restarts"] == restarts for line in results
+        )
 
 
 @pytest.fixture(scope="module")
@@ -229,10 +231,10 @@ def test_pods_that_their_node_has_ended_are_replaced(cluster, weights):
 
 
 @pytest.mark.parametrize(("name", "nodes"), [("train", 2), ("elastic", 4)])
-def test_a_dead_nodes_pod_is_replaced(cluster, weights, name, nodes):
+def test_pod_0_is_replaced_when_its_node_dies(cluster, weights, name, nodes):
     cluster.apply(name)
     running = cluster.wait_running(nodes)
-    safe = cluster.wait_safe(pod := cluster.pod(1), running)
+    safe = cluster.wait_safe(pod := cluster.pod(0), running)
     cluster.power_off(pod)
     skip_grace_period(cluster, pod)
     assert cluster.wait_running(nodes, running)["step"] >= safe
@@ -241,13 +243,14 @@ def test_a_dead_nodes_pod_is_replaced(cluster, weights, name, nodes):
     cluster.finish(weights)
 
 
-def test_a_pod_that_outlives_its_kubelet_trains_on_beside_its_replacement(cluster, weights):
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_pod_that_outlives_its_kubelet_trains_on_beside_its_replacement(cluster, weights, index):
     cluster.apply("train")
     running = cluster.wait_running(2)
-    (pod := cluster.pod(1)).has_kubelet = False
+    (pod := cluster.pod(index)).has_kubelet = False
     skip_grace_period(cluster, pod)
-    cluster.wait(lambda: cluster.pod(1) is not pod, "the replacement")
-    cluster.wait(lambda: "spare" in cluster.pod(1).agent.stderr, "it to wait as a spare")
+    cluster.wait(lambda: cluster.pod(index) is not pod, "the replacement")
+    cluster.wait(lambda: "spare" in cluster.pod(index).agent.stderr, "it to wait as a spare")
     assert cluster.told("up", rank=0) == [running]
     pod.signal(signal.SIGTERM)  # The kubelet is back.
     cluster.wait_running(2, running)
@@ -262,18 +265,23 @@ def skip_grace_period(cluster, pod):
     cluster.kubectl("delete", "pod", pod.name, "--grace-period=1", "--wait=false")
 
 
-def test_pod_0_can_be_evicted_and_killed_without_etcd(cluster, weights):
+def test_pod_0_and_then_each_pod_in_turn_can_be_lost_without_etcd(cluster, weights):
+    """The coordinator moves, and a replacement knows only the name of pod 0."""
     cluster.apply("train")
     running = cluster.wait_running(2)
-    cluster.wait_safe(cluster.pod(0), running)
-    cluster.evict(cluster.pod(0))
+    cluster.lab.touch("bug once")
     running = cluster.wait_running(2, running)
-    assert running["step"] == max(line["step"] for line in cluster.told("step", round=0))
-    safe = cluster.wait_safe(cluster.pod(0), running)
-    cluster.end(cluster.pod(0), 137, "OOMKilled")
-    assert cluster.wait_running(2, running)["step"] >= safe
-    assert len(cluster.started(1)) == 1
-    cluster.finish(weights, counted=1)
+    cluster.wait_steps(running)
+    cluster.evict(cluster.pod(0))
+    running = cluster.wait_running(2, before := running)
+    assert running["step"] == max(line["step"] for line in cluster.told("step", round=before["round"]))
+    for index in (1, 0):
+        safe = cluster.wait_safe(cluster.pod(index), running)
+        cluster.end(cluster.pod(index), 137, "OOMKilled")
+        running = cluster.wait_running(2, running)
+        assert running["step"] >= safe
+    assert [len(cluster.started(index)) for index in range(2)] == [3, 2]
+    cluster.finish(weights, counted=2, restarts=1)
 
 
 def test_a_job_goes_on_after_its_time_limit(cluster, weights):
