@@ -17,7 +17,7 @@ from tests.checkpoints.rig import (
     with_constants,
 )
 from tests.support.agents import ELAUNCH, embedded_flags
-from tests.support.waiting import free_port
+from tests.support.waiting import free_port, wait_until
 
 ONE_MORE = f"{STATES}\nstep = resume() + 1\ncheckpoint.save(step, state(step))"
 PLAIN = """
@@ -122,6 +122,22 @@ def test_a_job_that_was_overtaken_before_its_first_save_is_refused(lab):
     lab.touch("go")
     assert slow.wait() == 74 and "another job has saved step 500" in slow.stderr
     assert stored_steps(lab.folder / "stored") == [500]
+
+
+@pytest.mark.slow
+def test_a_job_that_was_refused_does_not_outrank_its_namesake_once_that_has_ended(lab):
+    flags = ["--checkpoint-dir=stored", "--rdzv-id=run7"]
+    saves = "checkpoint.save({0}, state({0}))"
+    first = lab.start(*flags, lab.script(f"{STATES}\n{saves.format(1)}\nwait_for('go')\n{saves.format(500)}"))
+    wait_until(lambda: list(lab.folder.glob("stored/step-*/rank-0.json")), "the first save")
+    lingers = "signal.signal(signal.SIGTERM, lambda *_: tell('stopped'))"
+    script = f"{STATES}\n{lingers}\nresume()\n{saves.format(2)}\nwait_for('end')"
+    second = lab.start(*flags, lab.script(script, "second.py"))
+    second.wait_told("stopped")
+    lab.touch("go")
+    assert first.wait() == 0
+    lab.touch("end")
+    assert second.wait() == 74 and stored_steps(lab.folder / "stored") == [1, 500]
 
 
 @pytest.mark.slow
