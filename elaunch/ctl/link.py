@@ -27,6 +27,7 @@ from elaunch.rendezvous.protocol.records import Member, Node, peer_endpoint
 from elaunch.secret_file import NotPrivate, secret_in
 
 _IDENTIFY_TIMEOUT_S = 5.0
+_MEMBERS_TIMEOUT_S = 2.0
 _NEEDS_TOKEN = (
     "Give the job's secret as ELAUNCH_TOKEN or --token-file, or its folder if it was given none, "
     "or run elaunchctl on one of its nodes"
@@ -46,8 +47,27 @@ class Link(ABC):
     def __init__(self, job_id: str) -> None:
         self.job_id = job_id
 
+    async def records(self) -> m.Records:
+        """Reads the job's records. If the way to an embedded coordinator is cut here, a member may still have one."""
+        records = await self._records()
+        if not records.job or not (records.lacks_coordinator or (records.problem and not records.nodes)):
+            return records
+        members = records.job.some_members
+        calls = [asyncio.ensure_future(self.call_all([each], m.ReadRecords(), m.Records)) for each in members]
+        try:
+            with contextlib.suppress(TimeoutError):
+                for call in asyncio.as_completed(calls, timeout=_MEMBERS_TIMEOUT_S):
+                    [theirs] = await call
+                    if isinstance(theirs, m.Records) and theirs.job and not theirs.problem:
+                        theirs.problem_here = records.problem
+                        return theirs
+        finally:
+            for each in calls:
+                each.cancel()
+        return records
+
     @abstractmethod
-    async def records(self) -> m.Records: ...
+    async def _records(self) -> m.Records: ...
 
     @abstractmethod
     async def _call(self, node: Member | Node, request: m.ForNode, reply_type: Any) -> Any: ...
@@ -97,7 +117,7 @@ class _LocalLink(Link):
     def is_local(self, node: Member | Node) -> bool:
         return node.id in self._addresses
 
-    async def records(self) -> m.Records:
+    async def _records(self) -> m.Records:
         records: m.Records = await self._call_any(m.ReadRecords(), m.Records)
         return records
 
@@ -123,14 +143,15 @@ class _RemoteLink(Link):
         self._coordinator = plan.open_coordinator(lambda _: None)
         self._peers = Peers(plan.secret, lambda _: None)
 
-    async def records(self) -> m.Records:
+    async def _records(self) -> m.Records:
         settings = self._plan.settings
         try:
             records = await read_records(self._coordinator, settings.keys, m.CALL_TIMEOUT_S)
         except Unreachable as error:
             problem = f"cannot reach {settings.coordinator} ({error})"
-            if isinstance(self._coordinator, MovingCoordinator) and (job := self._coordinator.remembered_job):
-                return m.Records(job, [], problem, lacks_coordinator=True)
+            node = self._coordinator.at_endpoint if isinstance(self._coordinator, MovingCoordinator) else None
+            if node and node.replica and node.replica.job:
+                return m.Records(node.replica.job, [], problem, lacks_coordinator=not node.in_touch)
             moved = ", or its coordinator may have moved to another node" if settings.movable else ""
             raise NoAnswer(f"{problem}. The job may have ended{moved}; if not, check the flags.") from None
         except ConfigError as error:

@@ -26,7 +26,7 @@ async def read_status(link: Link) -> Document:
     lacks_coordinator = records.lacks_coordinator
     members = job.listed if job and (job.phase in ("running", "ending") or lacks_coordinator) else ()
     replies = await link.call_members(members, m.ListWorkers(), m.Workers)
-    nodes, workers, problems = [], [], [records.problem] if records.problem else []
+    nodes, workers, problems = [], [], list(filter(None, [records.problem, records.problem_here]))
     restarts_left = job.restarts_left(job.clock_s) if job else None
     for group_rank, (member, reply) in enumerate(zip(members, replies, strict=True)):
         node = live.pop(member.id, None)

@@ -27,6 +27,11 @@ REFUSAL = bytes(PROOF_BYTES)
 MAX_STRANGERS = 256  # connections to one server that have yet to prove the key
 
 
+def notice_key(job_id: str) -> bytes:
+    """Returns the public key by which a running job tells a node with a found secret that it is shut out."""
+    return derive_key(b"", "runs elsewhere", job_id)
+
+
 class FoundSecret(bytes):
     """A secret that was not given, so that the job's other nodes may lack it. It is empty if none was found.
 
@@ -38,6 +43,8 @@ class FoundSecret(bytes):
 
     def __init__(self, secret: bytes, job_id: str, *, is_final: bool = False) -> None:
         self.request_key = derive_key(b"", "no secret", job_id)
+        self.notice_key = notice_key(job_id)
+        self.on_notice: Callable[[], None] = lambda: None
         self.is_final = is_final or not secret
         self.is_disputed = False
         self.give_up: Callable[[], None] = lambda: None  # It may make the secret final instead.
@@ -75,12 +82,17 @@ class Handshake:
         return self._proof(b"server", self.encrypts) if self._accepts(b"client", proof) else REFUSAL
 
     def gives_key_up(self, hello: bytes) -> bool:
-        """Gives a found secret up if the caller asks for that and it is not final. Returns whether it did."""
-        if not isinstance(self._key, FoundSecret):
+        """Hears a caller that proves a found secret's public keys. Returns whether the secret is given up."""
+        if not isinstance(key := self._key, FoundSecret):
             return False
-        public = Handshake(self._magic, self._key.request_key)
+        if self._proves(hello, key.notice_key):
+            key.on_notice()
+        return not key.is_final and self._proves(hello, key.request_key) and key.dispute()
+
+    def _proves(self, hello: bytes, key: bytes) -> bool:
+        public = Handshake(self._magic, key)
         public._server_nonce = self._server_nonce
-        return not self._key.is_final and public.answer_hello(hello) != REFUSAL and self._key.dispute()
+        return public.answer_hello(hello) != REFUSAL
 
     def is_servers_proof(self, proof: bytes | bytearray) -> bool:
         return self._accepts(b"server", proof)

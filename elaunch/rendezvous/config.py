@@ -7,7 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from elaunch.auth import derive_key, read_secret_file
-from elaunch.endpoints import ETCD_PORT, LOOPBACK, Endpoint, is_loopback, parse_endpoint, parse_endpoints
+from elaunch.endpoints import (
+    ETCD_PORT,
+    LOOPBACK,
+    Endpoint,
+    is_address,
+    is_loopback,
+    parse_endpoint,
+    parse_endpoints,
+)
 from elaunch.errors import ConfigError
 from elaunch.parsing import quoted, warn
 from elaunch.rendezvous.conf import MAX_NODES, Conf, parse_ports
@@ -101,6 +109,10 @@ def make_plan(params: RendezvousParameters, secret: bytes | None = None, *, mova
         cool_down_s=conf.seconds("cool_down", defaults.cool_down_s),
     )
     if movable:
+        if not is_loopback(endpoint.host) and endpoint.host not in ("0.0.0.0", "::"):
+            settings = replace(
+                settings, endpoint=str(endpoint), endpoint_is_name=not is_address(endpoint.host)
+            )
         opener = _moving(endpoint, is_host, settings)
     return Plan(settings, opener, parse_ports(conf.text("ports")), local_addr, secret)
 

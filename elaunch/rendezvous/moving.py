@@ -11,18 +11,26 @@ from collections.abc import Callable
 from functools import partial
 
 from elaunch import codec
-from elaunch.endpoints import Endpoint, is_address, is_loopback, listen
+from elaunch.endpoints import Endpoint, is_address, is_loopback, listen, parse_endpoint
 from elaunch.errors import ConfigError
 from elaunch.net import calls
 from elaunch.net.calls import PeerError, Peers, exchange
-from elaunch.net.channel import Channel
+from elaunch.net.channel import Channel, WrongSecret
+from elaunch.net.handshake import FoundSecret, notice_key
 from elaunch.rendezvous.coordinators.contract import Unreachable
-from elaunch.rendezvous.coordinators.embedded import EmbeddedCoordinator, Greeting, Reply, Request, Server
+from elaunch.rendezvous.coordinators.embedded import (
+    SERVICE,
+    EmbeddedCoordinator,
+    Greeting,
+    Reply,
+    Request,
+    Server,
+)
 from elaunch.rendezvous.coordinators.keyspace import Watcher
 from elaunch.rendezvous.driver import Start
 from elaunch.rendezvous.lifelines import Lifelines
 from elaunch.rendezvous.protocol.messages import Message
-from elaunch.rendezvous.protocol.records import Job, Member, peer_endpoint
+from elaunch.rendezvous.protocol.records import Member, peer_endpoint
 from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.protocol.succession import messages as m
 from elaunch.rendezvous.protocol.succession.guard import Guard
@@ -99,7 +107,7 @@ class MovingCoordinator(EmbeddedCoordinator):
         settings: Settings,
     ) -> None:
         super().__init__(endpoint, secret, is_host, say)
-        self.remembered_job: Job | None = None  # for a mere client: the record that the endpoint's node holds
+        self.at_endpoint: m.Standing | None = None  # for a mere client: what the node there last said
         self._settings = settings
         self._rules: tuple[Peers, Lifelines, Start] | None = None
         self._post: Callable[[Message], None] = lambda _: None
@@ -175,6 +183,12 @@ class MovingCoordinator(EmbeddedCoordinator):
         await super()._host(sock)
         self._endpoint_node = self._standing.node if self._standing else ""
         self._post(m.BoundEndpoint())
+        if isinstance(self._secret, FoundSecret):
+            self._secret.on_notice = partial(self._shut_out, self._secret)
+
+    def _shut_out(self, secret: FoundSecret) -> None:
+        secret.is_disputed = True
+        self._post(m.ShutOut())
 
     async def _listen_on_endpoints_port(self, address: str) -> None:
         """Lets a newcomer name this node in place of the endpoint's host. The job itself does not need that."""
@@ -205,14 +219,14 @@ class MovingCoordinator(EmbeddedCoordinator):
         if not self._host_node:
             await self._try_hosting()
         if not self._rules:  # It may have moved again.
-            self._host_node = self.remembered_job = None
+            self._host_node = self.at_endpoint = None
         if self._where is self.endpoint:
             self._connected_node = self._endpoint_node
             channel = await self._dial_endpoint()
             theirs = await self._greet(channel, at_endpoint=True)
             self._connected_node = theirs.node if theirs else ""
             if not self._rules and theirs and theirs.replica:
-                self._host_node, self.remembered_job = theirs.replica.host, theirs.replica.job
+                self._host_node, self.at_endpoint = theirs.replica.host, theirs
             if not self._host_node or self._host_node.id == self._connected_node:
                 return channel
             channel.close()
@@ -266,9 +280,21 @@ class MovingCoordinator(EmbeddedCoordinator):
                 )
             else:
                 async with asyncio.timeout(call.timeout_s):
-                    with contextlib.closing(await self._dial_endpoint()) as channel:
-                        theirs = await self._greet(channel, at_endpoint=True)
+                    theirs = await self._call_endpoint(call)
         self._post(m.Returned(call, theirs))
+
+    async def _call_endpoint(self, call: m.Call) -> m.Standing | None:
+        endpoint = parse_endpoint(call.endpoint) if call.endpoint else self.endpoint
+        try:
+            channel = await Channel.connect(endpoint, SERVICE, self._secret)
+        except WrongSecret:
+            if (
+                call.standing.joined
+            ):  # The agent there would otherwise start a second job. This call is refused too.
+                (await Channel.connect(endpoint, SERVICE, notice_key(self._settings.job_id))).close()
+            raise
+        with contextlib.closing(channel):
+            return await self._greet(channel, at_endpoint=not call.endpoint)
 
     def _greeted(self, theirs: m.Standing | None, respond: _Respond, asks: bool = False) -> None:
         called = m.Called(theirs, asks)

@@ -181,6 +181,47 @@ def test_a_newcomer_can_name_the_new_host_in_place_of_the_endpoint(cluster):
 
 
 @pytest.mark.slow
+def test_a_replacement_finds_a_job_whose_nodes_were_all_given_another_endpoint(cluster):
+    a, b = cluster.form("1:2", "ab")
+    a.signal_node(signal.SIGKILL)
+    cluster.running("b")
+    cluster.start("c", f"--rdzv-endpoint={cluster.network.address['b']}:{PORT}")
+    cluster.running("bc")
+    b.signal_node(signal.SIGKILL)
+    cluster.running("c")
+    replacement = cluster.start("a")
+    assert replacement.wait_told("up")[0]["world"] == 2
+    cluster.finish("ac")
+
+
+@pytest.mark.slow
+def test_a_replacement_that_cannot_get_the_jobs_secret_starts_no_job_of_its_own(cluster):
+    cluster.flags.append("--checkpoint-dir=stored")
+    a, _ = cluster.form("1:2", "ab")
+    a.signal_node(signal.SIGKILL)
+    before = cluster.running("b")
+    next(cluster.lab.folder.glob("stored/.elaunch/secret-*")).chmod(0o660)
+    for flags in ([], ["--checkpoint-dir=not mounted"], ["--checkpoint-dir=script.py/unusable"]):
+        replacement = cluster.start("a", *flags, conf="quiet_window=2")
+        assert replacement.wait() == 2 and not replacement.told("up")
+        assert "runs on other nodes" in replacement.stderr and "the same folder" in replacement.stderr
+    assert cluster.running("b") == before
+    cluster.finish("b")
+
+
+@pytest.mark.slow
+def test_elaunchctl_reaches_the_coordinator_through_a_member_if_its_own_way_is_cut(cluster):
+    cluster.flags.append("--checkpoint-dir=stored")
+    a, b, c = cluster.form("1:3", "abc")
+    cluster.network.cut("c", "a")
+    cluster.running("ab")
+    c.wait_said("waiting: ")
+    assert "round 1 running" in cluster.elaunchctl("c", "status").stdout
+    assert "is stopping" in cluster.elaunchctl("c", "stop").stdout
+    assert [a.wait(), b.wait(), c.wait()] == [143] * 3
+
+
+@pytest.mark.slow
 def test_of_two_nodes_the_second_waits_for_a_silent_host_and_can_be_stopped(cluster):
     _, b = cluster.form("1:2", "ab")
     cluster.network.cut("a", "b")

@@ -23,7 +23,7 @@ class Identity(Struct):
 
 
 class ReadRecords(Struct, tag=True):
-    """Asks a local agent for the job's `Records`."""
+    """Asks a node for the job's `Records`."""
 
 
 class Records(Struct):
@@ -31,6 +31,7 @@ class Records(Struct):
     nodes: list[Node]
     problem: str = ""  # why these are only what one agent remembers
     lacks_coordinator: bool = False  # It is embedded, so no round goes on until it is back or has moved.
+    problem_here: str = ""  # why elaunchctl had to get these from a member
 
 
 class ListWorkers(Struct, tag=True):
@@ -150,6 +151,7 @@ class Acted(Struct):
 
 NodeRequest = (
     ListWorkers
+    | ReadRecords
     | RecallFailure
     | TakeStacks
     | ReadOutput

@@ -71,7 +71,7 @@ class Verbs:
         """Refuses what a caller from the network may not ask of a job without a secret."""
         if isinstance(request, m.AskRound):
             request = request.request
-        if not (self._node.secret or isinstance(request, m.ListWorkers)):
+        if not (self._node.secret or isinstance(request, m.ListWorkers | m.ReadRecords)):
             raise PeerError(NO_SECRET)
 
     async def _answer_round(self, request: m.ListWorkers | m.TakeStacks) -> dict[str, msgspec.Raw]:
@@ -83,6 +83,8 @@ class Verbs:
         match request:
             case m.ListWorkers():
                 return await self._workers()
+            case m.ReadRecords():
+                return await self._records()
             case m.AskRound():
                 if not node.round:
                     return m.RoundReplies()
@@ -159,6 +161,9 @@ class Verbs:
         remembered = m.Records(node.job, [node.record])
         if node.job and node.job.verdict:
             return remembered  # a request now would open the coordinator again
+        if node.lacks_coordinator:
+            problem = f"node {node.record.name} cannot reach the job's coordinator"
+            return m.Records(node.job, [node.record], problem, lacks_coordinator=True)
         try:
             keys = node.facts.settings.keys
             records = decode_records(await node.read_keys(prefixes_of(keys), _RECORDS_TIMEOUT_S), keys)

@@ -224,8 +224,14 @@ class Participant:
         run = self.run
         run.observe(turn)
         job = run.job if run.current and run.id is not None else None
-        if self._succession and self._succession.outcome:
-            job = run.job = self._succession.outcome
+        if self._succession and (outcome := self._succession.outcome) and not (job and job.verdict):
+            is_in_touch = turn.now < self._registration.valid_until
+            is_in_round = job is not None and job.phase in ("running", "ending") and is_in_touch
+            if is_in_round and outcome.verdict and outcome.verdict.outcome == "stopped":
+                # A node without a coordinator was told to stop the job. Ours has one, so its workers can save first.
+                self.raise_alarm("stop", outcome.verdict.why)
+            else:
+                job = run.job = outcome
         if job and job is not self._announced:
             self._announce(turn, job)
         problem = run.problem or self._rank_conflict.found

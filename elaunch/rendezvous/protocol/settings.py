@@ -48,6 +48,8 @@ class Settings:
     coordinator: str  # as messages name it
     embedded: bool = False
     movable: bool = False  # the coordinator is embedded, and another node may take it over
+    endpoint: str = ""  # that of a movable coordinator, unless only this machine can reach it that way
+    endpoint_is_name: bool = False  # so it may pass to another machine while its owner runs
     budget: Budget = Budget()  # noqa: RUF009 - it is frozen
     token_mark: str = ""
     name: str = ""

@@ -2,6 +2,7 @@
 
 import math
 import signal
+from functools import partial
 
 import pytest
 
@@ -197,6 +198,86 @@ def test_a_stop_without_a_coordinator_reaches_members_and_spares():
     assert end(world) < 5 and statuses(*agents[3:]) == {143}
 
 
+def seen_unless_by(excused, job_seen, agent, job):
+    """A node that stops a job without a coordinator makes a last record of its own."""
+    if agent is not excused:
+        job_seen(agent, job)
+
+
+def test_a_stop_on_a_node_that_alone_lacks_the_coordinator_lets_the_others_save():
+    world, host, other, cut_off = running_job(1, 3, script=Script(step_s=0.1))
+    world.split([cut_off], [host], 100)
+    next_round(world)
+    world.run(2 * LEASE_S)
+    world.checks.job_seen = partial(seen_unless_by, cut_off, world.checks.job_seen)
+    cut_off.post(Abandoned("an operator asked"))
+    end(world)
+    assert statuses(host, other, cut_off) == {143}
+    assert next(job.ending for _, job in world.checks.history if job.round == 1 and job.ending).polite
+
+
+def test_a_replacement_waits_for_nodes_that_are_still_draining():
+    world, host, *others = running_job(1, 3, script=Script(stop_s=15, grace_s=30), budget=Budget(3))
+    run = world.job.run
+    host.crash()
+    next_round(world)
+    for agent in others:
+        agent.signal()
+    replacement = world.start(hosts_coordinator=True)
+    world.run(40)
+    assert [crew.job.run for crew in replacement.crews] == [run]
+
+
+@pytest.mark.parametrize("lost", [1, 2])
+def test_fresh_nodes_are_not_held_up_by_a_job_that_has_too_few_left_to_run(lost):
+    world, *agents, last = running_job(lost + 1, lost + 1)
+    for agent in agents:
+        agent.crash(powered=False)
+    world.run(20)
+    fresh = [world.start(hosts_coordinator=number == 0) for number in range(lost)]
+    world.run(2)
+    last.signal()
+    fresh.append(world.start())
+    world.run(4 * LEASE_S)
+    assert set(world.running) == set(fresh)
+
+
+def test_a_replacement_stays_with_a_job_whose_silent_nodes_may_be_running():
+    world, host, near, *far = running_job(1, 5)
+    host.crash()
+    next_round(world)
+    world.split([near], far, 200)
+    world.run(30)
+    world.split([replacement := world.start(hosts_coordinator=True)], far, 200)
+    world.run(2)
+    near.signal()
+    world.run(100)
+    assert set(world.running) == set(far) and not replacement.crews
+
+
+def test_in_a_large_job_too_the_node_at_the_endpoint_learns_that_no_voter_is_left():
+    world, *killed, last = running_job(3, 64, nodes=3)
+    run = world.job.run
+    for agent in killed:
+        agent.crash()
+    world.run(3)
+    world.start(hosts_coordinator=True)
+    world.run(8)
+    last.crash()
+    world.start(), world.start()
+    next_round(world)
+    assert (world.job.run, len(world.running)) == (run, 3)
+
+
+def test_a_node_that_gets_the_endpoints_name_while_the_host_runs_is_a_spare():
+    world, host, other = running_job(2, 2, endpoint_is_name=True)
+    replacement = world.start(hosts_coordinator=True)
+    world.run(6 * LEASE_S)
+    assert undisturbed(host, other) and world.host is host and "spare" in replacement.participant.waiting.what
+    host.crash(powered=False)
+    assert next_round(world) < 3 * LEASE_S and set(world.running) == {other, replacement}
+
+
 @pytest.mark.slow("100", "200", "300")
 @pytest.mark.parametrize("first", [0, 100, 200, 300])
 def test_every_check_holds(first):
@@ -206,6 +287,20 @@ def test_every_check_holds(first):
         except Exception as error:
             error.add_note(f"replay it with: bin/simulate --moving --seed {seed}")
             raise
+
+
+def test_a_job_is_restored_from_the_newest_record_that_a_node_holds():
+    world, host, other = running_job(1, 2)
+    other._connect = lambda then: then(None)  # Only its calls and lifelines work.
+    other.connection.close()
+    next_round(world)
+    world.run(1)
+    host.crash()
+    world.run(1)
+    del other._connect
+    world.start(hosts_coordinator=True)
+    next_round(world)
+    assert [crew.job.round for crew in other.crews] == [0, 2]
 
 
 def test_a_seed_replays_exactly():
@@ -266,9 +361,9 @@ BUGS = {
     ),
     "a replacement at the endpoint is not told of the job": (
         "one ",
-        Search.call_endpoint,
-        "if voter.at_endpoint or",
-        "if True or",
+        Search.call_endpoints,
+        "if is_needed and",
+        "if False and",
     ),
 }
 

@@ -24,6 +24,8 @@ _CALL_EVERY = 0.25
 _PATIENCE = 0.2  # for a voter that holds up a change, before it is left out
 _PROMISE_COUNTS_FOR = 0.98  # since clocks differ in rate
 
+_MAX_ENDPOINTS = 8
+
 
 class Hosting:
     """One coordinator's time on this node. It shows no round before `first_round_at`."""
@@ -34,6 +36,7 @@ class Hosting:
         self._first_round_at = first_round_at
         self._job, self._kept, self._revision = replica.job, replica.kept, 0
         self._proposed_revision = 0
+        self._endpoints = replica.endpoints
         self._committed: Replica | None = None
         self._others: dict[str, Member] = {}  # all that are called
         self._holds: dict[str, Replica] = {}
@@ -42,6 +45,10 @@ class Hosting:
 
     def expect_no_answer(self, node: str) -> None:
         self._silent_since[node] = -math.inf
+
+    def note_endpoint(self, endpoint: str) -> None:
+        if endpoint and endpoint not in self._endpoints and len(self._endpoints) < _MAX_ENDPOINTS:
+            self._endpoints += (endpoint,)
 
     def take_change(self, stored: Stored) -> None:
         self._kept, self._revision = stored.kept, stored.revision
@@ -89,7 +96,7 @@ class Hosting:
             job, kept, self._proposed_revision = self._job, self._kept, self._revision
             if self._committed is replica and (job, kept) == (replica.job, replica.kept):
                 self.shown_revision = self._revision
-        changed = (job, kept) != (replica.job, replica.kept)
+        changed = (job, kept, self._endpoints) != (replica.job, replica.kept, replica.endpoints)
         wanted = job.some_members if job and job.node_count else replica.voters
         others = {member.id: member for member in wanted if member.id != me.id and member.id not in ended}
         self._others = {id: each for id, each in replica.everyone.items() if id != me.id and id not in ended}
@@ -101,9 +108,10 @@ class Hosting:
         if not is_quorum(former, answering, ended) or not (changed or replica is not self._committed):
             answering.update(member.id for member in replica.voters)
         voters = (me, *(member for id, member in others.items() if id in answering))
-        if voters == replica.voters:
-            return replace(replica, serial=replica.serial + 1, job=job, kept=kept) if changed else replica
-        return replace(replica, serial=replica.serial + 1, job=job, kept=kept, voters=voters, former=former)
+        if voters == replica.voters and not changed:
+            return replica
+        proposed = replace(replica, serial=replica.serial + 1, job=job, kept=kept, endpoints=self._endpoints)
+        return proposed if voters == replica.voters else replace(proposed, voters=voters, former=former)
 
     def _is_overdue(self, turn: Turn, node: str, replica: Replica) -> bool:
         return turn.wait_until(self._silent_since.get(node, math.inf) + _PATIENCE * replica.lease_s)

@@ -25,6 +25,7 @@ class Replica(Record, frozen=True):
     former: tuple[Voters, ...] = ()  # earlier voters, whose quorums are needed until all `voters` hold this
     job: Job | None = None
     kept: Kept = ()
+    endpoints: tuple[str, ...] = ()  # those that the job's nodes were given, where a new agent may start
 
     @property
     def host(self) -> Member:
@@ -59,6 +60,8 @@ class Standing(Record, frozen=True):
     in_touch: bool = False  # it has a lease
     at_endpoint: bool = False  # it was started at the endpoint's address
     deserted: str = ""  # the founder of a job whose voters, as it knows, have all ended
+    endpoint: str = ""  # the one that it was given
+    ended: tuple[str, ...] = ()  # the voters that, as it knows, have ended or were replaced at the endpoint
     outcome: Job | None = None  # the record with whose verdict it has ended
 
     @property
@@ -73,6 +76,11 @@ class Call(Message, frozen=True):
     standing: Standing
     sent_at: float
     timeout_s: float
+    endpoint: str = ""  # another than this node's own
+
+    @property
+    def callee(self) -> str:
+        return self.member.id if self.member else self.endpoint
 
 
 class Returned(Message, frozen=True):
@@ -134,6 +142,10 @@ class Disconnected(Message, frozen=True):
 
 class BoundEndpoint(Message, frozen=True):
     """This node has begun to listen at the endpoint."""
+
+
+class ShutOut(Message, frozen=True):
+    """A running job with this node's id has called its endpoint, and the two do not have the same secret."""
 
 
 class Open(Message, frozen=True):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from elaunch.rendezvous.protocol.joining.run import Run
 from elaunch.rendezvous.protocol.keys.registration import Registration
-from elaunch.rendezvous.protocol.messages import Message, Say, Turn
+from elaunch.rendezvous.protocol.messages import Finished, Message, Say, Turn
 from elaunch.rendezvous.protocol.policy.restarts import STOPPED_STATUS
 from elaunch.rendezvous.protocol.records import Job, Member, RoundEnd, Verdict
 from elaunch.rendezvous.protocol.settings import Settings
@@ -37,7 +37,7 @@ class Succession:
         self._calls = Calls(_CALL_TIMEOUT * settings.lease_ttl_s)
         self._search = Search(self._voter, self._calls)
         self._goodbye_by = math.inf
-        self._untold: dict[str, Member] = {}  # those that have yet to hear our goodbye
+        self._untold: dict[str, Member | None] = {}  # the callees that have yet to hear our goodbye
         self._unanswered: list[m.Called] = []
         # The rest is what the last command of each kind said.
         self._published: m.Standing | None = None
@@ -68,9 +68,11 @@ class Succession:
                     voter.grant(standing, now)
             case m.Returned(call, standing):
                 self._calls.returned(call)
-                if call.member and call.standing.role == "ended":
-                    self._untold.pop(call.member.id, None)
-                if standing and call.member:
+                if call.standing.role == "ended":
+                    self._untold.pop(call.callee, None)
+                if call.endpoint:
+                    self._search.note_answer(call.endpoint, standing)
+                if standing and call.callee:
                     voter.hear(standing, now)
                 if voter.hosting:
                     voter.hosting.take_answer(event)
@@ -85,6 +87,11 @@ class Succession:
                 voter.hosting.take_change(event)
             case m.Disconnected():
                 self._registration.renew_now(now)  # If that fails, the search begins.
+            case m.ShutOut() if not voter.has_begun:
+                where = (
+                    f"job {self._settings.job_id} runs on other nodes, with another secret than this one's."
+                )
+                self._run.problem = Finished(problem="config", why=where)
             case m.BoundEndpoint():
                 voter.at_endpoint = True
                 if not voter.has_begun:
@@ -99,6 +106,7 @@ class Succession:
         if turn.now < self._registration.valid_until:
             voter.in_touch_at = turn.now
         self._search.end_replaced_host(turn)
+        self._search.forget_dead_job(turn)
         if (
             voter.at_endpoint
             and voter.replica
@@ -106,7 +114,7 @@ class Succession:
             and not voter.outcome
         ):
             voter.found(turn.now)  # The nodes that are left restore the job's record there.
-        campaigns = may_host and campaign(turn, voter)
+        campaigns = may_host and not voter.outcome and campaign(turn, voter)
         if voter.hosting and voter.replica and voter.role == "host":
             voter.replica = voter.hosting.advance(turn, voter.replica, voter.me, voter.abstaining)
         standing = self._publish(turn)
@@ -119,7 +127,7 @@ class Succession:
             if standing.role == "host":
                 hosting.call_others(turn, self._calls, standing, replica.lease_s)
         self._search.ask_voters(turn, replica, standing, campaigns)
-        self._search.call_endpoint(turn, replica, standing)
+        self._search.call_endpoints(turn, replica, standing)
 
     def stop_job(self, detail: str) -> None:
         """Ends a job that has no coordinator to give the verdict."""
@@ -138,6 +146,11 @@ class Succession:
         voter = self._voter
         if not voter.has_ended:
             self._untold = {id: each for id, each in self._whom_to_tell(job).items() if each.address}
+            is_voter = voter.replica is not None and voter.id in voter.replica.everyone
+            if is_voter and not job and not self._search.has_voter_at_endpoint:
+                self._untold[""] = (
+                    None  # A new agent there may have heard of the job, and have no lifeline yet.
+                )
             voter.has_ended, voter.outcome, self._goodbye_by = True, job, turn.now + _GOODBYE_TIMEOUT_S
             if voter.hosting and job and voter.replica and voter.replica.job and voter.replica.job.verdict:
                 # It lingers for the others, and has nothing more to guard.
@@ -171,6 +184,8 @@ class Succession:
             in_touch=turn.now < self._registration.valid_until,
             at_endpoint=voter.at_endpoint,
             deserted=voter.deserted,
+            endpoint=self._settings.endpoint,
+            ended=self._search.ended,
             outcome=voter.outcome if voter.has_ended else None,
         )
         if standing != last:
@@ -204,9 +219,10 @@ class Succession:
             turn.do(m.Follow(host))
 
     def _keep_lifelines(self, turn: Turn, replica: m.Replica) -> None:
-        """Watches the voters. In a small job the other nodes do so too, to learn if none is left."""
+        """Watches the voters. The node at the endpoint, and in a small job all others, must learn if none is left."""
         voter, everyone = self._voter, replica.everyone
-        watches = voter.id in everyone or self._settings.size.max_nodes <= self._settings.max_listed_nodes
+        is_small = self._settings.size.max_nodes <= self._settings.max_listed_nodes
+        watches = voter.id in everyone or voter.at_endpoint or is_small
         others = (each for id, each in everyone.items() if id != voter.id and id not in voter.ends)
         lifelines = tuple(each for each in others if each.address) if watches else ()
         if lifelines != self._lifelines:
@@ -214,7 +230,7 @@ class Succession:
             turn.do(m.KeepLifelines(lifelines))
             # What is known of other nodes would pile up in a long job.
             voter.heard = {id: heard for id, heard in voter.heard.items() if id in everyone}
-            self._calls.forget_all_but(everyone)
+            self._calls.forget_all_but({*everyone, *replica.endpoints})
 
 
 def _agreed(standing: m.Standing) -> object:

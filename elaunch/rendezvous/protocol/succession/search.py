@@ -23,14 +23,14 @@ class Search:
         self._voter, self._calls = voter, calls
         self._since = math.inf
         self._asked, self._ask_at = 0, -math.inf
-        self._endpoint_node = ""  # the last that answered there
+        self._holders: dict[str, str] = {}  # the node that last answered at each endpoint; our own is ""
         # The last node that was started at the endpoint, and the address that it had.
         self._endpoint_owner = ("", "")
         self._replaced: set[str] = set()  # earlier owners
         self._replaced_at = math.inf
 
     def note_endpoint(self, theirs: Standing, address: str, now: float) -> None:
-        self._endpoint_node, job = theirs.node, self._voter.run.job
+        self._holders[""], job = theirs.node, self._voter.run.job
         if not theirs.at_endpoint:
             return
         (owner, its_address), self._endpoint_owner = self._endpoint_owner, (theirs.node, address)
@@ -38,16 +38,54 @@ class Search:
         if owner != theirs.node and job and (its_address == address or job.size.smallest > 1):
             self._replaced, self._replaced_at = (self._replaced | {owner}) - {theirs.node}, now
 
+    def note_answer(self, endpoint: str, theirs: Standing | None) -> None:
+        self._holders[endpoint] = theirs.node if theirs else ""
+
+    @property
+    def ended(self) -> tuple[str, ...]:
+        """The voters that have provably ended, or whose place at the endpoint another agent has."""
+        voter = self._voter
+        everyone = voter.replica.everyone if voter.replica else ()
+        return tuple(id for id in everyone if id in voter.ends or id in self._replaced)
+
+    @property
+    def has_voter_at_endpoint(self) -> bool:
+        return self._voter.at_endpoint or self._is_voter_left(self._holders.get("", ""))
+
     def end_replaced_host(self, turn: Turn) -> None:
-        """Counts the host as ended once another agent has had its place at the endpoint for a lease.
+        """Counts a silent host as ended once another agent has had its place at the endpoint for a lease.
 
         Had the job gone on elsewhere, it would have told that agent by then, and that one us.
         """
         voter, replica = self._voter, self._voter.replica
-        if not replica or replica.host.id not in self._replaced:
+        if not replica or (host := replica.host.id) not in self._replaced:
             return
-        if turn.wait_until(self._replaced_at + replica.lease_s) and voter.has_joined(turn.now):
-            voter.note_end(replica.host.id, End(NO_BALLOT, turn.now), turn.now)
+        since = max(self._replaced_at, voter.heard[host][1] if host in voter.heard else -math.inf)
+        owner, heard_at = voter.heard.get(self._endpoint_owner[0], (None, -math.inf))
+        if (
+            owner
+            and not owner.in_touch
+            and heard_at >= since + replica.lease_s
+            and voter.has_joined(turn.now)
+        ):
+            voter.note_end(host, End(NO_BALLOT, turn.now), turn.now)
+
+    def forget_dead_job(self, turn: Turn) -> None:
+        """Frees a new agent at the endpoint from a job that it never got to join, and that cannot be running.
+
+        That holds if no voter answers any more, and those that may still live are too few for a round.
+        """
+        voter, replica = self._voter, self._voter.replica
+        if not (voter.at_endpoint and replica and replica.job and voter.has_begun):
+            return
+        if voter.has_joined() or voter.id in replica.everyone or not voter.heard:
+            return
+        ended = {*voter.ends, *(id for theirs, _ in voter.heard.values() for id in theirs.ended)}
+        last_word_at = max((at for id, (_, at) in voter.heard.items() if id in replica.everyone), default=0)
+        if len(replica.everyone.keys() - ended) < replica.job.size.smallest and turn.wait_until(
+            max(last_word_at, voter.learned_at) + 2 * replica.lease_s
+        ):
+            voter.deserted = replica.founder
 
     def ask_voters(self, turn: Turn, replica: Replica, standing: Standing, campaigns: bool) -> None:
         """Asks where the coordinator is, or for votes, while this node has no coordinator or campaigns."""
@@ -77,20 +115,28 @@ class Search:
         if silent and not is_quorum(replica.electorates, {voter.id, *heard}, voter.ends):
             run.stalemate = f"{name_nodes(silent)} may be cut off and still running"
 
-    def call_endpoint(self, turn: Turn, replica: Replica, standing: Standing) -> None:
-        """Calls the endpoint, so that a new agent there joins this job and starts no other."""
-        voter, holder = self._voter, self._endpoint_node
-        if voter.at_endpoint or voter.registration.record.leaving:
-            return
-        left = [id for id in replica.everyone if id not in voter.ends]
-        announces = voter.id in left[:_ANNOUNCERS]
+    def call_endpoints(self, turn: Turn, replica: Replica, standing: Standing) -> None:
+        """Calls the job's endpoints, so that a new agent at one of them joins this job and starts no other."""
+        voter, settings = self._voter, self._voter.settings
+        announces = voter.id in [id for id in replica.everyone if id not in voter.ends][:_ANNOUNCERS]
+        slow_s = max(_CALM_EVERY_S, self._crowds_pause_s)
+        for endpoint in replica.endpoints if announces else ():
+            if endpoint != settings.endpoint:
+                is_watched = self._is_voter_left(self._holders.get(endpoint, ""))
+                self._calls.make(turn, None, standing, slow_s if is_watched else _ANNOUNCE_EVERY_S, endpoint)
+        holder = self._holders.get("", "")
         # A newcomer calls too, since the agent there may have heard of the job only after they met.
         is_searching = self._since < math.inf or bool(voter.registration.error)
-        if not is_searching and (not announces or holder == replica.host.id):
-            return
-        is_watched = holder in left and not is_searching  # The end of a voter shows on its lifeline.
-        slow_s = max(_CALM_EVERY_S, self._crowds_pause_s)
-        self._calls.make(turn, None, standing, _ANNOUNCE_EVERY_S if announces and not is_watched else slow_s)
+        is_needed = is_searching or (announces and (holder != replica.host.id or settings.endpoint_is_name))
+        if is_needed and not voter.at_endpoint:
+            is_watched = self._is_voter_left(holder) and not is_searching  # Its end shows on its lifeline.
+            self._calls.make(
+                turn, None, standing, _ANNOUNCE_EVERY_S if announces and not is_watched else slow_s
+            )
+
+    def _is_voter_left(self, node: str) -> bool:
+        voter = self._voter
+        return voter.replica is not None and node in voter.replica.everyone and node not in voter.ends
 
     @property
     def _crowds_pause_s(self) -> float:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from elaunch.rendezvous.protocol.joining.run import Run
 from elaunch.rendezvous.protocol.keys.registration import Registration
-from elaunch.rendezvous.protocol.messages import Message
+from elaunch.rendezvous.protocol.messages import Message, Say
 from elaunch.rendezvous.protocol.records import Job, Member
 from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.protocol.succession.hosting import Hosting
@@ -44,7 +44,9 @@ class Voter:
         self.deserted = ""  # the founder of a job whose voters have all ended
         self.outcome: Job | None = None  # the end of our run, if it did not come from the coordinator
         self.at_endpoint = self.has_ended = False
-        self.in_touch_at = -math.inf
+        self.in_touch_at = (
+            self.learned_at
+        ) = -math.inf  # The second is when it first heard of the replica's job.
         self.commands: list[Message] = []  # still to be given
         self._bound_until = -math.inf  # our promise to the replica's host
         self._heard_of_run = 0  # one that was alive, whether or not this node got to join it
@@ -104,8 +106,12 @@ class Voter:
         if not mine or mine.founder != replica.founder:
             if not self._yields_to(theirs, replica, now, from_endpoint):
                 return False
+            if self.hosting and theirs.joined:
+                self.commands.append(
+                    Say(f"job {self.settings.job_id} still has nodes elsewhere, so this one joins them")
+                )
             self._start_over(NO_BALLOT)
-            mine = None
+            mine, self.learned_at = None, now
         if not mine or mine.version < replica.version:
             self.replica, self.ballot = replica, max(self.ballot, replica.ballot)
             if not mine or mine.ballot != replica.ballot:
@@ -115,6 +121,8 @@ class Voter:
             self.campaign_after = now + _CANDIDATES_CHANCE * replica.lease_s
         self.highest_ballot = max(self.highest_ballot, theirs.ballot)
         self.heard[theirs.node] = theirs, now
+        if self.hosting:
+            self.hosting.note_endpoint(theirs.endpoint)
         if theirs.role == "ended":
             self.note_end(theirs.node, End(theirs.ballot, now), now)
         if theirs.joined and replica.job:
@@ -157,12 +165,16 @@ class Voter:
         """Begins to host an empty coordinator."""
         ballot, self._foundings = (0, self.id), self._foundings + 1
         self._start_over(ballot)
+        endpoints = self.replica.endpoints if self.replica else ()
         founder = f"{self.id}.{self._foundings}"
-        replica = Replica(founder, ballot, 0, ballot, self.settings.lease_ttl_s, (self.me,))
+        replica = Replica(
+            founder, ballot, 0, ballot, self.settings.lease_ttl_s, (self.me,), endpoints=endpoints
+        )
         self.start_hosting(replica, first_round_at=now + _FOUNDING_DELAY_S)
 
     def start_hosting(self, replica: Replica, first_round_at: float = -math.inf) -> Hosting:
         self.replica, self.hosting = replica, Hosting(replica, first_round_at)
+        self.hosting.note_endpoint(self.settings.endpoint)
         self.commands.append(Open(replica))
         return self.hosting
 
@@ -187,6 +199,11 @@ class Voter:
         return theirs.in_touch and (is_stranded or is_older)
 
     def _start_over(self, ballot: Ballot) -> None:
+        known, held = self.run.job, self.replica.job if self.replica else None
+        if known and held and held.run == known.run == self.run.id and held.serial > known.serial:
+            self.run.job = (
+                held  # It is the record to restore, though the coordinator never got to show it here.
+            )
         self.stop_hosting()
         self.ballot = self.highest_ballot = ballot
         self.heard, self.ends = {}, {}
