@@ -27,7 +27,8 @@ _OWN_RECORDS = "elaunch"  # They hold gradients, which overflow now and then und
 
 class _Array(NamedTuple):
     name: str
-    pattern: str  # It stands for the array in a baseline.
+    pattern: str  # It stands for the array and its like in a baseline.
+    key: str  # It stands for this array alone.
     type: ItemType
     views: Iterator[memoryview]
 
@@ -55,17 +56,27 @@ class Baseline:
         if not share.blobs:
             return
         if self._layout != (layout := payload.header or share.blobs):
-            self._layout, present = layout, set[int]()
+            self._layout, present, new = layout, set[int](), dict[str, list[tuple[str, list[str]]]]()
             for array in _arrays_in(share, payload.chunks, self._say_unchecked):
                 present.add(checksum := zlib.crc32(array.pattern.encode()))
                 if checksum not in self._seen:
-                    self._allowed.update(f"{kind} in {array.pattern}" for kind in _kinds_of(array))
+                    new.setdefault(array.pattern, []).append((array.key, _kinds_of(array)))
+            for pattern, arrays in new.items():
+                self._allowed.update(_baseline_of(pattern, arrays))
             self._seen = present | (self._seen if len(self._seen) < _MAX_SEEN else set())
-            if len(self._allowed) > _MAX_BASELINE:
-                self._allowed = {each.partition(" ")[0] for each in self._allowed}
+            self._shorten()
         # Every node is told of every share, so only rank 0's says what has been seen.
         seen = () if share.rank else tuple(sorted(self._seen)[:_MAX_SEEN])
         payload.share = replace(share, baseline=tuple(sorted(self._allowed)), seen=seen)
+
+    def _shorten(self) -> None:
+        """Allow a kind of value everywhere if too many arrays have it. Infinity goes first, since masks have it."""
+        for kind in ("infinity", "NaN"):
+            entries = {each for each in self._allowed if each.startswith(f"{kind} in ")}
+            if len(self._allowed) > _MAX_BASELINE and entries:
+                self._allowed = self._allowed - entries | {kind}
+                if kind == "NaN":
+                    self._say(f"{len(entries)} arrays have NaN when first saved, so none is checked for it.")
 
     def _say_unchecked(self, file: str, why: str) -> None:
         if (pattern := _NUMBER.sub("*", file)) not in self._unchecked:
@@ -73,12 +84,21 @@ class Baseline:
             self._say(f"{file} is saved, but not checked for NaN, since {why}.")
 
 
+def _baseline_of(pattern: str, arrays: Sequence[tuple[str, list[str]]]) -> Iterator[str]:
+    """Allow a kind of value in all arrays of a pattern if each has it, and otherwise only in those that have it."""
+    for kind in ("NaN", "infinity"):
+        keys = [key for key, kinds in arrays if kind in kinds]
+        yield from (f"{kind} in {each}" for each in ([pattern] if len(keys) == len(arrays) else keys))
+
+
 def first_new(share: RankShare, content: BlobContent) -> str:
     """Return the first kind of value that the share's baseline lacks and its array, or nothing."""
     # `Baseline` has told of the files that cannot be read.
     for array in _arrays_in(share, content, lambda *_: None) if share.baseline is not None else ():
         for kind in _kinds_of(array):
-            if {kind, f"{kind} in {array.pattern}"}.isdisjoint(share.baseline or ()):
+            if {kind, f"{kind} in {array.pattern}", f"{kind} in {array.key}"}.isdisjoint(
+                share.baseline or ()
+            ):
                 return f"{kind} in {array.name[:_MAX_NAME_CHARACTERS]}"
     return ""
 
@@ -91,14 +111,15 @@ def judge(payload: Payload) -> None:
 def _arrays_in(
     share: RankShare, content: BlobContent, on_problem: Callable[[str, str], None]
 ) -> Iterator[_Array]:
-    """Yield the arrays that can diverge. Names lose their numbers, so all layers and ranks count as one."""
+    """Yield the arrays that can diverge. A pattern has no numbers, so it is the same for all layers and ranks."""
     for blob in share.blobs:
         if blob.name.startswith(FILES) or blob.name == arrays_name(share.rank):
             file = blob.name.removeprefix(FILES)
             for name, kind, count, views in stream.arrays_in(file, content(blob), partial(on_problem, file)):
                 if kind.infinity and count > 1 and not name.startswith(_OWN_RECORDS):
                     size = f"[{count}]" * (name == file)  # it tells apart the arrays that have no names
-                    yield _Array(name, _NUMBER.sub("*", name)[:_MAX_NAME_CHARACTERS] + size, kind, views)
+                    pattern = _NUMBER.sub("*", name)[:_MAX_NAME_CHARACTERS] + size
+                    yield _Array(name, pattern, pattern if size else name[:_MAX_NAME_CHARACTERS], kind, views)
 
 
 def _kinds_of(array: _Array) -> list[str]:

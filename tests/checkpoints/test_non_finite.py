@@ -77,6 +77,21 @@ def test_what_was_always_there_or_is_a_single_value_is_no_alarm(stored, no_fsync
     assert marked(stored) == []
 
 
+def test_one_members_nan_hides_no_others(stored, no_fsync, new_run):
+    for step in (1, 2, 3):
+        checkpoint.save(step, (np.full(4, np.nan if step == 3 else 1.0), np.full(4, np.nan)))
+        new_run()
+    assert marked(stored) == [3]
+
+
+def test_many_masks_hide_no_nan_and_many_arrays_with_nan_are_told(stored, no_fsync, new_run, capsys):
+    for step in (1, 2):
+        checkpoint.save(step, [*np.full((40, 2), -np.inf), np.full(2, np.nan if step == 2 else 1.0)])
+    assert marked(stored) == [2] and "none is checked" not in capsys.readouterr().err
+    checkpoint.save(3, {"x" * count: np.full(2, np.nan) for count in range(1, 40)})
+    assert "39 arrays have NaN when first saved" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("is_file", [False, True])
 def test_an_array_that_first_comes_after_a_resume_is_no_alarm(stored, no_fsync, new_run, is_file):
     def save(step, state):

@@ -51,11 +51,13 @@ class Listing(Struct, frozen=True):
         return sorted((each for each, step in self.steps.items() if step.is_whole(each)), reverse=True)
 
     def is_avoided(self, checkpoint: CheckpointId) -> bool:
-        """Return whether a new run should go back from this step: it is marked, and no run ended well on it."""
+        """Return whether a new run should go back from this step: it is marked, and the last run did not end on it."""
         claim = self.claims.get(checkpoint.run)
-        return self.steps[checkpoint].non_finite and not (
-            isinstance(claim, Claim) and claim.stopped_at == checkpoint
-        )
+        if not self.steps[checkpoint].non_finite:
+            return False
+        if not isinstance(claim, Claim) or claim.stopped_at != checkpoint:
+            return True
+        return any(each > checkpoint and step.non_finite for each, step in self.steps.items())
 
     def usable_by(self, run: WritingRun) -> "Listing":
         """Leave out other series. A step of an unknown run stays, so that what is wrong with it is found."""

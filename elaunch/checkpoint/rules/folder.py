@@ -4,7 +4,8 @@ Invariants:
 - A run writes only after it has claimed the folder. A claim is live while its process runs or its beat changes, so
   it compares no clocks and does not outlive a killed job.
 - No data depends on the claim. Two runs that both write never delete each other's new checkpoints.
-- Whatever is deleted is older than a checkpoint that has just been written or verified (promise 4).
+- Whatever is deleted is older than a checkpoint that has just been written or verified (promise 4), and that one
+  is finite if the deleted one was.
 """
 
 import contextlib
@@ -163,6 +164,18 @@ class FolderRules:
                 with contextlib.suppress(CheckpointError):
                     await self._put_claim(run, "ended")
 
+    async def leave_claim(self, run: WritingRun, listing: Listing) -> None:
+        """Record a run that has ended before it wrote anything. Raise `Refused` if another job has written since."""
+        self.check_not_overtaken(run, listing)
+        await self._put_claim(run, "ended")
+
+    async def note_failure_from(self, checkpoint: CheckpointId) -> None:
+        """Take back the word that a run ended well on this checkpoint, since one that loaded it has failed."""
+        with contextlib.suppress(CheckpointError):
+            claim = (await self.call(Repository.claims)).get(checkpoint.run)
+            if isinstance(claim, Claim) and claim.stopped_at == checkpoint:
+                await self.call(Repository.put_claim, replace(claim, stopped_at=None))
+
     def check_not_overtaken(self, run: WritingRun, listing: Listing, is_new: bool = False) -> None:
         """Raise `Refused` if another run has stored a checkpoint here that this run does not come after."""
         for each in listing.whole():
@@ -214,7 +227,8 @@ class FolderRules:
         newest = good[:1] if good and good[0].run == run.id else []
         recent = [*newest, *(each for each in good[1:] if each not in spared)]
         finite = [each for each in recent if not listing.steps[each].non_finite]
-        spared |= {*in_use, *finite[: run.keep], *catalog.retained(run, listing, self.damaged)}
+        kept_finite = finite[: run.keep] if finite[:1] == newest else finite
+        spared |= {*in_use, *kept_finite, *catalog.retained(run, listing, self.damaged)}
         outdated = catalog.outdated(run, listing, recent[: run.keep], spared) if newest else []
         deadline = self.tasks.now + self.prune_s
 
@@ -227,7 +241,10 @@ class FolderRules:
                 await self.tasks.each(map(remove, outdated[first : first + _REMOVALS_AT_ONCE]))
         present = {each.run for each in listing.steps}
         for run_id, claim in listing.claims.items():
-            if run_id not in present and isinstance(claim, Claim) and claim.state == "ended":
+            is_spent = (
+                isinstance(claim, Claim) and claim.state == "ended" and not _is_later_branch(claim, run)
+            )
+            if run_id not in present and is_spent:
                 with contextlib.suppress(CheckpointError):
                     await self.call(Repository.delete_claim, run_id)
         return problems[0] if problems else ""
@@ -352,8 +369,17 @@ class FolderRules:
                 break
             if await self._is_good(last_good):
                 tried.add(victim := _least_useful(victims, in_use, listing))
-                with contextlib.suppress(CheckpointError):
-                    await self.call(Repository.remove, victim)
+                finite = [each for each in whole if not listing.steps[each].non_finite]
+                later = [each for each in finite if each > victim and each not in spared]
+                if victim not in finite or last_good in finite or await self._is_any_good(later):
+                    with contextlib.suppress(CheckpointError):
+                        await self.call(Repository.remove, victim)
+                return True
+        return False
+
+    async def _is_any_good(self, checkpoints: Sequence[CheckpointId]) -> bool:
+        for each in checkpoints:
+            if each not in self.damaged and await self._is_good(each):
                 return True
         return False
 
@@ -365,6 +391,10 @@ class FolderRules:
             self.damaged.add(checkpoint)
             return False
         return True
+
+
+def _is_later_branch(claim: Claim, run: WritingRun) -> bool:
+    return claim.run.branch is not None and claim.run.branch.generation > run.generation
 
 
 def _least_useful(

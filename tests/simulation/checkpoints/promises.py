@@ -44,6 +44,7 @@ class Promises:
         self.ever_whole = set()
         self.passed_over = set()
         self.safe = None  # the last that was called safe, and for each of its ranks the holders that had it
+        self._safe_finite = None
         self.outcomes = set()
         self._must_reach = {}  # by round: the checkpoints that storage had when it began
         self._resumed = {}
@@ -131,6 +132,7 @@ class Promises:
             ):
                 raise Violation(LOADABLE, f"{agent} shows {status}, and rank {rank} is only on {found}")
         self.safe = safe, holders
+        self._safe_finite = self._safe_finite if safe in self.world.poisoned else safe
 
     def exits(self, agent, request, problem):
         crew, memory = agent.crew, agent.holder.rules.state.memory
@@ -141,6 +143,8 @@ class Promises:
         self.outcomes.add("unstored" if problem else "stored")
         if not problem and not is_stored:
             raise Violation(STORED_AT_EXIT, f"{agent} exits as if {last} were stored")
+        if not problem and request.job_is_over and request.was_in_last_round:
+            self._check_the_next_run(agent, request)
         is_one_sided = "did not save it" in problem and not self.world.training.in_lockstep
         if problem and self.world.is_harmless and (request.succeeded or not is_one_sided):
             raise Violation(STORED_AT_EXIT, f"{agent} fails though nothing went wrong: {problem}")
@@ -164,6 +168,18 @@ class Promises:
             ):
                 raise Violation(STORED_AT_EXIT, f"{agent} drops the only copy of rank {rank} of {last}")
         self.outcomes.add("rescued")
+
+    def _check_the_next_run(self, agent, request):
+        """A job that ends well has stored its last finite checkpoint, if it held all of it, and its last rollback."""
+        if rollback := request.rollback:
+            names = [*self.storage.files, *self.storage.files.get(".elaunch", ())]
+            if not any(rollback.run in name for name in names):
+                raise Violation(ROLLBACK, f"{agent} exits, and storage has no trace of {rollback}")
+        elif finite := self._safe_finite:
+            is_held = all(self._has(agent, finite, rank) for rank in range(finite.world_size))
+            is_stored = any(each >= finite for each in self.ever_whole - self.world.poisoned)
+            if is_held and not is_stored and finite not in self.passed_over:
+                raise Violation(FINITE, f"{agent} exits, and drops {finite}")
 
     def check_waits(self):
         now = self.world.now
@@ -203,12 +219,6 @@ class Promises:
             lately = [each for each, at in self.damaged_at.items() if at >= self.scanned_at]
             if max([*good, *lately]) == checkpoint:
                 raise Violation(DELETES, f"{checkpoint} is deleted, and is the last good one")
-            if (
-                max(
-                    (each for each in (*good, *self.damaged_at) if each not in self.world.poisoned),
-                    default=None,
-                )
-                == checkpoint
-            ):
+            if max({*good, *lately} - self.world.poisoned, default=None) == checkpoint:
                 raise Violation(FINITE, f"{checkpoint} is deleted, and is the last finite one")
             self.outcomes.add("pruned")

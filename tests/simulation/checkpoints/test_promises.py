@@ -68,7 +68,7 @@ BUGS = {
     "NaN pushes out the last finite step": (
         FINITE,
         FolderRules.prune,
-        "*finite[: run.keep], *catalog.retained(run, listing, self.damaged)",
+        "*kept_finite, *catalog.retained(run, listing, self.damaged)",
         "",
     ),
     "a rollback resumes what it passed over": (

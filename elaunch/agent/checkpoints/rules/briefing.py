@@ -86,6 +86,7 @@ class Briefing:
             failed=bool(
                 (verdict and verdict.outcome == "failed") or (job and job.standby and job.standby.verdict)
             ),
+            rollback=_rollback_of(job) if job else None,
         )
 
     def tell(self, instruction: m.Instruction) -> None:

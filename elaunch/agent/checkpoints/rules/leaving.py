@@ -2,6 +2,7 @@
 
 Invariants (promise 3):
 - `leave` returns no problem only if a listing, or the word of a node that made one, shows the last save or a later one.
+- If that save is not finite, the last finite one is treated in the same way.
 - Otherwise this node's shares of it are with a node that stays, or have been written elsewhere on this node.
 
 Nobody directs this. Each holder looks at all the others and asks for what is missing, so any may go at any time.
@@ -11,6 +12,7 @@ import math
 
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.holdings import merge_blanks, order_of
+from elaunch.agent.checkpoints.rules.rollback import record_rollback
 from elaunch.agent.checkpoints.rules.shares import Shares
 from elaunch.agent.checkpoints.rules.state import BRIEF_SILENCE_S, HolderState
 from elaunch.agent.checkpoints.rules.storing import Scattered, Storing
@@ -62,7 +64,7 @@ class Leaving:
                 self._strangers = list(dict.fromkeys([*self._strangers, *spares.inventories]))
             await self._look()
             self._raise_goal(lineage, succeeded=False)
-            self._handed_over = self._goal if await self._copy_to_one_that_stays() else None
+            self._handed_over = self._goal if await self._copy_to_one_that_stays(lineage) else None
             if not self._handed_over:  # the next round must find it in storage
                 self._problem = await self._store_last(m.Leave(job_is_over=False, in_a_hurry=True))
 
@@ -72,14 +74,19 @@ class Leaving:
         state.leaving = True
         async with self._turn.held():
             if not (lineage := state.memory.lineage):
-                return ""
+                return await record_rollback(state, request) if request.was_in_last_round else ""
             if not request.job_is_over:  # the other nodes' workers may not have made their last save yet
                 await self._look(m.TakeInventory(lineage.key))
             self._problem = self._problem or await self._store_last(request)
             if request.job_is_over or all(each.leaving for each in self._survey.inventories.values()):
                 goal = None if request.failed else self._goal
                 is_own = goal and (goal == lineage.resumed or order_of(goal)[:2] == lineage.order)
-                await state.folder(lineage.first_run).release(goal if is_own else None)
+                folder, plan = state.folder(lineage.first_run), state.memory.plan
+                await folder.release(goal if is_own else None)
+                loaded_marked = plan and plan.chosen and any(share.non_finite for share in plan.shares)
+                if request.failed and loaded_marked and lineage.resumed and state.members[:1] == [state.own]:
+                    await folder.note_failure_from(lineage.resumed)
+                return " ".join(filter(None, [self._problem, await record_rollback(state, request)]))
             return self._problem
 
     async def _look(self, request: m.TakeInventory | None = None) -> None:
@@ -90,7 +97,8 @@ class Leaving:
     def _raise_goal(self, lineage: m.Lineage, succeeded: bool) -> None:
         """Note that round's last save: the newest that is whole or was safe, or the very last if none will be."""
         survey, works = self._survey, self._survey.works(lineage)
-        whole = (each for each in survey.whole(Listing()) if order_of(each) <= (*lineage.order, m.NEVER))
+        usable = (each for each in survey.whole(Listing()) if not lineage.has_given_up(each))
+        whole = (each for each in usable if order_of(each) <= (*lineage.order, m.NEVER))
         is_one_sided = any(work.silent for work in works) and any(work.furthest > 1 for work in works)
         all_count = succeeded or is_one_sided or any(work.unpaired or work.is_final for work in works)
         saved = [work.newest for work in works if work.newest]
@@ -104,10 +112,13 @@ class Leaving:
             hidden = (each for each in saved if each.serial == made and each not in self._overwritten)
             self._goal = newest(self._goal, *hidden)
 
-    async def _copy_to_one_that_stays(self) -> bool:
+    async def _copy_to_one_that_stays(self, lineage: m.Lineage) -> bool:
         state, survey = self._state, self._survey
         staying = {peer: each for peer, each in survey.inventories.items() if not each.leaving}
         if not staying or not (checkpoint := self._goal) or not state.settings.has_secret:
+            return False
+        finite = survey.finite_before(checkpoint, Listing(), lineage)
+        if finite and finite.checkpoint not in Survey(staying, []).whole(Listing()):
             return False
         elsewhere = Survey(staying, []).find(checkpoint)
         if survey.find(checkpoint).ranks != set(range(checkpoint.world_size)):
@@ -174,6 +185,7 @@ class Leaving:
         in_memory = [each for each in survey.whole(Listing()) if order_of(each) <= order_of(goal)][:1]
         last = (each for each in sorted(survey.checkpoints()) if order_of(each) == order_of(goal))
         self._unstored = [survey.find(each) for each in dict.fromkeys([*in_memory, *last])]
+        self._unstored += filter(None, (survey.finite_before(each, Listing(), lineage) for each in in_memory))
         if isinstance(listing := await settled(folder.scan()), CheckpointError):
             if is_known_stored:
                 return
@@ -224,12 +236,11 @@ class Leaving:
         # A later one serves too, and it is all that a job which has gone on may still have.
         whole = survey.whole(listing)
         if best := goal if goal in whole else next(iter(whole), None):
-            if best in (marked := survey.non_finite(listing)):
-                if state.members[:1] == [state.own]:
-                    state.note_non_finite(best, marked[best])
-                for finite in [each for each in whole if each < best and each not in marked][:1]:
-                    await settled(self._storing.store(survey.find(finite), lineage, prunes=False))
-            await self._storing.store(survey.find(best), lineage, prunes=request.job_is_over)
+            if best in (marked := survey.non_finite(listing)) and state.members[:1] == [state.own]:
+                state.note_non_finite(best, marked[best])
+            await self._storing.store_in_order(
+                survey, listing, survey.find(best), lineage, request.job_is_over
+            )
             if best not in listing.whole():
                 state.say(f"step {best.step} is in {root}/{step_name(best)}")
             self._unstored = [each for each in self._unstored if each.checkpoint > best]

@@ -131,6 +131,7 @@ class Leave(Message, frozen=True):
     in_a_hurry: bool = False  # a signal or the time limit ends the node, and a kill may follow
     was_in_last_round: bool = True
     failed: bool = False
+    rollback: Rollback | None = None  # the job's last
 
 
 class PinStep(Message, frozen=True):
@@ -223,6 +224,10 @@ class Lineage(Struct, frozen=True):
     @property
     def order(self) -> tuple[int, int]:
         return self.run.generation, self.round
+
+    def has_given_up(self, checkpoint: CheckpointId) -> bool:
+        """Return whether the job has gone back from this checkpoint because it is damaged or not finite."""
+        return checkpoint in self.spared and checkpoint not in (*self.passed_over, self.resumed)
 
 
 class Work(Struct, frozen=True):

@@ -9,9 +9,9 @@ from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.holdings import Order, order_of
 from elaunch.agent.checkpoints.rules.replication import Replicator
 from elaunch.agent.checkpoints.rules.state import HolderState, Round
-from elaunch.agent.checkpoints.rules.storing import Scattered, Storing
+from elaunch.agent.checkpoints.rules.storing import Scattered, ShareGone, Storing
 from elaunch.agent.checkpoints.rules.survey import Whereabouts, reaches
-from elaunch.checkpoint.records import CheckpointError, CheckpointId, Refused
+from elaunch.checkpoint.records import CheckpointError, CheckpointId, Damaged, Refused, Unavailable
 from elaunch.checkpoint.rules.tasks import settled
 from elaunch.timing import backoff
 
@@ -34,6 +34,8 @@ class Persister:
         state, round, pauses = self._state, self._round, backoff(FIRST_RETRY_S, LONGEST_RETRY_S)
         folder, resumed = state.folder(lineage.first_run), lineage.resumed
         work, has_saved = state.memory.work, resumed and resumed.run == lineage.run.id
+        if round.began.rollback and not has_saved:
+            self._tasks.start(self._record_rollback(lineage))
         # The claim comes early, so that a second job is refused before it has trained for long.
         if await state.while_in(round, lambda: has_saved or round.whole_serial or (work and work.newest)):
             state.keeps_claim = True
@@ -69,18 +71,25 @@ class Persister:
 
     def _next(self) -> Whereabouts | None:
         """Return the checkpoint to store. The last finite one goes first, since none is stored after a later one."""
-        finite = self._replicator.last_finite
-        has_failed = finite and finite.checkpoint == self._attempted
-        if not finite or (has_failed and (self._wanted or finite.checkpoint == self._scattered)):
-            return self._replicator.whole
-        return finite
+        return self._replicator.last_finite or self._replicator.whole
+
+    async def _record_rollback(self, lineage: m.Lineage) -> None:
+        """Keep trying to write the run's claim, which makes a rollback outlast a job that never saves again."""
+        state, folder = self._state, self._state.folder(lineage.first_run)
+        for pause_s in backoff(FIRST_RETRY_S, LONGEST_RETRY_S):
+            if self._round.over or not isinstance(
+                error := await settled(folder.claim(lineage.run)), Unavailable
+            ):
+                return
+            state.say_once("storage", f"the rollback is not in storage: {error}. elaunch keeps trying.")
+            await state.while_in(self._round, bool, pause_s)
 
     def _due_at(self, lineage: m.Lineage) -> float:
         memory, whole, every = self._state.memory, self._next(), lineage.run.keep_every
         stored = memory.status.stored
         if not whole or reaches(stored, whole.checkpoint):
             return math.inf
-        if self._wanted and order_of(whole.checkpoint) >= self._wanted:
+        if self._wanted and order_of((self._replicator.whole or whole).checkpoint) >= self._wanted:
             return 0.0
         if whole.checkpoint == self._scattered:
             return math.inf
@@ -96,12 +105,17 @@ class Persister:
         )
 
     async def _store(self, whole: Whereabouts, lineage: m.Lineage) -> CheckpointError | None:
-        state, checkpoint = self._state, whole.checkpoint
-        self._replicator.storing = checkpoint
+        state, replicator, checkpoint = self._state, self._replicator, whole.checkpoint
+        replicator.storing = checkpoint
         error = await settled(self._storing.store(whole, lineage))
-        self._replicator.storing, self._attempted, self._attempts = None, checkpoint, self._attempts + 1
+        replicator.storing, self._attempted, self._attempts = None, checkpoint, self._attempts + 1
+        if error and whole is replicator.last_finite and replicator.whole:
+            if isinstance(error, Scattered | ShareGone | Damaged):  # it will never be stored
+                replicator.finite = None
+            else:  # the later ones wait for it, so they have failed too
+                self._attempted = replicator.whole.checkpoint
         self._problem = f"step {checkpoint.step} is not in storage: {error}" if error else ""
-        if self._wanted and order_of(checkpoint) >= self._wanted:
+        if self._wanted and order_of(self._attempted) >= self._wanted:
             self._wanted = None
         if isinstance(error, Scattered):
             self._scattered, state.memory.stored_at = checkpoint, self._tasks.now

@@ -32,7 +32,7 @@ class Replicator:
         self.turn = Lock(state.tasks)  # a choice for latest() must not cross with letting go
         self.given: set[CheckpointId] = set()  # by latest(), or to fall back on
         self.whole: Whereabouts | None = None
-        self._finite: Whereabouts | None = None  # the newest whole one that is not marked
+        self.finite: Whereabouts | None = None  # the newest whole one that is not marked
         self.storing: CheckpointId | None = None
         self._state, self._tasks, self._round, self._member = state, state.tasks, round, member
         self._on_cost = on_cost
@@ -78,7 +78,7 @@ class Replicator:
     @property
     def last_finite(self) -> Whereabouts | None:
         """Return the last finite checkpoint, if later ones are not finite and it is still to be stored."""
-        finite, stored = self._finite, self._state.memory.status.stored
+        finite, stored = self.finite, self._state.memory.status.stored
         return (
             finite if finite and finite is not self.whole and not reaches(stored, finite.checkpoint) else None
         )
@@ -106,7 +106,7 @@ class Replicator:
             holders = {rank: [plan.members[each[0]]] for rank, each in enumerate(plan.holders) if each}
             blanks = blanks_by_rank(self._state.holdings.blanks.get(plan.chosen, ()), plan.chosen.world_size)
             self.whole = Whereabouts(plan.chosen, holders, blanks)
-            self._finite = None if any(share.non_finite for share in plan.shares) else self.whole
+            self.finite = self.finite if any(share.non_finite for share in plan.shares) else self.whole
             self._safe, self._copies = plan.chosen, plan.status.copies
             self._tasks.start(self._copy_again(plan))
 
@@ -149,7 +149,7 @@ class Replicator:
             Whereabouts(checkpoint, holders, blanks, reply.spilled),
             merge_blanks(reply.blanks),
         )
-        self._finite = self._finite if reply.non_finite else self.whole
+        self.finite = self.finite if reply.non_finite else self.whole
         state.note_non_finite(checkpoint, reply.non_finite)
         self._on_cost(reply.cost_s)
         if reply.copied and not reply.spilled:

@@ -125,7 +125,9 @@ class Root:
             async with self._replicator.turn.held():
                 if round.over:
                     raise CheckpointError(f"round {round.key[1]} has ended")
-                plan = await Selection(state, self._storing, round, others, saves).make()
+                plan = await (selection := Selection(state, self._storing, round, others, saves)).make()
+                if not saves:
+                    self._replicator.finite = selection.last_finite
                 self._replicator.given.update(filter(None, [plan.chosen]))
             return plan
 

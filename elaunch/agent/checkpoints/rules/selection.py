@@ -21,9 +21,9 @@ from elaunch.agent.checkpoints.rules.state import (
     raise_first,
 )
 from elaunch.agent.checkpoints.rules.storing import Storing
-from elaunch.agent.checkpoints.rules.survey import Survey, newest, reaches
+from elaunch.agent.checkpoints.rules.survey import Survey, Whereabouts, newest, reaches
 from elaunch.agent.checkpoints.rules.verification import Verification, Verified
-from elaunch.checkpoint.records import CheckpointError, CheckpointId, Unavailable
+from elaunch.checkpoint.records import CheckpointError, CheckpointId, NoRoom, Unavailable
 from elaunch.checkpoint.rules import catalog, direct
 from elaunch.checkpoint.rules.catalog import Listing
 from elaunch.checkpoint.rules.tasks import settled
@@ -49,6 +49,7 @@ class Selection:
         self._notes: list[str] = []
         self._damaged: list[CheckpointId] = []
         self._not_finite: list[CheckpointId] = []  # those that are passed over for it
+        self.last_finite: Whereabouts | None = None  # it is still to be stored, and the chosen one is marked
 
     async def make(self) -> m.ResumePlan:
         self._survey = await self._survey_members()
@@ -63,12 +64,7 @@ class Selection:
         seen = {} if earlier or is_empty else await self._list_on_other_members()
         if earlier and self._rolls_back():  # so that the operator can undo it
             for last in self._survey.whole(Listing())[:1]:
-                if error := await settled(
-                    self._storing.store(self._survey.find(last), earlier, prunes=False)
-                ):
-                    state.say_once(
-                        "rollback", f"the rollback drops step {last.step}, which is not in storage: {error}"
-                    )
+                await self._store_before_rollback(self._survey.find(last), earlier)
         self._listing = Listing() if is_empty else await folder.scan_to_resume()
         for peer, each in seen.items():
             if each > self._listing.whole()[:1]:
@@ -79,6 +75,19 @@ class Selection:
         plan = await self._choose()
         assert plan
         return plan
+
+    async def _store_before_rollback(self, last: Whereabouts, earlier: m.Lineage) -> None:
+        state, survey = self._state, self._survey
+        finite = survey.finite_before(last.checkpoint, Listing(), earlier)
+        for where in filter(None, [finite, last]):
+            if error := await settled(self._storing.store(where, earlier, prunes=False)):
+                step = where.checkpoint.step
+                state.say_once(
+                    "rollback", f"the rollback drops step {step}, which is not in storage: {error}"
+                )
+                if isinstance(error, NoRoom):  # the new run may delete nothing that it passes over
+                    await state.folder(earlier.first_run).remove_unfinished([where.checkpoint])
+                return
 
     def _rolls_back(self) -> bool:
         return bool(self._rollback and (earlier := self._survey.lineage) and earlier.run.id != self._run_id)
@@ -294,12 +303,15 @@ class Selection:
         keep = [*filter(None, [chosen]), *lineage.passed_over, *before]
         holders: list[list[int]] = []
         if verified:
+            of_members = Survey({peer: survey.inventories[peer] for peer in members}, [])
+            if finite := of_members.finite_before(verified.checkpoint, listing, lineage):
+                self.last_finite, keep = finite, [*keep, finite.checkpoint]
             group_ranks = {peer: rank for rank, peer in enumerate(members)}
             by_rank = (verified.holders.get(rank, []) for rank in range(len(verified.shares)))
             holders = [[group_ranks[peer] for peer in peers] for peers in by_rank]
             is_short = any(each.short_of_memory for each in inventories) and not self._saves and not is_start
             if is_short and not await settled(
-                self._storing.store(verified.whereabouts, lineage, prunes=False)
+                self._storing.store_in_order(survey, listing, verified.whereabouts, lineage, prunes=False)
             ):
                 holders, keep, stored = (
                     [[] for _ in holders],

@@ -69,11 +69,7 @@ class Standby:
         if not (lineage := survey.lineage) or any(each.running for each in survey.inventories.values()):
             return
         stored = survey.stored(lineage)
-        whole = [
-            each
-            for each in survey.whole(Listing())
-            if each not in lineage.spared or each in lineage.passed_over
-        ]
+        whole = [each for each in survey.whole(Listing()) if not lineage.has_given_up(each)]
         where = survey.find(whole[0]) if whole and reaches(whole[0], stored) else None
         if where and state.settings.has_secret:
             survey = await self._copy_again(survey, where, lineage)
@@ -163,7 +159,7 @@ class Standby:
             return
         try:
             if where and not reaches(survey.stored(lineage), where.checkpoint):
-                await self._storing.store(where, lineage)
+                await self._storing.store_in_order(survey, Listing(), where, lineage)
                 await self._tell_status(survey, where, lineage)
             elif has_saved and (stored := survey.stored(lineage)) and stored.run == lineage.run.id:
                 await folder.claim(lineage.run)

@@ -1,12 +1,16 @@
 """Has the nodes write one checkpoint to storage. Any holder may do this, and several may at once.
 
-A checkpoint is called stored only when a listing made after its writes shows every share (promise 2).
+Invariants:
+- A checkpoint is called stored only when a listing made after its writes shows every share (promise 2).
+- One that is marked as not finite is stored only after the last finite one, and never serves in its place.
 """
+
+import contextlib
 
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.holdings import merge_blanks
 from elaunch.agent.checkpoints.rules.state import BRIEF_SILENCE_S, MAX_LISTERS, HolderState, raise_first
-from elaunch.agent.checkpoints.rules.survey import Whereabouts, newest
+from elaunch.agent.checkpoints.rules.survey import Survey, Whereabouts, newest
 from elaunch.checkpoint.layout import step_name
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, NoRoom, Unavailable
 from elaunch.checkpoint.rules.catalog import Listing, written_here
@@ -26,6 +30,10 @@ class Scattered(CheckpointError):
         )
 
 
+class ShareGone(Unavailable):
+    """A share is no longer in the memory of the node that had it."""
+
+
 class Storing:
     def __init__(self, state: HolderState) -> None:
         self._state, self._tasks = state, state.tasks
@@ -40,6 +48,15 @@ class Storing:
             await self._store(where, lineage, prunes)
         finally:
             self.under_way -= 1
+
+    async def store_in_order(
+        self, survey: Survey, listing: Listing, where: Whereabouts, lineage: m.Lineage, prunes: bool = True
+    ) -> None:
+        """Store a checkpoint, and if it is marked, first the last finite one that the survey shows."""
+        if finite := survey.finite_before(where.checkpoint, listing, lineage):
+            with contextlib.suppress(Scattered):
+                await self.store(finite, lineage, prunes=False)
+        await self.store(where, lineage, prunes)
 
     async def write_part(self, where: Whereabouts, lineage: m.Lineage, again: bool = False) -> None:
         """Write only these shares, for a node that has no other way to read them."""
@@ -62,13 +79,14 @@ class Storing:
         state, checkpoint, run = self._state, where.checkpoint, lineage.run
         folder = state.folder(lineage.first_run)
 
+        def outdoes(each: CheckpointId, listing: Listing) -> bool:
+            return each > checkpoint and each not in lineage.spared and not listing.steps[each].non_finite
+
         async def write() -> Listing:
             await folder.claim(run)
             listing = await folder.scan()
             folder.check_not_overtaken(run, listing)
-            if any(
-                each > checkpoint for each in listing.usable_by(run).whole() if each not in lineage.spared
-            ):
+            if any(outdoes(each, listing) for each in listing.usable_by(run).whole()):
                 return listing
             await folder.remove_unfinished(self._abandoned(listing, checkpoint, lineage))
             step = listing.steps.get(checkpoint)
@@ -83,8 +101,8 @@ class Storing:
             listing = await folder.with_room(write, run, checkpoint, lineage.spared, self._in_use(lineage))
             if problem := listing.steps[checkpoint].problem if checkpoint in listing.steps else "":
                 raise Unavailable(f"cannot read {folder.root}/{step_name(checkpoint)} ({problem})")
-            whole = [each for each in listing.usable_by(run).whole() if each >= checkpoint]
-            if whole := [each for each in whole if each == checkpoint or each not in lineage.spared]:
+            whole = listing.usable_by(run).whole()
+            if whole := [each for each in whole if each == checkpoint or outdoes(each, listing)]:
                 break
             if is_second_try or self.is_unshared:
                 self.is_unshared = True
@@ -112,7 +130,7 @@ class Storing:
         writers: dict[m.HolderNode, list[int]] = {}
         for rank in ranks:
             if rank not in where.ranks:
-                raise Unavailable(f"no node that answers has the share of rank {rank}")
+                raise ShareGone(f"no node that answers has the share of rank {rank}")
             able = sorted(where.holders.get(rank, helpers), key=lambda peer: peer.node)
             writes_itself = self.is_unshared and (
                 rank in where.blanks or state.holdings.get(checkpoint, rank)
@@ -124,7 +142,7 @@ class Storing:
             request = m.Store(checkpoint, writers[peer], blanks, lineage, folder.stall_s, again)
             lacking = await state.call(peer, request, list[int])
             if lacking and not (await folder.scan()).ranks_of(checkpoint).issuperset(lacking):
-                raise Unavailable(f"node {peer.name} no longer has the share of rank {lacking[0]}")
+                raise ShareGone(f"node {peer.name} no longer has the share of rank {lacking[0]}")
 
         errors = await self._tasks.each(map(ask, writers))
         raise_first(sorted(errors, key=lambda error: not isinstance(error, NoRoom)))

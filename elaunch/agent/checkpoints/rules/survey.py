@@ -60,6 +60,18 @@ class Survey:
         stored = {each: SOME_VALUE for each, step in listing.steps.items() if step.non_finite}
         return stored | {each: what for found in self.inventories.values() for each, what in found.non_finite}
 
+    def finite_before(
+        self, checkpoint: CheckpointId, listing: Listing, lineage: m.Lineage
+    ) -> Whereabouts | None:
+        """Return the last finite checkpoint before a marked one, if it is still to be stored."""
+        if checkpoint not in (marked := self.non_finite(listing)):
+            return None
+        earlier = (each for each in self.whole(listing) if each < checkpoint)
+        finite = next((each for each in earlier if each not in marked and each not in lineage.spared), None)
+        if not finite or finite in listing.whole() or reaches(self.stored(self.lineage), finite):
+            return None
+        return self.find(finite)
+
     def without_checkpoints(self) -> "Survey":
         """Return what is left to know once the job goes on from an earlier step."""
         forgotten: dict[str, Any] = {

@@ -1,0 +1,156 @@
+"""The last finite checkpoint and a rollback outlast storage that fails, stops and requeues."""
+
+import signal
+import sys
+
+import pytest
+
+from tests.checkpoints.rig import (
+    Mount,
+    kill_worker,
+    next_start,
+    on_tmpfs,
+    save,
+    start_node,
+    stored_steps,
+    with_constants,
+)
+from tests.support.s3 import Proxy, S3Server
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.slow
+
+# Steps above the first argument have NaN. With "fragile", the script fails as soon as it has such a state.
+DIVERGES = """
+    import numpy as np
+    from elaunch import checkpoint
+    if "lingers" in sys.argv:
+        signal.signal(signal.SIGTERM, lambda *_: tell("told"))
+    saved = checkpoint.latest()
+    step, state = (saved.step, saved.load()) if saved else (0, np.ones(9))
+    tell("up", step=step)
+    while not os.path.exists("done"):
+        if os.path.exists(f"save-{ROUND}-{step + 1}"):
+            step += 1
+            state[4] += np.nan if step > int(sys.argv[1]) else 1
+            checkpoint.save(step, state)
+        if "fragile" in sys.argv and np.isnan(state[4]):
+            sys.exit("the loss is NaN")
+        time.sleep(0.01)
+"""
+
+
+def start(lab, *flags, arguments=(3,)):
+    for path in [*lab.folder.glob("save-*"), *lab.folder.glob("done")]:
+        path.unlink()
+    flags, env = ["--checkpoint-dir=stored", *flags], with_constants(lab, WRITE_PATIENCE_S=1)
+    agent = start_node(lab, *flags, lab.script(DIVERGES), *arguments, env=env)
+    agent.wait_told("up")
+    return agent
+
+
+def next_run_resumes(lab, *flags):
+    agent = start(lab, *flags)
+    lab.touch("done")
+    assert agent.wait() == 0
+    return agent.told("up")[0]["step"]
+
+
+def diverge_while_storage_fails(lab, *flags):
+    """Return a job that has stored step 1, and holds the finite step 3 and the marked step 5."""
+    mount, agent = Mount(lab), start(lab, "--max-restarts=1", *flags)
+    save(lab, agent, 1, place="storage")
+    mount.fail()
+    save(lab, agent, 2, 3, 4, 5)
+    return mount, agent
+
+
+@pytest.mark.parametrize(("goes_back", "rescued"), [(False, [3, 5]), (True, [3])])
+def test_the_last_finite_step_is_rescued(lab, goes_back, rescued):
+    _, agent = diverge_while_storage_fails(lab)
+    if goes_back:
+        assert next_start(agent, lambda: kill_worker(agent)) == 3
+    agent.signal(signal.SIGTERM)
+    assert agent.wait() == 74 and stored_steps(lab.folder / "rescued-checkpoints") == rescued
+
+
+def test_the_last_finite_step_outlasts_a_planned_restart(lab, ctl):
+    mount, agent = diverge_while_storage_fails(lab)
+    assert next_start(agent, lambda: ctl("restart")) == 5
+    save(lab, agent, 6, 7, 8, 9)
+    mount.mend()
+    assert next_start(agent, lambda: kill_worker(agent)) == 3
+
+
+def test_a_paused_job_stores_the_last_finite_step(lab, ctl):
+    mount, agent = diverge_while_storage_fails(lab)
+    ctl("pause")
+    mount.mend()
+    wait_until(lambda: list(mount.real.glob("step-*05-*/rank-0.json")), lambda: agent)
+    agent.signal_node(signal.SIGKILL)
+    assert stored_steps(mount.real) == [1, 3, 5]
+
+
+@pytest.mark.parametrize("saves_again", [False, True])
+def test_a_run_that_fails_on_nan_sends_the_next_one_back(lab, saves_again):
+    agent = start(lab)
+    save(lab, agent, 1, 2, 3, 4)
+    agent.signal(signal.SIGTERM)
+    assert agent.wait() == 143
+    agent = start(lab, "--checkpoint-every=0", arguments=(3, "sturdy" if saves_again else "fragile"))
+    if saves_again:
+        save(lab, agent, 5, place="storage")
+        agent.signal_node(signal.SIGKILL)
+    assert agent.wait() != 0 and agent.told("up")[0]["step"] == 4
+    assert next_run_resumes(lab) == 3
+
+
+def test_a_full_disk_keeps_the_last_finite_step_that_is_not_damaged(lab):
+    body = """
+        import glob, os, numpy as np
+        from elaunch import checkpoint
+        for step in range(1, 6):
+            checkpoint.save(step, np.full(2**17, np.nan if step > 2 else 1.0))
+            if step == 2:
+                os.pwrite(os.open(glob.glob("stored/step-*02-*/*.safetensors")[0], os.O_WRONLY), b"?", 5000)
+    """
+    lab.env["ELAUNCH_CHECKPOINT_DIR"] = "stored"
+    run = lab.spawn(
+        *on_tmpfs("size=3700k", sys.executable, lab.script(body, prelude=""), afterwards="ls stored")
+    )
+    run.wait()
+    assert "step-000000001-" in run.stdout and "step-000000003-" in run.stdout
+
+
+def test_a_rollback_holds_though_the_job_is_stopped_before_its_next_round(lab, ctl):
+    agent = start(lab, "--checkpoint-every=0", arguments=(99, "lingers"))
+    save(lab, agent, 1, 2, 3, place="storage")
+    ctl("rollback", "1")
+    agent.wait_told("told")
+    agent.signal(signal.SIGTERM)
+    agent.wait_said("SIGTERM")
+    lab.touch("done")
+    assert agent.wait() == 143 and len(agent.told("up")) == 1
+    assert next_run_resumes(lab) == 1
+
+
+@pytest.mark.parametrize("end", ["mended and killed", "stopped"])
+def test_a_rollback_that_storage_does_not_take_is_tried_again_or_reported(lab, ctl, tmp_path_factory, end):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server, Proxy(server) as proxy:
+        lab.env |= server.variables(proxy.url)
+        flag = f"--checkpoint-dir=s3://{server.new_bucket()}/run"
+        agent = start(lab, flag, "--checkpoint-every=0")
+        save(lab, agent, 1, 2, 3, place="storage")
+        proxy.refuse = lambda verb, path: (
+            (403, "AccessDenied") if verb == "PUT" and ".elaunch" in path else None
+        )
+        assert next_start(agent, lambda: ctl("rollback", "1")) == 1
+        agent.wait_said("the rollback is not in storage")
+        if end == "stopped":
+            agent.signal(signal.SIGTERM)
+            assert agent.wait() == 74 and "Give the next run --resume-from s3://" in agent.stderr
+            return
+        proxy.refuse = lambda *_: None
+        wait_until(lambda: "passed over" in ctl("checkpoints", flag.partition("=")[2]).stdout, lambda: agent)
+        agent.signal_node(signal.SIGKILL)
+        assert next_run_resumes(lab, flag) == 1
