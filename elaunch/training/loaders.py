@@ -1,13 +1,17 @@
 """Looks after the loaders of a `steps()` loop, including those that it was not given, such as an evaluation's."""
 
 import gc
+import inspect
 import operator
 import sys
 from collections.abc import Iterable, Iterator
+from types import GeneratorType
 from typing import Any
 
-from elaunch.training import own_generators
+from elaunch.training import own_generators, reach
 from elaunch.training.sampler import ElasticSampler
+
+_STREAM = "torch.utils.data.dataset.IterableDataset"
 
 
 def find(variables: Iterable[Any]) -> list[Any]:
@@ -51,8 +55,16 @@ def obstacles(loaders: list[Any], given: list[Any]) -> Iterator[str]:
             )
 
 
-def unsaved_positions(given: list[Any], variables: list[Any]) -> Iterator[str]:
-    """Name the loaders that the script reads across steps, and that a restart would begin again."""
+def unsaved_positions(given: list[Any], named: dict[str, Any]) -> Iterator[str]:
+    """Name the loaders and iterators that the script reads across steps, and that a restart would begin again."""
+    variables = list(named.values())
+    for name, each in named.items():
+        if type(each) is GeneratorType and _keeps_its_own_place(each):
+            yield (
+                f"a restart is exact only if {name} keeps nothing from one item to the next, since a Python generator "
+                "begins again. Choose the samples by the step, as ElasticSampler does, or pass a StatefulDataLoader "
+                "to steps()."
+            )
     module = sys.modules.get("torch.utils.data.dataloader")
     saved, held = {id(each._iterator) for each in given}, set(map(id, variables))
     for each in _instances(module._BaseDataLoaderIter, variables) if module else ():
@@ -68,6 +80,22 @@ def unsaved_positions(given: list[Any], variables: list[Any]) -> Iterator[str]:
                 f"{type(own['_dataset']).__name__} is read across steps, and its position is not saved. Give it an "
                 "ElasticSampler, or pass a StatefulDataLoader to steps()."
             )
+
+
+def _keeps_its_own_place(generator: "GeneratorType[Any, Any, Any]") -> bool:
+    """Return whether this is an unfinished generator of the script or a stream, and takes its items from no loader."""
+    if not generator.gi_frame or inspect.getgeneratorstate(generator) != inspect.GEN_SUSPENDED:
+        return False
+    kinds = [type(each) for each in reach.used_by(generator)]
+    is_stream = any(_STREAM in reach.lineage(each) for each in kinds)
+    if not (is_stream or reach.is_scripts(generator.gi_frame.f_globals.get("__name__"))):
+        return False
+    return not any(
+        each is ElasticSampler
+        or reach.LOADER in (names := reach.lineage(each))
+        or (_STREAM in names and hasattr(each, "state_dict"))
+        for each in kinds
+    )
 
 
 def _forgets_its_order(sampler: Any) -> bool:

@@ -1,15 +1,16 @@
 """Finds, saves and restores the random generators that a script has made itself, from Python, numpy or torch."""
 
+import argparse
 import os
 import random
 import sys
 from collections.abc import Callable, Collection
-from types import ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from elaunch.training import reach
+from elaunch.training import ranks, reach
 from elaunch.training.generators import fresh_seed
 from elaunch.training.trees import Path, name_of
 
@@ -23,6 +24,7 @@ _KINDS = {
 Captured = dict[Path, dict[str, Any]]
 
 _paths_in_worker: dict[int, list[Path]] = {}  # by the worker's process id
+_searched_twice: set[int] = set()
 
 
 @reach.by_class
@@ -86,14 +88,18 @@ def find(roots: dict[Any, Any]) -> dict[Path, Any]:
     }
 
 
+def as_roots(variables: dict[str, Any]) -> dict[str, Any]:
+    return {f"the variable {name}": each for name, each in variables.items() if not name.startswith("__")}
+
+
 def roots_among(variables: dict[str, Any]) -> dict[str, Any]:
-    """Return those of a script's variables that are loaders or lead to a generator. No others are kept alive."""
-    named = {f"the variable {name}": each for name, each in variables.items() if not name.startswith("__")}
+    """Return those of a script's variables that have a generator or may get one. No others are kept alive."""
+    named = as_roots(variables)
     holders = {path[0] for path in find(named)}
     return {
         name: each
         for name, each in named.items()
-        if name in holders or reach.LOADER in reach.lineage(type(each))
+        if name in holders or reach.scripts_classes(type(each)) or reach.LOADER in reach.lineage(type(each))
     }
 
 
@@ -102,7 +108,9 @@ def _may_hold_one(kind: type) -> bool:
     """Of a library's objects, only models, data and transforms count. A logger's generator should not repeat itself."""
     names = {name for base in kind.__mro__ for name in vars(base)}
     return bool(
-        reach.scripts_classes(kind) or kind is ModuleType or names & {"__call__", "__getitem__", "__iter__"}
+        reach.scripts_classes(kind)
+        or kind in (ModuleType, SimpleNamespace, argparse.Namespace)
+        or names & {"__call__", "__getitem__", "__iter__"}
     )
 
 
@@ -111,16 +119,28 @@ class OwnGenerators:
 
     def __init__(self, roots: Callable[[], dict[Any, Any]], say: Callable[[str], None]) -> None:
         self._roots, self._say = roots, say
-        self.found = self._first_found = find(roots())  # Keeping these keeps their identities apart.
-        self._firsts = {path: fingerprint(each) for path, each in self.found.items()}
+        self.found: dict[Path, Any] = {}
+        self._firsts: dict[Path, int] = {}
+        # A restart finds a generator where the set-up has put it. Keeping each keeps their identities apart.
+        self._homes: dict[int, tuple[Path, Any]] = {}
+        self.look(is_set_up=True)
 
-    def look(self, leaving: Collection[Any] = ()) -> None:
+    def look(self, leaving: Collection[Any] = (), is_set_up: bool = False) -> None:
         """Search again, since a script may make or replace a generator at any time. Others save `leaving`."""
-        taken = set(map(id, leaving))
-        self.found = {path: each for path, each in find(self._roots()).items() if id(each) not in taken}
-        known = {id(each): self._firsts[path] for path, each in self._first_found.items()}
-        for path in self.found.keys() - self._firsts.keys():
-            self._firsts[path] = known.get(id(self.found[path])) or fingerprint(self.found[path])
+        taken, roots = set(map(id, leaving)), self._roots()
+        found = {path: each for path, each in find(roots).items() if id(each) not in taken}
+        homes = {path: self._homes[id(each)][0] for path, each in found.items() if id(each) in self._homes}
+        at_home = reach.follow(roots, [home for path, home in homes.items() if home != path], True)
+        self.found = {
+            homes[path] if path in homes and at_home.get(homes[path]) is each else path: each
+            for path, each in found.items()
+        }
+        for path, each in self.found.items():
+            if path not in self._firsts:
+                home = self._homes.get(id(each))
+                self._firsts[path] = self._firsts[home[0]] if home else fingerprint(each)
+            if is_set_up:
+                self._homes.setdefault(id(each), (path, each))
 
     def capture(self) -> Captured:
         """Return the states of the generators that the last search has found."""
@@ -143,9 +163,13 @@ class OwnGenerators:
             return
         self.look()
         live = reach.follow(self._roots(), [*captured, *(path[:-1] for path in captured if path[1:])], True)
+        restored: set[int] = set()
         for path, saved in captured.items():
-            generator = live[path] if live[path] is not None else _made(live.get(path[:-1]), path[-1], saved)
+            generator = live[path]
+            if generator is None or id(generator) in restored:  # Two names may have parted since the set-up.
+                generator = _made(live.get(path[:-1]), path[-1], saved)
             if _fits(generator, saved):
+                restored.add(id(generator))
                 set_state(generator, saved["state"])
                 if resize and self._firsts.get(path, saved["first"]) != saved["first"]:
                     reseed(generator, *resize)
@@ -168,18 +192,23 @@ def _fits(generator: Any, saved: dict[str, Any]) -> bool:
 
 def _made(owner: Any, name: Any, saved: dict[str, Any]) -> Any:
     """Give an object the generator that it would make at its first use."""
-    if not (attributes := reach.attributes_of(owner)) or not str(name).isidentifier():
+    # A function's variables and a dict's keys are no attributes.
+    has_attributes = type(owner).__dictoffset__ and not isinstance(owner, dict | type | FunctionType)
+    if not (has_attributes or name in reach.slots_of(owner)) or not str(name).isidentifier():
         return None
+    made: Any
     if _makes_its_own(owner):
         owner.create_rng()
-    elif saved["kind"] == "python":
-        attributes[name] = random.Random()
+        return reach.attributes_of(owner).get(name)
+    if saved["kind"] == "python":
+        made = random.Random()
     elif saved["kind"] == "torch":
-        attributes[name] = sys.modules["torch"].Generator(saved["device"])
+        made = sys.modules["torch"].Generator(saved["device"])
     else:
         kind = np.random.Generator if saved["kind"] == "numpy" else np.random.RandomState
-        attributes[name] = kind(_bits_for(saved["state"], 0))
-    return attributes.get(name)
+        made = kind(_bits_for(saved["state"], 0))
+    reach.assign(owner, name, made)
+    return made
 
 
 def _makes_its_own(value: Any) -> bool:
@@ -203,6 +232,16 @@ def seed_in_worker(number: int) -> None:
             if _makes_its_own(each):
                 each.create_rng()
         _paths_in_worker[key] = list(find(roots))
+    elif key not in _searched_twice:
+        _searched_twice.add(key)
+        late = find(roots).keys() - _paths_in_worker[key]
+        if late and ranks.place()[0] == frame.f_locals.get("worker_id") == 0:
+            print(
+                f"elaunch: a restart will not be exact if several batches draw from {min(map(name_of, late))}, which "
+                "a loader's worker makes at its first use. Make it in __init__ or worker_init_fn.",
+                file=sys.stderr,
+                flush=True,
+            )
     for path, each in reach.follow(roots, _paths_in_worker[key], True).items():
         if kind_of(type(each)):
             seed(each, fresh_seed(path, number, 0))

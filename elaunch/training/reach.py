@@ -3,12 +3,14 @@
 A path names the attributes, keys and indices on the way. It leaves out the wrappers of DDP and `torch.compile`.
 """
 
+import contextlib
 import functools
 import sys
 import sysconfig
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 from elaunch.training.trees import Path
@@ -20,6 +22,7 @@ MODULE = "torch.nn.modules.module.Module"
 LOADER = "torch.utils.data.dataloader.DataLoader"
 
 _MAX_ITEMS = 1000  # longer containers are data
+_MAX_NESTED_ITEMS = 10_000  # and so are those that, with the ones beside them, have more items than this
 _MAX_VALUES = 100_000
 _WRAPPERS = {
     "torch.nn.parallel.distributed.DistributedDataParallel": "module",
@@ -62,17 +65,20 @@ def walk(
 
     `into_code` also follows the variables that the script's functions and methods use.
     """
-    queue: deque[tuple[Path, Any]] = deque(((key,), each) for key, each in roots.items())
+    # The number is how many values like this one the containers on the way hold.
+    queue: deque[tuple[Path, Any, int]] = deque(((key,), each, 1) for key, each in roots.items())
     seen: dict[int, Any] = {}
     while queue and len(seen) < _MAX_VALUES:
-        path, value = queue.popleft()
+        path, value, alike = queue.popleft()
         if id(value := _unwrapped(value)) in seen:
             continue
         seen[id(value)] = value
         yield path, value
-        if issubclass(type(value), dict | list | tuple) or enters(type(value)):
-            inner = _members(value, into_code).items()
-            queue.extend(((*path, key), each) for key, each in inner if type(each) not in SCALARS)
+        base = _container_of(type(value))
+        if alike * base.__len__(value) <= _MAX_NESTED_ITEMS if base else enters(type(value)):
+            inner = [each for each in _members(value, into_code).items() if type(each[1]) not in SCALARS]
+            alike *= len(inner) if base else 1
+            queue.extend(((*path, key), each, alike) for key, each in inner)
 
 
 def follow(roots: dict[Any, Any], paths: Iterable[Path], into_code: bool = False) -> dict[Path, Any]:
@@ -97,6 +103,46 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return object.__getattribute__(value, "__dict__") if has_dict else {}
 
 
+def slots_of(value: Any) -> dict[str, Any]:
+    """Return the attributes that the script's classes keep in `__slots__`."""
+    found = {}
+    for name, slot in _slots(type(value)).items():
+        with contextlib.suppress(AttributeError):  # It has no value yet.
+            found[name] = slot.__get__(value)
+    return found
+
+
+def assign(owner: Any, name: str, value: Any) -> None:
+    if slot := _slots(type(owner)).get(name):
+        slot.__set__(owner, value)
+    else:
+        attributes_of(owner)[name] = value
+
+
+def reference(value: Any) -> Callable[[], Any]:
+    """Return a function that gives the value back. It keeps alive only a value that allows no weak reference."""
+    return weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
+
+
+def used_by(generator: "GeneratorType[Any, Any, Any]") -> list[Any]:
+    """Return the values of the variables that an unfinished Python generator uses."""
+    assert generator.gi_frame
+    scope = generator.gi_frame.f_globals
+    shared = [scope[name] for name in _names_in(generator.gi_code) if name in scope]
+    return [*generator.gi_frame.f_locals.values(), *shared]
+
+
+@by_class
+def _slots(kind: type) -> dict[str, Any]:
+    found = (each for base in scripts_classes(kind) for each in vars(base).items())
+    return {name: each for name, each in found if type(each) is MemberDescriptorType}
+
+
+@by_class
+def _container_of(kind: type) -> Any:
+    return next((base for base in (dict, list, tuple, deque) if issubclass(kind, base)), None)
+
+
 def _unwrapped(value: Any) -> Any:
     for name in lineage(type(value)) & _WRAPPERS.keys():
         return _unwrapped(getattr(value, _WRAPPERS[name]))
@@ -108,15 +154,15 @@ def _members(value: Any, into_code: bool) -> dict[Any, Any]:
     if issubclass(kind, dict):
         items = list(dict.items(value)) if dict.__len__(value) <= _MAX_ITEMS else []
         return {key: each for key, each in items if type(key) in (str, int)}
-    if issubclass(kind, list | tuple):
-        return dict(enumerate(value)) if len(value) <= _MAX_ITEMS else {}
+    if base := _container_of(kind):
+        return dict(enumerate(base.__iter__(value))) if base.__len__(value) <= _MAX_ITEMS else {}
     if kind is functools.partial:
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     if kind is MethodType:
         return {"__self__": value.__self__}
     if kind is FunctionType:
         return _variables_of(value) if is_scripts(value.__globals__.get("__name__")) else {}
-    found = attributes_of(value).copy()
+    found = attributes_of(value) | slots_of(value)
     if kind is ModuleType:
         is_own = is_scripts(found.get("__name__"))
         return {name: each for name, each in found.items() if is_own and not name.startswith("__")}

@@ -50,8 +50,8 @@ class TrainingState:
         self._batches_taken = self._count_batches()
         self._restored: tuple[int, dict[str, Any], bool] | None = None
         self._has_saved = False
-        self._roots = dict(self._named)  # `begin` adds the script's variables.
-        self._own_generators = own_generators.OwnGenerators(self._roots.copy, ranks.say)
+        self._roots = _Roots(self._named)
+        self._own_generators = own_generators.OwnGenerators(self._roots, ranks.say)
 
     def _inspect(self, name: str, value: Any) -> dict[Path, Any]:
         """Note the parts and the settings in one value, and return the plain data in it."""
@@ -111,7 +111,7 @@ class TrainingState:
         self._own_generators.look(leaving=[part.value for part in parts.values()])
         if not self._has_saved:
             self._has_saved = True
-            for text in loaders.unsaved_positions(self._stateful_loaders(), list(self._variables().values())):
+            for text in loaders.unsaved_positions(self._stateful_loaders(), self._variables()):
                 self._ranks.say(text)
         share[RECORD] = {
             "kinds": {path: part.kind for path, part in parts.items()},
@@ -223,8 +223,8 @@ class TrainingState:
         loaders.detach_persistent(found := loaders.find(variables().values()))
         for text in loaders.obstacles(found, self._stateful_loaders()):
             say(text)
-        self._roots |= own_generators.roots_among(variables())
-        self._own_generators.look()
+        self._roots.follow(variables)
+        self._own_generators.look(is_set_up=True)
         taken = [each for _, each in trees.walk(self._named, (), saves_itself)]
         self._attributes = Attributes(functools.partial(_models_in, self._named), taken, say)
         if self._restored is None:
@@ -349,6 +349,23 @@ class TrainingState:
 
     def _count_batches(self) -> dict[Path, int]:
         return {path: part.batches_taken() for path, part in self._parts.items() if isinstance(part, Loader)}
+
+
+class _Roots:
+    """Gives what generators are sought in: the state, and what the script's variables refer to by now."""
+
+    def __init__(self, named: dict[str, Any]) -> None:
+        self._named = named
+        self._variables: Callable[[], dict[str, Any]] = dict
+        self._names: set[str] = set()
+
+    def follow(self, variables: Callable[[], dict[str, Any]]) -> None:
+        """Add the variables that exist now. One that only the loop sets cannot be read before it is set again."""
+        self._variables, self._names = variables, set(variables())
+
+    def __call__(self) -> dict[str, Any]:
+        variables = {name: each for name, each in self._variables().items() if name in self._names}
+        return self._named | own_generators.as_roots(variables)
 
 
 def _models_in(named: dict[str, Any]) -> dict[str, Any]:

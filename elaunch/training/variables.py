@@ -21,7 +21,7 @@ class Variables:
             name: [variable for variable, each in self.visible().items() if each is value]
             for name, value in self._state.items()
         }
-        self._counts = self._count_references()
+        self._counts: list[int] = []  # They are first taken after a step, since beginning adds references.
 
     def check(self) -> None:
         """Raise if the script has gone on with another object in the place of one that is saved."""

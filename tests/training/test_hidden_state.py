@@ -2,9 +2,11 @@
 
 import collections
 import copy
+import dataclasses
 import functools
 import gc
 import random
+import types
 
 import numpy as np
 import pytest
@@ -15,7 +17,8 @@ from torch.utils.data import DataLoader, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from elaunch import checkpoint
-from elaunch.training import ElasticSampler, own_generators, shares, steps
+from elaunch.training import ElasticSampler, own_generators, reach, shares, steps, trees
+from elaunch.training.attributes import Attributes
 
 pytestmark = [
     pytest.mark.usefixtures("folder"),
@@ -106,6 +109,81 @@ def test_a_scripted_layer_and_one_whose_weight_is_an_attribute_resume(resumes_ex
     resumes_exactly(train)
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: object
+
+
+def test_what_was_one_object_before_a_restart_is_one_after_it(resumes_exactly):
+    def train(total):
+        torch.manual_seed(0)
+        model = nn.Sequential(layer := nn.Linear(2, 2), other := nn.Identity())
+        model.averages = {each: torch.zeros_like(each) for each in model.parameters()}
+        model.slotted, model.space, model.log = Slotted(0), types.SimpleNamespace(count=0), []
+        model.log.append(model.log)
+        seen = []
+        for step in steps(total, model=model):
+            if step == 1:
+                model.row, model.decayed = layer.weight.detach()[1], [layer.bias]
+                layer.total = torch.zeros(1)
+                other.totals, layer.log, other.log = [layer.total], model.log, model.log
+            with torch.no_grad():
+                layer.weight += step
+                model.decayed[0] *= 0.5
+                model.averages[layer.bias] += layer.bias
+            layer.total += step
+            layer.log.append(step)
+            model.slotted.value += 1
+            model.space.count += 1
+            tensors = model.row, model.averages[layer.bias], other.totals[0]
+            counts = model.slotted.value, model.space.count, model.log[1:], other.log[1:]
+            seen.append([*(each.tolist() for each in tensors), *counts])
+        return seen
+
+    resumes_exactly(train)
+
+
+def test_an_attribute_is_not_mistaken_for_a_freed_array_of_the_state():
+    model, taken = nn.Identity(), [np.zeros(1) for _ in range(100)]
+    freed = set(map(id, taken))
+    attributes = Attributes(lambda: {"model": model}, taken, pytest.fail)
+    taken.clear()
+    model.hidden = next(each for each in [np.ones(1) for _ in range(1000)] if id(each) in freed)
+    assert list(attributes.capture()["values"]) == [("model", "hidden")]
+
+
+def test_an_object_that_is_replaced_or_a_dict_of_another_class_that_changes_is_named():
+    class Settings(dict):
+        pass
+
+    model, said = Habits(), []
+    model.prior, model.settings = functools.partial(print), Settings(rate=1)
+    attributes = Attributes(lambda: {"model": model}, (), said.append)
+    model.prior = None  # The next one gets the same identity.
+    model.prior, model.settings["rate"] = functools.partial(print), 2
+    assert attributes.capture()["lost"] == ["model.prior", "model.settings"]
+
+
+def test_a_resize_names_what_may_be_a_cache_and_keeps_no_other_ranks_device():
+    said, old, new = [], Habits(), Habits()
+    before, after = (Attributes({"model": each}.copy, (), said.append) for each in (old, new))
+    old.cached, old.cache, old.place = 1, torch.ones(1), torch.device("cuda", 3)
+    after.restore(before.capture(), is_resized=True)
+    assert (new.cached, new.cache.item(), new.place) == (1, 1, torch.device("cuda"))
+    [line] = said
+    assert "the job keeps model.cache, model.place, which" in line
+
+
+def test_a_save_reads_a_shared_table_once_and_no_nested_data(monkeypatch):
+    model, table, read = nn.Sequential(nn.Identity(), nn.Identity()), torch.ones(9), []
+    model[0].table = model[1].table = table
+    attributes = Attributes(lambda: {"model": model}, (), pytest.fail)
+    monkeypatch.setattr(trees, "digest", lambda each, plain=trees.digest: read.append(each) or plain(each))
+    assert not attributes.capture()["values"] and len(read) == 1
+    data = [[[] for _ in range(200)] for _ in range(200)]
+    assert len(list(reach.walk({"data": data}, bool))) == 1 + len(data)
+
+
 def test_a_constant_buffer_is_not_saved_and_the_model_holds_none(folder):
     train_habits(2)
     saved = checkpoint.latest()
@@ -190,6 +268,42 @@ def test_generators_that_the_loop_can_reach_come_back(resumes_exactly, make):
         return seen
 
     resumes_exactly(train)
+
+
+def test_generators_come_back_though_the_loop_moves_and_makes_them(resumes_exactly):
+    def train(total):
+        sources = [Noisy(random.Random(number)) for number in range(2)]
+        current, rebound, lazy = sources[0].own, random.Random(2), Noisy(None)
+        slotted, queue = Slotted(random.Random(3)), collections.deque([random.Random(4)])
+        space, seen = types.SimpleNamespace(own=slotted.value), []
+        for step in steps(total):
+            current, lazy.own = sources[step % 2].own, lazy.own or random.Random(5)
+            if step == 2:
+                rebound, space.own = random.Random(6), random.Random(7)
+            seen.append([*map(draw, (current, rebound, lazy.own, slotted.value, queue[0], space.own))])
+        return seen
+
+    resumes_exactly(train)
+
+
+def test_a_python_generator_that_is_read_across_steps_is_named(capsys):
+    batches, unused = (each for each in range(9)), (each for each in range(9))
+    for _ in steps(2):
+        next(batches)
+    [line] = [each for each in capsys.readouterr().err.splitlines() if "Python generator" in each]
+    assert "exact only if batches keeps nothing" in line and next(unused) == 0
+
+
+@pytest.mark.slow
+def test_a_generator_that_a_worker_makes_at_its_first_use_is_named(capfd):
+    class Lazy(Noisy):
+        def __getitem__(self, index):
+            self.own = self.own or random.Random(0)
+            return draw(self.own)
+
+    loader = DataLoader(Lazy(None), batch_sampler=ElasticSampler(6, 2), num_workers=1)
+    list(zip(steps(3), loader, strict=False))
+    assert capfd.readouterr().err.count("not be exact if several batches draw from dataset.own") == 1
 
 
 @pytest.mark.slow
