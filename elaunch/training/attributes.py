@@ -122,7 +122,10 @@ class Attributes:
                 value = saved["value"] if "value" in saved else unpacker.unpack(saved, _devices_of(owner))
             except KeyError:
                 lost.append(trees.name_of(key))
-            else:
+                continue
+            live = _buffers(owner).get(key[-1], reach.attributes_of(owner).get(key[-1]))
+            # The script may have begun to shard it since.
+            if not (sharded.is_sharded(live) and trees.is_dense(value) and _restore_sharded(live, value)):
                 _assign(owner, key[-1], value, saved["is_buffer"])
         self._tell_of(lost)
         if is_resized:

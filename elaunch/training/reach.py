@@ -24,6 +24,11 @@ LOADER = "torch.utils.data.dataloader.DataLoader"
 _MAX_ITEMS = 1000  # longer containers are data
 _MAX_NESTED_ITEMS = 10_000  # and so are those that, with the ones beside them, have more items than this
 _MAX_VALUES = 100_000
+# These are never the script's, even if they are installed from a checkout or with `pip install --target`.
+_LIBRARIES = {
+    *("elaunch", "numpy", "torch", "torchdata", "torchmetrics", "deepspeed"),
+    *("transformers", "accelerate", "peft", "datasets", "lightning", "pytorch_lightning", "lightning_fabric"),
+}
 _WRAPPERS = {
     "torch.nn.parallel.distributed.DistributedDataParallel": "module",
     "torch.nn.parallel.data_parallel.DataParallel": "module",
@@ -49,7 +54,7 @@ def is_scripts(module: str | None) -> bool:
         return True
     path = str(getattr(sys.modules.get(module or ""), "__file__", None) or "")
     is_installed = "-packages/" in path or path.startswith(sysconfig.get_path("stdlib") + "/")
-    return bool(path) and not is_installed and str(module).partition(".")[0] != "elaunch"
+    return bool(path) and not is_installed and str(module).partition(".")[0] not in _LIBRARIES
 
 
 @by_class

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import gc
 import random
+import sys
 import types
 
 import numpy as np
@@ -182,6 +183,13 @@ def test_a_save_reads_a_shared_table_once_and_no_nested_data(monkeypatch):
     assert not attributes.capture()["values"] and len(read) == 1
     data = [[[] for _ in range(200)] for _ in range(200)]
     assert len(list(reach.walk({"data": data}, bool))) == 1 + len(data)
+
+
+def test_a_framework_outside_site_packages_is_not_taken_for_the_script(monkeypatch):
+    names = "lightning.elsewhere", "project.elsewhere"
+    for name in names:
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(__file__="/src/elsewhere.py"))
+    assert [*map(reach.is_scripts, names)] == [False, True]
 
 
 def test_a_constant_buffer_is_not_saved_and_the_model_holds_none(folder):
