@@ -49,7 +49,7 @@ class _Process:
         if not found or not self._latest or self._latest._found.checkpoint != found.checkpoint:
             self._latest = Saved(self.backend, found) if found else None
         if found and not (found.was_chosen and any(share.non_finite for share in found.shares)):
-            self._baseline.resume(found.shares)
+            self._baseline.resume(found.shares, self.backend.rank, self.backend.world_size)
         return self._latest
 
     def due(self) -> bool:

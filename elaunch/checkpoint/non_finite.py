@@ -44,12 +44,19 @@ class Baseline:
         self._allowed: set[str] = set()
         self._seen: set[int] = set()  # the checksums of the arrays' patterns
         self._layout: object = None
+        self._knows_past = True  # an array that is not in `_seen` has never been saved
 
-    def resume(self, shares: Sequence[ShareInfo]) -> None:
-        """Go on with the baseline of the checkpoint that the process starts from."""
+    def resume(self, shares: Sequence[ShareInfo], rank: int, world_size: int) -> None:
+        """Go on with the baseline of the checkpoint that the process starts from.
+
+        On another rank or at another size, an array that looks new may be an old one. It then gets no right to NaN.
+        """
         if self._layout is None:
             self._allowed = {each for share in shares for each in share.baseline or ()}
             self._seen = set(shares[0].seen)
+            is_alike = not rank and len(shares) == world_size and len(self._seen) < _MAX_SEEN
+            is_finite = not any(share.non_finite for share in shares)
+            self._knows_past = (is_alike and is_finite) or all(share.baseline is None for share in shares)
 
     def attach(self, payload: Payload) -> None:
         share = payload.share
@@ -61,8 +68,9 @@ class Baseline:
                 present.add(checksum := zlib.crc32(array.pattern.encode()))
                 if checksum not in self._seen:
                     new.setdefault(array.pattern, []).append((array.key, _kinds_of(array)))
+            kinds, self._knows_past = ("infinity", "NaN") if self._knows_past else ("infinity",), True
             for pattern, arrays in new.items():
-                self._allowed.update(_baseline_of(pattern, arrays))
+                self._allowed.update(_baseline_of(pattern, arrays, kinds))
             self._seen = present | (self._seen if len(self._seen) < _MAX_SEEN else set())
             self._shorten()
         # Every node is told of every share, so only rank 0's says what has been seen.
@@ -84,9 +92,11 @@ class Baseline:
             self._say(f"{file} is saved, but not checked for NaN, since {why}.")
 
 
-def _baseline_of(pattern: str, arrays: Sequence[tuple[str, list[str]]]) -> Iterator[str]:
+def _baseline_of(
+    pattern: str, arrays: Sequence[tuple[str, list[str]]], allowed: Sequence[str]
+) -> Iterator[str]:
     """Allow a kind of value in all arrays of a pattern if each has it, and otherwise only in those that have it."""
-    for kind in ("NaN", "infinity"):
+    for kind in allowed:
         keys = [key for key, kinds in arrays if kind in kinds]
         yield from (f"{kind} in {each}" for each in ([pattern] if len(keys) == len(arrays) else keys))
 

@@ -6,15 +6,19 @@ import sys
 import pytest
 
 from tests.checkpoints.rig import (
+    SECRET,
     Mount,
+    holder_of,
     kill_worker,
     next_start,
     on_tmpfs,
     save,
     start_node,
+    start_nodes,
     stored_steps,
     with_constants,
 )
+from tests.checkpoints.test_holder_deaths import in_holders
 from tests.support.s3 import Proxy, S3Server
 from tests.support.waiting import wait_until
 
@@ -27,7 +31,7 @@ DIVERGES = """
     if "lingers" in sys.argv:
         signal.signal(signal.SIGTERM, lambda *_: tell("told"))
     saved = checkpoint.latest()
-    step, state = (saved.step, saved.load()) if saved else (0, np.ones(9))
+    step, state = (saved.step, saved.load(rank=0)) if saved else (0, np.ones(9))
     tell("up", step=step)
     while not os.path.exists("done"):
         if os.path.exists(f"save-{ROUND}-{step + 1}"):
@@ -40,10 +44,10 @@ DIVERGES = """
 """
 
 
-def start(lab, *flags, arguments=(3,)):
+def start(lab, *flags, arguments=(3,), env=None):
     for path in [*lab.folder.glob("save-*"), *lab.folder.glob("done")]:
         path.unlink()
-    flags, env = ["--checkpoint-dir=stored", *flags], with_constants(lab, WRITE_PATIENCE_S=1)
+    flags, env = ["--checkpoint-dir=stored", *flags], env or with_constants(lab, WRITE_PATIENCE_S=1)
     agent = start_node(lab, *flags, lab.script(DIVERGES), *arguments, env=env)
     agent.wait_told("up")
     return agent
@@ -56,9 +60,9 @@ def next_run_resumes(lab, *flags):
     return agent.told("up")[0]["step"]
 
 
-def diverge_while_storage_fails(lab, *flags):
+def diverge_while_storage_fails(lab, env=None):
     """Return a job that has stored step 1, and holds the finite step 3 and the marked step 5."""
-    mount, agent = Mount(lab), start(lab, "--max-restarts=1", *flags)
+    mount, agent = Mount(lab), start(lab, "--max-restarts=1", env=env)
     save(lab, agent, 1, place="storage")
     mount.fail()
     save(lab, agent, 2, 3, 4, 5)
@@ -72,6 +76,13 @@ def test_the_last_finite_step_is_rescued(lab, goes_back, rescued):
         assert next_start(agent, lambda: kill_worker(agent)) == 3
     agent.signal(signal.SIGTERM)
     assert agent.wait() == 74 and stored_steps(lab.folder / "rescued-checkpoints") == rescued
+
+
+def test_the_last_finite_step_is_rescued_when_no_holder_lives(lab):
+    _, agent = diverge_while_storage_fails(lab, in_holders(lab, "    os.path.exists('die') and os._exit(1)"))
+    lab.touch("die")
+    holder_of(agent).kill()
+    assert agent.wait() == 74 and stored_steps(lab.folder / "rescued-checkpoints") == [3, 4, 5]
 
 
 def test_the_last_finite_step_outlasts_a_planned_restart(lab, ctl):
@@ -103,6 +114,47 @@ def test_a_run_that_fails_on_nan_sends_the_next_one_back(lab, saves_again):
         agent.signal_node(signal.SIGKILL)
     assert agent.wait() != 0 and agent.told("up")[0]["step"] == 4
     assert next_run_resumes(lab) == 3
+
+
+def test_a_failure_on_nan_is_remembered_after_the_job_has_gone_back(lab):
+    agent = start(lab)
+    save(lab, agent, 1, 2, 3, 4)
+    agent.signal(signal.SIGTERM)
+    assert agent.wait() == 143
+    agent = start(lab, "--max-restarts=1")
+    assert next_start(agent, lambda: kill_worker(agent)) == 3
+    kill_worker(agent)
+    assert agent.wait() == 137 and next_run_resumes(lab) == 3
+
+
+@pytest.mark.parametrize("later_size", [1, 2])
+def test_a_resume_does_not_make_nan_the_baseline(lab, later_size):
+    body = """
+        import numpy as np
+        from elaunch import checkpoint
+        step = saved.step + 1 if (saved := checkpoint.latest()) else 1
+        name = f"{['embedding', 'head'][RANK]} of {'ab'[WORLD - 1]}"
+        checkpoint.save(step, {name: np.full(4, np.nan if saved and RANK == WORLD - 1 else 1.0)})
+    """
+    for size in (2, later_size):
+        agent = lab.run(f"--nproc-per-node={size}", "--checkpoint-dir=stored", lab.script(body))
+    assert "step 2 has NaN" in agent.stderr
+
+
+def test_a_node_that_was_frozen_does_not_repeat_a_rollback_over_later_runs(lab, ctl, etcd):
+    flags = ["--checkpoint-dir=stored", "--checkpoint-every=0", lab.script(DIVERGES), 99]
+    (first, frozen), _ = start_nodes(lab, etcd, 2, *flags, nnodes="1:2")
+    save(lab, first, 1, 2, 3, place="storage")
+    next_start(first, lambda: frozen.signal_node(signal.SIGSTOP))
+    job = [word for word in first.process.args if word.startswith("--rdzv")]
+    assert next_start(first, lambda: ctl("rollback", "2", *job, env=SECRET)) == 2
+    for steps in ((3, 4), (5, 6, 7), (8, 9)):
+        agent = first if steps[0] == 3 else start(lab, "--checkpoint-every=0", arguments=(99,))
+        save(lab, agent, *steps, place="storage")
+        lab.touch("done")
+        assert agent.wait() == 0
+    frozen.signal_node(signal.SIGCONT)
+    assert frozen.wait() == 0 and next_run_resumes(lab) == 9
 
 
 def test_a_full_disk_keeps_the_last_finite_step_that_is_not_damaged(lab):
@@ -148,7 +200,7 @@ def test_a_rollback_that_storage_does_not_take_is_tried_again_or_reported(lab, c
         agent.wait_said("the rollback is not in storage")
         if end == "stopped":
             agent.signal(signal.SIGTERM)
-            assert agent.wait() == 74 and "Give the next run --resume-from s3://" in agent.stderr
+            assert agent.wait() == 74 and "a new --checkpoint-dir, and --resume-from s3://" in agent.stderr
             return
         proxy.refuse = lambda *_: None
         wait_until(lambda: "passed over" in ctl("checkpoints", flag.partition("=")[2]).stdout, lambda: agent)

@@ -1,5 +1,7 @@
 """A node's checkpoints outlive its holder and its keeper."""
 
+import contextlib
+import signal
 import uuid
 from pathlib import Path
 
@@ -8,13 +10,16 @@ import pytest
 from tests.checkpoints.rig import (
     ON_REQUEST,
     STATES,
+    buffers_of,
     holder_of,
     next_start,
     save,
     start_node,
     stored_steps,
+    wait_safe,
 )
 from tests.support.agents import ELAUNCH
+from tests.support.waiting import wait_until
 
 MEMORY_CGROUP = Path("/sys/fs/cgroup/memory")
 
@@ -115,3 +120,30 @@ assert (weights == 12).all()
         lab.close()
         lab.wait_empty()
         group.rmdir()
+
+
+@pytest.mark.slow
+def test_no_save_ends_before_the_agent_holds_its_buffer(lab):
+    body = """
+        import numpy as np
+        from elaunch import checkpoint
+        tell("up", step=(saved := checkpoint.latest()) and saved.step)
+        if not saved:
+            checkpoint.save(1, np.ones(9))
+            wait_for("go")
+            checkpoint.save(2, np.ones(2**20))
+            open("saved", "w").close()
+            time.sleep(600)
+    """
+    agent = start_node(lab, "--max-restarts=1", lab.script(body))
+    wait_safe(agent, 1, "storage")
+    agent.signal(signal.SIGSTOP)
+    holder = holder_of(agent)
+    lab.touch("go")
+    wait_until(lambda: len(buffers_of(holder)) > 1, "a second buffer")
+    with contextlib.suppress(AssertionError):
+        wait_until((lab.folder / "saved").exists, timeout_s=1)
+    has_ended = (lab.folder / "saved").exists()
+    holder.kill()
+    agent.signal(signal.SIGCONT)
+    assert not has_ended and agent.wait() == 0

@@ -57,7 +57,11 @@ class Custody:
             return ""
         status = snapshot.memory.status
         held = [each for each in snapshot.shares if not reaches(status.stored, each.checkpoint)]
-        wanted = {*sorted({each.checkpoint for each in held})[-_SALVAGED:], status.safe}
+        wanted = {
+            *sorted({each.checkpoint for each in held})[-_SALVAGED:],
+            status.safe,
+            snapshot.memory.last_finite,
+        }
         if not (held := [each for each in held if each.checkpoint in wanted and each.buffer in self._fds]):
             return ""
         problem = (

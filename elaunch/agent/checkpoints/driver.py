@@ -24,13 +24,14 @@ from elaunch.checkpoint.rules.tasks import Order, settled
 from elaunch.endpoints import describe_network_error
 from elaunch.net.calls import PeerError, Peers
 from elaunch.net.channel import Channel
-from elaunch.threads import in_thread, preload
+from elaunch.threads import in_thread, preload, within
 
 T = TypeVar("T")
 
 _DESCRIBE = "describe"
 _DESCRIBE_TIMEOUT_S = 300.0  # the source may still be hashing a large share
 _OTHERS_TIMEOUT_S = 3.0
+_TAKE_TIMEOUT_S = 30.0
 _LARGE_BYTES = 256 * 2**20
 
 
@@ -59,6 +60,7 @@ class Driver:
         self._timer: asyncio.TimerHandle | None = None
         self._others: list[m.HolderNode] = []
         self._others_came = asyncio.Event()
+        self._untaken: dict[c.Buffer, asyncio.Event] = {}
         if setup.secret:
             self.peers.offer(_DESCRIBE, transfer.Read, self._describe)
             self.peers.offer_channel(transfer.VERB, transfer.Read, self._send)
@@ -83,6 +85,10 @@ class Driver:
     def take_others(self, agents: list[m.HolderNode]) -> None:
         self._others = agents
         self._others_came.set()
+
+    def note_taken(self, buffer: c.Buffer) -> None:
+        if taken := self._untaken.pop(buffer, None):
+            taken.set()
 
     def buffer(self, buffer: c.Buffer) -> SharedBuffer:
         if buffer.id not in self._buffers:
@@ -171,6 +177,11 @@ class Driver:
             return None
         self._buffers[made.inode] = made
         self._tell_agent(link.BufferMade(buffer := c.Buffer(made.inode, made.capacity), made.fd))
+        try:
+            await within(self._untaken.setdefault(buffer, asyncio.Event()).wait(), _TAKE_TIMEOUT_S)
+        except TimeoutError:  # a save in it would die with this process, so it goes straight to storage
+            self._free(buffer)
+            return None
         return buffer
 
     def _free(self, buffer: c.Buffer) -> None:

@@ -35,9 +35,11 @@ async def _obey(agent: Channel) -> None:
         number, message = await agent.receive(tuple[int, link.ToHolder])
         if isinstance(message, link.Others):
             driver.take_others(message.agents)
+        elif isinstance(message, link.BufferTaken):
+            driver.note_taken(message.buffer)
         elif isinstance(message, m.RoundBegan):
             driver.peers.hang_up()
-        if isinstance(message, link.Ping | link.Others):
+        if isinstance(message, link.Ping | link.Others | link.BufferTaken):
             agent.send(link.Done(number))
         else:
             driver.scope.start(report(number, driver.run(driver.rules.obey(message))))

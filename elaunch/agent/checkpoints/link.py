@@ -39,9 +39,15 @@ class BufferMade(Message, frozen=True):
     fd: int
 
 
+class BufferTaken(Message, frozen=True):
+    """Answers `BufferMade`. Nothing is saved in the buffer before that."""
+
+    buffer: Buffer
+
+
 class BufferFreed(Message, frozen=True):
     buffer: Buffer
 
 
-ToHolder = Instruction | Ping | Others
+ToHolder = Instruction | Ping | Others | BufferTaken
 FromHolder = Notice | Done | WantOthers | BufferMade | BufferFreed

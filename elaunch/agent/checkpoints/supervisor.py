@@ -17,6 +17,7 @@ from elaunch.agent.checkpoints.process import DIED, HolderProcess
 from elaunch.agent.checkpoints.roster import Roster
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.briefing import Briefing
+from elaunch.agent.checkpoints.rules.rollback import describe_unrecorded, join_problems
 from elaunch.agent.checkpoints.status import CheckpointStatus
 from elaunch.agent.failures.oom import oom_kills
 from elaunch.agent.hardware.cgroups import read
@@ -113,6 +114,10 @@ class Supervisor:
                 await asyncio.sleep(_EXIT_CHECK_S * (problem == DIED))
             if problem == DIED:
                 problem = await in_thread(lambda: self._custody.salvage(self._settings))
+                if (rollback := request.rollback) and not (
+                    (safe := self._shown.status.safe) and safe.run == rollback.run
+                ):
+                    problem = join_problems(problem, describe_unrecorded(rollback, self._shown.folder, DIED))
             if problem:
                 node.report_unstored(printable(problem))
             if (stored := self._shown.status.stored) and not self._settings.folder and not problem:
@@ -178,6 +183,7 @@ class Supervisor:
         match notice:
             case link.BufferMade(buffer, fd):
                 self._custody.take(buffer, f"/proc/{self._holder.pid}/fd/{fd}")
+                self._holder.send(link.BufferTaken(buffer))
             case link.BufferFreed(buffer):
                 self._custody.release(buffer)
             case link.WantOthers():

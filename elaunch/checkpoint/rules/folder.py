@@ -242,7 +242,7 @@ class FolderRules:
         present = {each.run for each in listing.steps}
         for run_id, claim in listing.claims.items():
             is_spent = (
-                isinstance(claim, Claim) and claim.state == "ended" and not _is_later_branch(claim, run)
+                isinstance(claim, Claim) and claim.state == "ended" and not _began_with_rollback(claim.run)
             )
             if run_id not in present and is_spent:
                 with contextlib.suppress(CheckpointError):
@@ -393,8 +393,9 @@ class FolderRules:
         return True
 
 
-def _is_later_branch(claim: Claim, run: WritingRun) -> bool:
-    return claim.run.branch is not None and claim.run.branch.generation > run.generation
+def _began_with_rollback(run: WritingRun) -> bool:
+    """Return whether the run's claim must stay, so that no node that was away records its rollback again."""
+    return bool(run.branch and run.branch.folder is None and run.branch.generation == run.generation)
 
 
 def _least_useful(

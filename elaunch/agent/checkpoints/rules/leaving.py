@@ -12,7 +12,7 @@ import math
 
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.holdings import merge_blanks, order_of
-from elaunch.agent.checkpoints.rules.rollback import record_rollback
+from elaunch.agent.checkpoints.rules.rollback import join_problems, record_rollback
 from elaunch.agent.checkpoints.rules.shares import Shares
 from elaunch.agent.checkpoints.rules.state import BRIEF_SILENCE_S, HolderState
 from elaunch.agent.checkpoints.rules.storing import Scattered, Storing
@@ -86,7 +86,14 @@ class Leaving:
                 loaded_marked = plan and plan.chosen and any(share.non_finite for share in plan.shares)
                 if request.failed and loaded_marked and lineage.resumed and state.members[:1] == [state.own]:
                     await folder.note_failure_from(lineage.resumed)
-                return " ".join(filter(None, [self._problem, await record_rollback(state, request)]))
+                # A rescued step of the run that began with the rollback carries its record.
+                if not (
+                    self._problem
+                    and self._goal
+                    and request.rollback
+                    and self._goal.run == request.rollback.run
+                ):
+                    return join_problems(self._problem, await record_rollback(state, request))
             return self._problem
 
     async def _look(self, request: m.TakeInventory | None = None) -> None:

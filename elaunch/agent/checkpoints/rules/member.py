@@ -130,6 +130,7 @@ class Member:
         round.synced, state.memory.cost_s = request.number, request.cost_s
         target = holdings.target = None if request.serial is None else (*plan.lineage.order, request.serial)
         holdings.keep_only(request.keep)
+        state.memory.last_finite = request.last_finite
         if request.whole:
             round.whole_serial = request.whole.serial
             holdings.add_blanks(request.whole, request.blanks)

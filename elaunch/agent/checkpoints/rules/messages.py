@@ -396,6 +396,7 @@ class Sync(Message, frozen=True):
     blanks: list[Blank]  # of `whole`
     cost_s: float | None
     serial: int | None
+    last_finite: CheckpointId | None  # if later ones are marked, and it is still to be stored
 
 
 class Synced(Struct):

@@ -129,6 +129,7 @@ class Replicator:
             self._blanks,
             memory.cost_s,
             serial,
+            finite,
         )
 
     def _take(self, plan: m.ResumePlan, work: LocalWork, serial: int, reply: m.Synced) -> bool:

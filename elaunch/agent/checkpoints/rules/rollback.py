@@ -29,12 +29,21 @@ async def record_rollback(state: HolderState, request: m.Leave) -> str:
 
     async def record() -> None:
         listing = await folder.scan()
-        if not isinstance(listing.claims.get(rollback.run), Claim):
+        has_gone_on = lineage and any(each.generation > lineage.run.generation for each in listing.whole())
+        if not has_gone_on and not isinstance(listing.claims.get(rollback.run), Claim):
             await folder.leave_claim(lineage.run if lineage and has_begun else new_run(listing), listing)
 
     if not (error := await settled(state.tasks.retry(record, WRITE_PATIENCE_S))):
         return ""
+    return describe_unrecorded(rollback, folder.root, str(error))
+
+
+def describe_unrecorded(rollback: m.Rollback, root: str, cause: str) -> str:
     return (
-        f"the rollback to step {rollback.checkpoint.step} is not in storage: {str(error).rstrip('.')}. "
-        f"Give the next run --resume-from {folder.root}/{step_name(rollback.checkpoint)}."
+        f"the rollback to step {rollback.checkpoint.step} may not be in storage: {cause.rstrip('.')}. Give the next "
+        f"run a new --checkpoint-dir, and --resume-from {root}/{step_name(rollback.checkpoint)}."
     )
+
+
+def join_problems(first: str, second: str) -> str:
+    return f"{first} {second[0].upper()}{second[1:]}" if first and second else first or second

@@ -211,6 +211,9 @@ class Selection:
         self._not_finite = sorted(each for each in avoided if verified and each > verified.checkpoint)
         if self._not_finite:
             last = self._not_finite[-1]
+            if earlier and earlier.resumed and earlier.resumed in self._not_finite:
+                folder = self._state.folder(lineage.first_run)
+                self._state.tasks.start(folder.note_failure_from(earlier.resumed))
             if earlier and order_of(last)[:2] == earlier.order:
                 self._state.note_non_finite(self._not_finite[0], marked[self._not_finite[0]])
             self._notes.append(f"step {last.step} has {marked[last]}")

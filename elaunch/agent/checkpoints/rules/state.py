@@ -88,6 +88,7 @@ class Memory(Struct):
     stored_at: float = 0.0
     cost_s: float | None = None
     has_diverged: bool = False
+    last_finite: CheckpointId | None = None  # as in the root's last word
 
 
 class Round:
