@@ -31,6 +31,7 @@ TITLES = {
     "preflight": "Preflight",
     "elastic": "Elastic membership",
     "moving": "A moving coordinator",
+    "roles": "Roles",
     "scale": "Scale",
     "watch": "Watching a job",
     "store": "Store",

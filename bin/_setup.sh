@@ -19,6 +19,23 @@ install() {
     ) 9>"$venv/setup.lock"
 }
 
+# side_packages FOLDER ARGUMENT...: has pip install into a folder of its own, for PYTHONPATH, once for these arguments.
+side_packages() {
+    local folder=$1
+    shift
+    [ "$(cat "$folder/installed" 2>/dev/null)" != "$*" ] || return 0
+    rm -rf "$folder"
+    "$venv/bin/pip" install --quiet --target "$folder" "$@" >&2 && echo "$*" >"$folder/installed"
+}
+
+# torchft imports names that OpenTelemetry has dropped since 1.39, so these stay apart from the environment's own.
+# Warm starts preload only what is in a folder of this name.
+install_torchft() {
+    side_packages "$venv/torchft/site-packages" --no-deps torchft==0.2.0 importlib-metadata==8.7.0 zipp \
+        opentelemetry-{api,sdk,proto,exporter-otlp-proto-http,exporter-otlp-proto-common}==1.39.0 \
+        opentelemetry-semantic-conventions==0.60b0
+}
+
 # debian_tree FOLDER PACKAGE...: unpacks the packages, and those they need that this machine lacks, without root.
 # Nothing is installed, so no service starts.
 debian_tree() (

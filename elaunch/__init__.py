@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from elaunch.errors import ConfigError, NotStoredError
     from elaunch.launcher.api import ChildFailedError, elastic_launch
     from elaunch.launcher.config import LaunchConfig
+    from elaunch.launcher.roles.definition import Role
 
 __version__ = "0.2.0"
 
@@ -32,6 +33,7 @@ __all__ = [
     "NotStoredError",
     "NumaOptions",
     "ProcessFailure",
+    "Role",
     "RunResult",
     "SignalException",
     "Std",
@@ -44,7 +46,7 @@ __all__ = [
 
 _HOMES = (
     *("errors", "agent.types", "agent.output.specs", "agent.features", "agent.local"),
-    *("launcher.config", "launcher.api", "agent.hardware.numa"),
+    *("launcher.config", "launcher.api", "agent.hardware.numa", "launcher.roles.definition"),
 )
 
 

@@ -19,6 +19,16 @@ from elaunch.worker.folder import EXIT_TIMEOUT_VARIABLE
 T = TypeVar("T")
 
 
+class Unit(Struct, frozen=True):
+    """Says which part of a job of roles an agent runs. A unit is the workers that restart together."""
+
+    job_id: str  # of the whole job
+    name: str  # "learner", or "actor:3" for one of several
+    first_rank: int  # A worker that restarts alone keeps its rank in the role.
+    shares_budget: bool  # with the role's other units
+    address: str  # of its local socket, to which the job's agent passes elaunchctl's requests
+
+
 class Host(Struct, frozen=True):
     group: WorkerGroup
     console: Console
@@ -33,6 +43,11 @@ class Host(Struct, frozen=True):
     time_limit_at: float = math.inf  # by the driver's clock
     caller_serves_health: bool = False  # on the port that torch's variable names
     kept: dict[str, Any] = {}  # what features keep from one session to the next
+    unit: Unit | None = None
+
+    @property
+    def first_rank(self) -> int:
+        return self.unit.first_rank if self.unit else 0
 
     @classmethod
     def of(
@@ -47,7 +62,10 @@ class Host(Struct, frozen=True):
     ) -> "Host":
         spec = group.spec
         assert spec.entrypoint
-        program = Program.of(spec.entrypoint, spec.args, scratch)
+        if group.workers:
+            program = Program.of(spec.entrypoint, spec.args, scratch)
+        else:  # The agent of a job of roles leaves the workers to the agents of its units.
+            program = Program((), (str(spec.entrypoint),))
         if spec.restart_args and program.returns_value:
             raise ConfigError("restart_args is for commands. A function can read ELAUNCH_ROUND instead.")
         environment = inherited_environment() | {

@@ -6,16 +6,17 @@ import dataclasses
 import math
 import pickle
 import signal
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from elaunch.agent.declaration import Feature
 from elaunch.agent.error_file import write_launcher_error_file
 from elaunch.agent.failures.last_words import last_words
 from elaunch.agent.features import FEATURES, WorkerSpec
-from elaunch.agent.host import Host, lift_descriptor_limit, open_standard_streams
+from elaunch.agent.host import Host, Unit, lift_descriptor_limit, open_standard_streams
 from elaunch.agent.limits import check_limits, naming_limits
 from elaunch.agent.monitor import Monitor, failed_result
 from elaunch.agent.options import DEFAULT_SIGNALS, parse_signals, shutdown_timeout_s
@@ -37,6 +38,7 @@ from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.rendezvous.protocol.records import Verdict
 from elaunch.threads import FileCalls, in_thread, preload, reserved_threads
 from elaunch.timing import boot_time
+from elaunch.worker.folder import ROLE_VARIABLES
 
 T = TypeVar("T")
 
@@ -54,6 +56,8 @@ class LocalElasticAgent:
     """
 
     _owns_process = False
+    _features: Sequence[Feature] = FEATURES
+    _unit: Unit | None = None
 
     def __init__(
         self,
@@ -160,6 +164,7 @@ class LocalElasticAgent:
             console,
             self._logs_specs,
             prefix_template=self._prefix_template,
+            always_prefixes=self._unit is not None,
             stdout_filters=spec.duplicate_stdout_filters or (),
             stderr_filters=spec.duplicate_stderr_filters or (),
         )
@@ -173,10 +178,15 @@ class LocalElasticAgent:
         host = await in_thread(
             partial(Host.of, group, console, output, scratch, keeper, self._grace_s, signals)
         )
+        for name in () if self._unit else ROLE_VARIABLES:
+            host.environment.pop(name, None)
         if self._owns_process:
             keeper.adopt_orphans()  # only now, since it would reap the helper that counts GPUs
         return replace(
-            host, time_limit_at=time_limit_at, caller_serves_health=bool(self._health_check_server)
+            host,
+            time_limit_at=time_limit_at,
+            caller_serves_health=bool(self._health_check_server),
+            unit=self._unit,
         )
 
     async def _unless_signalled(self, work: Awaitable[T]) -> T | None:
@@ -195,7 +205,7 @@ class LocalElasticAgent:
         method = self._monitor_workers
         overridden = getattr(method, "__func__", None) is not LocalElasticAgent._monitor_workers
         self._monitor = Monitor(host.group, method, overridden, self._load_value)
-        session = self._session = Session(host, plan, self._monitor, FEATURES)
+        session = self._session = Session(host, plan, self._monitor, self._features)
         if self._exit_signal:
             session.driver.post(Signalled(self._exit_signal))
         with contextlib.closing(self._monitor):
@@ -211,7 +221,7 @@ class LocalElasticAgent:
         await preload("elaunch.agent.found_secret")
         from elaunch.agent.found_secret import ask_to_give_up, find
 
-        if not (found := await self._unless_signalled(find(host, FEATURES))):
+        if not (found := await self._unless_signalled(find(host, self._features))):
             return Finished()
         secret = found.for_job(plan.settings.job_id)
         while True:

@@ -51,7 +51,8 @@ class Monitor:
             return RunResult(WorkerState.UNKNOWN)
         if failures := diagnosis.failures():
             return failed_result(failures, diagnosis.error_files)
-        values = self._results.by_rank() if diagnosis.all_exited() else None
+        is_over = diagnosis.all_exited() if context.workers else self.round.has_succeeded
+        values = self._results.by_rank() if is_over else None
         return RunResult(WorkerState.HEALTHY) if values is None else RunResult(WorkerState.SUCCEEDED, values)
 
     def observe(self, round: LocalRound) -> Observed | None:

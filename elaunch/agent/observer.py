@@ -7,7 +7,7 @@ from typing import ClassVar
 from msgspec import Struct
 
 from elaunch.agent.events import Event
-from elaunch.agent.host import Host, T
+from elaunch.agent.host import Host, T, Unit
 from elaunch.agent.output.files import LogFolder
 from elaunch.agent.rounds import SessionState
 from elaunch.agent.rules import NodeRules
@@ -37,6 +37,10 @@ class ReadOnlyNode(Struct, frozen=True):
     @property
     def job(self) -> Job | None:
         return self._state.job
+
+    @property
+    def unit(self) -> Unit | None:
+        return self._host.unit
 
     @property
     def restarts_left(self) -> int | None:

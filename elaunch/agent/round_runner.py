@@ -146,7 +146,7 @@ class RoundRunner:
     async def _start_round(self, start: StartRound) -> None:
         group, previous, sealed_at = self._host.group, self._state.round, time.time()
         self._endpoints.enter_round(start.job, start.group_rank)
-        assign_ranks(group, start, self._endpoints)
+        assign_ranks(group, start, self._endpoints, self._host.first_rank)
         assigned_at = time.time()
         context = await self._make_context(start)
         diagnosis = Diagnosis(
@@ -245,7 +245,8 @@ class RoundRunner:
             self._extensions.publish(WorkersChecked(state, time.monotonic() - began_at, left))
             if observed:
                 self._driver.post(observed)
-        if not round.context.running():
+        is_preparing = not round.context.workers and self._rules.stage == "saving"
+        if not round.context.running() and not is_preparing:
             self._driver.post(WorkersExited())
 
     async def _stop_step(self, round: LocalRound, order: Message) -> None:
@@ -258,7 +259,7 @@ class RoundRunner:
             case HoldCalls(signum):
                 calls = await context.hold_calls()
                 context.ask_to_exit([w for w in context.workers if not calls[w.local_rank]], signum)
-                self._driver.post(CallsCounted(max(calls)))
+                self._driver.post(CallsCounted(max(calls, default=0)))
             case ReleaseCalls(stop_at_call):
                 await context.release_calls(stop_at_call)
             case SignalWorkers(signum, after_failure=True, patience_s=patience_s):

@@ -26,6 +26,7 @@ class LocalRound(Struct):
     # Where the time since the previous round went: detect, stop, rendezvous, start. Empty in a node's first round.
     restart_times_s: dict[str, float] = {}
     saved_checkpoint: bool = False
+    has_succeeded: bool = False  # A round without workers goes by this.
 
     @property
     def has_progressed(self) -> bool:
@@ -59,6 +60,7 @@ class SessionState(Struct):
     job: Job | None = None  # as last announced
     round: LocalRound | None = None  # the current one, or the last
     actions: dict[str, Callable[[str], Awaitable[str]]] = {}
+    units: dict[str, str] = {}  # the local sockets of the agents that run beneath this one, by their units
     unstored: str = ""  # why the last save is not in storage, and where it is instead
     closing: bool = False
 

@@ -19,6 +19,7 @@ from elaunch.rendezvous.coordinators.contract import Coordinator, Entry, Txn, Un
 from elaunch.rendezvous.protocol.messages import Checked, RunCheck
 from elaunch.rendezvous.protocol.records import Amendment, Failure, Job, Node, Order, Reason, Report
 from elaunch.rendezvous.round_ports import NodeEndpoints
+from elaunch.timing import boot_time
 
 
 class LocalNode(ReadOnlyNode, frozen=True):
@@ -59,6 +60,20 @@ class LocalNode(ReadOnlyNode, frozen=True):
     def lacks_coordinator(self) -> bool:
         return self._rules.participant.lacks_coordinator
 
+    @property
+    def member_until(self) -> float:
+        """Returns the time, by `boot_time`, before which no other node goes on without this one."""
+        return self._rules.participant.member_until
+
+    @property
+    def clock_s(self) -> float:
+        """Returns the time on the job's clock."""
+        return self._rules.participant.run.clock_s(boot_time())
+
+    @property
+    def units(self) -> dict[str, str]:
+        return self._state.units
+
     def publish(self, round: LocalRound | None, name: str, facts: Mapping[str, Any]) -> None:
         """Adds a `Notice` to the stream of events."""
         number = round.number if round else None
@@ -94,6 +109,11 @@ class LocalNode(ReadOnlyNode, frozen=True):
         round.diagnosis.declare(failure)
         self._check_workers()
 
+    def declare_success(self, round: LocalRound) -> None:
+        """Ends a round that has no workers of its own."""
+        round.has_succeeded = True
+        self._check_workers()
+
     def delay_planned_stop(self) -> None:
         """Has a planned stop of the running round begin with `Service.before_planned_stop`."""
         self._rules.saves_first = True
@@ -106,9 +126,9 @@ class LocalNode(ReadOnlyNode, frozen=True):
         """Has the agent end with this message, and with a status that is no success or planned stop."""
         self._state.unstored = problem
 
-    def give_up(self, why: str) -> None:
-        """Leaves the job, because this node is broken."""
-        self._driver.post(Unfit(why, "node"))
+    def give_up(self, why: str, problem: Literal["config", "node"] = "node") -> None:
+        """Leaves the job, because this node is broken or has the wrong settings."""
+        self._driver.post(Unfit(why, problem))
 
     async def act(self, name: str, argument: str) -> str:
         """Carries out an action that some service offers, and returns what it did. Raises `PeerError`."""

@@ -138,6 +138,14 @@ class RunResult:
         return self.state == WorkerState.FAILED
 
 
+class RolesResult(RunResult):
+    """The end of a job of roles. A failure without a `role` is no worker's, and has the rank -1."""
+
+    values: dict[str, dict[int, Any]]  # by role or replica group, and by rank
+    role: str
+    why: str
+
+
 class SignalException(Exception):
     """A signal ended the agent, after it had stopped its workers."""
 

@@ -26,6 +26,8 @@ class _Process:
     def __init__(self, place: list[str | None]) -> None:
         self.place = place
         rank, world_size = _number("RANK", 0), _number("WORLD_SIZE", 1)
+        if os.environ.get(folder.ALONE_VARIABLE):
+            rank, world_size = 0, 1
         if rank >= world_size:
             raise CheckpointError(f"RANK is {rank} and WORLD_SIZE is {world_size}. Set both, or neither.")
         self.backend: CheckpointBackend

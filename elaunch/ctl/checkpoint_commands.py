@@ -96,7 +96,7 @@ def export(folder: str, file: str, step: str | None, key: str | None) -> None:
         note(f"step {newest.step} is newer, but {why}. To export it all the same, give --step {newest.step}.")
 
 
-@job_verb
+@job_verb("named")
 @click.argument("step")
 @new_arguments
 async def rollback(link: Link, step: str, words: tuple[str, ...], replace: bool) -> int:

@@ -13,9 +13,11 @@ from elaunch.agent.control import messages as m
 from elaunch.agent.declaration import Action
 from elaunch.ctl.console import INCOMPLETE, abridged, note, say
 from elaunch.ctl.link import Link, NoAnswer
+from elaunch.ctl.roles import read_roles, role_named
 from elaunch.ctl.rounds import job_in_round, poll
 from elaunch.ctl.verbs import job_verb
 from elaunch.errors import ConfigError
+from elaunch.launcher.roles.status import SCALE
 from elaunch.parsing import quoted
 from elaunch.rendezvous.protocol.records import Job, Member, Node
 from elaunch.text import printable
@@ -43,6 +45,8 @@ def new_arguments(work: Work) -> Work:
 
 async def amend(link: Link, words: tuple[str, ...], replaces: bool, rollback: str = "") -> None:
     """Has the job go on with these changes, and returns once its record has them."""
+    if await link.has_roles():
+        raise ConfigError(f"each role of job {link.job_id} has its own arguments. Name one with --role.")
     job, nodes = await _job_and_nodes(link)
     request = m.Amend(job.round, _who(), list(map(os.fsencode, words)), replaces, rollback)
     amended = await link.call(nodes[0], request, m.Amended)
@@ -90,7 +94,7 @@ async def _job_and_nodes(link: Link) -> tuple[Job, Sequence[Member | Node]]:
     return job, sorted(job.listed, key=lambda member: not link.is_local(member))
 
 
-@job_verb
+@job_verb("job")
 @new_arguments
 async def restart(link: Link, words: tuple[str, ...], replace: bool) -> int:
     """Restart all workers, without spending a restart.
@@ -108,7 +112,7 @@ async def restart(link: Link, words: tuple[str, ...], replace: bool) -> int:
 
 
 def action_verb(action: Action) -> click.Command:
-    command = job_verb(lambda link: _act(link, action))
+    command = job_verb("named")(lambda link: _act(link, action))
     command.name, command.help = action.name, action.help
     return command
 
@@ -119,7 +123,7 @@ async def _act(link: Link, action: Action) -> int:
     return 0
 
 
-@job_verb
+@job_verb("job")
 async def pause(link: Link) -> int:
     """Stop the workers politely, and keep the nodes until resume."""
     job = await job_in_round(link)
@@ -129,7 +133,7 @@ async def pause(link: Link) -> int:
     return 0
 
 
-@job_verb
+@job_verb("job")
 @new_arguments
 async def resume(link: Link, words: tuple[str, ...], replace: bool) -> int:
     """Go on with a job that is paused, or held after a failure.
@@ -146,11 +150,14 @@ async def resume(link: Link, words: tuple[str, ...], replace: bool) -> int:
             say(f"job {link.job_id} goes on{budget}")
             return 0
         if not job or not (job.standby or job.ending):
-            raise NoAnswer(f"job {link.job_id} is neither held nor paused. See elaunchctl status.")
+            remedy = (
+                "For one of its roles, give --role" if await link.has_roles() else "See elaunchctl status"
+            )
+            raise NoAnswer(f"job {link.job_id} is neither held nor paused. {remedy}.")
     raise NoAnswer(f"job {link.job_id} is still stopping its workers. Try again.")
 
 
-@job_verb
+@job_verb("job")
 async def stop(link: Link) -> int:
     """End the job on every node."""
     async for records in poll(link):
@@ -200,7 +207,7 @@ async def _stop_without_coordinator(link: Link, records: m.Records) -> int:
     return INCOMPLETE if silent else 0
 
 
-@job_verb
+@job_verb(None)
 @click.argument("name", metavar="NODE")
 @click.option("--force", is_flag=True, help="Even if it hosts the coordinator of a job that has yet to form.")
 async def drain(link: Link, name: str, force: bool) -> int:
@@ -222,6 +229,25 @@ async def drain(link: Link, name: str, force: bool) -> int:
         note(
             f"the job needs {node.size.smallest} nodes and is left with {len(others)}, so it will wait for more"
         )
+    return 0
+
+
+@job_verb(None)
+@click.argument("role")
+@click.argument("count", type=click.IntRange(0))
+async def scale(link: Link, role: str, count: int) -> int:
+    """Change how many workers or replicas a role has, without restarting the others.
+
+    ROLE is one with restart = "worker", or with replicas. COUNT is for all nodes together.
+    """
+    say(
+        await perform(
+            link,
+            SCALE,
+            f"{role_named(link, await read_roles(link), role).name} {count}",
+            "waiting for all nodes",
+        )
+    )
     return 0
 
 

@@ -49,7 +49,7 @@ async def jobs(as_json: bool) -> int:
     return INCOMPLETE if silent else 0
 
 
-@job_verb
+@job_verb("job")
 @click.option("-w", "--watch", is_flag=True, help="Show it again and again, until the job ends.")
 @click.option(
     "--interval",
@@ -90,13 +90,13 @@ async def status(link: Link, watch: bool, interval: float, as_json: bool) -> int
     return 0
 
 
-@job_verb
+@job_verb("all")
 @click.option("--rank", metavar="RANK", type=click.IntRange(0), help="Only this rank.")
 @click.option("--threads", is_flag=True, help="Show every thread, not only the main one.")
 async def stacks(link: Link, rank: int | None, threads: bool) -> int:
     """Show the workers' Python stacks, with equal ones grouped."""
     job = await job_in_round(link)
-    members = job.listed if rank is None else [member_of(job, rank)]
+    members = job.listed if rank is None else [member_of(link, job, rank)]
     replies = await link.call_members(members, m.TakeStacks(), NodeView)
     problems = [str(reply) for reply in replies if isinstance(reply, NoAnswer)]
     views = [

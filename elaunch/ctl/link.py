@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 from elaunch import codec
 from elaunch.agent.control import messages as m
-from elaunch.agent.control.address import VERB, is_own_user, local_addresses
+from elaunch.agent.control.address import VERB, local_addresses
+from elaunch.agent.control.local_calls import call_local
 from elaunch.agent.control.records import read_records
 from elaunch.agent.features import FEATURES
 from elaunch.agent.found_secret import home_folder
 from elaunch.ctl.console import note
 from elaunch.errors import ConfigError
 from elaunch.launcher.translate import DEFAULT_MASTER_ADDR, Flags, embedded_without_endpoint, rendezvous_of
-from elaunch.net.calls import SERVICE, PeerError, Peers, call_each, exchange
-from elaunch.net.channel import Channel, WrongSecret
+from elaunch.net.calls import PeerError, Peers, call_each
+from elaunch.net.channel import WrongSecret
 from elaunch.net.handshake import FoundSecret
 from elaunch.rendezvous import RendezvousParameters
 from elaunch.rendezvous.config import BACKENDS, Plan, make_plan
@@ -46,6 +47,13 @@ class LocalAgent(NamedTuple):
 class Link(ABC):
     def __init__(self, job_id: str) -> None:
         self.job_id = job_id
+        self.first_rank = 0  # A worker that restarts alone is a job of one, with its rank in the role.
+
+    async def has_roles(self) -> bool:
+        """Returns whether the job's agents leave the workers to the agents of units."""
+        records = await self.records()
+        nodes: Sequence[Member | Node] = records.nodes or (records.job.some_members if records.job else ())
+        return any(not node.workers for node in nodes)
 
     async def records(self) -> m.Records:
         """Reads the job's records. If the way to an embedded coordinator is cut here, a member may still have one."""
@@ -113,6 +121,10 @@ class _LocalLink(Link):
     def __init__(self, agents: list[LocalAgent]) -> None:
         super().__init__(agents[0].identity.job_id)
         self._addresses = {agent.identity.node.id: agent.address for agent in agents}
+        self._has_roles = not agents[0].identity.node.workers
+
+    async def has_roles(self) -> bool:
+        return self._has_roles
 
     def is_local(self, node: Member | Node) -> bool:
         return node.id in self._addresses
@@ -185,14 +197,10 @@ class _RemoteLink(Link):
 
 async def _call_local(address: str, request: object, reply_type: Any) -> Any:
     """Calls the agent at a local address. Raises `OSError` or `NoAnswer`."""
-    async with asyncio.timeout(m.CALL_TIMEOUT_S + 2):  # a relay says better what went wrong
-        with contextlib.closing(Channel(*await asyncio.open_unix_connection(address))) as channel:
-            if not is_own_user(channel.socket):
-                raise ConnectionError("this name belongs to another user, or to another container")
-            await channel.shake_hands(SERVICE, None, dialled=True)
-            error, body = await exchange(channel, VERB, request)
-    if error:
-        raise NoAnswer(error)
+    try:  # A relay has a shorter time-out, since it says better what went wrong.
+        body = await call_local(address, request, m.CALL_TIMEOUT_S + 2)
+    except PeerError as error:
+        raise NoAnswer(str(error)) from None
     try:
         return codec.decode(body, reply_type)
     except codec.Malformed as malformed:

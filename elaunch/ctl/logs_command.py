@@ -14,18 +14,17 @@ from elaunch.rendezvous.protocol.records import Job, Member
 from elaunch.timing import backoff
 
 
-@job_verb
-@click.option(
-    "--rank", metavar="RANK", type=click.IntRange(0), default=0, help="The global rank.  [default: 0]"
-)
+@job_verb("one")
+@click.option("--rank", metavar="RANK", type=click.IntRange(0), help="The global rank.  [default: 0]")
 @click.option("-f", "--follow", is_flag=True, help="Go on, across restarts, until the job ends.")
-async def logs(link: Link, rank: int, follow: bool) -> int:
+async def logs(link: Link, rank: int | None, follow: bool) -> int:
     """Print a rank's latest output."""
+    rank = link.first_rank if rank is None else rank
     job = await job_in_round(link)
-    member = member_of(job, rank)
+    member = member_of(link, job, rank)
     await _copy_output(link, member, m.ReadOutput(job.round, rank), follow)
     while follow and (later := await _next_round_with(link, rank, job.round)):
-        job, member = later, member_of(later, rank)
+        job, member = later, member_of(link, later, rank)
         note(f"round {job.round}: rank {rank} is on {member.name}")
         await _copy_output(link, member, m.ReadOutput(job.round, rank), follow, first=False)
     return 0
@@ -73,7 +72,12 @@ async def _next_round_with(link: Link, rank: int, after: int) -> Job | None:
         except NoAnswer as error:
             note(str(error))
             return None
-        if job and job.round > after and job.phase in ("running", "ending") and rank < job.world_size:
+        if (
+            job
+            and job.round > after
+            and job.phase in ("running", "ending")
+            and rank - link.first_rank < job.world_size
+        ):
             return job
         if job and job.verdict:
             return None

@@ -2,6 +2,7 @@
 
 import textwrap
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console, Group, RenderableType
@@ -12,6 +13,7 @@ from elaunch.agent.features import STATUSES
 from elaunch.agent.types import describe_exit
 from elaunch.ctl.console import abridged
 from elaunch.ctl.status import FAILED_NODES, Document
+from elaunch.rendezvous.protocol.policy.restarts import rank_ranges
 from elaunch.text import count, duration, printable
 
 DETAIL_LINES = 8
@@ -43,16 +45,23 @@ def status_view(status: Document) -> RenderableType:
     first_rank, rows = 0, []
     for node in status["nodes"]:
         last_rank = first_rank + node["workers"] - 1
-        rows.append(
-            _node_row(node, f"{first_rank}-{last_rank}" if last_rank > first_rank else str(first_rank))
-        )
+        rows.append(_node_row(node, rank_ranges(range(first_rank, last_rank + 1)) or "-"))
         first_rank = last_rank + 1
     rows += [_node_row(node, "-") for node in status["spares"]]
     if rows:
         parts += ["", _table(("NODE", "ID", "ADDRESS", "RANKS", "STATE"), rows)]
+    if status["roles"]:
+        parts += [
+            "",
+            _table(("ROLE", "RESTART", "STATE", "RESTARTS LEFT", "NODES"), map(_role_row, status["roles"])),
+        ]
     if status["workers"]:
-        headings = ("RANK", "NODE", "PID", "STATE", "CPU", "MEMORY", "STEP", "LAST PROGRESS")
-        parts += ["", _table(headings, map(_worker_row, status["workers"]))]
+        headings: tuple[str, ...] = ("RANK", "NODE", "PID", "STATE", "CPU", "MEMORY", "STEP", "LAST PROGRESS")
+        rows = list(map(_worker_row, status["workers"]))
+        if status["roles"]:
+            headings = ("UNIT", *headings)
+            rows = [[worker["unit"], *row] for worker, row in zip(status["workers"], rows, strict=True)]
+        parts += ["", _table(headings, rows)]
     if summaries := [node["summary"] for check in FAILED_NODES for node in status[check]]:
         parts += ["", _text("\n".join(abridged(summaries)), "yellow")]
     end, failure = status["last_end"], status["last_failure"]
@@ -96,6 +105,9 @@ def _headline(status: Document) -> str:
         return (
             f"{job} is {standby['state']} on {count(len(status['spares']), 'node')}{until}: {standby['why']}"
         )
+    if status["roles"]:
+        size = f"{count(status['world_size'], 'worker')} on {count(len(status['nodes']), 'node')}"
+        return f"{job}: {count(len(status['roles']), 'role')}, {size}"
     wanted = str(low) if low == high else f"{low} to {high}"
     if sizes := status["allowed_sizes"]:
         wanted = " or ".join(map(str, sizes))
@@ -128,6 +140,19 @@ def _failure_text(failure: Document) -> str:
 def _node_row(node: Document, ranks: str) -> list[str]:
     state = f"{node['state']}, hosts the coordinator" if node["hosts_coordinator"] else node["state"]
     return [node["name"], node["id"], node["address"] or "-", ranks, state]
+
+
+def _role_row(role: Document) -> list[str]:
+    states = Counter(unit["state"] for unit in role["units"])
+    is_one = role["restart"] != "worker" and role["replicas"] is None
+    nodes = dict.fromkeys(seat["node"] for unit in role["units"] for seat in unit["nodes"])
+    return [
+        role["name"] + (" (service)" if role["service"] else ""),
+        "replica" if role["replicas"] is not None and role["restart"] == "role" else role["restart"],
+        ", ".join(state if is_one else f"{number} {state}" for state, number in states.items()) or "none",
+        f"{role['restarts_left']} of {role['max_restarts']}",
+        ", ".join(abridged(list(nodes))) or "-",
+    ]
 
 
 def _worker_row(worker: Document) -> list[str]:

@@ -40,10 +40,12 @@ async def job_in_round(link: Link) -> Job:
     raise NoAnswer(f"job {link.job_id} runs no workers: it is waiting for nodes. See elaunchctl status.")
 
 
-def member_of(job: Job, rank: int) -> Member:
-    end = 0
+def member_of(link: Link, job: Job, rank: int) -> Member:
+    end = link.first_rank
     for member in job.listed:
         end += member.workers
-        if rank < end:
+        if link.first_rank <= rank < end:
             return member
-    raise ConfigError(f"round {job.round} has no rank {rank}. Give --rank from 0 to {end - 1}.")
+    raise ConfigError(
+        f"round {job.round} has no rank {rank}. Give --rank from {link.first_rank} to {end - 1}."
+    )

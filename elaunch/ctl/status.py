@@ -9,6 +9,7 @@ import msgspec
 from elaunch.agent.control import messages as m
 from elaunch.agent.features import FEATURES, STATUSES
 from elaunch.ctl.link import Link, NoAnswer
+from elaunch.ctl.roles import roles_in, workers_of
 from elaunch.rendezvous.protocol.records import Job, Member, Node, RoundEnd
 
 FORMAT_VERSION = 1
@@ -38,6 +39,10 @@ async def read_status(link: Link) -> Document:
             restarts_left = reply.restarts_left
             place = {"node": member.name, "node_id": member.id}
             workers += [msgspec.to_builtins(worker) | place for worker in reply.workers]
+    roles = roles_in(
+        replies or await link.call_all(_without_workers(records.nodes), m.ListWorkers(), m.Workers)
+    )
+    workers += await workers_of(link, roles, members)
     failed = {check: find(job) if job else [] for check, find in FAILED_NODES.items()}
     others = [
         _node(node, node, _outsider_state(node, failed, bool(members) and not lacks_coordinator))
@@ -55,7 +60,7 @@ async def read_status(link: Link) -> Document:
         "phase": phase,
         "lacks_coordinator": lacks_coordinator,
         "round": job.round if job and job.round >= 0 else None,
-        "world_size": job.world_size if job and runs_workers else 0,
+        "world_size": (job.world_size or len(workers)) if job and runs_workers else 0,
         "min_nodes": size.min_nodes,
         "max_nodes": size.max_nodes,
         "allowed_sizes": list(size.allowed) or None,
@@ -63,6 +68,7 @@ async def read_status(link: Link) -> Document:
         "restarts": job.ledger.restarts if job else 0,
         "restarts_left": restarts_left,
         "max_restarts": job.budget.max_restarts if job else None,
+        "roles": msgspec.to_builtins(roles),
         "nodes": nodes,
         "spares": others,
         "workers": workers,
@@ -75,6 +81,10 @@ async def read_status(link: Link) -> Document:
         "verdict": msgspec.structs.asdict(job.verdict) if job and job.verdict else None,
         "problems": problems,
     }
+
+
+def _without_workers(nodes: list[Node]) -> list[Node]:
+    return [node for node in nodes[:_NODES_TO_ASK] if not node.workers]
 
 
 def _node(place: Member | Node, node: Node | None, state: str) -> Document:

@@ -11,10 +11,10 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import cloudpickle
 
@@ -23,14 +23,19 @@ from elaunch.agent.processes.program import PickledCall
 from elaunch.agent.types import (
     HEALTH_PORT_VARIABLE,
     ProcessFailure,
+    RolesResult,
     RunResult,
     SignalException,
     WorkerState,
     describe_exit,
 )
+from elaunch.errors import ConfigError, NotStoredError
 from elaunch.launcher.config import LaunchConfig
 from elaunch.metrics import dispatch
-from elaunch.rendezvous import RendezvousClosedError, rendezvous_handler_registry
+from elaunch.rendezvous import RendezvousClosedError, RendezvousTimeoutError, rendezvous_handler_registry
+
+if TYPE_CHECKING:
+    from elaunch.launcher.roles.definition import Role, RolePlan
 
 _LAG_RECHECK_S = 0.01
 _CHILD = "import sys; sys.path[:] = sys.argv[3:]; from elaunch.launcher.child import main; main()"
@@ -58,31 +63,58 @@ class ChildFailedError(Exception):
 class elastic_launch:
     """`elastic_launch(config, entrypoint)(*args)` runs a function or a command, and gives this node's values by rank.
 
+    With a dict of `Role`s as the entrypoint, it runs them as one job, and gives their values by role and rank.
     As in torch, `health_check_server` is already running. It stays in this process, and is stopped after the job.
     """
 
     def __init__(
-        self, config: LaunchConfig, entrypoint: Callable[..., Any] | str, health_check_server: Any = None
+        self,
+        config: LaunchConfig,
+        entrypoint: "Callable[..., Any] | str | Mapping[str, Role]",
+        health_check_server: Any = None,
     ) -> None:
         self._config, self._entrypoint, self._health_check_server = config, entrypoint, health_check_server
 
-    def __call__(self, *args: Any) -> dict[int, Any]:
+    def __call__(self, *args: Any) -> dict[Any, Any]:
         config = replace(self._config)  # which checks fields that were set later
-        entrypoint, words = self._entrypoint, args  # `args` keeps shared tensors alive until the job ends.
-        if callable(entrypoint):
-            entrypoint, words = PickledCall.of(entrypoint, args), ()
+        entrypoint: PickledCall | str | list[RolePlan]
+        if isinstance(self._entrypoint, Mapping):
+            from elaunch.launcher.roles.definition import plans_of_roles
+
+            entrypoint, words = plans_of_roles(self._entrypoint, config, args), args
+        elif callable(self._entrypoint):  # `args` keeps shared tensors alive until the job ends.
+            entrypoint, words = PickledCall.of(self._entrypoint, args), ()
+        else:
+            entrypoint, words = self._entrypoint, args
         environment = dict(os.environ)
         with contextlib.ExitStack() as stack:
             if self._health_check_server:
                 stack.callback(self._health_check_server.stop)
                 environment.pop(HEALTH_PORT_VARIABLE, None)  # the caller's server has that port
             result = _run_agent(config, entrypoint, [str(word) for word in words], environment)
+        if isinstance(entrypoint, list):
+            return _values_of_roles(result)
         name = entrypoint.name if isinstance(entrypoint, PickledCall) else str(entrypoint)
         if result.is_failed():
             raise ChildFailedError(name, result.failures)
         if result.state != WorkerState.SUCCEEDED:
             raise RendezvousClosedError(f"the job that ran {name} was stopped")
         return {rank: _load(name, rank, result.return_values) for rank in list(result.return_values)}
+
+
+def _values_of_roles(result: RunResult) -> dict[str, dict[int, Any]]:
+    assert isinstance(result, RolesResult)
+    if result.is_failed() and result.role:
+        raise ChildFailedError(f"role {result.role}", result.failures)
+    if result.is_failed():  # No worker is to blame.
+        kinds = {os.EX_IOERR: NotStoredError, os.EX_TEMPFAIL: RendezvousTimeoutError, 2: ConfigError}
+        raise kinds.get(result.failures[-1].exitcode, RuntimeError)(result.why)
+    if result.state != WorkerState.SUCCEEDED:
+        raise RendezvousClosedError("the job of roles was stopped")
+    return {
+        role: {rank: _load(f"role {role}", rank, values) for rank in sorted(values)}
+        for role, values in result.values.items()
+    }
 
 
 def _load(name: str, rank: int, values: dict[int, bytes | None]) -> Any:
@@ -96,7 +128,10 @@ def _load(name: str, rank: int, values: dict[int, bytes | None]) -> Any:
 
 
 def _run_agent(
-    config: LaunchConfig, entrypoint: PickledCall | str, args: list[str], environment: dict[str, str]
+    config: LaunchConfig,
+    entrypoint: "PickledCall | str | list[RolePlan]",
+    args: list[str],
+    environment: dict[str, str],
 ) -> RunResult:
     creator = rendezvous_handler_registry.creator_of(config.rdzv_backend)
     request = cloudpickle.dumps((config, creator, entrypoint, args, dispatch.has_handlers()))

@@ -97,7 +97,12 @@ def main() -> None:
             rendezvous_handler_registry.register(config.rdzv_backend, creator)
         if relay:
             dispatch.subscribe(caller)
-        agent = make_agent(_ChildAgent, config, entrypoint, args)
+        if isinstance(entrypoint, list):
+            from elaunch.launcher.roles.agent import make_roles_agent
+
+            agent = make_roles_agent(_ChildAgent, config, entrypoint, "roles")
+        else:
+            agent = make_agent(_ChildAgent, config, entrypoint, args)
         agent.caller = caller
         outcome = agent.run()
     except (Exception, KeyboardInterrupt) as error:

@@ -33,6 +33,7 @@ Examples:
   elaunch --nnodes 2:8 --rdzv-backend etcd --rdzv-endpoint etcd1,etcd2,etcd3 --rdzv-id run7 train.py
   srun --ntasks-per-node 1 --cpus-per-task 64 elaunch --nproc-per-node gpu train.py
   elaunch --hosts node1,node2 --nproc-per-node 8 train.py
+  elaunch --job rl.toml
   elaunch --nproc-per-node 2 --no-python ./serve --shard '${local_rank}'
 """
 _EXIT_STATUSES = [f"{status} {when}; " for each in FEATURES for status, when in each.exit_statuses.items()]
@@ -89,6 +90,8 @@ class _Launcher(click.Command):
 
 
 def agent_of(kind: type[CommandAgent], flags: Flags, script: str, args: Sequence[str]) -> CommandAgent:
+    if flags.get("roles"):
+        return _agent_of_roles(kind, flags)
     choice = ""
     if flags["nproc_per_node"].strip().lower() == "auto":
         from elaunch.agent.hardware.counting import choose_workers
@@ -107,15 +110,40 @@ def agent_of(kind: type[CommandAgent], flags: Flags, script: str, args: Sequence
     return agent
 
 
-def _launch(script: str, args: tuple[str, ...], **flags: Any) -> int:
-    source_of = click.get_current_context().get_parameter_source
+def _agent_of_roles(kind: type[CommandAgent], flags: Flags) -> CommandAgent:
+    openssl.load()
+    from elaunch.launcher.roles.agent import make_roles_agent
+    from elaunch.launcher.roles.job_file import plans_of
+
+    return make_roles_agent(kind, config_of(flags | {"nproc_per_node": "1"}), plans_of(flags), flags["job"])
+
+
+def _launch(script: str | None, args: tuple[str, ...], **flags: Any) -> int:
+    context = click.get_current_context()
+    source_of = context.get_parameter_source
     given = {name for name in flags if source_of(name) is not ParameterSource.DEFAULT}
+    typed = {name for name in given if source_of(name) is ParameterSource.COMMANDLINE}
+    from_variables = given - typed
+    if flags["job"] is not None:
+        from elaunch.launcher.roles.definition import WHOLE_JOB
+        from elaunch.launcher.roles.job_file import read_job_file
+
+        if script is not None:
+            raise ConfigError(f"--job names the scripts itself. Leave {script} out.")
+        in_file = read_job_file(flags["job"], typed)
+        flags, given, from_variables = (
+            flags | in_file,
+            given | in_file.keys(),
+            from_variables - in_file.keys(),
+        )
+        script, typed = "", (typed | in_file.keys()) & WHOLE_JOB  # Some role may have a use for the others.
+    elif script is None:
+        raise click.MissingParameter(ctx=context, param=_SCRIPT)
     over_ssh = bool(given & {"hosts", "hostfile"})
     if "SLURM_STEP_ID" in os.environ and not over_ssh:
         from elaunch.launcher.slurm import step_flags
 
         flags |= step_flags(flags, given)
-    typed = {name for name in given if source_of(name) is ParameterSource.COMMANDLINE}
     try:
         print_warnings(unused_flags(flags, typed))
         if over_ssh:
@@ -124,7 +152,7 @@ def _launch(script: str, args: tuple[str, ...], **flags: Any) -> int:
             return launch_on_hosts(flags, given, script, args)
         agent = agent_of(CommandAgent, flags, script, args)
     except ConfigError as error:
-        raise type(error)(f"{error}{_variable_behind(str(error), given - typed)}") from None
+        raise type(error)(f"{error}{_variable_behind(str(error), from_variables)}") from None
     status = agent.run_to_status()
     if not _has_plug_ins(flags):  # Their objects may have files to finish.
         skip_teardown(status)
@@ -143,13 +171,14 @@ def _variable_behind(message: str, from_variables: Collection[str]) -> str:
     return f" It comes from PET_{name.upper()}." if name in from_variables else ""
 
 
+_SCRIPT = click.Argument(["script"], required=False, metavar="SCRIPT", type=click.Path(readable=False))
 command = click.version_option(elaunch.__version__, message="elaunch %(version)s")(
     _Launcher(
         "elaunch",
         callback=_launch,
         params=[
             *(option for options in GROUPS.values() for option in options),
-            click.Argument(["script"], type=click.Path(readable=False)),
+            _SCRIPT,
             click.Argument(["args"], nargs=-1, type=click.Path(readable=False)),
         ],
         help=_ABOUT,

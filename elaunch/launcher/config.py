@@ -71,7 +71,7 @@ def make_agent(
 ) -> Agent:
     """Builds the agent, and prints a warning for each setting that it leaves out."""
     with collecting_warnings() as messages:
-        agent = _build_agent(kind, config, entrypoint, args)
+        agent = build_agent(kind, config, entrypoint, args)
     print_warnings(messages, agent._make_console)
     return agent
 
@@ -84,7 +84,7 @@ def print_warnings(messages: Sequence[str], make_console: Callable[[], Console] 
         console.close(FLUSH_TIMEOUT_S)
 
 
-def _build_agent(
+def build_agent(
     kind: type[Agent], config: LaunchConfig, entrypoint: Callable[..., Any] | str, args: Sequence[Any]
 ) -> Agent:
     for nodes in (config.min_nodes, config.max_nodes):

@@ -91,6 +91,7 @@ GROUPS: dict[str, list[click.Option]] = {
         flag("node-unit", "K", "Keep the number of nodes a multiple of K.", type=click.IntRange(1)),
     ],
     "What to run": [
+        flag("job", "FILE", "Run the roles of this TOML file, in place of SCRIPT.", envvar=None),
         flag("module", None, "SCRIPT is a module, as for python -m.", "-m"),
         flag("no-python", None, "SCRIPT is any program."),
         flag(

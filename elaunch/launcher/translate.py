@@ -90,7 +90,7 @@ def rendezvous_of(flags: Flags) -> tuple[str, str, str, dict[str, Any]]:
     backend, endpoint = flags["rdzv_backend"].strip(), (flags["rdzv_endpoint"] or "").strip()
     conf: dict[str, Any] = parse_pairs(flags["rdzv_conf"] or "", "--rdzv-conf")
     conf |= _own_conf(flags)
-    sizes = _listed_sizes(flags.get("nnodes") or "")
+    sizes = listed_sizes(flags.get("nnodes") or "")
     if backend.lower() in BACKENDS:
         backend = backend.lower()
         conf |= {"nnodes": sizes} if len(sizes) > 1 else {}
@@ -122,7 +122,7 @@ def embedded_without_endpoint(flags: Flags) -> bool:
 
 def parse_nodes(text: str) -> tuple[int, int]:
     """Returns the smallest and the largest size that --nnodes allows."""
-    if sizes := _listed_sizes(text):
+    if sizes := listed_sizes(text):
         return sizes[0], sizes[-1]
     match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[:-]\s*(\d{1,9})\s*)?", text)
     if not match:
@@ -133,7 +133,7 @@ def parse_nodes(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
-def _listed_sizes(text: str) -> tuple[int, ...]:
+def listed_sizes(text: str) -> tuple[int, ...]:
     """Returns the sizes of a list such as 1,2,4,8, or nothing for any other text."""
     words = split_list(text)
     return parse_sizes(words) if len(words) > 1 and all(map(str.isdecimal, words)) else ()

@@ -38,19 +38,20 @@ class OtelMetricHandler(BatchingMetricHandler):
             shutdown_on_exit=False,  # that would wait out its retries; `flush` runs under our own deadline
         )
         self._meter = self._provider.get_meter("elaunch")
-        self._instruments: dict[str, Callable[[float, dict[str, int]], None]] = {}
+        self._instruments: dict[str, Callable[[float, dict[str, int | str]], None]] = {}
 
     def emit(self, metric_data: MetricData) -> None:
         name = _instrument_name(f"{metric_data.group_name}.{metric_data.name}")
         if name not in self._instruments:
             self._instruments[name] = self._instrument(name)
-        attributes = {} if metric_data.rank is None else {"rank": metric_data.rank}
+        labels = {"rank": metric_data.rank, "role": metric_data.role}
+        attributes = {name: value for name, value in labels.items() if value is not None}
         self._instruments[name](float(metric_data.value), attributes)
 
     def flush(self) -> None:
         self._provider.force_flush()
 
-    def _instrument(self, name: str) -> Callable[[float, dict[str, int]], None]:
+    def _instrument(self, name: str) -> Callable[[float, dict[str, int | str]], None]:
         if len(self._instruments) >= MAX_NAMES:
             raise ValueError(f"only {MAX_NAMES} metric names are exported, and {name} is one more")
         if name.endswith(".duration.ms"):

@@ -25,11 +25,17 @@ class MetricData(NamedTuple):
         """Returns the global rank that published it, if the value has come from a worker to its agent."""
         return getattr(self, "_rank", None)
 
+    @property
+    def role(self) -> str | None:
+        """Returns the role of that rank, in a job of roles."""
+        return getattr(self, "_role", None)
+
 
 class WorkerMetricData(MetricData):
     """Keeps its rank outside the tuple, which handlers written for torch unpack into four."""
 
     _rank: int
+    _role: str | None
 
     @classmethod
     def of(cls, rank: int, timestamp: float, group_name: str, name: str, value: float) -> "WorkerMetricData":

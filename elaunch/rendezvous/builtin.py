@@ -8,6 +8,8 @@ import asyncio
 import random
 import threading
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from elaunch.errors import ConfigError, NodeError
 from elaunch.net.calls import Peers
@@ -47,6 +49,10 @@ class BuiltinRendezvous(RendezvousHandler):
         self._backend = params.backend
         self._member: _Member | None = None
         self._closed = False
+
+    def adjust(self, **settings: Any) -> None:
+        """Changes settings that no flag stands for. Call it before the agent runs."""
+        self.plan = replace(self.plan, settings=replace(self.plan.settings, **settings))
 
     def get_backend(self) -> str:
         return self._backend

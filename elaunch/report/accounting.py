@@ -11,7 +11,7 @@ from elaunch.agent.features import FEATURES, STATUSES
 from elaunch.agent.reporting import records
 from elaunch.agent.status import Status
 from elaunch.report.history import History, Incident, Mark, NodeRow, Period, Round, Use, seconds_by_use
-from elaunch.report.reading import NodeLog, RunFiles, read_run
+from elaunch.report.reading import NodeLog, RunFiles, read_run, read_units
 from elaunch.report.rounds import RoundRecords, divide, gather
 
 SILENT_AFTER_S = 6 * records.ALIVE_EVERY_S  # NFS may hide a new file for half of this
@@ -21,6 +21,14 @@ _NOTICES = {name: kind for feature in FEATURES for name, kind in feature.notices
 
 def read_history(places: Sequence[Path], run: str | None = None) -> History:
     files = read_run(places, run)
+    history = _history_of(files)
+    history.units = [_history_of(unit) for unit in read_units(files)]
+    if history.units:  # The job's own rounds had no workers.
+        history.rounds, history.periods, history.notes = [], [], files.notes
+    return history
+
+
+def _history_of(files: RunFiles) -> History:
     rounds = gather(files.logs)
     history = _outline(files)
     history.has_heartbeats = any(recorded.times("first_beat_at") for recorded in rounds.values())
@@ -43,7 +51,8 @@ def _outline(files: RunFiles) -> History:
     if logs:
         history.start = min(log.at(log.agent.time) for log in logs)
         history.end = max(log.at(log.last_sign) for log in logs)
-        history.entrypoint = logs[0].agent.entrypoint
+        agent = logs[0].agent
+        history.entrypoint, history.role, history.unit = agent.entrypoint, agent.role, agent.unit
     endings = sorted(((log.at(log.ended.time), log.ended) for log in logs if log.ended), key=lambda e: e[0])
     last_word: records.AgentEnded | records.Result | None = result
     if decided := next((ending for ending in endings if ending[1].verdict), None):

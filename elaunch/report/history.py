@@ -94,6 +94,9 @@ class History:
     node_rows: list[NodeRow] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    role: str = ""
+    unit: str = ""  # It is set if this is one run of a unit, in a job of roles.
+    units: list["History"] = field(default_factory=list)  # In a job of roles, they have the workers.
 
     @property
     def restarts(self) -> list[Round]:

@@ -1,6 +1,6 @@
 """The report as one page, with no scripts and nothing to fetch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 
 from elaunch.agent.reporting.records import Failure, RoundEnded
@@ -24,17 +24,11 @@ def page_of(history: History) -> str:
     head = tag(
         "head", _HEAD, tag("title", f"{history.job_id}: {history.state} · elaunch"), tag("style", style)
     )
-    sections = {
-        "Where the time went": _uses(history),
-        "Timeline": _timeline(history),
-        "Rounds": _rounds(history),
-        "Failures": _failures(history),
-        "Notices": [_incident(history, incident) for incident in history.incidents],
-    }
+    sections = _sections_of_roles(history) if history.units else _sections(history)
     body = tag(
         "main",
         _header(history),
-        _figures(history),
+        "" if history.units else _figures(history),
         (tag("p.note", note) for note in history.notes),
         (
             tag("section", tag("h2", title), content, id=title.lower().replace(" ", "-"))
@@ -43,6 +37,29 @@ def page_of(history: History) -> str:
         ),
     )
     return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"
+
+
+def _sections(history: History) -> dict[str, Html | Sequence[Html]]:
+    return {
+        "Where the time went": _uses(history),
+        "Timeline": _timeline(history),
+        "Rounds": _rounds(history),
+        "Failures": _failures(history),
+        "Notices": [_incident(history, incident) for incident in history.incidents],
+    }
+
+
+def _sections_of_roles(history: History) -> dict[str, Html | Sequence[Html]]:
+    rows = (tag("tr", (tag("td", cell) for cell in wording.unit_row(unit))) for unit in history.units)
+    return {
+        "Roles": [_table("roles", (tag("th", heading) for heading in wording.UNIT_HEADINGS), rows)],
+        "Failures": [
+            tag("div", tag("h3", unit.unit), found) for unit in history.units if (found := _failures(unit))
+        ],
+        "Notices": [
+            _incident(history, each) for part in (history, *history.units) for each in part.incidents
+        ],
+    }
 
 
 def _header(history: History) -> Html:

@@ -2,8 +2,9 @@
 
 import functools
 import operator
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -66,6 +67,7 @@ class RunFiles:
     began_at: float
     log_paths: list[Path] = field(default_factory=list)
     result: Result | None = None
+    is_unit: bool = False  # of a job of roles
     # These two are filled in only for the run that is chosen.
     logs: list[NodeLog] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -76,16 +78,46 @@ class RunFiles:
 
 def read_run(places: Sequence[Path], wanted: str | None) -> RunFiles:
     notes: list[str] = []
-    try:
+    with _naming_unreadable_files():
         runs = _find_runs(places, notes)
-        chosen = next((run for run in runs if wanted in (None, run.job_id, run.run, str(run))), None)
+        runs = [run for run in runs if not run.is_unit] or runs
+        chosen = _choose(runs, wanted) or _choose([u for run in runs for u in _find_units(run)], wanted)
         if chosen is None:
             raise ConfigError(_nothing_found(places, wanted, runs, notes))
-        logs = sorted((_read_log(path, notes) for path in chosen.log_paths), key=lambda log: len(log.records))
-    except OSError as error:
-        raise ConfigError(f"cannot read {error.filename} ({error.strerror}): check its permissions") from None
+        chosen = _with_logs(chosen, notes)
     if wanted is None and len(runs) > 1:
         notes.append(f"This is the latest of {len(runs)} runs. Choose another with --run: {_list(runs[1:])}.")
+    return chosen
+
+
+def read_units(job: RunFiles) -> list[RunFiles]:
+    """Returns each run of each unit of a job of roles, by role and number."""
+    with _naming_unreadable_files():
+        units = [_with_logs(unit, []) for unit in _find_units(job)]
+    return sorted(
+        units, key=lambda unit: (re.sub(r"\d+$", lambda n: n[0].zfill(9), unit.job_id), unit.began_at)
+    )
+
+
+@contextmanager
+def _naming_unreadable_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"cannot read {error.filename} ({error.strerror}): check its permissions") from None
+
+
+def _choose(runs: list[RunFiles], wanted: str | None) -> RunFiles | None:
+    return next((run for run in runs if wanted in (None, run.job_id, run.run, str(run))), None)
+
+
+def _find_units(job: RunFiles) -> list[RunFiles]:
+    folders = {path.parent.parent / records.ROLES_FOLDER for path in job.log_paths}
+    return [run for run in _find_runs(list(filter(Path.is_dir, folders)), []) if run.is_unit]
+
+
+def _with_logs(chosen: RunFiles, notes: list[str]) -> RunFiles:
+    logs = sorted((_read_log(path, notes) for path in chosen.log_paths), key=lambda log: len(log.records))
     fullest = {log.agent.node_id: log for log in logs}  # the same log may have been copied twice
     return replace(chosen, logs=list(fullest.values()), notes=notes)
 
@@ -120,7 +152,9 @@ def _find_runs(places: Sequence[Path], notes: list[str]) -> list[RunFiles]:
                 found = run_of(result.job_id, result.run, result.started_at)
                 found.result = found.result if found.result and found.result.verdict else result
         elif isinstance(first := next(_read_records(path), None), AgentStarted):
-            run_of(first.job_id, first.run, first.time).log_paths.append(path)
+            found = run_of(first.job_id, first.run, first.time)
+            found.log_paths.append(path)
+            found.is_unit = bool(first.unit)
         else:
             notes.append(f"{path} was left out, because it does not begin as an event log does.")
     return sorted(runs.values(), key=lambda run: -run.began_at)

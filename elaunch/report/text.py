@@ -6,31 +6,24 @@ import msgspec
 
 from elaunch.report import wording
 from elaunch.report.history import History, Round, seconds_by_use
-from elaunch.report.wording import percent
 from elaunch.text import count, duration, printable
 
 JSON_VERSION = 1
 
 
 def text_of(history: History) -> str:
-    wall_s = history.end - history.start
-    bound = "at most " if history.goodput and not history.has_heartbeats else ""
+    parts = (
+        count(len({unit.role for unit in history.units}), "role")
+        if history.units
+        else count(len(history.rounds), "round")
+    )
     lines = [
         f"Job {history.job_id} (run {history.run}) {wording.outcome(history)}",
-        f"Began {wording.moment(history.start)}; {duration(wall_s)}, {count(len(history.rounds), 'round')}, "
+        f"Began {wording.moment(history.start)}; {duration(history.end - history.start)}, {parts}, "
         f"{count(len(history.node_rows), 'node')}",
         "",
-        f"Goodput {bound}{percent(history.goodput)}",
+        *(_roles(history) if history.units else _rounds(history)),
     ]
-    for use, time_s in seconds_by_use(history.periods).items():
-        if time_s:
-            lines.append(f"  {use:<11}{duration(time_s):>12}{time_s / wall_s:>8.1%}  {wording.MEANINGS[use]}")
-    for line in wording.statuses(history):
-        lines += ["", line]
-    restarts = history.restarts
-    lines += ["", f"Restarts: {len(restarts)}"]
-    for round in restarts:
-        lines += _restart(history, round)
     if history.incidents:
         lines += ["", "Notices:"]
         lines += [
@@ -44,6 +37,33 @@ def text_of(history: History) -> str:
     return printable("\n".join(lines)).rstrip()
 
 
+def _rounds(history: History) -> list[str]:
+    lines, wall_s = [f"Goodput {wording.goodput(history)}"], history.end - history.start
+    for use, time_s in seconds_by_use(history.periods).items():
+        if time_s:
+            lines.append(f"  {use:<11}{duration(time_s):>12}{time_s / wall_s:>8.1%}  {wording.MEANINGS[use]}")
+    for line in wording.statuses(history):
+        lines += ["", line]
+    lines += ["", f"Restarts: {len(history.restarts)}"]
+    for round in history.restarts:
+        lines += _restart(history, round)
+    return lines
+
+
+def _roles(history: History) -> list[str]:
+    rows = [wording.UNIT_HEADINGS, *map(wording.unit_row, history.units)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    for unit in history.units:
+        details = [f"  {line}" for line in wording.statuses(unit)]
+        details += [line for round in unit.restarts for line in _restart(history, round)]
+        details += [f"  {each.kind}: {each.summary}" for each in unit.incidents]
+        if unit.root_cause:
+            details.append(f"  failed: {wording.blame(unit.root_cause)}")
+        lines += ["", f"{unit.unit}:", *details] if details else []
+    return [*lines, "", f"For one unit's full report, give --run {history.units[0].job_id}."]
+
+
 def _restart(history: History, round: Round) -> list[str]:
     cost = f"cost {wording.cost([round])} ({wording.cost_parts(round.cost or {})})"
     return [
@@ -53,7 +73,11 @@ def _restart(history: History, round: Round) -> list[str]:
 
 
 def json_of(history: History) -> str:
-    summary = {
+    return msgspec.json.format(msgspec.json.encode(_summary(history))).decode()
+
+
+def _summary(history: History) -> dict[str, object]:
+    return {
         "version": JSON_VERSION,
         "job_id": history.job_id,
         "run": history.run,
@@ -86,5 +110,7 @@ def json_of(history: History) -> str:
         "root_cause": history.root_cause,
         "notices": [incident._asdict() for incident in history.incidents],
         "notes": list(map(printable, history.notes)),
+        "role": history.role or None,
+        "unit": history.unit or None,
+        "units": list(map(_summary, history.units)),
     }
-    return msgspec.json.format(msgspec.json.encode(summary)).decode()

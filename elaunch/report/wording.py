@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from elaunch.agent.reporting.records import Failure
+from elaunch.rendezvous.protocol.policy.restarts import name_culprit
 from elaunch.report.history import History, Round, Use
 from elaunch.text import duration
 
@@ -16,6 +17,7 @@ MEANINGS = {
     Use.REPEATING: "steps that an earlier round had already made",
     Use.UNSEEN: "not covered by these logs, and left out of goodput",
 }
+UNIT_HEADINGS = ("Unit", "State", "Time", "Goodput", "Restarts", "Lost to restarts")
 _STATES = {
     "running": "is running",
     "killed": "was killed",
@@ -45,6 +47,17 @@ def outcome(history: History) -> str:
     return f"{words}: {history.why}" if history.why else words
 
 
+def goodput(history: History) -> str:
+    return ("at most " if history.goodput and not history.has_heartbeats else "") + percent(history.goodput)
+
+
+def unit_row(unit: History) -> tuple[str, ...]:
+    """Returns the cells under `UNIT_HEADINGS`. A unit without a verdict was stopped by its job."""
+    state = "stopped" if unit.state == "unfinished" else unit.state
+    lost = cost(unit.restarts) if unit.restarts else "-"
+    return unit.unit, state, duration(unit.end - unit.start), goodput(unit), str(len(unit.restarts)), lost
+
+
 def statuses(history: History) -> list[str]:
     is_over = history.state != "running"
     return [
@@ -59,7 +72,7 @@ def cause(round: Round) -> str:
 
 
 def blame(failure: Failure) -> str:
-    return f"rank {failure.rank} on {failure.node} {failure.summary}"
+    return f"{name_culprit(failure.rank, failure.role)} on {failure.node} {failure.summary}"
 
 
 def cost(rounds: Sequence[Round]) -> str:

@@ -18,6 +18,7 @@ from elaunch.rpc.api import (
     set_rpc_timeout,
     shutdown,
     wait_all_workers,
+    wait_for_worker,
 )
 from elaunch.rpc.backend.faulty import FaultyRpcBackendOptions
 from elaunch.rpc.backend_registry import BackendType
@@ -62,6 +63,7 @@ __all__ = [
     "use_pickler",
     "wait_all",
     "wait_all_workers",
+    "wait_for_worker",
 ]
 
 

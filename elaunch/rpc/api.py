@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from elaunch import roles
 from elaunch.errors import ConfigError
 from elaunch.locks import Lock
 from elaunch.rpc import backend_registry, porting
@@ -34,7 +35,7 @@ def is_available() -> bool:
 
 
 def init_rpc(
-    name: str,
+    name: str | None = None,
     backend: Backend | str | None = None,
     rank: int | None = None,
     world_size: int | None = None,
@@ -42,8 +43,10 @@ def init_rpc(
 ) -> None:
     """Joins the other workers under `name`, and starts to serve their calls. Returns once all have joined.
 
-    With no `world_size`, given or in the environment, it joins whoever is there.
+    With no `world_size`, given or in the environment, it joins whoever is there. In a job of roles, that is
+    so unless `world_size` is given, and the workers are those of all roles. The default name is like "actor:3".
     """
+    name = roles.worker_name() if name is None else name
     check_name(name)
     porting.warn_of_imports(sys._getframe(1).f_globals)
     if backend is None:
@@ -68,6 +71,7 @@ def init_rpc(
 def _start(backend: Backend, name: str, config: StartupConfig, options: RpcBackendOptions) -> None:
     with ExitStack() as resources:
         store = resources.enter_context(config.open_store(to_limit(options.init_timeout) or NO_LIMIT_S))
+        config.choose_rank(store, name)
         agent = backend.init_backend(
             store=store,
             name=name,
@@ -158,6 +162,15 @@ def get_worker_info(name: Destination | None = None, *, worker_name: str | None 
 
 def get_worker_infos() -> list[WorkerInfo]:
     return _agent().get_worker_infos()
+
+
+def wait_for_worker(name: str, timeout: float = UNSET_TIMEOUT) -> WorkerInfo:
+    """Returns the worker of that name once it can be called: when it has joined, or is back after a restart."""
+    agent = _agent()
+    limit_s = agent.timeout_s if timeout == UNSET_TIMEOUT else to_limit(timeout)
+    if isinstance(agent, Agent) and agent.membership is not None:
+        agent.membership.wait_for_member(name, limit_s)
+    return agent.get_worker_info(name)
 
 
 def get_rpc_timeout() -> float:

@@ -22,6 +22,10 @@ class WorkerLost(RuntimeError):
     """The worker has died, frozen or shut down."""
 
 
+class WorkerAbsent(RpcConfigError, WorkerLost):
+    """A group that workers may join has no worker of that name. It may have died before this one joined."""
+
+
 class MissingCode(AttributeError, RuntimeError):
     """A message names a function or class that this worker lacks. Programs for torch catch either type."""
 

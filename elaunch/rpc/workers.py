@@ -4,7 +4,7 @@ import numbers
 import re
 from dataclasses import dataclass
 
-from elaunch.rpc.errors import RpcConfigError
+from elaunch.rpc.errors import RpcConfigError, WorkerAbsent
 
 _NAME = re.compile(r"[A-Za-z0-9_:-]+")
 _NAME_LIMIT = 128
@@ -37,7 +37,8 @@ def check_name(name: str) -> None:
 class Directory:
     """The workers of one `init_rpc`, by their rank in the mesh. With a `world_size`, that is also their id."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_open: bool = False) -> None:
+        self._is_open = is_open
         self.infos: dict[int, WorkerInfo] = {}  # those that have gone, too
         self._members: set[int] = set()
         self._ranks: dict[object, int] = {}
@@ -46,6 +47,10 @@ class Directory:
         # A worker that has restarted replaces its earlier self, even before that is found dead.
         ranks = [rank for rank in list(self._members) if self._ranks[self.infos[rank].name] == rank]
         return sorted((self.infos[rank] for rank in ranks), key=lambda info: info.id)
+
+    def live_rank(self, name: str) -> int | None:
+        rank = self._ranks.get(name)
+        return rank if rank in self._members else None
 
     def publish(self, rank: int) -> None:
         """Lets the program call this worker."""
@@ -74,4 +79,5 @@ class Directory:
         except KeyError:
             members = self.members()
             known = ", ".join(info.name for info in members[:8]) + (", ..." if len(members) > 8 else "")
-            raise RpcConfigError(f"Unknown destination worker {to!r}. The workers are {known}.") from None
+            kind = WorkerAbsent if self._is_open else RpcConfigError
+            raise kind(f"Unknown destination worker {to!r}. The workers are {known}.") from None

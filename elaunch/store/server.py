@@ -6,7 +6,7 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
 from msgspec import DecodeError, msgpack
@@ -70,12 +70,21 @@ class _Connection(Client):
 
 
 class StoreServer:
-    """Takes over a listening socket and serves a fresh store on a daemon thread, until `close()`."""
+    """Takes over a listening socket and serves a fresh store on a daemon thread, until `close()`.
 
-    def __init__(self, listener: socket.socket, key: bytes | None) -> None:
+    With `apply`, that answers the requests, and there is no thread: call `serve` whenever `fileno` is readable.
+    """
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        key: bytes | None,
+        apply: Callable[[Request, Client], None] | None = None,
+    ) -> None:
         self._unix_name = os.urandom(NONCE_BYTES)
         self._key = key
         self._table = Table()
+        self._apply = apply or self._table.apply
         self._connections: dict[int, _Connection] = {}
         self._strangers: dict[_Connection, None] = {}
         self._last_reply, self._last_frame = DONE, codec.frame(DONE)
@@ -90,46 +99,57 @@ class StoreServer:
             for sock in (listener, unix, self._stop_reader):
                 sock.setblocking(False)
                 self._epoll.register(sock, select.EPOLLIN)
-            self._thread = threading.Thread(target=self._run, name="elaunch-store", daemon=True)
-            self._thread.start()
+            self._thread = (
+                None if apply else threading.Thread(target=self._run, name="elaunch-store", daemon=True)
+            )
+            if self._thread:
+                self._thread.start()
             opened.pop_all()
 
     def close(self) -> None:
         """Closes the listener and every connection. A second call, or one in a forked child, does nothing."""
         if os.getpid() == self._pid:
             _hang_up(self._stop_writer)
-            if threading.current_thread() is not self._thread:
+            if self._thread is None:
+                self._hang_up_all()
+            elif threading.current_thread() is not self._thread:
                 self._thread.join()
+
+    def fileno(self) -> int:
+        return self._epoll.fileno()
+
+    def serve(self, timeout_s: float | None = 0) -> bool:
+        """Serves the sockets that are ready within that time. Returns False once the server has been closed."""
+        for fd, _ in self._epoll.poll(timeout_s, 256):
+            if connection := self._connections.get(fd):
+                if not self._advance(connection):
+                    self._drop(connection)
+            elif listener := self._listeners.get(fd):
+                self._accept(listener)
+            elif fd == self._stop_reader.fileno():
+                return False
+        if self._accept_resumes_at is not None and time.monotonic() >= self._accept_resumes_at:
+            self._accept_resumes_at = None
+            for fd in self._listeners:
+                self._epoll.modify(fd, select.EPOLLIN)
+        return True
 
     def _run(self) -> None:
         try:
-            self._serve()
+            while self.serve(None if self._accept_resumes_at is None else _ACCEPT_PAUSE_S):
+                pass
         finally:
-            for sock in (*self._listeners.values(), self._stop_reader):
-                _hang_up(sock)
-            for connection in self._connections.values():
-                _hang_up(connection.sock)
-            self._epoll.close()
-            self._connections.clear()
-            self._strangers.clear()
-            del self._table, self._last_reply, self._last_frame
+            self._hang_up_all()
+            del self._table, self._apply, self._last_reply, self._last_frame
 
-    def _serve(self) -> None:
-        poll, connections = self._epoll.poll, self._connections
-        stop_fd = self._stop_reader.fileno()
-        while True:
-            for fd, _ in poll(None if self._accept_resumes_at is None else _ACCEPT_PAUSE_S, 256):
-                if connection := connections.get(fd):
-                    if not self._advance(connection):
-                        self._drop(connection)
-                elif listener := self._listeners.get(fd):
-                    self._accept(listener)
-                elif fd == stop_fd:
-                    return
-            if self._accept_resumes_at is not None and time.monotonic() >= self._accept_resumes_at:
-                self._accept_resumes_at = None
-                for fd in self._listeners:
-                    self._epoll.modify(fd, select.EPOLLIN)
+    def _hang_up_all(self) -> None:
+        for sock in (*self._listeners.values(), self._stop_reader):
+            _hang_up(sock)
+        for connection in self._connections.values():
+            _hang_up(connection.sock)
+        self._epoll.close()
+        self._connections.clear()
+        self._strangers.clear()
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -185,7 +205,7 @@ class StoreServer:
             if type(request) is GiveUp:
                 connection.give_up()
             elif connection.withdraw is None:
-                self._table.apply(request, connection)
+                self._apply(request, connection)
             else:
                 return False
         return True

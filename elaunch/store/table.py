@@ -51,6 +51,21 @@ class Table:
         if reply is not None:
             client.answer(reply)
 
+    def contents(self) -> dict[str, bytes]:
+        return dict(self._values)
+
+    def replace_contents(self, values: dict[str, bytes]) -> None:
+        """Keeps only these values, and answers those who wait for them."""
+        for key in list(self._values):
+            self.delete(key)
+        self._write(values)
+
+    def delete(self, key: str) -> bool:
+        value = self._values.pop(key, None)
+        if value is not None:
+            self._budget.give_back(len(key) + len(value) + ENTRY_BYTES)
+        return value is not None
+
     def _read(self, request: requests.Get | requests.Wait, client: Client) -> Reply | None:
         values = self._values
         try:
@@ -121,10 +136,7 @@ class Table:
         return Reply([self._values.get(request.key, request.expected)])
 
     def _delete(self, request: requests.Delete, _: Client) -> Reply:
-        value = self._values.pop(request.key, None)
-        if value is not None:
-            self._budget.give_back(len(request.key) + len(value) + ENTRY_BYTES)
-        return Reply(number=int(value is not None))
+        return Reply(number=int(self.delete(request.key)))
 
     def _count(self, _request: requests.Count, _: Client) -> Reply:
         return Reply(number=len(self._values))

@@ -196,7 +196,7 @@ class TCPStore(TableStore):
         return StoreUnavailable(f"{store} was closed" if self._closed else f"{store} is unavailable: {error}")
 
 
-class _RoundStore(TCPStore):
+class AgentStore(TCPStore):
     # The agent listens before it starts workers, so a refusal means that the round is over.
     _waits_for_server = False
 
@@ -210,7 +210,7 @@ def connect(timeout: Timeout = DEFAULT_TIMEOUT) -> TCPStore:
             "Start it with elaunch, or make a TCPStore yourself."
         )
     host, port, _ = parse_endpoint(endpoint)
-    return _RoundStore(host, port, timeout=timeout)
+    return AgentStore(host, port, timeout=timeout)
 
 
 def _listen(host_name: str, port: int) -> socket.socket:

@@ -10,6 +10,7 @@ from typing import Any
 from elaunch.errors import ConfigError
 from elaunch.store import Store, connect
 from elaunch.store.tcp import STORE_VARIABLE
+from elaunch.worker.folder import ALONE_VARIABLE
 
 # Rank 0 may be evaluating while the others wait. Torch waits as long for a collective.
 _TIMEOUT_S = 1800
@@ -37,7 +38,7 @@ class Ranks:
     """Connects the ranks of one loop. All of them must call `ask_rank_0` equally often."""
 
     def __init__(self) -> None:
-        self.rank, self.world_size = place()
+        self.rank, self.world_size = (0, 1) if os.environ.get(ALONE_VARIABLE) else place()
         if (dist := _process_group()) and dist.get_world_size() > self.world_size:
             raise ConfigError(
                 f"torch's process group has {dist.get_world_size()} ranks, and WORLD_SIZE is {self.world_size}. "

@@ -57,6 +57,10 @@ class Card(msgspec.Struct, frozen=True):
         return tcp_endpoint(self.address, self.ports[channel])
 
 
+def card_key(rank: int) -> str:
+    return f"card/{rank}"
+
+
 def tcp_endpoint(address: str, port: int | str) -> str:
     return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
 

@@ -15,7 +15,7 @@ import zmq
 from elaunch.codec import Buffer
 from elaunch.errors import ConfigError
 from elaunch.locks import Lock
-from elaunch.transport.cards import Card, check_reachable, host_identity, local_address
+from elaunch.transport.cards import Card, card_key, check_reachable, host_identity, local_address
 from elaunch.transport.encryption import LinkKeys
 from elaunch.transport.errors import ForkedError, MeshClosed, PeerLost
 from elaunch.transport.event_loop import EventLoop
@@ -136,7 +136,7 @@ class Mesh:
         self._loop.start()
         _open_meshes.add(self)
         try:
-            store.set(f"card/{rank}", self.card.sign(self._key))
+            store.set(card_key(rank), self.card.sign(self._key))
         except BaseException:
             self.close()
             raise
@@ -146,7 +146,7 @@ class Mesh:
         self.check_usable()
         if not 0 <= peer < self.world_size:
             raise ValueError(f"rank {peer} is outside a world of {self.world_size}")
-        name = f"card/{peer}"
+        name = card_key(peer)
         deadline = time.monotonic() + timeout_s
         try:
             self._store.wait([name], timedelta(seconds=max(timeout_s, 0.001)))
@@ -169,6 +169,11 @@ class Mesh:
             check_reachable(self.card, card)
             return card
         return self._peers.pin(self.card if peer == self.rank else self.lookup(peer, timeout_s)).card
+
+    def pin(self, card: Card) -> None:
+        """Does what `connect` does, with a card that `lookup` has given."""
+        if self.pinned(card.rank) is None:
+            self._peers.pin(card)
 
     def pinned(self, peer: int) -> Card | None:
         self.check_usable()

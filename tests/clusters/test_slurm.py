@@ -9,6 +9,7 @@ import pytest
 
 from tests.clusters.slurm import Slurm
 from tests.support.agents import ROOT, UNTIL_DONE, etcd_flags
+from tests.support.roles import actors, job_file
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.optin
@@ -197,3 +198,21 @@ def test_scontrol_requeue_saves_and_starts_again(lab, slurm):
     assert slurm.job(job_id)["JobState"] == "COMPLETED"
     assert [line["step"] > 0 for line in job.told("up")] == [False, True, False, True]
     assert not re.search("restarting|root cause", job.stderr)
+
+
+def test_roles_find_each_other_and_fail_alone(lab):
+    body = """
+        from elaunch import rpc
+        rpc.init_rpc()
+        tell("up", node=os.environ["SLURM_NODEID"])
+        wait_for("done" if ROLE == "learner" else "never")
+        tell("called", answer=rpc.rpc_sync(rpc.wait_for_worker("actor:2"), os.getpid))
+        """
+    flag = job_file(lab, body, learner={"nnodes": 2}, actor=actors(nproc_per_node=1))
+    srun = lab.spawn("srun", "-N3", "elaunch", flag)
+    assert [line["node"] for line in srun.wait_told("up", 2, role="learner", world=2)] == ["0", "1"]
+    os.kill(srun.wait_told("up", unit="actor:2", node="2")[0]["pid"], signal.SIGKILL)
+    (again,) = srun.wait_told("up", round=1)
+    lab.touch("done")
+    assert srun.wait() == 0
+    assert [line["answer"] for line in srun.told("called")] == [again["pid"]] * 2

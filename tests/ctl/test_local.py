@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from elaunch.agent.control import address, messages, server
+from elaunch.agent.control import address, local_calls, messages, server
 from elaunch.agent.scope import Scope
 from elaunch.ctl import link
 from elaunch.net.calls import Peers
@@ -195,7 +195,7 @@ def test_both_ends_of_the_local_socket_check_the_user(lab, monkeypatch):
     async def identify_as_stranger_to(module):
         peers = Peers(None, print)
         control = server.ControlServer(
-            SimpleNamespace(say=print, peers=peers, _tree=Tree(peers)), Scope(print)
+            SimpleNamespace(say=print, peers=peers, _tree=Tree(peers), unit=None), Scope(print)
         )
         await control.open()
         try:
@@ -209,15 +209,15 @@ def test_both_ends_of_the_local_socket_check_the_user(lab, monkeypatch):
     with pytest.raises(link.NoAnswer, match="another user's"):
         asyncio.run(identify_as_stranger_to(server))
     with pytest.raises(ConnectionError, match="another user"):
-        asyncio.run(identify_as_stranger_to(link))
+        asyncio.run(identify_as_stranger_to(local_calls))
 
 
 CARELESS_CLIENT = """
     import asyncio
-    from elaunch.agent.control import address, messages
+    from elaunch.agent.control import address, local_calls, messages
     from elaunch.ctl import link
 
-    link.is_own_user = lambda _: True
+    local_calls.is_own_user = lambda _: True
     (name,) = address.local_addresses()
     asyncio.run(link._call_local(name, messages.Identify(), messages.Identity))
 """

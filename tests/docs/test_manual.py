@@ -24,6 +24,7 @@ PUBLIC = [
     "",
     ".rendezvous",
     ".worker",
+    ".roles",
     ".checkpoint",
     ".training",
     ".store",

@@ -13,6 +13,7 @@ import click
 from tests.simulation import seeds as rendezvous
 from tests.simulation.checkpoints import seeds as checkpoints
 from tests.simulation.moving import seeds as moving
+from tests.simulation.roles import seeds as roles
 
 _SHOWN_FAILURES = 20
 
@@ -46,10 +47,11 @@ def replay(run_seed, seed):
 @click.option("--seed", type=click.IntRange(0), help="Replay this one seed, and print its transcript.")
 @click.option("--checkpoints", "saves", is_flag=True, help="Run jobs that save, and break their storage too.")
 @click.option("--moving", "moves", is_flag=True, help="Run jobs without etcd, and split their network.")
-def main(seeds, first, jobs, seed, saves, moves):
-    if saves and moves:
-        raise click.UsageError("--checkpoints and --moving exclude each other.")
-    run_seed = (checkpoints if saves else moving if moves else rendezvous).run_seed
+@click.option("--roles", "has_roles", is_flag=True, help="Run jobs of several roles.")
+def main(seeds, first, jobs, seed, saves, moves, has_roles):
+    if saves + moves + has_roles > 1:
+        raise click.UsageError("--checkpoints, --moving and --roles exclude each other.")
+    run_seed = (checkpoints if saves else moving if moves else roles if has_roles else rendezvous).run_seed
     if seed is not None:
         replay(run_seed, seed)
         return

@@ -157,7 +157,7 @@ class Checkpoints(Service):
                 record.name,
                 round.address,
                 port,
-                workers[0].rank,
+                round.start.placement.first_worker,
                 len(workers),
             )
         ]

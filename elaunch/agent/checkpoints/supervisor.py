@@ -81,7 +81,9 @@ class Supervisor:
         self._round, job, workers = round, round.start.job, round.context.workers
         self._limit_memory_after_oom(RESERVE_SHARE)
         command = _command_of(amendments.program_of(job, self._node.host.program, self._node.secret))
-        self._briefing.round_began(round.start, (workers[0].rank, len(workers)), since, after_hold, command)
+        self._briefing.round_began(
+            round.start, (round.start.placement.first_worker, len(workers)), since, after_hold, command
+        )
         self._stop_gathering()
         if round.start.group_rank == 0:
             self._gathering = self._scope.start(self._gather_roster(job))

@@ -35,7 +35,9 @@ class Records(Struct):
 
 
 class ListWorkers(Struct, tag=True):
-    """Asks a node for its `Workers`."""
+    """Asks a node for its `Workers`, or for those of one of its units."""
+
+    unit: str = ""
 
 
 class WorkerStatus(Struct):
@@ -149,6 +151,13 @@ class Acted(Struct):
     text: str
 
 
+class ForUnit(Struct, tag=True):
+    """Has a node of a job of roles pass a local request to the agent of one of its units."""
+
+    unit: str
+    request: Raw
+
+
 NodeRequest = (
     ListWorkers
     | ReadRecords
@@ -162,6 +171,7 @@ NodeRequest = (
     | AskRound
     | Act
     | Amend
+    | ForUnit
 )
 
 

@@ -41,7 +41,7 @@ class ControlServer(Service):
         self.offer_lazily(VERB, self._load_query)
         sock = socket.socket(socket.AF_UNIX)
         try:
-            sock.bind(new_address())
+            sock.bind(self.node.unit.address if self.node.unit else new_address())
         except OSError as error:
             sock.close()
             self.node.say(f"cannot make a local socket ({error}), so elaunchctl needs the rendezvous flags")

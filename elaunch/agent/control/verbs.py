@@ -14,6 +14,7 @@ from elaunch.agent import amendments
 from elaunch.agent.control import messages as m
 from elaunch.agent.control.address import VERB
 from elaunch.agent.control.feeds import Feeds
+from elaunch.agent.control.local_calls import call_local
 from elaunch.agent.control.records import decode_records, prefixes_of
 from elaunch.agent.control.usage import measure
 from elaunch.agent.inspection.look import look
@@ -41,6 +42,7 @@ _RECORDS_TIMEOUT_S = 3.0
 _TREE_TIMEOUT_S = 0.9 * m.CALL_TIMEOUT_S
 _MAX_WHO_LENGTH = 100
 _REMEMBERED_ACTIONS = 16
+_LOCAL_REQUESTS = m.ForNode | m.Identify | m.ReadRecords | m.Relay | m.ListWorkers
 
 
 class Verbs:
@@ -53,7 +55,7 @@ class Verbs:
         self._actions: dict[str, asyncio.Task[m.Acted]] = {}
 
     async def answer(self, body: msgspec.Raw, local: bool) -> object:
-        request = decode_body(body, m.ForNode | m.Identify | m.ReadRecords | m.Relay if local else m.ForNode)
+        request = decode_body(body, _LOCAL_REQUESTS if local else m.ForNode)
         match request:
             case m.Identify():
                 return self._identity()
@@ -61,6 +63,8 @@ class Verbs:
                 return await self._records()
             case m.Relay():
                 return await self._relay(request)
+            case m.ListWorkers():
+                return await self._workers()
         if request.node != self._node.record.id:
             raise PeerError("it is gone, and another agent has its port")
         if not local:
@@ -81,10 +85,12 @@ class Verbs:
     async def _carry_out(self, request: m.NodeRequest) -> object:
         node = self._node
         match request:
-            case m.ListWorkers():
-                return await self._workers()
             case m.ReadRecords():
                 return await self._records()
+            case m.ListWorkers(unit):
+                return await (self._ask_unit(unit, m.ListWorkers()) if unit else self._workers())
+            case m.ForUnit(unit, inner):
+                return await self._ask_unit(unit, inner)
             case m.AskRound():
                 if not node.round:
                     return m.RoundReplies()
@@ -180,6 +186,14 @@ class Verbs:
             return await self._node.peers.call(endpoint, VERB, relay.request, msgspec.Raw, m.CALL_TIMEOUT_S)
         except OSError as error:
             raise PeerError(f"no answer from {endpoint} ({str(error) or 'timed out'})") from None
+
+    async def _ask_unit(self, unit: str, request: object) -> msgspec.Raw:
+        if not (address := self._node.units.get(unit)):
+            raise PeerError(f"{printable(unit[:100])} does not run here just now")
+        try:
+            return await call_local(address, request, m.CALL_TIMEOUT_S)
+        except OSError:
+            raise PeerError(f"the agent of {unit} is starting, has ended or does not answer") from None
 
     async def _workers(self) -> m.Workers:
         round, job = self._node.round, self._node.job

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from elaunch.rendezvous.protocol.policy.restarts import name_ranks
+from elaunch.rendezvous.protocol.policy.restarts import name_culprit, name_ranks
 from elaunch.rendezvous.protocol.records import Job
 from elaunch.text import printable
 
@@ -11,12 +11,13 @@ def last_words(job_id: str, job: Job) -> str:
     """Returns the closing message, with the root cause last, where a terminal leaves it in view."""
     verdict, end = job.standby.verdict if job.standby else job.verdict, job.last_end
     assert verdict
-    if not end or not end.failure or verdict.outcome != "failed":
+    if not end or not end.failure or end.failure.rank < 0 or verdict.outcome != "failed":
         what = "was stopped" if verdict.outcome == "stopped" else "failed"
         return printable(f"job {job_id} {what}: {verdict.why}")
     failure = end.failure
     failed = "would fail" if job.standby else "failed"
-    lines = [f"job {job_id} {failed} in round {end.round} with status {verdict.status}: {verdict.why}"]
+    when = "" if failure.role else f" in round {end.round}"
+    lines = [f"job {job_id} {failed}{when} with status {verdict.status}: {verdict.why}"]
     others = [
         f"{name_ranks(ranks)} {what}"
         for ranks, what in ((end.followed, "failed after it"), (end.stopped, "stopped by elaunch"))
@@ -33,7 +34,8 @@ def last_words(job_id: str, job: Job) -> str:
         )
     elif failure.uncertain:
         lines.append("the cause is uncertain, so it counts against no node")
-    lines.append(f"root cause: rank {failure.rank} on {failure.host} (pid {failure.pid}) {failure.summary}")
+    culprit = name_culprit(failure.rank, failure.role)
+    lines.append(f"root cause: {culprit} on {failure.host} (pid {failure.pid}) {failure.summary}")
     text = "\nelaunch: ".join(lines)
     if failure.detail:
         text += "\n" + textwrap.indent(failure.detail, "    ")

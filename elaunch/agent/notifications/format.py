@@ -37,6 +37,9 @@ class Notification(Struct):
     outcome: str | None = None
     status: int | None = None
     skipped: int = 0  # events that were left out just before this one
+    # These two are set in a job of roles, where one role is concerned.
+    role: str | None = None
+    unit: str | None = None
 
 
 def notifications_of(job_id: str, event: JobEvent) -> Iterator[Notification]:
@@ -46,10 +49,12 @@ def notifications_of(job_id: str, event: JobEvent) -> Iterator[Notification]:
     def make(kind: Kind, words: str, verdict: Verdict | None = None) -> Notification:
         failure = last.failure if last and (not verdict or verdict.outcome == "failed") else None
         message = f"job {job_id}{words}"
+        failure = failure if failure and failure.rank >= 0 else None
         if verdict and last and failure:
             message += f"; root cause: {last.detail}"
         number = event.end.round if isinstance(event, RoundEnded) else job.round
         made = Notification(FORMAT_VERSION, kind, job_id, number, time.time(), message, _root_cause(failure))
+        made.role = failure.role.partition(":")[0] or None if failure else None
         if verdict:
             made.outcome, made.status = verdict.outcome, verdict.status
         return made
@@ -73,7 +78,9 @@ def notifications_of(job_id: str, event: JobEvent) -> Iterator[Notification]:
 
 def notification_of_alert(job_id: str, notice: Notice) -> Notification:
     kind, message = notice.name.removeprefix("elaunch."), f"job {job_id}: {notice.metadata['summary']}"
-    return Notification(FORMAT_VERSION, kind, job_id, notice.round or 0, time.time(), message, None)
+    made = Notification(FORMAT_VERSION, kind, job_id, notice.round or 0, time.time(), message, None)
+    made.role = notice.metadata.get("role")
+    return made
 
 
 def _is_hang(failure: Failure) -> bool:

@@ -38,7 +38,8 @@ class Notifier(Service):
     def read(self, event: Event) -> None:
         if isinstance(event, JobEvent) and event.job.decided_by == self.node.record.id:
             for notification in notifications_of(self.node.facts.settings.job_id, event):
-                self._offer(notification)
+                if notification.event not in self._left_to_others():
+                    self._offer(notification)
         elif (
             isinstance(event, Notice)
             and self.node.facts.notices.get(event.name.removeprefix("elaunch.")) == "alert"
@@ -51,6 +52,12 @@ class Notifier(Service):
         if self._running and (await asyncio.wait(self._running, timeout=EXIT_WAIT_S))[1]:
             self._complain(f"did not end within {EXIT_WAIT_S:g} s of the job")
         await self._commands.close(1)
+
+    def _left_to_others(self) -> tuple[str, ...]:
+        """Returns the events of a job of roles that the job's agents report for a unit, or the units' for the job."""
+        if self.node.unit:
+            return "verdict", "lost_node"
+        return () if self.node.facts.settings.workers else ("restart", "hang")
 
     def _offer(self, event: Notification) -> None:
         """Sends an event, or in a crash loop keeps only the latest for its turn. A hold or verdict never waits."""
@@ -76,6 +83,8 @@ class Notifier(Service):
         return self._credit
 
     def _send(self, event: Notification) -> None:
+        if unit := self.node.unit:
+            event.job_id, event.role, event.unit = unit.job_id, self.node.facts.settings.role, unit.name
         event.skipped, self._skipped, self._delayed = self._skipped, 0, None
         self._credit = max(0, self._refill() - 1)
         earlier = [task for task in self._running if not task.done()]

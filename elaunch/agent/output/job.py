@@ -30,11 +30,12 @@ class JobOutput:
         specs: DefaultLogsSpecs,
         *,
         prefix_template: str | None = None,
+        always_prefixes: bool = False,
         stdout_filters: Sequence[str] = (),
         stderr_filters: Sequence[str] = (),
     ) -> None:
         self._console = console
-        self._specs = specs
+        self._specs, self._always_prefixes = specs, always_prefixes
         self._prefix = Template(prefix_template or _DEFAULT_PREFIX)
         self._needles = {
             Std.OUT: [os.fsencode(text) for text in stdout_filters if text],
@@ -94,7 +95,8 @@ class JobOutput:
 
         stream = Stream(scheduler, destination.fd if destination.is_terminal and shown and not teed else None)
         if shown:
-            stream.sinks.append(ConsoleLines(destination, prefix if teed else b"", stream.is_paused))
+            shown_prefix = prefix if teed or self._always_prefixes else b""
+            stream.sinks.append(ConsoleLines(destination, shown_prefix, stream.is_paused))
         if files is not None and saved:
             stream.sinks.append(files.stream_log(local_rank, which))
         if files is not None and self._needles[which]:

@@ -179,7 +179,8 @@ class ProcessContext:
 
     def remove_folders(self) -> None:
         """Removes the workers' folders in the background, since a function's result may be large."""
-        in_thread(partial(shutil.rmtree, os.path.dirname(self.workers[0].folder), ignore_errors=True))
+        for worker in self.workers[:1]:
+            in_thread(partial(shutil.rmtree, os.path.dirname(worker.folder), ignore_errors=True))
 
     def _exited(self, worker: WorkerProcess, exitcode: int) -> None:
         if worker.exitcode is None:

@@ -18,13 +18,13 @@ def inherited_environment() -> dict[str, str]:
     }
 
 
-def assign_ranks(group: WorkerGroup, start: StartRound, endpoints: NodeEndpoints) -> None:
+def assign_ranks(group: WorkerGroup, start: StartRound, endpoints: NodeEndpoints, offset: int = 0) -> None:
     spec, job, placement = group.spec, start.job, start.placement
     group.group_rank, group.group_world_size = placement.rank, job.node_count
     group.master_addr = spec.master_addr or endpoints.for_workers(job.first_member.address)
     group.master_port = spec.master_port or job.master_port
-    first_rank, world_size = placement.first_worker, job.world_size
-    first_in_role, role_size = placement.first_in_role, placement.role_size
+    first_rank, world_size = placement.first_worker + offset, job.world_size
+    first_in_role, role_size = placement.first_in_role + offset, placement.role_size
     for worker in group.workers:
         worker.id = None
         worker.global_rank, worker.world_size = first_rank + worker.local_rank, world_size

@@ -36,7 +36,9 @@ class ConsoleMessages(Observer):
             self.node.say(held or printable(f"round {end.round} ended: {end.detail}"))
         elif not job.verdict:
             left = job.restarts_left(job.clock_s)
-            if end.charged:
+            if end.charged and self.node.unit and self.node.unit.shares_budget:
+                cost = "charging its role"
+            elif end.charged:
                 cost = f"restarting ({left} of {job.budget.max_restarts} restarts left after this)"
             else:
                 cost = "regrouping (no restart spent)"

@@ -22,11 +22,11 @@ from elaunch.rendezvous.protocol.messages import Finished
 from elaunch.timing import boot_time
 
 STUCK_AFTER_S = 3.0
-_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class MetricsEndpoint(Observer):
     title = "the metrics endpoint"
+    text_format = "text/plain; version=0.0.4; charset=utf-8"
 
     def __init__(self, node: ReadOnlyNode, scope: Scope) -> None:
         super().__init__(node, scope)
@@ -66,7 +66,7 @@ class MetricsEndpoint(Observer):
             self._probe[1].cancel()
 
     def _metrics(self) -> HttpReply:
-        return HttpReply(200, generate_latest(self._series), _TEXT_FORMAT)
+        return HttpReply(200, generate_latest(self._series), self.text_format)
 
     def _health(self) -> HttpReply:
         """Answers /healthz. Requests share one probe, so that none piles up in a stuck loop."""

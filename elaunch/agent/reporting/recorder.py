@@ -65,7 +65,7 @@ class Recorder(Observer):
                 sealed_at=round.sealed_at,
                 nodes=job.node_count,
                 world_size=job.world_size,
-                first_rank=workers[0].rank,
+                first_rank=workers[0].rank if workers else 0,
                 workers=len(workers),
                 warm=any(worker.warm for worker in workers),
             )
@@ -81,7 +81,7 @@ class Recorder(Observer):
                 round=round.number,
                 outcome=report.outcome,
                 told_at=round.told_at,
-                exited_at=max(worker.exited_at for worker in round.workers) or round.swept_at,
+                exited_at=max((worker.exited_at for worker in round.workers), default=0) or round.swept_at,
                 activity=self._activity(round),
                 failure=_stored(report.failure),
             )
@@ -137,6 +137,8 @@ class Recorder(Observer):
                 elaunch_version=elaunch.__version__,
                 pid=os.getpid(),
                 process=records.process_mark(os.getpid()),
+                role=facts.settings.role,
+                unit=self.node.unit.name if self.node.unit else "",
             )
         )
         self._restart_alive_marks()
@@ -212,10 +214,10 @@ def _now() -> tuple[int, float]:
 
 
 def _stored(failure: Failure | None) -> records.Failure | None:
-    if (f := failure) is None:
+    if (f := failure) is None or f.rank < 0:
         return None
     return records.Failure(
-        f.rank, f.node, f.host, f.pid, f.exitcode, f.timestamp, f.summary, f.detail, f.uncertain
+        f.rank, f.node, f.host, f.pid, f.exitcode, f.timestamp, f.summary, f.detail, f.uncertain, f.role
     )
 
 

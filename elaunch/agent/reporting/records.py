@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 
 RESULT_FILE = "result.json"
 EVENTS_FOLDER = "events"
+ROLES_FOLDER = "roles"  # in the run's folder of a job of roles, as the log folder of its units
 LOG_SUFFIX = ".jsonl"
 LATEST_SUFFIX = ".latest.json"  # one `Alive` record, replaced in place so that a long job's log stays short
 ALIVE_EVERY_S = 10.0
@@ -33,6 +34,7 @@ class Failure(Struct):
     summary: str
     detail: str = ""
     uncertain: bool = False
+    role: str = ""  # only in the verdict of a job of roles
 
 
 class Activity(Struct, omit_defaults=True):
@@ -59,6 +61,8 @@ class AgentStarted(Record, tag="agent_started"):
     elaunch_version: str
     pid: int
     process: str  # see `process_mark`
+    role: str = ""
+    unit: str = ""  # only in a job of roles
 
 
 class RoundStarted(Record, tag="round_started"):

@@ -85,6 +85,7 @@ class WorkerMetrics(Service):
             self._unread += os.read(fd, size_bytes)
         values = list(agent_pipe.take_values(self._unread))
         for data, dropped in values:
+            data._role = self.node.facts.settings.role if self.node.unit else None
             dispatch.deliver(data)
             if dropped and not self._warned:
                 self._warned = True

@@ -65,7 +65,7 @@ class Orders:
         orders = []
         for rank, (host, _) in enumerate(ready):
             own: Flags = {"node_rank": rank, "node_name": host.name}
-            if host.slots and "nproc_per_node" not in self._given:
+            if host.slots and "nproc_per_node" not in self._given and not flags["job"]:
                 own["nproc_per_node"] = str(host.slots)
             orders.append(self._common | {"flags": flags | own})
         return orders

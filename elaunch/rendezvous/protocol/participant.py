@@ -118,6 +118,15 @@ class Participant:
         """When the workers must die even if these rules get no further turn. It can change at each turn."""
         return self._membership.fence.keeper_deadline if self._membership and self.has_workers else math.inf
 
+    @property
+    def member_until(self) -> float:
+        """Until when no round forms without this node. Between rounds that is while its lease holds."""
+        if self.has_workers:
+            return self.keeper_deadline
+        job, record = self.run.job, self.record
+        was_in_last_round = job and (job.run, job.round) == (record.run, record.round)
+        return self._registration.valid_until if was_in_last_round else -math.inf
+
     def take(self, event: Message, now: float) -> None:
         if isinstance(event, Replied):
             self._registration.take(event, now)

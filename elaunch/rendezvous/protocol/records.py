@@ -70,6 +70,9 @@ class Failure(Record, frozen=True):
     warm: bool = False
     uncertain: bool = False  # another rank may be the cause, so it counts against no node
     broken_link: bool = False  # a connection of its own broke, which another rank's own failure would explain
+    # These two are set when a job of roles ends. Its rank is -1 if no worker is to blame.
+    role: str = ""
+    why: str = ""
 
     @property
     def status(self) -> int:

@@ -66,6 +66,7 @@ class Settings:
     cool_down_s: float = 30.0
     first_round: int = 0  # these two carry a job on across the rounds of another back end
     restarts_spent: int = 0
+    first_nodes: int = 1  # A job of roles starts only with so many, and then goes on with any number.
     # Only the simulator changes the rest, to reach the rules for mixed releases and for large jobs.
     release: str = __version__
     fan_out: int = FAN_OUT

@@ -47,7 +47,7 @@ class Agent(RRefAgent):
         self.options = options = rpc_backend_options
         self.info = WorkerInfo(name, rank)
         self.rank = rank if world_size is not None else take_mesh_rank(store)
-        self.workers = Directory()
+        self.workers = Directory(is_open=world_size is None)
         self.resources = contextlib.ExitStack()  # closed after the agent
         self.timeout_s = options.rpc_timeout
         self.closed = False
@@ -57,7 +57,7 @@ class Agent(RRefAgent):
             store,
             self.rank,
             world_size,
-            key=require_key(),
+            key=require_key(spans_roles=world_size is None),
             channels=2,
             info=card_info(self.info, world_size),
             address=own_address(store),

@@ -13,17 +13,19 @@ from contextlib import suppress
 
 from elaunch import codec
 from elaunch.rpc.backend.calls import Calls
-from elaunch.rpc.errors import RpcConfigError
+from elaunch.rpc.errors import RpcConfigError, timed_out
 from elaunch.rpc.messages import protocol
 from elaunch.rpc.runtime.core import AgentCore
 from elaunch.rpc.workers import WorkerInfo
 from elaunch.store import Store, StoreError
 from elaunch.transport import Card
+from elaunch.transport.cards import card_key
 
 # The steps, each with its answer.
 _JOIN, _KNOWN, _READY, _WELCOME, _LEAVE, _FAREWELL = range(6)
 _MEMBERS = "members"
 _RECHECK_S = 0.01
+_CLOSED_RECHECK_S = 0.5
 _STORE_PATIENCE_S = 2.0  # a worker must be able to leave after the store has gone
 
 
@@ -58,13 +60,13 @@ class OpenGroup:
         agent = self._agent
         self._store.append(_MEMBERS, f"{agent.rank} ")
         listed = [int(word) for word in self._store.get(_MEMBERS).split()]
-        self._earlier = listed[: listed.index(agent.rank)]
-        cards = [agent.mesh.lookup(peer, deadline - time.monotonic()) for peer in self._earlier]
+        cards = list(filter(None, map(self._card_of, listed[: listed.index(agent.rank)])))
+        self._earlier = [card.rank for card in cards]
         for card in cards:
             self._check_unique(card)
         for card in [*cards, agent.mesh.card]:
             agent.add_worker(card.rank, read_card(card)[0])
-            agent.mesh.connect(card.rank, deadline - time.monotonic())
+            agent.mesh.pin(card)
         self._peers.update(self._earlier)
         agent.workers.publish(agent.rank)
         agent.ticker.start()
@@ -93,6 +95,15 @@ class OpenGroup:
         self._wait_for(lambda: [] if agent.is_idle() else [agent.rank], deadline, what)
         self._store.set_timeout(_STORE_PATIENCE_S)
         self._unlist({agent.rank})
+
+    def wait_for_member(self, name: str, limit_s: float) -> None:
+        agent, deadline = self._agent, time.monotonic() + (limit_s or math.inf)
+        with self._changed:
+            # A call may have failed before this object has heard of the loss.
+            while (rank := agent.workers.live_rank(name)) is None or agent.mesh.lost(rank):
+                if agent.closed or time.monotonic() >= deadline:
+                    raise timed_out(f"the wait for worker {name}", limit_s)
+                self._changed.wait(min(deadline - time.monotonic(), _CLOSED_RECHECK_S))
 
     def on_packet(self, peer: int, step: int) -> None:
         agent = self._agent
@@ -135,6 +146,23 @@ class OpenGroup:
                 self._post(peer, _FAREWELL)
         return now + _RECHECK_S
 
+    def _card_of(self, peer: int) -> Card | None:
+        """Returns the card of a worker that was listed, unless it has been taken off the list since."""
+        timeout = self._store.timeout
+        self._store.set_timeout(_STORE_PATIENCE_S)
+        try:
+            return (
+                self._agent.mesh.lookup(peer, _STORE_PATIENCE_S)
+                if self._store.check([card_key(peer)])
+                else None
+            )
+        except TimeoutError:
+            if self._store.check([card_key(peer)]):
+                raise
+            return None
+        finally:
+            self._store.set_timeout(timeout)
+
     def _check_unique(self, card: Card) -> None:
         agent, (other, _) = self._agent, read_card(card)
         own = agent.info
@@ -147,13 +175,15 @@ class OpenGroup:
             )
 
     def _unlist(self, peers: set[int]) -> None:
-        """Takes these off the list of members, which only saves later joiners the time to find that they are gone."""
+        """Takes these off the list and removes their cards, which would slow later joiners and fill the store."""
         with suppress(StoreError):
             while peers:
                 listed = self._store.get(_MEMBERS)
                 kept = b"".join(word + b" " for word in listed.split() if int(word) not in peers)
                 if self._store.compare_set(_MEMBERS, listed, kept) == kept:
-                    return
+                    break
+            for peer in peers:
+                self._store.delete_key(card_key(peer))
 
     def _post(self, peer: int, step: int) -> None:
         self._agent.requests.post(peer, protocol.MEMBERSHIP, step)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from elaunch import roles
 from elaunch.auth import TOKEN_VARIABLE, derive_key, worker_key
 from elaunch.errors import ConfigError
 from elaunch.rpc.errors import RpcConfigError
@@ -21,8 +22,8 @@ _FILE_SUFFIX = ".elaunch"  # programs give the same path to torch's process grou
 _FIXED_SIZE = "elaunch/rpc/fixed-size"
 
 
-def require_key() -> bytes:
-    if (key := worker_key()) is None:
+def require_key(spans_roles: bool = False) -> bytes:
+    if (key := roles.job_key() if spans_roles else worker_key()) is None:
         raise RpcConfigError(
             "RPC runs what its peers send, so it needs the job's secret, and there is none. "
             f"Set {TOKEN_VARIABLE} to the same value on every node (make one with: openssl rand -hex 32), "
@@ -67,13 +68,18 @@ class StartupConfig:
             )
         query = dict(parse_qsl(url.query))
 
+        is_sized = world_size not in (None, -1) or "world_size" in query
+        self._spans_roles = url.scheme == "env" and not is_sized and roles.has_roles()
+
         def choose(name: str, given: int | None) -> int | None:
             if given is not None and given != -1:  # torch's way to say "not given"
                 return _whole_number(name, given)
-            text = query.get(name) or os.environ.get(name.upper(), "").strip()
+            text = query.get(name) or ("" if self._spans_roles else os.environ.get(name.upper(), "").strip())
             return _whole_number(name, text) if text else None
 
         rank, self.world_size = choose("rank", rank), choose("world_size", world_size)
+        self._lacks_rank = rank is None and self._spans_roles
+        rank = 0 if self._lacks_rank else rank
         if rank is None:
             raise RpcConfigError(f"RANK is not set. {_REMEDY} give init_rpc rank=.")
         self.rank = rank
@@ -95,13 +101,26 @@ class StartupConfig:
             remedy = "set MASTER_ADDR and MASTER_PORT, or give init_method tcp://HOST:PORT"
             host = _variable("MASTER_ADDR", remedy)
             self._master = host, _whole_number("MASTER_PORT", _variable("MASTER_PORT", remedy))
-        require_key()
+        require_key(spans_roles=self.world_size is None)
+
+    def choose_rank(self, store: Store, name: str) -> None:
+        """Numbers the workers of all roles, whose own ranks would clash. A name keeps its number."""
+        if self._lacks_rank:
+            key = f"ranks/{name}"
+            known = (
+                store.get(key)
+                if store.check([key])
+                else store.compare_set(key, "", str(store.add("ranks", 1) - 1))
+            )
+            self.rank = int(known)
 
     @contextmanager
     def open_store(self, timeout_s: float) -> Iterator[Store]:
         store: Store
         if self._path is not None:
             store = FileStore(self._path, timeout_s)
+        elif self._spans_roles:
+            store = roles.job_store(timeout_s)
         elif self._master is None:
             store = connect(timeout_s)
         else:

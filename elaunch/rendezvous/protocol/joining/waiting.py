@@ -102,10 +102,13 @@ class Waiting:
                 return f"{self._gate.title} tests the nodes of {name}", True
             if joined < job.size.smallest and (bad := self._gate.describe_unfit(job)):
                 return f"{name} has {joined} of {job.size.smallest} good nodes, since {bad}", False
-            count = max(1, joined)
-            wanted = job.size.smallest if count < job.size.smallest else f"up to {job.size.max_nodes}"
+            count, least = (
+                max(1, joined),
+                max(job.size.smallest, settings.first_nodes if job.round < 0 else 1),
+            )
+            wanted = least if count < least else f"up to {job.size.max_nodes}"
             text = f"{count} of {wanted} nodes joined {name} at {settings.coordinator}"
-            return text, joined >= job.size.smallest  # the last call has a deadline of its own
+            return text, joined >= least  # the last call has a deadline of its own
         if record.round == job.round and record.run == job.run:
             finished = (
                 job.phase == "running" and record.report is not None and record.report.outcome == "succeeded"

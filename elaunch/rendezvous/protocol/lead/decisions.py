@@ -122,7 +122,8 @@ class LeaderDecisions:
         return self._began_at + self._settings.lease_ttl_s / 5
 
     def _form(self, turn: Turn, job: Job, census: Census) -> Job | None:
-        gathered = self._wait_for_last_call(turn, job, job.size.fit(len(census.ready)))
+        is_short = job.round < 0 and len(census.ready) < self._settings.first_nodes
+        gathered = self._wait_for_last_call(turn, job, 0 if is_short else job.size.fit(len(census.ready)))
         if not self.gate.check_before_round(turn, job, census, gathered=gathered):
             return None
         if ended := self.gate.end_if_hopeless(turn, job, census, self.last_arrival_at):

@@ -60,6 +60,11 @@ def name_ranks(ranks: Iterable[int] | str) -> str:
     return f"rank {text}" if text.isdigit() else f"ranks {text}"
 
 
+def name_culprit(rank: int, role: str) -> str:
+    """Returns "rank 3", or in a job of roles "rank 3 of role actor"."""
+    return f"rank {rank} of role {role}" if role else f"rank {rank}"
+
+
 def name_nodes(nodes: Sequence[Member | Node | Gap]) -> str:
     if len(nodes) == 1:
         return f"node {nodes[0].name}"
@@ -121,7 +126,7 @@ def _round_end(
     return RoundEnd(
         job.round,
         "failure",
-        f"rank {cause.rank} on {cause.host} {cause.summary}",
+        f"{name_culprit(cause.rank, cause.role)} on {cause.host} {cause.summary}",
         charged=True,
         failure=cause,
         followed=rank_ranges(followed, MAX_RECORDED_SPANS),
@@ -138,7 +143,7 @@ def _verdict(job: Job, end: RoundEnd) -> Verdict | None:
         return None
     budget, status = job.budget, end.failure.status
     if end.failure.fatal:
-        return Verdict("failed", status, "a restart cannot mend this")
+        return Verdict("failed", status, end.failure.why or "a restart cannot mend this")
     if status in budget.fatal_exit_codes:
         return Verdict("failed", status, f"{status} is in --fatal-exit-codes")
     if job.restarts_left(job.clock_s):

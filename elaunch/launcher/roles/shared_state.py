@@ -1,0 +1,182 @@
+"""Runs the rules of replication over the round's tree, and serves this node's copy of the job's store."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from elaunch import codec
+from elaunch.agent.rounds import LocalRound
+from elaunch.agent.service import Service
+from elaunch.endpoints import LOOPBACK, Endpoint, listen
+from elaunch.launcher.roles.rules import replication as rules
+from elaunch.launcher.roles.rules.records import AnyOperation, Write
+from elaunch.launcher.roles.rules.replication import Ack, AnyOrder, Batch, Outbox, Replica, Sequencer
+from elaunch.net.calls import PeerError
+from elaunch.net.tree import Part, Query
+from elaunch.rendezvous.protocol.records import peer_endpoint
+from elaunch.store import requests
+from elaunch.store.base import too_large
+from elaunch.store.clients import Client
+from elaunch.store.requests import Reply
+from elaunch.store.server import StoreServer
+from elaunch.timing import backoff
+
+_ORDER, _SUBMIT = "roles-order", "roles-submit"
+_CALL_TIMEOUT_S = 10.0
+_WRITES = (requests.Set, requests.Add, requests.Append, requests.CompareSet, requests.Delete)
+_LEAVING = "this node has left the job, so the job's store takes no write from it"
+
+
+class SharedState:
+    """Calls `on_change` after each change of `replica`, which is None before the first round."""
+
+    def __init__(self, service: Service, on_change: Callable[[], None]) -> None:
+        self.replica: Replica | None = None
+        self._node, self._scope, self._on_change = service.node, service.scope, on_change
+        self._outbox = Outbox(self._node.facts.id)
+        self._callbacks: deque[Callable[[Reply], object] | None] = (
+            deque()
+        )  # one for each operation in the outbox
+        self._sequencer: Sequencer | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._has_operations, self._has_batches, self._settled = (asyncio.Event() for _ in range(3))
+        self._server: StoreServer | None = None
+        self._query: Query[AnyOrder, list[Ack]] = Query(
+            _ORDER, AnyOrder, list[Ack], self._answer, _join, members_only=True
+        )
+        service.offer(self._query)
+        service.serve(_SUBMIT, tuple[int, Batch], self._sequence)
+
+    @property
+    def leads(self) -> bool:
+        return self._sequencer is not None
+
+    def open_store(self, key: bytes | None) -> Endpoint:
+        self.close()
+        listener = listen(LOOPBACK, 0)
+        self._server = StoreServer(listener, key, self._take_request)
+        asyncio.get_running_loop().add_reader(self._server.fileno(), self._server.serve)
+        return Endpoint(LOOPBACK, listener.getsockname()[1])
+
+    def enter_round(self, round: LocalRound) -> None:
+        assert self.replica
+        self.leave_round()
+        self.replica.round, job = round.number, round.start.job
+        if round.start.group_rank == 0:
+            self._sequencer = Sequencer(self.replica, job.node_count)
+            self._tasks.append(self._scope.start(self._lead(self._sequencer)))
+        self._tasks.append(self._scope.start(self._send(self.replica, peer_endpoint(job.first_member))))
+
+    def leave_round(self) -> None:
+        """Stops working for a round that a later one has replaced. Until then it goes on, even once it has ended."""
+        self._sequencer = None
+        while self._tasks:
+            self._tasks.pop().cancel()
+
+    def submit(self, operation: AnyOperation, then: Callable[[Reply], object] | None = None) -> None:
+        """Has all nodes apply the operation, and then calls `then` with its reply."""
+        self._outbox.add(operation)
+        self._callbacks.append(then)
+        self._has_operations.set()
+
+    async def commit(self, operation: AnyOperation) -> None:
+        done = asyncio.Event()
+        self.submit(operation, lambda _: done.set())
+        await done.wait()
+
+    def serve_store(self) -> None:
+        """Call it now and then, for a server that has paused for lack of descriptors."""
+        if self._server:
+            self._server.serve()
+
+    def close(self) -> None:
+        if self._server:
+            asyncio.get_running_loop().remove_reader(self._server.fileno())
+            self._server.close()
+            self._server = None
+
+    async def _answer(self, order: AnyOrder) -> list[Ack]:
+        if not (self.replica and (ack := self.replica.answer(order))):
+            return []
+        self._on_change()
+        return [ack]
+
+    async def _lead(self, sequencer: Sequencer) -> None:
+        while True:
+            self._has_batches.clear()
+            if not (order := sequencer.order(self._node.clock_s)):
+                await self._has_batches.wait()
+                continue
+            pauses = backoff(0.002, 0.5)
+            while not sequencer.take((await self._node.gather(self._query, order, _CALL_TIMEOUT_S)).value):
+                await asyncio.sleep(next(pauses))
+            self._settled.set()
+            self._settled.clear()
+
+    async def _sequence(self, request: tuple[int, Batch]) -> bool:
+        """Returns whether every member of that round has applied the batch."""
+        (round, batch), sequencer = request, self._sequencer
+        if not sequencer or sequencer.round != round:
+            return False
+        sequencer.submit(batch)
+        self._has_batches.set()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CALL_TIMEOUT_S / 2):
+                while sequencer.settled.get(batch.node, 0) < batch.number:
+                    await self._settled.wait()
+                return True
+        return False
+
+    async def _send(self, replica: Replica, lead: Endpoint) -> None:
+        while True:
+            self._has_operations.clear()
+            if not (batch := self._outbox.batch()):
+                await self._has_operations.wait()
+                continue
+            pauses = backoff(0.002, 0.5)
+            while not await self._offer(lead, (replica.round, batch)):
+                await asyncio.sleep(next(pauses))
+            self._outbox.settle()
+            for reply in replica.applied[batch.node][1]:
+                if then := self._callbacks.popleft():
+                    then(reply)
+
+    async def _offer(self, lead: Endpoint, request: tuple[int, Batch]) -> bool:
+        if self.leads:
+            return await self._sequence(request)
+        with contextlib.suppress(OSError, PeerError):
+            return bool(await self._node.peers.call(lead, _SUBMIT, request, bool, _CALL_TIMEOUT_S))
+        return False
+
+    def _take_request(self, request: requests.Request, client: Client) -> None:
+        assert self.replica
+        if isinstance(request, requests.CollectiveCall):
+            client.answer(
+                Reply(error="the job's store has no collectives. Use the role's own: store.connect().")
+            )
+        elif not isinstance(request, _WRITES):
+            self.replica.table.apply(request, client)
+        elif self._scope.closed:
+            client.answer(Reply(error=_LEAVING))
+        elif len(data := codec.encode(request)) > rules.MAX_WRITE_BYTES:
+            client.answer(
+                Reply(error=str(too_large("a write to the job's store", len(data), rules.MAX_WRITE_BYTES)))
+            )
+        else:
+
+            def withdraw() -> Reply:
+                return Reply(
+                    error="some node has not taken this write to the job's store in time, and may yet"
+                )
+
+            def answer(reply: Reply) -> None:
+                if client.withdraw is withdraw:
+                    client.answer(reply)
+
+            client.withdraw = withdraw
+            self.submit(Write(data), answer)
+
+
+def _join(parts: Sequence[Part[list[Ack]]]) -> list[Ack]:
+    return [ack for part in parts for ack in part.value]

@@ -1,0 +1,188 @@
+"""Jobs of roles on several nodes."""
+
+import os
+import signal
+
+import pytest
+
+from tests.clusters.sshd import Sshd
+from tests.support.agents import ELAUNCH, embedded_flags
+from tests.support.network import Network
+from tests.support.roles import actors, job_file
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.slow
+
+SECRET = {"ELAUNCH_TOKEN": "a secret that all nodes share"}
+FAST = "--rdzv-conf=lease_ttl=2,quiet_window=0.3"
+# The learner counts in the job's store, and checks that no write is lost or made twice. At "done" it calls the actors.
+COUNT_AND_CALL = """
+    from elaunch import roles, rpc
+    rpc.init_rpc()
+    tell("up")
+    if ROLE != "learner":
+        wait_for("never")
+    store, count = roles.job_store(), 0
+    key = f"{RANK}.{ROUND}"
+    while not os.path.exists("done"):
+        count += 1
+        assert store.add(key, 1) == count
+        time.sleep(0.05)
+    tell("called", pids=[rpc.rpc_sync(rpc.wait_for_worker(f"actor:{n}"), os.getpid) for n in range(int(sys.argv[1]))])
+    """
+
+
+def told(nodes, what, count=0, **facts):
+    def lines():
+        return [line for node in nodes for line in node.told(what, **facts)]
+
+    wait_until(lambda: len(lines()) >= count, lambda: f"{count} of {what} {facts} from {nodes}")
+    return lines()
+
+
+def start(lab, flags, rank, **options):
+    return lab.start(*flags, f"--node-rank={rank}", f"--node-name=n{rank}", **{"env": SECRET} | options)
+
+
+def test_the_learner_never_notices_nodes_of_actors_that_go_and_come(lab, ctl, rendezvous):
+    learner = {"script": "script.py 3", "nnodes": 1}
+    flags = [
+        job_file(lab, COUNT_AND_CALL, learner=learner, actor=actors(nproc_per_node=1)),
+        "--nnodes=3",
+        FAST,
+        *rendezvous,
+    ]
+    nodes = [start(lab, flags, rank) for rank in range(3)]
+    told(nodes, "up", 4)
+    assert nodes[0].told("up", role="learner")
+    (lost,) = nodes[2].told("up")
+    nodes[2].signal_node(signal.SIGKILL)
+    nodes[0].wait_said(f"node n2 is gone, and with it {lost['unit']}")
+    nodes.append(start(lab, flags, 2))
+    assert nodes[3].wait_told("up")[0]["unit"] == lost["unit"]
+
+    elsewhere = ctl.host("elsewhere")
+    ctl("scale", "actor", "4", *rendezvous, env=elsewhere | SECRET)
+    ctl("restart", f"--role={lost['unit']}", *rendezvous, env=elsewhere | SECRET)
+    nodes[3].wait_told("up", unit=lost["unit"], round=2)
+    assert "secret" in ctl("scale", "actor", "1", *rendezvous, env=elsewhere, status=1).stderr
+    ctl("drain", "n1")
+    assert nodes[1].wait() == 143
+    ctl.status(
+        until=lambda status: [unit["state"] for unit in status["roles"][1]["units"]] == ["running"] * 4
+    )
+    lab.touch("done")
+    assert [nodes[0].wait(), nodes[3].wait()] == [0, 0]
+    assert len(told(nodes, "up", role="learner")) == 1 and len(set(told(nodes, "called")[0]["pids"])) == 3
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda signum: signum.name)
+def test_the_job_and_its_store_outlast_the_node_of_the_coordinator(lab, fault):
+    roles = {"first": {"nnodes": 1, "service": True}, "learner": {"script": "script.py 0", "nnodes": 2}}
+    flags = [job_file(lab, COUNT_AND_CALL, **roles), "--nnodes=3", FAST, *embedded_flags()]
+    nodes = [start(lab, flags, 0)]
+    nodes[0].wait_said("1 of 3 nodes joined")
+    nodes += [start(lab, flags, rank) for rank in (1, 2)]
+    told(nodes, "up", 3)
+    (old,) = nodes[0].told("up")
+    assert old["role"] == "first"
+    os.kill(nodes[0].pid, fault)  # Only the agent, so its keeper has to kill the role.
+    (new,) = told(nodes[1:], "up", 1, role="first")
+    assert new["round"] == 1 and not os.path.exists(f"/proc/{old['pid']}")
+    lab.touch("done")
+    assert [node.wait() for node in nodes[1:]] == [0, 0]
+    assert len(told(nodes, "up", role="learner")) == 2
+
+
+def test_a_role_on_several_nodes_restarts_as_one_and_resumes_after_losing_its_first(lab, rendezvous):
+    body = """
+        from elaunch.training import steps
+        state = {"sum": 0}
+        if ROLE == "actor":
+            tell("up"); wait_for("never")
+        for step in steps(10**6, state=state):
+            state["sum"] += step
+            assert state["sum"] == step * (step + 1) // 2
+            tell("step", step=step)
+            time.sleep(0.1)
+            if os.path.exists("fail") and RANK == 1:
+                sys.exit(9)
+        """
+    learner = {
+        "nnodes": "1:2",
+        "max_restarts": 1,
+        "warm": "off",
+        "fatal_exit_codes": 9,
+        "checkpoint_every": 0,
+    }
+    flag = job_file(lab, body, learner=learner, actor=actors(nproc_per_node=1, nnodes=1))
+    flags = [flag, "--nnodes=3", "--checkpoint-dir=saved", FAST, *rendezvous]
+    nodes = [start(lab, flags, rank, env={}) for rank in range(3)]  # They find a secret in the folder.
+    os.kill(told(nodes, "step", 2, world=2, step=10)[0]["pid"], signal.SIGKILL)
+    told(nodes, "step", 6, world=2, restarts=1)
+    first = next(node for node in nodes if node.told("step", rank=0, restarts=1))
+    first.signal_node(signal.SIGKILL)
+    nodes.remove(first)
+    wait_until(lambda: all(node.told("step", world=2, restarts=1) for node in nodes), lambda: nodes)
+    assert min(line["step"] for line in told(nodes, "step", restarts=1)) > 1
+    lab.touch("fail")
+    assert [node.wait() for node in nodes] == [9, 9]
+    assert len(told(nodes, "up")) == 1
+    for node in nodes:
+        assert "unauthenticated" not in node.stderr and "root cause: rank 1 of role learner" in node.stderr
+
+
+def test_a_job_that_lacks_nodes_gives_up(lab):
+    flags = [job_file(lab, a={}), "--nnodes=2", "--rdzv-conf=join_timeout=2", *embedded_flags()]
+    alone = start(lab, flags, 0)
+    assert alone.wait() == 75 and "1 of 2 nodes joined" in alone.stderr and not alone.told("up")
+
+
+def test_a_node_with_other_roles_is_refused(lab):
+    flags = [job_file(lab, a={}), "--nnodes=1:2", FAST, *embedded_flags()]
+    first = start(lab, flags, 0)
+    first.wait_told("up")
+    other = start(lab, [*flags, "--nproc-per-node=2"], 1)
+    assert other.wait() == 2 and "roles differ" in other.stderr
+    lab.touch("done")
+    assert first.wait() == 0 and len(first.told("up")) == 1
+
+
+def test_roles_run_over_ssh(lab, tmp_path_factory):
+    with Sshd(tmp_path_factory.mktemp("sshd")) as sshd:
+        learner = {"script": "script.py 2", "nproc_per_node": 1}
+        flag = job_file(
+            lab, COUNT_AND_CALL, 'hosts = ["a", "b"]', learner=learner, actor=actors(nproc_per_node=1)
+        )
+        launcher = lab.start(flag, env={"ELAUNCH_SSH": sshd.command(lab)})
+        launcher.wait_told("up", 4, world=2)
+        os.kill(launcher.told("up", unit="actor:1")[0]["pid"], signal.SIGKILL)
+        launcher.wait_told("up", round=1)
+        lab.touch("done")
+        assert launcher.wait() == 0
+        assert len(launcher.told("called")) == 2 and launcher.stderr.count("restarting actor:1") == 1
+
+
+@pytest.mark.optin if os.geteuid() else pytest.mark.slow
+def test_a_node_that_is_cut_off_loses_its_roles_before_another_gets_them(lab):
+    with Network("abc") as network:
+        roles = {
+            "learner": {"script": "script.py 1", "nnodes": 1},
+            "actor": actors(nproc_per_node=1, nnodes=1),
+        }
+        flags = [job_file(lab, COUNT_AND_CALL, **roles), "--nnodes=3", FAST, "--rdzv-backend=c10d"]
+        flags += [f"--rdzv-endpoint={network.address['a']}"]
+        nodes = [
+            lab.spawn(*network.on(host), ELAUNCH, *flags, f"--node-rank={rank}", env=SECRET)
+            for rank, host in enumerate("abc")
+        ]
+        told(nodes, "up", 2)
+        (old,) = nodes[1].told("up", role="actor")
+        network.cut("b", "a", "c")
+        (new,) = nodes[2].wait_told("up")
+        assert not os.path.exists(f"/proc/{old['pid']}") and "its roles are killed" in nodes[1].stderr
+        network.heal("b", "a", "c")
+        nodes[0].wait_said("(?s)is gone.*joined")
+        lab.touch("done")
+        assert [node.wait() for node in nodes] == [0, 0, 0]
+        assert told(nodes, "called")[0]["pids"] == [new["pid"]] and len(told(nodes, "up")) == 3
