@@ -52,6 +52,9 @@ class Files:
             )
         paths, folders = self._staged.paths(), self._staged.folders()
         filled = {name.rpartition("/")[0] for name in (*paths, *folders)}
+        parents = {str(parent) for name in filled for parent in (Path(name), *Path(name).parents)}
+        if both := sorted(paths.keys() & (parents | folders)):
+            raise CheckpointError(f"{both[0]!r} is both a file and a folder. Give one of them another name.")
         blobs: dict[str, list[Piece]] = {FILES + name: [] for name in folders - filled}
         kinds: dict[str, BlobKind] = dict.fromkeys(blobs, "folder")
         for name, path in paths.items():

@@ -75,7 +75,16 @@ def mount(files: Mounted) -> str:
 
 
 def unmount(url: str) -> None:
-    del _mounts[url.removeprefix(f"{PROTOCOL}://")]
+    _mounts.pop(url.removeprefix(f"{PROTOCOL}://"), None)
+
+
+def _unmount_writable() -> None:
+    """Refuse a forked child's writes, which would stay in its own memory and miss the checkpoint."""
+    for number in [number for number, files in _mounts.items() if not isinstance(files, ReadOnlyFiles)]:
+        del _mounts[number]
+
+
+os.register_at_fork(after_in_child=_unmount_writable)
 
 
 class CheckpointFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
@@ -140,6 +149,8 @@ class CheckpointFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         (files, old), (others, new) = self._find(path1), self._find(path2)
         if files is not others:
             raise OSError(errno.EXDEV, os.strerror(errno.EXDEV), path2)
+        if self.isfile(path1) and (path2.endswith("/") or self.isdir(path2)):
+            new = posixpath.join(new, posixpath.basename(old))
         names = [name for name in files.sizes() if name == old or name.startswith(old + "/")]
         folders = [name for name in files.folders() if f"{name}/".startswith(old + "/")]
         if not names and not folders:

@@ -38,8 +38,8 @@ CLAIMS = ".elaunch"
 CLAIM = re.compile(r"run-([0-9a-f]{8})\.json", re.ASCII)
 RECORD = re.compile(r"rank-(0|[1-9]\d{0,6})\.(json|pending|absent)", re.ASCII)
 OF_RANK = re.compile(r"rank-(0|[1-9]\d{0,6})\.", re.ASCII)
-NON_FINITE, PINNED = "non-finite", "pinned"
-MARK = b'{"version":%d}\n' % FORMAT_VERSION  # the text of those two files
+NON_FINITE, PINNED, REMOVING = "non-finite", "pinned", "removing"
+MARK = b'{"version":%d}\n' % FORMAT_VERSION  # the text of those three files
 MAX_RECORD_BYTES = 16 * 2**20
 
 _STEP = re.compile(r"step-(\d+)-(\d+)\.(\d+)\.(\d+)-of-([1-9]\d{0,6})-([0-9a-f]{8})", re.ASCII)

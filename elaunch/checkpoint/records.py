@@ -84,6 +84,11 @@ class WritingRun(Struct, frozen=True):
         inherited = series == self.series and self.follows is not None and checkpoint <= self.follows
         return (inherited or checkpoint.run == self.id) and not self.passes_over(checkpoint)
 
+    def stands_in_for(self, earlier: "WritingRun") -> bool:
+        """Return whether this run went on from that one's work. A shared id alone does not show that."""
+        resumed_it = self.follows is not None and self.follows.run == earlier.id
+        return earlier.id in (self.id, *self.replaces) or (resumed_it and self.continues(earlier))
+
     def continues(self, earlier: "WritingRun") -> bool:
         """Return whether both runs are known to be one job's. Jobs that were given no id all share one."""
         named_alike = self.job == earlier.job and self.job not in ("", "none")

@@ -146,7 +146,16 @@ class Repository:
         self._storage.put(record_key(checkpoint, rank, "absent"), [])
 
     def put_pin(self, checkpoint: CheckpointId) -> None:
-        self._storage.put(f"{step_name(checkpoint)}/{layout.PINNED}", [layout.MARK])
+        """Pin a step, which must be verified afterwards.
+
+        This and `remove` each write their mark before they look for the other's, so at least one of them gives way.
+        """
+        if layout.PINNED in self._storage.list(folder := step_name(checkpoint)):
+            return
+        self._storage.put(f"{folder}/{layout.PINNED}", [layout.MARK])
+        if layout.REMOVING in self._storage.list(folder):
+            self.delete_pin(checkpoint)
+            raise CheckpointError(f"step {checkpoint.step} is being deleted. Name a later step.")
 
     def delete_pin(self, checkpoint: CheckpointId) -> None:
         self._storage.delete(f"{step_name(checkpoint)}/{layout.PINNED}")
@@ -204,15 +213,23 @@ class Repository:
         if layout.PINNED in names:
             return
         found, owners = _records_among(names), filter(None, map(layout.OF_RANK.match, names))
+        removing = f"{step_name(checkpoint)}/{layout.REMOVING}"
+        if is_marked := any(suffix == "json" for _, suffix in found):
+            with contextlib.suppress(OSError):  # a full disk must not keep us from making room
+                self._storage.put(removing, [layout.MARK])
+            if layout.PINNED in self._storage.list(step_name(checkpoint)):
+                return
         ranks = sorted({int(each[1]) for each in owners if only_ranks is None or int(each[1]) in only_ranks})
         records = {rank: self._any_record(checkpoint, rank) for rank in ranks}
         for rank, record in records.items():
             if (rank, "json") in found and record:
-                with contextlib.suppress(OSError):  # a full disk must not keep us from making room
+                with contextlib.suppress(OSError):
                     self._storage.put(record_key(checkpoint, rank, "pending"), [layout.encode(record)])
             for suffix in ("json", "absent"):
                 if (rank, suffix) in found:
                     self._storage.delete(record_key(checkpoint, rank, suffix))
+        if is_marked or layout.REMOVING in names:
+            self._storage.delete(removing)
         folders = {step_name(checkpoint)}
         for rank, record in records.items():
             blobs = record.share.blobs if record else (Blob(arrays_name(rank), 0), Blob(pickle_name(rank), 0))

@@ -1,6 +1,7 @@
 """`writing()`, by path and by URL."""
 
 import errno
+import multiprocessing
 import os
 
 import fsspec
@@ -135,3 +136,30 @@ def test_every_rank_reads_every_ranks_files_with_no_shared_disk(lab, etcd):
     wait_safe(first, 1)
     assert next_start(first, lambda: kill_worker(second)) == 1
     assert second.wait_told("up", round=1)[0]["step"] == 1
+
+
+def test_a_forked_child_cannot_write_through_the_url(stored):
+    with checkpoint.writing(1) as files:
+        fs, url = fsspec.url_to_fs(files.url)[0], files.url
+        child = multiprocessing.get_context("fork").Process(target=fs.pipe_file, args=(f"{url}/a", b"a"))
+        child.start()
+        child.join()
+    assert child.exitcode == 1
+
+
+@pytest.mark.slow
+def test_a_file_moves_into_a_folder_and_never_takes_its_name(lab):
+    body = """
+        import fsspec
+        from elaunch import checkpoint
+        with checkpoint.writing(1) as files:
+            fs = fsspec.url_to_fs(files.url)[0]
+            fs.pipe({f"{files.url}/model/a": b"a", f"{files.url}/b": b"b"})
+            fs.mv(f"{files.url}/b", f"{files.url}/model/")
+        with checkpoint.writing(2) as files:
+            fs.pipe({f"{files.url}/model/deep/a": b"a", f"{files.url}/model": b"b"})
+    """
+    assert (
+        "is both a file and a folder" in lab.run("--checkpoint-dir=stored", lab.script(body), status=1).stderr
+    )
+    assert [path.read_bytes() for path in lab.folder.glob("stored/*/files/model/b")] == [b"b"]

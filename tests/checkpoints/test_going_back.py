@@ -324,3 +324,17 @@ def test_thousands_of_old_steps_are_pruned(lab, stored, no_fsync):
         repository.write(CheckpointId(1, 0, step, run.id, step, 1), run, RankShare(0), None)
     agent = count(lab, "a", 5001)
     assert stored_steps(stored) == [4999, 5000, 5001] and "stays for now" not in agent.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fate", ["damaged", "moved"])
+def test_passed_over_steps_stay_so_when_the_only_later_step_is_lost(lab, fate):
+    count(lab, "a", 3)
+    count(lab, "b", 2, f"--resume-from={step_folder(lab, 1)}")
+    own = max(lab.folder.glob("stored/step-000000002-*"))
+    if fate == "damaged":
+        flip_byte(own / "rank-0.json", 150)
+        assert not count(lab, "c", 0, status=1).told("up")
+    else:
+        own.rename(lab.folder / "aside")
+        assert start_of(count(lab, "c", 0)) == [1, "a"]

@@ -59,6 +59,16 @@ class Listing(Struct, frozen=True):
             return True
         return any(each > checkpoint and step.non_finite for each, step in self.steps.items())
 
+    def branching_runs(self) -> list[WritingRun]:
+        """Return the claims' runs whose branch counts: a rollback does at once, and --resume-from after a save."""
+        have_saved = {each.run for each, step in self.steps.items() if step.problem or step.is_whole(each)}
+        return [
+            claim.run
+            for claim in self.claims.values()
+            if isinstance(claim, Claim) and (branch := claim.run.branch)
+            if branch.folder is None or claim.stored or claim.run.id in have_saved
+        ]
+
     def usable_by(self, run: WritingRun) -> "Listing":
         """Leave out other series. A step of an unknown run stays, so that what is wrong with it is found."""
         steps = {
@@ -121,9 +131,7 @@ def begin_run(
     named_alike = [run for run in runs if run.job == job and job not in ("", "none")] or runs
     preferred = [run for run in named_alike if run.id in listing.claims] or named_alike
     series = preferred[-1].series if preferred else run_id
-    # A rollback counts from its claim, even if the job ends before it saves again.
-    claimed = [claim.run for claim in listing.claims.values() if isinstance(claim, Claim)]
-    runs += [run for run in claimed if run.branch and run.branch.folder is None]
+    runs += listing.branching_runs()
     last = max((run for run in runs if run.series == series), key=lambda run: run.generation, default=None)
     known = [*listing.steps, *filter(None, [last, request.resume_from and request.resume_from[1]])]
     generation = 1 + max([after, *(each.generation for each in known)])

@@ -1,6 +1,6 @@
 """Finds the stored step that a user names, and says what state a step is in."""
 
-from elaunch.checkpoint.layout import Claim, parse_step_name, step_name
+from elaunch.checkpoint.layout import parse_step_name, step_name
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, WritingRun
 from elaunch.checkpoint.rules.catalog import Listing
 
@@ -38,9 +38,7 @@ def passed_over(listing: Listing) -> set[CheckpointId]:
     runs: dict[int, WritingRun] = {
         each.generation: step.run for each, step in listing.steps.items() if step.run
     }
-    for claim in listing.claims.values():
-        if isinstance(claim, Claim) and claim.run.branch and claim.run.branch.folder is None:
-            runs.setdefault(claim.run.generation, claim.run)
+    runs = {run.generation: run for run in listing.branching_runs()} | runs
     passed, run = set[CheckpointId](), runs[max(runs)] if runs else None
     while run and (branch := run.branch):
         is_here = branch.start in listing.steps or branch.folder is None

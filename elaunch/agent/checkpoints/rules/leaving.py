@@ -180,11 +180,11 @@ class Leaving:
         self._raise_goal(lineage, request.succeeded)
         survey, goal = self._survey, self._goal
         is_known_stored = reaches(newest(survey.stored(lineage), state.memory.status.stored), goal)
-        if (
-            not goal
-            or reaches(state.stored_elsewhere, goal)
-            or (is_known_stored and not survey.find(goal).holders)
-        ):
+        if not goal or reaches(state.stored_elsewhere, goal):
+            return
+        # A job that has only read another's checkpoint does not answer for it, since that one may prune it.
+        is_own = goal.run in (lineage.run.id, *lineage.run.replaces)
+        if is_known_stored and not (is_own and survey.find(goal).holders):
             return
         excused = [blank.start for work in works for blank in work.excused]
         if excused and any(work.newest for work in works):
@@ -221,7 +221,10 @@ class Leaving:
         for each in listing.whole():
             step, held = listing.steps[each], self._survey.find(each).holders
             is_later = (
-                each > goal and each not in lineage.spared and step.run and step.run.continues(lineage.run)
+                each > goal
+                and each not in lineage.spared
+                and step.run
+                and step.run.stands_in_for(lineage.run)
             )
             lacks = (
                 step.absent.intersection(held)
