@@ -1,8 +1,9 @@
 """A learner and three actors, which all import torch. The actors restart alone, and one is killed every 3 s.
 
 The learner takes one step for each batch that an actor sends over RPC, and an actor makes a batch in 20 ms. An actor is
-back when the learner has had a call from the new process. The figure is the slowest of 10 kills. The step rates are
-those of 30 s without kills and of 30 s with them, in one job. Ray's figure is the fastest of 4 kills of one actor with
+back when the learner has had a call from the new process. The figure is the slowest of 8 kills. The step rates are
+those of 24 s without kills and of 24 s with them, in one job. The job runs a copy of elaunch in a `site-packages`
+folder, since warm starts preload no checkout. Ray's figure is the fastest of 3 kills of one actor with
 `max_restarts`, until it answers a call. Ray runs in a network namespace, which needs root.
 
 The last row kills a replica group of `examples/torchft_ddp.py`, until it has made its torchft `Manager` again. It gives
@@ -11,6 +12,7 @@ the slowest of 3 kills under elaunch, and the fastest under torchrun.
 
 import os
 import re
+import shutil
 import signal
 import sys
 import time
@@ -23,8 +25,8 @@ from tests.support.network import Network
 from tests.support.waiting import free_port, wait_until
 
 WORKER = Path(__file__).with_name("roles_worker.py")
-ACTORS, KILL_EVERY_S = 3, 3
-KILLS, PEER_KILLS, GROUP_KILLS = (2, 1, 1) if QUICK else (10, 4, 3)
+ACTORS, KILL_EVERY_S, SETTLE_S = 3, 3, 10
+KILLS, PEER_KILLS, GROUP_KILLS = (2, 1, 1) if QUICK else (8, 3, 3)
 JOB = f"""
 [roles.learner]
 script = ["{WORKER}", "learn"]
@@ -49,14 +51,17 @@ def wait_until_warm(job, units):
     wait_until(
         lambda: all(f"{unit}: warm starts are ready" in job.stderr for unit in units), lambda: job, 180
     )
-    time.sleep(2 * KILL_EVERY_S)
+    built = 0
+    while built != (built := job.stderr.count("warm starts are ready")):
+        time.sleep(SETTLE_S)
 
 
 def kill_actors():
     """Returns each killed actor's time away, and the learner's step rates without and with the kills."""
     with scratch_lab() as lab:
         (lab.folder / "job.toml").write_text(JOB)
-        job = lab.spawn(*OURS, "--job=job.toml")
+        installed = shutil.copytree(ROOT / "elaunch", lab.folder / "site-packages/elaunch").parent
+        job = lab.spawn(*OURS, "--job=job.toml", env={"PYTHONPATH": str(installed)})
         pids = {line["rank"]: line["pid"] for line in job.wait_told("up", ACTORS)}
         wait_until_warm(job, [f"actor:{rank}" for rank in pids])
         span_s, began_at, away_s = KILLS * KILL_EVERY_S, time.time(), []

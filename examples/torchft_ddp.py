@@ -9,7 +9,7 @@ import time
 from datetime import timedelta
 
 import torch
-from torchft import DistributedDataParallel, Manager, Optimizer, ProcessGroupGloo
+from torchft import Manager, Optimizer, ProcessGroupGloo
 from torchft.checkpointing.pg_transport import PGTransport
 
 STEPS = int(os.environ.get("STEPS", 500))
@@ -36,13 +36,16 @@ manager = Manager(
     timeout=TIMEOUT,
     checkpoint_transport=PGTransport(links, TIMEOUT, torch.device("cpu")),
 )
-shared_model, optimizer = DistributedDataParallel(manager, model), Optimizer(manager, sgd)
+optimizer = Optimizer(manager, sgd)
 print(f"started as pid {os.getpid()} at {time.time():.3f}")
 
 while manager.current_step() < STEPS:
     batch = torch.randn(32, 16)
     optimizer.zero_grad()
-    (shared_model(batch) - batch.sum(1, keepdim=True)).square().mean().backward()
+    (model(batch) - batch.sum(1, keepdim=True)).square().mean().backward()
+    # The DistributedDataParallel of torchft 0.2.0 can fail an assertion when a peer dies during this.
+    for work in [manager.allreduce(parameter.grad) for parameter in model.parameters()]:
+        work.wait()
     optimizer.step()
     time.sleep(0.02)  # stands in for a larger model
     weights = sum(parameter.double().sum().item() for parameter in model.parameters())

@@ -30,7 +30,7 @@ def test_a_roles_key_beats_the_command_line_which_beats_the_top_of_the_file(read
 def test_keys_and_values_may_be_written_as_flags_are(read, tmp_path):
     (tmp_path / "beside.py").touch()
     flags, (plan,), (spec,) = read(
-        "\ufeffrdzv-conf = { join_timeout = 9 }\r\n[roles.a]\r\nscript = \"beside.py --name 'x y'\"\r\n"
+        "\ufeffrdzv-conf = { join_timeout = 9 }\r\n[roles.a]\r\nscript = \"beside.py\xa0--name 'x y'\"\r\n"
         'Nproc-Per-Node = "gpu"\r\nGPUS = "0,3"\r\nfatal_exit_codes = [3, 4]\r\nrestart = "Worker"\r\n'
         'service = "yes"\r\npreload = ["json", "re"]\r\nnnodes = "1:9"\r\nenv = { N = 1, ON = true }'
     )

@@ -130,8 +130,12 @@ def test_each_round_has_its_own_server_which_listens_on_loopback_only(lab):
     install_fake_torch(lab)
     job = Job(lab, script(lab, DIAL, "server=store.server")).ready()
     (first,) = {worker["server"] for worker in job.up()}
+    started_at = psutil.Process(first).create_time()
     listening = [c.laddr.ip for c in psutil.Process(first).net_connections() if c.status == "LISTEN"]
     (second,) = {worker["server"] for worker in job.restart()}
+    servers = [p for p in job.agent.tree() if any("torch_store_server" in word for word in p.cmdline())]
+    (template,) = [process for process in servers if process.pid != second]
+    assert template.create_time() <= started_at  # It has not imported torch again.
     assert listening == ["127.0.0.1"] and job.started_warm()
     assert first != second and not psutil.pid_exists(first)
     os.kill(job.agent.pid, signal.SIGKILL)

@@ -9,7 +9,7 @@ import sys
 from elaunch.agent.processes import tree
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import Service
-from elaunch.agent.torch_store.server import START_TIMEOUT_S, StoreServer
+from elaunch.agent.torch_store.server import EXIT_TIMEOUT_S, START_TIMEOUT_S, ServerTemplate, StoreServer
 from elaunch.auth import peer_of
 from elaunch.endpoints import BACKLOG
 from elaunch.net.calls import PeerError
@@ -28,6 +28,7 @@ class TorchStore(Service):
 
     _listener: socket.socket | None = None
     _server: StoreServer | None = None  # the round's, on group rank 0
+    _template: ServerTemplate | None = None
 
     async def open(self) -> None:
         # Workers and templates keep the name, so a service that is opened again takes the same.
@@ -49,6 +50,7 @@ class TorchStore(Service):
 
     async def close(self, finished: Finished | None) -> None:
         await self._end_server()
+        await self._end_template()
         if self._listener:
             self._listener.close()
 
@@ -57,6 +59,15 @@ class TorchStore(Service):
         if server:
             server.stop()
             await server.wait()
+            if not server.has_forked:  # The template would hold the port until it has imported torch.
+                await self._end_template()
+
+    async def _end_template(self) -> None:
+        template, self._template = self._template, None
+        if template:
+            template.close()
+            if template.exit:
+                await asyncio.wait([template.exit], timeout=EXIT_TIMEOUT_S)
 
     def _take(self, connection: socket.socket) -> None:
         # Anyone can reach an abstract socket, and a request names a program to run.
@@ -104,5 +115,9 @@ class TorchStore(Service):
 
     async def _is_served(self, round: LocalRound, start: bool, python: str, folder: str) -> bool:
         if start and (not self._server or self._server.has_ended):
-            self._server = StoreServer(self.node, self.scope, round.number, python, folder)
+            if self._template and self._template.has_ended:
+                self._template.close()
+                self._template = None
+            self._template = self._template or ServerTemplate(self.node, python, folder)
+            self._server = StoreServer(self.node, self.scope, round.number, self._template)
         return bool(self._server and await self._server.answers())

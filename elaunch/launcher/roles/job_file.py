@@ -170,8 +170,9 @@ def _value(key: str, value: Any) -> Any:
 def _command(value: Any) -> list[str]:
     if isinstance(value, list):
         return [_word("script", each) for each in value]
+    text = _word("script", value).replace("\N{NO-BREAK SPACE}", " ")  # Web pages have those.
     try:
-        return shlex.split(_word("script", value))
+        return shlex.split(text)
     except ValueError as error:
         raise ConfigError(
             f"script is {quoted(value)} ({str(error).lower()}). Quote it as for a shell."
@@ -181,4 +182,8 @@ def _command(value: Any) -> list[str]:
 def _word(key: str, value: Any) -> str:
     if isinstance(value, dict | list) or "\0" in str(value):
         raise ConfigError(f"{key} has {quoted(value)}. Give a text or a number.")
+    try:
+        os.fsencode(str(value))
+    except UnicodeError:
+        raise ConfigError(f"{key} has {value!a}, which this locale cannot spell. Set PYTHONUTF8=1.") from None
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -61,9 +61,9 @@ class OpenGroup:
         self._store.append(_MEMBERS, f"{agent.rank} ")
         listed = [int(word) for word in self._store.get(_MEMBERS).split()]
         cards = list(filter(None, map(self._card_of, listed[: listed.index(agent.rank)])))
+        replaced = {card.rank for card in cards if self._replaces(card)}
+        cards = [card for card in cards if card.rank not in replaced]
         self._earlier = [card.rank for card in cards]
-        for card in cards:
-            self._check_unique(card)
         for card in [*cards, agent.mesh.card]:
             agent.add_worker(card.rank, read_card(card)[0])
             agent.mesh.pin(card)
@@ -71,7 +71,7 @@ class OpenGroup:
         agent.workers.publish(agent.rank)
         agent.ticker.start()
         self._ask(self._earlier, _JOIN, deadline, "init_rpc")
-        self._unlist({peer for peer in self._earlier if agent.mesh.lost(peer)})
+        self._unlist(replaced | {peer for peer in self._earlier if agent.mesh.lost(peer)})
 
     def start(self, deadline: float) -> None:
         """Returns once every member can call this worker."""
@@ -163,7 +163,8 @@ class OpenGroup:
         finally:
             self._store.set_timeout(timeout)
 
-    def _check_unique(self, card: Card) -> None:
+    def _replaces(self, card: Card) -> bool:
+        """Returns whether this worker has the name or the rank of that one, which must then be dead."""
         agent, (other, _) = self._agent, read_card(card)
         own = agent.info
         clashes = other.name == own.name or other.id == own.id
@@ -173,6 +174,7 @@ class OpenGroup:
                 f"{what} is not unique: {other.name} (rank {other.id}) is in the group. "
                 "Choose another, or let that worker leave first."
             )
+        return clashes
 
     def _unlist(self, peers: set[int]) -> None:
         """Takes these off the list and removes their cards, which would slow later joiners and fill the store."""

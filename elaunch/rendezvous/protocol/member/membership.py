@@ -157,7 +157,7 @@ class Membership:
         if self.has_workers and not self._fenced:
             self._fenced = True
             self.raise_alarm("lost", f"node {record.name} lost touch with the job")
-            turn.do(Say(f"killing the workers of round {record.round}: {why}"))
+            turn.do(Say(f"killing the workers of round {record.round}: {why}" if record.workers else why))
         self.order_stop(turn)
 
 

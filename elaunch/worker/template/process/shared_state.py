@@ -44,6 +44,7 @@ _BOOKKEEPING = frozenset(
     ]
 )
 _FILLED_ON_FIRST_USE = ("mimetypes", "sysconfig", "platform", "copyreg", "threading", "weakref", "_strptime")
+_SCRIPT = ("__main__", "__mp_main__")  # multiprocessing adds the second name
 _NEW_LOGGER = {"level": 0, "propagate": True, "disabled": False}
 
 
@@ -181,7 +182,7 @@ class SharedState:
         """Tracks these modules. Later changes are measured from what they hold now."""
         for name in names:
             module = sys.modules.get(name)
-            if not issubclass(type(module), _MODULE) or name == "__main__" or name.startswith("_elaunch"):
+            if not issubclass(type(module), _MODULE) or name in _SCRIPT or name.startswith("_elaunch"):
                 continue
             namespace = globals_of(module)
             standard = surroundings.is_standard(surroundings.place_of(namespace.get("__spec__")))
