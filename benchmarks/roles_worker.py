@@ -14,8 +14,12 @@ MOVE_S = 0.02  # An actor waits this long for its environment.
 batches = queue.Queue(maxsize=8)
 
 
+def say(line):
+    os.write(1, f"{line}\n".encode())  # in one piece, since several threads write
+
+
 def tell(what, **facts):
-    print("TOLD", json.dumps(facts | {"what": what, "round": 0, "at": time.time()}))
+    say("TOLD " + json.dumps(facts | {"what": what, "round": 0, "at": time.time()}))
 
 
 def greet(rank, pid):
@@ -34,7 +38,7 @@ def learn(rpc):
         optimizer.zero_grad()
         model(batches.get()).square().mean().backward()
         optimizer.step()
-        print("STEP", time.time())
+        say(f"STEP {time.time()}")
 
 
 def act(rpc):
