@@ -30,6 +30,8 @@ DIVERGES = """
     from elaunch import checkpoint
     if "lingers" in sys.argv:
         signal.signal(signal.SIGTERM, lambda *_: tell("told"))
+    if "stumbles" in sys.argv and not ROUND:
+        sys.exit(1)
     saved = checkpoint.latest()
     step, state = (saved.step, saved.load(rank=0)) if saved else (0, np.ones(9))
     tell("up", step=step)
@@ -121,6 +123,9 @@ def test_a_failure_on_nan_is_remembered_after_the_job_has_gone_back(lab):
     save(lab, agent, 1, 2, 3, 4)
     agent.signal(signal.SIGTERM)
     assert agent.wait() == 143
+    reader = start(lab, "--max-restarts=1", arguments=(3, "stumbles"))
+    lab.touch("done")
+    assert reader.wait() == 0 and reader.told("up")[0]["step"] == 3
     agent = start(lab, "--max-restarts=1")
     assert next_start(agent, lambda: kill_worker(agent)) == 3
     kill_worker(agent)

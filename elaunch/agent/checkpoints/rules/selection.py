@@ -224,7 +224,8 @@ class Selection:
     def _goes_on_with(self, checkpoint: CheckpointId, earlier: m.Lineage | None, listing: Listing) -> bool:
         """Return whether the workers had that very state, and did not fail, so that it serves even if not finite."""
         if not earlier:
-            return checkpoint in listing.steps and not listing.is_avoided(checkpoint)
+            has_failed = self._round.key[1] and not self._round.began.was_planned
+            return not has_failed and checkpoint in listing.steps and not listing.is_avoided(checkpoint)
         if not (self._saves or self._round.began.was_planned):
             return False
         return checkpoint == earlier.resumed or order_of(checkpoint)[:2] == earlier.order
