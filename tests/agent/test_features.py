@@ -88,6 +88,7 @@ def test_a_plain_job_imports_nothing_of_the_features_that_it_did_not_ask_for(lab
     modules = imported_by(lab, "-m", "elaunch", lab.script(""))
     assert of_features(modules, ["notifications", "preflight", "warm"]) == set()
     assert of_features(modules, ["checks"]) == {"elaunch.agent.checks.release"}
+    assert [name for name in modules if "roles" in name] == []
 
 
 def test_a_workers_imports_load_nothing_of_the_agent(lab):

@@ -6,7 +6,8 @@ import signal
 import pytest
 
 from tests.clusters.sshd import Sshd
-from tests.support.agents import ELAUNCH, embedded_flags
+from tests.support.agents import ELAUNCH, embedded_flags, etcd_flags
+from tests.support.etcd import EtcdCluster
 from tests.support.network import Network
 from tests.support.roles import actors, job_file
 from tests.support.waiting import wait_until
@@ -186,3 +187,19 @@ def test_a_node_that_is_cut_off_loses_its_roles_before_another_gets_them(lab):
         lab.touch("done")
         assert [node.wait() for node in nodes] == [0, 0, 0]
         assert told(nodes, "called")[0]["pids"] == [new["pid"]] and len(told(nodes, "up")) == 3
+
+
+def test_roles_go_on_and_restart_while_etcd_is_down(lab):
+    with EtcdCluster(lab.folder) as cluster:
+        roles = {"learner": {"script": "script.py 2", "nnodes": 1}, "actor": actors(nproc_per_node=1)}
+        flags = [job_file(lab, COUNT_AND_CALL, **roles), "--nnodes=2", *etcd_flags(cluster)]
+        nodes = [start(lab, flags, rank) for rank in range(2)]
+        told(nodes, "up", 3)
+        cluster.kill()
+        nodes[1].wait_said("keep running")
+        os.kill(nodes[1].told("up")[0]["pid"], signal.SIGKILL)
+        nodes[1].wait_told("up", round=1)
+        lab.touch("done")
+        told(nodes, "called", 1)
+        cluster.start()
+        assert [node.wait() for node in nodes] == [0, 0] and len(told(nodes, "up")) == 4

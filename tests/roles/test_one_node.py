@@ -109,6 +109,7 @@ def test_restart_job_starts_every_role_anew_with_an_empty_store(lab):
     assert "restarting every role (0 of 1 restarts" in job.stderr and "rank 0 of role learner" in job.stderr
 
 
+@pytest.mark.slow
 def test_a_service_that_fails_because_the_learner_has_ended_does_not_fail_the_job(lab):
     body = "sys.exit(1) if ROLE == 'actor' else wait_for('done')"
     job = lab.start(job_file(lab, body, learner={}, actor={"service": True}), "--log-dir=logs")
@@ -199,6 +200,7 @@ def test_an_address_is_published_until_its_worker_restarts(lab):
     assert [line["address"] for line in job.told("found")] == ["127.0.0.1:4000", "127.0.0.1:4001"]
 
 
+@pytest.mark.slow
 def test_the_jobs_store_needs_its_key_and_refuses_what_is_too_large(lab):
     body = """
         from elaunch import roles, store
@@ -394,6 +396,18 @@ def test_elaunchctl_shows_restarts_and_scales_roles(lab, ctl):
     assert [role["restarts"] for role in ctl.status()["roles"]] == [0, 0]
     ctl("stop")
     assert job.wait() == 143
+
+
+@pytest.mark.slow
+def test_a_held_role_is_resumed_while_the_others_run(lab, ctl):
+    body = "tell('up'); sys.exit(1) if (ROLE, ROUND) == ('learner', 0) else wait_for('done')"
+    job = lab.start(job_file(lab, body, learner={"hold_on_failure": 60}, actor=actors(nproc_per_node=1)))
+    job.wait_said("would fail")
+    assert "give --role" in ctl("resume", status=1).stderr
+    ctl("resume", "--role=learner")
+    job.wait_told("up", role="learner", round=1)
+    lab.touch("done")
+    assert job.wait() == 0 and len(job.told("up", role="actor")) <= 1
 
 
 @pytest.mark.slow

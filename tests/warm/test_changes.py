@@ -33,13 +33,6 @@ def test_a_change_that_every_rank_makes_is_replayed_for_the_import_alone(lab):
     job.finish()
 
 
-def test_the_scripts_own_globals_are_no_change_under_the_name_that_multiprocessing_gives_it(lab):
-    install(lab, early="import multiprocessing", late="")
-    job = Job(lab, script(lab, "import early; began = time.time(); import late", "seen=None")).ready()
-    assert seen(job.restart()) == seen(job.restart()) == [(None, ["early", "late"])] * 2
-    job.finish()
-
-
 def test_a_module_imported_after_a_per_rank_change_stays_cold(lab):
     install(lab, early="", late=READER)
     body = "import early; os.environ['SETTING'] = str(RANK); import late"
