@@ -36,6 +36,7 @@ T = TypeVar("T")
 
 CLAIMS = ".elaunch"
 CLAIM = re.compile(r"run-([0-9a-f]{8})\.json", re.ASCII)
+COPY = ".copy"  # ends the name of a claim's second copy
 RECORD = re.compile(r"rank-(0|[1-9]\d{0,6})\.(json|pending|absent)", re.ASCII)
 OF_RANK = re.compile(r"rank-(0|[1-9]\d{0,6})\.", re.ASCII)
 NON_FINITE, PINNED, REMOVING = "non-finite", "pinned", "removing"

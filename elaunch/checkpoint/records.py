@@ -76,6 +76,11 @@ class WritingRun(Struct, frozen=True):
     keep_every: Count = 0  # the first checkpoint from each multiple of this step stays too
     branch: Branch | None = None
 
+    @property
+    def began_with_rollback(self) -> bool:
+        """Return whether the run's claim is the record of a rollback. Such a claim is written twice, and stays."""
+        return bool(self.branch and self.branch.folder is None and self.branch.generation == self.generation)
+
     def passes_over(self, checkpoint: CheckpointId) -> bool:
         return self.branch is not None and checkpoint.generation < self.branch.generation
 
@@ -84,15 +89,17 @@ class WritingRun(Struct, frozen=True):
         inherited = series == self.series and self.follows is not None and checkpoint <= self.follows
         return (inherited or checkpoint.run == self.id) and not self.passes_over(checkpoint)
 
-    def stands_in_for(self, earlier: "WritingRun") -> bool:
-        """Return whether this run went on from that one's work. A shared id alone does not show that."""
-        resumed_it = self.follows is not None and self.follows.run == earlier.id
-        return earlier.id in (self.id, *self.replaces) or (resumed_it and self.continues(earlier))
+    def goes_on_from(self, earlier: "WritingRun", checkpoint: CheckpointId) -> bool:
+        """Return whether this run's saves come after that checkpoint of that run. A shared job id does not show it."""
+        resumed_it = (
+            self.follows is not None and self.follows.run == earlier.id and self.follows >= checkpoint
+        )
+        return earlier.id in (self.id, *self.replaces) or resumed_it
 
-    def continues(self, earlier: "WritingRun") -> bool:
-        """Return whether both runs are known to be one job's. Jobs that were given no id all share one."""
+    def succeeds(self, earlier: "WritingRun") -> bool:
+        """Return whether this is a later run of that one's job. Jobs that were given no id all share one."""
         named_alike = self.job == earlier.job and self.job not in ("", "none")
-        return named_alike or earlier.id in (self.id, *self.replaces)
+        return named_alike and self.generation > earlier.generation
 
 
 BlobKind = Literal["file", "executable", "folder"]

@@ -8,6 +8,7 @@ Invariants:
 """
 
 import contextlib
+import errno
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import PurePosixPath
@@ -86,11 +87,15 @@ class Repository:
         for match in filter(None, map(layout.CLAIM.fullmatch, self._storage.list(layout.CLAIMS))):
             with contextlib.suppress(FileNotFoundError, Damaged):
                 claims[match[1]] = text = self._get_record(key := layout.claim_key(match[1]))
-                claims[match[1]] = layout.decode(key, text, Claim)
+                try:
+                    claims[match[1]] = layout.decode(key, text, Claim)
+                except Damaged:
+                    claims[match[1]] = layout.decode(key, self._get_record(key + layout.COPY), Claim)
         return claims
 
     def put_claim(self, claim: Claim) -> None:
-        self._storage.put(layout.claim_key(claim.run.id), [layout.encode(claim)])
+        for suffix in ("", layout.COPY) if claim.run.began_with_rollback else ("",):
+            self._storage.put(layout.claim_key(claim.run.id) + suffix, [layout.encode(claim)])
 
     def delete_claim(self, run_id: str) -> None:
         self._storage.delete(layout.claim_key(run_id))
@@ -215,8 +220,14 @@ class Repository:
         found, owners = _records_among(names), filter(None, map(layout.OF_RANK.match, names))
         removing = f"{step_name(checkpoint)}/{layout.REMOVING}"
         if is_marked := any(suffix == "json" for _, suffix in found):
-            with contextlib.suppress(OSError):  # a full disk must not keep us from making room
+            try:
                 self._storage.put(removing, [layout.MARK])
+            except OSError as error:
+                if error.errno not in (
+                    errno.ENOSPC,
+                    errno.EDQUOT,
+                ):  # a full disk must not stop us making room
+                    raise
             if layout.PINNED in self._storage.list(step_name(checkpoint)):
                 return
         ranks = sorted({int(each[1]) for each in owners if only_ranks is None or int(each[1]) in only_ranks})

@@ -255,4 +255,4 @@ def test_a_namesakes_later_step_does_not_stand_in_for_the_last_save(lab):
     first.wait_told("up")
     lab.run(*flags, lab.script(f"{STATES}\n{saves.format([1, 2, 3])}", "second.py"))
     lab.touch("go")
-    assert first.wait() == 0 and 20 in stored_steps(lab.folder / "stored")
+    assert first.wait() == 74 and stored_steps(lab.folder / "rescued-checkpoints") == [20]

@@ -1,5 +1,6 @@
 """The last finite checkpoint and a rollback outlast storage that fails, stops and requeues."""
 
+import shutil
 import signal
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from tests.checkpoints.rig import (
     SECRET,
     Mount,
+    flip_byte,
     holder_of,
     kill_worker,
     next_start,
@@ -16,6 +18,7 @@ from tests.checkpoints.rig import (
     start_node,
     start_nodes,
     stored_steps,
+    wait_safe,
     with_constants,
 )
 from tests.checkpoints.test_holder_deaths import in_holders
@@ -211,3 +214,45 @@ def test_a_rollback_that_storage_does_not_take_is_tried_again_or_reported(lab, c
         wait_until(lambda: "passed over" in ctl("checkpoints", flag.partition("=")[2]).stdout, lambda: agent)
         agent.signal_node(signal.SIGKILL)
         assert next_run_resumes(lab, flag) == 1
+
+
+@pytest.mark.parametrize("then", ["goes on", "restarts", "ends"])
+def test_multiples_wait_in_memory_for_storage(lab, then):
+    mount = Mount(lab)
+    agent = start(
+        lab, "--checkpoint-keep-every=3", "--checkpoint-keep=1", "--max-restarts=1", arguments=(99,)
+    )
+    save(lab, agent, 1, place="storage")
+    mount.fail()
+    for step in range(2, 11):
+        lab.touch(f"save-0-{step}")
+    wait_safe(agent, 10)
+    if then == "restarts":
+        assert next_start(agent, lambda: kill_worker(agent)) == 10
+    mount.mend()
+    if then != "ends":
+        wait_safe(agent, 9, "storage")
+    lab.touch("done")
+    assert agent.wait() == 0 and stored_steps(mount.real) == [3, 6, 9, 10]
+
+
+def test_no_rank_skips_a_multiple_however_fast_it_saves(lab):
+    body = "from elaunch import checkpoint\nfor step in range(1, 351): checkpoint.save(step, [RANK, step])"
+    lab.run("--nproc-per-node=2", "--checkpoint-dir=stored", "--checkpoint-keep-every=100", lab.script(body))
+    assert {100, 200, 300, 350} <= set(stored_steps(lab.folder / "stored"))
+
+
+def test_a_rollback_outlasts_damage_to_its_claim_and_not_the_removal_of_its_steps(lab, ctl):
+    agent = start(lab, "--checkpoint-every=0")
+    save(lab, agent, 1, 2, 3, place="storage")
+    before = set(lab.folder.glob("stored/.elaunch/*.json"))
+    assert next_start(agent, lambda: ctl("rollback", "1")) == 1
+    agent.signal(signal.SIGTERM)
+    assert agent.wait() == 143
+    [claim] = set(lab.folder.glob("stored/.elaunch/*.json")) - before
+    flip_byte(claim, 150)
+    assert next_run_resumes(lab) == 1
+    for step in lab.folder.glob("stored/step-*"):
+        shutil.rmtree(step)
+    save(lab, start(lab, "--checkpoint-every=0"), 1, 2, 3, place="storage")
+    assert "passed over" not in ctl("checkpoints", "stored").stdout

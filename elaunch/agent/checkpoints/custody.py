@@ -71,7 +71,8 @@ class Custody:
             with contextlib.suppress(CheckpointError, OSError):
                 for each in held:
                     buffer = SharedBuffer(self._fds[each.buffer], each.buffer.capacity)
-                    buffer.write(each.checkpoint, each.rank, place, lineage.run, STALL_S)
+                    apart = each.checkpoint.world_size > 1
+                    buffer.write(each.checkpoint, each.rank, place, lineage.run, STALL_S, apart=apart)
                 for checkpoint, blanks in (each for each in snapshot.blanks if each[0] in wanted):
                     for rank, blank in blanks_by_rank(blanks, checkpoint.world_size).items():
                         if blank.content == "absent":

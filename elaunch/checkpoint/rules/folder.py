@@ -182,7 +182,7 @@ class FolderRules:
             other = listing.steps[each].run
             if other and each.run in listing.claims and not run.includes(each, other.series):
                 if is_new:
-                    is_rival = other.id in self._rivals or not run.continues(other)
+                    is_rival = other.id in self._rivals or not run.succeeds(other)
                     overtook = is_rival and (run.follows is None or each > run.follows)
                 else:
                     overtook = (other.generation, other.id) > (run.generation, run.id)
@@ -242,7 +242,7 @@ class FolderRules:
         present = {each.run for each in listing.steps}
         for run_id, claim in listing.claims.items():
             is_spent = (
-                isinstance(claim, Claim) and claim.state == "ended" and not _began_with_rollback(claim.run)
+                isinstance(claim, Claim) and claim.state == "ended" and not claim.run.began_with_rollback
             )
             if run_id not in present and is_spent:
                 with contextlib.suppress(CheckpointError):
@@ -391,11 +391,6 @@ class FolderRules:
             self.damaged.add(checkpoint)
             return False
         return True
-
-
-def _began_with_rollback(run: WritingRun) -> bool:
-    """Return whether the run's claim must stay, so that no node that was away records its rollback again."""
-    return bool(run.branch and run.branch.folder is None and run.branch.generation == run.generation)
 
 
 def _least_useful(

@@ -38,7 +38,8 @@ def passed_over(listing: Listing) -> set[CheckpointId]:
     runs: dict[int, WritingRun] = {
         each.generation: step.run for each, step in listing.steps.items() if step.run
     }
-    runs = {run.generation: run for run in listing.branching_runs()} | runs
+    series = {run.series for run in runs.values()}
+    runs = {run.generation: run for run in listing.branching_runs() if run.series in series} | runs
     passed, run = set[CheckpointId](), runs[max(runs)] if runs else None
     while run and (branch := run.branch):
         is_here = branch.start in listing.steps or branch.folder is None

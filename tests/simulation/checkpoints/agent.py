@@ -5,6 +5,7 @@ from elaunch.agent.checkpoints.rules.briefing import Briefing
 from elaunch.agent.checkpoints.service import HAND_OVER_S
 from elaunch.agent.rules import ReadyToStop, Requested, SaveFirst, Swept
 from elaunch.checkpoint.records import CheckpointError
+from elaunch.checkpoint.rules.catalog import Request
 from elaunch.checkpoint.rules.folder import Place, Writer
 from elaunch.endpoints import Endpoint
 from elaunch.rendezvous.protocol.messages import JobChanged, StartRound
@@ -21,7 +22,8 @@ class CheckpointingAgent(Agent):
         super().__init__(world, settings, hosts_coordinator, preflight=False)
         writer = Writer(self.name, None, (Place(b"/full"), Place(b"/rescued")))
         place = (world.folder, b"/checkpoints", world.every_s, world.copies, world.script.grace_s, writer)
-        self.holder = Holder(self, m.Settings(self.id, self.name, "job", world.has_secret, *place))
+        request = Request(keep_every=world.keep_every)
+        self.holder = Holder(self, m.Settings(self.id, self.name, "job", world.has_secret, *place, request))
         self.holder.most_buffers = world.most_buffers
         self.briefing = Briefing(self._instruct)
         self.shown = m.SafeStatus()

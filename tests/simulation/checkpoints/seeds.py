@@ -66,6 +66,7 @@ class CheckpointWorld(World):
             rng.choice((1, 2, 2)),
             rng.choice((0, 3, 20)),
         )
+        self.keep_every = 3 if seed % 10 == 7 else None
         self.most_buffers = rng.choice((*[math.inf] * 10, 0, 2, 4))
         self.copy_s, self.storage_s = rng.choice((0.05, 1.5)), rng.choice((0.02, 0.02, 0.3))
         self.storage = MemoryStorage(self.rng)
@@ -77,7 +78,7 @@ class CheckpointWorld(World):
         self.promises = Promises(self)
         self._elsewhere, self._folder_in_use = {}, None
         if transcript is not None:
-            shown = ("folder", "has_secret", "copies", "every_s", "most_buffers")
+            shown = ("folder", "has_secret", "copies", "every_s", "keep_every", "most_buffers")
             self.note("settings", f"{self.settings} {self.training} { {k: vars(self)[k] for k in shown} }")
 
     def start(self, name=None):
@@ -120,7 +121,7 @@ class Storm:
         rng, world, size = self.rng, self.world, self.world.settings.size
         if world.folder and rng.random() < 0.5:
             self._leave_earlier_run()
-        if rng.random() < 0.2:
+        if rng.random() < 0.2 and not world.keep_every:
             self.storage.capacity = (
                 self.storage.used() + size.max_nodes * world.settings.workers * rng.choice((2, 3))
             )

@@ -40,7 +40,8 @@ class Held(Struct, eq=False, array_like=True):
 
 
 class Holdings:
-    def __init__(self, tasks: Tasks) -> None:
+    def __init__(self, tasks: Tasks, multiples: list[CheckpointId]) -> None:
+        self._multiples = multiples
         self.keep: set[CheckpointId] = set()
         self.lasting: set[CheckpointId] = set()  # kept until the next round has chosen
         self.target: Order | None = None  # the save that is being copied
@@ -192,9 +193,8 @@ class Holdings:
         return None
 
     def _is_kept(self, each: CheckpointId) -> bool:
-        return (
-            each in self.keep or each in self.lasting or each in self._pins or order_of(each) == self.target
-        )
+        is_named = each in self.keep or each in self.lasting or each in self._multiples
+        return is_named or each in self._pins or order_of(each) == self.target
 
     def _unneeded(self) -> list[Held]:
         free = (self._held[each] for each in sorted(self._held) if not self._is_kept(each))

@@ -224,7 +224,7 @@ class Leaving:
                 each > goal
                 and each not in lineage.spared
                 and step.run
-                and step.run.stands_in_for(lineage.run)
+                and step.run.goes_on_from(lineage.run, goal)
             )
             lacks = (
                 step.absent.intersection(held)

@@ -76,6 +76,7 @@ class Member:
         if round.succeeded:
             memory.work.excuse(plan, have_finished=True)
         self._holdings.keep, self._holdings.lasting = set(plan.keep), set()
+        memory.multiples[:] = [each for each in memory.multiples if each in plan.keep]
         for held in self._holdings.all():
             if plan.lineage.run.passes_over(held.checkpoint) and held.checkpoint != plan.chosen:
                 self._holdings.drop(held)

@@ -264,6 +264,7 @@ class Inventory(Struct):
     short_of_memory: bool
     members: list[HolderNode]  # of its lineage's round, if they were asked for
     non_finite: list[tuple[CheckpointId, str]]
+    multiples: list[CheckpointId]
 
 
 class TakeInventory(Message, frozen=True):

@@ -70,8 +70,7 @@ class Persister:
             raise CheckpointError(self._problem or "the round ended before the checkpoint was stored")
 
     def _next(self) -> Whereabouts | None:
-        """Return the checkpoint to store. The last finite one goes first, since none is stored after a later one."""
-        return self._replicator.last_finite or self._replicator.whole
+        return self._replicator.first_to_store() or self._replicator.whole
 
     async def _record_rollback(self, lineage: m.Lineage) -> None:
         """Keep trying to write the run's claim, which makes a rollback outlast a job that never saves again."""
@@ -95,7 +94,7 @@ class Persister:
             return math.inf
         is_first = not self._scattered and not (stored and stored.run == lineage.run.id)
         is_kept = every and stored and whole.checkpoint.step // every > stored.step // every
-        is_urgent = is_first or is_kept or whole.spilled or whole is not self._replicator.whole
+        is_urgent = is_first or is_kept or whole.spilled or whole is self._replicator.first_to_store()
         regular_at = 0.0 if is_urgent else memory.stored_at + self._state.settings.every_s
         return max(regular_at, self._not_before)
 
@@ -109,9 +108,9 @@ class Persister:
         replicator.storing = checkpoint
         error = await settled(self._storing.store(whole, lineage))
         replicator.storing, self._attempted, self._attempts = None, checkpoint, self._attempts + 1
-        if error and whole is replicator.last_finite and replicator.whole:
+        if error and whole is replicator.first_to_store() and replicator.whole:
             if isinstance(error, Scattered | ShareGone | Damaged):  # it will never be stored
-                replicator.finite = None
+                replicator.give_up(checkpoint)
             else:  # the later ones wait for it, so they have failed too
                 self._attempted = replicator.whole.checkpoint
         self._problem = f"step {checkpoint.step} is not in storage: {error}" if error else ""

@@ -2,16 +2,16 @@
 
 Invariants:
 - A checkpoint is called safe only after every node has confirmed its copies, or once it is in storage (promise 2).
-- The safe one, the newest whole one and the one being stored are in every `Sync`'s list of what to keep. So is the
-  last finite one, until it is stored.
+- The safe one, the newest whole one and the one being stored are in every `Sync`'s list of what to keep. So are the
+  last finite one and those of --checkpoint-keep-every, until they are stored.
 
-Saves that come in meanwhile are skipped. Nothing here goes through the coordinator.
+Other saves that come in meanwhile are skipped. Nothing here goes through the coordinator.
 """
 
 from collections.abc import Callable
 
 from elaunch.agent.checkpoints.rules import messages as m
-from elaunch.agent.checkpoints.rules.holdings import blanks_by_rank, merge_blanks
+from elaunch.agent.checkpoints.rules.holdings import blanks_by_rank, merge_blanks, order_of
 from elaunch.agent.checkpoints.rules.member import Member
 from elaunch.agent.checkpoints.rules.placement import partners
 from elaunch.agent.checkpoints.rules.state import HolderState, LocalWork, Round
@@ -33,6 +33,7 @@ class Replicator:
         self.given: set[CheckpointId] = set()  # by latest(), or to fall back on
         self.whole: Whereabouts | None = None
         self.finite: Whereabouts | None = None  # the newest whole one that is not marked
+        self.multiples: list[Whereabouts] = []  # the whole ones that --checkpoint-keep-every keeps
         self.storing: CheckpointId | None = None
         self._state, self._tasks, self._round, self._member = state, state.tasks, round, member
         self._on_cost = on_cost
@@ -55,6 +56,7 @@ class Replicator:
             if wanted is None and self._announced == self._news():
                 await self._wait_for_news(work, tried)
                 continue
+            wanted = wanted and min(wanted, self._next_multiple(plan, tried))
             async with self.turn.held():
                 news, number = self._news(), number + 1
                 reply = await settled(self._member.sync(self._request(number, wanted)))
@@ -62,7 +64,7 @@ class Replicator:
                 await state.while_in(round, bool, _PAUSE_S)
                 continue
             self._announced, furthest = news, reply.furthest
-            if wanted is None:
+            if wanted is None or self._next_multiple(plan, tried) < wanted:
                 continue
             if reply.missed:
                 reached = min(work.reached(), furthest)
@@ -82,6 +84,24 @@ class Replicator:
         return (
             finite if finite and finite is not self.whole and not reaches(stored, finite.checkpoint) else None
         )
+
+    def first_to_store(self) -> Whereabouts | None:
+        """Return the oldest checkpoint that must be stored, since none is stored after a later one."""
+        stored = self._state.memory.status.stored
+        self.multiples = [each for each in self.multiples if not reaches(stored, each.checkpoint)]
+        return min(
+            filter(None, [self.last_finite, *self.multiples]), key=lambda e: e.checkpoint, default=None
+        )
+
+    def give_up(self, checkpoint: CheckpointId) -> None:
+        """Stop keeping a checkpoint that can never be stored."""
+        self.finite = None if self.finite and self.finite.checkpoint == checkpoint else self.finite
+        self.multiples = [each for each in self.multiples if each.checkpoint != checkpoint]
+
+    def _next_multiple(self, plan: m.ResumePlan, tried: int) -> int:
+        """Return the serial of the next save that may not be skipped."""
+        own = (each for each in self._state.memory.multiples if order_of(each)[:2] == plan.lineage.order)
+        return min((each.serial for each in own if each.serial > tried), default=m.NEVER)
 
     def has_announced(self, stored: CheckpointId | None) -> bool:
         """Return whether every member has been told that this checkpoint is stored."""
@@ -117,7 +137,8 @@ class Replicator:
             self._make_safe(stored, 0)
         whole = self.whole.checkpoint if self.whole else None
         finite = self.last_finite.checkpoint if self.last_finite else None
-        keep = sorted({*self.given, *filter(None, (self._safe, whole, finite, self.storing))})
+        multiples = (each.checkpoint for each in self.multiples if not reaches(stored, each.checkpoint))
+        keep = sorted({*self.given, *multiples, *filter(None, (self._safe, whole, finite, self.storing))})
         is_new = whole and (whole.generation, whole.round) == order
         status = m.SafeStatus(self._safe, self._copies, stored)
         return m.Sync(
@@ -151,6 +172,8 @@ class Replicator:
             merge_blanks(reply.blanks),
         )
         self.finite = self.finite if reply.non_finite else self.whole
+        if checkpoint in state.memory.multiples:
+            self.multiples.append(self.whole)
         state.note_non_finite(checkpoint, reply.non_finite)
         self._on_cost(reply.cost_s)
         if reply.copied and not reply.spilled:

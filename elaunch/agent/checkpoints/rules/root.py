@@ -127,7 +127,10 @@ class Root:
                     raise CheckpointError(f"round {round.key[1]} has ended")
                 plan = await (selection := Selection(state, self._storing, round, others, saves)).make()
                 if not saves:
-                    self._replicator.finite = selection.last_finite
+                    self._replicator.finite, self._replicator.multiples = (
+                        selection.last_finite,
+                        selection.multiples,
+                    )
                 self._replicator.given.update(filter(None, [plan.chosen]))
             return plan
 

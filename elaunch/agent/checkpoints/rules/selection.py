@@ -50,6 +50,7 @@ class Selection:
         self._damaged: list[CheckpointId] = []
         self._not_finite: list[CheckpointId] = []  # those that are passed over for it
         self.last_finite: Whereabouts | None = None  # it is still to be stored, and the chosen one is marked
+        self.multiples: list[Whereabouts] = []  # so are these, for --checkpoint-keep-every
 
     async def make(self) -> m.ResumePlan:
         self._survey = await self._survey_members()
@@ -78,8 +79,7 @@ class Selection:
 
     async def _store_before_rollback(self, last: Whereabouts, earlier: m.Lineage) -> None:
         state, survey = self._state, self._survey
-        finite = survey.finite_before(last.checkpoint, Listing(), earlier)
-        for where in filter(None, [finite, last]):
+        for where in [*survey.before(last.checkpoint, Listing(), earlier), last]:
             if error := await settled(self._storing.store(where, earlier, prunes=False)):
                 step = where.checkpoint.step
                 state.say_once(
@@ -310,6 +310,8 @@ class Selection:
             of_members = Survey({peer: survey.inventories[peer] for peer in members}, [])
             if finite := of_members.finite_before(verified.checkpoint, listing, lineage):
                 self.last_finite, keep = finite, [*keep, finite.checkpoint]
+            self.multiples = of_members.multiples_until(verified.checkpoint, listing)
+            keep += [each.checkpoint for each in self.multiples]
             group_ranks = {peer: rank for rank, peer in enumerate(members)}
             by_rank = (verified.holders.get(rank, []) for rank in range(len(verified.shares)))
             holders = [[group_ranks[peer] for peer in peers] for peers in by_rank]

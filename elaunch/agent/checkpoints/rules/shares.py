@@ -71,6 +71,7 @@ class Shares:
                 for held in self._holdings.all()
                 if held.info.non_finite
             ],
+            list(memory.multiples),
         )
 
     async def inspect(self, shares: list[Held]) -> None:

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.commands import Call, FindHolder
 from elaunch.agent.checkpoints.rules.holdings import Holdings, merge_blanks
-from elaunch.agent.checkpoints.rules.survey import Survey, newest
+from elaunch.agent.checkpoints.rules.survey import Survey, newest, reaches
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Unavailable
 from elaunch.checkpoint.rules.catalog import DEFAULT_PREFIX, describe_non_finite, stand_in
 from elaunch.checkpoint.rules.folder import FolderRules, Place
@@ -36,6 +36,7 @@ class LocalWork(Struct):
     calls: dict[int, tuple[int, int]] = {}  # the ticket and the number of the last call of due() that asked
     spilled: dict[int, CheckpointId] = {}  # the last save, if it went straight to storage
     non_finite: dict[int, str] = {}  # of the last save, if it went straight to storage
+    steps: dict[int, int] = {}  # of the last save that did not fail
     costs_s: dict[int, float] = {}
     excused: dict[int, m.Blank] = {}
     newest: CheckpointId | None = None
@@ -89,6 +90,7 @@ class Memory(Struct):
     cost_s: float | None = None
     has_diverged: bool = False
     last_finite: CheckpointId | None = None  # as in the root's last word
+    multiples: list[CheckpointId] = []  # saves that --checkpoint-keep-every keeps, until they are stored
 
 
 class Round:
@@ -107,7 +109,7 @@ class Round:
 class HolderState:
     def __init__(self, settings: m.Settings, tasks: Tasks, memory: Memory) -> None:
         self.settings, self.tasks, self.memory = settings, tasks, memory
-        self.holdings = Holdings(tasks)
+        self.holdings = Holdings(tasks, memory.multiples)
         self.round: Round | None = None
         self.running_root: Endpoint | None = None  # the agent of group rank 0, while any round runs
         self.leaving = False
@@ -169,6 +171,7 @@ class HolderState:
             memory.stored_at = self.tasks.now
         if memory.work and memory.plan and memory.lineage == memory.plan.lineage:
             memory.work.safe = newest(memory.work.safe, status.safe)
+        memory.multiples[:] = [each for each in memory.multiples if not reaches(status.stored, each)]
         if status != memory.status:
             memory.status = status
             self.show_status()

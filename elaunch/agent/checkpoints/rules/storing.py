@@ -52,10 +52,10 @@ class Storing:
     async def store_in_order(
         self, survey: Survey, listing: Listing, where: Whereabouts, lineage: m.Lineage, prunes: bool = True
     ) -> None:
-        """Store a checkpoint, and if it is marked, first the last finite one that the survey shows."""
-        if finite := survey.finite_before(where.checkpoint, listing, lineage):
+        """Store a checkpoint, after the earlier ones that are to stay as well."""
+        for earlier in survey.before(where.checkpoint, listing, lineage):
             with contextlib.suppress(Scattered):
-                await self.store(finite, lineage, prunes=False)
+                await self.store(earlier, lineage, prunes=False)
         await self.store(where, lineage, prunes)
 
     async def write_part(self, where: Whereabouts, lineage: m.Lineage, again: bool = False) -> None:

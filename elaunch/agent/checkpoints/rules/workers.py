@@ -21,6 +21,7 @@ from elaunch.checkpoint.rules.folder import Place
 from elaunch.checkpoint.rules.tasks import settled
 from elaunch.checkpoint.schedule import Decision
 
+_MAX_WAITING_MULTIPLES = 3  # each takes as much memory as the state
 _ROUND_WAIT_S = 60.0
 _BUFFER_WAIT_S = 30.0
 _WHOLE_WAIT_S = 30.0
@@ -111,7 +112,25 @@ class Workers:
         work.saves[rank], work.costs_s[rank] = max(checkpoint.serial, work.saves.get(rank, 0)), cost_s
         work.committed[rank] = checkpoint.serial
         work.newest = newest(work.newest, checkpoint)
+        self._note_multiple(grant, work)
         return None
+
+    def _note_multiple(self, grant: Grant, work: LocalWork) -> None:
+        """Hold on to the first save at or after each multiple of --checkpoint-keep-every."""
+        state, checkpoint, lineage = self._state, grant.checkpoint, grant.round.plans[0].lineage
+        every, multiples = lineage.run.keep_every, state.memory.multiples
+        before = work.steps.get(grant.rank, lineage.resumed.step if lineage.resumed else 0)
+        work.steps[grant.rank] = checkpoint.step
+        if not every or checkpoint.step // every <= before // every or checkpoint in multiples:
+            return
+        if len(multiples) < _MAX_WAITING_MULTIPLES:
+            multiples.append(checkpoint)
+        else:
+            state.say_once(
+                "multiple",
+                f"storage is behind --checkpoint-keep-every, so step {checkpoint.step} and later multiples may not "
+                "be kept. Give it a larger number.",
+            )
 
     async def abandon_save(self, grant: Grant) -> None:
         """Take the buffer back from a worker that hung up. Its save counts as one that failed."""
