@@ -11,6 +11,7 @@ import weakref
 from typing import Any
 
 from elaunch.worker import teardown
+from elaunch.worker.template.files.file_probes import only_appends
 from elaunch.worker.template.files.file_stamps import CONTENTS, IDENTITY, FileStamps
 from elaunch.worker.template.process import resources, surroundings
 
@@ -23,7 +24,8 @@ class SharedFiles:
         binary = _descriptors_of(files, _io.FileIO) - _descriptors_of(files, _io.TextIOWrapper)
         self._offsets: dict[int, int] = {}
         for fd, path in resources.descriptors():
-            if fd > 2 and stat.S_ISREG(os.fstat(fd).st_mode) and not surroundings.is_in_worker_folder(path):
+            has_an_offset = stat.S_IFMT(os.fstat(fd).st_mode) in (stat.S_IFREG, stat.S_IFDIR)
+            if fd > 2 and has_an_offset and not surroundings.is_in_worker_folder(path):
                 self._note_open_file(stamps, fd, path, is_binary=fd in binary)
         self._finalizers = _temporary_folders()
         self.temporary_folders = list(self._finalizers)
@@ -56,7 +58,7 @@ class SharedFiles:
             return
         self._offsets[fd] = os.lseek(fd, 0, os.SEEK_CUR)
         if flags & os.O_ACCMODE != os.O_RDONLY:
-            is_log = flags & os.O_APPEND and not is_binary
+            is_log = only_appends(flags) and not is_binary
             name = path if os.fstat(fd).st_nlink else f"/proc/self/fd/{fd}"
             stamps.note_written(name, IDENTITY if is_log else CONTENTS)
 

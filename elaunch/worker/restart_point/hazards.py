@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import sys
 import threading
@@ -9,12 +10,13 @@ import time
 from types import FrameType
 from typing import Any
 
-from elaunch.worker.template.process import resources
+from elaunch.worker.template.process import resources, surroundings
 
 _WEB_PORTS = (80, 443)  # clients keep such connections in a pool, and replace one that has been closed
 # These libraries start their thread pools again in a fork, or go on without them.
 _FORK_SAFE_LIBRARIES = ("libarrow", "tokenizers", "openblas", "libtorch_cpu")
 _OPENMP_LIBRARIES = ("libgomp", "libiomp", "libomp")
+_TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
 _STACK_BYTES = 8192
 _SETTLE_S = 0.5  # OpenMP's threads spin for a while before they sleep
 
@@ -35,8 +37,23 @@ def find() -> str:
             return "a socket was open"
         if not targets[fd].startswith("/"):
             return f"a {targets[fd].removeprefix('anon_inode:').partition(':')[0].strip('[]')} was open"
-    if any(line.endswith(b" (deleted)") and not is_semaphore(line) for line in resources.shared_memory()):
-        return "it held shared memory"
+        if b" POSIX " in resources.read(f"/proc/self/fdinfo/{fd}"):  # A fork does not inherit such a lock.
+            return f"it held a lock on {targets[fd]}"
+    if any(signal.getitimer(timer)[0] for timer in _TIMERS):
+        return "it had set an alarm"
+    return _shared_memory()
+
+
+def _shared_memory() -> str:
+    """Describes a mapping that all rounds would write to. Such a write need not change the file's time."""
+    for line in resources.shared_memory():
+        path = os.fsdecode(line.split(maxsplit=5)[-1])
+        if is_semaphore(line):
+            continue
+        if path.endswith(" (deleted)"):
+            return "it held shared memory"
+        if not surroundings.is_in_worker_folder(path):
+            return f"it had mapped {path} for writing"
     return ""
 
 

@@ -28,10 +28,12 @@ def offer(bootstrap: dict[str, Any], worker_folder: str) -> None:
     set_up = journal.set_up
     set_up.note_native_reads()
     read = set_up.end() - {folder.VARIABLE}
-    has_a_checkpoint = folder.CHECKPOINT_SOCKET_VARIABLE in read
-    problem = (
-        "it had asked for a checkpoint, which will be out of date" if has_a_checkpoint else hazards.find()
-    )
+    if folder.CHECKPOINT_SOCKET_VARIABLE in read:
+        problem = "it had asked for a checkpoint, which will be out of date"
+    elif set_up.has_redirected_a_stream():
+        problem = "it had redirected the descriptor of a standard stream"
+    else:
+        problem = hazards.find()
     is_fit = set_up.was_watched and not problem
     state = ForkState(_seeded(journal), set_up.unseeded, set_up.inputs) if is_fit else None
     try:

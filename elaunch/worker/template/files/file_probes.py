@@ -23,7 +23,9 @@ _PATH_MODULES = ("posixpath", "genericpath")  # They make up `os.path`, which ou
 _LISTINGS = ("os.listdir", "os.scandir")
 _CHANGES = {"os.mkdir": 1, "os.remove": 1, "os.rmdir": 1, "os.rename": 2, "os.symlink": 2, "os.link": 2}
 _PROGRAMS = ("subprocess.Popen", "os.system", "os.posix_spawn")
-_EVENTS = frozenset(["open", "exec", "sqlite3.connect", *_LISTINGS, *_CHANGES, *_PROGRAMS])
+# Each of these leaves nothing of what was at the path in this argument.
+_RESETS = {"os.remove": 0, "os.rename": 1, "os.truncate": 0, "shutil.rmtree": 0, "tempfile.mkdtemp": 0}
+_EVENTS = frozenset(["open", "exec", "sqlite3.connect", *_LISTINGS, *_CHANGES, *_RESETS, *_PROGRAMS])
 
 
 class FileProbes:
@@ -41,6 +43,8 @@ class FileProbes:
         self._first_lookers: dict[str, str] = {}
         self._codes: dict[str, CodeType] = {}  # the modules that have run, by file
         self._looked_up: set[str] = set()
+        self._missed: set[str] = set()  # The user's code has looked for these in vain.
+        self._made_anew: set[str] = set()
         self._patches = Patches()
         self._hook: Any = None
 
@@ -58,8 +62,20 @@ class FileProbes:
         if self._hook:
             self._hook.__call__ = is_  # an audit hook cannot be removed, and this one does next to nothing
         self._patches.remove()
+        self._made_anew |= self._missed & self._changed.keys()
         while self._changed:
             self._stamps.note_written(*self._changed.popitem())
+
+    def note_made_anew(self) -> None:
+        """Records all that is at the paths which the code has cleared, or has made after it found them missing.
+
+        A new process would clear them again, or take another branch. Call this after `remove`.
+        """
+        for top in filter(None, self._made_anew):
+            self._stamps.note_written(top, CONTENTS)
+            for parent, folders, files in os.walk(top):
+                for name in folders + files:
+                    self._stamps.note(f"{parent}/{name}", CONTENTS)
 
     def note_native_reads(self, values: list[object]) -> None:
         """Records the files that C code may have read for the modules that have run, or from paths in `values`."""
@@ -91,6 +107,8 @@ class FileProbes:
             self._note_code(arguments[0])
         if is_ours(caller) and caller.f_code.co_name != "_open":  # that one stands in for `os.open`
             return
+        if event in _RESETS and (event == "shutil.rmtree" or not surroundings.is_called_by_a_library(caller)):
+            self._made_anew.add(_absolute(arguments[_RESETS[event]]))
         if event == "exec":  # a settings file may be Python that is run without an import
             path = getattr(arguments[0], "co_filename", "<")
             if not path.startswith("<") and not surroundings.is_installed(path):
@@ -113,7 +131,7 @@ class FileProbes:
         elif event in _CHANGES:
             for path in filter(None, map(_absolute, arguments[: _CHANGES[event]])):
                 self._changed.setdefault(path, KIND)
-        else:
+        elif event in _PROGRAMS:
             words = (word for text in named_files.strings(arguments[:2], depth=2) for word in text.split())
             self._looked_up.update(_absolute(word.rpartition("=")[2].strip("'\"<;")) for word in words)
             self._on_program()
@@ -128,7 +146,7 @@ class FileProbes:
             self._note(name, KIND if flags & os.O_DIRECTORY else CONTENTS)
         elif flags & os.O_TMPFILE != os.O_TMPFILE and (path := _absolute(name)):
             self._changed[path] = max(
-                KIND if flags & os.O_APPEND else CONTENTS, self._changed.get(path, KIND)
+                KIND if only_appends(flags) else CONTENTS, self._changed.get(path, KIND)
             )
             self._on_write(path)
 
@@ -141,6 +159,9 @@ class FileProbes:
             asks_for_more = call is posix.stat and _wants_size_or_time(caller) and has_kind(path, S_ISREG)
             self._note(arguments[0], CONTENTS if asks_for_more else KIND)
             self._looked_up.add(path)
+            is_missing = asker.f_code.co_name != "makedirs" and not has_kind(path, bool)
+            if is_missing and not surroundings.is_called_by_a_library(asker):
+                self._missed.add(path)
         return call(*arguments, **options)
 
     def _note(self, name: object, aspect: int) -> None:
@@ -148,6 +169,11 @@ class FileProbes:
             # A module that waits for a file to appear goes by its last look.
             is_polling = aspect == KIND and self._first_lookers.setdefault(path, self.module) == self.module
             self._stamps.note(path, aspect, again=is_polling and bool(self.module))
+
+
+def only_appends(flags: int) -> bool:
+    """Returns whether a file with these flags is a log. In mode "a+", the code may have read it too."""
+    return flags & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY | os.O_APPEND
 
 
 def _wants_size_or_time(caller: Any) -> bool:

@@ -10,7 +10,7 @@ from ..files.file_stamps import FileStamps
 from ..files.freshness import Freshness, stamp
 from ..hints import Any
 from ..interception import Patches, is_ours
-from ..process import surroundings
+from ..process import resources, surroundings
 from ..process.randomness import UnseededGenerators
 
 # Every worker has it and no script asks for it, so whoever reads it is walking the whole environment.
@@ -32,6 +32,7 @@ class SetUp:
         self.code: dict[str, object] = {}  # the user's files, as they were when they were loaded
         self.may_have_read_all = self.seeded_random = False
         self._reads: dict[bytes, int] = {}
+        self._streams: set[tuple[int, str]] = set()
         self._patches, self._watching = Patches(), False
 
     def note_code(self, path: str, source: bytes) -> None:
@@ -39,6 +40,7 @@ class SetUp:
         self.code.setdefault(os.path.abspath(path), stamp(path))
         if is_first and (self._is_expected or b"restart_from_here" in source):
             self._watching = self.was_watched = True
+            self._streams = _standard_streams()
             self._file_probes.install()
             self.watch()
 
@@ -49,6 +51,9 @@ class SetUp:
             self._patches.wrap(sys.modules.get("random"), "seed", self._seed)
             self._patches.wrap(sys.modules.get("random"), "setstate", self._seed)
             self.unseeded.install(self._patches)
+
+    def has_redirected_a_stream(self) -> bool:
+        return self.was_watched and _standard_streams() != self._streams
 
     def note_native_reads(self) -> None:
         """Records the files that C code may have read. Call it at the restart point, whose callers may hold paths."""
@@ -65,6 +70,7 @@ class SetUp:
         """Returns the variables that were asked for by name."""
         self._watching = False
         self._file_probes.remove()
+        self._file_probes.note_made_anew()
         self._patches.remove()
         walks = self._reads.get(_NEVER_WANTED, 0)
         return {os.fsdecode(name) for name, count in self._reads.items() if count > walks}
@@ -80,3 +86,7 @@ class SetUp:
     def _seed(self, call: Any, a: object = None, *arguments: Any, **options: Any) -> Any:
         self.seeded_random = a is not None
         return call(a, *arguments, **options)
+
+
+def _standard_streams() -> set[tuple[int, str]]:
+    return {(fd, target) for fd, target in resources.descriptors() if fd <= 2}
