@@ -96,11 +96,6 @@ class WritingRun(Struct, frozen=True):
         )
         return earlier.id in (self.id, *self.replaces) or resumed_it
 
-    def succeeds(self, earlier: "WritingRun") -> bool:
-        """Return whether this is a later run of that one's job. Jobs that were given no id all share one."""
-        named_alike = self.job == earlier.job and self.job not in ("", "none")
-        return named_alike and self.generation > earlier.generation
-
 
 BlobKind = Literal["file", "executable", "folder"]
 # A share is absent if its rank had made no save at all, while the others had made many.

@@ -251,6 +251,7 @@ def test_a_reader_finds_a_step_though_all_that_it_has_listed_are_pruned(lab, lis
 @pytest.mark.slow
 def test_a_namesakes_later_step_does_not_stand_in_for_the_last_save(lab):
     flags, saves = ["--checkpoint-dir=stored", "--rdzv-id=1"], "[checkpoint.save(n, state(n)) for n in {}]"
+    lab.run(*flags, lab.script(f"{STATES}\n{saves.format([0])}"))
     first = lab.start(*flags, lab.script(f"{STATES}\nresume()\nwait_for('go')\n{saves.format([20])}"))
     first.wait_told("up")
     lab.run(*flags, lab.script(f"{STATES}\n{saves.format([1, 2, 3])}", "second.py"))

@@ -216,7 +216,7 @@ def test_a_rollback_that_storage_does_not_take_is_tried_again_or_reported(lab, c
         assert next_run_resumes(lab, flag) == 1
 
 
-@pytest.mark.parametrize("then", ["goes on", "restarts", "ends"])
+@pytest.mark.parametrize("then", ["goes on", "restarts", "ends", "is stopped", "never recovers"])
 def test_multiples_wait_in_memory_for_storage(lab, then):
     mount = Mount(lab)
     agent = start(
@@ -229,11 +229,39 @@ def test_multiples_wait_in_memory_for_storage(lab, then):
     wait_safe(agent, 10)
     if then == "restarts":
         assert next_start(agent, lambda: kill_worker(agent)) == 10
+    if then != "never recovers":
+        mount.mend()
+    if then in ("goes on", "restarts"):
+        wait_until(lambda: list(mount.real.glob("step-*09-*/rank-0.json")), lambda: agent)
+    agent.signal(signal.SIGTERM) if then == "is stopped" else lab.touch("done")
+    assert agent.wait() == {"is stopped": 143, "never recovers": 74}.get(then, 0)
+    folder = lab.folder / "rescued-checkpoints" if then == "never recovers" else mount.real
+    assert set(stored_steps(folder)) - {1} == {3, 6, 9, 10}
+
+
+def test_a_multiple_that_storage_refuses_holds_up_no_later_step(lab):
+    agent = start(lab, "--checkpoint-keep-every=2", "--checkpoint-every=0", arguments=(99,))
+    save(lab, agent, 1, place="storage")
+    [first] = lab.folder.glob("stored/step-*")
+    (blocker := first.with_name(first.name.replace("1-1.0.1-", "2-1.0.2-"))).touch()
+    save(lab, agent, 2)
+    save(lab, agent, 3, place="storage")
+    blocker.unlink()
+    wait_until((blocker / "rank-0.json").exists, lambda: agent)
+
+
+def test_a_node_that_leaves_with_the_only_copy_of_a_multiple_stores_it(lab, etcd):
+    mount, flags = (
+        Mount(lab),
+        ["--checkpoint-dir=stored", "--checkpoint-keep-every=2", "--checkpoint-copies=1"],
+    )
+    (stays, leaves), _ = start_nodes(lab, etcd, 2, *flags, lab.script(DIVERGES), 99, nnodes="1:2")
+    save(lab, stays, 1, place="storage")
+    mount.fail()
+    save(lab, stays, 2, 3, 4, 5)
+    leaves.signal(signal.SIGTERM)
     mount.mend()
-    if then != "ends":
-        wait_safe(agent, 9, "storage")
-    lab.touch("done")
-    assert agent.wait() == 0 and stored_steps(mount.real) == [3, 6, 9, 10]
+    assert leaves.wait() == 143 and {2, 4, 5} <= set(stored_steps(mount.real))
 
 
 def test_no_rank_skips_a_multiple_however_fast_it_saves(lab):

@@ -55,12 +55,20 @@ class Custody:
         snapshot = Journal(self.journal_fd).read()
         if not snapshot or not (lineage := snapshot.memory.lineage):
             return ""
-        status = snapshot.memory.status
-        held = [each for each in snapshot.shares if not reaches(status.stored, each.checkpoint)]
+        status, multiples = (
+            snapshot.memory.status,
+            set(snapshot.memory.multiples) - {snapshot.memory.status.stored},
+        )
+        held = [
+            e
+            for e in snapshot.shares
+            if e.checkpoint in multiples or not reaches(status.stored, e.checkpoint)
+        ]
         wanted = {
             *sorted({each.checkpoint for each in held})[-_SALVAGED:],
             status.safe,
             snapshot.memory.last_finite,
+            *multiples,
         }
         if not (held := [each for each in held if each.checkpoint in wanted and each.buffer in self._fds]):
             return ""

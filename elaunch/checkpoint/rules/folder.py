@@ -93,9 +93,6 @@ class FolderRules:
         self.damaged: set[CheckpointId] = set()
         self._writer = writer
         self._stopped_at: CheckpointId | None = None
-        self._rivals: set[str] = (
-            set()
-        )  # runs that were seen alive, and so are not ours even under our job's id
         self._claiming = Lock(tasks)
 
     def start_of(self, branch: Branch) -> Place:
@@ -182,8 +179,7 @@ class FolderRules:
             other = listing.steps[each].run
             if other and each.run in listing.claims and not run.includes(each, other.series):
                 if is_new:
-                    is_rival = other.id in self._rivals or not run.succeeds(other)
-                    overtook = is_rival and (run.follows is None or each > run.follows)
+                    overtook = other.id != run.id and (run.follows is None or each > run.follows)
                 else:
                     overtook = (other.generation, other.id) > (run.generation, run.id)
                 if overtook and other.id not in run.replaces:
@@ -301,7 +297,6 @@ class FolderRules:
                     since = self.tasks.now
                     first_seen[run_id] = claim if isinstance(claim, Claim) else before, since
                 if is_live and isinstance(claim, Claim) and (claim.state == "writing" or run_id < run.id):
-                    self._rivals.add(run_id)
                     job = f"job {claim.run.job}" if claim.run.job not in ("", "none") else "another job"
                     pid = f" (pid {claim.process.pid})" if claim.process else ""
                     raise Refused(

@@ -66,7 +66,7 @@ class Leaving:
             self._raise_goal(lineage, succeeded=False)
             self._handed_over = self._goal if await self._copy_to_one_that_stays(lineage) else None
             if not self._handed_over:  # the next round must find it in storage
-                self._problem = await self._store_last(m.Leave(job_is_over=False, in_a_hurry=True))
+                self._problem = await self._store_all(m.Leave(job_is_over=False, in_a_hurry=True))
 
     async def leave(self, request: m.Leave) -> str:
         """Return why the last save is not in storage and where it is instead, or nothing."""
@@ -77,7 +77,7 @@ class Leaving:
                 return await record_rollback(state, request) if request.was_in_last_round else ""
             if not request.job_is_over:  # the other nodes' workers may not have made their last save yet
                 await self._look(m.TakeInventory(lineage.key))
-            self._problem = self._problem or await self._store_last(request)
+            self._problem = self._problem or await self._store_all(request)
             if request.job_is_over or all(each.leaving for each in self._survey.inventories.values()):
                 goal = None if request.failed else self._goal
                 is_own = goal and (goal == lineage.resumed or order_of(goal)[:2] == lineage.order)
@@ -125,7 +125,10 @@ class Leaving:
         if not staying or not (checkpoint := self._goal) or not state.settings.has_secret:
             return False
         finite = survey.finite_before(checkpoint, Listing(), lineage)
-        if finite and finite.checkpoint not in Survey(staying, []).whole(Listing()):
+        earlier = {
+            each.checkpoint for each in (finite, *survey.multiples_until(checkpoint, Listing())) if each
+        }
+        if earlier - {checkpoint, *Survey(staying, []).whole(Listing())}:
             return False
         elsewhere = Survey(staying, []).find(checkpoint)
         if survey.find(checkpoint).ranks != set(range(checkpoint.world_size)):
@@ -143,6 +146,44 @@ class Leaving:
                 if after and not after.leaving:
                     return True
         return False
+
+    async def _store_all(self, request: m.Leave) -> str:
+        """Store the last save, and then what --checkpoint-keep-every keeps. Return what is not in storage."""
+        state, problem = self._state, await self._store_last(request)
+        if self._others_keep_it or not (lineage := self._survey.lineage) or not (goal := self._goal):
+            return problem
+
+        async def store() -> None:
+            await self._look()
+            await self._storing.store_multiples(self._survey, goal, lineage)
+
+        if not self._waiting_multiples(Listing()):
+            return problem
+        if not problem:
+            error = await settled(self._tasks.retry(store, WRITE_PATIENCE_S))
+            if not error or isinstance(error, Scattered):
+                return ""
+        folder, rescued = (
+            state.folder(lineage.first_run),
+            dict[CheckpointId, tuple[list[int], Place | None]](),
+        )
+        listing = await settled(folder.glance_at(folder.place))
+        self._unstored = self._waiting_multiples(listing if isinstance(listing, Listing) else Listing())
+        await self._rescue(folder, rescued)
+        for each, (ranks, place) in rescued.items():
+            where = folder.describe_rescue(each, ranks, place)
+            problem = join_problems(
+                problem, f"step {each.step} of --checkpoint-keep-every is not in storage. {where}"
+            )
+        return problem
+
+    def _prunes(self, request: m.Leave) -> bool:
+        """Return whether to prune, which would delete a multiple that another node is still writing."""
+        return request.job_is_over and not self._waiting_multiples(Listing())
+
+    def _waiting_multiples(self, listing: Listing) -> list[Whereabouts]:
+        found = self._survey.multiples_until(self._goal, listing) if self._goal else []
+        return [each for each in found if each.checkpoint != self._goal]
 
     async def _store_last(self, request: m.Leave) -> str:
         state, tasks = self._state, self._tasks
@@ -213,7 +254,7 @@ class Leaving:
             return
         status = state.memory.status
         state.set_status(m.SafeStatus(stored, status.copies if status.safe == stored else 0, stored))
-        if request.job_is_over and stored == goal and folder.claimed and not state.running_root:
+        if self._prunes(request) and stored == goal and folder.claimed and not state.running_root:
             await folder.prune(lineage.run, listing, lineage.spared)
 
     def _shows(self, listing: Listing, lineage: m.Lineage, goal: CheckpointId) -> CheckpointId | None:
@@ -249,7 +290,7 @@ class Leaving:
             if best in (marked := survey.non_finite(listing)) and state.members[:1] == [state.own]:
                 state.note_non_finite(best, marked[best])
             await self._storing.store_in_order(
-                survey, listing, survey.find(best), lineage, request.job_is_over
+                survey, listing, survey.find(best), lineage, self._prunes(request)
             )
             if best not in listing.whole():
                 state.say(f"step {best.step} is in {root}/{step_name(best)}")

@@ -8,6 +8,7 @@ from elaunch.agent.checkpoints.rules.holdings import Held, blanks_by_rank, merge
 from elaunch.agent.checkpoints.rules.placement import partners
 from elaunch.agent.checkpoints.rules.shares import Shares
 from elaunch.agent.checkpoints.rules.state import SILENCE_S, HolderState, LocalWork, Round
+from elaunch.agent.checkpoints.rules.survey import reaches
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Unavailable
 from elaunch.checkpoint.rules.folder import READ_PATIENCE_S
 from elaunch.checkpoint.rules.tasks import Outcome, settled
@@ -131,7 +132,9 @@ class Member:
         round.synced, state.memory.cost_s = request.number, request.cost_s
         target = holdings.target = None if request.serial is None else (*plan.lineage.order, request.serial)
         holdings.keep_only(request.keep)
-        state.memory.last_finite = request.last_finite
+        memory, known = state.memory, request.whole or plan.chosen
+        memory.last_finite = request.last_finite
+        memory.multiples[:] = [*request.multiples, *(e for e in memory.multiples if not reaches(known, e))]
         if request.whole:
             round.whole_serial = request.whole.serial
             holdings.add_blanks(request.whole, request.blanks)

@@ -398,6 +398,9 @@ class Sync(Message, frozen=True):
     cost_s: float | None
     serial: int | None
     last_finite: CheckpointId | None  # if later ones are marked, and it is still to be stored
+    multiples: list[
+        CheckpointId
+    ]  # those up to `whole` that --checkpoint-keep-every keeps, and are not stored
 
 
 class Synced(Struct):

@@ -42,11 +42,10 @@ class Persister:
             if isinstance(error := await settled(folder.claim(lineage.run)), Refused):
                 return self._stop_job(error)
         while not round.over:
-            due_at = self._due_at(lineage)
+            due_at, whole = self._next(lineage)
             if self._tasks.now < due_at:
                 await self._wait_for_change(lineage, due_at)
                 continue
-            whole = self._next()
             assert whole
             if isinstance(error := await self._store(whole, lineage), Refused):
                 return self._stop_job(error)
@@ -69,8 +68,20 @@ class Persister:
         if not is_stored():
             raise CheckpointError(self._problem or "the round ended before the checkpoint was stored")
 
-    def _next(self) -> Whereabouts | None:
-        return self._replicator.first_to_store() or self._replicator.whole
+    def _next(self, lineage: m.Lineage) -> tuple[float, Whereabouts | None]:
+        """Return when to store which checkpoint.
+
+        The last finite one goes first, since none may be stored before it. A multiple of --checkpoint-keep-every goes
+        before the newest, unless someone waits for that, or it is due and the multiple has just failed.
+        """
+        replicator, due_at = self._replicator, self._due_at(lineage)
+        if finite := replicator.last_finite:
+            return min(due_at, self._not_before), finite
+        for multiple in replicator.multiples[:1]:
+            gives_way = self._wanted or (self._problem and multiple.checkpoint == self._attempted)
+            if not (gives_way and due_at <= max(self._tasks.now, self._not_before)):
+                return self._not_before, multiple
+        return due_at, replicator.whole
 
     async def _record_rollback(self, lineage: m.Lineage) -> None:
         """Keep trying to write the run's claim, which makes a rollback outlast a job that never saves again."""
@@ -84,35 +95,38 @@ class Persister:
             await state.while_in(self._round, bool, pause_s)
 
     def _due_at(self, lineage: m.Lineage) -> float:
-        memory, whole, every = self._state.memory, self._next(), lineage.run.keep_every
+        memory, whole, every = self._state.memory, self._replicator.whole, lineage.run.keep_every
         stored = memory.status.stored
         if not whole or reaches(stored, whole.checkpoint):
             return math.inf
-        if self._wanted and order_of((self._replicator.whole or whole).checkpoint) >= self._wanted:
+        if self._wanted and order_of(whole.checkpoint) >= self._wanted:
             return 0.0
         if whole.checkpoint == self._scattered:
             return math.inf
         is_first = not self._scattered and not (stored and stored.run == lineage.run.id)
         is_kept = every and stored and whole.checkpoint.step // every > stored.step // every
-        is_urgent = is_first or is_kept or whole.spilled or whole is self._replicator.first_to_store()
+        is_urgent = is_first or is_kept or whole.spilled
         regular_at = 0.0 if is_urgent else memory.stored_at + self._state.settings.every_s
         return max(regular_at, self._not_before)
 
     async def _wait_for_change(self, lineage: m.Lineage, due_at: float) -> None:
         await self._state.while_in(
-            self._round, lambda: self._due_at(lineage) != due_at, due_at - self._tasks.now
+            self._round, lambda: self._next(lineage)[0] != due_at, due_at - self._tasks.now
         )
 
     async def _store(self, whole: Whereabouts, lineage: m.Lineage) -> CheckpointError | None:
         state, replicator, checkpoint = self._state, self._replicator, whole.checkpoint
         replicator.storing = checkpoint
-        error = await settled(self._storing.store(whole, lineage))
+        is_multiple = any(each.checkpoint == checkpoint for each in replicator.multiples)
+        error = await settled(self._storing.store(whole, lineage, exactly=is_multiple))
         replicator.storing, self._attempted, self._attempts = None, checkpoint, self._attempts + 1
-        if error and whole is replicator.first_to_store() and replicator.whole:
-            if isinstance(error, Scattered | ShareGone | Damaged):  # it will never be stored
-                replicator.give_up(checkpoint)
-            else:  # the later ones wait for it, so they have failed too
-                self._attempted = replicator.whole.checkpoint
+        if not error or isinstance(error, Scattered | ShareGone | Damaged):
+            replicator.let_go(checkpoint)
+            if is_multiple and error and not isinstance(error, Scattered):
+                state.say(f"step {checkpoint.step} is not kept for --checkpoint-keep-every: {error}")
+        elif whole is replicator.last_finite and replicator.whole:
+            # The later ones wait for it, so they have failed too.
+            self._attempted = replicator.whole.checkpoint
         self._problem = f"step {checkpoint.step} is not in storage: {error}" if error else ""
         if self._wanted and order_of(self._attempted) >= self._wanted:
             self._wanted = None

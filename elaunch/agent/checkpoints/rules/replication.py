@@ -85,16 +85,8 @@ class Replicator:
             finite if finite and finite is not self.whole and not reaches(stored, finite.checkpoint) else None
         )
 
-    def first_to_store(self) -> Whereabouts | None:
-        """Return the oldest checkpoint that must be stored, since none is stored after a later one."""
-        stored = self._state.memory.status.stored
-        self.multiples = [each for each in self.multiples if not reaches(stored, each.checkpoint)]
-        return min(
-            filter(None, [self.last_finite, *self.multiples]), key=lambda e: e.checkpoint, default=None
-        )
-
-    def give_up(self, checkpoint: CheckpointId) -> None:
-        """Stop keeping a checkpoint that can never be stored."""
+    def let_go(self, checkpoint: CheckpointId) -> None:
+        """Stop keeping a checkpoint that has been stored, or never can be."""
         self.finite = None if self.finite and self.finite.checkpoint == checkpoint else self.finite
         self.multiples = [each for each in self.multiples if each.checkpoint != checkpoint]
 
@@ -117,6 +109,7 @@ class Replicator:
             self._state.memory.status.stored,
             self._safe,
             self._copies,
+            len(self.multiples),
             self.whole and self.whole.checkpoint,
         )
 
@@ -137,7 +130,7 @@ class Replicator:
             self._make_safe(stored, 0)
         whole = self.whole.checkpoint if self.whole else None
         finite = self.last_finite.checkpoint if self.last_finite else None
-        multiples = (each.checkpoint for each in self.multiples if not reaches(stored, each.checkpoint))
+        multiples = [each.checkpoint for each in self.multiples]
         keep = sorted({*self.given, *multiples, *filter(None, (self._safe, whole, finite, self.storing))})
         is_new = whole and (whole.generation, whole.round) == order
         status = m.SafeStatus(self._safe, self._copies, stored)
@@ -151,6 +144,7 @@ class Replicator:
             memory.cost_s,
             serial,
             finite,
+            multiples,
         )
 
     def _take(self, plan: m.ResumePlan, work: LocalWork, serial: int, reply: m.Synced) -> bool:

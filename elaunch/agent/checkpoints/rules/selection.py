@@ -79,15 +79,16 @@ class Selection:
 
     async def _store_before_rollback(self, last: Whereabouts, earlier: m.Lineage) -> None:
         state, survey = self._state, self._survey
-        for where in [*survey.before(last.checkpoint, Listing(), earlier), last]:
-            if error := await settled(self._storing.store(where, earlier, prunes=False)):
-                step = where.checkpoint.step
-                state.say_once(
-                    "rollback", f"the rollback drops step {step}, which is not in storage: {error}"
-                )
-                if isinstance(error, NoRoom):  # the new run may delete nothing that it passes over
-                    await state.folder(earlier.first_run).remove_unfinished([where.checkpoint])
-                return
+        try:
+            await self._storing.store_in_order(survey, Listing(), last, earlier, prunes=False)
+            await self._storing.store_multiples(survey, last.checkpoint, earlier)
+        except CheckpointError as error:
+            step = last.checkpoint.step
+            state.say_once(
+                "rollback", f"the rollback drops step {step} or earlier ones, which storage lacks: {error}"
+            )
+            if isinstance(error, NoRoom):  # the new run may delete nothing that it passes over
+                await state.folder(earlier.first_run).remove_unfinished(survey.checkpoints())
 
     def _rolls_back(self) -> bool:
         return bool(self._rollback and (earlier := self._survey.lineage) and earlier.run.id != self._run_id)
@@ -321,9 +322,9 @@ class Selection:
             ):
                 holders, keep, stored = (
                     [[] for _ in holders],
-                    [],
+                    [each.checkpoint for each in self.multiples],
                     chosen,
-                )  # so that all memory can be given back
+                )  # so that the memory can be given back
         shares = verified.shares if verified else []
         counts = [len(peers) for peers, share in zip(holders, shares, strict=True) if share.has_data]
         if not self._saves:

@@ -161,6 +161,7 @@ class Standby:
             if where and not reaches(survey.stored(lineage), where.checkpoint):
                 await self._storing.store_in_order(survey, Listing(), where, lineage)
                 await self._tell_status(survey, where, lineage)
+                await self._storing.store_multiples(survey, where.checkpoint, lineage)
             elif has_saved and (stored := survey.stored(lineage)) and stored.run == lineage.run.id:
                 await folder.claim(lineage.run)
         except CheckpointError as error:

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.commands import Call, FindHolder
 from elaunch.agent.checkpoints.rules.holdings import Holdings, merge_blanks
-from elaunch.agent.checkpoints.rules.survey import Survey, newest, reaches
+from elaunch.agent.checkpoints.rules.survey import Survey, newest
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Unavailable
 from elaunch.checkpoint.rules.catalog import DEFAULT_PREFIX, describe_non_finite, stand_in
 from elaunch.checkpoint.rules.folder import FolderRules, Place
@@ -171,7 +171,6 @@ class HolderState:
             memory.stored_at = self.tasks.now
         if memory.work and memory.plan and memory.lineage == memory.plan.lineage:
             memory.work.safe = newest(memory.work.safe, status.safe)
-        memory.multiples[:] = [each for each in memory.multiples if not reaches(status.stored, each)]
         if status != memory.status:
             memory.status = status
             self.show_status()

@@ -41,22 +41,30 @@ class Storing:
         self.is_unshared = self._has_checked = False
         self._parts: list[CheckpointId] = []  # the last few that other nodes wrote to folders of their own
 
-    async def store(self, where: Whereabouts, lineage: m.Lineage, prunes: bool = True) -> None:
-        """Return once this checkpoint or a later one is in storage."""
+    async def store(
+        self, where: Whereabouts, lineage: m.Lineage, prunes: bool = True, exactly: bool = False
+    ) -> None:
+        """Return once this checkpoint is in storage, or unless `exactly` is true, a later one."""
         self.under_way += 1
         try:
-            await self._store(where, lineage, prunes)
+            await self._store(where, lineage, prunes, exactly)
         finally:
             self.under_way -= 1
 
     async def store_in_order(
         self, survey: Survey, listing: Listing, where: Whereabouts, lineage: m.Lineage, prunes: bool = True
     ) -> None:
-        """Store a checkpoint, after the earlier ones that are to stay as well."""
-        for earlier in survey.before(where.checkpoint, listing, lineage):
+        """Store a checkpoint, and if it is marked, first the last finite one that the survey shows."""
+        if finite := survey.finite_before(where.checkpoint, listing, lineage):
             with contextlib.suppress(Scattered):
-                await self.store(earlier, lineage, prunes=False)
+                await self.store(finite, lineage, prunes=False)
         await self.store(where, lineage, prunes)
+
+    async def store_multiples(self, survey: Survey, until: CheckpointId, lineage: m.Lineage) -> None:
+        """Store what --checkpoint-keep-every keeps. Call it once `until` is stored, which matters more."""
+        for where in survey.multiples_until(until, Listing()):
+            if where.checkpoint != until:
+                await self.store(where, lineage, prunes=False, exactly=True)
 
     async def write_part(self, where: Whereabouts, lineage: m.Lineage, again: bool = False) -> None:
         """Write only these shares, for a node that has no other way to read them."""
@@ -75,12 +83,17 @@ class Storing:
             "Give --checkpoint-dir a folder that all nodes share.",
         )
 
-    async def _store(self, where: Whereabouts, lineage: m.Lineage, prunes: bool) -> None:
+    async def _store(self, where: Whereabouts, lineage: m.Lineage, prunes: bool, exactly: bool) -> None:
         state, checkpoint, run = self._state, where.checkpoint, lineage.run
         folder = state.folder(lineage.first_run)
 
         def outdoes(each: CheckpointId, listing: Listing) -> bool:
-            return each > checkpoint and each not in lineage.spared and not listing.steps[each].non_finite
+            return (
+                not exactly
+                and each > checkpoint
+                and each not in lineage.spared
+                and not listing.steps[each].non_finite
+            )
 
         async def write() -> Listing:
             await folder.claim(run)

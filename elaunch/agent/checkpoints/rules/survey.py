@@ -73,23 +73,12 @@ class Survey:
         return self.find(finite)
 
     def multiples_until(self, checkpoint: CheckpointId, listing: Listing) -> list[Whereabouts]:
-        """Return the saves up to this one that --checkpoint-keep-every keeps, and that are still to be stored."""
-        held = {each for found in self.inventories.values() for each in found.multiples}
-        waiting = {
-            each for each in held if each <= checkpoint and not reaches(self.stored(self.lineage), each)
-        }
+        """Return the saves up to this one that --checkpoint-keep-every keeps, and that may not be stored yet."""
+        held = {each for found in self.inventories.values() for each in found.multiples if each <= checkpoint}
+        waiting = held - {*listing.whole(), self.stored(self.lineage)}
         return (
             [self.find(each) for each in reversed(self.whole(listing)) if each in waiting] if waiting else []
         )
-
-    def before(self, checkpoint: CheckpointId, listing: Listing, lineage: m.Lineage) -> list[Whereabouts]:
-        """Return what must be stored before this checkpoint, oldest first."""
-        earlier = [
-            *self.multiples_until(checkpoint, listing),
-            self.finite_before(checkpoint, listing, lineage),
-        ]
-        found = {each.checkpoint: each for each in earlier if each and each.checkpoint != checkpoint}
-        return [found[each] for each in sorted(found) if each not in lineage.spared]
 
     def without_checkpoints(self) -> "Survey":
         """Return what is left to know once the job goes on from an earlier step."""
