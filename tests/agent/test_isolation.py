@@ -30,7 +30,7 @@ LAUNCHER = """
         self.scope.start(raises_later())
 
     members = {"title": "the planted part", "check_timeout_s": 0.1, "start_timeout_s": 0.1, hook: globals()[fault]}
-    local.FEATURES += (Feature(lambda node: [type("Part", (globals()[kind],), members)]),)
+    local.LocalElasticAgent._features += (Feature(lambda node: [type("Part", (globals()[kind],), members)]),)
     main()
 """
 FAILS_ONCE = "tell('up'); RANK and time.sleep(100 * (ROUND == 0)); sys.exit(ROUND == 0)"
