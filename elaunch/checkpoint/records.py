@@ -75,6 +75,7 @@ class WritingRun(Struct, frozen=True):
     keep: Annotated[int, Meta(ge=1)] = 3  # how many of the last checkpoints stay
     keep_every: Count = 0  # the first checkpoint from each multiple of this step stays too
     branch: Branch | None = None
+    found: CheckpointId | None = None  # the folder's newest when it began, leaving aside unfinished ones
 
     @property
     def began_with_rollback(self) -> bool:
@@ -91,9 +92,7 @@ class WritingRun(Struct, frozen=True):
 
     def goes_on_from(self, earlier: "WritingRun", checkpoint: CheckpointId) -> bool:
         """Return whether this run's saves come after that checkpoint of that run. A shared job id does not show it."""
-        resumed_it = (
-            self.follows is not None and self.follows.run == earlier.id and self.follows >= checkpoint
-        )
+        resumed_it = self.found is not None and self.found.run == earlier.id and self.found >= checkpoint
         return earlier.id in (self.id, *self.replaces) or resumed_it
 
 

@@ -257,3 +257,21 @@ def test_a_namesakes_later_step_does_not_stand_in_for_the_last_save(lab):
     lab.run(*flags, lab.script(f"{STATES}\n{saves.format([1, 2, 3])}", "second.py"))
     lab.touch("go")
     assert first.wait() == 74 and stored_steps(lab.folder / "rescued-checkpoints") == [20]
+
+
+@pytest.mark.slow
+def test_a_job_is_overtaken_by_a_step_that_was_being_written_when_it_began(lab):
+    flags = ["--checkpoint-dir=stored", "--checkpoint-keep-every=2", "--checkpoint-every=0"]
+    for step in (1, 500):
+        lab.run(*flags, lab.script(f"{STATES}\ncheckpoint.save({step}, state({step}))"))
+    [record] = lab.folder.glob("stored/step-*500-*/rank-0.json")
+    [claim] = lab.folder.glob(f"stored/.elaunch/run-{record.parent.name[-8:]}.json")
+    pending, aside = record.rename(record.with_suffix(".pending")), claim.rename(lab.folder / "claim")
+    saves = "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n[checkpoint.save(n, state(n)) for n in (2, 3)]"
+    late = lab.start(*flags, lab.script(f"{STATES}\nresume()\nwait_for('go')\n{saves}"))
+    late.wait_told("up", step=1)
+    pending.rename(record), aside.rename(claim)
+    lab.touch("go")
+    assert (
+        late.wait() == 74 and "cp -r" not in late.stderr and stored_steps(lab.folder / "stored") == [1, 500]
+    )

@@ -239,13 +239,17 @@ def test_multiples_wait_in_memory_for_storage(lab, then):
     assert set(stored_steps(folder)) - {1} == {3, 6, 9, 10}
 
 
-def test_a_multiple_that_storage_refuses_holds_up_no_later_step(lab):
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_a_multiple_that_storage_refuses_holds_up_no_later_step(lab, ctl, is_paused):
     agent = start(lab, "--checkpoint-keep-every=2", "--checkpoint-every=0", arguments=(99,))
     save(lab, agent, 1, place="storage")
     [first] = lab.folder.glob("stored/step-*")
     (blocker := first.with_name(first.name.replace("1-1.0.1-", "2-1.0.2-"))).touch()
     save(lab, agent, 2)
     save(lab, agent, 3, place="storage")
+    if is_paused:
+        ctl("pause")
+        agent.wait_said("is paused")
     blocker.unlink()
     wait_until((blocker / "rank-0.json").exists, lambda: agent)
 

@@ -136,7 +136,8 @@ def begin_run(
     known = [*listing.steps, *filter(None, [last, request.resume_from and request.resume_from[1]])]
     generation = 1 + max([after, *(each.generation for each in known)])
     follows = max((each for each, step in steps if not step.run or step.run.series == series), default=None)
-    run = WritingRun(run_id, generation, job, series, follows, tuple(command))
+    found = max((each for each, step in steps if step.problem or step.is_whole(each)), default=None)
+    run = WritingRun(run_id, generation, job, series, follows, tuple(command), found=found)
     run = replace(run, keep=last.keep, keep_every=last.keep_every) if last else run
     keep_every = run.keep_every if request.keep_every is None else request.keep_every
     branch = _branch_for(request, last.branch if last else None, generation)

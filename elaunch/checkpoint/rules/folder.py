@@ -177,12 +177,9 @@ class FolderRules:
         """Raise `Refused` if another run has stored a checkpoint here that this run does not come after."""
         for each in listing.whole():
             other = listing.steps[each].run
-            if other and each.run in listing.claims and not run.includes(each, other.series):
-                if is_new:
-                    overtook = other.id != run.id and (run.follows is None or each > run.follows)
-                else:
-                    overtook = (other.generation, other.id) > (run.generation, run.id)
-                if overtook and other.id not in run.replaces:
+            if other and each.run in listing.claims and other.id not in (run.id, *run.replaces):
+                is_later = (other.generation, other.id) > (run.generation, run.id)
+                if (run.found is None or each > run.found) if is_new else is_later:
                     raise Refused(
                         f"another job has saved step {each.step} in {self.root} since this one began. "
                         "Give each job a folder of its own, or start this one again to resume from there."
@@ -349,6 +346,8 @@ class FolderRules:
         tried: set[CheckpointId],
     ) -> bool:
         """Try to delete one more thing, and return whether there was any."""
+        if self.claimed != run:  # the disk may be too full for a claim, and the folder another job's
+            await self._wait_out_others(run, only_look=True)
         listing = await self.scan()
         ours = catalog.written_here(run, listing)
         whole = ours.whole()

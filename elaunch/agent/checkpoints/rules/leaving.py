@@ -48,6 +48,7 @@ class Leaving:
         self._unstored: list[Whereabouts] = []  # what a rescue is to write
         self._handed_over: CheckpointId | None = None
         self._problem = ""
+        self._is_refused = False  # the folder is another job's now, so nothing may be copied into it
 
     async def hand_over(self, others: list[m.HolderNode]) -> None:
         state = self._state
@@ -163,6 +164,7 @@ class Leaving:
             error = await settled(self._tasks.retry(store, WRITE_PATIENCE_S))
             if not error or isinstance(error, Scattered):
                 return ""
+            self._is_refused = isinstance(error, Refused)
         folder, rescued = (
             state.folder(lineage.first_run),
             dict[CheckpointId, tuple[list[int], Place | None]](),
@@ -171,7 +173,7 @@ class Leaving:
         self._unstored = self._waiting_multiples(listing if isinstance(listing, Listing) else Listing())
         await self._rescue(folder, rescued)
         for each, (ranks, place) in rescued.items():
-            where = folder.describe_rescue(each, ranks, place)
+            where = folder.describe_rescue(each, ranks, place, can_move=not self._is_refused)
             problem = join_problems(
                 problem, f"step {each.step} of --checkpoint-keep-every is not in storage. {where}"
             )
@@ -205,6 +207,7 @@ class Leaving:
             if (gives_up or tasks.now >= began_at + RESCUE_AFTER_S) and not isinstance(error, Scattered):
                 await self._rescue(folder, rescued)
             if gives_up:
+                self._is_refused = isinstance(error, Refused)
                 return self._describe(folder, error, rescued)
             await tasks.sleep(next(pauses))
         for place in {place for _, place in rescued.values() if place}:

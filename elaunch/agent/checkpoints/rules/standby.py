@@ -161,13 +161,14 @@ class Standby:
             if where and not reaches(survey.stored(lineage), where.checkpoint):
                 await self._storing.store_in_order(survey, Listing(), where, lineage)
                 await self._tell_status(survey, where, lineage)
-                await self._storing.store_multiples(survey, where.checkpoint, lineage)
             elif has_saved and (stored := survey.stored(lineage)) and stored.run == lineage.run.id:
                 await folder.claim(lineage.run)
+            if where:
+                await self._storing.store_multiples(survey, where.checkpoint, lineage)
         except CheckpointError as error:
             self._store_at = self._tasks.now + (LOOK_EVERY_S if isinstance(error, Unavailable) else math.inf)
             keeps_trying = " elaunch keeps trying." if isinstance(error, Unavailable) else ""
-            if where:
+            if where and not reaches(state.memory.status.stored, where.checkpoint):
                 problem = (
                     f"step {where.checkpoint.step} is not in storage: {str(error).rstrip('.')}.{keeps_trying}"
                 )

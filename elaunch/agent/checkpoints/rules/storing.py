@@ -38,6 +38,7 @@ class Storing:
     def __init__(self, state: HolderState) -> None:
         self._state, self._tasks = state, state.tasks
         self.under_way = 0
+        self._stored_multiples: list[CheckpointId] = []  # no root tells of these while no round runs
         self.is_unshared = self._has_checked = False
         self._parts: list[CheckpointId] = []  # the last few that other nodes wrote to folders of their own
 
@@ -63,8 +64,9 @@ class Storing:
     async def store_multiples(self, survey: Survey, until: CheckpointId, lineage: m.Lineage) -> None:
         """Store what --checkpoint-keep-every keeps. Call it once `until` is stored, which matters more."""
         for where in survey.multiples_until(until, Listing()):
-            if where.checkpoint != until:
+            if where.checkpoint not in (until, *self._stored_multiples):
                 await self.store(where, lineage, prunes=False, exactly=True)
+                self._stored_multiples.append(where.checkpoint)
 
     async def write_part(self, where: Whereabouts, lineage: m.Lineage, again: bool = False) -> None:
         """Write only these shares, for a node that has no other way to read them."""
