@@ -223,10 +223,8 @@ class Repository:
             try:
                 self._storage.put(removing, [layout.MARK])
             except OSError as error:
-                if error.errno not in (
-                    errno.ENOSPC,
-                    errno.EDQUOT,
-                ):  # a full disk must not stop us making room
+                # A full disk must not keep us from making room, and another may have removed the folder.
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.ENOENT):
                     raise
             if layout.PINNED in self._storage.list(step_name(checkpoint)):
                 return

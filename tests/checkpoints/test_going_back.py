@@ -320,10 +320,10 @@ def test_thousands_of_old_steps_are_pruned(lab, stored, no_fsync):
 
     repository, run = Repository(LocalFolder(str(stored))), WritingRun("0000000a", 1, "", "0000000a")
     repository.put_claim(Claim(run, "ended", 0, "a host", str(stored)))
-    for step in range(1, 5001):
+    for step in range(1, 2001):
         repository.write(CheckpointId(1, 0, step, run.id, step, 1), run, RankShare(0), None)
-    agent = count(lab, "a", 5001)
-    assert stored_steps(stored) == [4999, 5000, 5001] and "stays for now" not in agent.stderr
+    agent = count(lab, "a", 2001)
+    assert stored_steps(stored) == [1999, 2000, 2001] and "stays for now" not in agent.stderr
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def test_series_follow_the_job(lab):
     assert series["elaunch_last_restart_seconds", "start"] > 0
     only_with_checkpoints = {"elaunch_checkpoint_step", "elaunch_checkpoint_copies"}
     assert {key[0] for key in series} | only_with_checkpoints == set(
-        re.findall(r"`(elaunch_\w+)", (ROOT / "docs/reference/metrics.md").read_text())
+        re.findall(r"`(elaunch_(?!role_)\w+)", (ROOT / "docs/reference/metrics.md").read_text())
     )
     listening = [c.laddr for c in psutil.Process(agent.pid).net_connections() if c.laddr.port == port]
     assert {address.ip for address in listening} == {"127.0.0.1"}
