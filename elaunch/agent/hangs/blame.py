@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from elaunch.agent.inspection import stacks
 from elaunch.agent.inspection.views import RankView
 
@@ -14,12 +16,15 @@ def odd_ranks(views: Sequence[RankView], section: str | None = None) -> list[Ran
         return running
     if 0 < len(stopped := [view for view in running if view.stopped]) < len(running):
         return stopped
-    # A rank that waits for others is a victim, however few do so.
-    suspects = [view for view in running if not stacks.is_waiting(view)]
+    # A rank that waits for others is a victim, however few do so. Under NCCL it does so by waiting for its GPU.
+    suspects = [view for view in running if not (stacks.is_waiting(view) or stacks.waits_for_device(view))]
     exited = [view for view in views if view.exitcode is not None]
     if not suspects and 0 < len(exited) <= len(running):
         return exited
+    if not suspects and any(view.uses_gpu for view in running):
+        return []  # Each has run ahead of its GPU, so it is chance where it stopped.
     suspects = [view for view in suspects if _is_late_in(view, section)] or suspects or running
+    suspects = [view for view in suspects if not _may_be_victim(view)] or suspects
     groups = stacks.group(suspects)
     if len(groups) > 1 and len(groups[0]) < len(groups[1]):
         return groups[0]
@@ -27,8 +32,18 @@ def odd_ranks(views: Sequence[RankView], section: str | None = None) -> list[Ran
 
 
 def is_certain(views: Sequence[RankView], odd: Sequence[RankView]) -> bool:
-    """Returns whether the odd ranks are surely to blame: not if they span nodes and are most of the job."""
+    """Returns whether the odd ranks are surely to blame.
+
+    They are not if one may be waiting for its GPU, or if they span nodes and are most of the job.
+    """
+    if len(views) > 1 and any(map(stacks.may_wait_for_device, odd)):
+        return False
     return bool(odd) and (len({view.node for view in odd}) == 1 or len(odd) <= len(views) / 2)
+
+
+def _may_be_victim(view: RankView) -> bool:
+    """Returns whether the rank's main thread may be waiting for its GPU."""
+    return stacks.may_wait_for_device(replace(view, threads=view.threads[:1]))
 
 
 def _is_late_in(view: RankView, section: str | None) -> bool:

@@ -6,6 +6,7 @@ import random
 import time
 
 from elaunch.agent.failures.diagnosis import shorten, summarise
+from elaunch.agent.failures.symptoms import UNCERTAIN
 from elaunch.agent.hangs import HangOptions, blame, stack_files
 from elaunch.agent.hangs.survey import Concern, Survey, quiet_s_of
 from elaunch.agent.inspection import stacks
@@ -100,14 +101,14 @@ class HangCheck:
         if odd and odd[0].stopped:
             await self._take_stacks_of_stopped(odd)
         named, summary = blame.explain(views, odd, symptom)
-        sentence = f"rank {named.rank} on {named.host} {summary}"
+        uncertain = not blame.is_certain(views, odd)
+        sentence = f"rank {named.rank} on {named.host} {summary}{UNCERTAIN if odd and uncertain else ''}"
         path = await self._save("hang", views, odd, sentence)
         if not self._node.is_running:
             return
         if path:
             self._node.say(f"the round hangs; the stacks of all ranks are in {path}")
         self._record("elaunch.hang", views, odd, sentence, path)
-        uncertain = not blame.is_certain(views, odd)
         self._node.declare_failure(
             self._round,
             Failure(
@@ -141,6 +142,8 @@ class HangCheck:
             finding = f"{stacks.name_ranks(odd)} exited"
         elif odd:
             finding = f"rank {odd[0].rank} on {odd[0].host} is at {stacks.where(odd[0])}"
+            if not blame.is_certain(views, odd):
+                finding += UNCERTAIN
         summary = f"{symptom}; {finding}"
         path = await self._save("silence", views, odd, summary)
         saved = (

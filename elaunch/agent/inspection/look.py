@@ -11,7 +11,7 @@ from elaunch.agent.inspection.capture import capture
 from elaunch.agent.inspection.children import add_children
 from elaunch.agent.inspection.pace import Pace
 from elaunch.agent.inspection.views import NodeView, RankView
-from elaunch.agent.processes.condition import condition_of
+from elaunch.agent.processes.condition import condition_of, uses_gpu
 from elaunch.agent.processes.context import WorkerProcess
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import LocalNode
@@ -80,13 +80,14 @@ async def _add_stacks(round: LocalRound, ranks: list[RankView], depth: Depth) ->
             if view.threads and sample:
                 view.moving_frames = max(view.moving_frames, stacks.changed(view.threads[0], sample[0]))
     for worker, view in zip(context.workers, ranks, strict=True):
+        view.uses_gpu = uses_gpu(worker)
         if not view.threads:
             view.no_stack = _why_no_stack(worker, view, bool(context.program.interpreter))
     await asyncio.gather(*map(partial(add_children, context), context.workers, ranks))
-    await _add_sources(ranks)
+    await add_sources(ranks)
 
 
-async def _add_sources(ranks: list[RankView]) -> None:
+async def add_sources(ranks: list[RankView]) -> None:
     """Adds the source lines to the stacks. A thread reads them, since their file system may be what hangs."""
     frames = {frame for view in ranks if view.threads for frame in view.threads[0]}
     reading = in_thread(lambda: stacks.read_sources(frames))

@@ -27,6 +27,17 @@ _COMMUNICATION = re.compile(
 _SOCKETS = re.compile(r"/zmq/")
 # These calls are C code, so they leave no frame of their own.
 _WAITING_CALL = re.compile(r"\.(wait|synchronize|item)\(")
+# These calls block until the GPU has done all that was queued before them, collectives included.
+_DEVICE_CALL = re.compile(
+    r"\.(synchronize|item|to|cpu|cuda|tolist|numpy|nonzero|copy_|empty_cache)\(|\btorch\.(as_)?tensor\(.*device"
+)
+_DEVICE_FILE = re.compile(r"/torch/((cuda|xpu|accelerator)/|_tensor_str\.py)")
+# In these parts of the standard library a thread blocks on a lock, a process, a socket or a file.
+_HOST_FILE = re.compile(
+    r"/(threading|queue|selectors|socket|ssl|subprocess|shutil|pathlib|gzip|tarfile|zipfile)\.py$"
+    r"|/(multiprocessing|concurrent|asyncio|pathlib|zipfile)/"
+)
+_SLEEP = re.compile(r"(time\.)?sleep\(")
 
 
 def parse(dump: str) -> list[list[Frame]]:
@@ -103,6 +114,41 @@ def is_waiting(view: RankView) -> bool:
     return not view.moving_frames and bool(_WAITING_CALL.search(stack[0].source))
 
 
+def is_at_device_call(stack: Sequence[Frame]) -> bool:
+    """Returns whether the thread is at a call that is known to wait for a GPU, such as `.item()` or `.to(device)`.
+
+    Most such calls leave no frame, so they are only found if the innermost frame has its source.
+    """
+    return bool(stack and (_DEVICE_FILE.search(stack[0].file) or _DEVICE_CALL.search(stack[0].source)))
+
+
+def is_on_host(stack: Sequence[Frame]) -> bool:
+    """Returns whether the thread is surely not waiting for a GPU.
+
+    Few lines qualify, since `if loss > best` waits for it too, and so does any operation once its queue is full.
+    """
+    if not stack or _communication_depth(stack) is not None:
+        return False
+    top = stack[0]
+    return bool(_SLEEP.match(top.source) or (is_standard(top) and _HOST_FILE.search(top.file)))
+
+
+def may_wait_for_device(view: RankView) -> bool:
+    """Returns whether the rank may be held up by its GPU, and so by a collective that it queued there earlier.
+
+    Every thread counts, since the main one may be waiting for another that copies batches to the GPU.
+    """
+    if not view.uses_gpu or view.stopped:
+        return False
+    return not all(map(is_on_host, view.threads[1:] if view.moving_frames else view.threads))
+
+
+def waits_for_device(view: RankView) -> bool:
+    """Returns whether the rank's main thread rests at a call that waits for its GPU."""
+    is_resting = view.threads and not (view.stopped or view.moving_frames)
+    return bool(view.uses_gpu and is_resting and is_at_device_call(view.threads[0]))
+
+
 def place(view: RankView) -> Hashable:
     """Returns a key that is equal for ranks at the same place. It omits folders, which may differ between nodes."""
     if not view.threads:
@@ -169,7 +215,8 @@ def _show_group(views: Sequence[RankView], all_threads: bool) -> str:
     states = {
         "stopped": first.stopped,
         "in a loop": first.moving_frames,
-        "waiting for others": is_waiting(first),
+        "waiting for the GPU": waits_for_device(first),
+        "waiting for others": is_waiting(first) and not waits_for_device(first),
     }
     notes = [state for state, holds in states.items() if holds]
     if steps := sorted({view.step for view in views if view.step is not None}):

@@ -35,6 +35,7 @@ class RankView(Struct, omit_defaults=True, array_like=True):
     no_stack: str = ""  # why there are no threads
     # By pid, the children at work while the rank waits. The stack is empty if one cannot answer.
     children: dict[int, list[Frame]] = {}
+    uses_gpu: bool = False  # It is only looked up together with the stacks.
 
 
 class NodeView(Struct):

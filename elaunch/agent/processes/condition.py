@@ -1,5 +1,8 @@
 """Reads the state of a worker's process from the kernel."""
 
+import contextlib
+import os
+import re
 from typing import NamedTuple
 
 from elaunch.agent.processes import tree
@@ -7,6 +10,7 @@ from elaunch.agent.processes.context import WorkerProcess
 from elaunch.worker import folder
 
 _SIGNAL_BIT = 1 << (folder.STACK_SIGNAL - 1)
+_GPU_DRIVER = r"/dev/(nvidia[\w-]*|kfd|dxg|dri/renderD\d+)$"  # NVIDIA's, AMD's, WSL's and Intel's
 
 
 class Condition(NamedTuple):
@@ -24,6 +28,17 @@ class Condition(NamedTuple):
 
 def condition_of(worker: WorkerProcess) -> Condition:
     return condition_of_pid(worker.pid) if worker.pid and worker.exitcode is None else Condition()
+
+
+def uses_gpu(worker: WorkerProcess) -> bool:
+    """Returns whether the worker has a GPU's driver open."""
+    fds = f"/proc/{worker.pid}/fd"
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(fds) if worker.exitcode is None else ():
+            with contextlib.suppress(OSError):
+                if re.search(_GPU_DRIVER, os.readlink(f"{fds}/{fd}")):
+                    return True
+    return False
 
 
 def condition_of_pid(pid: int) -> Condition:
