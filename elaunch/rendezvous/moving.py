@@ -147,6 +147,8 @@ class MovingCoordinator(EmbeddedCoordinator):
                 self._responses.pop(id(called))[1](standing)
             case m.Call():
                 start(self._exchange_standings(peers, command))
+            case m.Probe():
+                start(self._probe(command))
             case m.KeepLifelines(members):
                 for member in self._lifeline_tasks.keys() - set(members):
                     self._lifeline_tasks.pop(member).cancel()
@@ -197,9 +199,8 @@ class MovingCoordinator(EmbeddedCoordinator):
         try:
             sock = listen(address if is_address(address) or is_loopback(address) else "", self.endpoint.port)
         except OSError as error:
-            if not is_loopback(
-                address
-            ):  # There, a new agent at the endpoint has the port, and sends callers on.
+            # On loopback, a new agent at the endpoint has the port, and sends callers on.
+            if not is_loopback(address):
                 self._say(
                     f"new nodes cannot join through this one, since port {self.endpoint.port} fails ({error})"
                 )
@@ -270,9 +271,8 @@ class MovingCoordinator(EmbeddedCoordinator):
 
     async def _exchange_standings(self, peers: Peers, call: m.Call) -> None:
         theirs = None
-        with contextlib.suppress(
-            OSError, PeerError, ConfigError
-        ):  # The rules take each of these for silence.
+        # The rules take each of these for silence.
+        with contextlib.suppress(OSError, PeerError, ConfigError):
             if member := call.member:
                 request = member.id, call.standing
                 theirs = await peers.call(
@@ -283,14 +283,25 @@ class MovingCoordinator(EmbeddedCoordinator):
                     theirs = await self._call_endpoint(call)
         self._post(m.Returned(call, theirs))
 
+    async def _probe(self, probe: m.Probe) -> None:
+        host, port, _ = peer_endpoint(probe.member)
+        try:
+            async with asyncio.timeout(probe.timeout_s):
+                _, writer = await asyncio.open_connection(host, port)
+                writer.close()
+        except ConnectionRefusedError:
+            pass
+        except OSError:  # A router, or this machine itself, may say that there is no way there.
+            return
+        self._post(m.Reached())
+
     async def _call_endpoint(self, call: m.Call) -> m.Standing | None:
         endpoint = parse_endpoint(call.endpoint) if call.endpoint else self.endpoint
         try:
             channel = await Channel.connect(endpoint, SERVICE, self._secret)
         except WrongSecret:
-            if (
-                call.standing.joined
-            ):  # The agent there would otherwise start a second job. This call is refused too.
+            # The agent there would otherwise start a second job. This call is refused too.
+            if call.standing.joined:
                 (await Channel.connect(endpoint, SERVICE, notice_key(self._settings.job_id))).close()
             raise
         with contextlib.closing(channel):

@@ -223,9 +223,8 @@ class StoreServer:
         if connection.handshake.encrypts:
             try:
                 connection.encryption = wire.Encryption(*connection.handshake.keys(dialled=False))
-            except (
-                OSError
-            ):  # No descriptor is free to import the cipher with, and the client is told by the reset.
+            except OSError:
+                # No descriptor is free to import the cipher with, and the client is told by the reset.
                 return False
         inbox.clear()
         del self._strangers[connection]

@@ -76,6 +76,15 @@ class Cluster:
 
         return wait_until(latest, lambda: f"a round on {hosts}: {self.lab.agents}", 90)
 
+    def move_to_b_and_join_there(self):
+        """Kills the first host of two, and has c name the new host as its endpoint. Returns that host."""
+        a, b = self.form("1:2", "ab")
+        a.signal_node(signal.SIGKILL)
+        self.running("b")
+        self.start("c", f"--rdzv-endpoint={self.network.address['b']}:{PORT}")
+        self.running("bc")
+        return b
+
     def elaunchctl(self, host, *arguments):
         process = self.lab.spawn(*self.network.on(host), ELAUNCHCTL, *arguments)
         process.wait()
@@ -172,22 +181,13 @@ def test_a_replacement_at_the_endpoint_joins_the_moved_job_and_shows_others_the_
 
 @pytest.mark.slow
 def test_a_newcomer_can_name_the_new_host_in_place_of_the_endpoint(cluster):
-    a, _ = cluster.form("1:2", "ab")
-    a.signal_node(signal.SIGKILL)
-    cluster.running("b")
-    cluster.start("c", f"--rdzv-endpoint={cluster.network.address['b']}:{PORT}")
-    cluster.running("bc")
+    cluster.move_to_b_and_join_there()
     cluster.finish("bc")
 
 
 @pytest.mark.slow
 def test_a_replacement_finds_a_job_whose_nodes_were_all_given_another_endpoint(cluster):
-    a, b = cluster.form("1:2", "ab")
-    a.signal_node(signal.SIGKILL)
-    cluster.running("b")
-    cluster.start("c", f"--rdzv-endpoint={cluster.network.address['b']}:{PORT}")
-    cluster.running("bc")
-    b.signal_node(signal.SIGKILL)
+    cluster.move_to_b_and_join_there().signal_node(signal.SIGKILL)
     cluster.running("c")
     replacement = cluster.start("a")
     assert replacement.wait_told("up")[0]["world"] == 2
@@ -222,16 +222,57 @@ def test_elaunchctl_reaches_the_coordinator_through_a_member_if_its_own_way_is_c
 
 
 @pytest.mark.slow
-def test_of_two_nodes_the_second_waits_for_a_silent_host_and_can_be_stopped(cluster):
-    _, b = cluster.form("1:2", "ab")
+def test_of_two_nodes_that_are_cut_apart_neither_runs_until_they_meet_again(cluster):
+    a, b = cluster.form("1:2", "ab")
     cluster.network.cut("a", "b")
+    a.wait_said("this node may be the one that is cut off .start another node")
+    b.wait_said("too few nodes are in reach")
+    assert "job job has no coordinator" in cluster.elaunchctl("a", "status").stdout
+    [told] = a.told("up")
+    assert not os.path.exists(f"/proc/{told['pid']}")
+    cluster.network.heal("a", "b")
+    assert {told["restarts"] for told in cluster.running("ab")} == {0}
+    cluster.finish("ab")
+
+
+@pytest.mark.slow
+def test_a_host_of_two_goes_on_without_a_frozen_agent_whose_machine_answers(cluster):
+    a, b = cluster.form("1:2", "ab")
+    b.signal(signal.SIGSTOP)
     cluster.running("a")
+    assert "too few nodes" not in a.stderr
+    b.signal(signal.SIGCONT)
+    cluster.running("ab")
+    cluster.finish("ab")
+
+
+@pytest.mark.slow
+def test_a_host_of_two_goes_on_when_the_others_machine_is_back_from_a_power_cut(cluster):
+    a, b = cluster.form("1:2", "ab")
+    cluster.network.unplug("b")
+    b.signal_node(signal.SIGKILL)
+    a.wait_said("this node may be the one that is cut off")
+    cluster.network.reboot("b")
+    cluster.network.heal("a", "b")
+    cluster.running("a")
+    cluster.finish("a")
+
+
+@pytest.mark.slow
+def test_of_two_nodes_that_are_cut_apart_the_host_goes_on_with_a_newcomer_and_the_other_can_be_stopped(
+    cluster,
+):
+    a, b = cluster.form("1:2", "ab")
+    cluster.network.cut("b", "a", "c")
+    a.wait_said("too few nodes are in reach")
+    cluster.start("c")
+    cluster.running("ac")
     b.wait_said("too few nodes are in reach")
     stop = cluster.elaunchctl("b", "stop")
     assert "is ending on the nodes that are in reach" in stop.stdout and "node a: no answer" in stop.stderr
     assert (b.wait(), len(b.told("up"))) == (143, 1)
     assert "asked for a stop" in b.stderr
-    cluster.finish("a")
+    cluster.finish("ac")
 
 
 @pytest.mark.slow

@@ -286,9 +286,8 @@ class Job(Record, frozen=True):
     restores: int = 0  # how often a node has written the record back to a coordinator that had lost it
     clock_s: float = 0.0
     hold_until_s: float = 0.0  # a restored record waits for nodes that may know a later one
-    vacated: tuple[str, ...] | None = (
-        None  # if the hold is for a move: the members whose workers were gone by then
-    )
+    # If the hold is for a move, these are the members whose workers were gone by then.
+    vacated: tuple[str, ...] | None = None
     phase: Phase = "forming"
     round: int = -1
     started_at_s: float = 0.0

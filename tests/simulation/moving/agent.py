@@ -166,6 +166,8 @@ class MovingAgent(Agent):
                 callee = member and self.world.checks.by_id[member.id]
                 done = lambda theirs: self.post(m.Returned(command, theirs))  # noqa: E731
                 self._exchange(callee, standing, member is not None, timeout_s, done)
+            case m.Probe(member):
+                self.world.send(self._probe, self.world.checks.by_id[member.id])
             case m.KeepLifelines(members):
                 wanted = [member.id for member in members]
                 for node in [node for node in self.lifelines if node not in wanted]:
@@ -194,6 +196,11 @@ class MovingAgent(Agent):
                 self._drop_keys()
             case _:
                 self._request(command, lambda result, error: self.post(Replied(command, result, error)))
+
+    def _probe(self, other):
+        """A machine that is up answers for a frozen or dead agent, and so does a firewall that rejects."""
+        if self.world.path(self, other) != "silent":
+            self.world.send(self.post, m.Reached())
 
     def _exchange(self, callee, standing, asks, timeout_s, done):
         """Calls an agent, or else the endpoint. `done` gets its standing, or None."""

@@ -18,6 +18,21 @@ class MovingChecks(Checks):
         self.blind_replacement = False  # an agent at the endpoint was out of the job's reach as it started
         self._records = {}  # by run and serial
         self._runs = []  # in the order of their first rounds
+        self.isolated = {}  # the agents that nothing answers, and until when
+
+    def cutting_off(self, agent, duration_s):
+        """Watches a member of an untroubled round, which can have no reason to count on the others' absence."""
+        world, lease_s = self.world, self.world.settings.lease_ttl_s
+        troubles = [world.healed_at, *(each.frozen_until for each in world.agents)]
+        troubles += [each.ended_at for each in world.agents if not each.alive]
+        is_calm = world.now > max(troubles) + lease_s and not any(a.rules.exit_signal for a in world.alive)
+        if is_calm and agent in world.running and len(world.running) > 1:
+            self.isolated[agent] = world.now + duration_s
+            world.after(lease_s, self._check_not_alone, agent)
+
+    def _check_not_alone(self, agent):
+        if self.world.now < self.isolated.get(agent, 0) and agent.crew.alive:
+            raise Violation("never alone", f"{agent} is cut off, and runs round {agent.crew.job.round}")
 
     def endpoint_replaced(self):
         """A new agent at the endpoint proves the host's end, and not what it last did with other nodes."""
@@ -49,6 +64,8 @@ class MovingChecks(Checks):
         self._running.setdefault(crew.round, []).append(crew)
         if run not in self._runs:
             self._runs.append(run)
+        if self.world.now < self.isolated.get(agent, 0):
+            raise Violation("never alone", f"{agent} is cut off, and starts round {crew.job.round}")
         if self.blind_replacement:
             return
         if last and (last.alive or (last.job.run == run and last.job.round >= crew.job.round)):

@@ -69,7 +69,48 @@ def test_a_host_that_is_out_of_reach_runs_nothing_alone_and_joins_again(fault):
     assert world.host in others
 
 
-def test_of_two_nodes_only_the_host_goes_on_after_a_cut():
+@pytest.mark.parametrize("spares", [0, 1])
+@pytest.mark.parametrize("worker_fails", [False, True])
+def test_a_host_of_two_that_is_cut_off_runs_nothing_alone_and_joins_again(spares, worker_fails):
+    world, host, _ = running_job(1, 2, budget=Budget(3))
+    if spares:
+        world.start()
+        world.run(2)
+    world.cut_off(host, 60)
+    if worker_fails:
+        host.crew.fail()
+    world.run(59)
+    assert not any(crew.alive for agent in world.agents for crew in agent.crews)
+    assert "this node may be the one that is cut off (start another node" in host.participant.waiting.what
+    world.run(4 * LEASE_S)
+    assert len(world.running) == 2 and host in world.running
+
+
+@pytest.mark.parametrize("fault", ["frozen", "killed behind a proxy"])
+def test_a_host_of_two_goes_on_if_the_others_machine_answers(fault):
+    world, host, other = running_job(1, 2)
+    world.proxied = True
+    other.freeze(100) if fault == "frozen" else other.crash()
+    assert next_round(world) < LEASE_S + 1 and world.running == [host]
+    assert not host.has_said("killing the workers")
+
+
+@pytest.mark.parametrize("helper", ["a spare", "a newcomer", "the machine, when it is back"])
+def test_a_host_of_two_whose_other_node_lost_power_goes_on_once_anything_answers(helper):
+    world, host, other = running_job(1, 2)
+    if helper == "a spare":
+        world.start()
+        world.run(2)
+    other.crash(powered=False)
+    if helper != "a spare":
+        world.run(60)
+        assert not host.crew.alive and len(host.crews) == 1
+        world.start() if helper == "a newcomer" else setattr(other, "powered", True)
+    assert next_round(world) < 2 * LEASE_S and host in world.running
+    assert world.job.ledger.restarts == 0
+
+
+def test_of_two_nodes_only_the_host_goes_on_behind_a_firewall_that_refuses():
     world, host, other = running_job(1, 2, join_timeout_s=30)
     world.cut_off(host, 100, "rejected")
     world.run(40)
@@ -329,6 +370,7 @@ def test_the_overlap_check_catches_a_new_lead_that_does_not_wait_for_old_leases(
 BUGS = {
     "any node that is left may go on alone": ("one ", quorum.is_quorum, "if lead < 0 or (", "if False and ("),
     "both sides win a tie": ("one ", quorum.is_quorum, "left[0] not in agreeing", "False"),
+    "a host of two goes on alone": ("never alone", Hosting._may_act, "rivals <= self._outvoted", "True"),
     "a promise to the host is not kept": (
         "one round at a time",
         Voter.free_at.fget,

@@ -1,5 +1,6 @@
 """A world without a coordinator of its own, in which any two nodes can be cut off from each other."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -15,12 +16,14 @@ class MovingWorld(World):
         self.endpoint = None  # the agent that last listened there
         self.proxied = False  # whether something relays all connections, so that none proves an end
         self.cuts = Counter()  # by pair of names and kind, since faults overlap
+        self.healed_at = -math.inf  # when the last split ends
 
     def start(self, name=None, *, hosts_coordinator=False, **settings):
         """With `hosts_coordinator`, the agent starts at the endpoint's address."""
         agent = MovingAgent(self, replace(self.settings, name=name or f"n{len(self.agents)}", **settings))
         agent.owns_endpoint = hosts_coordinator
         self.agents.append(agent)
+        self.checks.isolated.clear()  # No split so far concerns it.
         agent.turn()
         return agent
 
@@ -32,13 +35,16 @@ class MovingWorld(World):
         )
         keys = Counter((frozenset((one.name, other.name)), kind) for one, other in pairs)
         self.cuts += keys
+        self.healed_at = max(self.healed_at, self.now + duration_s)
         self.after(duration_s, self._heal, keys)
         if kind == "rejected":
+            self.checks.isolated.clear()
             for one, other in pairs:
                 one.lose_connections_to(other)
                 other.lose_connections_to(one)
 
     def cut_off(self, agent, duration_s, kind="silent"):
+        self.checks.cutting_off(agent, duration_s)
         self.split([agent], self.agents, duration_s, kind)
 
     def path(self, one, other):

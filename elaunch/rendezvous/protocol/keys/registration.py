@@ -25,12 +25,10 @@ class Registration:
         self.key = settings.keys.live + record.id
         self.lease = 0
         self.coordinator_moves = False  # it is embedded in a node of this job, and another may take it over
-        self.served_until = (
-            math.inf
-        )  # if this node hosts the coordinator, another cannot take over before this
-        self.moved = (
-            False  # the last lease was left behind at a coordinator that has moved, and did not end early
-        )
+        # If this node hosts the coordinator, another cannot take over before this.
+        self.served_until = math.inf
+        # Whether the last lease was left behind at a coordinator that has moved, and did not end early.
+        self.moved = False
         self.created = 0  # the record's first revision; 0 while unregistered
         self.modified = 0
         self.renewed_at = -math.inf  # when the last renewal that succeeded was sent

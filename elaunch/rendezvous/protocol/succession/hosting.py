@@ -4,10 +4,11 @@ Invariants:
 - A change is shown only when all voters hold it, and a quorum of each former electorate does.
 - A replica without `former` has voters that are in force.
 - `serves_until` never passes the time at which a quorum without this host could be free to vote.
+- The host alone outvotes one silent voter only if something else has answered since that one fell silent.
 """
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from msgspec.structs import replace
 
@@ -16,12 +17,13 @@ from elaunch.rendezvous.protocol.keys.view import decode
 from elaunch.rendezvous.protocol.messages import Turn
 from elaunch.rendezvous.protocol.records import Job, Member
 from elaunch.rendezvous.protocol.succession.calls import Calls
-from elaunch.rendezvous.protocol.succession.messages import Replica, Returned, Standing, Stored, Voters
-from elaunch.rendezvous.protocol.succession.quorum import is_quorum
+from elaunch.rendezvous.protocol.succession.messages import Probe, Replica, Returned, Standing, Stored, Voters
+from elaunch.rendezvous.protocol.succession.quorum import is_quorum, sole_rivals
 
 # As shares of a lease.
 _CALL_EVERY = 0.25
 _PATIENCE = 0.2  # for a voter that holds up a change, before it is left out
+_PROBE_TIMEOUT = 0.25
 _PROMISE_COUNTS_FOR = 0.98  # since clocks differ in rate
 
 _MAX_ENDPOINTS = 8
@@ -42,9 +44,15 @@ class Hosting:
         self._holds: dict[str, Replica] = {}
         self._promised_until: dict[str, float] = {}
         self._silent_since: dict[str, float] = {}
+        self._to_probe: Member | None = None
+        self._outvoted: set[str] = set()  # silent voters, whose silence is not this node's fault
 
     def expect_no_answer(self, node: str) -> None:
         self._silent_since[node] = -math.inf
+
+    def note_contact(self) -> None:
+        """Notes that this node is not cut off, which explains only the calls that have failed by now."""
+        self._outvoted |= {id for id in self._others if self._silent_since.get(id) == -math.inf}
 
     def note_endpoint(self, endpoint: str) -> None:
         if endpoint and endpoint not in self._endpoints and len(self._endpoints) < _MAX_ENDPOINTS:
@@ -68,8 +76,11 @@ class Hosting:
             until = call.sent_at + _PROMISE_COUNTS_FOR * sent.lease_s
             self._promised_until[id] = max(until, self._promised_until.get(id, until))
             self._silent_since.pop(id, None)
+            self._outvoted.discard(id)
         elif self._promised_until.get(id, -math.inf) < call.sent_at + _PROMISE_COUNTS_FOR * sent.lease_s:
             self.expect_no_answer(id)
+            if self._others.keys() == {id} and id not in self._outvoted:
+                self._to_probe = call.member
 
     def advance(self, turn: Turn, replica: Replica, me: Member, ended: Container[str]) -> Replica:
         """Returns the replica that the voters are to hold from now on."""
@@ -85,6 +96,9 @@ class Hosting:
         return replica
 
     def call_others(self, turn: Turn, calls: Calls, standing: Standing, lease_s: float) -> None:
+        if self._to_probe:
+            turn.do(Probe(self._to_probe, _PROBE_TIMEOUT * lease_s))
+            self._to_probe = None
         for id, member in self._others.items():
             if calls.make(turn, member, standing, _CALL_EVERY * lease_s):
                 self._silent_since.setdefault(id, turn.now)
@@ -105,7 +119,7 @@ class Hosting:
         answering = {me.id} | {id for id in self._others if not self._is_overdue(turn, id, replica)}
         former = replica.former or (replica.voters,)
         # A silent voter is left out only if it holds up a change, and the others can make one without it.
-        if not is_quorum(former, answering, ended) or not (changed or replica is not self._committed):
+        if not self._may_act(former, answering, ended) or not (changed or replica is not self._committed):
             answering.update(member.id for member in replica.voters)
         voters = (me, *(member for id, member in others.items() if id in answering))
         if voters == replica.voters and not changed:
@@ -118,9 +132,12 @@ class Hosting:
 
     def _is_held(self, replica: Replica, ended: Container[str]) -> bool:
         holders = {replica.host.id} | {id for id, held in self._holds.items() if held is replica}
-        return all(each.id in holders for each in replica.voters) and is_quorum(
-            replica.former, holders, ended
-        )
+        all_hold = all(each.id in holders for each in replica.voters)
+        return all_hold and self._may_act(replica.former, holders, ended)
+
+    def _may_act(self, electorates: Sequence[Voters], agreeing: set[str], ended: Container[str]) -> bool:
+        rivals = sole_rivals(electorates, agreeing, ended)
+        return is_quorum(electorates, agreeing, ended) and rivals <= self._outvoted
 
     def _backed_until(self, voters: Voters, ended: Container[str]) -> float:
         promises = {each.id: self._promised_until.get(each.id, -math.inf) for each in voters}
@@ -128,6 +145,6 @@ class Hosting:
         backers = set()
         for id in sorted(promises, key=promises.__getitem__, reverse=True):
             backers.add(id)
-            if is_quorum([voters], backers, ended):
+            if self._may_act([voters], backers, ended):
                 return promises[id]
         return -math.inf

@@ -88,6 +88,17 @@ class Returned(Message, frozen=True):
     standing: Standing | None  # None: no answer in time
 
 
+class Probe(Message, frozen=True):
+    """Dial a silent node's port, and send `Reached` if its machine accepts or refuses in time."""
+
+    member: Member
+    timeout_s: float
+
+
+class Reached(Message, frozen=True):
+    """Another machine has answered, so this node is not cut off."""
+
+
 class Called(Message, frozen=True):
     """Another node's standing. It gets one `Respond`, unless this node exits first."""
 

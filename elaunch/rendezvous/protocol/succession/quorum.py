@@ -17,3 +17,9 @@ def is_quorum(electorates: Iterable[Voters], agreeing: Container[str], ended: Co
         if lead < 0 or (lead == 0 and left and left[0] not in agreeing):
             return False
     return True
+
+
+def sole_rivals(electorates: Iterable[Voters], agreeing: Container[str], ended: Container[str]) -> set[str]:
+    """Returns the silent voters of those electorates in which only two are left."""
+    remainders = ([member.id for member in voters if member.id not in ended] for voters in electorates)
+    return {id for left in remainders if len(left) == 2 for id in left if id not in agreeing}

@@ -76,6 +76,8 @@ class Succession:
                     voter.hear(standing, now)
                 if voter.hosting:
                     voter.hosting.take_answer(event)
+            case m.Reached() if voter.hosting:
+                voter.hosting.note_contact()
             case m.Heard(standing):
                 voter.hear(standing, now)
             case m.HeardAtEndpoint(standing, address):
@@ -148,9 +150,8 @@ class Succession:
             self._untold = {id: each for id, each in self._whom_to_tell(job).items() if each.address}
             is_voter = voter.replica is not None and voter.id in voter.replica.everyone
             if is_voter and not job and not self._search.has_voter_at_endpoint:
-                self._untold[""] = (
-                    None  # A new agent there may have heard of the job, and have no lifeline yet.
-                )
+                # A new agent there may have heard of the job, and have no lifeline yet.
+                self._untold[""] = None
             voter.has_ended, voter.outcome, self._goodbye_by = True, job, turn.now + _GOODBYE_TIMEOUT_S
             if voter.hosting and job and voter.replica and voter.replica.job and voter.replica.job.verdict:
                 # It lingers for the others, and has nothing more to guard.

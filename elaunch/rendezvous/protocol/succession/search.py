@@ -6,7 +6,7 @@ from elaunch.rendezvous.protocol.messages import Turn
 from elaunch.rendezvous.protocol.policy.restarts import name_nodes
 from elaunch.rendezvous.protocol.succession.calls import Calls
 from elaunch.rendezvous.protocol.succession.messages import Replica, Standing
-from elaunch.rendezvous.protocol.succession.quorum import is_quorum
+from elaunch.rendezvous.protocol.succession.quorum import is_quorum, sole_rivals
 from elaunch.rendezvous.protocol.succession.voter import NO_BALLOT, End, Voter
 
 _ANNOUNCERS = 3
@@ -114,6 +114,11 @@ class Search:
         silent = [each for each in others if each.id in everyone and each.id not in heard]
         if silent and not is_quorum(replica.electorates, {voter.id, *heard}, voter.ends):
             run.stalemate = f"{name_nodes(silent)} may be cut off and still running"
+        elif silent and voter.hosting and sole_rivals(replica.electorates, {voter.id, *heard}, voter.ends):
+            run.stalemate = (
+                f"nothing answers at {name_nodes(silent)}, so this node may be the one that is cut off "
+                "(start another node to go on; with etcd, one of two is enough)"
+            )
 
     def call_endpoints(self, turn: Turn, replica: Replica, standing: Standing) -> None:
         """Calls the job's endpoints, so that a new agent at one of them joins this job and starts no other."""

@@ -44,9 +44,8 @@ class Voter:
         self.deserted = ""  # the founder of a job whose voters have all ended
         self.outcome: Job | None = None  # the end of our run, if it did not come from the coordinator
         self.at_endpoint = self.has_ended = False
-        self.in_touch_at = (
-            self.learned_at
-        ) = -math.inf  # The second is when it first heard of the replica's job.
+        self.in_touch_at = -math.inf
+        self.learned_at = -math.inf  # when it first heard of the replica's job
         self.commands: list[Message] = []  # still to be given
         self._bound_until = -math.inf  # our promise to the replica's host
         self._heard_of_run = 0  # one that was alive, whether or not this node got to join it
@@ -123,6 +122,7 @@ class Voter:
         self.heard[theirs.node] = theirs, now
         if self.hosting:
             self.hosting.note_endpoint(theirs.endpoint)
+            self.hosting.note_contact()
         if theirs.role == "ended":
             self.note_end(theirs.node, End(theirs.ballot, now), now)
         if theirs.joined and replica.job:
@@ -201,9 +201,8 @@ class Voter:
     def _start_over(self, ballot: Ballot) -> None:
         known, held = self.run.job, self.replica.job if self.replica else None
         if known and held and held.run == known.run == self.run.id and held.serial > known.serial:
-            self.run.job = (
-                held  # It is the record to restore, though the coordinator never got to show it here.
-            )
+            # It is the record to restore, though the coordinator never got to show it here.
+            self.run.job = held
         self.stop_hosting()
         self.ballot = self.highest_ballot = ballot
         self.heard, self.ends = {}, {}
