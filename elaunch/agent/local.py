@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from elaunch.agent import ended_runs
 from elaunch.agent.declaration import Feature
 from elaunch.agent.error_file import write_launcher_error_file
 from elaunch.agent.failures.last_words import last_words
@@ -202,6 +203,10 @@ class LocalElasticAgent:
         return result
 
     async def _run_session(self, host: Host, plan: Plan) -> Finished:
+        job_id, remembers = plan.settings.job_id, plan.settings.movable and not host.unit
+        if remembers:
+            settings = dataclasses.replace(plan.settings, ended_runs=await ended_runs.recall(job_id))
+            plan = dataclasses.replace(plan, settings=settings)
         method = self._monitor_workers
         overridden = getattr(method, "__func__", None) is not LocalElasticAgent._monitor_workers
         self._monitor = Monitor(host.group, method, overridden, self._load_value)
@@ -210,6 +215,8 @@ class LocalElasticAgent:
             session.driver.post(Signalled(self._exit_signal))
         with contextlib.closing(self._monitor):
             finished = await session.run()
+        if remembers:
+            await ended_runs.remember(job_id, session.state.job)
         if session.state.ends_unstored(finished.verdict):
             raise NotStoredError(session.state.unstored)
         if session.state.unstored:

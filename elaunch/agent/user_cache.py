@@ -1,4 +1,4 @@
-"""The folders in the user's cache, which hold saved stacks and learned imports."""
+"""The folders in the user's cache, which hold saved stacks, learned imports and the ids of ended runs."""
 
 import contextlib
 import os

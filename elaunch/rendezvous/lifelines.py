@@ -5,6 +5,8 @@ A reset or a refusal may come from a firewall, and a close from a proxy. So a li
   Its holder sends nothing, since unread data would turn that close into a reset.
 - Both ends saw the same addresses and ports, so nothing between them ends connections of its own.
 - The agent's port refuses just after that, or belongs to another program or agent.
+
+Any other fault is only a missing proof. The holder dials again, and the rules wait for the node's lease instead.
 """
 
 import asyncio
@@ -12,7 +14,7 @@ import contextlib
 import math
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from elaunch.endpoints import probe_when_idle
 from elaunch.net.calls import SERVICE, PeerError, Peers, decode_body, exchange
@@ -26,6 +28,7 @@ _VERB = "lifeline"
 _MAX_HELD = 1024
 _CONNECT_TIMEOUT_S = 3.0
 _REFUSAL_WITHIN_S = 3.0
+_LONGEST_PAUSE_S = 2.0
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 _Ends = tuple[str, int, str, int]  # the address and port of the agent, and those of the holder
@@ -44,7 +47,7 @@ class Lifelines:
 
     async def keep(self, member: Member) -> None:
         """Dials that node again after each break, until it has ended or this is cancelled."""
-        pauses = backoff(0.002, 2.0, factor=4)
+        pauses = _pauses()
         last: Standing | None = None
         closed_at = -math.inf
         while not (last and last.role == "ended"):
@@ -55,9 +58,9 @@ class Lifelines:
                     self._post(Died(last))
                     return
             except OSError:
-                pass
+                pass  # A dying agent's port resets before it refuses, so `last` is kept for the next try.
             else:
-                last, closed_at, pauses = None, -math.inf, backoff(0.002, 2.0, factor=4)
+                last, closed_at, opened_at = None, -math.inf, boot_time()
                 with contextlib.closing(channel), contextlib.suppress(OSError):
                     try:
                         while True:
@@ -65,6 +68,9 @@ class Lifelines:
                             self._post(Heard(last))
                     except Closed:
                         closed_at = boot_time() if is_direct else -math.inf
+                # One that keeps breaking at once, as with a standing too large to send, is not dialled at full speed.
+                if closed_at > -math.inf or boot_time() - opened_at > _LONGEST_PAUSE_S:
+                    pauses = _pauses()
             await asyncio.sleep(next(pauses))
 
     async def _dial(self, member: Member) -> tuple[Channel, bool]:
@@ -105,6 +111,10 @@ class Lifelines:
             channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             self._held.discard(channel)
             channel.close()
+
+
+def _pauses() -> Iterator[float]:
+    return backoff(0.002, _LONGEST_PAUSE_S, factor=4)
 
 
 def _ends(agent: tuple[str, int], holder: tuple[str, int]) -> _Ends:

@@ -292,6 +292,23 @@ def test_a_replacement_proves_the_end_of_a_silent_host_and_gets_the_coordinator_
 
 
 @pytest.mark.slow
+def test_a_node_that_was_cut_off_when_its_job_ended_stays_out_of_the_next(cluster):
+    *_, c = cluster.form("2:3", "abc")
+    cluster.network.cut("c", "a", "b")
+    cluster.running("ab")
+    cluster.finish("ab")
+    (cluster.lab.folder / "done").unlink()
+    for host in "ab":
+        cluster.network.reboot(host)
+    cluster.network.heal("c", "a", "b")
+    for host in "ab":
+        cluster.start(host, conf="quiet_window=2")
+    assert c.wait() == 75 and "stays out of the next" in c.stderr and len(c.told("up")) == 1
+    assert [told["round"] for told in cluster.running("ab")] == [0, 0]
+    cluster.finish("ab")
+
+
+@pytest.mark.slow
 def test_a_proxy_that_ends_proves_nothing_about_the_host_behind_it(cluster):
     """To its peer, the host looks just as if it had been killed: its connections close, and its ports refuse."""
     ports, address = range(21000, 21006), cluster.network.address

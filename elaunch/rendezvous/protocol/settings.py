@@ -50,6 +50,7 @@ class Settings:
     movable: bool = False  # the coordinator is embedded, and another node may take it over
     endpoint: str = ""  # that of a movable coordinator, unless only this machine can reach it that way
     endpoint_is_name: bool = False  # so it may pass to another machine while its owner runs
+    ended_runs: tuple[int, ...] = ()  # earlier ones under this id, whose verdicts this machine has seen
     budget: Budget = Budget()  # noqa: RUF009 - it is frozen
     token_mark: str = ""
     name: str = ""

@@ -310,6 +310,41 @@ def test_in_a_large_job_too_the_node_at_the_endpoint_learns_that_no_voter_is_lef
     assert (world.job.run, len(world.running)) == (run, 3)
 
 
+@pytest.mark.parametrize("remembered_by", ["both", "the endpoint", "the other"])
+@pytest.mark.parametrize("stale_is_spare", [False, True])
+def test_a_node_that_missed_the_verdict_stays_out_of_the_next_run(remembered_by, stale_is_spare):
+    world, *others, stale = running_job(2, 3) if not stale_is_spare else running_job(2, 2)
+    if stale_is_spare:
+        others, stale = [*others, stale], world.start()
+        world.run(2)
+    world.cut_off(stale, 20)
+    world.run(10)
+    for agent in others:
+        agent.crew.finish()
+    world.run(5)
+    assert statuses(*others) == {0}
+    for agent in others:
+        agent.powered = False  # So their last words never arrive.
+    old = world.job.run
+    world.run(10)
+    fresh = [
+        world.start(hosts_coordinator=True, ended_runs=(old,) * (remembered_by != "the other")),
+        world.start(ended_runs=(old,) * (remembered_by != "the endpoint")),
+    ]
+    world.run(2 * LEASE_S)
+    assert set(world.running) == set(fresh) and undisturbed(*fresh) and world.job.run != old
+    assert stale.finished.problem == "expired" and "stays out of the next" in stale.finished.why
+
+
+def test_a_node_that_is_about_to_get_its_verdict_ignores_news_of_it():
+    world, *agents = running_job(2, 2)
+    spare = world.start(ended_runs=(world.job.run,))
+    world.run(1)
+    spare.crash()
+    finish(world)
+    assert statuses(*agents) == {0}
+
+
 def test_a_node_that_gets_the_endpoints_name_while_the_host_runs_is_a_spare():
     world, host, other = running_job(2, 2, endpoint_is_name=True)
     replacement = world.start(hosts_coordinator=True)

@@ -63,6 +63,7 @@ class Standing(Record, frozen=True):
     endpoint: str = ""  # the one that it was given
     ended: tuple[str, ...] = ()  # the voters that, as it knows, have ended or were replaced at the endpoint
     outcome: Job | None = None  # the record with whose verdict it has ended
+    ended_runs: tuple[int, ...] = ()  # those under this id that, as it knows, have had their verdicts
 
     @property
     def node(self) -> str:

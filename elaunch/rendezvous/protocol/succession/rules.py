@@ -141,7 +141,7 @@ class Succession:
             verdict = Verdict("stopped", STOPPED_STATUS, detail)
             job = replace(job, last_end=RoundEnd(job.round, "stop", detail))
         job = replace(job, phase="done", ending=None, standby=None, verdict=verdict)
-        voter.outcome = replace(job, serial=job.serial + 1)
+        voter.outcome = replace(job, serial=job.serial + 1, decided_by="")
 
     def leave(self, turn: Turn, job: Job | None) -> bool:
         """Says that this node has ended, with the verdict of `job` if any. Returns whether the others know."""
@@ -188,6 +188,7 @@ class Succession:
             endpoint=self._settings.endpoint,
             ended=self._search.ended,
             outcome=voter.outcome if voter.has_ended else None,
+            ended_runs=voter.ended_runs,
         )
         if standing != last:
             self._published = standing

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from elaunch.rendezvous.protocol.joining.run import Run
 from elaunch.rendezvous.protocol.keys.registration import Registration
-from elaunch.rendezvous.protocol.messages import Message, Say
+from elaunch.rendezvous.protocol.messages import Finished, Message, Say
 from elaunch.rendezvous.protocol.records import Job, Member
 from elaunch.rendezvous.protocol.settings import Settings
 from elaunch.rendezvous.protocol.succession.hosting import Hosting
@@ -21,6 +21,7 @@ NO_BALLOT = (0, "")
 
 _FOUNDING_DELAY_S = 0.5  # in which a job that has moved can tell a node at the endpoint not to start another
 _CANDIDATES_CHANCE = 0.2  # as a share of a lease
+_MAX_ENDED_RUNS = 32
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Voter:
         self.ends: dict[str, End] = {}  # of the voters that have provably ended
         self.deserted = ""  # the founder of a job whose voters have all ended
         self.outcome: Job | None = None  # the end of our run, if it did not come from the coordinator
+        self.ended_runs = settings.ended_runs
         self.at_endpoint = self.has_ended = False
         self.in_touch_at = -math.inf
         self.learned_at = -math.inf  # when it first heard of the replica's job
@@ -98,7 +100,10 @@ class Voter:
     def hear(self, theirs: Standing, now: float, *, from_endpoint: bool = False) -> bool:
         """Takes in what another node knows. Returns whether that node is of our job."""
         replica, mine = theirs.replica, self.replica
+        self._note_ended_runs(theirs.ended_runs, now)
         if not replica or theirs.node == self.id:
+            return False
+        if (run := _open_run(replica)) in self.ended_runs and run != self.run.id:
             return False
         if mine and theirs.deserted == mine.founder:
             self.deserted = mine.founder
@@ -183,6 +188,17 @@ class Voter:
             self.hosting = None
             self.commands.append(Close())
 
+    def _note_ended_runs(self, runs: tuple[int, ...], now: float) -> None:
+        """Drops a run that has had its verdict elsewhere. A node that took part has that job's command, and exits."""
+        self.ended_runs = tuple(dict.fromkeys(self.ended_runs + runs))[:_MAX_ENDED_RUNS]
+        if not self.replica or (run := _open_run(self.replica)) not in self.ended_runs:
+            return
+        if not self.has_joined() or self.run.id != run:
+            self.deserted = self.replica.founder
+        elif not self.outcome and (self.registration.error or now >= self.registration.valid_until):
+            why = f"this node was out of touch while its run of job {self.settings.job_id} ended."
+            self.run.problem = Finished(problem="expired", why=f"{why} It stays out of the next.")
+
     def _yields_to(self, theirs: Standing, replica: Replica, now: float, from_endpoint: bool) -> bool:
         """Returns whether to leave the job that we know of for one with another founder."""
         if replica.founder == self.deserted:
@@ -206,3 +222,8 @@ class Voter:
         self.stop_hosting()
         self.ballot = self.highest_ballot = ballot
         self.heard, self.ends = {}, {}
+
+
+def _open_run(replica: Replica) -> int | None:
+    """Returns the id of the replica's run, unless the replica has the verdict."""
+    return replica.job.run if replica.job and not replica.job.verdict else None
