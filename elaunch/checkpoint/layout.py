@@ -8,7 +8,7 @@
         rank-1.files/                       those whose name another rank took, or in a bucket might take
         rank-0.json                         the share's record, with sizes and digests; it commits the share
         rank-0.non-finite                   says that the share has NaN or infinity where it had none
-        pinned                              keeps the step from being pruned
+        pinned                              keeps the step from being pruned; a copy of the first share's record
         rank-1.absent                       stands for the record of a rank that does not save
 
 Version 2 added the claims and the marks, and to a record the kinds of blob, the files set aside, the time, what is
@@ -39,8 +39,8 @@ CLAIM = re.compile(r"run-([0-9a-f]{8})\.json", re.ASCII)
 COPY = ".copy"  # ends the name of a claim's second copy
 RECORD = re.compile(r"rank-(0|[1-9]\d{0,6})\.(json|pending|absent)", re.ASCII)
 OF_RANK = re.compile(r"rank-(0|[1-9]\d{0,6})\.", re.ASCII)
-NON_FINITE, PINNED, REMOVING = "non-finite", "pinned", "removing"
-MARK = b'{"version":%d}\n' % FORMAT_VERSION  # the text of those three files
+NON_FINITE, PINNED = "non-finite", "pinned"
+MARK = b'{"version":%d}\n' % FORMAT_VERSION  # the text of a non-finite mark
 MAX_RECORD_BYTES = 16 * 2**20
 
 _STEP = re.compile(r"step-(\d+)-(\d+)\.(\d+)\.(\d+)-of-([1-9]\d{0,6})-([0-9a-f]{8})", re.ASCII)

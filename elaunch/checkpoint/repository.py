@@ -5,10 +5,13 @@ Invariants:
 - A record that cannot be parsed is unfinished if its `.pending` is there, and damaged if it is not.
 - A share loses its record before any of its files, so a removal that stops half-way leaves nothing that counts.
 - Writing a share again, even from two nodes at once, never harms it.
+- A pin counts if the step's first record is still there after it was written. A removal goes on if there is no pin
+  after it has deleted that record. So one of them gives way, and a removal needs no room. The pin is a copy of that
+  record, and stands for it when the removal has given way.
 """
 
 import contextlib
-import errno
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import PurePosixPath
@@ -85,12 +88,12 @@ class Repository:
         """Return each run's claim by its id, or the bare text of one that is half written."""
         claims: dict[str, Claim | bytes] = {}
         for match in filter(None, map(layout.CLAIM.fullmatch, self._storage.list(layout.CLAIMS))):
-            with contextlib.suppress(FileNotFoundError, Damaged):
-                claims[match[1]] = text = self._get_record(key := layout.claim_key(match[1]))
-                try:
-                    claims[match[1]] = layout.decode(key, text, Claim)
-                except Damaged:
-                    claims[match[1]] = layout.decode(key, self._get_record(key + layout.COPY), Claim)
+            key = layout.claim_key(match[1])
+            for each in (key, key, key + layout.COPY):  # one bad read proves nothing
+                with contextlib.suppress(FileNotFoundError, Damaged):
+                    claims.setdefault(match[1], text := self._get_record(each))
+                    claims[match[1]] = layout.decode(each, text, Claim)
+                    break
         return claims
 
     def put_claim(self, claim: Claim) -> None:
@@ -151,23 +154,31 @@ class Repository:
         self._storage.put(record_key(checkpoint, rank, "absent"), [])
 
     def put_pin(self, checkpoint: CheckpointId) -> None:
-        """Pin a step, which must be verified afterwards.
-
-        This and `remove` each write their mark before they look for the other's, so at least one of them gives way.
-        """
-        if layout.PINNED in self._storage.list(folder := step_name(checkpoint)):
+        """Pin a step, or raise if a removal has begun to delete it."""
+        if self._record_in_pin(checkpoint):
             return
-        self._storage.put(f"{folder}/{layout.PINNED}", [layout.MARK])
-        if layout.REMOVING in self._storage.list(folder):
-            self.delete_pin(checkpoint)
-            raise CheckpointError(f"step {checkpoint.step} is being deleted. Name a later step.")
+        key = record_key(checkpoint, _first_rank(self._storage.list(step_name(checkpoint))))
+        if text := self._committed(key):
+            self._storage.put(_pin_key(checkpoint), [text])
+            if self._exists(key):
+                return
+            self._storage.delete(_pin_key(checkpoint))
+        raise CheckpointError(f"step {checkpoint.step} is being deleted, or is damaged. Name another step.")
 
     def delete_pin(self, checkpoint: CheckpointId) -> None:
-        self._storage.delete(f"{step_name(checkpoint)}/{layout.PINNED}")
+        record = self._record_in_pin(checkpoint)
+        if record and not self._exists(key := record_key(checkpoint, record.share.rank)):
+            self._storage.put(key, [layout.encode(record)])
+        self._storage.delete(_pin_key(checkpoint))
 
     def record(self, checkpoint: CheckpointId, rank: int) -> ShareRecord:
         """Read a share's record, which says where each of its blobs is."""
-        record = self._read_record(checkpoint, rank, "json")
+        try:
+            record = self._read_record(checkpoint, rank, "json")
+        except FileNotFoundError:
+            if not (copy := self._record_in_pin(checkpoint)) or copy.share.rank != rank:
+                raise
+            record = copy
         if record.aside is None:
             any_aside = f"rank-{rank}.files" in self._storage.list(step_name(checkpoint))
             blobs = record.share.blobs if any_aside else ()
@@ -218,27 +229,24 @@ class Repository:
         if layout.PINNED in names:
             return
         found, owners = _records_among(names), filter(None, map(layout.OF_RANK.match, names))
-        removing = f"{step_name(checkpoint)}/{layout.REMOVING}"
-        if is_marked := any(suffix == "json" for _, suffix in found):
-            try:
-                self._storage.put(removing, [layout.MARK])
-            except OSError as error:
-                # A full disk must not keep us from making room, and another may have removed the folder.
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.ENOENT):
-                    raise
-            if layout.PINNED in self._storage.list(step_name(checkpoint)):
-                return
         ranks = sorted({int(each[1]) for each in owners if only_ranks is None or int(each[1]) in only_ranks})
         records = {rank: self._any_record(checkpoint, rank) for rank in ranks}
-        for rank, record in records.items():
-            if (rank, "json") in found and record:
-                with contextlib.suppress(OSError):
+
+        def delete_record(rank: int) -> None:
+            if (rank, "json") in found and (record := records[rank]):
+                with contextlib.suppress(OSError):  # a full disk must not keep us from making room
                     self._storage.put(record_key(checkpoint, rank, "pending"), [layout.encode(record)])
             for suffix in ("json", "absent"):
                 if (rank, suffix) in found:
                     self._storage.delete(record_key(checkpoint, rank, suffix))
-        if is_marked or layout.REMOVING in names:
-            self._storage.delete(removing)
+
+        if (first := _first_rank(names)) in ranks:
+            delete_record(first)
+        if layout.PINNED in self._storage.list(step_name(checkpoint)):
+            return
+        for rank in ranks:
+            if rank != first:
+                delete_record(rank)
         folders = {step_name(checkpoint)}
         for rank, record in records.items():
             blobs = record.share.blobs if record else (Blob(arrays_name(rank), 0), Blob(pickle_name(rank), 0))
@@ -269,13 +277,16 @@ class Repository:
         if listed and not any(name.startswith("rank-") or name == FILES[:-1] for name in names):
             return None
         found = _records_among(names)
+        is_in_pin = layout.PINNED in names and (_first_rank(names), "json") not in found
+        copy = self._record_in_pin(checkpoint) if is_in_pin else None
+        copied = {copy.share.rank} if copy else set()
         # Every write begins with a record and every removal ends with one, so data without any has lost it.
         with_data = {int(each[1]) for each in map(layout.OF_RANK.match, names) if each}
-        recorded = {rank for rank, _ in found}
-        if lost := with_data - recorded or ({0} if names and not found else set()):
+        recorded = copied | {rank for rank, _ in found}
+        if lost := with_data - recorded or ({0} if names and not recorded else set()):
             return StoredStep(problem=f"rank-{min(lost)}.json is missing")
         pending = {rank for rank, suffix in found if suffix == "pending"}
-        ranks = {
+        ranks = copied | {
             rank
             for rank, suffix in found
             if suffix == "json" and (rank not in pending or self._committed(record_key(checkpoint, rank)))
@@ -285,6 +296,8 @@ class Repository:
             if checkpoint.run not in runs and suffix != "absent":
                 with contextlib.suppress(FileNotFoundError, Damaged):
                     runs[checkpoint.run] = self._read_record(checkpoint, rank, suffix).run
+        if copy:
+            runs.setdefault(checkpoint.run, copy.run)
         return StoredStep(
             frozenset(ranks | absent),
             frozenset(pending),
@@ -363,6 +376,11 @@ class Repository:
             raise Damaged(f"rank-{rank}.{suffix} is the record of another share")
         return record
 
+    def _record_in_pin(self, checkpoint: CheckpointId) -> ShareRecord | None:
+        text = self._committed(key := _pin_key(checkpoint))
+        record = layout.decode(key, text, ShareRecord) if text else None
+        return record if record and record.checkpoint == checkpoint else None
+
     def _committed(self, key: str) -> bytes | None:
         """Return the record's text if it is there and whole."""
         for _ in range(2):
@@ -388,6 +406,15 @@ class Repository:
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return False
         return True
+
+
+def _pin_key(checkpoint: CheckpointId) -> str:
+    return f"{step_name(checkpoint)}/{layout.PINNED}"
+
+
+def _first_rank(names: Collection[str]) -> int:
+    """Return the lowest rank that needs a record of its own, whether or not it still has one."""
+    return next(rank for rank in itertools.count() if f"rank-{rank}.absent" not in names)
 
 
 def _records_among(names: Collection[str]) -> set[tuple[int, str]]:

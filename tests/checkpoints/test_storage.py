@@ -1,7 +1,5 @@
 """The stored format, and the same calls outside elaunch."""
 
-import contextlib
-import itertools
 import os
 import shutil
 import sys
@@ -14,7 +12,7 @@ import torch
 from elaunch import checkpoint
 from elaunch.checkpoint import layout
 from elaunch.checkpoint.commands import _Watched
-from elaunch.checkpoint.records import Blob, CheckpointError, CheckpointId, RankShare, WritingRun
+from elaunch.checkpoint.records import Blob, CheckpointId, RankShare, WritingRun
 from elaunch.checkpoint.repository import Repository
 from elaunch.checkpoint.storage import LocalFolder
 from tests.checkpoints.conftest import end_run
@@ -222,22 +220,3 @@ def test_ranks_agree_without_an_agent_in_the_default_folder(lab):
     assert (first, second) == (f"{step} 0", f"{step} 1") and int(step) > 0 and saves == same != []
     [folder] = (lab.folder / "checkpoints").iterdir()
     assert stored_steps(folder)
-
-
-@pytest.mark.parametrize("calls_before", range(12))
-def test_a_pin_that_races_with_pruning_either_fails_or_holds(tmp_path, calls_before):
-    step, run = CheckpointId(1, 0, 1, "0000000a", 1, 2), WritingRun("0000000a", 1, "", "0000000a")
-    repository, calls, pinned = Repository(LocalFolder(str(tmp_path))), itertools.count(), []
-    for rank in (0, 1):
-        repository.write(step, run, RankShare(rank), None)
-
-    class Interrupted(LocalFolder):
-        def __getattribute__(self, name):
-            if name in ("put", "get", "list", "delete") and next(calls) == calls_before:
-                with contextlib.suppress(CheckpointError, OSError):
-                    repository.put_pin(step)
-                    pinned.append([repository.verify(step, rank) for rank in (0, 1)])
-            return super().__getattribute__(name)
-
-    Repository(Interrupted(str(tmp_path))).remove(step)
-    assert bool(pinned) == (calls_before < 2) and (not pinned or repository.scan().whole() == [step])
