@@ -132,9 +132,7 @@ class FolderRules:
             if self.claimed == run:
                 return
             own = (await self.call(Repository.claims)).get(run.id)
-            if isinstance(own, Claim) and own.state == "writing":
-                self.scattered, self.stored = self.scattered or own.scattered, self.stored or own.stored
-            else:
+            if not self._take_over(own):
                 try:
                     await self._wait_out_others(run, only_look)
                     self.check_not_overtaken(run, await self.scan(), is_new=not isinstance(own, Claim))
@@ -153,13 +151,18 @@ class FolderRules:
                 with contextlib.suppress(CheckpointError):
                     await self._put_claim(self.claimed, "writing")
 
-    async def release(self, stopped_at: CheckpointId | None = None) -> None:
-        """End the claim, which spares the next run the wait for its silence."""
+    async def release(self) -> None:
+        """End the claim if storage allows it. That only spares the next run the wait for its silence."""
+        if self.claimed:
+            await settled(self.end_claim(self.claimed, None))
+
+    async def end_claim(self, run: WritingRun, stopped_at: CheckpointId | None) -> None:
+        """End the run's claim, whichever of its processes made it. It may be called again after it has raised."""
         async with self._claiming.held():
-            if run := self.claimed:
-                self.claimed, self._stopped_at = None, stopped_at
-                with contextlib.suppress(CheckpointError):
-                    await self._put_claim(run, "ended")
+            if self.claimed == run or self._take_over((await self.call(Repository.claims)).get(run.id)):
+                self.claimed, self._stopped_at = run, stopped_at
+                await self._put_claim(run, "ended")
+                self.claimed = None
 
     async def leave_claim(self, run: WritingRun, listing: Listing) -> None:
         """Record a run that has ended before it wrote anything. Raise `Refused` if another job has written since."""
@@ -168,10 +171,9 @@ class FolderRules:
 
     async def note_failure_from(self, checkpoint: CheckpointId) -> None:
         """Take back the word that a run ended well on this checkpoint, since one that loaded it has failed."""
-        with contextlib.suppress(CheckpointError):
-            claim = (await self.call(Repository.claims)).get(checkpoint.run)
-            if isinstance(claim, Claim) and claim.stopped_at == checkpoint:
-                await self.call(Repository.put_claim, replace(claim, stopped_at=None))
+        claim = (await self.call(Repository.claims)).get(checkpoint.run)
+        if isinstance(claim, Claim) and claim.stopped_at == checkpoint:
+            await self.call(Repository.put_claim, replace(claim, stopped_at=None))
 
     def check_not_overtaken(self, run: WritingRun, listing: Listing, is_new: bool = False) -> None:
         """Raise `Refused` if another run has stored a checkpoint here that this run does not come after."""
@@ -276,6 +278,13 @@ class FolderRules:
         tool = "under the same name" if self.place.is_bucket else "with cp -r"
         remedy = f"Before the next run, copy {'that' if is_whole else 'all parts'} into {self.root} {tool}."
         return f"{text} {remedy}" if can_move else text
+
+    def _take_over(self, own: Claim | bytes | None) -> bool:
+        """Return whether the run has a claim that has not ended, and if so carry on what it records."""
+        if not isinstance(own, Claim) or own.state != "writing":
+            return False
+        self.scattered, self.stored = self.scattered or own.scattered, self.stored or own.stored
+        return True
 
     async def _wait_out_others(self, run: WritingRun, only_look: bool) -> None:
         first_seen: dict[str, tuple[Claim | bytes, float]] = {}

@@ -5,6 +5,7 @@ import pytest
 from elaunch.agent.checkpoints.rules.leaving import Leaving
 from elaunch.agent.checkpoints.rules.persistence import Persister
 from elaunch.agent.checkpoints.rules.replication import Replicator
+from elaunch.agent.checkpoints.rules.rescue import Rescue
 from elaunch.agent.checkpoints.rules.selection import Selection
 from elaunch.agent.checkpoints.rules.verification import Verification
 from elaunch.checkpoint.records import WritingRun
@@ -46,10 +47,10 @@ BUGS = {
     "a failed last write is not reported": (
         STORED_AT_EXIT,
         Leaving._store_last,
-        "return self._describe(folder, error, rescued)",
+        "return self._describe(error, rescue)",
         'return ""',
     ),
-    "the only copy is not rescued": (STORED_AT_EXIT, Leaving._rescue, "if not held or", "if True or"),
+    "the only copy is not rescued": (STORED_AT_EXIT, Rescue.write, "if not held or", "if True or"),
     "a linked step is pruned": (DELETES, catalog.written_here, " and not step.linked", ""),
     "a copied step is pruned": (DELETES, catalog.written_here, "each.run in listing.claims", "True"),
     "room is made without a look at what stays": (

@@ -104,6 +104,8 @@ class HolderRules:
                 return await shares.store(request)
             case m.NoteScattered():
                 await shares.note_scattered(request)
+            case m.ForgetMultiple(checkpoint) if checkpoint in memory.multiples:
+                memory.multiples.remove(checkpoint)
             case m.ListStored(first_run):
                 return (await self.state.folder(first_run).scan()).whole()[:1]
             case m.TakeStatus():

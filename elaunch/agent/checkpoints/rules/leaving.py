@@ -11,7 +11,10 @@ Nobody directs this. Each holder looks at all the others and asks for what is mi
 import math
 
 from elaunch.agent.checkpoints.rules import messages as m
-from elaunch.agent.checkpoints.rules.holdings import merge_blanks, order_of
+from elaunch.agent.checkpoints.rules import multiples
+from elaunch.agent.checkpoints.rules.holdings import order_of
+from elaunch.agent.checkpoints.rules.outcome import record_failure, record_stop
+from elaunch.agent.checkpoints.rules.rescue import Rescue
 from elaunch.agent.checkpoints.rules.rollback import join_problems, record_rollback
 from elaunch.agent.checkpoints.rules.shares import Shares
 from elaunch.agent.checkpoints.rules.state import BRIEF_SILENCE_S, HolderState
@@ -20,7 +23,7 @@ from elaunch.agent.checkpoints.rules.survey import Survey, Whereabouts, newest, 
 from elaunch.checkpoint.layout import step_name
 from elaunch.checkpoint.records import CheckpointError, CheckpointId, Damaged, Refused, Unavailable
 from elaunch.checkpoint.rules.catalog import Listing, describe_silent_rank
-from elaunch.checkpoint.rules.folder import WRITE_PATIENCE_S, FolderRules, Place
+from elaunch.checkpoint.rules.folder import WRITE_PATIENCE_S
 from elaunch.checkpoint.rules.tasks import FIRST_PAUSE_S, LONGEST_PAUSE_S, Lock, settled
 from elaunch.timing import backoff
 
@@ -39,6 +42,7 @@ class _Incomplete(CheckpointError):
 class Leaving:
     def __init__(self, state: HolderState, shares: Shares, storing: Storing) -> None:
         self._state, self._tasks, self._shares, self._storing = state, state.tasks, shares, storing
+        self._multiples = multiples.LastMultiples(state, shares, storing, self._look)
         self._turn = Lock(state.tasks)
         self._strangers: list[m.HolderNode] = []  # the holders of nodes that were not in the last round
         self._survey = Survey({}, [])
@@ -80,27 +84,24 @@ class Leaving:
                 await self._look(m.TakeInventory(lineage.key))
             self._problem = self._problem or await self._store_all(request)
             if request.job_is_over or all(each.leaving for each in self._survey.inventories.values()):
-                goal = None if request.failed else self._goal
-                is_own = goal and (goal == lineage.resumed or order_of(goal)[:2] == lineage.order)
-                folder, plan = state.folder(lineage.first_run), state.memory.plan
-                await folder.release(goal if is_own else None)
-                loaded_marked = plan and plan.chosen and any(share.non_finite for share in plan.shares)
-                if request.failed and loaded_marked and lineage.resumed and state.members[:1] == [state.own]:
-                    await folder.note_failure_from(lineage.resumed)
-                # A rescued step of the run that began with the rollback carries its record.
-                if not (
-                    self._problem
-                    and self._goal
-                    and request.rollback
-                    and self._goal.run == request.rollback.run
-                ):
-                    return join_problems(self._problem, await record_rollback(state, request))
+                return join_problems(self._problem, await self._record_end(request))
             return self._problem
 
-    async def _look(self, request: m.TakeInventory | None = None) -> None:
+    async def _record_end(self, request: m.Leave) -> str:
+        """Leave what the next run must know in the folder. Return what is not in storage."""
+        state, goal, rollback = self._state, self._goal, request.rollback
+        problem = await record_stop(state, self._survey, goal, request.failed, is_stored=not self._problem)
+        await record_failure(state, request.failed)
+        # A rescued step of the run that began with the rollback carries its record.
+        if self._problem and goal and rollback and goal.run == rollback.run:
+            return problem
+        return join_problems(problem, await record_rollback(state, request))
+
+    async def _look(self, request: m.TakeInventory | None = None) -> Survey:
         state = self._state
         peers = dict.fromkeys([*state.members, state.own, *self._strangers])
         self._survey = await state.survey(peers, BRIEF_SILENCE_S, request)
+        return self._survey
 
     def _raise_goal(self, lineage: m.Lineage, succeeded: bool) -> None:
         """Note that round's last save: the newest that is whole or was safe, or the very last if none will be."""
@@ -150,42 +151,14 @@ class Leaving:
 
     async def _store_all(self, request: m.Leave) -> str:
         """Store the last save, and then what --checkpoint-keep-every keeps. Return what is not in storage."""
-        state, problem = self._state, await self._store_last(request)
-        if self._others_keep_it or not (lineage := self._survey.lineage) or not (goal := self._goal):
+        problem = await self._store_last(request)
+        if self._others_keep_it or not self._goal:
             return problem
-
-        async def store() -> None:
-            await self._look()
-            await self._storing.store_multiples(self._survey, goal, lineage)
-
-        if not self._waiting_multiples(Listing()):
-            return problem
-        if not problem:
-            error = await settled(self._tasks.retry(store, WRITE_PATIENCE_S))
-            if not error or isinstance(error, Scattered):
-                return ""
-            self._is_refused = isinstance(error, Refused)
-        folder, rescued = (
-            state.folder(lineage.first_run),
-            dict[CheckpointId, tuple[list[int], Place | None]](),
-        )
-        listing = await settled(folder.glance_at(folder.place))
-        self._unstored = self._waiting_multiples(listing if isinstance(listing, Listing) else Listing())
-        await self._rescue(folder, rescued)
-        for each, (ranks, place) in rescued.items():
-            where = folder.describe_rescue(each, ranks, place, can_move=not self._is_refused)
-            problem = join_problems(
-                problem, f"step {each.step} of --checkpoint-keep-every is not in storage. {where}"
-            )
-        return problem
+        return await self._multiples.store(self._survey, self._goal, problem, self._is_refused)
 
     def _prunes(self, request: m.Leave) -> bool:
         """Return whether to prune, which would delete a multiple that another node is still writing."""
-        return request.job_is_over and not self._waiting_multiples(Listing())
-
-    def _waiting_multiples(self, listing: Listing) -> list[Whereabouts]:
-        found = self._survey.multiples_until(self._goal, listing) if self._goal else []
-        return [each for each in found if each.checkpoint != self._goal]
+        return request.job_is_over and not multiples.waiting(self._survey, self._goal, Listing())
 
     async def _store_last(self, request: m.Leave) -> str:
         state, tasks = self._state, self._tasks
@@ -196,7 +169,7 @@ class Leaving:
         folder.prune_s = _HURRIED_PRUNE_S if request.in_a_hurry else math.inf
         await tasks.until(lambda: not self._storing.under_way, _EARLIER_WRITE_WAIT_S)
         began_at, failed_at, pauses = tasks.now, None, backoff(FIRST_PAUSE_S, LONGEST_PAUSE_S)
-        rescued: dict[CheckpointId, tuple[list[int], Place | None]] = {}
+        rescue = Rescue(state, self._shares, folder)
         while error := await settled(self._try_to_store(request)):
             failed_at = failed_at or tasks.now
             gives_up = (
@@ -204,13 +177,15 @@ class Leaving:
             )
             if gives_up and self._handed_over:
                 await self._take_back(self._handed_over)
-            if (gives_up or tasks.now >= began_at + RESCUE_AFTER_S) and not isinstance(error, Scattered):
-                await self._rescue(folder, rescued)
+            is_time = gives_up or tasks.now >= began_at + RESCUE_AFTER_S
+            if is_time and not isinstance(error, Scattered) and not self._others_keep_it:
+                assert self._survey.lineage
+                await rescue.write(self._unstored, self._survey.lineage)
             if gives_up:
                 self._is_refused = isinstance(error, Refused)
-                return self._describe(folder, error, rescued)
+                return self._describe(error, rescue)
             await tasks.sleep(next(pauses))
-        for place in {place for _, place in rescued.values() if place}:
+        for place in rescue.places:
             state.say(f"{folder.root} has taken the last save after all, so it is in {place} as well")
         return ""
 
@@ -227,8 +202,7 @@ class Leaving:
         if not goal or reaches(state.stored_elsewhere, goal):
             return
         # A job that has only read another's checkpoint does not answer for it, since that one may prune it.
-        is_own = goal.run in (lineage.run.id, *lineage.run.replaces)
-        if is_known_stored and not (is_own and survey.find(goal).holders):
+        if is_known_stored and not (lineage.has_written(goal) and survey.find(goal).holders):
             return
         excused = [blank.start for work in works for blank in work.excused]
         if excused and any(work.newest for work in works):
@@ -353,38 +327,10 @@ class Leaving:
     def _others_keep_it(self) -> bool:
         return bool(self._handed_over and any(not each.leaving for each in self._survey.inventories.values()))
 
-    async def _rescue(
-        self, folder: FolderRules, rescued: dict[CheckpointId, tuple[list[int], Place | None]]
-    ) -> None:
-        state, lineage = self._state, self._survey.lineage
-        assert lineage
-        for where in () if self._others_keep_it else self._unstored:
-            checkpoint = where.checkpoint
-            held = [each.rank for each in state.holdings.of(checkpoint)]
-            if not held or rescued.get(checkpoint, ([], None))[1]:
-                continue
-            ranks = sorted({*held, *where.blanks})
-
-            async def write(place: Place, where: Whereabouts = where, ranks: list[int] = ranks) -> None:
-                blanks = merge_blanks(where.blanks.values())
-                arguments = (where.checkpoint, ranks, blanks, lineage.run, folder.stall_s)
-                await self._shares.write(place, *arguments, apart=where.checkpoint.world_size > 1)
-
-            rescued[checkpoint] = ranks, await folder.rescue(checkpoint, ranks, write)
-            if place := rescued[checkpoint][1]:
-                state.say(f"wrote step {checkpoint.step} to {place}, since it is not in {folder.root}")
-
-    def _describe(
-        self,
-        folder: FolderRules,
-        error: CheckpointError,
-        rescued: dict[CheckpointId, tuple[list[int], Place | None]],
-    ) -> str:
+    def _describe(self, error: CheckpointError, rescue: Rescue) -> str:
         assert self._goal
         text = f"the last save, of step {self._goal.step}, is not in storage: {str(error).rstrip('.')}."
-        for checkpoint, (ranks, place) in sorted(rescued.items(), reverse=True):
-            can_move = not isinstance(error, Refused | _Incomplete)
-            text += f" {folder.describe_rescue(checkpoint, ranks, place, can_move)}"
-        return (
-            text if rescued or not self._others_keep_it else f"{text} The nodes that stay have it in memory."
-        )
+        places = rescue.describe(can_move=not isinstance(error, Refused | _Incomplete))
+        if self._others_keep_it and not places:
+            return f"{text} The nodes that stay have it in memory."
+        return " ".join([text, *places.values()])

@@ -220,10 +220,17 @@ class Lineage(Struct, frozen=True):
     failures: tuple[str, ...] = ()  # where rounds in a row have failed right after they loaded that one
     passed_over: tuple[CheckpointId, ...] = ()
     spared: tuple[CheckpointId, ...] = ()  # damaged or passed over in this run, and so never deleted by it
+    failed_on: CheckpointId | None = (
+        None  # an earlier run's marked step, which a round loaded before it failed
+    )
 
     @property
     def order(self) -> tuple[int, int]:
         return self.run.generation, self.round
+
+    def has_written(self, checkpoint: CheckpointId) -> bool:
+        """Return whether these agents saved the checkpoint, and did not merely find it."""
+        return checkpoint.run in (self.run.id, *self.run.replaces)
 
     def has_given_up(self, checkpoint: CheckpointId) -> bool:
         """Return whether the job has gone back from this checkpoint because it is damaged or not finite."""
@@ -316,6 +323,12 @@ class NoteScattered(Message, frozen=True):
     checkpoint: CheckpointId
     oldest_kept: CheckpointId  # the parts of earlier ones may go
     lineage: Lineage
+
+
+class ForgetMultiple(Message, frozen=True):
+    """Says that a save which --checkpoint-keep-every keeps is in storage now."""
+
+    checkpoint: CheckpointId
 
 
 class ListStored(Message, frozen=True):
@@ -425,6 +438,7 @@ PeerRequest = (
     | Fetch
     | Store
     | NoteScattered
+    | ForgetMultiple
     | ListStored
     | Excuse
     | TakeStatus

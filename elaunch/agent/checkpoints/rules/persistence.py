@@ -4,6 +4,7 @@ A write that fails is tried again for as long as the round lasts (promise 5).
 """
 
 import math
+from collections.abc import Awaitable, Callable
 
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.holdings import Order, order_of
@@ -34,8 +35,12 @@ class Persister:
         state, round, pauses = self._state, self._round, backoff(FIRST_RETRY_S, LONGEST_RETRY_S)
         folder, resumed = state.folder(lineage.first_run), lineage.resumed
         work, has_saved = state.memory.work, resumed and resumed.run == lineage.run.id
+        # The claim makes a rollback outlast a job that never saves again.
         if round.began.rollback and not has_saved:
-            self._tasks.start(self._record_rollback(lineage))
+            self._tasks.start(self._keep_trying("the rollback", lambda: folder.claim(lineage.run)))
+        if failed_on := lineage.failed_on:
+            what = f"the failure on step {failed_on.step}"
+            self._tasks.start(self._keep_trying(what, lambda: folder.note_failure_from(failed_on)))
         # The claim comes early, so that a second job is refused before it has trained for long.
         if await state.while_in(round, lambda: has_saved or round.whole_serial or (work and work.newest)):
             state.keeps_claim = True
@@ -83,16 +88,12 @@ class Persister:
                 return self._not_before, multiple
         return due_at, replicator.whole
 
-    async def _record_rollback(self, lineage: m.Lineage) -> None:
-        """Keep trying to write the run's claim, which makes a rollback outlast a job that never saves again."""
-        state, folder = self._state, self._state.folder(lineage.first_run)
+    async def _keep_trying(self, what: str, write: Callable[[], Awaitable[None]]) -> None:
         for pause_s in backoff(FIRST_RETRY_S, LONGEST_RETRY_S):
-            if self._round.over or not isinstance(
-                error := await settled(folder.claim(lineage.run)), Unavailable
-            ):
+            if self._round.over or not isinstance(error := await settled(write()), Unavailable):
                 return
-            state.say_once("storage", f"the rollback is not in storage: {error}. elaunch keeps trying.")
-            await state.while_in(self._round, bool, pause_s)
+            self._state.say_once(what, f"{what} is not in storage: {error}. elaunch keeps trying.")
+            await self._state.while_in(self._round, bool, pause_s)
 
     def _due_at(self, lineage: m.Lineage) -> float:
         memory, whole, every = self._state.memory, self._replicator.whole, lineage.run.keep_every

@@ -9,7 +9,7 @@ Invariants (promise 1):
 
 from msgspec.structs import replace
 
-from elaunch.agent.checkpoints.rules import fallback
+from elaunch.agent.checkpoints.rules import fallback, multiples
 from elaunch.agent.checkpoints.rules import messages as m
 from elaunch.agent.checkpoints.rules.holdings import order_of
 from elaunch.agent.checkpoints.rules.state import (
@@ -81,7 +81,7 @@ class Selection:
         state, survey = self._state, self._survey
         try:
             await self._storing.store_in_order(survey, Listing(), last, earlier, prunes=False)
-            await self._storing.store_multiples(survey, last.checkpoint, earlier)
+            await multiples.store(state, self._storing, survey, last.checkpoint, earlier)
         except CheckpointError as error:
             step = last.checkpoint.step
             state.say_once(
@@ -212,9 +212,12 @@ class Selection:
         self._not_finite = sorted(each for each in avoided if verified and each > verified.checkpoint)
         if self._not_finite:
             last = self._not_finite[-1]
-            if earlier and earlier.resumed and earlier.resumed in self._not_finite:
-                folder = self._state.folder(lineage.first_run)
-                self._state.tasks.start(folder.note_failure_from(earlier.resumed))
+            if (
+                earlier
+                and (loaded := earlier.resumed) in self._not_finite
+                and not earlier.has_written(loaded)
+            ):
+                lineage = replace(lineage, failed_on=loaded)
             if earlier and order_of(last)[:2] == earlier.order:
                 self._state.note_non_finite(self._not_finite[0], marked[self._not_finite[0]])
             self._notes.append(f"step {last.step} has {marked[last]}")
@@ -241,14 +244,14 @@ class Selection:
             each for each in survey.checkpoints() if earlier and each.generation <= earlier.run.generation
         ]
         known = [*held, *filter(None, [survey.safe(earlier), survey.stored(earlier)])]
-        has_saved = earlier and any(each.run in (earlier.run.id, *earlier.run.replaces) for each in known)
+        has_saved = earlier and any(map(earlier.has_written, known))
         if (
             earlier
             and earlier.run.id == self._run_id
             and (has_saved or self._listing is None or self._rollback)
         ):
             run = replace(earlier.run, command=self._round.began.command)
-            return m.Lineage(key, run, round, first_run, spared=earlier.spared)
+            return m.Lineage(key, run, round, first_run, spared=earlier.spared, failed_on=earlier.failed_on)
         # A run that has saved nothing begins anew, since the folder may be another job's and may have moved on.
         listing, root = self._listing or Listing(), self._state.folder(first_run).root
         command, after = self._round.began.command, 0
@@ -270,7 +273,8 @@ class Selection:
             run = replace(run, generation=earlier.run.generation)
         if earlier and (run.generation, round) <= earlier.order:
             round = earlier.round + 1
-        return m.Lineage(key, run, round, first_run, spared=earlier.spared if earlier else ())
+        spared, failed_on = (earlier.spared, earlier.failed_on) if earlier else ((), None)
+        return m.Lineage(key, run, round, first_run, spared=spared, failed_on=failed_on)
 
     def _doubts(self, listing: Listing, lineage: m.Lineage) -> dict[CheckpointId, str]:
         root, stored = self._state.folder(lineage.first_run).root, self._survey.stored(self._survey.lineage)

@@ -8,12 +8,13 @@ holder lets go of what the job has outdone.
 import math
 
 from elaunch.agent.checkpoints.rules import messages as m
+from elaunch.agent.checkpoints.rules import multiples
 from elaunch.agent.checkpoints.rules.commands import ReadOthers
 from elaunch.agent.checkpoints.rules.holdings import merge_blanks
 from elaunch.agent.checkpoints.rules.state import BRIEF_SILENCE_S, HolderState
 from elaunch.agent.checkpoints.rules.storing import Storing
 from elaunch.agent.checkpoints.rules.survey import Survey, Whereabouts, newest, reaches
-from elaunch.checkpoint.records import CheckpointError, ShareInfo, Unavailable
+from elaunch.checkpoint.records import CheckpointError, Damaged, ShareInfo, Unavailable
 from elaunch.checkpoint.rules.catalog import Listing
 from elaunch.checkpoint.rules.tasks import settled
 
@@ -164,10 +165,11 @@ class Standby:
             elif has_saved and (stored := survey.stored(lineage)) and stored.run == lineage.run.id:
                 await folder.claim(lineage.run)
             if where:
-                await self._storing.store_multiples(survey, where.checkpoint, lineage)
+                await multiples.store(state, self._storing, survey, where.checkpoint, lineage)
         except CheckpointError as error:
-            self._store_at = self._tasks.now + (LOOK_EVERY_S if isinstance(error, Unavailable) else math.inf)
-            keeps_trying = " elaunch keeps trying." if isinstance(error, Unavailable) else ""
+            may_pass = isinstance(error, Unavailable | Damaged)  # a damaged share may have another copy
+            self._store_at = self._tasks.now + (LOOK_EVERY_S if may_pass else math.inf)
+            keeps_trying = " elaunch keeps trying." if may_pass else ""
             if where and not reaches(state.memory.status.stored, where.checkpoint):
                 problem = (
                     f"step {where.checkpoint.step} is not in storage: {str(error).rstrip('.')}.{keeps_trying}"

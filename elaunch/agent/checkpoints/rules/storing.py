@@ -38,7 +38,6 @@ class Storing:
     def __init__(self, state: HolderState) -> None:
         self._state, self._tasks = state, state.tasks
         self.under_way = 0
-        self._stored_multiples: list[CheckpointId] = []  # no root tells of these while no round runs
         self.is_unshared = self._has_checked = False
         self._parts: list[CheckpointId] = []  # the last few that other nodes wrote to folders of their own
 
@@ -61,16 +60,11 @@ class Storing:
                 await self.store(finite, lineage, prunes=False)
         await self.store(where, lineage, prunes)
 
-    async def store_multiples(self, survey: Survey, until: CheckpointId, lineage: m.Lineage) -> None:
-        """Store what --checkpoint-keep-every keeps. Call it once `until` is stored, which matters more."""
-        for where in survey.multiples_until(until, Listing()):
-            if where.checkpoint not in (until, *self._stored_multiples):
-                await self.store(where, lineage, prunes=False, exactly=True)
-                self._stored_multiples.append(where.checkpoint)
-
     async def write_part(self, where: Whereabouts, lineage: m.Lineage, again: bool = False) -> None:
         """Write only these shares, for a node that has no other way to read them."""
         folder = self._state.folder(lineage.first_run)
+        if not again and await self._is_found_there(where, lineage):
+            return
 
         async def write() -> None:
             await folder.claim(lineage.run)
@@ -85,9 +79,18 @@ class Storing:
             "Give --checkpoint-dir a folder that all nodes share.",
         )
 
+    async def _is_found_there(self, where: Whereabouts, lineage: m.Lineage) -> bool:
+        """Return whether this is another job's checkpoint, and still stored. A job that only reads must not claim."""
+        if lineage.has_written(where.checkpoint):
+            return False
+        return where.checkpoint in (await self._state.folder(lineage.first_run).scan()).whole()
+
     async def _store(self, where: Whereabouts, lineage: m.Lineage, prunes: bool, exactly: bool) -> None:
         state, checkpoint, run = self._state, where.checkpoint, lineage.run
         folder = state.folder(lineage.first_run)
+        if await self._is_found_there(where, lineage):
+            self._note_stored(checkpoint, folder)
+            return
 
         def outdoes(each: CheckpointId, listing: Listing) -> bool:
             return (
@@ -193,18 +196,20 @@ class Storing:
         state = self._state
         others = [peer for peer in state.members if peer.node != state.settings.node]
         unsure = [] if self._has_checked or self.is_unshared else others[:MAX_LISTERS]
+        all_answered = True
         for pause_s in (0.0, _LISTING_LAG_S, _LISTING_LAG_S) if unsure else ():
             await self._tasks.sleep(pause_s if unsure else 0.0)
             request = m.ListStored(lineage.first_run)
             seen = await self._tasks.each(
                 state.call(p, request, list[CheckpointId], BRIEF_SILENCE_S) for p in unsure
             )
+            all_answered &= all(isinstance(each, list) for each in seen)
             unsure = [
                 peer
                 for peer, each in zip(unsure, seen, strict=True)
                 if isinstance(each, list) and each < [stored]
             ]
-        self._has_checked, self.is_unshared = True, self.is_unshared or bool(unsure)
+        self._has_checked, self.is_unshared = all_answered or state.leaving, self.is_unshared or bool(unsure)
         if self.is_unshared:
             self.say_unshared(folder, f"node {state.settings.writer.host}")
             news = m.TakeStatus(m.SafeStatus(stored, 0, stored), lineage, is_unshared=True)
