@@ -50,6 +50,10 @@ class Files:
                 f"{unfinished[0]} is still open. Close it, and wait for any write in the background, "
                 "inside the `with checkpoint.writing()` block."
             )
+        if not self.path.is_dir():  # or an empty checkpoint would take the place of a good one
+            raise CheckpointError(
+                f"{self.path} is gone. Leave files.path in place until the block has ended."
+            )
         paths, folders = self._staged.paths(), self._staged.folders()
         filled = {name.rpartition("/")[0] for name in (*paths, *folders)}
         parents = {str(parent) for name in filled for parent in (Path(name), *Path(name).parents)}

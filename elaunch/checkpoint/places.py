@@ -9,6 +9,7 @@ from elaunch.checkpoint import layout
 from elaunch.checkpoint.records import digest_of
 from elaunch.checkpoint.rules.catalog import DEFAULT_PREFIX
 from elaunch.checkpoint.rules.folder import Place, Writer
+from elaunch.checkpoint.storage import LocalFolder
 from elaunch.folders import is_url
 
 DIR_VARIABLE = "ELAUNCH_CHECKPOINT_DIR"
@@ -104,6 +105,11 @@ def write_problem(folder: str) -> str:
     if not os.access(path, os.W_OK | os.X_OK):
         return f"this user may not write in {path}"
     return "its file system is full" if space.f_blocks and not space.f_bavail else ""
+
+
+def is_empty(folder: str) -> bool:
+    """Return whether a mounted folder is missing or empty. Raise `OSError` if that cannot be found out."""
+    return not LocalFolder(folder).list("")
 
 
 def _nearest_existing(path: str) -> str:

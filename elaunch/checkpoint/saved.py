@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from elaunch.checkpoint import objects
 from elaunch.checkpoint.backend import CheckpointBackend, Copy, Found, StoredCopy, WaitNotice
+from elaunch.checkpoint.clashes import clashing_names
 from elaunch.checkpoint.ranges import open_ranges
 from elaunch.checkpoint.records import (
     CHUNK_BYTES,
@@ -19,7 +20,6 @@ from elaunch.checkpoint.records import (
     Blob,
     CheckpointError,
     Damaged,
-    Names,
     Unavailable,
     arrays_name,
     digest_of,
@@ -40,11 +40,12 @@ class Saved:
     `step` is the number that was given to `save` or `writing`, and `world_size` how many ranks saved it.
     """
 
-    def __init__(self, backend: CheckpointBackend, found: Found) -> None:
+    def __init__(self, backend: CheckpointBackend, found: Found, viewer: int | None = None) -> None:
         self.step, self.world_size = found.checkpoint.step, found.checkpoint.world_size
         self._backend, self._found = backend, found
         self._copies: dict[int, Copy] = {}  # by rank, the one that served last
         self._superseded = False
+        self._viewer, self._views = viewer, dict[int, Saved]()  # these two are for `for_rank`
 
     def __repr__(self) -> str:
         return f"Saved(step={self.step}, world_size={self.world_size})"
@@ -55,12 +56,7 @@ class Saved:
         If only rank 0 saved one, every rank gets that.
         Arrays and tensors are new copies, on the CPU.
         """
-        if rank is None:
-            rank = self._own_rank()
-        elif not (isinstance(rank, int) and 0 <= rank < self.world_size):
-            raise CheckpointError(
-                f"rank is {rank!r}, and step {self.step} has ranks 0 to {self.world_size - 1}."
-            )
+        rank = self._own_rank() if rank is None else self._checked(rank)
         if self._found.shares[rank].content == "absent":
             raise CheckpointError(
                 f"rank {rank} had not called save() when the others saved step {self.step}. Read what is there with "
@@ -74,15 +70,22 @@ class Saved:
         self._fill(rank, pickled, [memoryview(data := bytearray(pickled.size))])
         return objects.decode(data, lambda buffers: self._fill(rank, arrays, buffers))
 
+    def for_rank(self, rank: int) -> "Saved":
+        """Return this checkpoint as that rank of the job which saved it would read it, whatever the size is now."""
+        if self._checked(rank) not in self._views:
+            self._views[rank] = Saved(self._backend, self._found, rank)
+            self._views[rank]._superseded = self._superseded
+        return self._views[rank]
+
     @cached_property
     def path(self) -> Path:
         """Return a folder with the files of all ranks, not to be changed. It fetches them all, where `url` need not."""
-        own_view = len({(blob.name, blob.digest) for _, blob in self._all_files}) > len(self._files)
+        own_view = bool(self._clashes)
         if self._found.folder and self._files and not own_view and self._are_all_in(self._found.folder):
             return self._found.folder / FILES
         checkpoint = self._found.checkpoint
         name = f"saved-{checkpoint.run}-{checkpoint.round}-{checkpoint.serial}"
-        folder = self._backend.scratch() / (f"{name}-{self._backend.rank}" if own_view else name)
+        folder = self._backend.scratch() / (f"{name}-{self._rank}" if own_view else name)
         with open(f"{folder}.lock", "wb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # one rank fetches for the node
             if not folder.exists():
@@ -99,16 +102,37 @@ class Saved:
 
     @cached_property
     def _files(self) -> dict[str, tuple[int, Blob]]:
-        """Return each file's rank and blob.
-
-        Of several with one name, a rank sees its own, or else the lowest rank's.
-        """
-        files, taken = dict[str, tuple[int, Blob]](), Names()
-        for rank, blob in sorted(self._all_files, key=lambda each: (each[0] != self._backend.rank, each[0])):
-            if not taken.collide(blob):
-                taken.add(blob)
-                files[blob.name.removeprefix(FILES)] = rank, blob
+        """Return each file's rank and blob. Where the ranks' files clash, a rank sees only its own."""
+        if self._clashes and self._is_resized:
+            raise CheckpointError(
+                f"the {self.world_size} ranks that saved step {self.step} wrote different files named "
+                f"{min(self._clashes).removeprefix(FILES)!r}, and now there are {self._backend.world_size}. Read them "
+                "with saved.for_rank(r).path or .url, for r in range(saved.world_size), or put the rank in the name."
+            )
+        files = dict[str, tuple[int, Blob]]()
+        for rank, blob in sorted(self._all_files, key=lambda each: (each[0] != self._rank, each[0])):
+            if rank == self._rank or blob.name not in self._clashes:
+                files.setdefault(blob.name.removeprefix(FILES), (rank, blob))
         return files
+
+    @cached_property
+    def _clashes(self) -> set[str]:
+        return clashing_names([blob for _, blob in self._all_files])
+
+    @property
+    def _rank(self) -> int:
+        return self._backend.rank if self._viewer is None else self._viewer
+
+    @property
+    def _is_resized(self) -> bool:
+        return self._viewer is None and self.world_size != self._backend.world_size
+
+    def _checked(self, rank: int) -> int:
+        if not (isinstance(rank, int) and 0 <= rank < self.world_size):
+            raise CheckpointError(
+                f"rank is {rank!r}, and step {self.step} has ranks 0 to {self.world_size - 1}."
+            )
+        return rank
 
     @cached_property
     def _all_files(self) -> list[tuple[int, Blob]]:
@@ -120,6 +144,8 @@ class Saved:
 
     def _supersede(self) -> None:
         self._superseded, self._copies = True, {}
+        for view in self._views.values():
+            view._supersede()
 
     def _are_all_in(self, stored: Path) -> bool:
         """Return whether the stored folder shows every file as it was saved, so that none need be fetched."""
@@ -133,8 +159,7 @@ class Saved:
         return len(placed) == len(self._files)
 
     def _own_rank(self) -> int:
-        shares, own = self._found.shares, self._backend.rank
-        is_resized = self.world_size != self._backend.world_size
+        shares, own, is_resized = self._found.shares, self._rank, self._is_resized
         if not any(share.content == "object" for share in shares[1:]):
             # An absent rank may have had a state of its own, so it must not take rank 0's for that.
             peers = range(1, self.world_size if own else 0) if is_resized else [own]

@@ -248,7 +248,7 @@ class Standalone:
             return problem
 
         self._exiting.set()
-        is_there = self._place.is_bucket or self._look(os.path.isdir, _EXIT_STALL_S)
+        is_there = self._place.is_bucket or not self._look(places.is_empty, _EXIT_STALL_S)
         if problem := self._in_folder(end) if is_there else "":
             say(problem)
         self._agreement.leave(is_well)

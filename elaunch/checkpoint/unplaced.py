@@ -1,6 +1,5 @@
 """Rescues a save whose ranks could not agree on a run, since the folder or the holder failed them first."""
 
-import contextlib
 import itertools
 import os
 import socket
@@ -21,6 +20,7 @@ from elaunch.checkpoint.storage import Storage
 from elaunch.endpoints import is_loopback
 
 _LOOK_S = 3.0
+_LOOK_PATIENCE_S = 1.0
 _IMPORTED_AT = time.time()
 
 
@@ -44,7 +44,17 @@ def rescue(
     for attempt in itertools.count():
         run_id = digest_of([place.path, f"{job} {generation} {save} {attempt}".encode()])[:8]
         checkpoint = CheckpointId(generation, 0, serial, run_id, step, world_size)
-        if not _is_an_earlier_runs(writer.elsewhere[0], checkpoint, payload.share.rank):
+        try:
+            if world_size == 1 or not _is_an_earlier_runs(
+                writer.elsewhere[0], checkpoint, payload.share.rank
+            ):
+                break
+        except Unavailable as error:
+            # A share of that name there would be kept in place of this one. The other places are always new.
+            say(
+                f"{error}. If it has a {step_name(checkpoint)} of an earlier run, do not mix that with this run's."
+            )
+            writer = replace(writer, elsewhere=writer.elsewhere[1:])
             break
     if run:
         named = replace(run, id=run_id, series=run_id if run.series == run.id else run.series)
@@ -55,15 +65,18 @@ def rescue(
 
 
 def _is_an_earlier_runs(place: Place, checkpoint: CheckpointId, rank: int) -> bool:
-    def look(storage: Storage) -> bool:
-        names, path = (
-            storage.list(step_name(checkpoint)),
-            f"{os.fsdecode(place.path)}/{step_name(checkpoint)}",
-        )
-        return (
-            any(name.startswith(f"rank-{rank}.") for name in names) or os.path.getmtime(path) < _IMPORTED_AT
-        )
+    """Return whether an earlier rescue has taken that name. Raise `Unavailable` if that cannot be found out."""
 
-    with contextlib.suppress(OSError, Unavailable):
+    def look(storage: Storage) -> bool:
+        path = f"{os.fsdecode(place.path)}/{step_name(checkpoint)}"
+        try:
+            names = storage.list(step_name(checkpoint))
+            has_rank = any(name.startswith(f"rank-{rank}.") for name in names)
+            return has_rank or (bool(names) and os.path.getmtime(path) < _IMPORTED_AT)
+        except OSError as error:
+            raise Unavailable(f"cannot read {place} ({error.strerror or error})") from None
+
+    async def attempt() -> bool:
         return with_deadline(place, _LOOK_S, look)
-    return False
+
+    return run_rules(lambda tasks: tasks.retry(attempt, _LOOK_PATIENCE_S))

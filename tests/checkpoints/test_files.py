@@ -22,6 +22,8 @@ def test_a_block_that_raises_or_leaves_a_file_open_saves_nothing(stored):
     unfinished.close()
     with pytest.raises(checkpoint.CheckpointError, match="ordinary files"), checkpoint.writing(4) as files:
         os.mkfifo(files.path / "a")
+    with pytest.raises(checkpoint.CheckpointError, match="is gone"), checkpoint.writing(5) as files:
+        files.path.rmdir()
     saved = checkpoint.latest()
     assert (saved.step, (saved.path / "a").read_text(), files.path.exists()) == (1, "whole", False)
     with pytest.raises(PermissionError), fsspec.open(f"{saved.url}/a", "wb"):

@@ -16,6 +16,7 @@ from tests.checkpoints.rig import (
     stored_steps,
     with_constants,
 )
+from tests.checkpoints.test_holder_deaths import in_holders
 from tests.support.agents import ELAUNCH, embedded_flags
 from tests.support.waiting import free_port, wait_until
 
@@ -199,6 +200,17 @@ def test_a_reader_ends_well_though_what_it_read_has_been_pruned(lab):
     shutil.rmtree(next(lab.folder.glob("stored/step-*")))
     lab.touch("go")
     assert reader.wait() == 0
+
+
+@pytest.mark.slow
+def test_a_reader_that_is_short_of_memory_writes_nothing(lab):
+    lab.run("--checkpoint-dir=stored", lab.script(f"{STATES}\ncheckpoint.save(1, state(1))"))
+    before = sorted(lab.folder.glob("stored/.elaunch/*"))
+    code = (
+        "    from elaunch.agent.checkpoints.rules.holdings import Holdings\n    Holdings.is_over_limit = True"
+    )
+    reader = lab.run("--checkpoint-dir=stored", lab.script(f"{STATES}\nresume()"), env=in_holders(lab, code))
+    assert reader.told("up")[0]["step"] == 1 and sorted(lab.folder.glob("stored/.elaunch/*")) == before
 
 
 @pytest.mark.slow("elaunch")

@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 
+import psutil
 import pytest
 
 from tests.checkpoints.rig import (
@@ -109,10 +110,7 @@ def test_a_paused_job_stores_the_last_finite_step(lab, ctl):
 
 @pytest.mark.parametrize("saves_again", [False, True])
 def test_a_run_that_fails_on_nan_sends_the_next_one_back(lab, saves_again):
-    agent = start(lab)
-    save(lab, agent, 1, 2, 3, 4)
-    agent.signal(signal.SIGTERM)
-    assert agent.wait() == 143
+    stop_on_nan(lab)
     agent = start(lab, "--checkpoint-every=0", arguments=(3, "sturdy" if saves_again else "fragile"))
     if saves_again:
         save(lab, agent, 5, place="storage")
@@ -121,11 +119,76 @@ def test_a_run_that_fails_on_nan_sends_the_next_one_back(lab, saves_again):
     assert next_run_resumes(lab) == 3
 
 
-def test_a_failure_on_nan_is_remembered_after_the_job_has_gone_back(lab):
+def stop_on_nan(lab):
     agent = start(lab)
     save(lab, agent, 1, 2, 3, 4)
     agent.signal(signal.SIGTERM)
     assert agent.wait() == 143
+
+
+def refusing_claims(lab):
+    """Return the variables under which holders cannot write a claim while the file `refuse` is there."""
+    code = """
+    from elaunch.agent.checkpoints.rules import outcome
+    from elaunch.checkpoint.repository import Repository
+    def put_claim(self, claim, real=Repository.put_claim):
+        if os.path.exists("refuse"):
+            open(f"refused-{claim.state}", "w").close()
+            raise OSError(5, "Input/output error")
+        real(self, claim)
+    Repository.put_claim, outcome.WRITE_PATIENCE_S = put_claim, 3
+"""
+    return in_holders(lab, code)
+
+
+@pytest.mark.parametrize(
+    "then", ["fails", "goes back and is killed", "goes back and stops", "is never mended"]
+)
+def test_the_record_of_a_failure_on_nan_is_tried_again_or_reported(lab, then):
+    stop_on_nan(lab)
+    agent = start(lab, f"--max-restarts={int('goes back' in then)}", env=refusing_claims(lab))
+    lab.touch("refuse")
+    if "goes back" in then:
+        assert next_start(agent, lambda: kill_worker(agent)) == 3
+        agent.wait_said("the failure on step 4 is not in storage")
+    else:
+        kill_worker(agent)
+    if then == "is never mended":
+        assert agent.wait() == 137 and "The next run may load that step again" in agent.stderr
+        return
+    if then == "goes back and stops":
+        agent.signal(signal.SIGTERM)
+        wait_until(lambda: not psutil.pid_exists(agent.told("up")[-1]["pid"]), lambda: agent)
+        (lab.folder / "refused-ended").unlink()
+    wait_until((lab.folder / "refused-ended").exists, lambda: agent)
+    (lab.folder / "refuse").unlink()
+    if then == "goes back and is killed":
+        [claim] = lab.folder.glob("stored/.elaunch/*.json")
+        wait_until(lambda: b'"stopped_at":null' in claim.read_bytes(), lambda: agent)
+        agent.signal_node(signal.SIGKILL)
+    assert agent.wait() != 0 and next_run_resumes(lab) == 3
+
+
+@pytest.mark.parametrize("then", ["is mended", "loses its holder", "is never mended"])
+def test_a_planned_stop_on_nan_is_recorded_in_spite_of_faults_or_reported(lab, then):
+    agent = start(lab, env=refusing_claims(lab))
+    save(lab, agent, 1, place="storage")
+    save(lab, agent, 2, 3, 4)
+    holder = holder_of(agent)
+    lab.touch("refuse")
+    agent.signal(signal.SIGTERM)
+    wait_until((lab.folder / "refused-ended").exists, lambda: agent)
+    if then == "is never mended":
+        assert agent.wait() == 74 and "--resume-from" in agent.stderr
+        return
+    if then == "loses its holder":
+        holder.kill()
+    (lab.folder / "refuse").unlink()
+    assert agent.wait() == 143 and next_run_resumes(lab) == 4
+
+
+def test_a_failure_on_nan_is_remembered_after_the_job_has_gone_back(lab):
+    stop_on_nan(lab)
     reader = start(lab, "--max-restarts=1", arguments=(3, "stumbles"))
     lab.touch("done")
     assert reader.wait() == 0 and reader.told("up")[0]["step"] == 3

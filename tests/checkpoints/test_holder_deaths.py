@@ -24,7 +24,7 @@ from tests.support.waiting import wait_until
 MEMORY_CGROUP = Path("/sys/fs/cgroup/memory")
 
 
-def start(lab, script=ON_REQUEST, **options):
+def start(lab, script=ON_REQUEST, place="memory", **options):
     agent = start_node(
         lab,
         "--nproc-per-node=2",
@@ -35,7 +35,7 @@ def start(lab, script=ON_REQUEST, **options):
     )
     agent.wait_told("up", 2)
     save(lab, agent, 1, place="storage")
-    save(lab, agent, 2)
+    save(lab, agent, 2, place=place)
     return agent
 
 
@@ -86,6 +86,21 @@ def test_a_holder_that_keeps_dying_ends_the_node_and_its_checkpoint_is_written_o
     lab.touch("done")
     resumed = lab.run("--nproc-per-node=2", "--checkpoint-dir=rescued-checkpoints", "script.py")
     assert resumed.told("up")[0]["step"] == 2
+
+
+@pytest.mark.slow
+def test_a_buffer_that_the_agent_cannot_open_is_not_used(lab):
+    code = """
+        import os
+        def refuse(path, flags, *arguments, real=os.open, **options):
+            if str(path).startswith("/proc/") and "/fd/" in str(path) and flags == os.O_RDWR:
+                raise OSError(24, "Too many open files")
+            return real(path, flags, *arguments, **options)
+        os.open = refuse
+    """
+    lab.script(code, "sitecustomize.py", "")
+    agent = start(lab, place="storage", env={"PYTHONPATH": str(lab.folder)})
+    assert next_start(agent, holder_of(agent).kill) == 2 and "straight to" in agent.stderr
 
 
 def test_the_holder_may_open_as_many_files_as_the_agent(lab):

@@ -6,7 +6,8 @@ import textwrap
 
 import pytest
 
-from tests.checkpoints.rig import on_tmpfs, stored_steps, with_constants
+from tests.checkpoints.rig import Mount, on_tmpfs, stored_steps, with_constants
+from tests.support.waiting import wait_until
 
 START = """
 import os, sys, time
@@ -32,6 +33,18 @@ def ranks(lab, *command):
 
 def python(lab, body, name="script.py"):
     return sys.executable, lab.script(body, name, START)
+
+
+@pytest.mark.slow
+def test_a_folder_that_cannot_be_read_at_the_exit_does_not_prove_the_last_save(lab):
+    mount = Mount(lab)
+    body = "checkpoint.save(1, RANK)\nRANK or (checkpoint.save(2, 0), open('saved', 'w').close(), wait_for('go'))"
+    first, second = ranks(lab, *python(lab, f"{body}\nRANK and wait_for('go')"))
+    wait_until((lab.folder / "saved").exists, lambda: first)
+    mount.fail()
+    lab.touch("go")
+    assert first.wait() == 74 and "step 2, may lack other ranks' parts" in first.stderr
+    second.wait()
 
 
 def test_forked_stages_save_in_line(lab):

@@ -1,11 +1,20 @@
 """A save that the folder will not take is written elsewhere, and resumes once it has been copied in."""
 
+import errno
+import itertools
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from elaunch.checkpoint import unplaced
+from elaunch.checkpoint.pieces import FilePiece, Payload
+from elaunch.checkpoint.records import CheckpointError
+from elaunch.checkpoint.rules.folder import Place
+from elaunch.checkpoint.storage import LocalFolder
 from tests.checkpoints.rig import Mount, on_tmpfs, with_constants
 from tests.support.agents import ELAUNCH, embedded_flags
 
@@ -90,6 +99,32 @@ def test_saves_into_a_folder_that_never_answered_are_kept_apart_and_can_be_named
     mount.mend()
     assert lab.run(f"--resume-from={rescued}", "script.py", "1001").stdout.split()[-1] == "1000"
     assert resumed(lab, 1) == 1001
+
+
+@pytest.mark.parametrize("failures", [1, 10**6], ids=["once", "for good"])
+def test_an_earlier_rescue_that_cannot_be_seen_does_not_stand_in(stored, tmp_path, monkeypatch, failures):
+    def rescue(data):
+        (file := tmp_path / "data").write_bytes(data)
+        payload = Payload(0, {"files/data": [FilePiece(file)]})
+        with pytest.raises(CheckpointError, match="A part of it is in") as raised:
+            unplaced.rescue(Place(bytes(stored)), None, (1, 7, 2), payload, CheckpointError("it failed"))
+        [found] = Path(re.search(r"is in (/\S+) on node", str(raised.value))[1]).rglob("data")
+        return found.read_bytes()
+
+    calls, is_scanned = itertools.count(), False
+
+    def fail(storage, prefix, real=LocalFolder.list):
+        nonlocal is_scanned
+        is_scanned |= not prefix  # the place is back once the name has been chosen
+        if not is_scanned and next(calls) < failures:
+            raise OSError(errno.EIO, "Input/output error")
+        return real(storage, prefix)
+
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(unplaced, "_LOOK_PATIENCE_S", 0.2)
+    assert rescue(b"earlier") == b"earlier"
+    monkeypatch.setattr(LocalFolder, "list", fail)
+    assert rescue(b"later") == b"later"
 
 
 def test_a_log_that_cannot_be_written_costs_no_save(lab):

@@ -35,7 +35,7 @@ def test_objects_of_version_1_still_load(stored):
 
 def test_files_of_version_1_still_load(stored):
     shutil.copytree(VERSION_1 / "files", stored)
-    path = checkpoint.latest().path
+    path = checkpoint.latest().for_rank(0).path
     found = {str(file.relative_to(path)): file.read_text() for file in path.rglob("*.txt")}
     assert found == {"parts/0.txt": "0", "parts/1.txt": "1", "own.txt": "of rank 0"}
 
@@ -190,10 +190,43 @@ def test_ranks_whose_names_collide_each_keep_their_bytes(stored):
     for rank, files in enumerate(shares):
         record = repository.record(step, rank)
         assert {b.name[6:]: repository.read(record.key_of(b), 0, 99) for b in record.share.blobs} == files
-    path = checkpoint.latest().path
+    path = checkpoint.latest().for_rank(0).path
     assert {each.name: each.read_bytes() for each in path.iterdir()} == shares[0]
     repository.remove(step)
     assert os.listdir(stored) == []
+
+
+@pytest.mark.parametrize("theirs", [{"x": b"2"}, {"x/y": b"2"}], ids=["file", "folder"])
+def test_no_rank_is_given_one_of_several_files_with_one_name(stored, theirs):
+    for rank, files in enumerate([{"x": b"1"}, theirs, {"own": b""}]):
+        write(stored, CheckpointId(1, 0, 1, "0000000a", 1, 3), rank, same=b"same", **files)
+    saved = checkpoint.latest()
+    for way in ("path", "url"):
+        with pytest.raises(checkpoint.CheckpointError, match=r"different files named 'x'.*for_rank"):
+            getattr(saved, way)
+    for rank, files in enumerate([{"x": b"1"}, theirs, {}]):
+        path = saved.for_rank(rank).path
+        found = {str(each.relative_to(path)): each.read_bytes() for each in path.rglob("*") if each.is_file()}
+        assert found == files | {"same": b"same", "own": b""}
+    with pytest.raises(checkpoint.CheckpointError, match="has ranks 0 to 2"):
+        saved.for_rank(3)
+    checkpoint.save(2, None)
+    with pytest.raises(checkpoint.CheckpointError, match="can no longer be read"):
+        saved.for_rank(0)._open("x").read()
+
+
+def test_a_file_that_all_ranks_wrote_alike_is_read_at_any_size(stored):
+    for rank in (0, 1):
+        write(stored, CheckpointId(1, 0, 1, "0000000a", 1, 2), rank, same=b"same")
+    assert (checkpoint.latest().path / "same").read_bytes() == b"same"
+
+
+def test_one_bad_read_of_a_claim_proves_nothing(stored, monkeypatch):
+    checkpoint.save(1, "state")
+    repository, real, bad = Repository(LocalFolder(str(stored))), LocalFolder.get, [b"garbled"]
+    claims = repository.claims()
+    monkeypatch.setattr(LocalFolder, "get", lambda *arguments: bad.pop() if bad else real(*arguments))
+    assert claims and repository.claims() == claims and not bad
 
 
 def test_ranks_agree_without_an_agent_in_the_default_folder(lab):

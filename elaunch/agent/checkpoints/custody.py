@@ -35,12 +35,14 @@ class Custody:
     def paths(self) -> list[tuple[Buffer, str]]:
         return [(buffer, f"/proc/{os.getpid()}/fd/{fd}") for buffer, fd in self._fds.items()]
 
-    def take(self, buffer: Buffer, path: str) -> None:
-        with contextlib.suppress(OSError):  # the holder has died, or has freed it already
+    def take(self, buffer: Buffer, path: str) -> bool:
+        """Return whether the buffer is now held. The holder may have died, or this process be out of descriptors."""
+        with contextlib.suppress(OSError):
             if os.stat(path).st_ino == buffer.id:
                 self._fds[buffer] = fd = os.open(path, os.O_RDWR)
                 if os.fstat(fd).st_ino != buffer.id:
                     self.release(buffer)
+        return buffer in self._fds
 
     def release(self, *buffers: Buffer) -> None:
         """Close these on a thread, since the last close of a large buffer takes long."""

@@ -24,7 +24,7 @@ from elaunch.checkpoint.rules.tasks import Order, settled
 from elaunch.endpoints import describe_network_error
 from elaunch.net.calls import PeerError, Peers
 from elaunch.net.channel import Channel
-from elaunch.threads import in_thread, preload, within
+from elaunch.threads import in_thread, preload
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class Driver:
         self._timer: asyncio.TimerHandle | None = None
         self._others: list[m.HolderNode] = []
         self._others_came = asyncio.Event()
-        self._untaken: dict[c.Buffer, asyncio.Event] = {}
+        self._untaken: dict[c.Buffer, asyncio.Future[bool]] = {}
         if setup.secret:
             self.peers.offer(_DESCRIBE, transfer.Read, self._describe)
             self.peers.offer_channel(transfer.VERB, transfer.Read, self._send)
@@ -86,9 +86,9 @@ class Driver:
         self._others = agents
         self._others_came.set()
 
-    def note_taken(self, buffer: c.Buffer) -> None:
-        if taken := self._untaken.pop(buffer, None):
-            taken.set()
+    def note_taken(self, buffer: c.Buffer, is_held: bool) -> None:
+        if (taken := self._untaken.pop(buffer, None)) and not taken.done():
+            taken.set_result(is_held)
 
     def buffer(self, buffer: c.Buffer) -> SharedBuffer:
         if buffer.id not in self._buffers:
@@ -177,12 +177,12 @@ class Driver:
             return None
         self._buffers[made.inode] = made
         self._tell_agent(link.BufferMade(buffer := c.Buffer(made.inode, made.capacity), made.fd))
-        try:
-            await within(self._untaken.setdefault(buffer, asyncio.Event()).wait(), _TAKE_TIMEOUT_S)
-        except TimeoutError:  # a save in it would die with this process, so it goes straight to storage
-            self._free(buffer)
-            return None
-        return buffer
+        taken = self._untaken[buffer] = asyncio.get_running_loop().create_future()
+        await asyncio.wait([taken], timeout=_TAKE_TIMEOUT_S)
+        if taken.done() and taken.result():
+            return buffer
+        self._free(buffer)  # a save in it would die with this process, so it goes straight to storage
+        return None
 
     def _free(self, buffer: c.Buffer) -> None:
         self._buffers.pop(buffer.id).free()

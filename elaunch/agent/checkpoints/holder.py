@@ -36,7 +36,7 @@ async def _obey(agent: Channel) -> None:
         if isinstance(message, link.Others):
             driver.take_others(message.agents)
         elif isinstance(message, link.BufferTaken):
-            driver.note_taken(message.buffer)
+            driver.note_taken(message.buffer, message.is_held)
         elif isinstance(message, m.RoundBegan):
             driver.peers.hang_up()
         if isinstance(message, link.Ping | link.Others | link.BufferTaken):

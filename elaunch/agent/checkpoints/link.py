@@ -40,9 +40,10 @@ class BufferMade(Message, frozen=True):
 
 
 class BufferTaken(Message, frozen=True):
-    """Answers `BufferMade`. Nothing is saved in the buffer before that."""
+    """Answers `BufferMade`. Nothing is saved in the buffer before that, or if the agent could not open it."""
 
     buffer: Buffer
+    is_held: bool
 
 
 class BufferFreed(Message, frozen=True):

@@ -184,8 +184,8 @@ class Supervisor:
         node = self._node
         match notice:
             case link.BufferMade(buffer, fd):
-                self._custody.take(buffer, f"/proc/{self._holder.pid}/fd/{fd}")
-                self._holder.send(link.BufferTaken(buffer))
+                is_held = self._custody.take(buffer, f"/proc/{self._holder.pid}/fd/{fd}")
+                self._holder.send(link.BufferTaken(buffer, is_held))
             case link.BufferFreed(buffer):
                 self._custody.release(buffer)
             case link.WantOthers():

@@ -23,6 +23,10 @@ _EXIT_WAIT_S = 5.0
 _UNFINISHED_KEPT = 3  # slower ranks may still be adding to these
 
 
+class _NotYet(Unavailable):
+    """Ranks that still run have not made the last save."""
+
+
 class Upkeep:
     def __init__(self, rank: int, say: Callable[[str], None]) -> None:
         self.stored: CheckpointId | None = None  # the newest that this run has seen whole
@@ -90,9 +94,20 @@ class Upkeep:
                 rank: well for rank, well in ranks_that_left().items() if rank in lacking - step.pending
             }:
                 return last, gone
-            raise Unavailable("some ranks have not made the last save yet")
+            raise _NotYet
 
         found = await settled(folder.tasks.retry(find_lacking, _EXIT_WAIT_S))
+        is_unknown = isinstance(found, CheckpointError) and not isinstance(found, _NotYet)
+        if (
+            is_unknown
+            and self._is_lowest
+            and (own := self._newest)
+            and not (self.stored and self.stored >= own)
+        ):
+            return (
+                f"the last save, of step {own.step}, may lack other ranks' parts: {str(found).rstrip('.')}. "
+                "Check it with elaunchctl checkpoints once the folder is back."
+            )
         if not found or isinstance(found, CheckpointError):
             return ""
         last, gone = found

@@ -321,8 +321,13 @@ class Selection:
             by_rank = (verified.holders.get(rank, []) for rank in range(len(verified.shares)))
             holders = [[group_ranks[peer] for peer in peers] for peers in by_rank]
             is_short = any(each.short_of_memory for each in inventories) and not self._saves and not is_start
-            if is_short and not await settled(
-                self._storing.store_in_order(survey, listing, verified.whereabouts, lineage, prunes=False)
+            may_store = lineage.has_written(verified.checkpoint) or chosen == stored  # or it may be a reader
+            if (
+                is_short
+                and may_store
+                and not await settled(
+                    self._storing.store_in_order(survey, listing, verified.whereabouts, lineage, prunes=False)
+                )
             ):
                 holders, keep, stored = (
                     [[] for _ in holders],
