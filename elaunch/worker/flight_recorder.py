@@ -13,10 +13,14 @@ import atexit
 import os
 import sys
 
-_DOORBELL, _RECORD = "collectives-wanted", "collectives"  # as in elaunch.worker.folder
+# These are as in elaunch.worker.folder.
+_DOORBELL, _RECORD, _TIMEOUT_DUMP = "collectives-wanted", "collectives", "timeout-dump-"
 _C10D = "torch.distributed.distributed_c10d"
 # NCCL and XCCL each have a recorder of their own. These leave out stack traces, with which a dump can deadlock.
 _DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json", "_dump_xccl_trace_json")
+# Each has a new name and an old one. Newer torch prefers the first, and warns when it reads the second.
+_SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_FILE_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 
 
 def attach(folder: str) -> _Recorder:
@@ -49,6 +53,8 @@ class _Recorder:
         """Starts a thread for the agent's requests. A rank that waits in a collective runs no Python signal handler."""
         self._started = True
         atexit.register(self._write_at_exit)
+        _turn_on_recording()
+        _direct_timeout_dump(self._folder)
         signals = __import__("_signal")
         # The thread inherits this mask, so that the script's signals never go to it.
         mask = signals.pthread_sigmask(
@@ -93,6 +99,29 @@ class _Recorder:
             pass  # the agent counts this rank as one that left no record
         finally:
             self._writing.release()
+
+
+def _turn_on_recording() -> None:
+    """Gives an older torch the buffer that is the default from 2.11 on. Early builds of 2.11 may lack it too."""
+    numbers = getattr(sys.modules.get("torch.version"), "__version__", "").split(".")[:2]
+    version = tuple(int(number) for number in numbers if number.isdigit())
+    if version <= (2, 11) and not any(name in os.environ for name in _SIZE_VARIABLES):
+        # This leaves `os.environ` alone, so a warm start does not take the change for an effect of the import.
+        os.putenv(_SIZE_VARIABLES[version < (2, 9)], "2000")
+
+
+def _direct_timeout_dump(folder: str) -> None:
+    """Lets the agent find the record that torch writes when NCCL times out, since the worker then aborts."""
+    ours, rank = os.path.join(folder, _TIMEOUT_DUMP), os.environ.get("RANK", "")
+    theirs = os.environ.get(_FILE_VARIABLES[0]) or os.environ.get(_FILE_VARIABLES[1])
+    if not theirs:
+        # Every torch knows the old name, and reads it only at the time-out. The script can still set either.
+        os.putenv(_FILE_VARIABLES[1], ours)
+        return
+    try:  # noqa: SIM105 - contextlib is slow to import
+        os.symlink(os.path.abspath(theirs + rank), ours + rank)
+    except OSError:
+        pass  # the agent counts this rank as one that left no record
 
 
 def _group_lines() -> bytes:

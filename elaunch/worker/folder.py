@@ -13,6 +13,7 @@ STACKS = "stacks"  # the Python stacks, appended at each STACK_SIGNAL
 KILLED_CHILDREN = "killed-children"  # at a crash, a pid and a signal for each child that had been killed
 COLLECTIVES = "collectives"  # see elaunch.worker.flight_recorder
 COLLECTIVES_WANTED = "collectives-wanted"  # a FIFO: opening it has the worker write that file
+TIMEOUT_DUMP = "timeout-dump-"  # and then a rank: torch's pickled record, written when NCCL times out
 STOP = "stop"  # two int64: calls of should_stop() begun, and the call from which it is true
 PROGRESS = "progress"  # heartbeats and sections: see elaunch.worker.progress
 IMPORTS = "imports"  # the journal of imports, which a worker keeps only if the agent has made the file

@@ -1,4 +1,4 @@
-"""The comparison of collectives, on made-up records in the form of torch's dumps."""
+"""The comparison of collectives, on synthetic records in the form of torch's dumps."""
 
 import json
 
@@ -16,47 +16,57 @@ CALLS = {
     "b": ("barrier", []),
     "t": ("all_to_all", [[3]]),
     "T": ("all_to_all", [[9]]),
+    "s": ("send 0->1", [[6]]),
+    "r": ("recv 0<-2", [[6]]),
 }
 STEPS = "gl" * 5
+BATCHES = {"c": "gl", "C": "g7", "p": "sr"}  # the calls in each
 
 
 def dump_of(calls):
-    """A letter a call. "/" switches to the group "sub" and back, and calls after "|" are still open."""
-    entries, numbers, group, is_open = [], [0, 0], 0, False
+    """A letter a call. "/" switches to the group "sub" and back, and "|" between calls that ended and open ones."""
+    entries, collectives, transfers, group, is_open = [], [0, 0], [0, 0], 0, False
     for letter in calls:
         if letter == "/":
             group = 1 - group
         elif letter == "|":
-            is_open = True
+            is_open = not is_open
         else:
-            numbers[group] += 1
-            name, sizes = CALLS[letter]
-            entry = {"pg_id": group, "process_group": [str(group), ("default_pg", "sub")[group]]}
-            entry |= {
-                "collective_seq_id": numbers[group],
-                "profiling_name": f"nccl:{name}",
-                "retired": not is_open,
-            }
-            entries.append(entry | {"input_sizes": sizes, "input_dtypes": ["Float"] * len(sizes)})
+            is_p2p = letter in "psr"
+            (transfers if is_p2p else collectives)[group] += 1
+            shared = {"pg_id": group, "process_group": [str(group), ("default_pg", "sub")[group]]}
+            shared |= {"collective_seq_id": collectives[group], "p2p_seq_id": transfers[group]}
+            # Only the entry that closes a batch ever ends, and it is never marked as a send or a receive.
+            parts = [(*CALLS[call], is_p2p, False) for call in BATCHES.get(letter, "")]
+            last = ("coalesced", [], False) if parts else (*CALLS[letter], is_p2p)
+            for name, sizes, marked, retired in [*parts, (*last, not is_open)]:
+                entry = shared | {"profiling_name": f"nccl:{name}", "is_p2p": marked, "retired": retired}
+                entry |= {"input_sizes": sizes, "input_dtypes": ["Float"] * len(sizes)}
+                entries.append(entry | {"time_created_ns": len(entries)})
     return Dump.parse(b"version 1\ntrace " + json.dumps({"entries": entries}).encode())
 
 
 def records_of(*ranks):
-    """Each rank is its calls, or its state and its calls. None stands for no record."""
+    """Each rank is its calls, or its state and its calls. None stands for no record.
+
+    The state "gpu" is that of a rank whose stack may be waiting for the GPU, so that only its record tells.
+    """
     parts = []
     for number, rank in enumerate(ranks):
         state, calls = rank if isinstance(rank, tuple) else ("waiting", rank)
         seen = collectives_of(dump_of(calls), len(ranks)) if calls else None
-        facts = (
-            state,
-            bool(seen),
-            f"train.py:{40 + number}",
-            seen.last_group if seen else "",
-            state != "busy",
-        )
-        logs = [(log, [number]) for log in seen.logs] if seen else []
-        parts.append(FlightRecords([Rank(number, 0, "id", "host", 1, *facts)], logs))
+        rank = Rank(number, 0, "id", "host", 1, state, bool(seen), f"train.py:{40 + number}")
+        rank.in_call = state not in ("busy", "gpu")
+        if seen:
+            rank.last_group, rank.open_group = seen.last_group, seen.open_group
+        if state == "gpu":
+            rank.state, rank.may_wait_for_device = "waiting" if rank.open_group else "busy", True
+        parts.append(FlightRecords([rank], [(log, [number]) for log in seen.logs] if seen else []))
     return merge(parts)
+
+
+def on_gpus(*ranks):
+    return [("gpu", calls) for calls in ranks]
 
 
 def finding_of(*ranks, hung=True):
@@ -102,6 +112,25 @@ CASES = {
     "two ranks that wait in different groups": (["g/l|l", "g/l/|l"], UNCERTAIN),
     "all wait in the same call": ([STEPS + "|g"] * 3, None),
     "no records, and one rank that does not wait": ([("timeout", None), ("busy", None), None], 1),
+    "victims that have queued more or fewer calls": (on_gpus("gl|glg", "gl", "gl|g"), 1),
+    "a victim that gives no record": (on_gpus(None, "gl", "gl|g"), 1),
+    "only a rank that may be a victim gives none": (on_gpus("gl|g", None, "gl|g"), UNCERTAIN),
+    "all wait, and have queued more or fewer calls in two groups": (
+        on_gpus("g/l/|gg/l", "g/l/|g/ll", "g/l/|gg/ll"),
+        None,
+    ),
+    "a rank is late for one group because it waits in another that all have called": (
+        on_gpus("g/l/|g", "g/l/|g/l", "g/l/|g/l"),
+        None,
+    ),
+    "a call in the wrong group, with more queued behind it": (on_gpus("g/l|ll", "g/l/|lg", "g/l|l"), 1),
+    "a rank that is stuck after a coalesced collective": (on_gpus("gc|g", "gc", "gc|g"), 1),
+    "ranks that wait in a coalesced collective": (on_gpus("gc|c", "gc", "gc|c"), 1),
+    "a difference late in a coalesced collective": (on_gpus("g|c", "g|C", "g|c"), 1),
+    "ranks that wait in a batch of sends and receives": (on_gpus("gp|p", "gp", "gp|p"), 1),
+    "ranks that have only sent and received": (on_gpus("p|p", "p", "p|p"), 1),
+    "a batch that a later call has overtaken": (on_gpus("g|p|/l", "g/l", "g|r|s/l"), 1),
+    "a rank that waits in a batch is a victim": (on_gpus("g|p|/l", "g/l", "g/l/|g"), 1),
 }
 
 

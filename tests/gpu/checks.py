@@ -3,16 +3,15 @@
 import functools
 import itertools
 import json
-import re
 import subprocess
 from pathlib import Path
 
 from elaunch.agent.hardware import gpus
 from elaunch.agent.hardware.counting import count_workers
+from tests.gpu import hang_checks
 from tests.gpu.jobs import ELAUNCH, TORCHRUN, Job
 
 KILLS = 2
-HANG_TIMEOUT_S = 5
 MEMORY_SLACK = 200 * 2**20  # less than one CUDA context
 PHASES = ("start", "imports", "CUDA", "NCCL", "model", "compiling")
 
@@ -69,24 +68,6 @@ def restarts(lab, machine, options):
     return f"equal weights after {KILLS} cold and {KILLS} warm restarts; {gone} each time"
 
 
-def hung_collective(lab, machine):
-    job = Job(lab, machine, [f"--hang-timeout={HANG_TIMEOUT_S}"], ["--fault=hang", "--faults=1"])
-    job.wait("held")
-    job.round += 1
-    job.finish()
-    assert re.search(r"rank 1 on \S+ .*hangs at .*train.py:\d+ in miss_collective", job.agent.stderr)
-    return "the rank that never arrived was named, and the job finished after a restart"
-
-
-def timed_out_collective(lab, machine):
-    job = Job(lab, machine, [], ["--fault=timeout", "--faults=1"])
-    job.wait("held")
-    job.round += 1
-    job.finish()
-    assert re.search(r"Timed out|collective operation timeout", job.agent.stderr)
-    return re.search(r"round 0 ended: .*", job.agent.stderr)[0]
-
-
 def restart_time(lab, machine):
     """From a kill to the next step on the slower rank. The first round has filled the compiler's cache."""
     rows = [f"{'seconds':14}" + "".join(f"{title:>10}" for title in (*PHASES, "total"))]
@@ -125,7 +106,6 @@ CHECKS = {
     "counting": counting,
     "ddp": functools.partial(restarts, options=[]),
     "fsdp": functools.partial(restarts, options=["--fsdp"]),
-    "hang": hung_collective,
-    "timeout": timed_out_collective,
+    **hang_checks.CHECKS,
     "restart-time": restart_time,
 }

@@ -14,12 +14,13 @@ from elaunch.agent.flight_recorder.records import FlightRecords, Rank, State, me
 from elaunch.agent.inspection import stacks
 from elaunch.agent.inspection.capture import capture
 from elaunch.agent.inspection.children import add_children
+from elaunch.agent.inspection.look import add_sources
 from elaunch.agent.inspection.views import RankView
-from elaunch.agent.processes.condition import condition_of
+from elaunch.agent.processes.condition import condition_of, uses_gpu
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import LocalNode
-from elaunch.threads import in_thread
+from elaunch.threads import FileCalls, in_thread
 
 DUMP_TIMEOUT_S = 1.5  # a worker that holds the GIL never answers
 STACK_TIMEOUT_S = 0.5
@@ -33,6 +34,7 @@ class Collection:
     ) -> None:
         self._node, self._round, self._views = node, round, {view.rank: view for view in views}
         self._dumps = {rank: dump for rank, text in data.items() if (dump := Dump.parse(text))}
+        self._pickles: dict[int, bytes] = {}  # what torch itself wrote when NCCL timed out
         self.records = FlightRecords()
 
     @classmethod
@@ -56,7 +58,12 @@ class Collection:
                 view.threads = stacks.parse(evidence.fault_stack or texts.get(worker.rank, ""))
                 if worker.exitcode is None:
                     await add_children(context, worker, view)
-        return await cls(node, round, views, data)._digest()
+        await add_sources([view for view in views if view.uses_gpu])
+        collection = cls(node, round, views, data)
+        with contextlib.suppress(TimeoutError):  # Their folder may be the user's, and can hang by itself.
+            pickles = await FileCalls().run(partial(files.read_timeout_dumps, context.workers))
+            await in_thread(partial(collection._add_pickles, pickles))
+        return await collection._digest()
 
     @classmethod
     async def of_finished(cls, node: LocalNode, round: LocalRound, data: dict[int, bytes]) -> "Collection":
@@ -75,6 +82,12 @@ class Collection:
         with contextlib.suppress(OSError):
             if commands := await in_thread(self._write_files):
                 self._node.say(f"torch's flight recorder is saved: {' or '.join(commands)}")
+
+    def _add_pickles(self, pickles: dict[int, bytes]) -> None:
+        for rank, data in pickles.items():
+            if dump := Dump.unpickle(data):
+                self._pickles[rank] = data
+                self._dumps.setdefault(rank, dump)
 
     async def _digest(self) -> "Collection":
         world_size = self._round.start.job.world_size
@@ -97,7 +110,9 @@ class Collection:
             has_record=collectives is not None,
             where=stacks.line_of(view) if view.threads and state != "finished" else "",
             last_group=collectives.last_group if collectives else "",
-            in_call=stacks.is_waiting(view),
+            in_call=_is_in_call(view),
+            open_group=collectives.open_group if collectives else "",
+            may_wait_for_device=stacks.may_wait_for_device(view),
         )
         return FlightRecords(
             [rank], [(log, [worker.rank]) for log in collectives.logs] if collectives else []
@@ -114,7 +129,9 @@ class Collection:
         if view.stopped:
             return "busy"
         # Under NCCL a rank waits for its peers wherever it next needs a result from the GPU.
-        is_waiting = stacks.is_waiting(view) or (collectives and collectives.has_open_call)
+        is_waiting = _is_in_call(view) or (
+            collectives.open_group if collectives else stacks.waits_for_device(view)
+        )
         return "waiting" if is_waiting or worker.exitcode is not None else "busy"
 
     def _write_files(self) -> list[str]:
@@ -132,7 +149,7 @@ class Collection:
                     user_cache.make_private(path)
                 os.makedirs(path, exist_ok=True)
                 with open(os.path.join(path, f"{prefix}{rank}"), "wb") as file:
-                    file.write(data)
+                    file.write(self._pickles.get(rank, data) if backend == "nccl" else data)
         if not log_folder:
             user_cache.remove_oldest(path)
         return [f"torchfrtrace {shlex.quote(path)} --prefix {prefix}" for prefix in sorted(prefixes)]
@@ -152,6 +169,11 @@ def _still_writing(workers: list[WorkerProcess]) -> list[WorkerProcess]:
     return [worker for worker in workers if worker.exitcode is None and not files.has_file(worker)]
 
 
+def _is_in_call(view: RankView) -> bool:
+    return stacks.is_waiting(view) and not stacks.waits_for_device(view)
+
+
 def _view(node: LocalNode, worker: WorkerProcess) -> RankView:
-    record, stopped = node.record, condition_of(worker).stopped
-    return RankView(worker.rank, worker.local_rank, record.name, record.id, worker.pid or 0, stopped=stopped)
+    view = RankView(worker.rank, worker.local_rank, node.record.name, node.record.id, worker.pid or 0)
+    view.stopped, view.uses_gpu = condition_of(worker).stopped, uses_gpu(worker)
+    return view

@@ -35,7 +35,8 @@ class _Group:
         self.key, self.title = logs[0][0].group, logs[0][0].title
         self.logs = [(log.by_number(), ranks) for log, ranks in logs]
         self.last = {rank: log.numbers[-1] for log, ranks in logs for rank in ranks}
-        self.returned = min(log.returned for log, _ in logs)
+        self.last_returned = {rank: log.returned for log, ranks in logs for rank in ranks}
+        self.returned = min(self.last_returned.values())
         self.memberships = {log.members for log, _ in logs if log.members}
         spans = (span for members in self.memberships for span in members)
         self.members = {rank for first, last in spans for rank in range(first, last + 1)} | self.last.keys()
@@ -173,12 +174,13 @@ def _mismatch_without_record(groups: Sequence[_Group], ranks: dict[int, Rank]) -
 
 def _absent(groups: Sequence[_Group], ranks: dict[int, Rank], stalled: bool) -> Finding | None:
     """Finds a rank that never called what others wait in. One that waits in another group is a victim too."""
-    idle = {r.rank for r in ranks.values() if r.state == "finished" or (stalled and r.state == "busy")}
+    idle = {r.rank for r in ranks.values() if r.state == "finished" or (stalled and r.is_busy)}
     for group in groups:
         number = max(group.last.values())
         waiting = [rank for rank, last in group.last.items() if last == number and ranks[rank].waits]
         absent = sorted(rank for rank in group.members & idle if group.last.get(rank, 0) < number)
         if absent and any(stalled or ranks[rank].last_group == group.key for rank in waiting):
+            absent.sort(key=lambda rank: ranks[rank].may_wait_for_device)  # Some collectives leave no record.
             rank = ranks[absent[0]]
             missed = min(
                 n for calls, _ in group.logs for n in calls if n > group.last.get(rank.rank, number - 1)
@@ -193,8 +195,11 @@ def _absent(groups: Sequence[_Group], ranks: dict[int, Rank], stalled: bool) -> 
             return Finding(rank, summary, _table(group, missed, ranks), certain, is_mismatch=False)
     not_waiting = [rank for rank in ranks.values() if not rank.waits]
     if stalled and len(not_waiting) == 1 < len(ranks):
-        summary = f"{_doing(not_waiting[0])} while all the others waited for a peer"
-        return Finding(not_waiting[0], summary, "", is_mismatch=False)
+        (rank,) = not_waiting
+        others_called = all(r.open_group or r.state == "timeout" for r in ranks.values() if r is not rank)
+        certain = not rank.may_wait_for_device or (rank.has_record and others_called)
+        summary = f"{_doing(rank)} while all the others waited for a peer"
+        return Finding(rank, summary, "", certain, is_mismatch=False)
     return None
 
 
@@ -202,23 +207,36 @@ def _crossed(groups: Sequence[_Group], ranks: dict[int, Rank], stalled: bool) ->
     """Finds a deadlock: every rank waits, and each group lacks a rank that waits in another."""
     if not stalled or any(not rank.waits for rank in ranks.values()):
         return None
+    # Under NCCL ranks queue calls ahead, so one with fewer calls than the others may be waiting beside them.
+    behind = {
+        group.key: sorted(r for r, last in group.last.items() if group.last_returned[r] == last < latest)
+        for group in groups
+        for latest in [max(group.last.values())]
+    }
     by_key, waits = {group.key: group for group in groups}, []
     for group in groups:
-        number = max(group.last.values())
-        if absent := [r for r, last in group.last.items() if last < number and ranks[r].last_group in by_key]:
-            waits.append((group, number, sorted(absent), group.sides(number)[0]))
+        if absent := [r for r in behind[group.key] if behind.get(_waits_in(ranks[r]))]:
+            number = group.last[absent[0]] + 1
+            waits += [(group, number, absent, side) for side in group.sides(number)[:1]]
     if len(waits) < 2:
         return None
     group, number, absent, side = min(waits, key=lambda wait: len(wait[2]) - len(wait[3].ranks))
     rank = ranks[absent[0]]
-    other = by_key[rank.last_group]
-    own = other.last[rank.rank]
+    other = by_key[_waits_in(rank)]
+    if rank.rank not in other.last:  # It has only sent and received there.
+        return None
+    own = min(other.last_returned[rank.rank] + 1, other.last[rank.rank])
     summary = (
         f"called {other.name(own)}{_at(other, own, rank)}, while {name_ranks(side.ranks)} waited for it "
         f"in {group.name(number)}, {_show(side.call)}"
     )
     detail = "\n\n".join(_table(group, number, ranks) for group, number, *_ in waits[:_MAX_SHOWN_SIDES])
     return Finding(rank, summary, detail, certain=len(absent) == 1 < len(side.ranks))
+
+
+def _waits_in(rank: Rank) -> str:
+    """Returns the group in which the rank waits. A call of gloo's that timed out is no longer open."""
+    return rank.open_group or rank.last_group
 
 
 def _table(group: _Group, number: int, ranks: dict[int, Rank]) -> str:

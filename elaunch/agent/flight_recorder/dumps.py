@@ -1,11 +1,13 @@
-"""Reads the file in which a worker leaves torch's dumps, and writes them as torch's analyser reads them."""
+"""Reads the files in which a worker leaves torch's dumps, and writes them as torch's analyser reads them."""
 
+import io
 import pickle
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
 from elaunch.agent.flight_recorder.records import CollectiveCall, Log
 from elaunch.rendezvous.protocol.policy.restarts import rank_spans
@@ -20,6 +22,7 @@ class _Entry(msgspec.Struct, gc=False):
     process_group: tuple[str, str]  # a name that the members share, and a description
     collective_seq_id: int
     profiling_name: str  # as "gloo:all_reduce"
+    p2p_seq_id: int = 0
     input_sizes: tuple[tuple[int, ...], ...] = ()
     input_dtypes: tuple[str, ...] = ()
     is_p2p: bool = False
@@ -34,6 +37,13 @@ class _Entry(msgspec.Struct, gc=False):
 
 class _Trace(msgspec.Struct):
     entries: list[_Entry] = []
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Reads only lists, dicts, tuples, strings and numbers, so the file cannot run any code."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
 
 @dataclass
@@ -60,39 +70,85 @@ class Dump:
             return None
         return dump if lines[:1] == [b"version 1"] else None
 
+    @classmethod
+    def unpickle(cls, data: bytes) -> "Dump | None":
+        """Parses what torch writes when NCCL times out, or returns None if it is cut short or is something else."""
+        try:
+            trace = _PlainUnpickler(io.BytesIO(data)).load()
+            groups = {
+                name: msgspec.json.decode(group["ranks"], type=list[int])
+                for name, group in trace["pg_config"].items()
+            }
+            for entry in trace["entries"]:
+                entry.pop("frames", None)  # They share their parts in a pickle, and would be huge as JSON.
+            return cls(traces=[msgspec.json.encode(trace)], groups={n: sorted(r) for n, r in groups.items()})
+        except Exception:  # A damaged pickle can raise anything.
+            return None
+
 
 @dataclass
 class RecordedCollectives:
     logs: list[Log]
     last_group: str
-    has_open_call: bool
+    open_group: str  # that of the oldest call which has not come to an end, if there is one
 
 
 def collectives_of(dump: Dump, world_size: int) -> RecordedCollectives | None:
     """Returns the recorded collectives, or None if the recorder is off, is empty or has an unknown form."""
     try:
-        entries = [e for trace in dump.traces for e in msgspec.json.decode(trace, type=_Trace).entries]
+        traces = [msgspec.json.decode(trace, type=_Trace) for trace in dump.traces]
     except (msgspec.DecodeError, RecursionError):
+        return None
+    if not (entries := [entry for trace in traces for entry in _join_coalesced(trace.entries)]):
         return None
     # By backend and name, then by id: after destroy_process_group(), names are used again.
     groups: dict[tuple[str, str], dict[int, list[_Entry]]] = {}
     for entry in entries:
-        backend, _, name = entry.profiling_name.partition(":")
-        if not entry.is_p2p and name != "coalesced":
-            uses = groups.setdefault((backend, entry.process_group[0]), {})
-            uses.setdefault(entry.pg_id, []).append(entry)
-    if not entries:
-        return None
+        uses = groups.setdefault((entry.profiling_name.partition(":")[0], entry.process_group[0]), {})
+        uses.setdefault(entry.pg_id, []).append(entry)
     last, logs, last_group = max(reversed(entries), key=lambda entry: entry.time_created_ns), [], ""
+    open_calls: list[tuple[int, str]] = []
     for (backend, name), uses in groups.items():
-        latest = uses[max(uses)]
-        is_default = latest[0].process_group[1] == _DEFAULT_GROUP
-        members = dump.groups.get(name) or (range(world_size) if is_default else ())
-        logs.append(_log(f"{backend}:{name}:{len(uses)}", latest, members))
-        if latest[-1] is last:
-            last_group = logs[-1].group
-    has_open_call = not last.has_returned or any(log.returned < log.numbers[-1] for log in logs)
-    return RecordedCollectives(logs, last_group, has_open_call)
+        key, latest, returned = f"{backend}:{name}:{len(uses)}", uses[max(uses)], 0
+        if calls := [entry for entry in latest if not entry.is_p2p]:
+            is_default = latest[0].process_group[1] == _DEFAULT_GROUP
+            logs.append(_log(key, calls, dump.groups.get(name) or (range(world_size) if is_default else ())))
+            returned = logs[-1].returned
+            if calls[-1] is last:
+                last_group = key
+        # Collectives end in order. A send or a receive can be overtaken by those with other peers.
+        open_calls += [
+            (entry.time_created_ns, key)
+            for entry in latest
+            if not entry.has_returned and (entry.is_p2p or entry.collective_seq_id > returned)
+        ]
+    oldest = min(open_calls, key=lambda call: call[0], default=(0, ""))
+    return RecordedCollectives(logs, last_group, oldest[1])
+
+
+def _join_coalesced(entries: list[_Entry]) -> list[_Entry]:
+    """Makes one entry of each batch of calls.
+
+    NCCL's recorder gives each call of a batch an entry that never completes. It then adds one without tensors, under
+    the same numbers, which has the state of the whole batch.
+    """
+    calls: dict[tuple[int, int, int], list[_Entry]] = {}
+    joined: dict[int, _Entry] = {}
+    for entry in entries:
+        batch = calls.setdefault((entry.pg_id, entry.collective_seq_id, entry.p2p_seq_id), [])
+        if entry.input_sizes or not entry.profiling_name.endswith("coalesced"):
+            batch.append(entry)
+            joined[id(entry)] = entry
+        elif batch:  # or else the recorder has overwritten the calls
+            for call in batch[1:]:
+                joined.pop(id(call), None)
+            joined[id(batch[0])] = replace(
+                batch[0],
+                input_sizes=tuple(sizes for call in batch for sizes in call.input_sizes),
+                input_dtypes=tuple(dtype for call in batch for dtype in call.input_dtypes),
+                retired=entry.has_returned,
+            )
+    return list(joined.values())
 
 
 def _log(group: str, entries: list[_Entry], members: Iterable[int]) -> Log:

@@ -1,8 +1,10 @@
 """The agent's end of `elaunch.worker.flight_recorder`. These calls block, so they run on a thread."""
 
 import contextlib
+import glob
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 from elaunch.agent.processes.context import WorkerProcess
 from elaunch.worker import folder
@@ -33,4 +35,17 @@ def read_files(workers: Iterable[WorkerProcess]) -> dict[int, bytes]:
         ):
             if os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES:
                 found[worker.rank] = file.read()
+    return found
+
+
+def read_timeout_dumps(workers: Iterable[WorkerProcess]) -> dict[int, bytes]:
+    """Returns by rank what torch wrote when NCCL timed out. A link leads to where the user has sent that file."""
+    found = {}
+    for worker in workers:
+        for path in glob.glob(os.path.join(glob.escape(worker.folder), folder.TIMEOUT_DUMP + "*")):
+            with contextlib.suppress(OSError):
+                status = os.stat(path)
+                is_current = status.st_mtime >= os.lstat(path).st_mtime  # or else an earlier round wrote it
+                if is_current and 0 < status.st_size <= MAX_FILE_BYTES:
+                    found[worker.rank] = Path(path).read_bytes()
     return found

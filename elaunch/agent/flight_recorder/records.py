@@ -61,10 +61,17 @@ class Rank(Struct, array_like=True):
     where: str = ""  # the line of the user's code at which it is, or failed
     last_group: str = ""  # in which it made its last call
     in_call: bool = False  # `where` is inside a call to torch.distributed
+    open_group: str = ""  # that of its oldest call which has not come to an end
+    may_wait_for_device: bool = False  # so its stack does not show whether it waits for other ranks
 
     @property
     def waits(self) -> bool:
         return self.state in ("waiting", "timeout")
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it is known not to wait. A rank that waits for its GPU may hold the GIL, and give no record."""
+        return self.state == "busy" and (self.has_record or not self.may_wait_for_device)
 
 
 class FlightRecords(Struct):

@@ -121,8 +121,9 @@ class FlightRecorder(Service):
         hung, world_size = symptoms.is_hang(ending.detail), round.start.job.world_size
         records = (await self.node.gather(self._query, None, GATHER_TIMEOUT_S)).value
         finding = await in_thread(lambda: compare(records, world_size, hung=hung))
-        # A rank that the stacks of a hang single out is only overruled by a mismatch.
-        if not finding or not (seen.uncertain or (finding.certain and finding.is_mismatch)):
+        # A rank that the stacks of a hang single out is only cleared by a mismatch, or by a call that it waits in.
+        waited = any(rank.rank == seen.rank and rank.open_group and rank.waits for rank in records.ranks)
+        if not finding or not (seen.uncertain or (finding.certain and (finding.is_mismatch or waited))):
             return
         rank, stack = finding.rank, ""
         if not hung:  # a hang's detail has all the stacks

@@ -9,13 +9,18 @@ from elaunch.rendezvous.config import PASSWORD_VARIABLE
 from elaunch.rendezvous.protocol.messages import StartRound
 from elaunch.rendezvous.round_ports import NodeEndpoints
 
+_NCCL_DEFAULTS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+    # After a time-out, torch sleeps four times this long before it ends the worker, so that all ranks can dump their
+    # records. Its default makes that a minute. The other ranks hear of the time-out within a second.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "2000",
+}
+
 
 def inherited_environment() -> dict[str, str]:
     """Returns the agent's environment, without the job's secrets."""
     withheld = (TOKEN_VARIABLE, ROUND_KEY_VARIABLE, PASSWORD_VARIABLE)
-    return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | {
-        k: v for k, v in os.environ.items() if k not in withheld
-    }
+    return _NCCL_DEFAULTS | {k: v for k, v in os.environ.items() if k not in withheld}
 
 
 def assign_ranks(group: WorkerGroup, start: StartRound, endpoints: NodeEndpoints, offset: int = 0) -> None:
