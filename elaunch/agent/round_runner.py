@@ -19,10 +19,12 @@ from elaunch.agent.options import split_restart_args
 from elaunch.agent.processes.cold_start import ColdStarter
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.processes.environment import assign_ranks, worker_variables
-from elaunch.agent.processes.leftovers import wait_for_leftovers
+from elaunch.agent.processes.late_writers import LateWriters
+from elaunch.agent.processes.leftovers import Leftovers
 from elaunch.agent.processes.restart_file import RestartFile
 from elaunch.agent.rounds import LocalRound, SessionState, run_name
 from elaunch.agent.rules import (
+    MAX_GRACE_PERIODS,
     CallsCounted,
     HoldCalls,
     NodeRules,
@@ -31,6 +33,7 @@ from elaunch.agent.rules import (
     Requested,
     SaveFirst,
     SignalWorkers,
+    StillWriting,
     Sweep,
     Swept,
     Unfit,
@@ -63,6 +66,7 @@ class RoundRunner:
         self._host, self._state, self._rules, self._driver = host, state, rules, driver
         self._endpoints, self._monitor, self._extensions = endpoints, monitor, extensions
         self._cold_starter = ColdStarter(host.program)
+        self.leftovers = Leftovers(host)
         path = host.group.spec.restart_file
         self._restart_file = RestartFile(path, driver.post, host.console.say) if path else None
         self._orders: asyncio.Queue[Message] = asyncio.Queue()  # a handful a round
@@ -100,6 +104,15 @@ class RoundRunner:
             case _:
                 self._enqueue(command)
 
+    def check_leftovers(self) -> None:
+        """Kills what this node's successful workers left running, once their round can no longer succeed."""
+        job, round = self._state.job, self._state.round
+        if not (job and round and self.leftovers.are_kept) or job.verdict:
+            return
+        is_same_round = (job.run, job.round) == (round.start.job.run, round.number)
+        if not is_same_round or job.phase == "forming" or (job.ending and not job.ending.polite):
+            self._driver.start(self.leftovers.kill())
+
     def check_workers(self) -> None:
         """Has the monitor look at the workers soon."""
         self._changed.set()
@@ -108,7 +121,9 @@ class RoundRunner:
         """Returns why this node could not start workers now, or nothing."""
         return await self._cold_starter.problem()
 
-    async def close(self) -> None:
+    async def close(self, has_succeeded: bool) -> None:
+        if not has_succeeded:
+            await self.leftovers.kill()
         if round := self._open:
             self._open = None
             await round.context.sweep(0)
@@ -117,9 +132,11 @@ class RoundRunner:
 
     def _tell_of_overdue(self, workers: list[WorkerProcess]) -> None:
         if workers:
-            ranks = name_ranks(worker.rank for worker in workers)
+            ranks, waited_s = name_ranks(worker.rank for worker in workers), self._host.grace_s
+            if (round := self._open) and round.awaits_writers and round.context.told_at:
+                waited_s = int(time.time() - round.context.told_at)
             self._host.console.say(
-                f"killing {ranks} with SIGKILL: still running {self._host.grace_s:g} s after being told to stop. "
+                f"killing {ranks} with SIGKILL: still running {waited_s:g} s after being told to stop. "
                 "If saving or cleaning up takes longer, raise --shutdown-timeout."
             )
 
@@ -145,6 +162,7 @@ class RoundRunner:
 
     async def _start_round(self, start: StartRound) -> None:
         group, previous, sealed_at = self._host.group, self._state.round, time.time()
+        await self.leftovers.kill()
         self._endpoints.enter_round(start.job, start.group_rank)
         assign_ranks(group, start, self._endpoints, self._host.first_rank)
         assigned_at = time.time()
@@ -263,6 +281,7 @@ class RoundRunner:
             case ReleaseCalls(stop_at_call):
                 await context.release_calls(stop_at_call)
             case SignalWorkers(signum, after_failure=True, patience_s=patience_s):
+                self._driver.start(self._spare_late_writers(round))
                 await self._look_at_survivors(round)
                 await self._wait_for_like_failures(round, patience_s)
                 # A worker that is on its way out keeps the time to run its exit handlers and flush its files.
@@ -276,6 +295,33 @@ class RoundRunner:
         await self._extensions.before_planned_stop(round)
         if round is self._open:
             self._driver.post(ReadyToStop())
+
+    async def _spare_late_writers(self, round: LocalRound) -> None:
+        """Puts off the killing of failed workers while they work on their files. The others get no more time."""
+        context, grace_s, is_exiting = round.context, self._host.grace_s, round.diagnosis.is_exiting
+        if round.follows_writers or not grace_s:
+            return
+        round.follows_writers = True
+        late_writers, began_at = LateWriters(context, is_exiting, grace_s), time.monotonic()
+        while round is self._open:
+            writers = await late_writers.look()
+            if round is not self._open or self._rules.stage != "signalled":
+                return
+            if writers:
+                self._driver.post(StillWriting())
+            if time.monotonic() < began_at + grace_s:
+                continue
+            if others := [
+                w for w in context.running() if not is_exiting(w) and signal.SIGKILL not in w.signals_sent
+            ]:
+                self._tell_of_overdue(others)
+                context.signal(signal.SIGKILL, others)
+            if writers and not round.awaits_writers:
+                round.awaits_writers = True
+                self._host.console.say(
+                    f"waiting up to {MAX_GRACE_PERIODS * grace_s:g} s in all for the failed "
+                    f"{name_ranks(w.rank for w in writers)} to finish writing files"
+                )
 
     async def _look_at_survivors(self, round: LocalRound) -> None:
         await round.diagnosis.gather()
@@ -301,9 +347,10 @@ class RoundRunner:
 
     async def _end_round(self, round: LocalRound, order: Sweep) -> None:
         context, self._sweeping = round.context, True
-        if order.outcome == "succeeded" and order.patience_s:
-            await wait_for_leftovers(self._host.keeper, order.patience_s, self._host.console.say)
-        await context.sweep(0 if order.outcome == "succeeded" else order.patience_s)
+        has_succeeded = order.outcome == "succeeded"
+        has_leftovers = has_succeeded and order.patience_s and await self.leftovers.wait(order.patience_s)
+        if not has_leftovers:
+            await context.sweep(0 if has_succeeded else order.patience_s)
         await asyncio.gather(
             round.diagnosis.gather(final=True), context.read_progress(), self.look_for_restart_file()
         )
@@ -311,7 +358,11 @@ class RoundRunner:
             stack = round.diagnosis.evidence_of(worker).fault_stack
             context.output.append_to_stderr_log(worker.local_rank, stack)
         self._open = None
-        await context.close()
+        if has_leftovers:
+            self.leftovers.keep(context)
+            self.check_leftovers()
+        else:
+            await context.close()
         self._sweeping, round.swept_at = False, time.time()
         report = replace(
             round.diagnosis.report(order.outcome), progressed=round.has_progressed, stepped=round.has_stepped

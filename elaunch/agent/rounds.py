@@ -26,6 +26,8 @@ class LocalRound(Struct):
     # Where the time since the previous round went: detect, stop, rendezvous, start. Empty in a node's first round.
     restart_times_s: dict[str, float] = {}
     saved_checkpoint: bool = False
+    follows_writers: bool = False  # A task looks for failed workers that still write.
+    awaits_writers: bool = False  # One of them has outlasted the grace period.
     has_succeeded: bool = False  # A round without workers goes by this.
 
     @property

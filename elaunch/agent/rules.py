@@ -5,7 +5,8 @@ A round goes from "running" to "sweeping" and back to "idle". A planned stop pas
 
 - Every round ends in one `Sweep`'s `Swept`, or at `SWEEP_LIMIT_S`, and only then gives the protocol its report.
 - The keeper has the current deadline before any worker of a round starts.
-- Once a stop has begun, a further signal or order never puts off the time at which the workers are killed.
+- Once a stop has begun, a further signal or order never puts off the time at which the workers are killed. Only
+  `StillWriting` does, and not on a node that leaves.
 - `SignalWorkers` never comes while calls of should_stop() are held.
 """
 
@@ -20,6 +21,7 @@ from elaunch.rendezvous.protocol.records import Amendment, Order, Outcome, Reaso
 from elaunch.timing import AwakeClock
 
 SAVING_SHARE = 2 / 3  # of the grace period may go to a last checkpoint
+MAX_GRACE_PERIODS = 20  # A failed worker gets this many at most, however long it writes.
 AGREEMENT_TIMEOUT_S = 3.0  # for the nodes to agree on a call of should_stop()
 # What a worker started in its own process group may outlive it this long, to flush or clean up.
 MIN_PATIENCE_AFTER_SUCCESS_S = 2.0  # While it works, it has the grace period.
@@ -43,6 +45,10 @@ class Observed(Message, frozen=True):
 
 class WorkersExited(Message, frozen=True):
     pass
+
+
+class StillWriting(Message, frozen=True):
+    """A failed worker has just worked on its files, so its grace period begins again."""
 
 
 class CallsCounted(Message, frozen=True):
@@ -137,7 +143,7 @@ class NodeRules:
         self.saves_first = False  # in this round, a planned stop begins with a last checkpoint
         self._grace_s = grace_s
         self._outcome: Outcome = "stopped"
-        self._kill_at = self._save_by = self._agree_by = math.inf
+        self._kill_at = self._write_by = self._save_by = self._agree_by = math.inf
         self._keeper_deadline = self._sweep_step_ends_at = math.inf
         self._sweep_clock = AwakeClock(SWEEP_STEP_S)  # It starts when the sweep's patience is over.
         self._calls_counted = False
@@ -159,6 +165,8 @@ class NodeRules:
                 self._sweep(
                     max(0, self._kill_at - now) if leaving else min(PATIENCE_AFTER_STOP_S, self._grace_s), now
                 )
+            case StillWriting() if self.stage == "signalled" and self.exit_signal is None:
+                self._kill_at = max(self._kill_at, min(now + self._grace_s, self._write_by))
             case ReadyToStop() if self.stage == "saving":
                 self._hold(now)
             case CallsCounted(calls) if self.stage == "holding":
@@ -194,7 +202,7 @@ class NodeRules:
                 continue
             if isinstance(order, StartRound):
                 self.stage, self._outcome, self._kill_at = "running", "stopped", math.inf
-                self.saves_first = False
+                self.saves_first, self._write_by = False, math.inf
             turn.do(order)
         if self.stage == "saving" and turn.wait_until(self._save_by):
             self._hold(turn.now)
@@ -288,6 +296,7 @@ class NodeRules:
         if self.stage != "sweeping":
             self.stage = "signalled"
         self._kill_at = min(self._kill_at, now + self._grace_s)
+        self._write_by = min(self._write_by, now + MAX_GRACE_PERIODS * self._grace_s)
         self._commands.append(SignalWorkers(signum, after_failure, patience_s))
 
     def _sweep(self, patience_s: float, now: float, overdue: bool = False) -> None:

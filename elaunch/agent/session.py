@@ -117,9 +117,11 @@ class Session:
             return finished
         finally:
             self.state.closing = True
-            await self._runner.close()
+            verdict = finished.verdict if finished and not self.rules.exit_signal else None
+            await self._runner.close(has_succeeded=bool(verdict and verdict.outcome == "succeeded"))
             self._endpoints.close()
             await self._extensions.close(finished)
+            await self._runner.leftovers.leave()
 
     def _give_secret_up(self) -> None:
         """Leaves as on SIGTERM, unless the secret has become final. The agent then joins again."""
@@ -149,6 +151,7 @@ class Session:
                 before, self.state.job = self.state.job, job
                 for event in events_between(before, job):
                     self._extensions.publish(event)
+                self._runner.check_leftovers()
                 self._extensions.job_changed(job)
             case KillWorkersAt(deadline):
                 self._host.keeper.kill_workers_at(deadline)

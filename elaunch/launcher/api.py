@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import cloudpickle
 
 from elaunch.agent.local import FLUSH_TIMEOUT_S
+from elaunch.agent.output.console import CONSOLE_ENDS_VARIABLE
 from elaunch.agent.processes.program import PickledCall
 from elaunch.agent.types import (
     HEALTH_PORT_VARIABLE,
@@ -159,6 +160,8 @@ def _start_child(channel_fd: int, environment: dict[str, str]) -> "subprocess.Po
     """Starts the agent's process with SIGINT blocked. It lets that through once it is past its imports."""
     arguments = [str(channel_fd), str(os.getpid()), *map(os.path.abspath, sys.path)]
     stdout, stderr = _destination(sys.stdout, sys.__stdout__), _destination(sys.stderr, sys.__stderr__)
+    if subprocess.PIPE in (stdout, stderr):
+        environment = environment | {CONSOLE_ENDS_VARIABLE: "1"}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         return subprocess.Popen(

@@ -214,8 +214,16 @@ class _AfterExitHandlers:
 
 def _exit_anyway(status: int) -> None:
     """Ends a crashed worker after a time-out, since an endless thread or exit handler would hold up the whole job."""
-    time.sleep(float(os.environ.get("ELAUNCH_EXIT_TIMEOUT", 30)))
-    os._exit(status if status > 0 else 128 - status)
+    timeout_s, mark = (
+        float(os.environ.get("ELAUNCH_EXIT_TIMEOUT", 30)),
+        os.path.join(_folder, "still-writing"),
+    )
+    while True:
+        time.sleep(timeout_s)
+        try:
+            os.unlink(mark)
+        except OSError:
+            os._exit(status if status > 0 else 128 - status)
 
 
 def _cut(part: str) -> str:

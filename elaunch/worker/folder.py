@@ -20,6 +20,7 @@ IMPORTS = "imports"  # the journal of imports, which a worker keeps only if the 
 RESTART_POINT = "restart-point"  # where the agent listens, if it would keep one
 WATCH_SET_UP = "watch-set-up"  # the agent makes it once it knows that the script calls restart_from_here()
 TEARDOWN = "teardown"  # where the agent listens for a failed worker that the next round need not wait for
+STILL_WRITING = "still-writing"  # the agent makes it to give a crashed worker more time, which removes it
 RESULT = "result"  # a function's pickled value
 RESULT_ERROR = "result-error"  # why there is none
 
@@ -28,5 +29,7 @@ UNWINDING_SIGNAL = 42
 CHECKPOINT_SOCKET_VARIABLE = "ELAUNCH_CHECKPOINT_SOCKET"  # the holder's name in the abstract namespace
 # Two lines: ELAUNCH_CHECKPOINT_DIR as the agent got it, and the folder that the job uses.
 CHECKPOINT_FOLDER_VARIABLE = "ELAUNCH_CHECKPOINT_FOLDER"
-EXIT_TIMEOUT_VARIABLE = "ELAUNCH_EXIT_TIMEOUT"  # the seconds that a crashed worker has to exit
+EXIT_TIMEOUT_VARIABLE = (
+    "ELAUNCH_EXIT_TIMEOUT"  # the seconds that a crashed worker has to exit, unless it is still writing
+)
 NOT_RUNNABLE = "cannot be run: "  # begins the summary of a crash when the module is not found

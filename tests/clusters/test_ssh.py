@@ -1,14 +1,17 @@
 import contextlib
 import os
+import re
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
 from elaunch.launcher.ssh.orders import _address_of_first, _exported
 from tests.support.agents import UNTIL_DONE, etcd_flags
+from tests.support.left_running import LEAVES_AN_UPLOAD, finish_upload
 from tests.support.waiting import wait_until
 
 
@@ -226,3 +229,12 @@ runpy.run_module("elaunch.launcher.ssh.remote", run_name="__main__")
 def test_other_machines_are_not_sent_to_a_loopback_address(address, other_hostname, chosen):
     offers = [{"address": address, "hostname": "a"}, {"address": "10.0.0.2", "hostname": other_hostname}]
     assert _address_of_first(offers) == chosen
+
+
+@pytest.mark.slow
+def test_what_a_script_leaves_running_outlives_the_connection(lab):
+    launcher = lab.run("--hosts=a", "--shutdown-timeout=0", lab.script(LEAVES_AN_UPLOAD))
+    path = Path(re.search(r"\[a\] leaving python.* goes to (.*)", launcher.stderr)[1])
+    finish_upload(lab)
+    assert sorted(path.read_text().splitlines()) == ["late error", "late output"]
+    path.unlink()

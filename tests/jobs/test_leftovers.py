@@ -1,4 +1,4 @@
-"""What a job leaves behind: files in TMPDIR, the output of its commands, and the workers' own processes."""
+"""What a job leaves behind: files in TMPDIR, and the output of its commands."""
 
 import os
 import signal
@@ -86,35 +86,3 @@ def test_what_a_hook_leaves_in_the_background_may_go_on_printing(lab):
     agent.wait_said("(?s)(?=.*the --on-event command exited)(?=.*round 1 started)")
     lab.touch("go")
     assert agent.wait() == 0
-
-
-UPLOAD = """
-    import subprocess
-    work = "for i in $(seq 30); do echo $i >> uploaded; sleep 0.1; done"
-    subprocess.Popen(["sh", "-c", work], start_new_session=True)
-    idle = subprocess.Popen(["sleep", "1000"])
-    tell("up", idle=idle.pid)
-"""
-
-
-def test_what_a_successful_worker_left_running_may_finish_its_work_and_the_rest_is_named(lab):
-    agent = lab.run("--shutdown-timeout=600", lab.script(UPLOAD))
-    assert (lab.folder / "uploaded").read_text().split()[-1] == "30"
-    assert (
-        f"killing sleep (pid {agent.told('up')[0]['idle']}), which the workers left running" in agent.stderr
-    )
-
-
-def test_but_no_longer_than_the_grace_period(lab):
-    agent = lab.run("--shutdown-timeout=1", "--no-python", "sh", "-c", "while echo; do sleep 0.05; done &")
-    assert "which the workers left running" in agent.stderr
-
-
-def test_a_loaders_helpers_that_end_by_themselves_are_not_named(lab):
-    script = """
-        import multiprocessing
-        if __name__ == "__main__":
-            with multiprocessing.get_context("forkserver").Pool(1) as pool:
-                pool.apply(abs, [1])
-    """
-    assert lab.run(lab.script(script, prelude="")).stderr == ""

@@ -28,13 +28,13 @@ tell("up", hup=str(signal.getsignal(signal.SIGHUP) == signal.SIG_IGN)); wait_for
 """
 
 
-def test_a_daemon_that_ignores_sigterm_outlives_neither_its_round_nor_the_job(lab):
-    agent = lab.start("--max-restarts=1", lab.script(ESCAPE + "ROUND or sys.exit(1)\nwait_for('done')"))
+def test_a_daemon_that_ignores_sigterm_outlives_neither_its_round_nor_a_failed_job(lab):
+    agent = lab.start("--max-restarts=1", lab.script(ESCAPE + "ROUND and wait_for('done')\nsys.exit(1)"))
     first, second = agent.wait_told("up", 2)
     assert not psutil.pid_exists(first["daemon"])
     assert psutil.pid_exists(second["daemon"])
     lab.touch("done")
-    assert agent.wait() == 0
+    assert agent.wait() == 1
     assert lab.survivors() == []
     assert not os.path.exists(os.path.dirname(os.path.dirname(second["folder"])))
 

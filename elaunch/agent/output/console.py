@@ -11,6 +11,8 @@ from elaunch.agent.output.overflow import Backlog, Overflow
 from elaunch.agent.output.writer import Writer
 
 BUFFER_BYTES = 4 * 1024 * 1024
+# It is set for an agent whose console nobody reads once the job has ended, as under --hosts.
+CONSOLE_ENDS_VARIABLE = "ELAUNCH_CONSOLE_ENDS"
 _ALONE_S = 1.0
 
 

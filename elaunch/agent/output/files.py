@@ -114,7 +114,7 @@ class LogFile:
     def __init__(self, folder: LogFolder, path: str) -> None:
         self.writer = folder.writer
         self._folder = folder
-        self._path = path
+        self.path = path
         name = os.path.relpath(path, folder.path)
         self._backlog = Backlog(self.writer, folder.overflow, name, self._append, self._note_gap)
         # Only the writer's thread touches these two.
@@ -136,8 +136,8 @@ class LogFile:
     def _append(self, data: bytes) -> None:
         try:
             if self._fd is None:
-                os.makedirs(os.path.dirname(self._path), exist_ok=True)
-                self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+                os.makedirs(os.path.dirname(self.path), exist_ok=True)
+                self._fd = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             if self._gap_bytes:
                 os.write(self._fd, b"\nelaunch: %d bytes could not be written here\n" % self._gap_bytes)
                 self._gap_bytes = 0

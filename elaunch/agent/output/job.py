@@ -14,7 +14,7 @@ from elaunch.agent.output.files import LogFile, LogFolder
 from elaunch.agent.output.lines import ConsoleLines, MatchingLines
 from elaunch.agent.output.scheduler import ReadScheduler
 from elaunch.agent.output.specs import DefaultLogsSpecs, Std, streams_of
-from elaunch.agent.output.stream import Stream
+from elaunch.agent.output.stream import Sink, Stream
 from elaunch.errors import ConfigError
 
 _DEFAULT_PREFIX = "[${role_name}${local_rank}]:"
@@ -147,6 +147,14 @@ class RoundOutput:
         """Returns when the worker last wrote to either stream, by time.monotonic()."""
         times = [self._streams[local_rank, which].last_output_at() for which in _NAMES]
         return max((time for time in times if time is not None), default=None)
+
+    def catch_up(self) -> None:
+        for stream in self._streams.values():
+            stream.catch_up()
+
+    def detach(self) -> dict[int, list[Sink]]:
+        """Gives up the descriptors that some process can still write to, each with its sinks. Call `close` next."""
+        return {fd: list(stream.sinks) for stream in self._streams.values() for fd in stream.detach()}
 
     async def close(self) -> None:
         """Takes what the pipes hold, without waiting for their end. Call it once the workers are dead."""

@@ -44,8 +44,8 @@ class ConsoleLines(_Lines):
     def __init__(self, destination: Destination, prefix: bytes, is_paused: Callable[[], bool]) -> None:
         super().__init__()
         self.writer = destination.writer
-        self._destination = destination
-        self._prefix = prefix
+        self.destination = destination
+        self.prefix = prefix
         self._is_paused = is_paused
         self._mid_line = False
         self._timer: asyncio.TimerHandle | None = None
@@ -53,11 +53,11 @@ class ConsoleLines(_Lines):
     def feed(self, data: bytes) -> None:
         super().feed(data)
         # A line that is on show already gains nothing by waiting: this is how typing at a prompt echoes.
-        if self._destination.is_mid_line(self):
+        if self.destination.is_mid_line(self):
             self._release()
         elif self._held and self._timer is None:
             self._hold(
-                BRIEF_HOLD_S if b"\r" in self._held or self._destination.is_alone(self) else LONG_HOLD_S
+                BRIEF_HOLD_S if b"\r" in self._held or self.destination.is_alone(self) else LONG_HOLD_S
             )
 
     def _hold(self, delay_s: float) -> None:
@@ -74,7 +74,7 @@ class ConsoleLines(_Lines):
             self._timer.cancel()
             self._timer = None
         if self._held:
-            self._destination.show(self, bytes(self._held), self._prefix, self._mid_line)
+            self.destination.show(self, bytes(self._held), self.prefix, self._mid_line)
             self._mid_line = not self._held.endswith(b"\n")
             self._held.clear()
 

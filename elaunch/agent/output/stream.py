@@ -77,6 +77,14 @@ class Stream:
             sink = self.sinks.pop()
             self._use(sink, sink.close)
 
+    def detach(self) -> list[int]:
+        """Stops reading, and gives up the descriptors that some process can still write to."""
+        self.catch_up()
+        fds, self._fds = self._fds, []
+        for fd in fds:
+            self._loop.remove_reader(fd)
+        return fds
+
     def catch_up(self) -> None:
         """Takes in what is still in the pipe."""
         for fd in list(self._fds):

@@ -2,6 +2,7 @@
 
 import os
 
+from elaunch.agent.output.console import CONSOLE_ENDS_VARIABLE
 from elaunch.agent.types import WorkerGroup
 from elaunch.auth import ROUND_KEY_VARIABLE, TOKEN_VARIABLE
 from elaunch.endpoints import Endpoint
@@ -18,8 +19,8 @@ _NCCL_DEFAULTS = {
 
 
 def inherited_environment() -> dict[str, str]:
-    """Returns the agent's environment, without the job's secrets."""
-    withheld = (TOKEN_VARIABLE, ROUND_KEY_VARIABLE, PASSWORD_VARIABLE)
+    """Returns the agent's environment, without the job's secrets and what is meant for the agent alone."""
+    withheld = (TOKEN_VARIABLE, ROUND_KEY_VARIABLE, PASSWORD_VARIABLE, CONSOLE_ENDS_VARIABLE)
     return _NCCL_DEFAULTS | {k: v for k, v in os.environ.items() if k not in withheld}
 
 

@@ -35,6 +35,7 @@ class Keeper:
     def __init__(self, say: Callable[[str], None]) -> None:
         self.on_failing: Callable[[], None] = lambda: None  # some worker has written its crash record
         self.on_fenced: Callable[[], None] = lambda: None  # the keeper killed the workers at the deadline
+        self.skips_sweeps = False  # It is set while a successful round's processes may run on.
         self._say = say
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count()
@@ -113,15 +114,21 @@ class Keeper:
 
     async def sweep(self, groups: Iterable[int] = (), patience_s: float = 0) -> None:
         """Kills every process that is not spared, after giving these process groups time to end by themselves."""
+        if self.skips_sweeps:
+            return
         for pid, state in await self._ask("sweep", list(groups), patience_s) or ():
             self._say(
                 f"pid {pid} is still there {keeper_main.KILL_TIMEOUT_S:g} s after SIGKILL (state {state}). "
                 "It is stuck in the kernel, or belongs to another user."
             )
 
-    async def leftovers(self) -> list[int]:
-        """Returns the processes that a sweep would kill now."""
-        return list(await self._ask("leftovers") or ())
+    async def leftovers(self, *, of_workers: bool = False) -> list[int]:
+        """Returns the processes that a sweep would kill now. `of_workers` leaves out what spared ones have started."""
+        return list(await self._ask("leftovers", of_workers) or ())
+
+    def leave_running(self) -> None:
+        """Has the keeper kill only the spared processes, and what they have started, when the agent ends."""
+        self._notify("leave")
 
     async def stuck(self) -> list[int]:
         """Returns the processes that a sweep gave up on, and that are still there."""

@@ -51,7 +51,9 @@ class Keeper:
         self._unsent: list[bytes] = []
         self._woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._spared: set[int] = set()
+        self._spared_sessions: set[int] = set()  # They tell a spared process's orphans from a worker's.
         self._stuck: set[int] = set()
+        self.leaves_running = False
         self._guards: list[linux.GroupGuard] = []  # for the process groups that the next sweep ends
         self._starting: dict[int, tuple[int, int]] = {}  # by error pipe: the request's number, and the pid
         self._early_exits: dict[int, int] = {}  # held back until the agent knows the pid
@@ -80,8 +82,7 @@ class Keeper:
                 self._fence()
             if self._sweep and (left := self._sweep_once(*self._sweep)) is not None:
                 self._sweep = None
-                while self._guards:
-                    self._guards.pop().close()
+                self._drop_guards()
                 while self._sweep_requests:
                     self._tell("reply", self._sweep_requests.pop(), left)
                     left = []  # so that each is named once
@@ -97,6 +98,30 @@ class Keeper:
             self._reap()
         for pid in tree.descendants(self._stuck):
             tree.send_signal(pid)
+
+    def kill_spared(self) -> None:
+        """Kills elaunch's own processes, and leaves those of the workers running."""
+        self._drop_guards()
+        until = time.monotonic() + KILL_TIMEOUT_S
+        while (pids := self._spared_and_theirs()) and time.monotonic() < until:
+            for pid in pids:
+                tree.send_signal(pid)
+            select.select([self._woken], [], [], _RECHECK_S)
+            self._reap()
+
+    def _spared_and_theirs(self) -> list[int]:
+        found = [
+            pid
+            for pid in tree.descendants(self._stuck)
+            if pid in self._spared or tree.session_of(pid) in self._spared_sessions
+        ]
+        for pid in found:
+            found += set(tree.children(pid)).difference(found)
+        return found
+
+    def _leftovers(self, of_workers: bool) -> list[int]:
+        passed_over = self._spared | self._stuck | set(self._spared_and_theirs() if of_workers else ())
+        return [p for p in tree.descendants(passed_over) if not _cleans_up(p) and tree.state_of(p) != "Z"]
 
     def _sleep_s(self) -> "float | None":
         if self._deadline == _NEVER:
@@ -136,8 +161,11 @@ class Keeper:
             self._stuck &= set(tree.descendants(self._spared))
             self._tell("reply", number, sorted(self._stuck))
         elif verb == "leftovers":
-            left = [pid for pid in tree.descendants(self._spared | self._stuck) if not _cleans_up(pid)]
-            self._tell("reply", number, [pid for pid in left if tree.state_of(pid) != "Z"][:_MAX_LISTED])
+            # One walk misses a process whose parent ends just then, as when it makes itself a daemon.
+            left = self._leftovers(*arguments) or self._leftovers(*arguments)
+            self._tell("reply", number, left[:_MAX_LISTED])
+        elif verb == "leave":
+            self.leaves_running = True
         elif verb == "ping":
             self._tell("reply", number, None)
         elif verb == "signal":
@@ -167,7 +195,9 @@ class Keeper:
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
-                self._spared.discard(pid)
+                if pid in self._spared:
+                    self._spared.remove(pid)
+                    self._forget_empty_sessions()
                 self._stuck.discard(pid)
                 if any(pid == starting for _, starting in self._starting.values()):
                     self._early_exits[pid] = code
@@ -176,13 +206,19 @@ class Keeper:
         except ChildProcessError:
             pass
 
+    def _forget_empty_sessions(self) -> None:
+        """Forgets them, since their numbers may come to name other sessions."""
+        self._spared_sessions &= {*self._spared, *map(tree.session_of, tree.descendants(set()))}
+
     def _claim(self, pid: int, spared: bool) -> "int | None":
         if spared and tree.is_descendant(pid):
             self._spared.add(pid)
+            self._spared_sessions.add(tree.session_of(pid) or pid)
             return pid
         if tree.parent_of(pid) != os.getpid():
             return None
         self._spared.discard(pid)
+        self._spared_sessions.discard(pid)
         self._guard(pid)
         return pid
 
@@ -194,6 +230,10 @@ class Keeper:
                 self._guards.append(linux.GroupGuard(group, signal.SIGTERM))
         except OSError:
             pass  # There is no descriptor left. The worker itself still dies with the keeper.
+
+    def _drop_guards(self) -> None:
+        while self._guards:
+            self._guards.pop().close()
 
     def _signal(self, pids: list[int], signum: int, whole_group: bool) -> None:
         """Signals only our own descendants, since a pid that has been reaped may now be a stranger's."""
@@ -258,7 +298,9 @@ class Keeper:
         os.close(report)
         if request["spared"]:
             self._spared.add(pid)
+            self._spared_sessions.add(pid)
         else:
+            self._spared_sessions.discard(pid)
             self._guard(pid)
         self._starting[errors] = number, pid
 
@@ -305,7 +347,10 @@ def main() -> None:
     try:
         keeper.serve()
     finally:
-        keeper.kill_all()
+        if keeper.leaves_running:
+            keeper.kill_spared()
+        else:
+            keeper.kill_all()
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # it ends us if a folder's file system hangs
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
         for folder in reversed(keeper.folders):

@@ -1,44 +1,100 @@
-"""Gives what the workers of a successful round left running, such as an upload, the time to finish."""
+"""What the workers of a successful round have left running, such as an upload.
+
+It is left alone once the whole job has succeeded, as under plain Python, and killed if the job goes any other way.
+"""
 
 import asyncio
 import re
 import time
-from collections.abc import Callable
+from functools import partial
+from subprocess import SubprocessError
 
+from elaunch.agent.host import Host
 from elaunch.agent.processes import tree
-from elaunch.agent.processes.keeper import Keeper
+from elaunch.agent.processes.context import ProcessContext
 from elaunch.text import printable
+from elaunch.threads import in_thread, preload
 
 IDLE_S = 2.0
 _POLL_S = 0.02
 _NAMED = 3
 
 
-async def wait_for_leftovers(keeper: Keeper, limit_s: float, say: Callable[[str], None]) -> None:
-    """Waits while any leftover computes or writes, up to the limit. Names those that the sweep is going to kill."""
-    began_at = busy_at = time.monotonic()
-    before: dict[int, int] = {}
-    while work := {pid: _work_done(pid) for pid in await keeper.leftovers()}:
-        now = time.monotonic()
-        if any(done > before.get(pid, 0) for pid, done in work.items()):
-            busy_at = now
-        if now >= min(busy_at + IDLE_S, began_at + limit_s):
-            names = ", ".join(f"{_name(pid)} (pid {pid})" for pid in list(work)[:_NAMED])
-            more = f" and {len(work) - _NAMED} more" if len(work) > _NAMED else ""
-            why = "sat idle" if now >= busy_at + IDLE_S else "outlasted --shutdown-timeout"
-            say(
-                f"killing {names}{more}, which the workers left running and which {why}. "
-                "If it has work to finish, have the script wait for it."
-            )
+class Leftovers:
+    def __init__(self, host: Host) -> None:
+        self._host, self._keeper = host, host.keeper
+        self._context: ProcessContext | None = None  # of the round that left them, with its output still open
+        self._ending = asyncio.Lock()
+
+    @property
+    def are_kept(self) -> bool:
+        return self._context is not None
+
+    async def wait(self, limit_s: float) -> bool:
+        """Waits while any computes or writes, up to the limit. Returns whether the workers have some left.
+
+        A container or a Slurm step ends with the agent, and takes them with it.
+        """
+        began_at = busy_at = time.monotonic()
+        before: dict[int, int] = {}
+        while work := {pid: _work_done(pid) for pid in await self._keeper.leftovers()}:
+            now = time.monotonic()
+            if any(done > before.get(pid, 0) for pid, done in work.items()):
+                busy_at = now
+            if now >= min(busy_at + IDLE_S, began_at + limit_s):
+                return bool(await self._keeper.leftovers(of_workers=True))
+            before = work
+            await asyncio.sleep(_POLL_S)
+        return False
+
+    def keep(self, context: ProcessContext) -> None:
+        """Lets them run and print until `kill` or `leave`."""
+        self._context, self._keeper.skips_sweeps = context, True
+        context.output.catch_up()
+
+    async def kill(self) -> None:
+        self._keeper.skips_sweeps = False
+        async with self._ending:
+            if context := self._context:
+                if pids := await self._keeper.leftovers(of_workers=True):
+                    self._host.console.say(
+                        f"killing {_names(pids)}, which the workers left running, since the round did not succeed"
+                    )
+                await context.sweep(0)
+                await context.close()
+                self._context = None
+
+    async def leave(self) -> None:
+        """Lets them outlive the agent."""
+        if not (context := self._context) or not (pids := await self._keeper.leftovers(of_workers=True)):
+            await self.kill()
             return
-        before = work
-        await asyncio.sleep(_POLL_S)
+        await preload("elaunch.agent.output.hand_over")
+        from elaunch.agent.output.hand_over import hand_over
+
+        self._keeper.leave_running()
+        message = f"leaving {_names(pids)} running, which the workers started"
+        if self._host.unit:
+            message += ", unless the job fails or is stopped"
+        sources, self._context = context.output.detach(), None
+        await context.close()
+        try:
+            if sources and (path := await in_thread(partial(hand_over, sources, self._host.environment))):
+                message += f"; further output goes to {path}"
+        except (OSError, SubprocessError) as error:
+            message += f"; printing will fail there, since no process could take the output ({error})"
+        self._host.console.say(message)
 
 
 def _work_done(pid: int) -> int:
     """Returns a count that rises whenever the process uses a CPU or writes."""
     written = re.search(rb"wchar: (\d+)", tree.read(f"/proc/{pid}/io"))
     return tree.cpu_ticks_of(pid) + (int(written[1]) if written else 0)
+
+
+def _names(pids: list[int]) -> str:
+    names = ", ".join(f"{_name(pid)} (pid {pid})" for pid in pids[:_NAMED])
+    return f"{names} and {len(pids) - _NAMED} more" if len(pids) > _NAMED else names
 
 
 def _name(pid: int) -> str:

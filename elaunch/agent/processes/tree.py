@@ -61,6 +61,13 @@ def group_of(pid: int) -> int:
         return 0
 
 
+def session_of(pid: int) -> int:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return 0
+
+
 def status_of(pid: int) -> "dict[bytes, bytes]":
     """Returns the fields of /proc/PID/status, or none for a process that is gone."""
     return dict(line.partition(b":\t")[::2] for line in read(f"/proc/{pid}/status").splitlines())

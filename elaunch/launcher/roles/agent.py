@@ -20,7 +20,7 @@ from elaunch.agent.output.specs import DefaultLogsSpecs, Std, own_logs_specs
 from elaunch.agent.processes.keeper import Keeper
 from elaunch.agent.reporting.console_messages import ConsoleMessages
 from elaunch.agent.service import LocalNode
-from elaunch.agent.types import HEALTH_PORT_VARIABLE, RolesResult, RunResult
+from elaunch.agent.types import HEALTH_PORT_VARIABLE, RolesResult, RunResult, WorkerState
 from elaunch.checkpoint import places
 from elaunch.checkpoint.rules.catalog import DEFAULT_PREFIX
 from elaunch.errors import ConfigError
@@ -94,6 +94,8 @@ class RolesAgent(LocalElasticAgent):
 
     async def _result(self, finished: Finished) -> RunResult:
         result = await super()._result(finished)
+        if result.state == WorkerState.SUCCEEDED and self._job.keeper:
+            self._job.keeper.leave_running()  # what the units' agents have left
         job = self._session.state.job if self._session else None
         cause = job.last_end.failure if job and job.last_end else None
         ended = RolesResult(result.state, failures=result.failures)

@@ -299,6 +299,8 @@ class Supervisor(Service):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_REPORT_S):
                     await self._shared.commit(r.Tick())
+        if not self._processes:
+            await self._keeper.sweep()  # what finished units have left running
 
     def _stay(self) -> None:
         """Moves the time at which the keeper kills the units, in case this node is cut off or stands still."""

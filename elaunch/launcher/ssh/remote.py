@@ -19,6 +19,7 @@ import click
 from elaunch import codec
 from elaunch.agent.local import FLUSH_TIMEOUT_S
 from elaunch.agent.output import Console
+from elaunch.agent.output.console import CONSOLE_ENDS_VARIABLE
 from elaunch.agent.output.writer import Writer
 from elaunch.agent.signals import FORWARDED
 from elaunch.errors import ConfigError
@@ -146,6 +147,7 @@ def _serve(link: _Link) -> int:
     # As if the environment were activated, which a shell program that calls `python` relies on.
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
     os.environ.update({"PATH": path, "PWD": preparation["folder"]} | order["variables"])
+    os.environ[CONSOLE_ENDS_VARIABLE] = "1"
     link.grace_s = order["flags"]["shutdown_timeout"]
     agent = agent_of(RelayedAgent, order["flags"], order["script"], order["args"])
     try:
