@@ -1,6 +1,6 @@
-"""A queue and a thread for each handler, so that a publisher need not wait for it.
+"""A queue and a thread for each handler, so that an event loop need not wait for it.
 
-No item is dropped. Once a handler has fallen behind, publishers wait for it, as they always do under torch.
+No item is dropped. Any other publisher waits for the handler, as under torch, so a fatal signal finds nothing queued.
 """
 
 import atexit
@@ -15,7 +15,9 @@ from weakref import WeakValueDictionary
 from elaunch.metrics.handlers import BatchingMetricHandler, print_line
 
 MAX_QUEUED = 10_000
-MAX_LAG_S = 1.0  # This bounds what a killed process takes with it.
+MAX_LAG_S = (
+    1.0  # A publisher waits this long for its own item, since the handler may need a lock that it holds.
+)
 EXIT_TIMEOUT_S = 15.0  # At exit, a handler that takes no item for this long counts as stuck.
 _LINGER_S = 5.0
 _THREAD_NAME = "elaunch metrics"
@@ -38,6 +40,7 @@ class HandlerQueue:
         self._changed = threading.Condition()
         self._items: deque[tuple[object, float]] = deque()  # each with the time at which it was published
         self._running = self._holds_batch = False
+        self._taken = 0  # This counts the items that the handler has finished.
         self._taken_at = 0.0  # This is when the handler was given the item that it has now.
 
     def is_behind(self) -> bool:
@@ -47,7 +50,8 @@ class HandlerQueue:
 
     def put(self, item: object, may_wait: bool = True) -> None:
         with self._changed:
-            if may_wait and self.is_behind() and not _must_not_wait():
+            may_wait = may_wait and not _must_not_wait()
+            if may_wait and self.is_behind():
                 self.warn("slow", "cannot keep up, so publishing waits for it", ending="")
                 while self.is_behind():
                     self._changed.wait()
@@ -57,6 +61,9 @@ class HandlerQueue:
             self._holds_batch = self._batches and item is not _SEND_BATCH
             self._changed.notify_all()
             self._start_thread()
+            if may_wait and self._running:
+                due = self._taken + len(self._items)
+                self._changed.wait_for(lambda: self._taken >= due, MAX_LAG_S)
 
     def _start_thread(self) -> None:
         """Starts the thread. If the process may have no more, the next item or flush tries again."""
@@ -113,6 +120,7 @@ class HandlerQueue:
                 self.warn("raised", f"raised {error!r}, and its further errors are not shown")
             with self._changed:
                 self._items.popleft()
+                self._taken += 1
                 self._taken_at = time.monotonic()
                 self._changed.notify_all()
 

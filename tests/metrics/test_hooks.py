@@ -228,8 +228,10 @@ import elaunch.metrics.handler_queue
 elaunch.metrics.handler_queue.EXIT_TIMEOUT_S = 1
 os.dup2(os.pipe()[1], 1)
 configure(ConsoleMetricHandler())
-put_metric("x" * 1_000_000, 1)
-put_metric("y", 2)
+async def publish():
+    put_metric("x" * 1_000_000, 1)
+    put_metric("y", 2)
+__import__("asyncio").run(publish())
 """)
     assert result.returncode == 0
     assert (
@@ -299,3 +301,35 @@ for value in range({values}):
     assert list(map(int, subprocess.check_output([sys.executable, "-c", code], timeout=60).split())) == list(
         range(values)
     )
+
+
+def test_a_fatal_signal_loses_nothing_that_was_published():
+    result = run_python("""
+from elaunch.metrics import events, handler_queue
+handler_queue.MAX_LAG_S = 60
+class Slow(ConsoleMetricHandler):
+    def emit(self, data):
+        time.sleep(0.02)
+        super().emit(data)
+configure(Slow())
+for step in range(5):
+    put_metric("step", step)
+events.record(events.Event("last", events.EventSource.WORKER), "console")
+os.kill(os.getpid(), 9)
+""")
+    assert [line[-1] for line in result.stdout.splitlines()] == list("01234")
+    assert (result.returncode, json.loads(result.stderr)["name"]) == (-9, "last")
+
+
+def test_a_handler_may_need_a_lock_that_the_publisher_holds(monkeypatch):
+    class Locking(Metrics):
+        def emit(self, item):
+            with lock:
+                super().emit(item)
+
+    monkeypatch.setattr(handler_queue, "MAX_LAG_S", 0.05)
+    lock, handler = threading.RLock(), Locking()
+    metrics.configure(handler)
+    with lock:
+        put_metric("step", 1)
+    assert handler.names() == ["step"]
