@@ -16,7 +16,7 @@ import xxhash
 
 from elaunch.arrays import is_tensor
 from elaunch.checkpoint.arrays import is_freed
-from elaunch.training import reach, sharded, trees
+from elaunch.training import id_keys, reach, sharded, trees
 from elaunch.training.in_place import overwritten, refilled
 from elaunch.training.trees import Path
 
@@ -102,7 +102,7 @@ class Packer:
         objects = zip(pickler.objects, first.objects, strict=True)
         if mark == first.mark and all(each is then() for each, then in objects):
             return ...
-        if pickler.objects:
+        if pickler.objects or any(key in self._places for key in id_keys.addresses_in(value)):
             return None
         pickler = _Pickler(value, self._link_to)
         numbers = {id(each()): number for number, each in enumerate(first.arrays)}

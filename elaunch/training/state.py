@@ -10,7 +10,19 @@ from typing import Any
 
 from elaunch.arrays import is_tensor
 from elaunch.checkpoint import CheckpointError, Saved
-from elaunch.training import ddp, generators, links, loaders, own_generators, settings, sharded, shares, trees
+from elaunch.training import (
+    ddp,
+    generators,
+    id_keys,
+    links,
+    loaders,
+    own_generators,
+    reach,
+    settings,
+    sharded,
+    shares,
+    trees,
+)
 from elaunch.training.attributes import Attributes
 from elaunch.training.in_place import PlainData
 from elaunch.training.parts import Generator, Loader, Misfit, Model, Optimizer, Part, part_for, saves_itself
@@ -110,6 +122,9 @@ class TrainingState:
         }
         self._own_generators.look(leaving=[part.value for part in parts.values()])
         if not self._has_saved:
+            # A library's `load_state_dict` may match such keys by their order.
+            theirs = [path for path, part in parts.items() if not reach.scripts_classes(type(part.value))]
+            id_keys.refuse(trees.replaced(dict(self._named), states | dict.fromkeys(theirs)), self._live_ids)
             self._has_saved = True
             for text in loaders.unsaved_positions(self._stateful_loaders(), self._variables()):
                 self._ranks.say(text)
@@ -153,6 +168,10 @@ class TrainingState:
                 if number == len(optimizer.param_groups) and all(key in live for key in keys):
                     with _loading(step, trees.name_of(path)):
                         optimizer.add_param_group({"params": [live[key] for key in keys]})
+
+    def _live_ids(self) -> list[int]:
+        reached = (each for _, each in reach.walk(self._named | self._variables(), lambda _: True))
+        return [*map(id, reached), *map(id, self._model_members().values())]
 
     def _model_members(self) -> dict[Any, Any]:
         return links.targets(

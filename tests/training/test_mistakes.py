@@ -78,6 +78,45 @@ def test_a_dict_whose_keys_are_parameters_is_refused():
         steps(2, model=model, average={each: each.detach().clone() for each in model.parameters()})
 
 
+class Shadows:
+    def __init__(self):
+        self.by_id = {}
+
+
+class SavedShadows(Shadows):
+    def state_dict(self):
+        return {"by_id": self.by_id}
+
+    def load_state_dict(self, state):
+        self.by_id = state["by_id"]
+
+
+@pytest.mark.parametrize("kind", [dict, Shadows, SavedShadows])
+def test_keys_from_id_are_refused_before_the_first_save(kind):
+    model, shadows = nn.Linear(2, 1), kind()
+    with pytest.raises(CheckpointError, match=r"own.shadows\S* has an id\(\) as a key"):
+        for _ in steps(2, model=model, own={"shadows": shadows}):
+            getattr(shadows, "by_id", shadows).update({id(each): 0 for each in model.parameters()})
+    assert checkpoint.latest() is None
+
+
+def test_other_large_numbers_are_good_keys():
+    assert list(steps(2, own={2**40: 1})) == [1, 2]
+
+
+def test_a_modules_attribute_with_keys_from_id_is_named_and_starts_afresh(capfd):
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(2, 1)
+            self.counts = {id(self.weight): 0}
+
+    for total in (1, 2):
+        model = Counting()
+        for _ in steps(total, model=model):
+            model.counts[id(model.weight)] += 1
+        assert "not exact if later steps depend on model.counts" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("name", ["weights", "other"])
 def test_a_variable_that_the_loop_assigns_to_is_refused_before_the_save(name):
     weights = np.zeros(2)
