@@ -2,12 +2,39 @@
 
 import pytest
 
-from tests.warm.rig import Job
+from tests.warm.rig import Job, install
 from tests.warm.test_restart_points import script
 
 pytestmark = pytest.mark.slow
 
 APPEND = "log = open(path, 'a'); log.write('x'); log.flush(); seen = open(path).read()"
+TOOLS = """
+    import contextlib, os, tempfile
+    def settings():
+        return {name.lower(): value for name, value in os.environ.items()}
+    def removes(path):
+        with contextlib.suppress(OSError): os.remove(path)
+        open(path, "a").close()
+        return path
+    def truncates(path):
+        open(path, "a").close()
+        os.truncate(path, 0)
+        return path
+    def replaces(path):
+        open("new", "w").close()
+        os.replace("new", path)
+        return path
+    def empties(path):
+        os.makedirs(path, exist_ok=True)
+        for name in os.listdir(path): os.remove(f"{path}/{name}")
+        return path + "/rows"
+    def moves_aside(path):
+        with contextlib.suppress(OSError): os.rename(path, f"{path}.{os.getpid()}")
+        os.mkdir(path)
+        return path + "/rows"
+    def makes_a_new_folder(path):
+        return tempfile.mkdtemp(dir=".") + "/rows"
+"""
 # Each case has a set-up, the code after it, and what the second and the third round must see.
 CASES = {
     "a list of finished work in mode a+": (
@@ -75,11 +102,76 @@ CASES = {
         "seen = 'lock:' in open(f'/proc/self/fdinfo/{lock.fileno()}').read()",
         [True, True],
     ),
+    "a lock on a file that has been written": (
+        "import fcntl; lock = open('lock', 'w'); fcntl.lockf(lock, fcntl.LOCK_EX)",
+        "seen = 'lock:' in open(f'/proc/self/fdinfo/{lock.fileno()}').read()",
+        [True, True],
+    ),
+    "a log that is truncated through its descriptor": (
+        "path = 'rows'; held = open(path, 'a'); os.ftruncate(held.fileno(), 0)",
+        APPEND,
+        ["x", "x"],
+    ),
+    "a flock that is released later": (
+        "import fcntl; lock = open('lock', 'a'); fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)",
+        "seen = 'lock:' in open(f'/proc/self/fdinfo/{lock.fileno()}').read(); fcntl.flock(lock, fcntl.LOCK_UN)",
+        [True, True],
+    ),
+    "a flock that is taken later, and released by closing": (
+        "import fcntl; lock = open('lock', 'a')",
+        "fcntl.flock(lock, fcntl.LOCK_EX); lock.close(); other = open('lock')\n"
+        "try: seen = not fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)\n"
+        "except BlockingIOError: seen = False",
+        [True, True],
+    ),
+    "two descriptors with one offset": (
+        "one = os.open(sys.executable, os.O_RDONLY); other = os.dup(one); os.read(one, 1)",
+        "os.read(one, 2); seen = os.lseek(other, 0, os.SEEK_CUR)",
+        [3, 3],
+    ),
+    "a copy of the environment": (
+        "copy = os.environ.copy()",
+        "seen = copy['TORCHELASTIC_RESTART_COUNT']",
+        ["1", "2"],
+    ),
+    "a library's copy of the environment": (
+        "import tools; copy = tools.settings()",
+        "seen = copy['torchelastic_restart_count']",
+        ["1", "2"],
+    ),
+    "a log's position": (
+        "log = open('rows', 'a')",
+        "seen = getattr(log, 'tell')(); log.write('x'); log.flush()",
+        [1, 2],
+    ),
+    "a log's position at its start": (
+        "log = open('rows', 'a'); seen = log.tell()",
+        "log.write('x'); log.flush()",
+        [1, 2],
+    ),
+    "a log that is truncated through its object": (
+        "path = 'rows'; held = open(path, 'a'); held.truncate(0)",
+        APPEND,
+        ["x", "x"],
+    ),
+    **{
+        f"a library that {name}": (f"import tools; path = tools.{name}('rows')", APPEND, ["x", "x"])
+        for name in ("removes", "truncates", "replaces", "empties", "moves_aside", "makes_a_new_folder")
+    },
+    **{
+        f"a folder that `{command}` clears": (
+            f"os.system({command!r}); os.makedirs('out', exist_ok=True); path = 'out/rows'",
+            APPEND,
+            ["x", "x"],
+        )
+        for command in ("true && rm -rf out", "rm -f out/*")
+    },
     "an alarm": ("signal.alarm(999)", "seen = signal.alarm(0) > 0", [True, True]),
 }
 
 
 def later_rounds(lab, set_up, after, warm="auto"):
+    install(lab, tools=TOOLS)
     (lab.folder / "shards").mkdir()
     for name in "ab":
         (lab.folder / "shards" / name).touch()

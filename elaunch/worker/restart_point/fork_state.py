@@ -26,8 +26,9 @@ class ForkState:
         self._semaphores = {start: ctypes.string_at(start, _SEMAPHORE_BYTES) for start in starts}
 
     def detach(self) -> None:
-        """Lets go of the worker's streams and connections, which the paused fork must not hold open."""
+        """Lets go of the worker's streams, files and connections, which the paused fork must not hold open."""
         self._unseeded.find_numpys()
+        self.files.reopen()
         with open(os.devnull, "r+b") as nothing:
             for fd in range(3):
                 os.dup2(nothing.fileno(), fd)
@@ -38,6 +39,7 @@ class ForkState:
 
     def restore(self) -> None:
         """Restores the state in a new worker. The last round's is dead, and may have died holding a lock."""
+        self.files.reopen()
         self.files.rewind()
         for start, data in self._semaphores.items():
             ctypes.memmove(start, data, len(data))

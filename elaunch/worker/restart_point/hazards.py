@@ -37,8 +37,9 @@ def find() -> str:
             return "a socket was open"
         if not targets[fd].startswith("/"):
             return f"a {targets[fd].removeprefix('anon_inode:').partition(':')[0].strip('[]')} was open"
-        if b" POSIX " in resources.read(f"/proc/self/fdinfo/{fd}"):  # A fork does not inherit such a lock.
-            return f"it held a lock on {targets[fd]}"
+    # A fork lacks a `lockf` lock. It shares a `flock` one, which no round could then release for itself alone.
+    if path := resources.locked_file():
+        return f"it held a lock on {path}"
     if any(signal.getitimer(timer)[0] for timer in _TIMERS):
         return "it had set an alarm"
     return _shared_memory()

@@ -13,7 +13,7 @@ from elaunch.worker.template.files.freshness import Freshness
 from elaunch.worker.template.forks import forking, wire
 from elaunch.worker.template.process import kernel, randomness, surroundings
 
-# A script that has copied the whole environment is taken to depend on every variable but these.
+# A library that has walked the whole environment, and kept no copy, is taken to depend on every variable but these.
 _NEW_IN_EACH_ROUND = frozenset(
     {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"}
 )
@@ -104,11 +104,16 @@ class _RestartPoint:
     def _problem(self, arguments: list[str], variables: dict[str, str]) -> str:
         if arguments != self._bootstrap["arguments"]:
             return "the script's arguments have changed"
-        for name, value in variables.items():
-            is_copied = name not in _NEW_IN_EACH_ROUND and not name.startswith("ELAUNCH_")
-            was_read = name in self._read or (self._journal.set_up.may_have_read_all and is_copied)
-            if was_read and self._journal.origin.get(os.fsencode(name)) != os.fsencode(value):
+        set_up, origin = self._journal.set_up, self._journal.origin
+        changed = [
+            name for name, value in variables.items() if origin.get(os.fsencode(name)) != os.fsencode(value)
+        ]
+        for name in changed:
+            is_setting = name not in _NEW_IN_EACH_ROUND and not name.startswith("ELAUNCH_")
+            if name in self._read or (set_up.has_walked_environment and is_setting):
                 return f"the set-up read {name}, which has changed"
+        if changed and set_up.has_copied_environment:
+            return f"the set-up copied the environment, in which {changed[0]} has changed"
         if problem := self._freshness.outdated():
             return problem
         self._state.files.remove_additions()

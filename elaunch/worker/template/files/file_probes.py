@@ -23,8 +23,16 @@ _PATH_MODULES = ("posixpath", "genericpath")  # They make up `os.path`, which ou
 _LISTINGS = ("os.listdir", "os.scandir")
 _CHANGES = {"os.mkdir": 1, "os.remove": 1, "os.rmdir": 1, "os.rename": 2, "os.symlink": 2, "os.link": 2}
 _PROGRAMS = ("subprocess.Popen", "os.system", "os.posix_spawn")
-# Each of these leaves nothing of what was at the path in this argument.
-_RESETS = {"os.remove": 0, "os.rename": 1, "os.truncate": 0, "shutil.rmtree": 0, "tempfile.mkdtemp": 0}
+# Each of these leaves nothing of what was at the paths in this many of its first arguments.
+_RESETS = {
+    "os.remove": 1,
+    "os.rmdir": 1,
+    "os.rename": 2,
+    "os.truncate": 1,
+    "shutil.rmtree": 1,
+    "tempfile.mkdtemp": 1,
+}
+_CLEARING_PROGRAMS = frozenset(["rm", "rmdir", "unlink", "mv", "truncate", "-delete", "--delete"])
 _EVENTS = frozenset(["open", "exec", "sqlite3.connect", *_LISTINGS, *_CHANGES, *_RESETS, *_PROGRAMS])
 
 
@@ -45,6 +53,7 @@ class FileProbes:
         self._looked_up: set[str] = set()
         self._missed: set[str] = set()  # The user's code has looked for these in vain.
         self._made_anew: set[str] = set()
+        self._logs: set[str] = set()
         self._patches = Patches()
         self._hook: Any = None
 
@@ -56,6 +65,8 @@ class FileProbes:
         self._hook.__call__ = self._audit
         for name in ("stat", "lstat", "access", "readlink"):  # these raise no audit event
             self._patches.wrap(os, name, self._look_up)
+        for name in ("lseek", "ftruncate"):
+            self._patches.wrap(os, name, self._use_offset)
 
     def remove(self) -> None:
         """Stops watching, and records what the code has changed as it is now."""
@@ -71,11 +82,17 @@ class FileProbes:
 
         A new process would clear them again, or take another branch. Call this after `remove`.
         """
-        for top in filter(None, self._made_anew):
+        tops, self._made_anew = self._made_anew, set()
+        for top in filter(None, tops):
             self._stamps.note_written(top, CONTENTS)
             for parent, folders, files in os.walk(top):
                 for name in folders + files:
                     self._stamps.note(f"{parent}/{name}", CONTENTS)
+
+    def note_logs(self) -> None:
+        """Records what the logs hold, for code that may depend on that. Call this after `remove`."""
+        while self._logs:
+            self._stamps.note_written(self._logs.pop(), CONTENTS)
 
     def note_native_reads(self, values: list[object]) -> None:
         """Records the files that C code may have read for the modules that have run, or from paths in `values`."""
@@ -107,13 +124,14 @@ class FileProbes:
             self._note_code(arguments[0])
         if is_ours(caller) and caller.f_code.co_name != "_open":  # that one stands in for `os.open`
             return
-        if event in _RESETS and (event == "shutil.rmtree" or not surroundings.is_called_by_a_library(caller)):
-            self._made_anew.add(_absolute(arguments[_RESETS[event]]))
+        is_import_system = caller.f_code.co_filename == _IMPORT_SYSTEM
+        if event in _RESETS and not is_import_system and not _has_folder_descriptor(event, arguments):
+            self._made_anew.update(map(_absolute, arguments[: _RESETS[event]]))
         if event == "exec":  # a settings file may be Python that is run without an import
             path = getattr(arguments[0], "co_filename", "<")
             if not path.startswith("<") and not surroundings.is_installed(path):
                 self._note(path, CONTENTS)
-        elif caller.f_code.co_filename == _IMPORT_SYSTEM:
+        elif is_import_system:
             reads_package_data = event == "open" and caller.f_code.co_name == "get_data"
             if reads_package_data and not str(arguments[0]).endswith((".py", ".pyc")):
                 self._note(arguments[0], CONTENTS)
@@ -132,9 +150,22 @@ class FileProbes:
             for path in filter(None, map(_absolute, arguments[: _CHANGES[event]])):
                 self._changed.setdefault(path, KIND)
         elif event in _PROGRAMS:
-            words = (word for text in named_files.strings(arguments[:2], depth=2) for word in text.split())
-            self._looked_up.update(_absolute(word.rpartition("=")[2].strip("'\"<;")) for word in words)
+            line = " ".join(named_files.strings(arguments[:2], depth=2))
+            self._looked_up.update(_absolute(word.rpartition("=")[2].strip("'\"<;")) for word in line.split())
+            self._note_clearing(line)
             self._on_program()
+
+    def _note_clearing(self, line: str) -> None:
+        """Records the paths that a command line gives to a program such as `rm`."""
+        for command in line.translate(dict.fromkeys(b";&|", "\n")).splitlines():
+            words = [word.strip("'\"") for word in command.split()]
+            if not _CLEARING_PROGRAMS.isdisjoint(map(os.path.basename, words)):
+                for word in words:
+                    if "*" in word:
+                        if folder := _absolute(os.path.dirname(word.partition("*")[0]) or "."):
+                            self._changed[folder] = CONTENTS
+                    elif word.strip("./"):
+                        self._made_anew.add(_absolute(word))
 
     def _note_code(self, code: Any) -> None:
         path = getattr(code, "co_filename", "<")
@@ -148,6 +179,8 @@ class FileProbes:
             self._changed[path] = max(
                 KIND if only_appends(flags) else CONTENTS, self._changed.get(path, KIND)
             )
+            if only_appends(flags):
+                self._logs.add(path)
             self._on_write(path)
 
     def _look_up(self, call: Any, *arguments: Any, **options: Any) -> Any:
@@ -164,6 +197,13 @@ class FileProbes:
                 self._missed.add(path)
         return call(*arguments, **options)
 
+    def _use_offset(self, call: Any, fd: int, *arguments: Any) -> Any:
+        result = call(fd, *arguments)
+        if self._logs:
+            real = posix.readlink(f"/proc/self/fd/{fd}")
+            self._changed.update((log, CONTENTS) for log in list(self._logs) if os.path.realpath(log) == real)
+        return result
+
     def _note(self, name: object, aspect: int) -> None:
         if path := _absolute(name):
             # A module that waits for a file to appear goes by its last look.
@@ -174,6 +214,11 @@ class FileProbes:
 def only_appends(flags: int) -> bool:
     """Returns whether a file with these flags is a log. In mode "a+", the code may have read it too."""
     return flags & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY | os.O_APPEND
+
+
+def _has_folder_descriptor(event: str, arguments: tuple[Any, ...]) -> bool:
+    """Recognises the calls within `shutil.rmtree`, whose names are not relative to the working directory."""
+    return event in ("os.remove", "os.rmdir") and arguments[1] >= 0
 
 
 def _wants_size_or_time(caller: Any) -> bool:

@@ -28,6 +28,7 @@ def pack_in_batches(rows: list[Any]) -> list[bytes]:
 class FileStamps:
     def __init__(self) -> None:
         self._stamps: dict[tuple[str, int], tuple[Any, Any]] = {}  # each has a quick part and a thorough one
+        self.may_read_files = True  # Closing any descriptor of a file drops the process's `lockf` lock on it.
         self._packed: tuple[list[bytes], list[bytes]] | None = None
 
     def note(self, path: str, aspect: int, again: bool = False) -> None:
@@ -71,7 +72,7 @@ class FileStamps:
 
     def _take(self, path: str, aspect: int, hashed: bool) -> None:
         quick = _quick_stamp(path, aspect)
-        is_thorough = aspect == CONTENTS and quick and (hashed or S_ISDIR(quick[0]))
+        is_thorough = aspect == CONTENTS and quick and ((hashed and self.may_read_files) or S_ISDIR(quick[0]))
         self._stamps[path, aspect] = quick, _thorough_stamp(path, quick) if is_thorough else None
         self._packed = None
 

@@ -15,6 +15,9 @@ from ..process.randomness import UnseededGenerators
 
 # Every worker has it and no script asks for it, so whoever reads it is walking the whole environment.
 _NEVER_WANTED = b"ELAUNCH_EXIT_TIMEOUT"
+# These methods cannot be watched, and their effect depends on what a log holds already.
+_CALLS_ON_LOGS = (b".tell(", b".truncate(")
+_OUR_PACKAGE = __file__.rpartition("/worker/")[0] + "/"
 
 
 class SetUp:
@@ -30,7 +33,9 @@ class SetUp:
         self.was_watched = False
         self._file_probes = FileProbes(self.inputs)
         self.code: dict[str, object] = {}  # the user's files, as they were when they were loaded
-        self.may_have_read_all = self.seeded_random = False
+        self.has_walked_environment = self.has_copied_environment = self.seeded_random = False
+        self._may_measure_logs = False
+        self._ports: list[str] = []  # These are what each read of MASTER_PORT has returned.
         self._reads: dict[bytes, int] = {}
         self._streams: set[tuple[int, str]] = set()
         self._patches, self._watching = Patches(), False
@@ -38,6 +43,8 @@ class SetUp:
     def note_code(self, path: str, source: bytes) -> None:
         is_first = not self.code
         self.code.setdefault(os.path.abspath(path), stamp(path))
+        if (is_first or self._watching) and not path.startswith(_OUR_PACKAGE):
+            self._may_measure_logs |= any(call in source for call in _CALLS_ON_LOGS)
         if is_first and (self._is_expected or b"restart_from_here" in source):
             self._watching = self.was_watched = True
             self._streams = _standard_streams()
@@ -68,10 +75,15 @@ class SetUp:
 
     def end(self) -> set[str]:
         """Returns the variables that were asked for by name."""
+        if self._watching and resources.locked_file():
+            self.inputs.may_read_files = False
         self._watching = False
         self._file_probes.remove()
         self._file_probes.note_made_anew()
+        if self._may_measure_logs:
+            self._file_probes.note_logs()
         self._patches.remove()
+        self.has_copied_environment |= surroundings.is_any_kept(self._ports)
         walks = self._reads.get(_NEVER_WANTED, 0)
         return {os.fsdecode(name) for name, count in self._reads.items() if count > walks}
 
@@ -79,9 +91,13 @@ class SetUp:
         if isinstance(key, (str, bytes)):
             name = os.fsencode(key)
             self._reads[name] = self._reads.get(name, 0) + 1
-            if name == _NEVER_WANTED and not surroundings.is_called_by_a_library(sys._getframe(2)):
-                self.may_have_read_all = True
-        return call(environment, key)
+            if name == _NEVER_WANTED:
+                self.has_walked_environment = True
+                self.has_copied_environment |= not surroundings.is_called_by_a_library(sys._getframe(2))
+        value = call(environment, key)
+        if key == "MASTER_PORT":
+            self._ports.append(value)
+        return value
 
     def _seed(self, call: Any, a: object = None, *arguments: Any, **options: Any) -> Any:
         self.seeded_random = a is not None

@@ -27,11 +27,12 @@ class ImportProbes:
     def __init__(
         self,
         on_read: Callable[[bytes], None],
+        on_value: Callable[[object, Any], None],
         on_effect: Callable[[Any], None],
         report: Callable[[str, bool], None],
     ) -> None:
         self.unseeded = UnseededGenerators()
-        self._on_read, self._on_effect, self._report = on_read, on_effect, report
+        self._on_read, self._on_value, self._on_effect, self._report = on_read, on_value, on_effect, report
 
     def install(self, patches: Patches) -> None:
         """Wraps the functions that have been imported so far. Call it again after each import."""
@@ -49,7 +50,8 @@ class ImportProbes:
         # Per-worker variables are unset in a template, so walking the environment does not come here for them.
         if isinstance(key, (str, bytes)):
             self._on_read(os.fsencode(key))
-        return call(environment, key)
+        self._on_value(key, value := call(environment, key))
+        return value
 
     def _read_folder(self, call: Any) -> Any:
         self._on_read(surroundings.FOLDER)

@@ -1,4 +1,4 @@
-"""Finds a module that keeps the time or a random value from its import, which each worker would have had its own of."""
+"""Finds a module that keeps the time, a random value or the environment, which would have differed in each worker."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import time
 
 from ..hints import Any
 from ..interception import Patches
-from ..process import randomness, shared_state
+from ..process import randomness, shared_state, surroundings
 
 # The first only tags its requests to the hub. The second names attributes, and the third dates generated code.
 _HARMLESS = ("transformers.utils.hub", "torch.distributed._composable.contract", "numpy.f2py.rules")
+# Every template has this variable, so a copy of the environment has it too. The copy would lack RANK and the like.
+_IN_EVERY_COPY = "TORCHELASTIC_SIGNALS_TO_HANDLE"
 _GENERATORS = ("random", "numpy")
 _TIMES_IN_TEXT = (
     "%Y%m%d%H",
@@ -29,11 +31,12 @@ class _Import:
     def __init__(self) -> None:
         self.time, self.monotonic = time.time(), time.monotonic()
         self.entropy: list[bytes] = []
+        self.copied: list[str] = []
         self.has_drawn = False
 
 
 class KeptValues:
-    """Looks for such values in a module's globals, and not in the objects that they hold."""
+    """Looks for a time or a random value in a module's globals, and not in the objects that they hold."""
 
     def __init__(self) -> None:
         self._stack: list[_Import] = []
@@ -52,6 +55,8 @@ class KeptValues:
         done = self._stack.pop()
         if name in _HARMLESS or not issubclass(type(module), type(os)):
             return ""
+        if surroundings.is_any_kept(done.copied):
+            return "keeps a copy of the environment"
         values = [v for k, v in shared_state.globals_of(module).items() if not str(k).startswith("__")]
         numbers = [value for value in values if type(value) in (int, float)]
         texts = [text for text in map(_as_text, values) if text]
@@ -68,6 +73,10 @@ class KeptValues:
         before, self._positions = self._positions, list(map(randomness.position_of, _GENERATORS))
         if self._stack and any(old is not None and old != new for old, new in zip(before, self._positions)):
             self._stack[-1].has_drawn = True
+
+    def note_variable(self, key: object, value: Any) -> None:
+        if self._stack and key == _IN_EVERY_COPY and value:
+            self._stack[-1].copied.append(value)
 
     def _urandom(self, call: Any, size: int) -> Any:
         data = call(size)

@@ -46,9 +46,11 @@ class Preloader:
         self.recorder = ImportRecorder(
             self.hidden, self.state, lambda effect: self._report(effect, certain=True)
         )
-        self.probes = ImportProbes(self._note_read, self.recorder.note_effect, self._report)
-        self._file_probes = FileProbes(self.freshness.inputs, self._note_write, self._note_program)
         self._kept_values, self._patches = KeptValues(), Patches()
+        self.probes = ImportProbes(
+            self._note_read, self._kept_values.note_variable, self.recorder.note_effect, self._report
+        )
+        self._file_probes = FileProbes(self.freshness.inputs, self._note_write, self._note_program)
         self._written: list[tuple[str, str]] = []  # each file with the module that is writing it
         self.has_finalisers = False  # whether a preloaded object may have work to do when it is freed
         self._conflicts = ImportConflicts(self.state, self.recorder.written, self._report)

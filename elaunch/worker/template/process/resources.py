@@ -49,6 +49,11 @@ def describe_open(targets: list[str]) -> str:
     return "opens a socket" if any(map(is_socket, targets)) else f"keeps {min(targets)} open"
 
 
+def locked_file() -> str:
+    """Returns the path of a file on which this process holds a lock of any kind, or nothing."""
+    return next((path for fd, path in descriptors() if b"\nlock:" in read(f"/proc/self/fdinfo/{fd}")), "")
+
+
 def is_gpu(target: str) -> bool:
     return target.startswith(_GPU_DEVICES)
 

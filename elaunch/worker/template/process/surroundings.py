@@ -99,6 +99,14 @@ def is_called_by_a_library(frame: Any) -> bool:
     return is_package(frame.f_code.co_filename) and frame.f_globals.get("__name__") != "__main__"
 
 
+def is_any_kept(values: list[str]) -> bool:
+    """Returns whether anything else refers to one of these values of `os.environ`, which are new at each read."""
+    values.append(f"unknown to others {len(values)}")
+    *counts, alone = map(sys.getrefcount, values)
+    values.pop()
+    return any(count > alone for count in counts)
+
+
 def is_importing(name: str) -> bool:
     return bool(getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False))
 
