@@ -66,7 +66,7 @@ class RoundRunner:
         self._host, self._state, self._rules, self._driver = host, state, rules, driver
         self._endpoints, self._monitor, self._extensions = endpoints, monitor, extensions
         self._cold_starter = ColdStarter(host.program)
-        self.leftovers = Leftovers(host)
+        self.leftovers = Leftovers(host.keeper, host.console, is_unit=host.unit is not None)
         path = host.group.spec.restart_file
         self._restart_file = RestartFile(path, driver.post, host.console.say) if path else None
         self._orders: asyncio.Queue[Message] = asyncio.Queue()  # a handful a round

@@ -142,6 +142,7 @@ def test_a_restart_waits_for_a_process_that_outlasts_sigkill(lab):
     finally:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
+    os.kill(agent.wait_told("child", round=1)[0]["child"], signal.SIGKILL)
     finish(lab, agent)
 
 

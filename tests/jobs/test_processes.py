@@ -55,8 +55,9 @@ def test_a_killed_keeper_costs_one_restart_and_leaves_nothing(lab):
     agent = lab.start("--max-restarts=1", lab.script(ESCAPE + "wait_for('done')"))
     [first] = agent.wait_told("up")
     psutil.Process(first["pid"]).parent().kill()
-    agent.wait_told("up", restarts=1)
+    [second] = agent.wait_told("up", restarts=1)
     wait_until(lambda: not psutil.pid_exists(first["daemon"]), "the daemon's end")
+    os.kill(second["daemon"], signal.SIGKILL)
     lab.touch("done")
     assert agent.wait() == 0
 

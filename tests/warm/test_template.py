@@ -229,3 +229,14 @@ def test_a_function_restarts_warm_and_returns_its_value(lab):
     lab.touch("crash")
     assert caller.wait() == 0
     assert caller.stdout.strip() == "{0: True, 1: True}"
+
+
+@pytest.mark.slow
+def test_a_process_that_an_import_started_in_the_template_ends_with_a_successful_job(lab):
+    install(
+        lab, starter="import atexit, subprocess; atexit.register(subprocess.Popen(['sleep', '999']).kill)"
+    )
+    job = Job(lab, script(lab, "import starter"), workers=1).ready()
+    assert [process.name() for process in lab.survivors()].count("sleep") == 2
+    job.finish()
+    assert lab.survivors() == [] and "leaving" not in job.agent.stderr

@@ -9,9 +9,10 @@ import time
 from functools import partial
 from subprocess import SubprocessError
 
-from elaunch.agent.host import Host
+from elaunch.agent.output import Console
 from elaunch.agent.processes import tree
 from elaunch.agent.processes.context import ProcessContext
+from elaunch.agent.processes.keeper import Keeper
 from elaunch.text import printable
 from elaunch.threads import in_thread, preload
 
@@ -21,8 +22,9 @@ _NAMED = 3
 
 
 class Leftovers:
-    def __init__(self, host: Host) -> None:
-        self._host, self._keeper = host, host.keeper
+    def __init__(self, keeper: Keeper, console: Console, is_unit: bool) -> None:
+        """A unit of a job of roles ends before the whole job has a verdict."""
+        self._keeper, self._say, self._is_unit = keeper, console.say, is_unit
         self._context: ProcessContext | None = None  # of the round that left them, with its output still open
         self._ending = asyncio.Lock()
 
@@ -57,7 +59,7 @@ class Leftovers:
         async with self._ending:
             if context := self._context:
                 if pids := await self._keeper.leftovers(of_workers=True):
-                    self._host.console.say(
+                    self._say(
                         f"killing {_names(pids)}, which the workers left running, since the round did not succeed"
                     )
                 await context.sweep(0)
@@ -74,16 +76,16 @@ class Leftovers:
 
         self._keeper.leave_running()
         message = f"leaving {_names(pids)} running, which the workers started"
-        if self._host.unit:
+        if self._is_unit:
             message += ", unless the job fails or is stopped"
         sources, self._context = context.output.detach(), None
         await context.close()
         try:
-            if sources and (path := await in_thread(partial(hand_over, sources, self._host.environment))):
+            if sources and (path := await in_thread(partial(hand_over, sources, context.environment))):
                 message += f"; further output goes to {path}"
         except (OSError, SubprocessError) as error:
             message += f"; printing will fail there, since no process could take the output ({error})"
-        self._host.console.say(message)
+        self._say(message)
 
 
 def _work_done(pid: int) -> int:
