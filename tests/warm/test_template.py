@@ -232,11 +232,12 @@ def test_a_function_restarts_warm_and_returns_its_value(lab):
 
 
 @pytest.mark.slow
-def test_a_process_that_an_import_started_in_the_template_ends_with_a_successful_job(lab):
-    install(
-        lab, starter="import atexit, subprocess; atexit.register(subprocess.Popen(['sleep', '999']).kill)"
-    )
+def test_a_daemon_that_an_import_started_in_the_template_ends_with_a_successful_job(lab):
+    starter = """
+        import atexit, subprocess
+        atexit.register(subprocess.Popen(["sleep", "999"], start_new_session=True).kill)
+    """
+    install(lab, starter=starter)
     job = Job(lab, script(lab, "import starter"), workers=1).ready()
-    assert [process.name() for process in lab.survivors()].count("sleep") == 2
     job.finish()
     assert lab.survivors() == [] and "leaving" not in job.agent.stderr

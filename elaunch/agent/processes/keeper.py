@@ -126,10 +126,6 @@ class Keeper:
         """Returns the processes that a sweep would kill now. `of_workers` leaves out what spared ones have started."""
         return list(await self._ask("leftovers", of_workers) or ())
 
-    def note_own_session(self, leader: int) -> None:
-        """Has the session's processes count as started by a spared one, even if its leader is never claimed."""
-        self._notify("session", leader)
-
     def leave_running(self) -> None:
         """Has the keeper kill only the spared processes, and what they have started, when the agent ends."""
         self._notify("leave")

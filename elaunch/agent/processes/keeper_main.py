@@ -164,9 +164,6 @@ class Keeper:
             # One walk misses a process whose parent ends just then, as when it makes itself a daemon.
             left = self._leftovers(*arguments) or self._leftovers(*arguments)
             self._tell("reply", number, left[:_MAX_LISTED])
-        elif verb == "session":
-            self._spared_sessions.add(arguments[0])
-            self._forget_empty_sessions()
         elif verb == "leave":
             self.leaves_running = True
         elif verb == "ping":

@@ -85,7 +85,6 @@ class Template(Parent):
                 match await within(successor.channel.receive(), IMPORT_TIMEOUT_S):
                     case "forked", pid:
                         successor.pid = pid
-                        self._host.keeper.note_own_session(pid)  # An import may start a process.
                     case "importing", name:
                         importing = name
                     case "cold", name, reason:

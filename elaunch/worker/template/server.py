@@ -19,6 +19,8 @@ from .preloading.preloader import Preloader
 from .process import gpus, kernel, resources
 from .store_hook import StoreHook
 
+_SIGKILL = 9
+
 
 def serve(prepare_main: Callable[[list[str]], None]) -> tuple[list[str], Journal, StoreHook]:
     """Returns only in a worker, with its arguments first. The template ends without running anybody's exit handlers."""
@@ -103,6 +105,7 @@ class _Template:
         self._tell("forked", os.getpid())
         imports, cold, in_a_hurry = arguments
         if not self._preloader.preload(imports, cold, in_a_hurry, self._tell):
+            _kill_children()
             self._tell("spoiled")
             os._exit(0)
         if gpus.forks_lose_the_gpus(self._devices):
@@ -114,3 +117,12 @@ class _Template:
 
     def _tell(self, *message: object) -> None:
         wire.send(self._channel, message)
+
+
+def _kill_children() -> None:
+    """Kills what an import has started. One in a session of its own would otherwise be taken for a worker's."""
+    for pid in map(int, resources.children()):
+        try:
+            os.kill(-pid if os.getpgid(pid) == pid else pid, _SIGKILL)
+        except OSError:  # It has ended.
+            continue
