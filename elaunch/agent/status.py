@@ -30,5 +30,9 @@ class Status(Struct, frozen=True):
         """Returns the line that `elaunchctl status` and the report show."""
         raise NotImplementedError
 
+    def training(self) -> str | None:
+        """Returns what this run shares with the others that carry on one training, if that is known."""
+        return None
+
     def gauges(self) -> Iterable[Gauge]:
         return ()

@@ -17,6 +17,7 @@ from elaunch.checkpoint.records import CheckpointError
 from elaunch.checkpoint.saved import Saved
 from elaunch.checkpoint.standalone import Standalone
 from elaunch.worker import folder
+from elaunch.worker.progress import SAVING, section
 
 # A process that is forked for a later round gets other values, and so starts afresh.
 _PLACE_VARIABLES = (folder.VARIABLE, "RANK", "WORLD_SIZE", DIR_VARIABLE)
@@ -80,7 +81,8 @@ class _Process:
             self.backend.save(step, payload, began_at, last)
 
         try:
-            yield finish
+            with section(SAVING):
+                yield finish
         finally:
             if not counted:
                 with contextlib.suppress(CheckpointError):  # the block's own error says more

@@ -11,7 +11,7 @@ from elaunch.agent.features import FEATURES, STATUSES
 from elaunch.agent.reporting import records
 from elaunch.agent.status import Status
 from elaunch.report.history import History, Incident, Mark, NodeRow, Period, Round, Use, seconds_by_use
-from elaunch.report.reading import NodeLog, RunFiles, read_run, read_units
+from elaunch.report.reading import NodeLog, RunFiles, read_earlier_runs, read_run, read_units
 from elaunch.report.rounds import RoundRecords, divide, gather
 
 SILENT_AFTER_S = 6 * records.ALIVE_EVERY_S  # NFS may hide a new file for half of this
@@ -25,7 +25,18 @@ def read_history(places: Sequence[Path], run: str | None = None) -> History:
     history.units = [_history_of(unit) for unit in read_units(files)]
     if history.units:  # The job's own rounds had no workers.
         history.rounds, history.periods, history.notes = [], [], files.notes
+    elif training := _training_of(history.statuses.values()):
+        earlier = read_earlier_runs(places, files, lambda log: _training_in(log) == training)
+        history.earlier_runs = [_history_of(run) for run in earlier]
     return history
+
+
+def _training_in(log: NodeLog) -> str | None:
+    return _training_of(_last_status([log], name) for name in STATUSES)
+
+
+def _training_of(statuses: Iterable[Status | None]) -> str | None:
+    return next(filter(None, (status.training() for status in statuses if status)), None)
 
 
 def _history_of(files: RunFiles) -> History:
@@ -99,6 +110,11 @@ def _account(history: History, rounds: dict[int, RoundRecords], logs: dict[str, 
             round.periods += spend(use, min(until, next_start))
             if use is Use.STALLED:
                 round.interrupted_at = min(until, round.end)
+        round.steps, round.saves, round.sections = (
+            recorded.step_spans(),
+            recorded.saves(),
+            recorded.sections(),
+        )
         history.rounds.append(round)
         previous, followed = number, any(part.stopped for part in recorded.parts)
         for step, _ in recorded.steps("last_step"):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from elaunch.agent.reporting.records import Failure, RoundEnded
+from elaunch.agent.reporting.records import Failure, RoundEnded, SectionTotal
 from elaunch.agent.status import Status
 
 
@@ -34,6 +34,15 @@ def seconds_by_use(periods: Iterable[Period]) -> dict[Use, float]:
     return totals
 
 
+class StepSpan(NamedTuple):
+    """Some steps in a row."""
+
+    start: float
+    end: float
+    step: int  # the last
+    step_s: float  # their mean
+
+
 @dataclass
 class Round:
     number: int
@@ -47,6 +56,11 @@ class Round:
     failure: Failure | None = None  # the root cause, or one node's own failure if the job never named one
     cost: dict[Use, float] | None = None  # of the restart after it, if there was one
     cost_is_complete: bool = False  # or the next round's start-up or repeated steps could not be seen
+    steps: list[StepSpan] = field(default_factory=list)
+    saves: list[float] = field(default_factory=list)
+    sections: dict[str, SectionTotal] = field(
+        default_factory=dict
+    )  # each of the rank that spent the most in it
 
 
 class Mark(NamedTuple):
@@ -97,6 +111,11 @@ class History:
     role: str = ""
     unit: str = ""  # It is set if this is one run of a unit, in a job of roles.
     units: list["History"] = field(default_factory=list)  # In a job of roles, they have the workers.
+    earlier_runs: list["History"] = field(default_factory=list)  # of the same training, the first one first
+
+    @property
+    def runs(self) -> list["History"]:
+        return [*self.earlier_runs, self]
 
     @property
     def restarts(self) -> list[Round]:

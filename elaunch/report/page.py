@@ -7,6 +7,7 @@ from elaunch.agent.reporting.records import Failure, RoundEnded
 from elaunch.report import wording
 from elaunch.report.history import History, Incident, Round, Use, seconds_by_use
 from elaunch.report.markup import Html, tag
+from elaunch.report.step_plot import StepPlot
 from elaunch.report.timeline import MARKS, MAX_ROOMY_LANES, Timeline
 from elaunch.report.wording import percent
 from elaunch.text import count, duration
@@ -42,6 +43,8 @@ def page_of(history: History) -> str:
 def _sections(history: History) -> dict[str, Html | Sequence[Html]]:
     return {
         "Where the time went": _uses(history),
+        "Step time": _step_time(history),
+        "Sections": _cells("sections", wording.SECTION_HEADINGS, wording.section_rows(history)),
         "Timeline": _timeline(history),
         "Rounds": _rounds(history),
         "Failures": _failures(history),
@@ -50,9 +53,8 @@ def _sections(history: History) -> dict[str, Html | Sequence[Html]]:
 
 
 def _sections_of_roles(history: History) -> dict[str, Html | Sequence[Html]]:
-    rows = (tag("tr", (tag("td", cell) for cell in wording.unit_row(unit))) for unit in history.units)
     return {
-        "Roles": [_table("roles", (tag("th", heading) for heading in wording.UNIT_HEADINGS), rows)],
+        "Roles": _cells("roles", wording.UNIT_HEADINGS, list(map(wording.unit_row, history.units))),
         "Failures": [
             tag("div", tag("h3", unit.unit), found) for unit in history.units if (found := _failures(unit))
         ],
@@ -122,6 +124,22 @@ def _stack(seconds: dict[Use, float], whole_s: float) -> Html:
 
 def _table(kind: str, headings: Iterable[Html], rows: Iterable[Html]) -> Html:
     return tag("div.scroll", tag(f"table.{kind}", tag("thead", tag("tr", headings)), tag("tbody", rows)))
+
+
+def _cells(kind: str, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[Html]:
+    """Returns a table of plain text, or nothing if it has no rows."""
+    body = (tag("tr", (tag("td", cell) for cell in row)) for row in rows)
+    return [_table(kind, (tag("th", heading) for heading in headings), body)] if rows else []
+
+
+def _step_time(history: History) -> list[Html]:
+    parts = []
+    if pace := wording.pace(history):
+        parts += [tag("p", f"A step takes {pace}."), *StepPlot(history.runs).draw()]
+    if history.earlier_runs:
+        parts.append(tag("p", f"{wording.training(history)}. The plot leaves out the time between them."))
+        parts += _cells("runs", wording.RUN_HEADINGS, wording.run_rows(history))
+    return parts
 
 
 def _uses(history: History) -> list[Html]:

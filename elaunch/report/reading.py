@@ -3,7 +3,7 @@
 import functools
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,6 +19,7 @@ from elaunch.text import count
 
 MAX_LINE_LENGTH = 2**22
 _MAX_LISTED_RUNS = 5
+_LOGS_TO_TRY = 3
 _STATUS_FIELDS: list[Any] = [(name, kind | None, None) for name, kind in STATUSES.items()]
 _KINDS: list[Any] = [
     msgspec.defstruct(kind.__name__, _STATUS_FIELDS, bases=(kind,), tag=kind.__struct_config__.tag)
@@ -97,6 +98,20 @@ def read_units(job: RunFiles) -> list[RunFiles]:
     return sorted(
         units, key=lambda unit: (re.sub(r"\d+$", lambda n: n[0].zfill(9), unit.job_id), unit.began_at)
     )
+
+
+def read_earlier_runs(
+    places: Sequence[Path], run: RunFiles, is_related: Callable[[NodeLog], bool]
+) -> list[RunFiles]:
+    """Returns the runs before this one in which one of the longest logs is related, the first one first."""
+    related = []
+    with _naming_unreadable_files():
+        for other in reversed(_find_runs(places, [])):
+            if other.began_at < run.began_at and other.is_unit == run.is_unit and str(other) != str(run):
+                longest = sorted(other.log_paths, key=lambda path: -path.stat().st_size)[:_LOGS_TO_TRY]
+                if any(is_related(_read_log(path, [])) for path in longest):
+                    related.append(_with_logs(other, []))
+    return related
 
 
 @contextmanager

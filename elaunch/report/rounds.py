@@ -10,9 +10,11 @@ from elaunch.agent.reporting.records import (
     Failure,
     RoundEnded,
     RoundStarted,
+    SectionTotal,
+    Steps,
     WorkersStopped,
 )
-from elaunch.report.history import Use
+from elaunch.report.history import StepSpan, Use
 from elaunch.report.reading import NodeLog
 
 SKEW_NOTICED_S = 1.0
@@ -28,6 +30,7 @@ class RoundPart:
     started: RoundStarted
     stopped: WorkersStopped | None = None
     activity: Activity = field(default_factory=Activity)
+    steps: list[Steps] = field(default_factory=list)
 
     @property
     def end(self) -> float:
@@ -67,6 +70,27 @@ class RoundRecords:
         early, last = min(self.steps("early_step"), default=None), max(self.steps("last_step"), default=None)
         return (last[1] - early[1]) / (last[0] - early[0]) if early and last and last[0] > early[0] else None
 
+    def step_spans(self) -> list[StepSpan]:
+        """Returns the times of steps. Without the first node's record of them, there is only the round's mean."""
+        spans = [
+            StepSpan(part.log.at(start), part.log.at(end), step, step_s)
+            for part in self.parts
+            for record in part.steps
+            for start, end, step, step_s in record.spans
+            if end > start and step_s
+        ]
+        if spans or not (step_s := self.step_s) or step_s < 0:
+            return sorted(spans)
+        (_, start), (step, end) = min(self.steps("early_step")), max(self.steps("last_step"))
+        return [StepSpan(start, end, step, step_s)]
+
+    def saves(self) -> list[float]:
+        return sorted(part.log.at(at) for part in self.parts for record in part.steps for at in record.saves)
+
+    def sections(self) -> dict[str, SectionTotal]:
+        totals = (each for part in self.parts for each in part.activity.sections.items())
+        return dict(sorted(totals, key=lambda each: each[1].total_s))
+
     def time_of_step(self, step: int) -> float | None:
         """Estimates from the round's mean pace when it reached a step."""
         if (step_s := self.step_s) is None:
@@ -86,6 +110,9 @@ def gather(logs: Sequence[NodeLog]) -> dict[int, RoundRecords]:
         for stopped in log.of(WorkersStopped):
             if part := parts.get(stopped.round):
                 part.stopped, part.activity = stopped, stopped.activity
+        for steps in log.of(Steps):
+            if steps.round in parts:
+                parts[steps.round].steps.append(steps)
         for number, part in parts.items():
             rounds.setdefault(number, RoundRecords()).parts.append(part)
     rounds = dict(sorted(rounds.items()))

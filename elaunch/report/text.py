@@ -1,6 +1,7 @@
 """The report for a terminal, and for programs."""
 
 import textwrap
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -44,16 +45,36 @@ def _rounds(history: History) -> list[str]:
             lines.append(f"  {use:<11}{duration(time_s):>12}{time_s / wall_s:>8.1%}  {wording.MEANINGS[use]}")
     for line in wording.statuses(history):
         lines += ["", line]
+    lines += _speed(history)
     lines += ["", f"Restarts: {len(history.restarts)}"]
     for round in history.restarts:
         lines += _restart(history, round)
     return lines
 
 
+def _speed(history: History) -> list[str]:
+    lines = []
+    if history.earlier_runs:
+        lines += [
+            "",
+            wording.training(history) + ":",
+            *_table(wording.RUN_HEADINGS, wording.run_rows(history), "  "),
+        ]
+    if pace := wording.pace(history):
+        lines += ["", f"Step time: {pace}"]
+    if rows := wording.section_rows(history):
+        lines += ["", *_table(wording.SECTION_HEADINGS, rows)]
+    return lines
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], indent: str = "") -> list[str]:
+    table = [headings, *rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+
+
 def _roles(history: History) -> list[str]:
-    rows = [wording.UNIT_HEADINGS, *map(wording.unit_row, history.units)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = _table(wording.UNIT_HEADINGS, map(wording.unit_row, history.units))
     for unit in history.units:
         details = [f"  {line}" for line in wording.statuses(unit)]
         details += [line for round in unit.restarts for line in _restart(history, round)]
@@ -103,6 +124,9 @@ def _summary(history: History) -> dict[str, object]:
                 "failure": round.failure,
                 "cost_seconds": round.cost,
                 "cost_is_lower_bound": round.cost is not None and not round.cost_is_complete,
+                "steps": [span._asdict() for span in round.steps],
+                "saves": round.saves,
+                "sections": round.sections,
             }
             for round in history.rounds
         ],
@@ -113,4 +137,5 @@ def _summary(history: History) -> dict[str, object]:
         "role": history.role or None,
         "unit": history.unit or None,
         "units": list(map(_summary, history.units)),
+        "earlier_runs": list(map(_summary, history.earlier_runs)),
     }

@@ -26,6 +26,14 @@ _TICK_STEPS = [
 ]
 
 
+def time_ticks(wall_s: float) -> Iterator[Html]:
+    """Yields the labels of an axis that is so long."""
+    size, unit_s, unit = next(step for step in _TICK_STEPS if step[0] * step[1] * _MAX_TICKS >= wall_s)
+    for number in range(int(0.97 * wall_s / (size * unit_s)) + 1):
+        left = number * size * unit_s / wall_s
+        yield tag("span", f"{number * size:g} {unit}" if number else "0", style=f"left:{left:.3%}")
+
+
 class Timeline:
     def __init__(self, history: History) -> None:
         self._history = history
@@ -36,11 +44,11 @@ class Timeline:
         crowded = len(history.node_rows) > MAX_ROOMY_LANES
         return tag(
             "div.timeline",
-            self._row("axis", "", self._ticks()),
+            self._row("axis", "", time_ticks(self._wall_s)),
             self._row("rounds", "rounds", map(self._round, history.rounds)),
             self._row("job", "whole job", [self._bar(history.periods)]),
             (self._lane(node, crowded, place) for place, node in enumerate(history.node_rows)),
-            self._row("axis", "", self._ticks()) if crowded else "",
+            self._row("axis", "", time_ticks(self._wall_s)) if crowded else "",
         )
 
     def _share(self, at: float) -> float:
@@ -53,14 +61,6 @@ class Timeline:
             tag("div.track", content),
             title=name or None,
         )
-
-    def _ticks(self) -> Iterator[Html]:
-        size, unit_s, unit = next(
-            step for step in _TICK_STEPS if step[0] * step[1] * _MAX_TICKS >= self._wall_s
-        )
-        for number in range(int(0.97 * self._wall_s / (size * unit_s)) + 1):
-            left = number * size * unit_s / self._wall_s
-            yield tag("span", f"{number * size:g} {unit}" if number else "0", style=f"left:{left:.3%}")
 
     def _round(self, round: Round) -> Html:
         left, width = self._share(round.start), self._share(round.end) - self._share(round.start)

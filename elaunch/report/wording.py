@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from elaunch.agent.reporting.records import Failure
 from elaunch.rendezvous.protocol.policy.restarts import name_culprit
+from elaunch.report import speed
 from elaunch.report.history import History, Round, Use
 from elaunch.text import duration
 
@@ -18,6 +19,8 @@ MEANINGS = {
     Use.UNSEEN: "not covered by these logs, and left out of goodput",
 }
 UNIT_HEADINGS = ("Unit", "State", "Time", "Goodput", "Restarts", "Lost to restarts")
+RUN_HEADINGS = ("Run", "Began", "Time", "State", "Steps", "Step time", "Goodput")
+SECTION_HEADINGS = ("Section", "Time", "Share", "Calls", "Mean", "Longest")
 _STATES = {
     "running": "is running",
     "killed": "was killed",
@@ -56,6 +59,59 @@ def unit_row(unit: History) -> tuple[str, ...]:
     state = "stopped" if unit.state == "unfinished" else unit.state
     lost = cost(unit.restarts) if unit.restarts else "-"
     return unit.unit, state, duration(unit.end - unit.start), goodput(unit), str(len(unit.restarts)), lost
+
+
+def brief(time_s: float) -> str:
+    """Returns a duration that may be far below a second."""
+    return f"{time_s * 1000:.2g} ms" if 0.0001 <= time_s < 0.00995 else duration(time_s)
+
+
+def training(history: History) -> str:
+    return f"This training has had {len(history.runs):,} runs in one folder of checkpoints"
+
+
+def run_rows(history: History) -> list[tuple[str, ...]]:
+    """Returns the cells under `RUN_HEADINGS`."""
+    rows: list[tuple[str, ...]] = []
+    for run in history.runs:
+        spans = speed.spans_of([run])
+        steps = f"up to {spans[-1].step:,}" if spans else "-"
+        step_time = brief(speed.quantile(spans, 0.5)) if spans else "-"
+        rows.append(
+            (
+                run.run,
+                moment(run.start),
+                duration(run.end - run.start),
+                run.state,
+                steps,
+                step_time,
+                goodput(run),
+            )
+        )
+    return rows
+
+
+def pace(history: History) -> str:
+    if not (spans := speed.spans_of(history.runs)):
+        return ""
+    usual_s, slow_s = speed.quantile(spans, 0.5), speed.quantile(spans, 0.9)
+    return f"{brief(usual_s)} at the median, and {brief(slow_s)} or more for a tenth of the steps"
+
+
+def section_rows(history: History) -> list[tuple[str, ...]]:
+    """Returns the cells under `SECTION_HEADINGS`, for all runs of the training."""
+    wall_s = sum(run.end - run.start for run in history.runs)
+    return [
+        (
+            name,
+            brief(each.total_s),
+            percent(each.total_s / wall_s if wall_s else None),
+            f"{each.calls:,}",
+            brief(each.total_s / each.calls),
+            brief(each.longest_s),
+        )
+        for name, each in speed.section_totals(history.runs).items()
+    ]
 
 
 def statuses(history: History) -> list[str]:

@@ -6,13 +6,12 @@ import mmap
 import os
 import struct
 import threading
-from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from time import monotonic
 
 from elaunch.worker import folder
 
-# The file is an array of doubles, and then a name. Times are those of time.monotonic().
+# The file is an array of doubles, and then names. Times are those of time.monotonic().
 BEATS = 0  # how many heartbeats there have been
 FIRST_BEAT_AT = 1
 SECTION_CHANGED_AT = 2  # when a section last began or ended
@@ -20,19 +19,29 @@ SECTION_DUE_AT = 3  # 0 when no open section has a limit
 SECTION_TIMEOUT_S = 4
 RING = 5  # the time and step of each of the latest heartbeats
 RING_BEATS = 64
-NAME_OFFSET = 8 * (RING + 2 * RING_BEATS)
+SAVES = RING + 2 * RING_BEATS  # how many there have been, and then when each of the latest ended
+RING_SAVES = 16
+TOTALS = SAVES + 1 + RING_SAVES  # for each name of a section: its calls, its seconds and the longest call's
+MAX_NAMES = 32  # Sections with further names are added up under the last, which is OTHER_SECTIONS.
+NAME_OFFSET = 8 * (TOTALS + 3 * MAX_NAMES)  # of the section that is due first
 NAME_BYTES = 64
-FILE_BYTES = NAME_OFFSET + NAME_BYTES
+TOTALS_NAMES_OFFSET = (
+    NAME_OFFSET + NAME_BYTES
+)  # Each of these begins with a byte that UTF-8 lacks, and ends with 0.
+FILE_BYTES = TOTALS_NAMES_OFFSET + MAX_NAMES * NAME_BYTES
+OTHER_SECTIONS = "(other sections)"
+SAVING = "saving the checkpoint"
 
-_open_sections: list[tuple[float, float, bytes]] = []  # due time, time-out and name
+_limits: list[tuple[float, float, bytes]] = []  # of the open sections: due time, time-out and name
+_timed: set[int] = set()  # the totals that an open section will add to
 _sections_lock = threading.RLock()
 _pack_name = struct.Struct(f"{NAME_BYTES}s").pack_into
 
 
 def _forget_the_parents_sections() -> None:
     """Starts a fork afresh: its parent's sections may end long before its own, and a thread may hold the lock."""
-    global _open_sections, _sections_lock
-    _open_sections, _sections_lock = [], threading.RLock()
+    global _limits, _timed, _sections_lock
+    _limits, _timed, _sections_lock = [], set(), threading.RLock()
 
 
 os.register_at_fork(after_in_child=_forget_the_parents_sections)
@@ -53,7 +62,7 @@ def _cells() -> "memoryview[float] | None":
 def heartbeat(step: int | None = None) -> None:
     """Tells the agent that this rank is making progress. From the first call on, its output no longer does.
 
-    Give every rank the same `step` numbers, and the job can name a rank that is steadily slower.
+    With `step` numbers, the job also notices when it slows down, and its report plots the time of a step.
     """
     cells = _cells()
     if cells is None:
@@ -67,36 +76,85 @@ def heartbeat(step: int | None = None) -> None:
     cells[BEATS] = beats + 1
 
 
-@contextlib.contextmanager
-def section(name: str, timeout: float | None = None) -> Iterator[None]:
+def section(name: str, timeout: float | None = None) -> "_Section":
     """Marks a phase that may take `timeout` seconds, whatever --hang-timeout says. Taking longer fails the round.
 
-    `math.inf` lifts the limit. Without a timeout, the phase only counts as progress when it begins and ends.
+    `math.inf` lifts the limit. Without a timeout, the phase only counts as progress when it begins and ends. The
+    report adds up the time of each name.
     """
     if timeout is not None and not timeout > 0:
         raise ValueError(f"the timeout of section {name!r} is {timeout!r}. Give seconds above 0, or None.")
-    cells = _cells()
-    if cells is None:
-        yield
-        return
-    limits = [] if timeout is None else [(monotonic() + timeout, timeout, str(name).encode(errors="replace"))]
-    entered = _open_sections  # a fork gets a new list, and may still leave this section
-    with _sections_lock:
-        entered.extend(limits)
-        _publish_sections(cells)
-    try:
-        yield
-    finally:
+    return _Section(str(name), timeout)
+
+
+class _Section(contextlib.ContextDecorator):
+    def __init__(self, name: str, timeout_s: float | None) -> None:
+        self._name, self._timeout_s = name, timeout_s
+
+    def _recreate_cm(self) -> "_Section":
+        """Gives each call of a decorated function a section of its own."""
+        return _Section(self._name, self._timeout_s)
+
+    def __enter__(self) -> None:
+        self._cells = cells = _cells()
+        if cells is None:
+            return
+        encoded, key, self._is_save = _describe(self._name)
+        self._began_at = cells[SECTION_CHANGED_AT] = now = monotonic()
+        self._open = limits, timed = (
+            _limits,
+            _timed,
+        )  # A fork gets new ones, and may still leave this section.
         with _sections_lock:
-            for limit in limits:
-                entered.remove(limit)
-            _publish_sections(cells)
+            total = _place_of_total(cells, key)
+            self._total = 0 if total in timed else total  # Within one of the same name, it would count twice.
+            timed.add(total)
+            if self._timeout_s is not None:
+                self._limit = now + self._timeout_s, self._timeout_s, encoded
+                limits.append(self._limit)
+                _publish_limit(cells)
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if (cells := self._cells) is None:
+            return
+        cells[SECTION_CHANGED_AT] = now = monotonic()
+        limits, timed = self._open
+        with _sections_lock:
+            if self._timeout_s is not None:
+                limits.remove(self._limit)
+                _publish_limit(cells)
+            if total := self._total:
+                timed.discard(total)
+                cells[total] += 1
+                cells[total + 1] += (time_s := now - self._began_at)
+                if time_s > cells[total + 2]:
+                    cells[total + 2] = time_s
+                if self._is_save and error is None:
+                    cells[SAVES + 1 + int(cells[SAVES]) % RING_SAVES] = now
+                    cells[SAVES] += 1
 
 
-def _publish_sections(cells: "memoryview[float]") -> None:
+@lru_cache(maxsize=2 * MAX_NAMES)
+def _describe(name: str) -> tuple[bytes, bytes, bool]:
+    """Returns the name's bytes, the key of its total, and whether it names a save."""
+    encoded, words = name.encode(errors="replace"), name.lower()
+    key = b"\xff" + encoded[: NAME_BYTES - 2].replace(b"\0", b" ") + b"\0"
+    return encoded, key, "save" in words or "saving" in words or words.startswith(("checkpoint", "ckpt"))
+
+
+def _place_of_total(cells: "memoryview[float]", key: bytes) -> int:
+    """Returns the first cell of the name's total. A new name takes the next free one."""
+    file: mmap.mmap = cells.obj  # type: ignore[assignment]
+    if (at := file.find(key, TOTALS_NAMES_OFFSET)) < 0:
+        last = FILE_BYTES - NAME_BYTES
+        at = next((at for at in range(TOTALS_NAMES_OFFSET, last, NAME_BYTES) if not file[at]), last)
+        _pack_name(cells, at, key if at < last else _describe(OTHER_SECTIONS)[1])
+    return TOTALS + 3 * ((at - TOTALS_NAMES_OFFSET) // NAME_BYTES)
+
+
+def _publish_limit(cells: "memoryview[float]") -> None:
     """Writes the section that is due first, which is the only one that the agent needs."""
-    due_at, timeout_s, name = min(_open_sections) if _open_sections else (0.0, 0.0, b"")
-    cells[SECTION_CHANGED_AT] = monotonic()
+    due_at, timeout_s, name = min(_limits) if _limits else (0.0, 0.0, b"")
     _pack_name(cells, NAME_OFFSET, name)
     cells[SECTION_TIMEOUT_S] = timeout_s
     cells[SECTION_DUE_AT] = due_at

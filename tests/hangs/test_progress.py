@@ -52,3 +52,31 @@ def test_a_fork_does_not_bring_back_a_section_that_has_ended(lab):
     """
     file = run_as_worker(lab, body)
     assert file.section_changed_at and not file.section_due_at
+
+
+def test_sections_are_added_up_by_name_and_saves_are_noted(lab):
+    body = """
+        @section("nested")
+        def nested(depth):
+            time.sleep(0.05)
+            if depth:
+                nested(depth - 1)
+        nested(1); nested(0)
+        for name in ("Save model", "checkpoint", "load checkpoint", "ted"):
+            with section(name, timeout=60):
+                pass
+        try:
+            with section("checkpoint"):
+                raise OSError
+        except OSError:
+            pass
+        for step in range(100):
+            with section(f"{step} " + "é" * 100):
+                pass
+    """
+    file = run_as_worker(lab, body)
+    totals = file.section_totals()
+    calls, total_s, longest_s = totals["nested"]
+    assert calls == 2 and total_s - 0.05 >= longest_s >= 0.1
+    assert [totals[name][0] for name in ("ted", "checkpoint", "(other sections)")] == [1, 2, 74]
+    assert len(totals) == 32 and len(file.saves()) == 2 and not file.section_due_at

@@ -41,9 +41,9 @@ class Log:
         size = {"nodes": nodes, "world_size": nodes * workers, "first_rank": 0, "workers": workers}
         return self.add("round_started", at + 1, round=round, sealed_at=self._zero + at, warm=False, **size)
 
-    def stop(self, round, at, told=None, beats=None):
+    def stop(self, round, at, told=None, beats=None, sections=None):
         """`beats` is the first and the last, each as (step, time)."""
-        activity = self._activity(beats)
+        activity = self._activity(beats) | {"sections": sections or {}}
         times = {"told_at": told and self._zero + told, "exited_at": self._zero + at}
         outcome = "stopped" if told else "succeeded"
         return self.add("workers_stopped", at, round=round, outcome=outcome, activity=activity, **times)
@@ -61,14 +61,44 @@ class Log:
             "notice", at, name=f"elaunch.{kind}", round=round, metadata={"summary": summary, "host": host}
         )
 
-    def end(self, at, verdict="succeeded", status=0, why=""):
-        return self.add("agent_ended", at, verdict=verdict, status=status, why=why)
+    def end(self, at, verdict="succeeded", status=0, why="", **statuses):
+        return self.add("agent_ended", at, verdict=verdict, status=status, why=why, **statuses)
+
+    def steps(self, round, start, end, step, step_s):
+        """Steps from this one on, in spans of 10 s, with a save every 100 s."""
+        spans = [
+            [self._zero + at, self._zero + at + 10, step + int((at + 10 - start) / step_s), step_s]
+            for at in range(start, end, 10)
+        ]
+        saves = [self._zero + at for at in range(start + 100, end, 100)]
+        return self.add("steps", end, round=round, spans=spans, saves=saves)
 
     def _activity(self, beats):
         if not beats:
             return {}
         first, last = ([step, self._zero + at] for step, at in beats)
         return {"first_beat_at": first[1], "last_beat_at": last[1], "early_step": first, "last_step": last}
+
+
+def training(folder, section="evaluation"):
+    """A run with a crash and a resize, another training's run, and a day later the first one's second run."""
+    sections = {section: {"calls": 4, "total_s": 120, "longest_s": 45}}
+    log = Log(folder, "ash", run="00000001")
+    log.start(0, 0, workers=8).steps(0, 20, 1000, 0, 0.5).stop(
+        0, 1010, 1001, [(0, 20), (1960, 1000)], sections
+    )
+    log.judge(0, 1010, failure("ash", 3, 1000)).start(1, 1020, workers=8).steps(1, 1040, 2000, 1900, 0.5)
+    log.stop(1, 2010, 2001, [(1900, 1040), (3820, 2000)], sections).judge(
+        1, 2010, None, "lost", "node birch left"
+    )
+    log.start(2, 2020, workers=4).steps(2, 2040, 3200, 3800, 1.0)
+    log.stop(2, 3239, 3201, [(3800, 2040), (4960, 3200)], sections)
+    log.end(3240, "stopped", 75, "its time is up", checkpoint={"stored_step": 4960, "folder": "/saved/a"})
+    other = Log(folder, "ash", 40_000, run="00000002").start(0, 40_000).steps(0, 40_020, 40_100, 0, 9.0)
+    other.stop(0, 40_100).end(40_101, checkpoint={"stored_step": 8, "folder": "/saved/b"})
+    log = Log(folder, "ash", 90_000, run="00000003").start(0, 90_000, workers=4)
+    log.steps(0, 90_020, 91_070, 4960, 0.5).stop(0, 91_079, None, [(4960, 90_020), (7060, 91_070)], sections)
+    log.end(91_080, checkpoint={"stored_step": 7060, "folder": "/saved/a"})
 
 
 def big_job(folder, nodes=200):

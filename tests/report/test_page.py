@@ -1,7 +1,7 @@
 import pytest
 
 from tests.report.browser import Browser
-from tests.report.logs import Log, big_job, failure, run_report
+from tests.report.logs import Log, big_job, failure, run_report, training
 from tests.report.test_reading import VERSION_1
 
 BOX = "e.getBoundingClientRect().toJSON()"
@@ -54,6 +54,23 @@ def test_two_hundred_nodes_fit_and_the_troubled_ones_stand_out(browser, show, tm
     assert (mark["x"] + mark["width"] / 2 - track["x"]) / track["width"] == pytest.approx(
         7001 / 28_801, abs=0.002
     )
+
+
+@pytest.mark.parametrize("width", [1280, 400])
+def test_the_plot_of_step_time_spans_the_runs_of_a_training(browser, show, tmp_path, width):
+    training(tmp_path, section="<img src=x>")
+    show(tmp_path, width)
+    (track,), (line,) = (browser.each(f".plot {part}", BOX) for part in ("svg", ".pace"))
+    assert browser.each(".plot .name span") == ["0", "500 ms", "1 s", "1.5 s"]
+    heights = [(track["bottom"] - line[edge]) / track["height"] for edge in ("bottom", "top")]
+    assert heights == pytest.approx([0.5 / 1.5, 1 / 1.5], abs=0.02) and line["width"] > 0.98 * track["width"]
+    places = [(box["x"] + 4 - track["x"]) / track["width"] for box in browser.each(".plot .event", BOX)]
+    assert places == pytest.approx([at / 4320 for at in (1020, 2020, 3240)], abs=0.005)
+    assert browser.each(".plot .event", "e.classList[1]") == ["restart", "resize", "rerun"]
+    assert browser.each(".event.resize", "e.title") == ["from 8 to 4 workers: node birch left"]
+    assert browser.each(".plot .saves", "e.getAttribute('d').split('M').length - 1") == [39]
+    assert browser.each("table.runs td:first-child") == ["00000001", "00000003"]
+    assert browser.each("table.sections td")[:2] == ["<img src=x>", "8 min"] and browser.each("img") == []
 
 
 def test_workers_text_stays_text(browser, show, tmp_path):

@@ -25,6 +25,9 @@ class CheckpointStatus(Status, frozen=True):
             return f"{in_memory} and in {self.folder}"
         return "; ".join(filter(None, (in_memory, stored)))
 
+    def training(self) -> str | None:
+        return self.folder
+
     def gauges(self) -> Iterator[Gauge]:
         steps = {"memory": self.safe_step if self.copies else None, "storage": self.stored_step}
         known = {place: step for place, step in steps.items() if step is not None}

@@ -12,6 +12,7 @@ from elaunch.agent.observer import Observer, ReadOnlyNode
 from elaunch.agent.reporting import records
 from elaunch.agent.reporting.files import RecordFiles
 from elaunch.agent.reporting.records import FORMAT_VERSION, Activity, Record
+from elaunch.agent.reporting.step_times import StepTimes
 from elaunch.agent.rounds import run_name
 from elaunch.agent.scope import Scope
 from elaunch.agent.snapshots import RoundSnapshot
@@ -35,6 +36,7 @@ class Recorder(Observer):
         self._run = ""
         self._running = False
         self._early_step: tuple[int, float] | None = None
+        self._step_times: StepTimes | None = None  # Only a round's first node writes them.
         self._marking: asyncio.Task[None] | None = None
 
     def read(self, event: events.Event) -> None:
@@ -57,6 +59,7 @@ class Recorder(Observer):
     def _round_started(self, round: RoundSnapshot) -> None:
         job, workers = round.job, round.workers
         self._running, self._early_step = True, None
+        self._step_times = StepTimes(self._began_at) if round.group_rank == 0 else None
         self._append(
             records.RoundStarted(
                 FORMAT_VERSION,
@@ -74,6 +77,7 @@ class Recorder(Observer):
 
     def _workers_stopped(self, round: RoundSnapshot, report: Report) -> None:
         self._running = False
+        self._write_steps(round, is_last=True)
         self._append(
             records.WorkersStopped(
                 FORMAT_VERSION,
@@ -160,9 +164,18 @@ class Recorder(Observer):
             await self.node.read_progress()
             round = self.node.round_snapshot() if self._running else None
             number, activity = (round.number, self._activity(round)) if round else (None, Activity())
+            if round:
+                self._write_steps(round, is_last=False)
             self._files.mark_alive(records.Alive(*_now(), number, activity), self.node.statuses)
             if round and round.group_rank == 0 and not round.told_at:
                 self._files.retract_result()
+
+    def _write_steps(self, round: RoundSnapshot, is_last: bool) -> None:
+        files = [worker.progress for worker in round.workers]
+        if self._step_times and (file := next((each for each in files if each.beats), None)):
+            spans, saves = self._step_times.take(file.steps(), file.saves(), is_last)
+            if spans or saves:
+                self._append(records.Steps(*_now(), round.number, spans, saves))
 
     def _activity(self, round: RoundSnapshot) -> Activity:
         to_epoch_s = time.time() - time.monotonic()
@@ -174,6 +187,7 @@ class Recorder(Observer):
             max((file.last_beat_at + to_epoch_s for file in beating), default=None),
             self._early_step,
             max(steps, default=None),
+            _section_totals(round),
         )
 
     def _result(self, finished: Finished | None) -> records.Result:
@@ -211,6 +225,14 @@ class Recorder(Observer):
 
 def _now() -> tuple[int, float]:
     return FORMAT_VERSION, time.time()
+
+
+def _section_totals(round: RoundSnapshot) -> dict[str, records.SectionTotal]:
+    totals = (each for worker in round.workers for each in worker.progress.section_totals().items())
+    return {
+        name: records.SectionTotal(calls, total_s, longest_s)
+        for name, (calls, total_s, longest_s) in sorted(totals, key=lambda each: each[1][1])
+    }
 
 
 def _stored(failure: Failure | None) -> records.Failure | None:

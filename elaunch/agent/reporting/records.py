@@ -21,6 +21,7 @@ LATEST_SUFFIX = ".latest.json"  # one `Alive` record, replaced in place so that 
 ALIVE_EVERY_S = 10.0
 
 Time = Annotated[float, Meta(ge=0, le=1e11)]
+Seconds = Time
 Step = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
@@ -37,6 +38,12 @@ class Failure(Struct):
     role: str = ""  # only in the verdict of a job of roles
 
 
+class SectionTotal(Struct):
+    calls: Annotated[int, Meta(ge=1, le=2**63 - 1)]
+    total_s: Seconds
+    longest_s: Seconds
+
+
 class Activity(Struct, omit_defaults=True):
     """What a node's workers have shown of their progress in one round."""
 
@@ -44,6 +51,7 @@ class Activity(Struct, omit_defaults=True):
     last_beat_at: Time | None = None
     early_step: tuple[Step, Time] | None = None  # the earliest step that the agent saw, and its time
     last_step: tuple[Step, Time] | None = None
+    sections: dict[str, SectionTotal] = {}  # each of the worker that spent the most time in it
 
 
 class Record(Struct, tag_field="event"):
@@ -98,6 +106,16 @@ class Notice(Record, tag="notice"):
     name: str
     round: int | None
     metadata: dict[str, Any]
+
+
+class Steps(Record, tag="steps"):
+    """How long the first rank's steps have taken since the last such record."""
+
+    round: int
+    spans: list[
+        tuple[Time, Time, Step, Seconds]
+    ]  # the start, the end, the step reached, and the mean time of a step
+    saves: list[Time] = []
 
 
 class Alive(Record, tag="alive"):

@@ -93,7 +93,9 @@ class Series(Collector, MetricHandler):
             "elaunch_running_seconds", "Time with workers on this node.", self._running_s()
         )
         yield _by("reason", "round_ends_total", "Rounds that ended early, as seen here.", self._round_ends)
-        yield _by("kind", "notices_total", "Hangs, silences and stragglers found here.", self._notices)
+        yield _by(
+            "kind", "notices_total", "Hangs, silences, stragglers and slowdowns found here.", self._notices
+        )
         yield _by(
             "step", "last_restart_seconds", "Where the last restart's time went.", self._restart_times_s
         )
