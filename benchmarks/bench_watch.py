@@ -2,11 +2,12 @@
 
 The calls are timed inside a worker, as the best of 300 runs of 1,000.
 
-The training figure comes from two DDP workers on gloo, with `--hang-timeout`, `--log-dir` and `--metrics-port` on.
-Each step has a `heartbeat(step)` and a `section()` around it. Two runs of one job differ by more than the target,
-so the cost is added up instead: the median time of those calls within real steps, where caches are cold, plus all
-the CPU time that the agent and its keeper used meanwhile, as if each of their cycles had held up the step. Longer
-steps make the first part smaller.
+The training figures come from two DDP workers on gloo, with `--hang-timeout`, `--log-dir` and `--metrics-port` on, over
+their first minute, in which the agent samples their stacks most often. Two runs of one job differ by more than the
+target, so the cost is added up instead: the median time of `heartbeat(step)` within real steps, where caches are cold,
+plus all the CPU time that the agent and its keeper used meanwhile, as if each of their cycles had held up the step.
+That is what a script under `steps()` or a callback pays. The last figure adds a `section()` with a limit around each
+step. Longer steps make the calls' part smaller.
 """
 
 import json
@@ -37,11 +38,13 @@ def run():
     yield Row("heartbeat(step)", "µs", calls["heartbeat_us"], limit=2)
     yield Row("Entering and leaving a section()", "µs", calls["section_us"])
     training = figures("training", 2)
-    in_calls, in_agent = 100 * training["extra_s"] / training["step_s"], 100 * training["agent_share"]
+    in_beat, in_section = (100 * training[name] / training["step_s"] for name in ("heartbeat_s", "section_s"))
+    in_agent, step = 100 * training["agent_share"], f"a step of {training['step_s'] * 1000:.1f} ms"
     yield Row(
         "Slow-down of a DDP step with all watching on",
         "%",
-        in_calls + in_agent,
-        limit=1,
-        note=f"a step of {training['step_s'] * 1000:.1f} ms; calls {in_calls:.2f}%, agent {in_agent:.2f}%",
+        in_beat + in_agent,
+        limit=0.5,
+        note=f"{step}; heartbeat {in_beat:.2f}%, agent {in_agent:.2f}%",
     )
+    yield Row("The same with a section() around each step", "%", in_beat + in_section + in_agent, limit=1)

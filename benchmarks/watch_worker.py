@@ -9,7 +9,7 @@ import timeit
 
 from elaunch.worker import heartbeat, section
 
-TRAINING_S = 10
+TRAINING_S = 10 if os.environ.get("ELAUNCH_BENCH_QUICK") else 60
 
 
 def calls():
@@ -30,16 +30,17 @@ def training():
     optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(128, 256)
 
     def run_step(step):
-        """The seconds spent on the work, and on the calls around it."""
+        """The seconds spent on the work, on the heartbeat and on the section."""
         began_at = time.perf_counter()
         heartbeat(step)
+        beaten_at = time.perf_counter()
         with section("step", timeout=60):
             work_began_at = time.perf_counter()
             optimizer.zero_grad()
             model(batch).square().mean().backward()
             optimizer.step()
             work_s = time.perf_counter() - work_began_at
-        return work_s, time.perf_counter() - began_at - work_s
+        return work_s, beaten_at - began_at, time.perf_counter() - beaten_at - work_s
 
     steps = [round(TRAINING_S / statistics.fmean(run_step(step)[0] for step in range(100)))]
     dist.broadcast_object_list(steps)
@@ -50,12 +51,13 @@ def training():
         return sum(time.clock_gettime((~process.pid << 3) | 2) for process in supervisors)
 
     cpu_s, began_at = supervisors_cpu_s(), time.monotonic()
-    work_s, calls_s = zip(*map(run_step, range(100, 100 + steps[0])), strict=True)
+    times_s = list(map(run_step, range(100, 100 + steps[0])))
     share = (supervisors_cpu_s() - cpu_s) / (time.monotonic() - began_at)
     dist.barrier()  # lets gloo's threads finish, or they can crash or hang the exit
     model = None  # or torch may end gloo's threads while it holds the GIL, which they need
     dist.destroy_process_group()
-    return {"step_s": statistics.median(work_s), "extra_s": statistics.median(calls_s), "agent_share": share}
+    medians_s = map(statistics.median, zip(*times_s, strict=True))
+    return dict(zip(("step_s", "heartbeat_s", "section_s"), medians_s, strict=True), agent_share=share)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from elaunch.agent import (
     notifications,
     preflight,
     reporting,
+    slowness,
     torch_store,
     warm,
 )
@@ -26,6 +27,7 @@ FEATURES: tuple[Feature, ...] = (
     warm.FEATURE,
     flight_recorder.FEATURE,  # before hangs, which wakes stopped workers for their stacks
     hangs.FEATURE,
+    slowness.FEATURE,
     control.FEATURE,
     notifications.FEATURE,
 )

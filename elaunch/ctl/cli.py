@@ -6,7 +6,7 @@ import click
 
 import elaunch
 from elaunch.agent.features import FEATURES
-from elaunch.ctl.control_commands import action_verb, drain, pause, restart, resume, scale, stop
+from elaunch.ctl.control_commands import action_verb, drain, pause, restart, resume, scale, stop, swap
 from elaunch.ctl.inspect_commands import jobs, stacks, status
 from elaunch.ctl.logs_command import logs
 from elaunch.launcher.exits import run_command
@@ -26,7 +26,7 @@ The exit status is 1 when the job or one of its nodes gave no answer or refused,
 @click.group(
     "elaunchctl",
     commands=[
-        *(drain, jobs, logs, pause, restart, resume, scale, stacks, status, stop),
+        *(drain, jobs, logs, pause, restart, resume, scale, stacks, status, stop, swap),
         *(action_verb(action) for feature in FEATURES for action in feature.actions),
         *(pkgutil.resolve_name(name) for feature in FEATURES for name in feature.commands),
     ],

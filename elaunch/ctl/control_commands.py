@@ -1,4 +1,4 @@
-"""The verbs that steer a job: `restart`, `pause`, `resume`, `stop`, `drain` and the features' actions."""
+"""The verbs that steer a job: `restart`, `pause`, `resume`, `stop`, `drain`, `swap` and the features' actions."""
 
 import getpass
 import os
@@ -15,10 +15,12 @@ from elaunch.ctl.console import INCOMPLETE, abridged, note, say
 from elaunch.ctl.link import Link, NoAnswer
 from elaunch.ctl.roles import read_roles, role_named
 from elaunch.ctl.rounds import job_in_round, poll
+from elaunch.ctl.status import FAILED_NODES
 from elaunch.ctl.verbs import job_verb
 from elaunch.errors import ConfigError
 from elaunch.launcher.roles.status import SCALE
 from elaunch.parsing import quoted
+from elaunch.rendezvous.protocol.policy.ranks import spares_among
 from elaunch.rendezvous.protocol.records import Job, Member, Node
 from elaunch.text import printable
 
@@ -229,6 +231,34 @@ async def drain(link: Link, name: str, force: bool) -> int:
         note(
             f"the job needs {node.size.smallest} nodes and is left with {len(others)}, so it will wait for more"
         )
+    return 0
+
+
+@job_verb(None)
+@click.argument("name", metavar="NODE")
+async def swap(link: Link, name: str) -> int:
+    """Put a spare in a node's place. The node leaves the job, and no restart is spent.
+
+    NODE is a name, an address or an id, as status shows them. Without a spare, nothing changes.
+    """
+    await job_in_round(link)
+    records = await link.records()
+    job, node = records.job, _node_named(link.job_id, records.nodes, name)
+    if not job or job.phase != "running" or records.problem:
+        raise NoAnswer(records.problem or f"job {link.job_id} is between rounds. Try again.")
+    if node.id not in {member.id for member in job.listed}:
+        raise ConfigError(
+            f"node {node.name} runs no workers. Give a node that has ranks in elaunchctl status."
+        )
+    unfit = {each["id"] for find in FAILED_NODES.values() for each in find(job)}
+    if not (spares := [each for each in spares_among(job, records.nodes) if each.id not in unfit]):
+        raise NoAnswer(
+            f"job {link.job_id} has no spare that is ready, so nothing was changed. Start elaunch on another "
+            f"node first, or go on with fewer nodes: elaunchctl drain {node.name}"
+        )
+    await link.call(node, m.Drain(_who()), bool)
+    spare = f"node {spares[0].name}" if len(spares) == 1 else f"one of {len(spares)} spares"
+    say(f"node {node.name} is leaving job {link.job_id}, and {spare} takes its place; no restart is spent")
     return 0
 
 

@@ -19,6 +19,7 @@ TRACES = {
     "notifications": ["--on-event"],
     "preflight": ["preflight"],
     "reporting": ["--metrics-port", "--metrics-addr", "report"],
+    "slowness": ["profile"],
     "torch_store": [],
     "warm": ["warm", "preload"],
 }

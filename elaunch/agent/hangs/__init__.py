@@ -1,4 +1,4 @@
-"""Finds hangs, silences and stragglers, and saves the stacks that explain them."""
+"""Finds hangs and silences, and saves the stacks that explain them."""
 
 from elaunch.agent.declaration import Feature, Parts
 from elaunch.agent.options import POSITIVE_SECONDS, Flag, Options, declare, options
@@ -27,5 +27,5 @@ def parts(node: LocalNode) -> Parts:
 FEATURE = Feature(
     parts,
     variables=["ELAUNCH_SILENCE_WARNING"],
-    notices={"hang": "failure", "silence": "finding", "straggler": "finding"},
+    notices={"hang": "failure", "silence": "finding"},
 )

@@ -22,11 +22,10 @@ from elaunch.timing import AwakeClock
 
 if TYPE_CHECKING:
     from elaunch.agent.hangs.hang_check import HangCheck
-    from elaunch.agent.hangs.stragglers import StragglerCheck
     from elaunch.agent.hangs.survey import Survey
 
 VERB = "watch"
-QUERIES = ("progress", "stacks", "steps")
+QUERIES = ("progress", "stacks")
 SILENCE_VARIABLE = "ELAUNCH_SILENCE_WARNING"
 DEFAULT_SILENCE_WARNING_S = 600.0
 SURVIVORS_TIMEOUT_S = 0.05  # only a worker that cannot answer makes a restart wait this long
@@ -47,7 +46,6 @@ class Watcher(Service):
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._survey: Survey | None = None
         self._hangs: HangCheck | None = None
-        self._stragglers: StragglerCheck | None = None
         self._survivors: tuple[int, asyncio.Future[str | None]] | None = None  # the round, and the file
 
     async def open(self) -> None:
@@ -58,7 +56,7 @@ class Watcher(Service):
 
     def round_started(self, round: LocalRound) -> None:
         self._clock.reset()
-        self._hangs = self._stragglers = None
+        self._hangs = None
         self._start("ticks", self._tick_forever(round))
 
     async def before_stop(self, round: LocalRound) -> None:
@@ -84,11 +82,6 @@ class Watcher(Service):
 
     async def _load_query(self, name: str) -> Query[Any, Any]:
         survey = await self._load_survey()
-        if name == "steps":
-            await preload("elaunch.agent.hangs.stragglers")
-            from elaunch.agent.hangs.stragglers import steps_query
-
-            return steps_query(self.node, survey)
         return survey.progress_query if name == "progress" else survey.stacks_query
 
     async def _load_survey(self) -> "Survey":
@@ -116,8 +109,6 @@ class Watcher(Service):
         self._clock.step_s = _IDLE_TICK_S if is_idle and self._silence_warning_s > 60 else self._busy_tick_s
         if overdue or quiet_s >= (self._hang_timeout_s or self._silence_warning_s):
             self._start("hangs", self._check_hang(round, overdue))
-        elif round.start.group_rank == 0 and any(pace.file.beats for pace in paces):
-            self._start("stragglers", self._check_stragglers(round))
 
     async def _check_hang(self, round: LocalRound, overdue: bool) -> None:
         await preload("elaunch.agent.hangs.hang_check")
@@ -126,13 +117,6 @@ class Watcher(Service):
         survey = await self._load_survey()
         self._hangs = self._hangs or HangCheck(self.node, survey, round, self._silence_warning_s)
         await self._hangs.check(overdue)
-
-    async def _check_stragglers(self, round: LocalRound) -> None:
-        await preload("elaunch.agent.hangs.stragglers")
-        from elaunch.agent.hangs.stragglers import StragglerCheck
-
-        self._stragglers = self._stragglers or StragglerCheck(self.node, await self._load_survey(), round)
-        await self._stragglers.check()
 
     def _start(self, name: str, work: Coroutine[Any, Any, None]) -> None:
         if name in self._tasks and not self._tasks[name].done():

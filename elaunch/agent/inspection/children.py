@@ -4,12 +4,13 @@ import contextlib
 import os
 import re
 import time
+from collections.abc import Sequence
 
 from elaunch.agent.inspection import stacks
 from elaunch.agent.inspection.capture import read_dump
 from elaunch.agent.inspection.views import Frame, RankView
 from elaunch.agent.processes import tree
-from elaunch.agent.processes.condition import condition_of_pid
+from elaunch.agent.processes.condition import condition_of_pid, open_files
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.worker import folder
 
@@ -25,9 +26,13 @@ _BETWEEN_TASKS = ("_worker_loop",)  # torch's; the standard library's own pools 
 
 async def add_children(context: ProcessContext, worker: WorkerProcess, view: RankView) -> None:
     """Adds the children's stacks if the rank seems to wait for them. The caller holds `context.taking_stacks`."""
-    if view.threads and any(_WAITS_FOR_CHILD.search(frame.file) for frame in view.threads[0]):
+    if view.threads and waits_for_child(view.threads[0]):
         with contextlib.suppress(TimeoutError):
             view.children = await context.files.run(lambda: _busy_children(worker))
+
+
+def waits_for_child(stack: Sequence[Frame]) -> bool:
+    return any(_WAITS_FOR_CHILD.search(frame.file) for frame in stack)
 
 
 def _busy_children(worker: WorkerProcess) -> dict[int, list[Frame]]:
@@ -35,21 +40,21 @@ def _busy_children(worker: WorkerProcess) -> dict[int, list[Frame]]:
     path, deadline = os.path.join(worker.folder, folder.STACKS), time.monotonic() + TIMEOUT_S
     found: dict[int, list[Frame]] = {}
     with contextlib.suppress(OSError):
-        for pid in _children_and_theirs(worker.pid or 0):
+        for pid in children_and_theirs(worker.pid or 0):
             condition = condition_of_pid(pid)
             # Without that file it is another program, or would write into whatever now has that descriptor.
-            if not (condition.has_handler and _has_open(pid, path)):
+            if not (condition.has_handler and os.path.realpath(path) in open_files(pid)):
                 continue
             if condition.stopped or condition.state == "D":
                 found[pid] = []
-            elif stack := _at_work(stacks.parse(_ask(worker, pid, path, deadline))):
+            elif stack := at_work(stacks.parse(_ask(worker, pid, path, deadline))):
                 found[pid] = stack
             if len(found) == MAX_SHOWN or time.monotonic() >= deadline:
                 break
     return found
 
 
-def _children_and_theirs(pid: int) -> list[int]:
+def children_and_theirs(pid: int) -> list[int]:
     """Returns children and grandchildren, since under `forkserver` a loader's processes are the latter."""
     children = tree.children(pid)[:MAX_CHILDREN]
     return children + [grandchild for child in children for grandchild in tree.children(child)][:MAX_CHILDREN]
@@ -65,7 +70,7 @@ def _ask(worker: WorkerProcess, pid: int, path: str, deadline: float) -> str:
     return read_dump(worker)
 
 
-def _at_work(threads: list[list[Frame]]) -> list[Frame]:
+def at_work(threads: list[list[Frame]]) -> list[Frame]:
     """Returns a child's stack without the frames that it inherited, or nothing if it waits for its next task."""
     stack = threads[0] if threads else []
     if stack and stack[-1].file == "<string>":  # It is the command of `python -c`.
@@ -73,13 +78,3 @@ def _at_work(threads: list[list[Frame]]) -> list[Frame]:
     end = next((depth for depth, frame in enumerate(stack) if _PROCESS_START.search(frame.file)), len(stack))
     is_idle = all(stacks.is_standard(frame) or frame.function in _BETWEEN_TASKS for frame in stack[:end])
     return [] if is_idle else stack[:end]
-
-
-def _has_open(pid: int, path: str) -> bool:
-    real_path, fds = os.path.realpath(path), f"/proc/{pid}/fd"
-    with contextlib.suppress(OSError):
-        for fd in os.listdir(fds):
-            with contextlib.suppress(OSError):
-                if os.readlink(f"{fds}/{fd}") == real_path:
-                    return True
-    return False

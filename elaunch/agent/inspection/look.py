@@ -24,7 +24,7 @@ _SOURCE_TIMEOUT_S = 1.0
 
 # "samples" is stacks that tell a loop from one long call. "wake" is stacks even of stopped workers, which
 # lets them run for a moment.
-Depth = Literal["progress", "steps", "stacks", "samples", "wake"]
+Depth = Literal["progress", "stacks", "samples", "wake"]
 WITH_STACKS = ("stacks", "samples", "wake")
 
 
@@ -32,7 +32,7 @@ async def look(node: LocalNode, round: LocalRound, depth: Depth, awake_since: fl
     if _state(node, round) == "between" and depth != "stacks":
         return NodeView("between")
     await round.context.read_progress()
-    ranks = [_rank_view(node, w, Pace(round, w, awake_since), depth) for w in round.context.workers]
+    ranks = [_rank_view(node, w, Pace(round, w, awake_since)) for w in round.context.workers]
     if depth in WITH_STACKS:
         async with round.context.taking_stacks:
             await _add_stacks(round, ranks, depth)
@@ -48,7 +48,7 @@ def _state(node: LocalNode, round: LocalRound) -> Literal["running", "finished",
     return "running" if node.is_running else "between"
 
 
-def _rank_view(node: LocalNode, worker: WorkerProcess, pace: Pace, depth: Depth) -> RankView:
+def _rank_view(node: LocalNode, worker: WorkerProcess, pace: Pace) -> RankView:
     return RankView(
         worker.rank,
         worker.local_rank,
@@ -62,7 +62,6 @@ def _rank_view(node: LocalNode, worker: WorkerProcess, pace: Pace, depth: Depth)
         pace.file.section,
         pace.file.section_timeout_s,
         pace.section_left_s,
-        pace.file.steps() if depth == "steps" else [],
     )
 
 

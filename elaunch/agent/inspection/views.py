@@ -29,7 +29,6 @@ class RankView(Struct, omit_defaults=True, array_like=True):
     section: str = ""
     section_timeout_s: float = 0.0
     section_left_s: float | None = None  # None: in no section with a limit
-    steps: list[tuple[int, float]] = []  # with their times, on the node's clock
     threads: list[list[Frame]] = []  # the main thread first; in each, the innermost frame first
     moving_frames: int = 0  # so many of the main thread's innermost frames changed between samples
     no_stack: str = ""  # why there are no threads

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from elaunch.agent.processes import tree
@@ -32,13 +33,19 @@ def condition_of(worker: WorkerProcess) -> Condition:
 
 def uses_gpu(worker: WorkerProcess) -> bool:
     """Returns whether the worker has a GPU's driver open."""
-    fds = f"/proc/{worker.pid}/fd"
+    return bool(worker.pid and worker.exitcode is None and has_gpu_open(worker.pid))
+
+
+def has_gpu_open(pid: int) -> bool:
+    return any(re.search(_GPU_DRIVER, target) for target in open_files(pid))
+
+
+def open_files(pid: int) -> Iterator[str]:
+    """Yields what the process's descriptors point to."""
     with contextlib.suppress(OSError):
-        for fd in os.listdir(fds) if worker.exitcode is None else ():
+        for fd in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(OSError):
-                if re.search(_GPU_DRIVER, os.readlink(f"{fds}/{fd}")):
-                    return True
-    return False
+                yield os.readlink(f"/proc/{pid}/fd/{fd}")
 
 
 def condition_of_pid(pid: int) -> Condition:

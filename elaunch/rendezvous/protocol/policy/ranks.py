@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 
+from elaunch.rendezvous.protocol.keys.census import is_ready
 from elaunch.rendezvous.protocol.policy.sizes import open_sizes, size_to_form
 from elaunch.rendezvous.protocol.records import Job, Node
 
@@ -9,6 +10,16 @@ from elaunch.rendezvous.protocol.records import Job, Node
 def sits_out_until_s(job: Job, node: Node, is_member: bool) -> float:
     strikes = [job.ledger.blamed.get(node.id), None if is_member else job.ledger.flapping.get(node.name)]
     return max((strike.out_until_s for strike in strikes if strike), default=0.0)
+
+
+def spares_among(job: Job, nodes: Iterable[Node]) -> list[Node]:
+    """Returns the nodes outside the running round that could take a member's place at once."""
+    outside = (node for node in nodes if (node.run, node.round) != (job.run, job.round))
+    return [
+        node
+        for node in outside
+        if is_ready(node, job) and not node.resting and sits_out_until_s(job, node, False) <= job.clock_s
+    ]
 
 
 def assign_ranks(

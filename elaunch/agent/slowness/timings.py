@@ -1,6 +1,5 @@
 """Names a rank that is steadily slower, from the times of the ranks' heartbeats."""
 
-import time
 from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean, median
@@ -8,11 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from elaunch.agent.hangs.survey import CALL_TIMEOUT_S, Survey
-from elaunch.agent.rounds import LocalRound
-from elaunch.agent.service import LocalNode
-from elaunch.net.tree import Part, Query
-from elaunch.text import printable
+from elaunch.net.tree import Part
 
 MIN_STEPS = 20
 MIN_SHARE = 0.2  # of a step's time: less is not worth a warning
@@ -20,8 +15,6 @@ MIN_DELAY_S = 0.002  # less may be the scheduler's doing
 STEADY = 0.8  # the share of steps that must show it
 MAX_RANKS = 64  # whose times a node passes on
 
-_FIRST_INTERVAL_S = 1.0
-_MAX_INTERVAL_S = 60.0
 _MAX_DRIFT_RATIO = 1.2  # independent delays give about 0.7, and a random walk of 60 steps about 3
 
 Times = Mapping[int, float]  # by step
@@ -111,20 +104,6 @@ class Beats(Struct):
     clock_error_s: float = 0.0
 
 
-def steps_query(node: LocalNode, survey: Survey) -> Query[tuple[int, str], Beats]:
-    """Returns the query for the times of steps. It takes a round and a role, since other roles do other work."""
-
-    async def answer(request: tuple[int, str]) -> Beats:
-        number, role = request
-        views = (await survey.look(number, "steps")).ranks if role == node.record.role else []
-        views = [view for view in views if view.exitcode is None]
-        return Beats(
-            {view.rank: dict(view.steps) for view in views}, {view.rank: view.host for view in views}
-        )
-
-    return Query("steps", tuple[int, str], Beats, answer, combine_beats)
-
-
 def combine_beats(parts: Sequence[Part[Beats]]) -> Beats:
     ranks = {
         rank: {step: at + part.clock_offset_s for step, at in times.items()}
@@ -146,35 +125,3 @@ def _telling_ranks(ranks: Mapping[int, Times]) -> Collection[int]:
     slowest = sorted(ranks, key=lambda rank: median(_durations_s(ranks[rank])))[-few:]
     latest = sorted(ranks, key=lambda rank: sum(ranks[rank][step] for step in steps))[-few:]
     return {*slowest, *latest, *list(ranks)[:: len(ranks) // (MAX_RANKS - 2 * few) + 1]}
-
-
-class StragglerCheck:
-    """Checks one round for stragglers, on its first node. A rank is named once, when two checks in a row agree."""
-
-    def __init__(self, node: LocalNode, survey: Survey, round: LocalRound) -> None:
-        self._node, self._survey, self._round = node, survey, round
-        self._began_at = self._due_at = time.monotonic()
-        self._suspect: tuple[int, float] | None = None  # the rank, and the time of its latest step then
-        self._named: set[int] = set()
-
-    async def check(self) -> None:
-        if (now := time.monotonic()) < self._due_at:
-            return
-        self._due_at = now + min(_MAX_INTERVAL_S, max(_FIRST_INTERVAL_S, (now - self._began_at) / 4))
-        query, request = steps_query(self._node, self._survey), (self._round.number, self._node.record.role)
-        beats = (await self._node.gather(query, request, CALL_TIMEOUT_S)).value
-        ranks, hosts = beats.ranks, beats.hosts
-        found = find_straggler(ranks, beats.clock_error_s)
-        if not found or found.rank in self._named:
-            self._suspect = None
-        elif not self._suspect or self._suspect[0] != found.rank:
-            self._suspect = found.rank, max(ranks[found.rank].values())
-        elif sum(at > self._suspect[1] for at in ranks[found.rank].values()) >= MIN_STEPS:
-            self._name(found, hosts[found.rank])
-
-    def _name(self, found: Straggler, host: str) -> None:
-        self._named.add(found.rank)
-        summary = f"rank {found.rank} on {host} is steadily slower: {found}"
-        self._node.say(printable(summary))
-        facts = {"rank": found.rank, "host": host, "summary": summary, "delay_s": found.delay_s}
-        self._node.publish(self._round, "elaunch.straggler", facts | {"step_s": found.step_s})

@@ -1,9 +1,8 @@
 import random
-import re
 
 import pytest
 
-from elaunch.agent.hangs.stragglers import MAX_RANKS, Beats, combine_beats, find_straggler
+from elaunch.agent.slowness.timings import MAX_RANKS, Beats, combine_beats, find_straggler
 from elaunch.net.tree import Part
 
 SEEDS = range(100)
@@ -64,22 +63,3 @@ def test_nobody_is_named_when_the_timings_show_nothing():
 def test_a_rank_that_only_started_later_is_hardly_ever_named():
     runs = (simulate(seed, [0.1, 0.1], lockstep=False, starts_s=(0, 0.05)) for seed in SEEDS)
     assert sum(bool(find_straggler(ranks)) for ranks in runs) <= 5
-
-
-def test_a_job_names_its_straggler_once_and_goes_on(lab, two_nodes):
-    script = """
-        from elaunch.collectives import StoreCollectives
-        from elaunch.worker import heartbeat
-        ranks = StoreCollectives.from_env()
-        for step in range(100_000):
-            time.sleep(0.04 if RANK == 2 else 0.005)
-            heartbeat(step % 50)  # as when each epoch counts from 0
-            if ranks.all_sum(f"step{step}", int(os.path.exists("done"))):
-                break
-    """
-    first, second = two_nodes(lab.script(script), "--log-dir=logs")
-    first.wait_said(r"rank 2 on second is steadily slower: it reaches each step \d+ ms after the other ranks")
-    lab.touch("done")
-    assert [first.wait(), second.wait()] == [0, 0]
-    assert len(re.findall("steadily slower", first.stderr + second.stderr)) == 1
-    assert any('"elaunch.straggler"' in log.read_text() for log in lab.folder.glob("logs/**/*.jsonl"))

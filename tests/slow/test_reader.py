@@ -1,0 +1,134 @@
+"""Stacks read from outside equal Python's own, and reading them changes nothing."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+import types
+
+import pytest
+
+from elaunch.agent.slowness.sampling.reader import StackReader, Unreadable, line_runs, open_python
+from tests.support.pythons import conda_python
+from tests.support.waiting import wait_until
+
+PYTHONS = [
+    "ours",
+    "3.11",
+    pytest.param("3.12", marks=pytest.mark.optin),
+    pytest.param("3.13", marks=pytest.mark.optin),
+    "3.14",
+]
+RESTING = """
+    import gc, json, os, sys, threading, time, traceback
+
+    def rest():
+        frames = [[each.filename, each.lineno, each.name] for each in traceback.extract_stack()[:-1]]
+        os.write(1, json.dumps(frames[::-1]).encode() + b"\\n"); sys.stdin.readline()
+
+    class Größe:
+        def __init__(self):
+            deep(150)
+
+        def __del__(self):
+            rest()
+
+    def deep(depth):
+        return deep(depth - 1) if depth else sorted([1], key=lambda _: next(数据()))
+
+    def 数据():
+        yield (
+            rest()
+        )
+
+    threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
+    gc.disable()
+    cycle = Größe()
+    cycle.itself = cycle
+    del cycle
+    gc.collect()
+"""
+CHANGING = """
+    import ctypes, os, threading
+
+    def deep(depth):
+        return deep(depth - 1) + 1 if depth else sum(each for each in range(5))
+
+    print(ctypes.CDLL(None).usleep(300_000), flush=True)  # A signal would cut it short.
+    while not os.path.exists("done"):
+        for depth in range(0, 400, 7):
+            assert eval(compile(f"deep({depth})", "made", "eval")) == depth + 10
+        threading.Thread(target=deep, args=[50]).start()
+"""
+
+
+def python_of(version):
+    return sys.executable if version == "ours" else conda_python(version)
+
+
+def opened(pid, open=StackReader):
+    def attempt():
+        with contextlib.suppress(Unreadable):
+            return open(pid)
+
+    return contextlib.closing(wait_until(attempt, "the interpreter to start"))
+
+
+@pytest.mark.parametrize("version", PYTHONS)
+def test_a_stack_is_what_python_says_and_the_collector_is_seen(lab, version):
+    script = lab.script(RESTING, "trainé 🙂.py", prelude="")
+    process = lab.spawn(python_of(version), script, stdin=-1)
+    with process.process.stdin as stdin:
+        for stop, is_collecting in enumerate((False, True)):
+            wait_until(lambda: process.stdout.count("\n") > stop, process)  # noqa: B023
+            with opened(process.pid) as reader:
+                sample = wait_until(lambda: (found := reader.sample()).state == "S" and found)
+            frames = [[frame.file, frame.line, frame.function] for frame in sample.stack]
+            assert frames[0][2] == "rest" and frames[1:] == json.loads(process.stdout.split("\n")[stop])
+            assert sample.is_collecting == is_collecting
+            os.write(stdin.fileno(), b"\n")
+    assert process.wait() == 0
+
+
+@pytest.mark.parametrize("version", PYTHONS)
+def test_a_stack_that_keeps_changing_is_read_without_harm(lab, version):
+    process = lab.spawn(python_of(version), lab.script(CHANGING, prelude=""))
+    with opened(process.pid) as reader:
+        wait_until(lambda: reader.sample() and process.stdout, process)
+        until, samples = time.monotonic() + 0.3, []
+        while time.monotonic() < until or len(samples) < 300:
+            samples.append(reader.sample())
+        lab.touch("done")
+        assert process.wait() == 0 and process.stdout == "0\n"
+        assert reader.sample() is None
+    assert sum(bool(sample.stack) for sample in samples) > len(samples) / 2
+    assert any(frame.function == "deep" for sample in samples for frame in sample.stack)
+
+
+def test_the_python_beneath_a_shell_is_found(lab):
+    script = lab.script("import time\nprint(flush=True)\ntime.sleep(1000)", prelude="")
+    shell = lab.spawn("sh", "-c", f"{sys.executable} {script}; true")
+    wait_until(lambda: shell.stdout, shell)
+    with opened(shell.pid, open_python) as reader:
+        wait_until(lambda: [frame.line for frame in reader.sample().stack] == [3])
+
+
+@pytest.mark.parametrize("program", ["an old Python", "another program"])
+def test_what_cannot_be_read_is_refused(lab, program):
+    old = [conda_python("3.8"), "-c", "import time; print(flush=True); time.sleep(1000)"]
+    process = lab.spawn(*(old if "old" in program else ["sh", "-c", "echo; sleep 1000"]))
+    wait_until(lambda: process.stdout, process)
+    with pytest.raises(Unreadable, match=r"not an ordinary build of CPython 3\.11 to"):
+        open_python(process.pid)
+
+
+def test_lines_agree_with_pythons_own_table():
+    with open(json.decoder.__file__) as file:
+        codes = [compile(file.read() + "\n" * 5000 + "far = 1", "decoder", "exec")]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+        runs = list(line_runs(code.co_linetable, code.co_firstlineno))
+        assert runs[-1][0] == len(code.co_code)
+        for start, _, line in code.co_lines():
+            assert line in (None, next(ours for end, ours in runs if end > start))
