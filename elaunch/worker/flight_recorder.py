@@ -107,7 +107,7 @@ def _turn_on_recording() -> None:
     version = tuple(int(number) for number in numbers if number.isdigit())
     if version <= (2, 11) and not any(name in os.environ for name in _SIZE_VARIABLES):
         # This leaves `os.environ` alone, so a warm start does not take the change for an effect of the import.
-        os.putenv(_SIZE_VARIABLES[version < (2, 9)], "2000")
+        os.putenv(_SIZE_VARIABLES[version < (2, 8)], "2000")
 
 
 def _direct_timeout_dump(folder: str) -> None:

@@ -48,6 +48,8 @@ def time_out():
         pickle.dump(record(), file, protocol=2)
     meet("dumped", (0, 2))
     os.write(2, WATCHDOG.encode())
+    if FAULT == "timeout and a wrong result":
+        raise ValueError("the loss is NaN")
     os.abort()
 
 
@@ -73,7 +75,7 @@ with section("start", timeout=600):
         all_reduce("scheduled")
     meet("ready", range(WORLD))
 
-if FAULT == "timeout":
+if FAULT.startswith("timeout"):
     with section("until the time-out", timeout=600):
         if RANK != 1:
             time_out()

@@ -86,6 +86,11 @@ def test_what_torch_dumps_at_its_time_out_is_compared_and_kept(lab, env):
     assert (lab.folder / "mine_0").exists() == bool(env)
 
 
+def test_what_a_rank_raises_after_its_collective_was_aborted_is_not_the_cause(lab):
+    cause = cause_of(lab, "timeout and a wrong result")
+    assert (cause["rank"], cause["uncertain"]) == (1, False)
+
+
 def test_a_dump_that_an_earlier_round_left_in_the_users_file_is_not_taken(tmp_path):
     worker = WorkerProcess(0, 5, str(tmp_path), "", {}, set(), False)
     (tmp_path / "timeout-dump-5").symlink_to(tmp_path / "mine_5")
@@ -108,7 +113,7 @@ def test_a_pickle_that_is_cut_short_or_is_not_plain_data_is_no_record():
     ("version", "given", "expected"),
     [
         ("2.6.0+cu124", {}, {OLD_SIZE: "2000", WAIT: "2000"}),
-        ("2.10.0a0+git1f2e", {}, {NEW_SIZE: "2000", WAIT: "2000"}),
+        ("2.8.0a0+git1f2e", {}, {NEW_SIZE: "2000", WAIT: "2000"}),
         ("2.9.1", {OLD_SIZE: "0", WAIT: "9"}, {OLD_SIZE: "0", WAIT: "9"}),
     ],
 )

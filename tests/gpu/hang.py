@@ -61,8 +61,8 @@ def use_the_result():
     """Under NCCL, this is where the ranks wait."""
     if RANK == 0:
         batch.to(device)
-    elif first[0] > 0:
-        raise AssertionError("a sum of zeros is positive")
+    else:
+        bool(first[0] > 0)
 
 
 def get_stuck():

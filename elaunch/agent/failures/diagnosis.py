@@ -58,7 +58,11 @@ class Diagnosis:
             elif self._crash_record_expected:
                 self._crash_record_expected = False
                 await self._read_folders(running := self._context.running())
-                self._announced |= {w.rank for w in running if self.evidence_of(w).crash.exitcode}
+                for worker in running:
+                    if (evidence := self.evidence_of(worker)).crash.exitcode:
+                        self._announced.add(worker.rank)
+                    if evidence.crash.raised or evidence.unwinding.raised:
+                        self._stderr[worker.rank] = self._context.output.stderr_tail(worker.local_rank)
             while exited := [w for w in workers if w.exitcode is not None and w.rank not in self._gathered]:
                 if suspects := [worker for worker in exited if self._may_have_failed(worker)]:
                     await asyncio.gather(self._read_folders(suspects), self._read_error_files(suspects))
@@ -127,6 +131,8 @@ class Diagnosis:
         crash = evidence.crash if evidence.crash.exitcode else evidence.unwinding
         if -exitcode in _OWN_FAULTS and -exitcode not in worker.signals_sent:
             return None
+        if crash.raised and symptoms.follows_nccl_timeout(self._stderr.get(worker.rank, "")):
+            return "timeout"
         if crash.raised:
             return None if evidence.killed_children else symptoms.of_exception(crash.raised, crash.traceback)
         if recorded := self.error_files.get(worker.rank):

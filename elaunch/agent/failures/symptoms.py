@@ -60,6 +60,15 @@ def of_stderr(stderr: str, *, aborted: bool) -> Symptom | None:
     return in_text(stderr[-_LAST_LINES_CHARACTERS:])
 
 
+def follows_nccl_timeout(stderr: str) -> bool:
+    """Returns whether NCCL's watchdog has given up on a collective.
+
+    It then aborts the collective, and the script runs on with a wrong result until the worker is ended. Whatever it
+    raises meanwhile is an effect.
+    """
+    return "Watchdog caught collective operation timeout" in stderr
+
+
 def leaves_doubt(announced: str) -> bool:
     """Returns whether the reason that a round ends for may not name its cause."""
     return announced.endswith(UNCERTAIN) or bool(in_text(announced))
