@@ -13,6 +13,7 @@ import re
 import stat
 
 from elaunch import linux
+from elaunch.auth import derive_key
 
 __all__: list[str] = []
 
@@ -43,10 +44,41 @@ class NotPrivate(Exception):
     """The folder cannot keep a secret."""
 
 
+class Signs:
+    """Empty files by which nodes that start at the same time learn that they share the folder.
+
+    Only a sign that appears after this node's first look counts, since an older one may be that of a killed run.
+    Like `note_use`, a forged one can only make nodes stricter.
+    """
+
+    def __init__(self, folder: str, secret: bytes, job_id: str, machine: str) -> None:
+        self._folder = folder
+        self._prefix = f"secret.here-1-{derive_key(secret, 'sign', job_id)[:8].hex()}-"
+        self._own_prefix = f"{self._prefix}{derive_key(b'', machine)[:8].hex()}-"
+        self._own: list[str] = []
+        self._old = self._list()
+
+    def leave(self) -> None:
+        self._own.append(name := self._own_prefix + os.urandom(8).hex())
+        _touch(os.path.join(self._folder, name))
+
+    def look(self) -> tuple[bool, bool]:
+        """Returns whether another node has left a sign, and whether one on another machine has."""
+        new = self._list() - self._old - set(self._own)
+        return bool(new), any(not name.startswith(self._own_prefix) for name in new)
+
+    def remove(self) -> None:
+        while self._own:
+            os.unlink(os.path.join(self._folder, self._own.pop()))
+
+    def _list(self) -> set[str]:
+        return {name for name in os.listdir(self._folder) if name.startswith(self._prefix)}
+
+
 def secret_in(folder: str, *, make: bool) -> bytes | None:
     """Returns the folder's secret, and makes one if `make`. Raises `NotPrivate` or `OSError`."""
     for number in range(MAX_FILES):
-        path = os.path.join(folder, f"secret-{os.geteuid()}-{number}")
+        path = _path(folder, number)
         if not os.path.lexists(path):
             if not make:
                 return None
@@ -54,6 +86,11 @@ def secret_in(folder: str, *, make: bool) -> bytes | None:
         if secret := _read(path):
             return secret
     raise NotPrivate(f"none of its {MAX_FILES} files secret-{os.geteuid()}-* is private. Delete them")
+
+
+def replaces_another(folder: str) -> bool:
+    """Returns whether the folder's first secret no longer counts."""
+    return _read(_path(folder, 0)) is None
 
 
 def is_networked(folder: str) -> bool:
@@ -66,12 +103,20 @@ def is_networked(folder: str) -> bool:
 
 
 def note_use(folder: str) -> None:
-    """Records that workers have run under the folder's secret."""
-    os.close(os.open(os.path.join(folder, _USED), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+    """Records that later runs are to keep the folder's secret from their start."""
+    _touch(os.path.join(folder, _USED))
 
 
 def was_used(folder: str) -> bool:
     return os.path.lexists(os.path.join(folder, _USED))
+
+
+def _path(folder: str, number: int) -> str:
+    return os.path.join(folder, f"secret-{os.geteuid()}-{number}")
+
+
+def _touch(path: str) -> None:
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
 
 
 def _read(path: str) -> bytes | None:

@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import math
 import pickle
 import signal
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -31,7 +30,6 @@ from elaunch.agent.signals import handling_signals
 from elaunch.agent.types import RunResult, SignalException, WorkerGroup, WorkerState, signal_name
 from elaunch.errors import ConfigError, NotStoredError
 from elaunch.metrics import dispatch, events
-from elaunch.net.handshake import FoundSecret
 from elaunch.rendezvous import RendezvousClosedError, RendezvousGracefulExitError, external_backend
 from elaunch.rendezvous.builtin import BuiltinRendezvous, error_of
 from elaunch.rendezvous.config import Plan
@@ -47,6 +45,10 @@ START_METHODS = ("spawn", "fork", "forkserver")
 FLUSH_TIMEOUT_S = 3.0
 
 _BACK_END_POLL_S = 0.5
+
+
+def _remembers_runs(host: Host, plan: Plan) -> bool:
+    return plan.settings.movable and not host.unit
 
 
 class LocalElasticAgent:
@@ -141,6 +143,8 @@ class LocalElasticAgent:
                 finished = Finished()
             elif isinstance(spec.rdzv_handler, BuiltinRendezvous):
                 plan = spec.rdzv_handler.plan
+                if _remembers_runs(host, plan):
+                    plan = plan.with_settings(ended_runs=await ended_runs.recall(plan.settings.job_id))
                 finds_secret = not plan.secret and plan.settings.size.max_nodes > 1
                 finished = await (self._run_with_found_secret if finds_secret else self._run_session)(
                     host, plan
@@ -202,21 +206,20 @@ class LocalElasticAgent:
         result: T = working.result()
         return result
 
-    async def _run_session(self, host: Host, plan: Plan) -> Finished:
-        job_id, remembers = plan.settings.job_id, plan.settings.movable and not host.unit
-        if remembers:
-            settings = dataclasses.replace(plan.settings, ended_runs=await ended_runs.recall(job_id))
-            plan = dataclasses.replace(plan, settings=settings)
+    async def _run_session(
+        self, host: Host, plan: Plan, on_start: Callable[[Session], None] = lambda _: None
+    ) -> Finished:
         method = self._monitor_workers
         overridden = getattr(method, "__func__", None) is not LocalElasticAgent._monitor_workers
         self._monitor = Monitor(host.group, method, overridden, self._load_value)
         session = self._session = Session(host, plan, self._monitor, self._features)
+        on_start(session)
         if self._exit_signal:
             session.driver.post(Signalled(self._exit_signal))
         with contextlib.closing(self._monitor):
             finished = await session.run()
-        if remembers:
-            await ended_runs.remember(job_id, session.state.job)
+        if _remembers_runs(host, plan):
+            await ended_runs.remember(plan.settings.job_id, session.state.job)
         if session.state.ends_unstored(finished.verdict):
             raise NotStoredError(session.state.unstored)
         if session.state.unstored:
@@ -225,39 +228,20 @@ class LocalElasticAgent:
 
     async def _run_with_found_secret(self, host: Host, plan: Plan) -> Finished:
         """Runs a session with the secret that this node finds, and another without it if other nodes lack it."""
-        await preload("elaunch.agent.found_secret")
-        from elaunch.agent.found_secret import ask_to_give_up, find
+        await preload("elaunch.agent.secret_choice")
+        from elaunch.agent.found_secret import Finder
+        from elaunch.agent.secret_choice import SecretChoice
 
-        if not (found := await self._unless_signalled(find(host, self._features))):
+        finder = Finder(host, self._features)
+        if not (found := await self._unless_signalled(finder.find())):
             return Finished()
-        secret = found.for_job(plan.settings.job_id)
-        while True:
-            plan = plan.with_secret(secret)
-            finished, session = await self._run_session(host, plan), self._session
-            assert session
-            mark = session.other_mark
-            is_refused = finished.problem == "config" and (mark is not None or secret.is_disputed)
-            if self._exit_signal or not (finished.rejoins or is_refused):
-                return finished
-            keeps_secret = secret and secret.is_final
-            has_agreed = (
-                mark and not keeps_secret and await self._unless_signalled(ask_to_give_up(plan, mark))
-            )
-            if not (finished.rejoins or has_agreed):
-                if secret or not found.secret:
-                    return found.refused(finished)
-                host.console.say("this node tries its secret again, since the job refuses nodes without one")
-                secret = found._replace(is_final=True).for_job(plan.settings.job_id)
-            elif not secret.is_final:
-                host.console.say(
-                    "this node does without the secret in its folder, since another node lacks it"
-                )
-                secret = FoundSecret(b"", plan.settings.job_id)
-            if last := session.state.job:
-                settings = dataclasses.replace(
-                    plan.settings, first_round=last.round + 1, restarts_spent=last.ledger.restarts
-                )
-                plan = dataclasses.replace(plan, settings=settings)
+        choice = SecretChoice(plan, finder, found, host.console.say)
+        async with choice.watching_folder():
+            while True:
+                finished = await self._run_session(host, choice.plan, choice.start)
+                last = None if self._exit_signal else await self._unless_signalled(choice.end(finished))
+                if last or self._exit_signal:
+                    return last or finished
 
     async def _run_on_other_back_end(self, host: Host) -> Finished:
         spec = host.group.spec

@@ -1,8 +1,10 @@
 """One node's time in one job: it connects the rules to the coordinator, the workers and the features."""
 
+import asyncio
+import math
 import random
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from elaunch.agent.declaration import Feature
@@ -17,7 +19,6 @@ from elaunch.agent.service import LocalNode
 from elaunch.agent.snapshots import NodeFacts
 from elaunch.errors import ConfigError
 from elaunch.net.calls import Peers
-from elaunch.net.handshake import FoundSecret
 from elaunch.net.tree import Tree
 from elaunch.rendezvous.config import Plan
 from elaunch.rendezvous.driver import Driver
@@ -34,6 +35,7 @@ from elaunch.rendezvous.protocol.messages import (
 from elaunch.rendezvous.protocol.participant import Participant
 from elaunch.rendezvous.protocol.records import Budget
 from elaunch.rendezvous.round_ports import NodeEndpoints
+from elaunch.timing import boot_time
 
 
 class Session:
@@ -58,10 +60,11 @@ class Session:
         )
         self.state = state = SessionState({name: None for each in features for name in each.statuses})
         peers, coordinator = Peers(plan.secret, self._say), plan.open_coordinator(self._say)
-        self._found = plan.secret if isinstance(plan.secret, FoundSecret) else None
-        if self._found:
-            self._found.give_up = self._give_secret_up
-        self._gave_secret_up = False
+        # These three are for the choice of a secret.
+        self.joins_at = -math.inf
+        self.on_progress: Callable[[], None] = lambda: None
+        self.rejoins_if: Callable[[Finished], bool] = lambda _: False
+        self._leaves_to_rejoin = False
         secret = bytes(plan.secret) if plan.secret else None
         self._tree = Tree(peers)
         self.driver = driver = Driver(rules, coordinator, peers, self._perform)
@@ -107,12 +110,9 @@ class Session:
             await self._extensions.open()
             self._runner.start()
             finished = await self.driver.run()
-            if self._gave_secret_up:
+            if self._leaves_to_rejoin:
                 self.rules.exit_signal = None
-            may_give_up = self._found and not self._found.is_final and finished.problem == "config"
-            if not finished.verdict and (
-                self._gave_secret_up or (may_give_up and self.other_mark is not None)
-            ):
+            if not finished.verdict and (self._leaves_to_rejoin or self.rejoins_if(finished)):
                 finished = Finished(rejoins=True)
             return finished
         finally:
@@ -123,27 +123,14 @@ class Session:
             await self._extensions.close(finished)
             await self._runner.leftovers.leave()
 
-    def _give_secret_up(self) -> None:
-        """Leaves as on SIGTERM, unless the secret has become final. The agent then joins again."""
-        if not self._settle_secret() and self.rules.exit_signal is None and not self.state.closing:
-            self._gave_secret_up = True
+    def leave_to_rejoin(self) -> None:
+        """Leaves as on SIGTERM. The agent then joins again."""
+        if self.rules.exit_signal is None and not self.state.closing:
+            self._leaves_to_rejoin = True
             self.driver.post(Signalled(signal.SIGTERM))
 
-    def _settle_secret(self) -> bool:
-        """Makes a found secret final once the job has a round, a verdict or a second node. Returns whether it is."""
-        found, run = self._found, self.rules.participant.run
-        if not found or run.id is None or not (job := run.job):
-            return False
-        lead = run.lead
-        if job.node_count or job.verdict or (lead and lead.run == run.id and lead.joined > 1):
-            found.is_final = True
-        if job.node_count and found.note_use:
-            self.driver.start(found.note_use())
-            found.note_use = None
-        return found.is_final
-
     def _perform(self, command: Message) -> None:
-        self._settle_secret()
+        self.on_progress()
         match command:
             case Say(text):
                 self._say(text)
@@ -173,6 +160,7 @@ class Session:
             self._say(problem or "this node's problem has cleared")
         self._problem = problem
         await self._runner.look_for_restart_file()
+        await asyncio.sleep(max(0, self.joins_at - boot_time()))
         try:
             self.driver.post(await self._endpoints.prepare(healthy=not problem))
         except ConfigError as error:

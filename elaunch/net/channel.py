@@ -84,8 +84,8 @@ class Channel:
                 proved = handshake.is_servers_proof(await self._read(PROOF_BYTES))
             else:
                 answer = handshake.answer_hello(hello := magic + await self._read(HELLO.size - MAGIC_BYTES))
-                if answer == REFUSAL and handshake.gives_key_up(hello):
-                    raise ConnectionResetError("this node gives its secret up")  # The caller dials again.
+                if answer == REFUSAL and handshake.may_give_key_up(hello):
+                    raise ConnectionResetError("this node may give its secret up")  # The caller dials again.
                 self._writer.write(answer)
                 proved = answer != REFUSAL
             if not proved:

@@ -9,8 +9,9 @@ enough, since a proxy on the other end's host makes the connection look local th
 
 import hmac
 import os
+import socket
 import struct
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 
 from elaunch.auth import derive_key
 
@@ -36,6 +37,7 @@ class FoundSecret(bytes):
     """A secret that was not given, so that the job's other nodes may lack it. It is empty if none was found.
 
     A node that has none proves the public `request_key` instead, which asks the server to give its secret up.
+    Anybody who knows the job's id can prove that key and `notice_key`, so neither is obeyed at once.
     """
 
     def __new__(cls, secret: bytes, job_id: str, *, is_final: bool = False) -> "FoundSecret":
@@ -44,14 +46,17 @@ class FoundSecret(bytes):
     def __init__(self, secret: bytes, job_id: str, *, is_final: bool = False) -> None:
         self.request_key = derive_key(b"", "no secret", job_id)
         self.notice_key = notice_key(job_id)
-        self.on_notice: Callable[[], None] = lambda: None
         self.is_final = is_final or not secret
         self.is_disputed = False
+        self.replaces_another = False  # Its folder has an earlier one, which a running job may still use.
+        # The endpoint's socket outlasts a change of secrets here, or a caller on this machine could take its port.
+        self.kept_sockets: list[socket.socket] | None = None
+        self.on_notice: Callable[[], None] = lambda: None
+        self.on_request: Callable[[], None] = lambda: None
         self.give_up: Callable[[], None] = lambda: None  # It may make the secret final instead.
-        self.note_use: Callable[[], Coroutine[None, None, None]] | None = None  # for the first round under it
 
     def dispute(self) -> bool:
-        """Notes that a node of the job has another secret or none. Returns whether this one is given up."""
+        """Notes that the coordinator has another secret or none. Returns whether this one is given up."""
         self.is_disputed = True
         if not self.is_final:
             self.give_up()
@@ -81,13 +86,16 @@ class Handshake:
         _, self._caller_nonce, proof = HELLO.unpack(hello)
         return self._proof(b"server", self.encrypts) if self._accepts(b"client", proof) else REFUSAL
 
-    def gives_key_up(self, hello: bytes) -> bool:
-        """Hears a caller that proves a found secret's public keys. Returns whether the secret is given up."""
+    def may_give_key_up(self, hello: bytes) -> bool:
+        """Hears a caller that proves a found secret's public keys. Returns whether it should call again."""
         if not isinstance(key := self._key, FoundSecret):
             return False
         if self._proves(hello, key.notice_key):
             key.on_notice()
-        return not key.is_final and self._proves(hello, key.request_key) and key.dispute()
+        if key.is_final or not self._proves(hello, key.request_key):
+            return False
+        key.on_request()
+        return not key.is_final
 
     def _proves(self, hello: bytes, key: bytes) -> bool:
         public = Handshake(self._magic, key)

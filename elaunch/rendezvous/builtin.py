@@ -8,7 +8,6 @@ import asyncio
 import random
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from elaunch.errors import ConfigError, NodeError
@@ -52,7 +51,7 @@ class BuiltinRendezvous(RendezvousHandler):
 
     def adjust(self, **settings: Any) -> None:
         """Changes settings that no flag stands for. Call it before the agent runs."""
-        self.plan = replace(self.plan, settings=replace(self.plan.settings, **settings))
+        self.plan = self.plan.with_settings(**settings)
 
     def get_backend(self) -> str:
         return self._backend

@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from elaunch.auth import derive_key, read_secret_file
 from elaunch.endpoints import (
@@ -47,9 +47,11 @@ class Plan:
     def open_coordinator(self, say: Callable[[str], None]) -> Coordinator:
         return self.opener(self.secret, say)
 
+    def with_settings(self, **settings: Any) -> "Plan":
+        return replace(self, settings=replace(self.settings, **settings))
+
     def with_secret(self, secret: bytes) -> "Plan":
-        settings = replace(self.settings, token_mark=_mark(secret, self.settings.job_id))
-        return replace(self, settings=settings, secret=secret)
+        return replace(self.with_settings(token_mark=_mark(secret, self.settings.job_id)), secret=secret)
 
 
 def make_plan(params: RendezvousParameters, secret: bytes | None = None, *, movable: bool = True) -> Plan:

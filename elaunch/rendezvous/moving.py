@@ -180,17 +180,20 @@ class MovingCoordinator(EmbeddedCoordinator):
         self._server = self._guarded = self._guarded or _GuardedServer(self._settings, self._greeted)
         return self._guarded
 
+    async def _try_hosting(self) -> None:
+        if isinstance(self._secret, FoundSecret) and self._secret.kept_sockets and not self._listener:
+            await self._host(self._secret.kept_sockets.pop())
+        await super()._try_hosting()
+
     async def _host(self, sock: socket.socket) -> None:
         self._own_server()
         await super()._host(sock)
         self._endpoint_node = self._standing.node if self._standing else ""
         self._post(m.BoundEndpoint())
-        if isinstance(self._secret, FoundSecret):
-            self._secret.on_notice = partial(self._shut_out, self._secret)
-
-    def _shut_out(self, secret: FoundSecret) -> None:
-        secret.is_disputed = True
-        self._post(m.ShutOut())
+        if isinstance(secret := self._secret, FoundSecret):
+            if secret.kept_sockets is not None:
+                secret.kept_sockets.append(sock.dup())
+            secret.on_notice = partial(self._post, m.ShutOut(bool(secret) and not secret.replaces_another))
 
     async def _listen_on_endpoints_port(self, address: str) -> None:
         """Lets a newcomer name this node in place of the endpoint's host. The job itself does not need that."""

@@ -8,6 +8,7 @@ import pytest
 
 from elaunch import linux
 from elaunch.agent import found_secret
+from elaunch.secret_file import note_use, was_used
 from tests.checkpoints.rig import STATES, on_tmpfs, stored_steps
 from tests.support.agents import ELAUNCH, UNTIL_DONE, embedded_flags
 from tests.support.waiting import free_port, wait_until
@@ -45,6 +46,20 @@ with socket.create_server(("127.0.0.1", int(sys.argv[1]))) as server:
     print("ready", file=sys.stderr, flush=True)
     sock, _ = server.accept()
 asyncio.run(greet(sock))
+"""
+# Like any stranger who knows the job's id, it says ten times a second that the job runs elsewhere.
+CLAIMS_THE_JOB = """
+import asyncio, contextlib, sys
+from elaunch.endpoints import parse_endpoint
+from elaunch.net.channel import Channel
+from elaunch.net.handshake import notice_key
+async def main():
+    print("ready", file=sys.stderr, flush=True)
+    for _ in range(600):
+        with contextlib.suppress(OSError):
+            await Channel.connect(parse_endpoint(sys.argv[1]), "coordinator", notice_key("job"))
+        await asyncio.sleep(0.1)
+asyncio.run(main())
 """
 NFS, EXT4 = 0x6969, 0xEF53
 
@@ -95,9 +110,9 @@ def test_a_shared_folder_closes_the_job_to_all_who_cannot_read_it(lab, ctl, rend
     assert [len(node.told("key")) for node in nodes] == [1, 1]
 
 
-@pytest.mark.slow("etcd", "three", "none")
+@pytest.mark.slow("etcd", "two", "three", "then")
 @pytest.mark.parametrize(
-    "folders", ["ab", "aba", "a-", "-a"], ids=["two", "three", "then none", "none first"]
+    "folders", ["ab", "abc", "a-", "-a"], ids=["two", "three", "then none", "none first"]
 )
 def test_nodes_that_share_no_folder_run_without_a_secret(lab, ctl, rendezvous, folders):
     flags, script = [*rendezvous, CONF, f"--nnodes={len(folders)}", "--log-dir=logs"], lab.script(TELLS_KEY)
@@ -135,6 +150,76 @@ def test_a_job_that_runs_alone_keeps_its_secret_and_its_workers(lab, rendezvous)
     assert told["key"] and is_refused(lab, *flags)
     finish(lab, [first])
     assert first.told("key") == [told]
+
+
+@pytest.mark.slow
+def test_a_stranger_who_comes_before_the_second_node_does_not_open_the_job(lab, rendezvous):
+    flags = [*rendezvous, "--rdzv-conf=lease_ttl=10", "--nnodes=2", lab.script(TELLS_KEY)]
+    first = lab.start("--checkpoint-dir=stored", *flags)
+    first.wait_said("1 of 2 nodes")
+    stranger = lab.start(*flags)
+    first.wait_said("a caller lacks the secret")
+    nodes = [first, lab.start("--checkpoint-dir=stored", *flags)]
+    assert None not in keys_of(nodes) and "does without" not in first.stderr
+    assert stranger.wait() == 2 and not stranger.told("key")
+    finish(lab, nodes)
+    assert not list(lab.folder.glob("stored/.elaunch/secret.here-*"))
+
+
+@pytest.mark.slow
+def test_a_job_that_a_stranger_has_opened_takes_its_secret_back_when_its_other_nodes_come(lab, rendezvous):
+    flags = [*rendezvous, CONF, "--nnodes=3", lab.script(TELLS_KEY)]
+    first = lab.start("--checkpoint-dir=stored", *flags)
+    first.wait_said("1 of 3 nodes")
+    stranger = lab.start(*flags)
+    stranger.wait_said("2 of 3 nodes")
+    if "etcd" in rendezvous[0]:  # Whoever can write the job's keys can hold its id.
+        stranger.signal(signal.SIGTERM)
+        stranger.wait()
+    nodes = [first, *(lab.start("--checkpoint-dir=stored", *flags) for _ in range(2))]
+    assert None not in keys_of(nodes, 3) and "takes its secret back" in first.stderr
+    assert not stranger.told("key")
+    finish(lab, nodes)
+
+
+@pytest.mark.slow
+def test_a_node_that_could_run_alone_waits_for_one_that_shares_no_folder(lab, rendezvous):
+    flags = [*rendezvous, "--rdzv-conf=lease_ttl=4,quiet_window=5", "--nnodes=1:2", lab.script(TELLS_KEY)]
+    nodes = [lab.start(f"--checkpoint-dir={folder}", *flags) for folder in "ab"]
+    assert keys_of(nodes) == {None}
+    finish(lab, nodes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ends_by", ["a second node", "silence"])
+def test_a_stranger_who_claims_the_job_makes_no_host_exit(lab, ends_by):
+    endpoint = f"127.0.0.1:{free_port()}"
+    flags = ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "--rdzv-id=job", CONF, "--nnodes=1:2"]
+    flags += ["--checkpoint-dir=stored", lab.script(TELLS_KEY)]
+    stranger = lab.spawn(sys.executable, "-c", CLAIMS_THE_JOB, endpoint)
+    stranger.wait_said("ready")
+    nodes = [lab.start(*flags)]
+    nodes[0].wait_said("a caller says that job job runs on other nodes")
+    assert not nodes[0].told("key")
+    if ends_by == "silence":
+        stranger.signal(signal.SIGKILL)
+    else:
+        nodes.append(lab.start(*flags))
+    assert None not in keys_of(nodes, len(nodes))
+    finish(lab, nodes)
+
+
+@pytest.mark.slow
+def test_a_first_node_whose_folder_comes_back_starts_over_with_its_secret(lab):
+    (lab.folder / "stored").symlink_to("stored")  # Like a failed mount, a loop is an error that may pass.
+    flags = [*embedded_flags(), CONF, "--nnodes=2", "--checkpoint-dir=stored", lab.script(TELLS_KEY)]
+    first = lab.start(*flags)
+    first.wait_said("(?s)no secret can be kept in.*1 of 2 nodes")
+    (lab.folder / "stored").unlink()
+    first.wait_said("(?s)folder works again.*1 of 2 nodes")
+    nodes = [first, lab.start(*flags)]
+    assert None not in keys_of(nodes)
+    finish(lab, nodes)
 
 
 @pytest.mark.slow
@@ -177,6 +262,7 @@ def test_a_node_that_gave_its_secret_up_takes_it_back_for_a_job_that_keeps_it(la
     nodes[0].wait_said("does without the secret")
     assert impostor.wait() == 0
     nodes[0].signal(signal.SIGSTOP)
+    note_use(lab.folder / "stored/.elaunch")  # So the others leave no signs.
     nodes += [start(0), start(1)]
     nodes[1].wait_said("2 of 3 nodes")
     nodes[0].signal(signal.SIGCONT)
@@ -194,8 +280,8 @@ def test_a_secret_on_shared_storage_is_final_from_the_start(
 ):
     monkeypatch.setattr(linux, "file_system_type", lambda _: kind)
     monkeypatch.setenv("XDG_CACHE_HOME", cache)
-    secret = found_secret._find_in(str(tmp_path), is_home).for_job("job")
-    assert secret and secret.dispute() != is_final
+    found = found_secret._find_in(str(tmp_path), is_home)
+    assert found.secret and found.is_final == is_final
 
 
 @pytest.mark.slow
@@ -278,6 +364,7 @@ def test_under_slurm_a_job_without_a_folder_keeps_its_secret_in_the_users_home(l
     flags, nodes = embedded_flags(), []
     for task, home in enumerate(homes):
         env = {f"SLURM_{name}": value for name, value in (step | {"PROCID": str(task)}).items()}
+        env["SLURMD_NODENAME"] = f"node{task}"
         nodes.append(
             lab.start(
                 *flags,
@@ -290,4 +377,6 @@ def test_under_slurm_a_job_without_a_folder_keeps_its_secret_in_the_users_home(l
     login_node = ctl.host("login") | {"XDG_CACHE_HOME": str(lab.folder / "a")}
     assert len(ctl.status(*flags, env=login_node)["workers"]) == 2
     finish(lab, nodes)
+    # A home that two machines have shared keeps its secret from the start of every later job.
+    assert was_used(lab.folder / "a/elaunch/secrets") == (homes == "aa")
     assert not (lab.folder / "checkpoints").exists()

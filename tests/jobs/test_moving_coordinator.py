@@ -202,9 +202,10 @@ def test_a_replacement_that_cannot_get_the_jobs_secret_starts_no_job_of_its_own(
     before = cluster.running("b")
     next(cluster.lab.folder.glob("stored/.elaunch/secret-*")).chmod(0o660)
     for flags in ([], ["--checkpoint-dir=not mounted"], ["--checkpoint-dir=script.py/unusable"]):
-        replacement = cluster.start("a", *flags, conf="quiet_window=2")
-        assert replacement.wait() == 2 and not replacement.told("up")
-        assert "runs on other nodes" in replacement.stderr and "the same folder" in replacement.stderr
+        replacement = cluster.start("a", *flags)
+        replacement.wait_said("runs on other nodes.*the same folder")
+        replacement.signal(signal.SIGTERM)
+        assert replacement.wait() == 143 and not replacement.told("up")
     assert cluster.running("b") == before
     cluster.finish("b")
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from elaunch import linux
-from elaunch.secret_file import MAX_FILES, NotPrivate, secret_in
+from elaunch.secret_file import MAX_FILES, NotPrivate, Signs, secret_in
 
 FIRST = f"secret-{os.geteuid()}-0"
 
@@ -83,3 +83,21 @@ def test_afs_keeps_no_secret_since_it_ignores_a_files_permissions(tmp_path, monk
     with pytest.raises(NotPrivate, match="cannot keep a file private"):
         secret_in(str(tmp_path), make=True)
     assert not os.listdir(tmp_path)
+
+
+def test_only_a_new_sign_of_the_same_job_shows_another_node(tmp_path):
+    def signs(job_id="job", machine="a"):
+        made = Signs(str(tmp_path), b"secret", job_id, machine)
+        made.leave()
+        return made
+
+    signs()  # That of a killed run.
+    ours = signs()
+    signs("another job")
+    assert ours.look() == (False, False)
+    neighbour = signs()
+    assert (ours.look(), neighbour.look()) == ((True, False), (False, False))
+    neighbour.remove()
+    assert ours.look() == (False, False)
+    signs(machine="b")
+    assert ours.look() == (True, True)

@@ -50,6 +50,12 @@ class Replied(Message, frozen=True):
     over_quota: bool = False
 
 
+class AwaitCompany(Message, frozen=True):
+    """Until then, this node is to start no first round alone."""
+
+    until: float
+
+
 class Watch(Message, frozen=True):
     """Send a snapshot of the prefix and then its changes, and start over after any break."""
 
@@ -188,7 +194,7 @@ class Finished(Message, frozen=True):
     verdict: Verdict | None = None
     problem: Literal["config", "node", "timeout", "unreachable", "expired"] | None = None
     why: str = ""
-    rejoins: bool = False  # It has given its secret up, and the agent's next session joins the job again.
+    rejoins: bool = False  # The agent's next session joins the job again, perhaps with another secret.
 
 
 class Turn:

@@ -25,6 +25,7 @@ from elaunch.rendezvous.protocol.messages import (
     Answer,
     Answered,
     Asked,
+    AwaitCompany,
     Changed,
     Checked,
     Finished,
@@ -152,6 +153,8 @@ class Participant:
             self._registration.update(sees_restart_file=event.exists)
         elif isinstance(event, Checked):
             self._registration.update(gate_result=msgspec.to_builtins(event.result))
+        elif isinstance(event, AwaitCompany):
+            self.run.alone_from = max(self.run.alone_from, event.until)
         elif isinstance(event, Changed):
             self._gate.take(event, now)
         elif self._succession:

@@ -8,10 +8,12 @@ import pytest
 
 from elaunch.agent.rules import Abandoned, Requested
 from elaunch.rendezvous.protocol.lead.election import LeaderElection
+from elaunch.rendezvous.protocol.messages import AwaitCompany
 from elaunch.rendezvous.protocol.records import Budget
 from elaunch.rendezvous.protocol.succession import quorum
 from elaunch.rendezvous.protocol.succession.guard import Guard
 from elaunch.rendezvous.protocol.succession.hosting import Hosting
+from elaunch.rendezvous.protocol.succession.messages import ShutOut
 from elaunch.rendezvous.protocol.succession.rules import Succession
 from elaunch.rendezvous.protocol.succession.search import Search
 from elaunch.rendezvous.protocol.succession.voter import Voter
@@ -196,6 +198,44 @@ def test_a_job_that_was_founded_out_of_reach_of_the_moved_one_gives_way_to_it():
     world.run(30)
     assert [crew.job.run == run for crew in replacement.crews] == [False, True]
     assert all(agent.crew.alive and agent.crew.job.node_count == 3 for agent in (replacement, *others))
+
+
+def claim_job(world, host, duration_s, *, is_refutable):
+    for number in range(int(duration_s / 0.2)):
+        world.after(0.1 + 0.2 * number, host.post, ShutOut(is_refutable))
+
+
+@pytest.mark.parametrize(("nodes", "is_refutable"), [(1, True), (2, False)])
+def test_a_new_host_waits_for_as_long_as_a_caller_claims_the_job(nodes, is_refutable):
+    world = MovingWorld(1, 2, quiet_window_s=0, join_timeout_s=30 if nodes == 1 else 90)
+    agents = [world.start(hosts_coordinator=number == 0) for number in range(nodes)]
+    claim_job(world, agents[0], 60, is_refutable=is_refutable)
+    world.run(60)
+    assert world.alive == agents and not any(agent.crews for agent in agents)
+    assert "runs on other nodes" in agents[0].participant.waiting.what
+    world.run(2 * LEASE_S)
+    assert set(world.running) == set(agents)
+
+
+def test_a_second_node_with_the_secret_outweighs_a_caller_that_claims_the_job():
+    world = MovingWorld(2, 2)
+    claim_job(world, host := world.start(hosts_coordinator=True), 60, is_refutable=True)
+    world.run(10)
+    other = world.start()
+    assert next_round(world, after=-1) < 1
+    world.run(50)
+    assert undisturbed(host, other)
+
+
+@pytest.mark.parametrize("company_comes", [False, True])
+def test_a_node_that_awaits_company_starts_no_first_round_alone(company_comes):
+    world = MovingWorld(1, 3, quiet_window_s=0)
+    world.after(0.3, world.start(hosts_coordinator=True).post, AwaitCompany(15))
+    world.run(8)
+    if company_comes:
+        world.start()
+    next_round(world, after=-1)
+    assert (world.now < 15, len(world.running)) == (company_comes, 1 + company_comes)
 
 
 def test_two_nodes_outlive_the_silent_loss_of_either_after_a_move():

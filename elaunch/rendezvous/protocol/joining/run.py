@@ -30,6 +30,8 @@ class Run:
         self.other_release = ""  # that of the lead or of the job record, while it keeps us from having a run
         self.awaits_takeover = False  # this node leads, and no member has a key
         self.stalemate = ""  # why the coordinator can neither serve nor move
+        self.alone_from = -math.inf  # when a first round may have only this node
+        self.is_shut_out = False  # this node hosts nothing, since the job is said to run elsewhere
         self.problem: Finished | None = None
         self.shared: SharedKeys | None = None  # while we are registered
         self.proposed = 0  # the id of the run that we are about to start

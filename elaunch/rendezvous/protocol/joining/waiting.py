@@ -39,7 +39,9 @@ class Waiting:
             taken = f"another node has --node-rank {settings.node_rank} too"
             turn.do(Say(f"{taken}, so this one takes a free rank unless that one is gone"))
         error = registration.error or (run.shared.error if run.shared else "")
-        if registration.over_quota:
+        if run.is_shut_out:
+            what, job_goes_on = _describe_shut_out(settings.job_id), True
+        elif registration.over_quota:
             what, job_goes_on = f"{settings.coordinator} is over its quota, and takes no writes", False
         elif error and run.stalemate:
             what, job_goes_on = f"too few nodes are in reach to run the coordinator; {run.stalemate}", False
@@ -156,6 +158,13 @@ class Waiting:
             remedy = "Check --rdzv-endpoint, and that the coordinator runs and no firewall is in the way."
         why = f"gave up after {settings.join_timeout_s:g} s: {self.what}. {remedy}"
         return Finished(problem=problem, why=why)
+
+
+def _describe_shut_out(job_id: str) -> str:
+    return (
+        f"a caller says that job {job_id} runs on other nodes, with another secret, so this one starts no second job. "
+        "To join it, give this node the same folder or token, and run it as the same user"
+    )
 
 
 def _describe_standby(name: str, standby: Standby, hold_s: float | None) -> str:

@@ -33,6 +33,7 @@ class LeaderDecisions:
         self.gate = gate
         self.takeover: Takeover | None = None
         self.last_arrival_at = -math.inf
+        self.needs_company = False
         self._settings, self._node, self._began_at = settings, node, now
         self._loss_check: LossCheck | None = None
         self._newcomers = 0
@@ -123,6 +124,7 @@ class LeaderDecisions:
 
     def _form(self, turn: Turn, job: Job, census: Census) -> Job | None:
         is_short = job.round < 0 and len(census.ready) < self._settings.first_nodes
+        is_short |= self.needs_company and len(census.ready) < 2
         gathered = self._wait_for_last_call(turn, job, 0 if is_short else job.size.fit(len(census.ready)))
         if not self.gate.check_before_round(turn, job, census, gathered=gathered):
             return None

@@ -132,6 +132,7 @@ class LeaderElection:
             return
         if not shared.finish_job_write(turn):
             return
+        decisions.needs_company = not job.node_count and not turn.wait_until(self._run.alone_from)
         if decided := decisions.decide(turn, job, census, promising=promising):
             absent = job.phase != "forming" and len(census.live) < job.node_count
             decided = replace(decided, serial=job.serial + 1, decided_by=self._registration.record.id)

@@ -157,7 +157,9 @@ class BoundEndpoint(Message, frozen=True):
 
 
 class ShutOut(Message, frozen=True):
-    """A running job with this node's id has called its endpoint, and the two do not have the same secret."""
+    """A caller with another secret says that it is of a running job with this node's id. It may be a stranger."""
+
+    is_refutable: bool  # A second node with our secret shows that we are the job.
 
 
 class Open(Message, frozen=True):

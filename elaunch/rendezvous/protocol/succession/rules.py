@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from elaunch.rendezvous.protocol.joining.run import Run
 from elaunch.rendezvous.protocol.keys.registration import Registration
-from elaunch.rendezvous.protocol.messages import Finished, Message, Say, Turn
+from elaunch.rendezvous.protocol.messages import Message, Say, Turn
 from elaunch.rendezvous.protocol.policy.restarts import STOPPED_STATUS
 from elaunch.rendezvous.protocol.records import Job, Member, RoundEnd, Verdict
 from elaunch.rendezvous.protocol.settings import Settings
@@ -39,6 +39,8 @@ class Succession:
         self._goodbye_by = math.inf
         self._untold: dict[str, Member | None] = {}  # the callees that have yet to hear our goodbye
         self._unanswered: list[m.Called] = []
+        self._notice: tuple[m.ShutOut, float] | None = None  # the last, and when it came
+        self._has_company = False  # another node has called, and so has our secret
         # The rest is what the last command of each kind said.
         self._published: m.Standing | None = None
         self._served: tuple[Hosting, m.Serve] | None = None
@@ -64,6 +66,7 @@ class Succession:
         match event:
             case m.Called(standing, asks):
                 self._unanswered.append(event)
+                self._has_company |= standing is not None and standing.node != voter.id
                 if standing and voter.hear(standing, now) and asks and not voter.has_ended:
                     voter.grant(standing, now)
             case m.Returned(call, standing):
@@ -89,11 +92,8 @@ class Succession:
                 voter.hosting.take_change(event)
             case m.Disconnected():
                 self._registration.renew_now(now)  # If that fails, the search begins.
-            case m.ShutOut() if not voter.has_begun:
-                where = (
-                    f"job {self._settings.job_id} runs on other nodes, with another secret than this one's."
-                )
-                self._run.problem = Finished(problem="config", why=where)
+            case m.ShutOut():
+                self._notice = event, now
             case m.BoundEndpoint():
                 voter.at_endpoint = True
                 if not voter.has_begun:
@@ -116,7 +116,8 @@ class Succession:
             and not voter.outcome
         ):
             voter.found(turn.now)  # The nodes that are left restore the job's record there.
-        campaigns = may_host and not voter.outcome and campaign(turn, voter)
+        self._stand_back(turn)
+        campaigns = may_host and not (voter.outcome or self._run.is_shut_out) and campaign(turn, voter)
         if voter.hosting and voter.replica and voter.role == "host":
             voter.replica = voter.hosting.advance(turn, voter.replica, voter.me, voter.abstaining)
         standing = self._publish(turn)
@@ -162,6 +163,21 @@ class Succession:
         for member in self._untold.values():
             self._calls.make(turn, member, standing, math.inf)
         return not self._untold or turn.wait_until(self._goodbye_by)
+
+    def _stand_back(self, turn: Turn) -> None:
+        """Hosts no new job for as long as a caller keeps saying that the job runs elsewhere."""
+        voter, run = self._voter, self._run
+        if not self._notice:
+            return
+        notice, came_at = self._notice
+        is_void = voter.has_begun or (notice.is_refutable and self._has_company)
+        if not is_void and not turn.wait_until(came_at + self._settings.lease_ttl_s):
+            run.is_shut_out = True
+            voter.stop_hosting()
+            return
+        if run.is_shut_out and not voter.has_begun:
+            voter.found(turn.now)
+        self._notice, run.is_shut_out = None, False
 
     def _whom_to_tell(self, job: Job | None) -> dict[str, Member]:
         voter = self._voter

@@ -176,6 +176,8 @@ class Voter:
             founder, ballot, 0, ballot, self.settings.lease_ttl_s, (self.me,), endpoints=endpoints
         )
         self.start_hosting(replica, first_round_at=now + _FOUNDING_DELAY_S)
+        # A round that is sealed, though not yet shown, could no longer wait for company.
+        self.run.alone_from = max(self.run.alone_from, now + _FOUNDING_DELAY_S)
 
     def start_hosting(self, replica: Replica, first_round_at: float = -math.inf) -> Hosting:
         self.replica, self.hosting = replica, Hosting(replica, first_round_at)
