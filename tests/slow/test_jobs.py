@@ -1,11 +1,14 @@
 """Real jobs: the message, the event, `elaunchctl profile` and `elaunchctl swap`."""
 
 import json
+import os
 import re
+import signal
 
 import pytest
 
-from tests.support.agents import UNTIL_DONE, embedded_flags
+from tests.support.agents import ELAUNCH, UNTIL_DONE, embedded_flags
+from tests.support.roles import job_file
 from tests.support.waiting import wait_until
 
 SCRIPT = """
@@ -95,6 +98,79 @@ def test_a_round_that_ends_while_it_is_sampled_restarts_as_usual(lab, ctl):
     assert sampling.wait() == 0 and re.match(r"2 ranks, sampled for \d+\.\d s\n", sampling.stdout)
     lab.touch("done")
     assert agent.wait() == 0 and "failed" not in agent.stderr
+
+
+@pytest.mark.slow
+def test_ranks_that_spin_for_a_gpu_are_not_blamed_and_warm_workers_are_read(lab, ctl):
+    """The GPU is synthetic: a file with its driver's name, and C code that spins at an innocent line."""
+    script = lab.script("""
+        import functools
+        os.makedirs("dev", exist_ok=True)
+        driver = os.open("dev/nvidia0", os.O_CREAT | os.O_RDONLY)
+        loss = type("Tensor", (), {"__lt__": functools.partial(sum, range(10**6))})()
+        tell("up")
+        while not os.path.exists("done"):
+            if RANK or not ROUND:
+                time.sleep(0.05)
+            elif loss < 0:
+                pass
+    """)
+    agent = lab.start("--nproc-per-node=2", "--max-restarts=1", "--warm=always", script)
+    agent.wait_said("warm starts are ready")
+    os.kill(agent.wait_told("up", 2)[0]["pid"], signal.SIGKILL)
+    agent.wait_told("up", 2, round=1)
+    text = ctl("profile", "--seconds=1").stdout
+    lab.touch("done")
+    assert agent.wait() == 0 and re.search("round 1 started: .*, warm", agent.stderr)
+    assert re.search(
+        r"the other ranks: (9\d|100)% waiting for the GPU.*\nrank 1 on .* differs: .*time\.sleep", text
+    )
+
+
+@pytest.mark.slow
+def test_where_memory_cannot_be_read_heartbeats_before_the_collective_name_the_rank(lab, ctl):
+    script = lab.script("""
+        import ctypes
+        from elaunch.collectives import StoreCollectives
+        from elaunch.worker import heartbeat
+        ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE
+        ranks = StoreCollectives.from_env()
+        for step in range(100_000):
+            time.sleep(0.1 if RANK == 2 else 0.005)
+            heartbeat(step % 50)  # as when each epoch counts from 0
+            if ranks.all_sum(f"step{step}", int(os.path.exists("done"))):
+                break
+    """)
+    as_a_user = ["setpriv", "--bounding-set=-sys_ptrace"] * (os.geteuid() == 0)
+    agent = lab.spawn(*as_a_user, ELAUNCH, "--nproc-per-node=3", script)
+    agent.wait_said(r"rank 2 on .* is steadily slower: it reaches each step \d+ ms after the other ranks")
+    assert "does not let the agent read its memory" in ctl("profile", status=1).stderr
+    lab.touch("done")
+    assert agent.wait() == 0 and agent.stderr.count("steadily slower") == 1
+
+
+@pytest.mark.slow
+def test_a_role_is_profiled_by_its_name(lab, ctl):
+    agent = lab.start(job_file(lab, learner={"nproc_per_node": 2}, judge={}))
+    agent.wait_told("up", 3)
+    assert "--role" in ctl("profile", status=2).stderr
+    assert ctl("profile", "--role=learner", "--seconds=0.5").stdout.startswith("2 ranks, sampled for 500 ms")
+    lab.touch("done")
+    assert agent.wait() == 0
+
+
+@pytest.mark.slow
+def test_among_nodes_of_one_name_the_advice_to_swap_gives_an_id(lab, ctl, start):
+    lab.touch("sick")
+    first, sick = (
+        start(name, "--node-name=host", f"--node-rank={n}") for n, name in enumerate(("well", "sick"))
+    )
+    sick.wait_told("up")
+    spare = start("spare", "--node-name=host")
+    ctl("swap", first.wait_said("`elaunchctl swap ([0-9a-f]{12})`")[1])
+    assert spare.wait_told("up")[0]["rank"] == 1 and sick.wait() == 143
+    lab.touch("done")
+    assert [first.wait(), spare.wait()] == [0, 0]
 
 
 @pytest.mark.slow

@@ -1,8 +1,10 @@
 """Stacks read from outside equal Python's own, and reading them changes nothing."""
 
 import contextlib
+import errno
 import json
 import os
+import random
 import sys
 import time
 import types
@@ -104,6 +106,39 @@ def test_a_stack_that_keeps_changing_is_read_without_harm(lab, version):
         assert reader.sample() is None
     assert sum(bool(sample.stack) for sample in samples) > len(samples) / 2
     assert any(frame.function == "deep" for sample in samples for frame in sample.stack)
+
+
+def test_a_read_that_fails_or_gives_rubbish_costs_only_that_sample(lab, monkeypatch):
+    process = lab.spawn(sys.executable, lab.script(RESTING.replace("150", "3"), prelude=""), stdin=-1)
+    wait_until(lambda: process.stdout, process)
+    chance, pread, reads = random.Random(0), os.pread, 0
+
+    def sample(bad_read=None, is_error=False):
+        def faulty(fd, size, offset):
+            nonlocal reads
+            if (reads := reads + 1) != bad_read:
+                return pread(fd, size, offset)
+            if is_error:
+                raise OSError(errno.EIO, "Input/output error")
+            return bytes(
+                chance.choice((0, byte, byte, byte, chance.randrange(256)))
+                for byte in pread(fd, size, offset)
+            )
+
+        nonlocal reads
+        reads = 0
+        with monkeypatch.context() as patch, contextlib.suppress(Unreadable):
+            patch.setattr(os, "pread", faulty)
+            with contextlib.closing(StackReader(process.pid)) as reader:
+                return reader.sample()
+
+    with process.process.stdin:
+        right = wait_until(lambda: (found := sample()).state == "S" and found)
+        assert sample() == right and len(right.stack) > 5
+        for number in range(1, reads + 1):
+            assert sample(number, is_error=True) in (right, None)
+            sample(number)
+        assert sample() == right
 
 
 def test_the_python_beneath_a_shell_is_found(lab):

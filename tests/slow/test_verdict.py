@@ -92,7 +92,7 @@ def test_on_gpus_the_rank_that_is_off_the_device_is_named(waits_at, has_steps):
     profile = profile_of([victim, slow, victim], uses_gpu=True, has_steps=has_steps)
     found = verdict.find_slow_ranks(profile, sure=True)
     assert found.hosts == {1: "node1"} and "loading, above all at train.py:" in found.reason
-    assert "(batch = next(batches))" in found.reason
+    assert "(batch = next(batches)), inside __next__ of torch/utils/data/dataloader.py" in found.reason
 
 
 @pytest.mark.parametrize(

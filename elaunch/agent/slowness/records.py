@@ -42,7 +42,10 @@ class Place(Struct, array_like=True):
     text: str  # as "train.py:12 in load (the source)"
     activity: Activity
     samples: int
-    child: str = ""  # where the processes that the rank waits for there are at work
+    beneath: str = ""  # the library's function or the child process's line in which most of that time goes
+
+    def __str__(self) -> str:
+        return f"{self.text}, {self.beneath}" if self.beneath else self.text
 
 
 class RankProfile(Struct):

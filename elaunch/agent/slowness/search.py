@@ -1,13 +1,15 @@
 """Looks for what slows one round down, on its first node, and says what it finds."""
 
-import contextlib
 from collections.abc import Collection, Mapping
+from itertools import pairwise
+from statistics import median
 
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import LocalNode
 from elaunch.agent.slowness import MAX_SAMPLING_S, verdict
 from elaunch.agent.slowness.queries import Queries
 from elaunch.agent.slowness.records import Detail, Profile, Request
+from elaunch.agent.slowness.sampling.trace import step_ends
 from elaunch.agent.slowness.slowdown import Slowdown
 from elaunch.agent.slowness.timings import find_straggler
 from elaunch.agent.slowness.verdict import Finding
@@ -28,7 +30,6 @@ _READ_TIMEOUT_S = 3.0
 class Search:
     def __init__(self, node: LocalNode, queries: Queries, round: LocalRound) -> None:
         self._node, self._queries, self._round = node, queries, round
-        self._step_s = 0.0
         self._named: set[int | None] = set()  # None stands for a link between two nodes.
         self._current: Finding | None = None  # what has been named, and still holds
 
@@ -58,21 +59,24 @@ class Search:
         )
         if self._round.start.job.world_size > 1:
             await self.check()
-        if found := self._current:
-            summary += (
-                f"; the cause is {verdict.name_hosts(found.hosts)}" if found.hosts else f"; {found.reason}"
-            )
-        else:
+        if not (found := self._current):
             summary += "; `elaunchctl profile` shows where the time goes"
+        elif found.hosts:
+            summary += f"; the slowest {_verb(found)} {verdict.name_hosts(found.hosts)}"
+        else:
+            summary += f"; {found.reason}"
         await self._say("slowdown", summary, found.hosts if found else {}, slowdown._asdict())
 
     async def _sample(self, least_s: float, steps: int, samples: int, detail: Detail) -> Profile:
-        duration_s = min(MAX_SAMPLING_S, max(least_s, steps * self._step_s))
-        profile = await self._queries.sample_all(
-            Request(self._round.number, duration_s, samples, detail, self._node.record.role)
-        )
-        self._step_s = verdict.typical_step_s(profile) or 0
-        return profile
+        duration_s = min(MAX_SAMPLING_S, max(least_s, steps * self._recent_step_s()))
+        request = Request(self._round.number, duration_s, samples, detail, self._node.record.role)
+        return await self._queries.sample_all(request)
+
+    def _recent_step_s(self) -> float:
+        """Returns 0 until there are a few steps, since the first may include minutes of compiling."""
+        beats = next(filter(None, (worker.progress.steps() for worker in self._round.context.workers)), [])
+        lengths_s = [after - before for before, after in pairwise(step_ends(beats)[-_LOOK_STEPS:])]
+        return median(lengths_s) if len(lengths_s) >= _GLANCE_STEPS else 0
 
     async def _judge(self, profile: Profile, sure: bool, among: Collection[int] = ()) -> Finding | None:
         found = verdict.find_slow_ranks(profile, sure=sure, among=among) or verdict.find_slow_link(profile)
@@ -92,30 +96,45 @@ class Search:
     ) -> None:
         rank = min(hosts, default=None)
         host = None if rank is None else hosts[rank]
-        if len(set(hosts.values())) == 1 and (spares := await self._spares()):
-            summary += (
-                f". The job has {count(spares, 'spare')}, and `elaunchctl swap {host}` puts one in its place"
-            )
+        summary += await self._advise_swap(hosts) if hosts else ""
         if self._node.is_running and self._node.round is self._round:
             self._node.say(printable(summary))
             about = {"rank": rank, "ranks": sorted(hosts), "host": host, "summary": summary}
             self._node.publish(self._round, f"elaunch.{kind}", about | dict(facts))
 
-    async def _spares(self) -> int:
-        node = self._node
-        if node.job and not node.unit and node.facts.settings.size.max_nodes > 1:
-            with contextlib.suppress(Unreachable, ConfigError):
-                entries = await node.read_keys((node.facts.settings.keys.live,), _READ_TIMEOUT_S)
-                return len(spares_among(node.job, [decode(e.key, e.value or b"", Node) for e in entries]))
-        return 0
+    async def _advise_swap(self, ranks: Collection[int]) -> str:
+        """Returns the sentence that offers a spare, if there is one and the ranks share a node."""
+        job, settings = self._node.job, self._node.facts.settings
+        if not job or self._node.unit or settings.size.max_nodes == 1:
+            return ""
+        try:
+            entries = await self._node.read_keys((settings.keys.live,), _READ_TIMEOUT_S)
+            nodes: list[Node] = [decode(entry.key, entry.value or b"", Node) for entry in entries]
+        except (Unreachable, ConfigError):
+            return ""
+        members = [each for each in nodes if (each.run, each.round) == (job.run, self._round.number)]
+        members.sort(key=lambda each: each.group_rank or 0)
+        by_rank = [member for member in members for _ in range(member.workers)]
+        if len(by_rank) != job.world_size or not (spares := spares_among(job, nodes)):
+            return ""
+        slow = by_rank[min(ranks)]
+        if by_rank[max(ranks)] is not slow:
+            return ""
+        name = slow.name if sum(each.name == slow.name for each in nodes) == 1 else slow.id
+        return (
+            f". The job has {count(len(spares), 'spare')}, and `elaunchctl swap {name}` puts one in its place"
+        )
 
 
 def _culprits(found: Finding) -> set[int | None]:
     return set(found.hosts) or {None}
 
 
+def _verb(found: Finding) -> str:
+    return "is" if len(found.hosts) == 1 else "are"
+
+
 def _sentence(found: Finding) -> str:
     if not found.hosts:
         return found.reason
-    verb = "is" if len(found.hosts) == 1 else "are"
-    return f"{verdict.name_hosts(found.hosts)} {verb} steadily slower: {found.reason}"
+    return f"{verdict.name_hosts(found.hosts)} {_verb(found)} steadily slower: {found.reason}"

@@ -45,12 +45,12 @@ def _shares(counts: Counts) -> str:
 
 def _top_lines(ranks: Sequence[RankProfile]) -> list[str]:
     total, places = sum(sum(each.counts.values()) for each in ranks), Counter[str]()
-    children = {place.text: place for each in ranks for place in each.places if place.child}
+    examples = {place.text: place for each in ranks for place in reversed(each.places)}
     for each in ranks:
         for place in each.places:
             places[place.text] += place.samples
     return [
-        f"  {number / total:4.0%} at {text}{verdict.describe_children(children.get(text))}"
+        f"  {number / total:4.0%} at {examples[text]}"
         for text, number in places.most_common(_MAX_LINES_SHOWN)
         if number >= _LEAST_SHOWN * total
     ]

@@ -162,11 +162,7 @@ def describe_excess(profile: Profile, odd: Sequence[RankProfile]) -> str:
     if not (place := max(first.places, key=excess, default=None)):
         return f"{who} spends no time at a line of its own"
     doing = f"{share(first.counts, [place.activity]):.0%} of its time {DOING[place.activity]}"
-    return f"{who} spends {doing}, above all at {place.text}{describe_children(place)}"
-
-
-def describe_children(place: Place | None) -> str:
-    return f", while child processes are at {place.child}" if place and place.child else ""
+    return f"{who} spends {doing}, above all at {place}"
 
 
 def name_hosts(hosts: Mapping[int, str]) -> str:

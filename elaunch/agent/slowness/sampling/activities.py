@@ -97,3 +97,11 @@ def line_of(stack: Stack) -> str:
     """Returns the innermost line of the user's own code, with its source."""
     theirs = [frame for frame in stack if not frame.file.startswith(_OUR_FOLDER)] or list(stack)
     return stacks.where(RankView(0, threads=[theirs]))
+
+
+def library_function(stack: Stack) -> str:
+    """Returns the installed package's function that the stack is in, which says more than `trainer.train()` does."""
+    for frame in without_plumbing(stack)[:1]:
+        if "-packages/" in frame.file:
+            return f"{frame.function} of {frame.file.rpartition('-packages/')[2]}"
+    return ""

@@ -68,8 +68,10 @@ class StackReader:
                 self._files = files.pop_all()
         except PermissionError:
             raise Unreadable("this machine does not let the agent read its memory") from None
-        except (OSError, ValueError):
+        except (ProcessLookupError, FileNotFoundError, ValueError):
             raise Unreadable("it is starting or exiting") from None
+        except OSError as error:
+            raise Unreadable(f"its memory cannot be read just now ({error.strerror})") from None
 
     def _find_interpreter(self, maps: bytes) -> None:
         symbols = find_symbols(self.pid, maps)

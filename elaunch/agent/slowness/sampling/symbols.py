@@ -42,7 +42,10 @@ def _python_files(maps: bytes) -> Iterator[tuple[int, int, str]]:
 
 @lru_cache(maxsize=16)
 def _offsets_in(path: str, inode: int) -> tuple[int, ...] | None:
-    """Returns the symbols' distances from the file's first mapping. The inode only keeps the cache right."""
+    """Returns the symbols' distances from the file's first mapping. The inode only keeps the cache right.
+
+    It raises `OSError`, so that a passing error is not cached.
+    """
     try:
         with open(path, "rb", buffering=0) as file:
 
@@ -59,7 +62,7 @@ def _offsets_in(path: str, inode: int) -> tuple[int, ...] | None:
             [(_, offset, size, link)] = [each for each in sections if each[0] == _DYNAMIC_SYMBOLS]
             names = os.pread(file.fileno(), sections[link][2], sections[link][1])
             places = {at: address for at, section, address in table(_SYMBOL, offset, size) if section}
-    except (OSError, ValueError, IndexError, struct.error):
+    except (ValueError, IndexError, struct.error):
         return None
     offsets = []
     for name in _NAMES:

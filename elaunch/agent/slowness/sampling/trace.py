@@ -2,7 +2,7 @@
 
 import bisect
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
@@ -12,7 +12,12 @@ from msgspec.structs import replace
 
 from elaunch.agent.inspection import stacks
 from elaunch.agent.slowness.records import SLICES, WAITS, Activity, Detail, Place, RankProfile, share
-from elaunch.agent.slowness.sampling.activities import activity_of, line_of, without_plumbing
+from elaunch.agent.slowness.sampling.activities import (
+    activity_of,
+    library_function,
+    line_of,
+    without_plumbing,
+)
 from elaunch.agent.slowness.sampling.reader import Sample, Stack
 
 MAX_PLACES = 6
@@ -73,16 +78,21 @@ def _has_moved(found: Iterable[Stack]) -> bool:
 def _places(
     own: Iterable[tuple[Stack, Activity, int]], of_children: Iterable[tuple[Stack, int]]
 ) -> list[Place]:
-    places, children = Counter[tuple[str, Activity]](), Counter[str]()
+    places, children = defaultdict[tuple[str, Activity], Counter[str]](Counter), Counter[str]()
     for stack, activity, number in own:
-        places[line_of(stack), activity] += number
+        places[line_of(stack), activity][library_function(stack)] += number
     for stack, number in of_children:
         children[line_of(stack)] += number
     child = max(children, key=children.__getitem__, default="")
-    return [
-        Place(text, activity, number, child if activity == "loading" else "")
-        for (text, activity), number in places.most_common(MAX_PLACES)
-    ]
+    found = []
+    for (text, activity), functions in sorted(places.items(), key=lambda item: -item[1].total())[:MAX_PLACES]:
+        [(function, number)] = functions.most_common(1)
+        if child and activity == "loading":
+            beneath = f"while child processes are at {child}"
+        else:
+            beneath = f"inside {function}" if function and number > functions.total() / 2 else ""
+        found.append(Place(text, activity, functions.total(), beneath))
+    return found
 
 
 def _activity(trace: Trace, sample: Sample, share_of_time: float) -> Activity:
@@ -99,7 +109,7 @@ def _add_steps(
     profile: RankProfile, trace: Trace, times: Sequence[float], activities: Sequence[Activity]
 ) -> None:
     """Counts the steps, and the samples outside the few long ones, in which the rank may evaluate, save or compile."""
-    ends = [next(same)[0] for _, same in groupby(sorted(trace.beats.items()), key=lambda beat: beat[1])]
+    ends = step_ends((step, at) for at, step in sorted(trace.beats.items()))
     profile.steps = sum(times[0] <= at <= times[-1] for at in ends)
     first = max(0, min(bisect.bisect(ends, times[0]) - 1, len(ends) - 6))
     if not (lengths := sorted(after - before for before, after in pairwise(ends[first:]))):
@@ -112,6 +122,11 @@ def _add_steps(
         if 0 < (step := bisect.bisect(ends, at)) < len(ends) and ends[step] - ends[step - 1] <= longest_s:
             usual[activity] += 1
     profile.usual = usual
+
+
+def step_ends(beats: Iterable[tuple[int, float]]) -> list[float]:
+    """Returns the time of each step's first heartbeat."""
+    return [next(same)[1] for _, same in groupby(beats, key=lambda beat: beat[0])]
 
 
 def _with_sources(found: Iterable[Stack], depth: int | None) -> dict[Stack, Stack]:
