@@ -48,7 +48,9 @@ def target(row):
     if row.met is None:
         return ""
     if row.min_ratio is not None:
-        wanted = f"{row.min_ratio:.2g}× or more" if row.min_ratio < 1 else f"{row.min_ratio:g}× or more"
+        wanted = (
+            f"{row.min_ratio:.2g}× or more" if row.min_ratio < 1 else f"{round(row.min_ratio, 2):g}× or more"
+        )
     else:
         wanted = f"at {'least' if row.higher_is_better else 'most'} {row.limit:g} {row.unit}"
     return f"{wanted}: {'met' if row.met else '**missed**'}"

@@ -1,29 +1,34 @@
-"""How the workers of different roles find each other: a store for the whole job, and published addresses.
-
-In a job without roles, the round's store stands in for the job's.
-"""
+"""How workers find each other across roles and restarts: a store for the whole job, and published addresses."""
 
 import os
 
 from elaunch.auth import worker_key
 from elaunch.endpoints import LOOPBACK, Endpoint, parse_endpoint
 from elaunch.errors import ConfigError
-from elaunch.store import Store, StoreTimeout, connect
+from elaunch.store import Store, StoreTimeout
 from elaunch.store.base import DEFAULT_TIMEOUT, Timeout, to_seconds
 from elaunch.store.tcp import AgentStore
 from elaunch.worker.folder import ALONE_VARIABLE, JOB_KEY_VARIABLE, JOB_STORE_VARIABLE, UNIT_VARIABLE
 
 __all__ = ["job_store", "publish", "wait_for_address", "worker_name"]
 
-PUBLISHED = "elaunch/published/"
+# A key under this prefix is deleted once the worker that wrote it has ended. Its value begins with `as_owned`.
+OWNED = "elaunch/owned/"
+PUBLISHED = f"{OWNED}address/"
+
+
+class JobStore(AgentStore):
+    """A client of this node's copy of the job's store."""
 
 
 def job_store(timeout: Timeout = DEFAULT_TIMEOUT) -> Store:
     """Connects to the store that all roles share. It outlasts their restarts, and the loss of any node."""
-    if not has_roles():
-        return connect(timeout)
-    host, port, _ = parse_endpoint(os.environ[JOB_STORE_VARIABLE])
-    return AgentStore(host, port, timeout=timeout, key=job_key())
+    if not (endpoint := os.environ.get(JOB_STORE_VARIABLE)):
+        raise ConfigError(
+            f"{JOB_STORE_VARIABLE} is not set, so this process is no worker. Start it with elaunch."
+        )
+    host, port, _ = parse_endpoint(endpoint)
+    return JobStore(host, port, timeout=timeout, key=job_key())
 
 
 def publish(name: str, address: str | int) -> str:
@@ -32,9 +37,8 @@ def publish(name: str, address: str | int) -> str:
         address = str(Endpoint(os.environ.get("ELAUNCH_LOCAL_ADDR", LOOPBACK), address))
     if not isinstance(address, str):
         raise TypeError(f"an address is a str or a port number, not {type(address).__name__}")
-    owner = os.environ.get(UNIT_VARIABLE, "-"), os.environ.get("ELAUNCH_ROUND", "0")
     with job_store() as store:
-        store.set(PUBLISHED + name, " ".join((*owner, address)))
+        store.set(PUBLISHED + name, as_owned(address))
     return address
 
 
@@ -63,13 +67,14 @@ def worker_name() -> str:
     return unit if os.environ.get(ALONE_VARIABLE) else f"{unit}:{os.environ.get('ROLE_RANK', '0')}"
 
 
-def has_roles() -> bool:
-    return bool(os.environ.get(JOB_STORE_VARIABLE))
-
-
 def job_key() -> bytes | None:
     """Returns the key for links between the workers of all roles, if the job has a secret."""
-    return (bytes.fromhex(os.environ.get(JOB_KEY_VARIABLE, "")) or None) if has_roles() else worker_key()
+    key = os.environ.get(JOB_KEY_VARIABLE)
+    return worker_key() if key is None else bytes.fromhex(key) or None
+
+
+def as_owned(text: str = "") -> str:
+    return " ".join((os.environ.get(UNIT_VARIABLE, "-"), os.environ.get("ELAUNCH_ROUND", "0"), text))
 
 
 def owner_of(published: bytes) -> tuple[str, int]:

@@ -16,10 +16,10 @@ from elaunch.rendezvous.protocol.records import Amendment, Job
 
 _OWN_KEY = os.urandom(32)
 
-_Words = tuple[bool, list[bytes]]  # whether they replace the script's arguments, and the words
+Words = tuple[bool, list[bytes]]  # whether they replace the script's arguments, and the words
 
 
-def amended(job: Job, program: Program, secret: bytes | None, words: _Words, rollback: str) -> Amendment:
+def amended(job: Job, program: Program, secret: bytes | None, words: Words, rollback: str) -> Amendment:
     """Returns the job's amendment with these changes too. Raises `ConfigError` if the job cannot take them."""
     before = job.amendment or Amendment("")
     after = Amendment(os.urandom(4).hex(), before.arguments, before.rollback)
@@ -35,7 +35,7 @@ def amended(job: Job, program: Program, secret: bytes | None, words: _Words, rol
             f"a job of several nodes takes new arguments only if it has a secret. Stop it, and start it with the "
             f"new arguments and the same {auth.TOKEN_VARIABLE} on every node"
         )
-    if not replaces and (earlier := _words_of(job, secret)):
+    if not replaces and (earlier := words_of(job, secret)):
         replaces, added = earlier[0], [*earlier[1], *added]
     if sum(map(len, added)) + len(added) > MAX_RESTART_ARGS_LENGTH or any(b"\0" in word for word in added):
         raise ConfigError(
@@ -51,7 +51,7 @@ def why_unfit(job: Job, program: Program, secret: bytes | None) -> str:
         return ""
     if program.returns_value:
         return "the job was given new arguments, and this node runs a function. Give it another --rdzv-id."
-    if _words_of(job, secret):
+    if words_of(job, secret):
         return ""
     return (
         "the job was given new arguments that this node cannot verify. Start it again with those arguments, "
@@ -63,15 +63,18 @@ def program_of(job: Job, program: Program, secret: bytes | None) -> Program:
     """Returns the program with the arguments that the job has now. Ask `why_unfit` before running it."""
     if not (job.amendment and job.amendment.arguments):
         return program
-    if not (words := _words_of(job, secret)) or program.returns_value:
-        return program
+    words = words_of(job, secret)
+    return with_words(program, words) if words and not program.returns_value else program
+
+
+def with_words(program: Program, words: Words) -> Program:
     kept = program.arguments[: 2 if program.arguments[0] == "-m" else 1] if words[0] else program.arguments
     return replace(program, arguments=(*kept, *map(os.fsdecode, words[1])))
 
 
-def _words_of(job: Job, secret: bytes | None) -> _Words | None:
+def words_of(job: Job, secret: bytes | None) -> Words | None:
     data = auth.verify(_key(job, secret), job.amendment.arguments) if job.amendment else None
-    return None if data is None else codec.decode(data, _Words)
+    return None if data is None else codec.decode(data, Words)
 
 
 def _key(job: Job, secret: bytes | None) -> bytes:

@@ -8,6 +8,7 @@ from elaunch.agent import (
     control,
     flight_recorder,
     hangs,
+    job_store,
     notifications,
     preflight,
     reporting,
@@ -23,6 +24,7 @@ FEATURES: tuple[Feature, ...] = (
     checks.FEATURE,
     checkpoints.FEATURE,  # before the template is started, which must have its variable
     preflight.FEATURE,  # before warm, so that a test has ended before any worker starts
+    job_store.FEATURE,  # before warm, which starts workers with the variables that they have by then
     torch_store.FEATURE,  # before warm, since the template must have its variable
     warm.FEATURE,
     flight_recorder.FEATURE,  # before hangs, which wakes stopped workers for their stacks

@@ -18,6 +18,10 @@ from elaunch.worker.folder import EXIT_TIMEOUT_VARIABLE
 
 T = TypeVar("T")
 
+EVERY_ROLE_RESTARTS = (
+    "every role restarts"  # why a unit's round ends when another role's failure restarts the job
+)
+
 
 class Unit(Struct, frozen=True):
     """Says which part of a job of roles an agent runs. A unit is the workers that restart together."""
@@ -26,6 +30,7 @@ class Unit(Struct, frozen=True):
     name: str  # "learner", or "actor:3" for one of several
     first_rank: int  # A worker that restarts alone keeps its rank in the role.
     shares_budget: bool  # with the role's other units
+    restarts_with_job: bool  # Some role's failure restarts every role.
     address: str  # of its local socket, to which the job's agent passes elaunchctl's requests
 
 

@@ -10,6 +10,7 @@ from elaunch.agent.inspection.stacks import group, show
 from elaunch.agent.inspection.views import NodeView
 from elaunch.ctl.console import INCOMPLETE, abridged, note, say
 from elaunch.ctl.link import Link, NoAnswer, local_jobs
+from elaunch.ctl.roles import count_workers
 from elaunch.ctl.rounds import job_in_round, member_of
 from elaunch.ctl.status import FORMAT_VERSION, read_status
 from elaunch.ctl.verbs import job_verb, verb
@@ -25,12 +26,13 @@ async def jobs(as_json: bool) -> int:
         identity = agents[0].identity
         job = identity.job
         is_forming = all(agent.identity.lacks_coordinator for agent in agents)
+        world_size = job.world_size if job and job.phase != "forming" and not is_forming else 0
         rows.append(
             {
                 "job_id": identity.job_id,
                 "phase": job.phase if job and not is_forming else "forming",
                 "round": job.round if job and job.round >= 0 else None,
-                "world_size": job.world_size if job and job.phase != "forming" and not is_forming else 0,
+                "world_size": world_size if identity.node.workers else await count_workers(agents[0]),
                 "pids": sorted(agent.identity.pid for agent in agents),
                 "command": identity.command,
                 "coordinator": identity.coordinator,

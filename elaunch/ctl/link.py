@@ -137,14 +137,14 @@ class _LocalLink(Link):
         if not self.is_local(node):
             return await self._call_any(m.Relay(node.address, node.peer_port, request), reply_type)
         try:
-            return await _call_local(self._addresses[node.id], request, reply_type)
+            return await call_local_agent(self._addresses[node.id], request, reply_type)
         except OSError:
             raise NoAnswer("its agent has ended or does not answer") from None
 
     async def _call_any(self, request: object, reply_type: Any) -> Any:
         for address in self._addresses.values():
             with contextlib.suppress(OSError):
-                return await _call_local(address, request, reply_type)
+                return await call_local_agent(address, request, reply_type)
         raise NoAnswer(f"the agent of job {self.job_id} on this host has ended or does not answer")
 
 
@@ -195,7 +195,7 @@ class _RemoteLink(Link):
         await self._coordinator.close()
 
 
-async def _call_local(address: str, request: object, reply_type: Any) -> Any:
+async def call_local_agent(address: str, request: object, reply_type: Any) -> Any:
     """Calls the agent at a local address. Raises `OSError` or `NoAnswer`."""
     try:  # A relay has a shorter time-out, since it says better what went wrong.
         body = await call_local(address, request, m.CALL_TIMEOUT_S + 2)
@@ -216,7 +216,7 @@ async def local_jobs() -> tuple[list[list[LocalAgent]], list[str]]:
     async def identify(address: str) -> LocalAgent | None:
         try:
             async with asyncio.timeout(_IDENTIFY_TIMEOUT_S):
-                return LocalAgent(address, await _call_local(address, m.Identify(), m.Identity))
+                return LocalAgent(address, await call_local_agent(address, m.Identify(), m.Identity))
         except (TimeoutError, NoAnswer):
             silent.append(address.rpartition("/")[2].partition(".")[0])
         except OSError:

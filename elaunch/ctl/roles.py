@@ -7,7 +7,7 @@ import msgspec
 
 from elaunch import codec
 from elaunch.agent.control import messages as m
-from elaunch.ctl.link import Link, NoAnswer
+from elaunch.ctl.link import Link, LocalAgent, NoAnswer, call_local_agent
 from elaunch.errors import ConfigError
 from elaunch.launcher.roles.status import NAME, RolesStatus, RoleStatus, UnitStatus
 from elaunch.net.calls import call_each
@@ -55,6 +55,15 @@ def roles_in(replies: Sequence[m.Workers | NoAnswer]) -> Sequence[RoleStatus]:
     return msgspec.convert(latest.statuses[NAME], RolesStatus).roles if latest else ()
 
 
+async def count_workers(agent: LocalAgent) -> int:
+    """Returns how many workers a job of roles has on all nodes, or 0 if its agent has just ended."""
+    try:
+        reply = await call_local_agent(agent.address, m.ListWorkers(), m.Workers)
+    except (OSError, NoAnswer):
+        return 0
+    return sum(role.workers for role in roles_in([reply]))
+
+
 async def read_roles(link: Link) -> Sequence[RoleStatus]:
     if not await link.has_roles():
         raise ConfigError(f"job {link.job_id} has no roles of its own, since it was started without --job.")
@@ -82,6 +91,10 @@ async def links_for(link: Link, wanted: str | None, rank: int | None, default: D
     """Returns the links that a verb is to use, which is just the job's if it has no roles."""
     if wanted is None and (default == "job" or not await link.has_roles()):
         return [link]
+    if wanted is not None and not await link.has_roles():
+        own = {node.role for node in (await link.records()).nodes}
+        if own == {wanted.strip()}:
+            return [link]
     roles, index = await read_roles(link), ""
     if wanted is not None:
         name, _, index = wanted.strip().partition(":")
@@ -121,6 +134,13 @@ async def workers_of(
         if isinstance(reply, m.Workers)
         for worker in reply.workers
     ]
+
+
+async def link_to_only_unit(link: Link, roles: Sequence[RoleStatus]) -> Link | None:
+    """Returns the link to a job's one role, if that is one world."""
+    if len(roles) != 1 or roles[0].restart == "worker" or roles[0].replicas or not roles[0].units:
+        return None
+    return _UnitLink(link, roles[0], roles[0].units[0], (await link.records()).nodes)
 
 
 def _names(roles: Sequence[RoleStatus]) -> str:

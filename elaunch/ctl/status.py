@@ -1,5 +1,6 @@
 """A job's status, as the document that `status --json` prints."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import msgspec
 from elaunch.agent.control import messages as m
 from elaunch.agent.features import FEATURES, STATUSES
 from elaunch.ctl.link import Link, NoAnswer
-from elaunch.ctl.roles import roles_in, workers_of
+from elaunch.ctl.roles import link_to_only_unit, roles_in, workers_of
 from elaunch.rendezvous.protocol.records import Job, Member, Node, RoundEnd
 
 FORMAT_VERSION = 1
@@ -17,6 +18,8 @@ FORMAT_VERSION = 1
 FAILED_NODES = {check: find for feature in FEATURES for check, find in feature.failed_nodes.items()}
 
 _NODES_TO_ASK = 8
+# A job of one role shows these as that role has them, like a job without roles.
+_OF_THE_ONLY_UNIT = ("round", "refused_sizes", "last_end", "last_failure", *STATUSES)
 
 Document = dict[str, Any]
 
@@ -37,7 +40,7 @@ async def read_status(link: Link) -> Document:
             problems.append(str(reply))
         elif job and reply.round == job.round:
             restarts_left = reply.restarts_left
-            place = {"node": member.name, "node_id": member.id}
+            place = {"node": member.name, "node_id": member.id, "role": member.role}
             workers += [msgspec.to_builtins(worker) | place for worker in reply.workers]
     roles = roles_in(
         replies or await link.call_all(_without_workers(records.nodes), m.ListWorkers(), m.Workers)
@@ -53,7 +56,7 @@ async def read_status(link: Link) -> Document:
     if lacks_coordinator:  # Any workers that are left are about to be killed, unless it is back at once.
         runs_workers = any(worker["state"] != "exited" for worker in workers)
         phase = "ending" if runs_workers else "forming"
-    return {
+    status = {
         "version": FORMAT_VERSION,
         "time": time.time(),
         "job_id": link.job_id,
@@ -81,6 +84,15 @@ async def read_status(link: Link) -> Document:
         "verdict": msgspec.structs.asdict(job.verdict) if job and job.verdict else None,
         "problems": problems,
     }
+    if roles:
+        for name in ("restarts", "restarts_left", "max_restarts"):
+            status[name] = sum(getattr(role, name) for role in roles)
+    if unit := await link_to_only_unit(link, roles):
+        with contextlib.suppress(NoAnswer):  # Its agent is starting or ending.
+            own = await read_status(unit)
+            status |= {name: own[name] for name in _OF_THE_ONLY_UNIT}
+            status["standby"] = status["standby"] or own["standby"]
+    return status
 
 
 def _without_workers(nodes: list[Node]) -> list[Node]:

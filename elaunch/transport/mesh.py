@@ -185,6 +185,11 @@ class Mesh:
         known = self._peers.pinned.get(peer)
         return PeerLost(*known.loss.args) if known and known.loss else None
 
+    def drop(self, peer: int, reason: str) -> None:
+        """Gives a pinned peer up, from any thread, as if its heartbeats had stopped."""
+        if self._refusal is None:
+            self._peers.drop(peer, reason)
+
     def probe(self, card: Card, timeout_s: float | None) -> bool:
         """Returns whether that very incarnation answers now. A dead one fails at once, a frozen one in time."""
         self.check_usable()

@@ -14,7 +14,9 @@ def _lend_names(names: dict[str, object]) -> None:
 
 def main() -> None:
     with open(os.path.join(os.environ["ELAUNCH_WORKER_DIR"], sys.argv[1]), "rb") as file:
-        sys.path[:], sys.argv[:] = pickle.load(file)
+        callers_path, is_other_python, sys.argv[:] = pickle.load(file)
+        own_path = [folder for folder in sys.path if is_other_python and folder != os.path.dirname(__file__)]
+        sys.path[:] = callers_path + own_path
         unpickler = pickle.Unpickler(file)
         function, arguments = unpickler.load()
         from_main_script = unpickler.load()

@@ -1,10 +1,15 @@
 """The private folder through which one worker and its agent talk. What the bootstrap runs spells these itself."""
 
 VARIABLE = "ELAUNCH_WORKER_DIR"
-# A worker has these in a job of roles. A job that it starts in turn must not inherit them.
-JOB_STORE_VARIABLE, JOB_KEY_VARIABLE, UNIT_VARIABLE = "ELAUNCH_JOB_STORE", "ELAUNCH_JOB_KEY", "ELAUNCH_UNIT"
+JOB_STORE_VARIABLE = "ELAUNCH_JOB_STORE"
+# A worker has these in a job of roles.
+JOB_KEY_VARIABLE, UNIT_VARIABLE = "ELAUNCH_JOB_KEY", "ELAUNCH_UNIT"
 ALONE_VARIABLE = "ELAUNCH_RESTARTS_ALONE"  # Such a worker also saves alone, as a world of one.
-ROLE_VARIABLES = (JOB_STORE_VARIABLE, JOB_KEY_VARIABLE, UNIT_VARIABLE, ALONE_VARIABLE)
+OTHER_UNITS_VARIABLE = (
+    "ELAUNCH_HAS_OTHER_UNITS"  # The job may have workers that do not restart with this one.
+)
+# A job that a worker starts in turn must not inherit them.
+ROLE_VARIABLES = (JOB_STORE_VARIABLE, JOB_KEY_VARIABLE, UNIT_VARIABLE, ALONE_VARIABLE, OTHER_UNITS_VARIABLE)
 
 CRASH = "crash"  # three lines (time, exit code, summary), then a traceback
 UNWINDING = "unwinding"  # the same, for the exception being handled at UNWINDING_SIGNAL

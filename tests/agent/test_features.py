@@ -16,6 +16,7 @@ TRACES = {
     "control": [],
     "flight_recorder": [],
     "hangs": ["--hang"],
+    "job_store": [],
     "notifications": ["--on-event"],
     "preflight": ["preflight"],
     "reporting": ["--metrics-port", "--metrics-addr", "report"],
@@ -89,6 +90,7 @@ def test_a_plain_job_imports_nothing_of_the_features_that_it_did_not_ask_for(lab
     modules = imported_by(lab, "-m", "elaunch", lab.script(""))
     assert of_features(modules, ["notifications", "preflight", "warm"]) == set()
     assert of_features(modules, ["checks"]) == {"elaunch.agent.checks.release"}
+    assert of_features(modules, ["job_store"]) == {"elaunch.agent.job_store.service"}
     assert [name for name in modules if "roles" in name] == []
 
 

@@ -202,7 +202,7 @@ def test_both_ends_of_the_local_socket_check_the_user(lab, monkeypatch):
             with monkeypatch.context() as patch:
                 patch.setattr(module, "is_own_user", lambda _: False)
                 (name,) = wait_until(address.local_addresses)
-                await link._call_local(name, messages.Identify(), messages.Identity)
+                await link.call_local_agent(name, messages.Identify(), messages.Identity)
         finally:
             await control.close(None)
 
@@ -219,7 +219,7 @@ CARELESS_CLIENT = """
 
     local_calls.is_own_user = lambda _: True
     (name,) = address.local_addresses()
-    asyncio.run(link._call_local(name, messages.Identify(), messages.Identity))
+    asyncio.run(link.call_local_agent(name, messages.Identify(), messages.Identity))
 """
 
 

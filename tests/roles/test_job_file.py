@@ -85,6 +85,8 @@ def test_a_role_has_the_jobs_sizes_unless_its_parts_restart_alone(read):
         (ROLE + "env = 'A=1'", "Give a table"),
         (ROLE + "env = { CUDA_VISIBLE_DEVICES = 1 }", "Give gpus instead"),
         (ROLE + "env = { URL = '${b.address}' }", "address of b, which is no role"),
+        (ROLE + "env = { URL = '${a.adress}' }", "Did you mean ${a.address}?"),
+        (ROLE + "env = { ELAUNCH_CHECKPOINT_DIR = 'saved' }", "Give checkpoint_dir instead"),
         (ROLE + "restart = 'worker'\nhold_on_failure = 60", "hold_on_failure is only for"),
     ],
     ids=lambda value: repr(value[-30:]),

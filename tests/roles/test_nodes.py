@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -172,6 +173,7 @@ def test_a_node_that_is_cut_off_loses_its_roles_before_another_gets_them(lab):
             "actor": actors(nproc_per_node=1, nnodes=1),
         }
         flags = [job_file(lab, COUNT_AND_CALL, **roles), "--nnodes=3", FAST, "--rdzv-backend=c10d"]
+        lab.env["ELAUNCH_LINK_TIMEOUT"] = "3000"
         flags += [f"--rdzv-endpoint={network.address['a']}"]
         nodes = [
             lab.spawn(*network.on(host), ELAUNCH, *flags, f"--node-rank={rank}", env=SECRET)
@@ -180,13 +182,108 @@ def test_a_node_that_is_cut_off_loses_its_roles_before_another_gets_them(lab):
         told(nodes, "up", 2)
         (old,) = nodes[1].told("up", role="actor")
         network.cut("b", "a", "c")
-        (new,) = nodes[2].wait_told("up")
+        (new,) = nodes[2].wait_told(
+            "up"
+        )  # which is after its init_rpc(), and so shows that it waited for no heartbeat
         assert not os.path.exists(f"/proc/{old['pid']}") and "its roles are killed" in nodes[1].stderr
         network.heal("b", "a", "c")
         nodes[0].wait_said("(?s)is gone.*joined")
         lab.touch("done")
         assert [node.wait() for node in nodes] == [0, 0, 0]
         assert told(nodes, "called")[0]["pids"] == [new["pid"]] and len(told(nodes, "up")) == 3
+
+
+def test_a_silent_node_holds_up_no_restart(lab, rendezvous):
+    flag = job_file(
+        lab, learner={"nnodes": 1, "max_restarts": 1, "warm": "off"}, actor=actors(nproc_per_node=1)
+    )
+    nodes = [
+        start(lab, [flag, "--nnodes=3", "--rdzv-conf=lease_ttl=300", *rendezvous], rank) for rank in range(3)
+    ]
+    told(nodes, "up", 4)
+    nodes[2].signal_node(signal.SIGSTOP)
+    for line in [*nodes[0].told("up", role="learner"), *nodes[1].told("up", role="actor")]:
+        os.kill(line["pid"], signal.SIGKILL)
+    assert sorted(line["role"] for line in told(nodes, "up", 2, round=1)) == ["actor", "learner"]
+    nodes[2].signal_node(signal.SIGCONT)
+    nodes[2].wait_said("4 of 5 restarts of role actor left")
+    lab.touch("done")
+    assert [node.wait() for node in nodes] == [0, 0, 0]
+
+
+def test_a_call_to_a_worker_on_a_silent_node_fails_once_the_job_has_given_that_up(lab, rendezvous):
+    body = """
+        from elaunch import rpc
+        def freeze():
+            tell("called")
+            wait_for("never")
+        rpc.init_rpc()
+        tell("up")
+        if ROLE == "actor":
+            wait_for("never")
+        try:
+            rpc.rpc_sync(rpc.wait_for_worker("actor:0"), freeze, timeout=0)
+        except rpc.WorkerLost:
+            tell("back", pid_there=rpc.rpc_sync(rpc.wait_for_worker("actor:0"), os.getpid))
+        """
+    lab.env["ELAUNCH_LINK_TIMEOUT"] = "3000"
+    flag = job_file(lab, body, learner={"nnodes": 1}, actor=actors(nproc_per_node=1, nnodes=1))
+    nodes = [start(lab, [flag, "--nnodes=3", FAST, *rendezvous], rank) for rank in range(3)]
+    nodes[1].wait_told("called")
+    nodes[1].signal_node(signal.SIGSTOP)
+    assert nodes[0].wait_told("back")[0]["pid_there"] == nodes[2].told("up")[0]["pid"]
+    assert [nodes[0].wait(), nodes[2].wait()] == [0, 0]
+
+
+@pytest.mark.optin if os.geteuid() else pytest.mark.slow
+def test_a_write_from_a_node_that_was_cut_off_does_not_undo_a_later_one(lab):
+    body = """
+        from elaunch import roles
+        store = roles.job_store()
+        tell("up")
+        if ROLE == "actor":
+            wait_for("cut")
+            store.set("weights", f"of round {ROUND}")
+            tell("wrote")
+            wait_for("never")
+        wait_for("done")
+        tell("read", value=store.get("weights").decode())
+        """
+    with Network("abc") as network:
+        flag = job_file(lab, body, learner={"nnodes": 1}, actor=actors(nproc_per_node=1, nnodes=1))
+        flags = [flag, "--nnodes=3", FAST, "--rdzv-backend=c10d", f"--rdzv-endpoint={network.address['a']}"]
+        nodes = [
+            lab.spawn(*network.on(host), ELAUNCH, *flags, f"--node-rank={rank}", env=SECRET)
+            for rank, host in enumerate("abc")
+        ]
+        told(nodes, "up", 2)
+        network.cut("b", "a", "c")
+        lab.touch("cut")
+        nodes[2].wait_told("wrote")
+        network.heal("b", "a", "c")
+        nodes[0].wait_said("(?s)is gone.*joined")
+        time.sleep(1)  # Nothing shows that a write has not come.
+        lab.touch("done")
+        assert nodes[0].wait_told("read")[0]["value"] == "of round 1"
+
+
+def test_restart_job_spans_nodes(lab, rendezvous):
+    body = """
+        from elaunch import roles
+        tell("up", starts=roles.job_store().add(f"{ROLE}{RANK}", 1))
+        wait_for("done" if ROLE == "learner" else "never")
+        """
+    learner = {"restart": "job", "max_restarts": 2, "warm": "off"}
+    flag = job_file(
+        lab, body, learner=learner, server={"service": True, "warm": "off"}, actor=actors(nproc_per_node=1)
+    )
+    nodes = [start(lab, [flag, "--nnodes=2", *rendezvous], rank) for rank in range(2)]
+    for round in range(3):
+        assert [line["starts"] for line in told(nodes, "up", 6, round=round)] == [1] * 6
+        if round < 2:
+            os.kill(told(nodes, "up", role="learner", round=round, rank=round)[0]["pid"], signal.SIGKILL)
+    lab.touch("done")
+    assert [node.wait() for node in nodes] == [0, 0] and len(told(nodes, "up")) == 18
 
 
 def test_roles_go_on_and_restart_while_etcd_is_down(lab):

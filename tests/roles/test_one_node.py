@@ -89,23 +89,26 @@ def test_a_worker_in_a_crash_loop_backs_off(lab):
 
 
 @pytest.mark.slow
-def test_restart_job_starts_every_role_anew_with_an_empty_store(lab):
+def test_restart_job_starts_every_role_anew_and_warm_with_empty_stores(lab):
     body = """
-        from elaunch import roles
-        tell("up", starts=roles.job_store().add(ROLE, 1))
+        from elaunch import roles, store
+        tell("up", starts=roles.job_store().add(UNIT, 1), own=store.connect().add(UNIT, 1))
         if ROLE == "learner":
             wait_for(f"fail{ROUND}")
-            sys.exit(7)
-        wait_for("never") if ROLE == "server" else None
+            os.kill(os.getpid(), signal.SIGKILL) if ROUND == 0 else sys.exit(7)
+        while ROLE != "once":
+            roles.job_store().add(UNIT, 1)
+            time.sleep(0.02)
         """
-    flag = job_file(
-        lab, body, learner={"restart": "job", "max_restarts": 1}, once={}, server={"service": True}
-    )
-    job = lab.start(flag)
+    learner, actor = {"restart": "job", "max_restarts": 1}, actors(warm="auto", max_restarts=0)
+    job = lab.start(job_file(lab, body, learner=learner, once={}, server={"service": True}, actor=actor))
+    lasting = ("learner", "server", "actor:0", "actor:1")
     for round in (0, 1):
-        assert [line["starts"] for line in job.wait_told("up", 3, round=round)] == [1, 1, 1]
+        assert [(line["starts"], line["own"]) for line in job.wait_told("up", 5, round=round)] == [(1, 1)] * 5
+        for unit in lasting:
+            job.wait_said(f"{unit}: round 1 started.*, warm" if round else f"{unit}: warm starts are ready")
         lab.touch(f"fail{round}")
-    assert job.wait() == 7
+    assert job.wait() == 7 and len(job.told("up")) == 10
     assert "restarting every role (0 of 1 restarts" in job.stderr and "rank 0 of role learner" in job.stderr
 
 
@@ -136,24 +139,6 @@ def test_a_noisy_service_does_not_hide_a_hung_learner(lab):
         job_file(lab, body, learner={"hang_timeout": 1}, actor=actors(nproc_per_node=1)), status=124
     )
     assert "root cause: rank 0 of role learner" in job.stderr
-
-
-@pytest.mark.slow
-def test_each_role_and_each_lone_worker_has_checkpoints_of_its_own(lab):
-    body = """
-        from elaunch.training import steps
-        state = {"who": None}
-        loop = steps(3 if ROLE == "learner" else 2, state=state)
-        tell("loaded", who=state["who"])
-        for step in loop:
-            state["who"] = f"{ROLE}{RANK}"
-        """
-    flag = job_file(lab, body, learner={"nproc_per_node": 2}, actor=actors(service=False))
-    lab.run(flag, "--checkpoint-dir=saved")
-    for folder, step in [("learner", 3), ("actor/0", 2), ("actor/1", 2)]:
-        assert list(lab.folder.glob(f"saved/{folder}/step-*{step}-*")), list(lab.folder.glob("saved/**"))
-    told = lab.run(flag, "--checkpoint-dir=saved").told("loaded")
-    assert len(told) == 4 and all(line["who"] == f"{line['role']}{line['rank']}" for line in told)
 
 
 @pytest.mark.slow
@@ -308,6 +293,15 @@ def test_roles_get_gpus_of_their_own(lab, learner, actor, seen):
     assert job.wait() == 0
 
 
+@pytest.mark.slow
+def test_a_worker_that_is_to_have_a_gpu_is_not_added_where_none_is_left(lab, ctl):
+    job = FakeGpus(lab).start(job_file(lab, SERVE, learner={}, actor=actors()))
+    job.wait_told("up", 3)
+    assert "1 must wait for a node with room" in ctl("scale", "actor", "3").stdout
+    lab.touch("done")
+    assert job.wait() == 0 and len(job.told("up")) == 3
+
+
 def test_roles_that_need_the_same_gpu_are_refused(lab):
     job = FakeGpus(lab).start(job_file(lab, learner={"gpus": 3, "share_gpus": True}, actor={"gpus": [1]}))
     assert job.wait() == 2 and not job.told("up")
@@ -372,7 +366,9 @@ def test_elaunchctl_shows_restarts_and_scales_roles(lab, ctl):
         ("actor", 1),
     ]
     assert re.search(r"actor \(service\) +worker +2 running +5 of 5", ctl("status").stdout)
-    assert ctl("jobs").stdout.count("rl") == 1
+    assert [
+        (each["job_id"], each["world_size"]) for each in json.loads(ctl("jobs", "--json").stdout)["jobs"]
+    ] == [("rl", 3)]
     assert '"unit": "actor:1"' in ctl("logs", "--role=actor", "--rank=1").stdout
     assert "wait_for" in ctl("stacks", "--role=actor:1").stdout
     assert "Give --role one of learner, actor" in ctl("logs", status=2).stderr
@@ -396,6 +392,27 @@ def test_elaunchctl_shows_restarts_and_scales_roles(lab, ctl):
     assert [role["restarts"] for role in ctl.status()["roles"]] == [0, 0]
     ctl("stop")
     assert job.wait() == 143
+
+
+@pytest.mark.slow
+def test_new_arguments_outlast_a_roles_agents(lab, ctl):
+    job = lab.start(
+        job_file(lab, "tell('up', args=sys.argv[1:]); wait_for('done')", a={"script": "script.py --old"})
+    )
+    commands = [
+        (("restart", "--role=a", "--", "--lr", "2"), ["--old", "--lr", "2"]),
+        (("restart",), ["--old", "--lr", "2"]),
+        (("restart", "--role=a", "--", "--more"), ["--old", "--lr", "2", "--more"]),
+        (("restart",), ["--old", "--lr", "2", "--more"]),
+        (("restart", "--role=a", "--replace", "--", "--new"), ["--new"]),
+        (("restart",), ["--new"]),
+    ]
+    job.wait_told("up")
+    for count, (command, args) in enumerate(commands, 2):
+        ctl(*command)
+        assert job.wait_told("up", count)[-1]["args"] == args
+    lab.touch("done")
+    assert job.wait() == 0
 
 
 @pytest.mark.slow

@@ -169,6 +169,14 @@ def test_a_job_without_warm_starts_keeps_no_journal(lab, flags):
     assert "imports" in lab.run("--nnodes=1", "--max-restarts=1", "script.py").told("up")[0]["files"]
 
 
+@pytest.mark.slow
+def test_own_code_that_is_preloaded_does_not_count_as_an_edit(lab):
+    job = Job(lab, "--preload=elaunch", script(lab, "from elaunch import checkpoint, roles, rpc"), workers=1)
+    assert job.ready().restart()[0]["round"] == 1 and "started again" not in job.agent.stderr
+    assert job.started_warm()
+    job.finish()
+
+
 def test_preload_takes_in_a_module_that_is_not_installed_but_not_an_unsafe_one(lab):
     install(lab, reader="import os; os.getenv('RANK')")
     lab.script("import posix; IMPORTED_BY = posix.getpid()", "editable.py", "")

@@ -37,9 +37,8 @@ class Notification(Struct):
     outcome: str | None = None
     status: int | None = None
     skipped: int = 0  # events that were left out just before this one
-    # These two are set in a job of roles, where one role is concerned.
-    role: str | None = None
-    unit: str | None = None
+    role: str | None = None  # where one is concerned
+    unit: str | None = None  # in a job of roles
 
 
 def notifications_of(job_id: str, event: JobEvent) -> Iterator[Notification]:

@@ -85,6 +85,10 @@ class Notifier(Service):
     def _send(self, event: Notification) -> None:
         if unit := self.node.unit:
             event.job_id, event.role, event.unit = unit.job_id, self.node.facts.settings.role, unit.name
+        elif self.node.facts.settings.workers and (
+            event.root_cause or event.event not in ("verdict", "lost_node")
+        ):
+            event.role = self.node.facts.settings.role
         event.skipped, self._skipped, self._delayed = self._skipped, 0, None
         self._credit = max(0, self._refill() - 1)
         earlier = [task for task in self._running if not task.done()]

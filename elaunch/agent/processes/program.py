@@ -28,9 +28,10 @@ class PickledCall(Struct, frozen=True):
 
     name: str
     data: bytes
+    python: str = ""  # the interpreter that runs it, if that is not the caller's
 
     @classmethod
-    def of(cls, function: Callable[..., Any], arguments: Sequence[Any]) -> "PickledCall":
+    def of(cls, function: Callable[..., Any], arguments: Sequence[Any], python: str = "") -> "PickledCall":
         name = getattr(function, "__qualname__", repr(function))
         try:
             call = _pickle_call(function, tuple(arguments))
@@ -39,7 +40,14 @@ class PickledCall(Struct, frozen=True):
                 f"{name} and its arguments cannot be sent to the workers ({type(error).__name__}: {error}). "
                 "Make locks, sockets and open files inside the function, and share queues through a Manager."
             ) from None
-        return cls(name, pickle.dumps(([os.path.abspath(folder) for folder in sys.path], sys.argv)) + call)
+        path = [os.path.abspath(folder) for folder in sys.path]
+        if python:  # It has its own library and packages.
+            import site
+            import sysconfig
+
+            installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+            path = [folder for folder in path if not folder.startswith(installed)]
+        return cls(name, pickle.dumps((path, bool(python), sys.argv)) + call, python)
 
     def save(self, path: str) -> None:
         with open(path, "wb") as file:
@@ -83,7 +91,7 @@ class Program(Struct, frozen=True):
         if callable(entrypoint):
             call = entrypoint if isinstance(entrypoint, PickledCall) else PickledCall.of(entrypoint, args)
             path = scratch.keep("call", call.save)
-            return cls((sys.executable, "-u"), (_CALL_SCRIPT, path), returns_value=True)
+            return cls((call.python or sys.executable, "-u"), (_CALL_SCRIPT, path), returns_value=True)
         command = (os.fspath(entrypoint), *map(str, args))
         _check_executable(command[0])
         split = 2 if command[1:2] == ("-u",) else 1

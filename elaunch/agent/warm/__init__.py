@@ -42,6 +42,7 @@ def unused_flags(flags: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 def parts(node: LocalNode) -> Parts:
     mode, size = node.host.options(WarmOptions).warm, node.facts.settings.size
     has_later_rounds = node.host.group.spec.max_restarts > 0 or size.min_nodes < size.max_nodes
+    has_later_rounds |= bool(node.unit and node.unit.restarts_with_job)
     # A debugger would not see a worker that is forked from the template.
     if mode == "off" or (mode == "auto" and not has_later_rounds) or debugger.follows_children():
         return

@@ -5,7 +5,7 @@ import contextlib
 import signal
 import time
 
-from elaunch.agent.host import Host
+from elaunch.agent.host import EVERY_ROLE_RESTARTS, Host
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.scope import Scope
@@ -278,7 +278,10 @@ class WarmStarts(Service):
 
 def _is_asked_for(job: Job) -> bool:
     """Returns whether somebody has had the job restart or wait, which is how an edit is meant to take effect."""
-    return bool(job.standby or (job.last_end and job.last_end.reason in ("restart", "pause")))
+    end = job.last_end
+    return bool(
+        job.standby or (end and end.reason in ("restart", "pause") and end.detail != EVERY_ROLE_RESTARTS)
+    )
 
 
 def _why_impossible(host: Host) -> str:

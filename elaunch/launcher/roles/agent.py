@@ -27,6 +27,7 @@ from elaunch.errors import ConfigError
 from elaunch.launcher.config import Agent, LaunchConfig, make_agent
 from elaunch.launcher.roles import status
 from elaunch.launcher.roles.definition import RolePlan, specs_of
+from elaunch.launcher.roles.folders import check_apart
 from elaunch.launcher.roles.rules.records import JobSpec
 from elaunch.launcher.roles.supervisor import RolesJob, Supervisor
 from elaunch.metrics import dispatch
@@ -157,7 +158,8 @@ def _job_of(config: LaunchConfig, plans: Sequence[RolePlan]) -> RolesJob:
         plan = make_plan(params)
     settings, size = plan.settings, plan.settings.size
     roles, linger_s = specs_of(plans, size), settings.lease_ttl_s + _MOVE_S
-    gpus = len(visible_gpus(Path("/")))
+    check_apart([each.config for each in plans], config)
+    gpus = 0 if _keeps_all_gpus(plans) else len(visible_gpus(Path("/")))
     return RolesJob(
         config,
         {each.config.role: each for each in plans},
@@ -176,6 +178,13 @@ def _job_of(config: LaunchConfig, plans: Sequence[RolePlan]) -> RolesJob:
         config.metrics_port is not None or bool(os.environ.get(HEALTH_PORT_VARIABLE, "").strip()),
         dispatch.has_handlers(),
     )
+
+
+def _keeps_all_gpus(plans: Sequence[RolePlan]) -> bool:
+    """Returns whether the job is one world that names no GPUs, and so sees them all, as a job without roles does."""
+    layout = plans[0].layout
+    is_one_unit = len(plans) == 1 and not layout.replicas and str(layout.restart).strip().lower() != "worker"
+    return is_one_unit and layout.gpus is None
 
 
 def _logs_of(config: LaunchConfig, plans: Sequence[RolePlan]) -> DefaultLogsSpecs:

@@ -1,13 +1,17 @@
 """A role as a job file or a program describes it, and the checks on a job of roles."""
 
 import difflib
+import os
 import re
+import subprocess
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, get_args
 
 from elaunch.agent.options import check_number
 from elaunch.agent.processes.program import PickledCall
+from elaunch.checkpoint.places import DIR_VARIABLE
 from elaunch.errors import ConfigError
 from elaunch.launcher.config import LaunchConfig
 from elaunch.launcher.roles.rules.records import MAX_UNITS, Restart, RoleSpec
@@ -29,6 +33,7 @@ WHOLE_JOB = frozenset(
     """.split()  # noqa: SIM905
 )
 
+_LIKE_AN_ADDRESS = re.compile(r"\$\{([\w-]{1,64})\.(\w{1,64})\}")
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,39}")
 
 
@@ -73,7 +78,7 @@ class Role:
     """
 
     def __init__(self, entrypoint: Callable[..., Any] | str, *args: Any, **settings: Any) -> None:
-        own = {each.name for each in fields(LaunchConfig)} - WHOLE_JOB - {"role"}
+        own = {each.name for each in fields(LaunchConfig)} - WHOLE_JOB - {"role"} | {"python"}
         for key in settings.keys() - own - set(LAYOUT_KEYS):
             if key in WHOLE_JOB:
                 raise ConfigError(
@@ -94,12 +99,42 @@ def plans_of_roles(roles: Mapping[str, Role], job: LaunchConfig, args: Sequence[
     for name, role in roles.items():
         settings = dict(role.settings)
         layout = Layout(**{key: settings.pop(key) for key in LAYOUT_KEYS if key in settings})
+        python = settings.pop("python", None)
         config = replace(job, role=check_role_name(name), **settings)
-        if callable(role.entrypoint):
-            plans.append(RolePlan(config, PickledCall.of(role.entrypoint, role.args), (), layout))
-        else:
-            plans.append(RolePlan(config, str(role.entrypoint), [str(word) for word in role.args], layout))
+        try:
+            plans.append(RolePlan(config, *_command_of(role, python), layout))
+        except ConfigError as error:
+            raise ConfigError(f"role {name}: {error}") from None
     return plans
+
+
+def _command_of(role: Role, python: object) -> tuple[PickledCall | str, list[str]]:
+    if python is not None and not (isinstance(python, str | os.PathLike) and os.fspath(python)):
+        raise ConfigError(f"python is {quoted(python)}. Give the path of an interpreter.")
+    interpreter = os.path.expanduser(python) if python else ""
+    if not callable(role.entrypoint):
+        words = [str(word) for word in (role.entrypoint, *role.args)]
+        return (interpreter, ["-u", *words]) if interpreter else (words[0], words[1:])
+    if interpreter:
+        _check_runs_functions(interpreter)
+    return PickledCall.of(role.entrypoint, role.args, interpreter), []
+
+
+def _check_runs_functions(python: str) -> None:
+    """Refuses an interpreter that cannot load a pickled function, whose bytecode belongs to one version of Python."""
+    version = sys.version_info[:2]
+    code = f"import sys, cloudpickle, elaunch; sys.exit(sys.version_info[:2] != {version})"
+    try:
+        subprocess.run(
+            [python, "-c", code], check=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=60
+        )
+    except OSError as error:
+        raise ConfigError(f"{python} cannot be run ({error.strerror}). Check its path.") from None
+    except subprocess.SubprocessError:
+        raise ConfigError(
+            f"{python} cannot run a function, for which it must be Python {version[0]}.{version[1]} and have "
+            "elaunch installed. Give the role a script instead."
+        ) from None
 
 
 def nearest(typed: str, known: Iterable[str]) -> str:
@@ -214,6 +249,8 @@ def _check_variables(variables: object) -> None:
     for name, value in variables.items():
         if name in DEVICE_VARIABLES:
             raise ConfigError(f"env sets {name}, which elaunch sets for each role. Give gpus instead.")
+        if name == DIR_VARIABLE:
+            raise ConfigError(f"env sets {name}, which would have no effect. Give checkpoint_dir instead.")
         is_name = isinstance(name, str) and re.fullmatch(r"[^=\0]+", name)
         if not is_name or not isinstance(value, str | int | float) or "\0" in str(value):
             raise ConfigError(
@@ -222,7 +259,14 @@ def _check_variables(variables: object) -> None:
 
 
 def _needs_of(plan: RolePlan, names: Sequence[str]) -> tuple[str, ...]:
-    needs = {match[1] for text in (*plan.args, *plan.variables.values()) for match in ADDRESS.finditer(text)}
+    texts = (*plan.args, *plan.variables.values())
+    for match in (match for text in texts for match in _LIKE_AN_ADDRESS.finditer(text)):
+        if match[1] in names and not ADDRESS.fullmatch(match[0]):
+            meant = nearest(match[2], ("address", "host", "port"))
+            raise ConfigError(
+                f"it uses {match[0]}, which stands for nothing. Did you mean ${{{match[1]}.{meant}}}?"
+            )
+    needs = {match[1] for text in texts for match in ADDRESS.finditer(text)}
     for name in needs - set(names):
         raise ConfigError(
             f"it uses the address of {name}, which is no role. Did you mean {nearest(name, names)}?"

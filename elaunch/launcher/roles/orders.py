@@ -8,16 +8,24 @@ from typing import Any
 
 from elaunch.agent.checks import RELEASE_VARIABLE
 from elaunch.agent.host import Unit
+from elaunch.agent.options import parse_signals
 from elaunch.agent.output.specs import own_logs_specs
 from elaunch.auth import ROUND_KEY_VARIABLE, derive_key
 from elaunch.endpoints import Endpoint
 from elaunch.launcher.config import LaunchConfig
 from elaunch.launcher.roles.definition import ADDRESS, DEVICE_VARIABLES, RolePlan
+from elaunch.launcher.roles.folders import folders_of
 from elaunch.launcher.roles.rules.records import Board, RoleSpec, Seat, Site, UnitState
 from elaunch.launcher.roles.unit_messages import UnitOrder
 from elaunch.rendezvous.conf import known_settings
 from elaunch.rendezvous.protocol.settings import Settings
-from elaunch.worker.folder import ALONE_VARIABLE, JOB_KEY_VARIABLE, JOB_STORE_VARIABLE, UNIT_VARIABLE
+from elaunch.worker.folder import (
+    ALONE_VARIABLE,
+    JOB_KEY_VARIABLE,
+    JOB_STORE_VARIABLE,
+    OTHER_UNITS_VARIABLE,
+    UNIT_VARIABLE,
+)
 
 _OF_THE_JOB = ("rank", "is_host", "nnodes", "node_unit", "token_file")
 
@@ -35,7 +43,7 @@ class Orders:
     address: str
     store: Endpoint
     log_dir: str | None
-    checkpoint_dir: str
+    default_checkpoint_dir: str
     serves_metrics: bool
     relays_metrics: bool
 
@@ -48,16 +56,26 @@ class Orders:
             return text.replace("${local_rank}", str(seat.index)) if is_alone else text
 
         local_socket = f"\0elaunch-unit/{os.urandom(8).hex()}"
+        shares_budget = spec.has_many_units or spec.restart == "job"
         place = Unit(
-            self.settings.job_id, unit.name, unit.index * is_alone, spec.has_many_units, local_socket
+            self.settings.job_id,
+            unit.name,
+            unit.index * is_alone,
+            shares_budget,
+            board.spec.may_restart,
+            local_socket,
         )
+        index = unit.index if spec.has_many_units else None
+        folders = folders_of(plan.config, self.job, self.default_checkpoint_dir, index)
         variables = self._variables(board, unit, seat) | {k: filled(v) for k, v in plan.variables.items()}
         return UnitOrder(
             seat.id,
             place,
-            self._config(board, unit, seat),
+            self._config(board, unit, seat, folders.own),
             plan.entrypoint,
             [filled(word) for word in plan.args],
+            unit.arguments if self.key else (False, []),  # Without a key, anyone could have written them.
+            folders if unit.round < 0 and not unit.index else folders._replace(others=()),
             variables,
             unit.round + 1,
             unit.restarts,
@@ -68,9 +86,10 @@ class Orders:
     def round_variables(self, board: Board, unit: UnitState, seat: Seat) -> dict[str, str] | None:
         """Returns what a round's workers get in place of their agent's values, or None if that is not known yet."""
         role = board.roles[unit.role]
-        values: dict[str, object] = {"TORCHELASTIC_RUN_ID": self.settings.job_id}
-        if role.spec.restart == "job":
-            values["TORCHELASTIC_MAX_RESTARTS"] = role.spec.max_restarts
+        values: dict[str, object] = {
+            "TORCHELASTIC_RUN_ID": self.settings.job_id,
+            JOB_STORE_VARIABLE: self.store,
+        }
         if role.spec.restart == "worker":
             if not (site := board.sites.get(unit.role)) or not site.ports:
                 return None
@@ -97,14 +116,13 @@ class Orders:
         role = board.roles[unit.role]
         spec, gpus = role.spec, seat.gpus
         variables = {
-            JOB_STORE_VARIABLE: str(self.store),
             JOB_KEY_VARIABLE: self.key.hex() if self.key else "",
             UNIT_VARIABLE: unit.name,
         }
         defaults = {}
-        if (
-            len(board.units()) > 1 or spec.workers > 1
-        ):  # as torchrun does, or workers would fight over the cores
+        if len(board.roles) > 1 or spec.has_many_units:
+            variables[OTHER_UNITS_VARIABLE] = "1"
+        if len(board.units()) > 1 or spec.workers > 1:  # as torchrun does, or they would fight over the cores
             defaults["OMP_NUM_THREADS"] = "1"
         if spec.shares_gpus or spec.restart == "worker":  # The GPUs' memory is also that of others.
             defaults[RELEASE_VARIABLE] = "0"
@@ -119,26 +137,23 @@ class Orders:
                 variables[name] = ",".join(self.devices[gpu][name] for gpu in gpus)
         return {name: value for name, value in defaults.items() if name not in os.environ} | variables
 
-    def _config(self, board: Board, unit: UnitState, seat: Seat) -> LaunchConfig:
+    def _config(self, board: Board, unit: UnitState, seat: Seat, folder: str) -> LaunchConfig:
         config, spec = self.plans[unit.role].config, board.roles[unit.role].spec
         is_alone, reads_stdin = spec.restart == "worker", unit is board.units()[0]
+        signals = [signum.name for signum in parse_signals(config.signals_to_handle)]
         label = f"{unit.name}:" if spec.replicas else f"{unit.role}:"
-        folder = config.checkpoint_dir
-        if folder is None or folder == self.job.checkpoint_dir:
-            folder = f"{self.checkpoint_dir.rstrip('/')}/{unit.role}"
         return replace(
             config,
             **self._rendezvous(board, spec, unit, seat),
             run_id=f"{self.settings.job_id[:200]}.{unit.name}",
             nproc_per_node=1 if is_alone else spec.workers,
-            max_restarts=0 if spec.restart == "job" else spec.max_restarts,
             local_addr=self.address if board.spec.max_nodes > 1 else self.job.local_addr,
             logs_specs=replace(own_logs_specs(config.logs_specs), log_dir=self.log_dir),
             log_line_prefix_template=config.log_line_prefix_template or f"[{label}${{rank}}] ",
-            checkpoint_dir=f"{folder.rstrip('/')}/{unit.index}" if spec.has_many_units else folder,
+            checkpoint_dir=folder,
             stdin_rank=config.stdin_rank if reads_stdin else None,
             virtual_local_rank=config.virtual_local_rank and not is_alone,
-            signals_to_handle=f"SIGTERM,{config.signals_to_handle}",
+            signals_to_handle=",".join(dict.fromkeys(["SIGTERM", *signals])),
             time_limit=None,
             metrics_port=None,
         )

@@ -33,6 +33,7 @@ class RoleStatus(Struct, frozen=True):
     restarts_left: int
     max_restarts: int
     units: tuple[UnitStatus, ...]
+    workers: int = 0  # of the units that run
 
 
 class RolesStatus(Status, frozen=True):
@@ -45,6 +46,8 @@ class RolesStatus(Status, frozen=True):
 
 def _role(board: Board, role: RoleState, at_s: float) -> RoleStatus:
     spec = role.spec
+    units = tuple(_unit(board, unit) for unit in role.units if unit.index < role.count or unit.seats)
+    seats = sum(len(unit.nodes) for unit in units if unit.state in ("running", "stopping"))
     return RoleStatus(
         spec.name,
         spec.restart,
@@ -53,7 +56,8 @@ def _role(board: Board, role: RoleState, at_s: float) -> RoleStatus:
         role.restarts,
         role.restarts_left(at_s),
         spec.max_restarts,
-        tuple(_unit(board, unit) for unit in role.units if unit.index < role.count or unit.seats),
+        units,
+        seats if spec.restart == "worker" else seats * spec.workers,
     )
 
 

@@ -8,6 +8,7 @@ import contextlib
 import math
 import os
 import signal
+import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,24 +17,26 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from elaunch.agent import error_file
+from elaunch.agent.job_store.shared_state import SharedState
 from elaunch.agent.processes.keeper import Keeper
 from elaunch.agent.reporting.records import ROLES_FOLDER
 from elaunch.agent.rounds import LocalRound, run_name
 from elaunch.agent.service import Service
 from elaunch.agent.types import HEALTH_PORT_VARIABLE
 from elaunch.auth import TOKEN_VARIABLE, derive_key
-from elaunch.endpoints import Endpoint
+from elaunch.endpoints import LOOPBACK, Endpoint, listen
 from elaunch.errors import ConfigError
 from elaunch.launcher.config import LaunchConfig
-from elaunch.launcher.roles import status
+from elaunch.launcher.roles import lifelines, status
 from elaunch.launcher.roles import unit_messages as m
 from elaunch.launcher.roles.definition import RolePlan
+from elaunch.launcher.roles.folders import uses_the_jobs
 from elaunch.launcher.roles.orders import Orders
 from elaunch.launcher.roles.rules import decisions, seats
 from elaunch.launcher.roles.rules import records as r
-from elaunch.launcher.roles.rules.replication import Replica
-from elaunch.launcher.roles.shared_state import SharedState
-from elaunch.launcher.roles.sites import open_site
+from elaunch.launcher.roles.rules.replica import BoardReplica, change_of
+from elaunch.launcher.roles.sites import OpenedSite
 from elaunch.launcher.roles.unit_process import UnitProcess
 from elaunch.metrics import dispatch
 from elaunch.net.calls import PeerError
@@ -45,9 +48,10 @@ from elaunch.timing import boot_time
 from elaunch.worker.folder import ROLE_VARIABLES
 
 _TICK_S = 0.5
+_GO_AHEAD_S = 0.25  # after which a restart no longer waits for the board
 _REPORT_S = 2.0  # for the board to learn that a leaving node's seats are empty
 _STORING_S = 3600.0  # beyond the grace period, for a last checkpoint
-_WITHHELD = (TOKEN_VARIABLE, HEALTH_PORT_VARIABLE, *ROLE_VARIABLES)
+_WITHHELD = (TOKEN_VARIABLE, HEALTH_PORT_VARIABLE, error_file.VARIABLE, *ROLE_VARIABLES)
 _HALTS = ("stop", "time_limit", "pause", "restart")
 
 
@@ -66,9 +70,7 @@ class RolesJob:
     relays_metrics: bool
     keeper: Keeper | None = None  # of the units' agents
     processes: dict[str, UnitProcess] = field(default_factory=dict)  # by seat
-    values: dict[str, dict[int, bytes | None]] = field(
-        default_factory=dict
-    )  # by role or replica, and by rank
+    values: dict[str, dict[int, bytes | None]] = field(default_factory=dict)  # by role or replica, and rank
     on_leaving: Callable[[], None] = lambda: None
 
 
@@ -83,11 +85,17 @@ class Supervisor(Service):
         self._keeper, self._processes = self._job.keeper, self._job.processes
         self._seats = seats.NodeSeats(self.node.facts.id, self._job.spec.linger_s)
         self._shared = SharedState(self, self._state_changed)
+        self._replica: BoardReplica | None = None
         self._orders: Orders | None = None
-        self._sites: dict[str, contextlib.ExitStack] = {}
-        self._agents: set[asyncio.Task[None]] = (
-            set()
-        )  # They outlast `scope`, which is closed before they have ended.
+        self._sites: dict[str, OpenedSite] = {}
+        # These outlast `scope`, which is closed before the units have ended.
+        self._agents: set[asyncio.Task[None]] = set()
+        self._held = contextlib.ExitStack()
+        self._lifelines: dict[str, asyncio.Task[None]] = {}  # by node; each ends when that node's agent has
+        self._held_lifelines: list[socket.socket] = []  # by other nodes
+        self._lifeline_port = 0
+        self._unstored: list[str] = []
+        self._default_folder = ""  # once a role has saved there
         self._seen_changes, self._halted_round = 0, -1
         self._job.on_leaving = self._leave
         self._keeper.on_fenced = partial(self.node.say, "this node is out of touch, so its roles are killed")
@@ -96,7 +104,7 @@ class Supervisor(Service):
         self.scope.start(self._look_after_the_board())
 
     def round_started(self, round: LocalRound) -> None:
-        replica, job = self._shared.replica, round.start.job
+        replica, job = self._replica, round.start.job
         if self._orders and self._orders.run != run_name(job) and replica and replica.board.has_started:
             self.node.give_up("another run has taken the place of the one whose roles this node ran")
             return
@@ -107,13 +115,13 @@ class Supervisor(Service):
         self._shared.enter_round(round)
 
     def job_changed(self, job: Job) -> None:
-        if not (replica := self._shared.replica):
+        if not (replica := self._replica):
             return
         if job.round > replica.round:
             self._shared.leave_round()
         elif job.ending and job.ending.reason in _HALTS and job.round > self._halted_round:
             self._halted_round = job.round
-            self._shared.submit(r.Halt(job.round, afresh=job.ending.reason == "restart"))
+            self._submit(r.Halt(job.round, afresh=job.ending.reason == "restart"))
             for process in self._processes.values():  # without waiting for the board, which needs every node
                 process.stop()
 
@@ -141,6 +149,17 @@ class Supervisor(Service):
         self._shared.close()
         while self._sites:
             self._sites.popitem()[1].close()
+        self._held.close()
+        while self._held_lifelines:
+            self._held_lifelines.pop().close()
+        if self._default_folder and not self._unstored:
+            self.node.say(printable(f"to resume, add --checkpoint-dir {self._default_folder}"))
+
+    def _submit(self, operation: r.BoardOperation) -> None:
+        self._shared.submit(change_of(operation))
+
+    async def _commit(self, operation: r.BoardOperation) -> None:
+        await self._shared.commit(change_of(operation))
 
     def _begin_run(self, job: Job) -> None:
         node, own, settings = self.node, self._job, self.node.facts.settings
@@ -149,10 +168,14 @@ class Supervisor(Service):
         address, run = node.endpoints.for_workers(node.endpoints.address), run_name(job)
         assert node.round
         order = node.round.start.group_rank if settings.node_rank is None else settings.node_rank
+        if own.spec.max_nodes > 1 and not self._lifeline_port:
+            self._hold_lifelines()
         info = r.NodeInfo(
-            node.facts.id, settings.name, address, len(own.devices), order, own.mark, node.record.peer_port
+            node.facts.id, settings.name, address, len(own.devices), order, own.mark, self._lifeline_port
         )
-        self._shared.replica, self._seen_changes = Replica(r.Board.of(own.spec, own.mark), info), 0
+        self._replica = self._shared.replica = BoardReplica(r.Board.of(own.spec, own.mark), info)
+        self._seen_changes, listener = 0, listen(LOOPBACK, 0)
+        self._shared.open_store(listener, key)
         self._orders = Orders(
             own.config,
             own.plans,
@@ -161,15 +184,30 @@ class Supervisor(Service):
             run,
             key,
             address,
-            self._shared.open_store(key),
+            Endpoint(LOOPBACK, listener.getsockname()[1]),
             os.path.join(node.logs.run_folder(settings.job_id, run), ROLES_FOLDER) if node.logs else None,
-            own.config.checkpoint_dir or own.checkpoint_dir + run,
+            own.checkpoint_dir + run,
             own.serves_metrics,
             own.relays_metrics,
         )
 
+    def _hold_lifelines(self) -> None:
+        listener = self._held.enter_context(self.node.endpoints.listen())
+        self._lifeline_port = listener.getsockname()[1]
+        self.scope.start(lifelines.hold(listener, self._held_lifelines, 2 * self._job.spec.max_nodes))
+
+    def _watch_nodes(self, board: r.Board) -> None:
+        """Has the round's first node watch all others, and these watch it."""
+        for id in self._lifelines.keys() - board.nodes.keys():
+            self._lifelines.pop(id).cancel()
+        first = self.node.round.start.job.first_member.id if self.node.round else ""
+        for id, node in board.nodes.items():
+            if id not in self._lifelines and (id == first) != (self.node.facts.id == first):
+                endpoint = Endpoint(node.info.address, node.info.lifeline_port)
+                self._lifelines[id] = self.scope.start(lifelines.wait_for_end(endpoint))
+
     def _state_changed(self) -> None:
-        replica = self._shared.replica
+        replica = self._replica
         assert replica
         while replica.said:
             said = replica.said.pop(0)
@@ -179,10 +217,11 @@ class Supervisor(Service):
         if replica.board_changes != self._seen_changes:
             self._seen_changes = replica.board_changes
             self.node.show(status.NAME, status.RolesStatus.of(replica.board, self.node.clock_s))
+            self._watch_nodes(replica.board)
             self._advance()
 
     def _advance(self) -> None:
-        if not (replica := self._shared.replica) or not self._orders or self.scope.closed:
+        if not (replica := self._replica) or not self._orders or self.scope.closed:
             return
         board = replica.board
         if board.mark != self._job.mark:
@@ -192,10 +231,12 @@ class Supervisor(Service):
             self._perform(command, board, self._orders)
         for unit, seat in board.seats():
             process = self._processes.get(seat.id)
-            if not process or process.awaits_go != seat.round or seat.stopping or process.is_told_to_stop:
+            if not process or (number := process.awaits_go) is None or process.is_told_to_stop:
+                continue
+            if not seats.may_start_workers(board, unit, seat, number, process.go_is_overdue):
                 continue
             if (variables := self._orders.round_variables(board, unit, seat)) is not None:
-                process.send(m.Go(seat.round, variables))
+                process.send(m.Go(number, variables))
                 process.awaits_go = None
         if (outcome := board.final_outcome) and (round := self.node.round) and self.node.is_running:
             self._declare(round, outcome)
@@ -213,22 +254,25 @@ class Supervisor(Service):
                 self._processes[seat_id].stop()
             case seats.Kill(seat_id):
                 self._processes[seat_id].stop(signal.SIGKILL)
+            case seats.EndRound(seat_id, number):
+                self._processes[seat_id].send(m.EndRound(number))
             case seats.OpenSite(site):
-                role = next(
-                    board.roles[key.partition(":")[0]] for key, each in board.sites.items() if each is site
-                )
-                try:
-                    ports, self._sites[site.id] = open_site(
-                        site, self._job.ports, orders.site_key(site), role.spec.restart == "worker"
-                    )
-                except (ConfigError, OSError) as error:
-                    self.node.give_up(f"role {role.spec.name} gets no ports: {error}", "config")
-                else:
-                    self._shared.submit(r.Opened(site.id, ports))
-            case seats.CloseSite(site_id):
-                self._sites.pop(site_id, contextlib.ExitStack()).close()
+                key = next(key for key, each in board.sites.items() if each is site)
+                self._open_site(site, board.roles[key.partition(":")[0]].spec, orders)
+            case seats.CloseSite(site_id) if site_id in self._sites:
+                self._sites.pop(site_id).close()
             case r.Exited():
-                self._shared.submit(command)
+                self._submit(command)
+
+    def _open_site(self, site: r.Site, role: r.RoleSpec, orders: Orders) -> None:
+        try:
+            if site.id not in self._sites:
+                self._sites[site.id] = OpenedSite(site, self._job.ports, role.restart == "worker")
+            self._sites[site.id].serve_empty_store(orders.site_key(site))
+        except (ConfigError, OSError) as error:
+            self.node.give_up(f"role {role.name} gets no ports: {error}", "config")
+        else:
+            self._submit(r.Opened(site.id, self._sites[site.id].ports, site.stores_wanted))
 
     async def _run_agent(self, process: UnitProcess, label: str) -> None:
         seat, secret = process.order.seat, self.node.secret
@@ -242,14 +286,17 @@ class Supervisor(Service):
             del self._processes[seat]
             if self.node.units.get(process.name) == process.order.unit.address:
                 del self.node.units[process.name]
-        if exited.how == "unstored" and (
-            self._seats.is_leaving or self._halted_round == self.node.record.round
-        ):
-            self.node.report_unstored(f"{process.name}: {exited.why}")
         if exited.how == "broken" and boot_time() >= self._seats.kill_at:  # The keeper has killed it.
-            exited = r.Exited(seat)
+            exited = r.Exited(seat, "killed")
+        # The board may hear nothing more from a node that is ending, so that reports a lost checkpoint itself.
+        is_ending = self._seats.is_leaving or self._halted_round == self.node.record.round
+        if is_ending and (exited.how == "unstored" or (exited.how == "killed" and process.saves)):
+            why = exited.why or "its agent was killed before its last checkpoint was known to be in storage"
+            self._unstored.append(f"{process.name}: {why}")
+            self.node.report_unstored("\n".join(self._unstored))
+            exited = r.Exited(seat) if self.node.is_leaving else replace(exited, how="unstored", why=why)
         self._seats.agent_ended(seat)
-        self._shared.submit(exited)
+        self._submit(exited)
         self._advance()
 
     def _agent_task_ended(self, task: "asyncio.Task[None]") -> None:
@@ -266,10 +313,27 @@ class Supervisor(Service):
             case m.Returned(rank, value):
                 self._job.values.setdefault(label, {})[rank] = value
             case r.Began(round=round):
-                process.has_begun, process.awaits_go = True, round
-                self._shared.submit(message)
+                process.has_begun, process.awaits_go, process.go_is_overdue = True, round, False
+                self._submit(message)
+                self.scope.start(self._go_ahead(process, round))
+            case r.Saved():
+                process.saves = True
+                self._submit(message)
+                self._tell_of_default_folder(process)
             case _:
-                self._shared.submit(message)
+                self._submit(message)
+
+    async def _go_ahead(self, process: UnitProcess, round: int) -> None:
+        await asyncio.sleep(_GO_AHEAD_S)
+        if process.awaits_go == round:
+            process.go_is_overdue = True
+            self._advance()
+
+    def _tell_of_default_folder(self, process: UnitProcess) -> None:
+        job, role = self._job.config, self._job.plans[process.order.config.role].config
+        if self._orders and not (self._default_folder or job.checkpoint_dir) and uses_the_jobs(role, job):
+            folder = self._default_folder = self._orders.default_checkpoint_dir
+            self.node.say(printable(f"checkpoints go to {folder}, since no --checkpoint-dir was given"))
 
     def _declare(self, round: LocalRound, outcome: r.Outcome) -> None:
         verdict = outcome.verdict
@@ -285,7 +349,7 @@ class Supervisor(Service):
     def _leave(self) -> None:
         if not self._seats.is_leaving:
             self._seats.is_leaving = True
-            self._shared.submit(r.Leaving(self.node.facts.id))
+            self._submit(r.Leaving(self.node.facts.id))
             self._advance()
 
     async def _wait_for_units(self, round: LocalRound) -> None:
@@ -298,7 +362,7 @@ class Supervisor(Service):
             await asyncio.wait(self._agents)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_REPORT_S):
-                    await self._shared.commit(r.Tick())
+                    await self._commit(r.Tick())
         if not self._processes:
             await self._keeper.sweep()  # what finished units have left running
 
@@ -319,22 +383,21 @@ class Supervisor(Service):
                 self._leave()
             could_start = boot_time() < self._seats.kill_at
             self._stay()
-            self._shared.serve_store()
             if not could_start:
                 self._advance()
 
     async def _look_after_the_board(self) -> None:
-        """On the lead, gives the board the time when it waits for that, and tells it of agents that have ended."""
+        """Tells the board of agents that have ended. The lead also gives it the time when it waits for that."""
         while True:
             await asyncio.sleep(_TICK_S / 2)
-            if not (self._shared.leads and (replica := self._shared.replica)) or replica.board.final_outcome:
+            if not (replica := self._replica) or replica.board.final_outcome:
                 continue
-            absent = [node.info for node in replica.board.nodes.values() if node.absent_since_s is not None]
-            for info, has_ended in zip(absent, await asyncio.gather(*map(_has_ended, absent)), strict=True):
-                if has_ended:
-                    await self._shared.commit(r.Gone(info.id))
-            if decisions.due_at_s(replica.board) <= self.node.clock_s:
-                await self._shared.commit(r.Tick())
+            for id, lifeline in list(self._lifelines.items()):
+                node = replica.board.nodes.get(id)
+                if lifeline.done() and node and node.absent_since_s is not None:
+                    await self._commit(r.Gone(id))
+            if self._shared.leads and decisions.due_at_s(replica.board) <= self.node.clock_s:
+                await self._commit(r.Tick())
 
     async def _scale(self, argument: str) -> str:
         name, _, number = argument.partition(" ")
@@ -349,22 +412,11 @@ class Supervisor(Service):
         wanted, least = int(number), 0 if spec.service else 1
         if not least <= wanted <= r.MAX_UNITS:
             raise PeerError(f"role {name} can be scaled from {least} to {r.MAX_UNITS}, and not to {wanted}")
-        await self._shared.commit(r.Scale(name, wanted))
-        assert self._shared.replica
-        if self._shared.replica.board.outcome:
+        await self._commit(r.Scale(name, wanted))
+        assert self._replica
+        if self._replica.board.outcome:
             raise PeerError("the job is ending, so no role is scaled")
-        units = self._shared.replica.board.roles[name].active
+        units = self._replica.board.roles[name].active
         waiting = sum(not (unit.seats or unit.ended) for unit in units)
         text = f"role {name} is scaled to {count(wanted, 'replica' if spec.replicas else 'worker')}"
         return f"{text}; {waiting} must wait for a node with room" if waiting else text
-
-
-async def _has_ended(node: r.NodeInfo) -> bool:
-    """Returns whether the node's port refuses. Its agent has then ended, and the keeper has killed its units."""
-    endpoint = Endpoint(node.address, node.peer_port)
-    try:
-        async with asyncio.timeout(_TICK_S):
-            (await asyncio.open_connection(endpoint.host, endpoint.port))[1].close()
-    except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
-    return False

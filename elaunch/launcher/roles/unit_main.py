@@ -10,9 +10,13 @@ import socket
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
+from elaunch.agent import amendments
 from elaunch.agent.declaration import Feature, Parts
 from elaunch.agent.events import Event, JobEnded, RoundEnded
 from elaunch.agent.features import FEATURES
+from elaunch.agent.host import EVERY_ROLE_RESTARTS, Host
 from elaunch.agent.local import FLUSH_TIMEOUT_S, LocalElasticAgent
 from elaunch.agent.output import Console
 from elaunch.agent.output.writer import Writer
@@ -23,7 +27,8 @@ from elaunch.errors import ConfigError, NodeError, NotStoredError
 from elaunch.launcher import openssl
 from elaunch.launcher.config import build_agent
 from elaunch.launcher.roles import unit_messages as m
-from elaunch.launcher.roles.rules.records import Began, Decided, Exited, RoundOver
+from elaunch.launcher.roles.folders import check_not_elsewhere
+from elaunch.launcher.roles.rules.records import Amended, Began, Decided, Exited, RoundOver, Saved
 from elaunch.metrics import MetricHandler, dispatch
 from elaunch.metrics.events import EventHandler
 from elaunch.metrics.handler_queue import queue_for
@@ -31,7 +36,8 @@ from elaunch.parsing import collecting_warnings
 from elaunch.rendezvous import RendezvousError
 from elaunch.rendezvous.builtin import BuiltinRendezvous
 from elaunch.rendezvous.protocol.messages import Finished
-from elaunch.threads import in_thread
+from elaunch.rendezvous.protocol.records import Job
+from elaunch.threads import FileCalls, in_thread
 
 if TYPE_CHECKING:
     from elaunch.agent.reporting.series import Series
@@ -55,8 +61,11 @@ class _Parent(MetricHandler, EventHandler):
         self.writer.drain(math.inf)  # so that a flood of values slows their workers
 
     def _write(self, data: bytes) -> None:
-        with contextlib.suppress(OSError):
+        try:
             self.socket.sendall(data)
+        except OSError:
+            # The job's agent has died, or would read the rest as part of a torn message. It replaces a killed agent.
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 class _Reports(Service):
@@ -64,6 +73,8 @@ class _Reports(Service):
     start_timeout_s = 86_400.0  # The job's agent stops this one if it cannot answer.
     parent: _Parent
     _series: "Series | None" = None
+    _has_saved = False
+    _words: amendments.Words | None = None
 
     async def open(self) -> None:
         self._go, self._went = m.Go(-1, {}), asyncio.Event()
@@ -78,6 +89,9 @@ class _Reports(Service):
         seat = self.parent.order.seat
         if self._series:
             self._series.read(event)
+        if not self._has_saved and self.node.round and self.node.round.saved_checkpoint:
+            self._has_saved = True
+            self.parent.send(Saved(seat))
         match event:
             case RoundEnded(job, end, is_news=True) if not job.verdict:
                 self.parent.send(RoundOver(seat, end.round, end.failure if end.charged else None))
@@ -85,6 +99,11 @@ class _Reports(Service):
                 cause = job.last_end.failure if job.last_end and verdict.outcome == "failed" else None
                 is_fatal = cause is None or cause.fatal or cause.status in job.budget.fatal_exit_codes
                 self.parent.send(Decided(seat, job.round, verdict, cause, is_fatal))
+
+    def job_changed(self, job: Job) -> None:
+        if (words := amendments.words_of(job, self.node.secret)) and words != self._words:
+            self._words = words
+            self.parent.send(Amended(self.parent.order.seat, words))
 
     async def start_workers(self, round: LocalRound) -> None:
         self.parent.send(Began(self.parent.order.seat, round.number))
@@ -101,7 +120,7 @@ class _Reports(Service):
 
     def _receive(self) -> None:
         data = b""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(ConnectionResetError):
             data = self.parent.socket.recv(2**16)
         if not data:  # The job's agent has died, and its keeper is about to kill this one.
             asyncio.get_running_loop().remove_reader(self.parent.socket)
@@ -110,6 +129,9 @@ class _Reports(Service):
             if isinstance(message, m.Go):
                 self._go = message
                 self._went.set()
+            elif isinstance(message, m.EndRound):
+                if self.node.record.round == message.round:
+                    self.node.end_round("restart", EVERY_ROLE_RESTARTS)
             elif series := self._series:
                 self.scope.start(self._scrape(series))
 
@@ -124,6 +146,13 @@ def _parts(node: LocalNode) -> Parts:
 class _UnitAgent(LocalElasticAgent):
     _owns_process = True
     _features = (Feature(_parts), *FEATURES)
+
+    async def _set_up(self, console: Console, stack: contextlib.AsyncExitStack) -> Host:
+        order, host = _Reports.parent.order, await super()._set_up(console, stack)
+        if order.folders.others:
+            with contextlib.suppress(TimeoutError):  # Storage that hangs is reported once it is needed.
+                await FileCalls().run(partial(check_not_elsewhere, order.folders))
+        return replace(host, program=amendments.with_words(host.program, order.changed_args))
 
     def _make_console(self) -> Console:
         agent = self

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from elaunch import codec
+from elaunch.agent.amendments import Words
 from elaunch.agent.host import Unit
 from elaunch.agent.processes.program import PickledCall
 from elaunch.launcher.config import LaunchConfig
+from elaunch.launcher.roles.folders import Folders
 
 CHANNEL_FD, ORDER_FD = 3, 4
 
@@ -18,6 +20,8 @@ class UnitOrder(NamedTuple):
     config: LaunchConfig
     entrypoint: PickledCall | str
     args: Sequence[str]
+    changed_args: Words  # by operators, for the unit's earlier agents
+    folders: Folders
     variables: dict[str, str]
     first_round: int
     restarts_spent: int
@@ -30,6 +34,10 @@ class Go(NamedTuple):
 
     round: int
     variables: dict[str, str]
+
+
+class EndRound(NamedTuple):
+    round: int
 
 
 class Scrape(NamedTuple):

@@ -27,7 +27,9 @@ class UnitProcess:
         self.order, self.name = order, order.unit.name
         self.is_told_to_stop = False
         self.has_begun = False  # It has its signal handlers by then.
+        self.saves = False
         self.awaits_go: int | None = None  # the round
+        self.go_is_overdue = False
         self._keeper, self._pid = keeper, 0
         self._early_signal = 0
         self._writer: asyncio.StreamWriter | None = None
@@ -51,7 +53,7 @@ class UnitProcess:
             self._pid = 0
             self._writer.close()
         if reported or self.is_told_to_stop:
-            return reported or Exited(self.order.seat)
+            return reported or Exited(self.order.seat, "killed")
         return Exited(self.order.seat, "broken", exitcode or 1, f"which {describe_exit(exitcode)}")
 
     def stop(self, signum: int = signal.SIGTERM) -> None:

@@ -225,6 +225,8 @@ class Agent(RRefAgent):
             if self.closed:
                 return
             self.closed = True
+        if self.membership is not None:
+            self.membership.close()
         self.ticker.stop()
         self.requests.flush()
         self.replies.flush()

@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from elaunch import codec
 from elaunch.rpc.backend.calls import Calls
+from elaunch.rpc.backend.presence import Presence
 from elaunch.rpc.errors import RpcConfigError, timed_out
 from elaunch.rpc.messages import protocol
 from elaunch.rpc.runtime.core import AgentCore
@@ -47,6 +48,7 @@ class OpenGroup:
         self._agent = agent
         self._calls = calls
         self._store = store
+        self._presence = Presence(store)
         self._changed = threading.Condition()
         self._peers: set[int] = set()  # known, and not lost
         self._earlier: list[int] = []
@@ -58,10 +60,12 @@ class OpenGroup:
     def introduce(self, deadline: float) -> None:
         """Starts the agent's threads, and returns once every member knows this worker."""
         agent = self._agent
+        self._presence.announce(agent.rank)
         self._store.append(_MEMBERS, f"{agent.rank} ")
         listed = [int(word) for word in self._store.get(_MEMBERS).split()]
         cards = list(filter(None, map(self._card_of, listed[: listed.index(agent.rank)])))
-        replaced = {card.rank for card in cards if self._replaces(card)}
+        ended = self._presence.ended(card.rank for card in cards)
+        replaced = {card.rank for card in cards if card.rank in ended or self._replaces(card)}
         cards = [card for card in cards if card.rank not in replaced]
         self._earlier = [card.rank for card in cards]
         for card in [*cards, agent.mesh.card]:
@@ -70,6 +74,7 @@ class OpenGroup:
         self._peers.update(self._earlier)
         agent.workers.publish(agent.rank)
         agent.ticker.start()
+        self._presence.watch(self._live_peers, set(self._earlier), self._lose)
         self._ask(self._earlier, _JOIN, deadline, "init_rpc")
         self._unlist(replaced | {peer for peer in self._earlier if agent.mesh.lost(peer)})
 
@@ -95,6 +100,10 @@ class OpenGroup:
         self._wait_for(lambda: [] if agent.is_idle() else [agent.rank], deadline, what)
         self._store.set_timeout(_STORE_PATIENCE_S)
         self._unlist({agent.rank})
+        self._presence.withdraw(agent.rank)
+
+    def close(self) -> None:
+        self._presence.close()
 
     def wait_for_member(self, name: str, limit_s: float) -> None:
         agent, deadline = self._agent, time.monotonic() + (limit_s or math.inf)
@@ -145,6 +154,13 @@ class OpenGroup:
                 self._leavers.remove(peer)
                 self._post(peer, _FAREWELL)
         return now + _RECHECK_S
+
+    def _live_peers(self) -> set[int]:
+        with self._changed:
+            return set(self._peers)
+
+    def _lose(self, peer: int) -> None:
+        self._agent.mesh.drop(peer, "the job reports that it has ended")
 
     def _card_of(self, peer: int) -> Card | None:
         """Returns the card of a worker that was listed, unless it has been taken off the list since."""

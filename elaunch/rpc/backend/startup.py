@@ -16,6 +16,7 @@ from elaunch.store.file import FileStore
 from elaunch.store.prefix import unwrap
 from elaunch.store.tcp import STORE_VARIABLE
 from elaunch.transport import local_address
+from elaunch.worker.folder import OTHER_UNITS_VARIABLE
 
 _REMEDY = "Start the program with elaunch, or"
 _FILE_SUFFIX = ".elaunch"  # programs give the same path to torch's process group, whose format is its own
@@ -69,7 +70,7 @@ class StartupConfig:
         query = dict(parse_qsl(url.query))
 
         is_sized = world_size not in (None, -1) or "world_size" in query
-        self._spans_roles = url.scheme == "env" and not is_sized and roles.has_roles()
+        self._spans_roles = url.scheme == "env" and not is_sized and OTHER_UNITS_VARIABLE in os.environ
 
         def choose(name: str, given: int | None) -> int | None:
             if given is not None and given != -1:  # torch's way to say "not given"

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from elaunch import codec
-from elaunch.launcher.roles.rules import records as r
+from elaunch.agent.job_store.replication import Write
 from elaunch.store.requests import Request
 from tests.simulation.violation import Violation
 
@@ -19,6 +19,7 @@ class Checks:
         self.failures = Counter()  # by role
         self.excused = set()  # the roles whose units may be stopped
         self.finished = set()  # units
+        self.unstored = set()  # finished units whose agents were all lost while they held a checkpoint
         self.writes = Counter()  # by key, those that have been confirmed
         self.outcome = None
 
@@ -35,6 +36,21 @@ class Checks:
             are_siblings = old.role.name == new.role.name and new.role.restart == "worker"
             has_same_gpu = old.node is new.node and set(old.gpus) & set(new.gpus)
             require("own GPUs", not has_same_gpu or may_share or are_siblings, f"{old.unit} and {new.unit}")
+
+    def workers_started(self, new):
+        self.unstored.discard(new.unit)
+        for old in self.agents():
+            is_earlier = old.fresh_starts is not None and old.fresh_starts < new.fresh_starts
+            require(
+                "all anew", not is_earlier, f"{old.unit} outlasts the restart that has started {new.unit}"
+            )
+
+    def ended(self, agent, exited):
+        run = agent.run
+        run.is_stored |= bool(exited and exited.how == "done" and run.verdict)
+        unit = next(unit for unit in agent.node.board.units() if unit.name == agent.unit)
+        if run.verdict and run.size == 1 and not run.is_stored and unit.saves and agent.saves:
+            self.unstored.add(agent.unit)
 
     def stopped(self, agent):
         board, role = agent.node.board, agent.role
@@ -58,7 +74,7 @@ class Checks:
 
     def settled(self, node, batch):
         for operation, reply in zip(batch.operations, node.replica.applied[node.id][1], strict=True):
-            if isinstance(operation, r.Write) and not any(
+            if isinstance(operation, Write) and not any(
                 role.restart == "job" for role in node.board.spec.roles
             ):
                 key = codec.decode(operation.request, Request).key
@@ -74,6 +90,8 @@ class Checks:
             roles = [role for role in board.roles.values() if not role.spec.service]
             unfinished = {unit.name for role in roles for unit in role.active} - self.finished
             require("one verdict", not unfinished, f"{unfinished} never finished")
+            lost = {unit.name for role in roles for unit in role.active} & self.unstored
+            require("stored", not lost, f"the last checkpoint of {lost} may be lost")
         elif outcome.failure:
             role = board.roles[outcome.failure.role.partition(":")[0]].spec
             require(

@@ -94,6 +94,8 @@ class Faults:
         if not agent.role.service:
             self.checks.finished.add(agent.unit)
             agent.decide(Verdict("succeeded", 0))
+            if self.rng.random() < 0.1:  # while it stores its last checkpoint
+                self.agent(agent)
 
     def lose(self, how, node):
         if how == "kill":

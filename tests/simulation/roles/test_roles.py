@@ -2,8 +2,8 @@
 
 import pytest
 
+from elaunch.agent.job_store.replication import Replica, Sequencer
 from elaunch.launcher.roles.rules import decisions, placement
-from elaunch.launcher.roles.rules.replication import Replica, Sequencer
 from elaunch.launcher.roles.rules.seats import NodeSeats
 from tests.simulation.roles.seeds import run_seed
 from tests.simulation.test_planted_bugs import plant
@@ -30,15 +30,22 @@ BUGS = {
     ),
     "each node's report is charged": (
         "charged once",
-        Decision._take_report,
-        " and report.round > unit.charged_round",
+        Decision._take_round,
+        " or over.round <= unit.charged_round",
         "",
     ),
     "each worker has a budget of its own": (
         "one budget",
-        Decision._take_report,
+        Decision._take_round,
         "role.spec.has_many_units",
         "False",
+    ),
+    "a restart of every role waits for none": ("all anew", Decision.settle, "and all(map", "and any(map"),
+    "a verdict proves that the checkpoint is stored": (
+        "stored",
+        Decision._check_last_save,
+        "not unit.saves",
+        "True",
     ),
     "one unit's success is the job's": ("one verdict", Decision._judge, "if all(", "if any("),
     "a batch is applied again": ("no lost write", Replica._apply, "not batch.node or", "True or"),

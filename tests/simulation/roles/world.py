@@ -7,15 +7,17 @@ agents are models. A round's end is as the protocol promises: the others go on w
 import heapq
 import itertools
 import math
+from functools import partial
 
 from elaunch import codec
+from elaunch.agent.job_store.replication import AnyOrder, Outbox, Sequencer, Write
 from elaunch.launcher.roles.rules import decisions, seats
 from elaunch.launcher.roles.rules import records as r
-from elaunch.launcher.roles.rules.replication import AnyOrder, Outbox, Replica, Sequencer
+from elaunch.launcher.roles.rules.replica import BoardReplica, change_of
 from elaunch.rendezvous.protocol.records import Failure, Verdict
 from elaunch.store import requests
 
-LEASE_S, LINGER_S, TICK_S = 5.0, 8.0, 0.5
+LEASE_S, LINGER_S, TICK_S, GO_AHEAD_S = 5.0, 8.0, 0.5, 0.25
 
 
 class World:
@@ -85,7 +87,7 @@ class Node:
         self.world, self.id = world, id
         self.is_up, self.is_cut, self.leased_until = True, False, -math.inf
         self.info = r.NodeInfo(id, id, id, gpus, len(world.nodes))
-        self.replica, self.outbox = Replica(r.Board.of(world.spec, 0), self.info), Outbox(id)
+        self.replica, self.outbox = BoardReplica(r.Board.of(world.spec, 0), self.info), Outbox(id)
         self.seats, self.agents = seats.NodeSeats(id, LINGER_S), {}
         self.members, self.sequencer = [], None
         self._order, self._acks, self._sent_batch, self._seen_changes = None, [], None, 0
@@ -111,11 +113,11 @@ class Node:
 
     def submit(self, operation):
         self.world.log(f"{self.id} submits {operation}")
-        self.outbox.add(operation)
+        self.outbox.add(operation if isinstance(operation, Write) else change_of(operation))
         self._send_batch()
 
     def write(self, key):
-        self.submit(r.Write(codec.encode(requests.Add(key, 1))))
+        self.submit(Write(codec.encode(requests.Add(key, 1))))
 
     def leave(self):
         self.seats.is_leaving = True
@@ -132,11 +134,19 @@ class Node:
                     self.world.checks.stopped(self.agents[seat])
                     self.agents[seat].stop()
                 case seats.Kill(seat):
-                    self.agents[seat].end(r.Exited(seat))
+                    self.agents[seat].end(r.Exited(seat, "killed"))
+                case seats.EndRound(seat, round):
+                    self.world.checks.stopped(agent := self.agents[seat])
+                    self.world.after(self.world.rng.choice([0.01, 0.3, 3]), partial(agent.end_round, round))
                 case seats.OpenSite(site):
-                    self.submit(r.Opened(site.id, r.Ports(1, 2, 3)))
+                    self.submit(r.Opened(site.id, r.Ports(1, 2, 3), site.stores_wanted))
                 case r.Exited():
                     self.submit(command)
+        for unit, seat in self.board.seats():
+            if (agent := self.agents.get(seat.id)) and agent.awaits_go is not None and not agent.is_ending:
+                is_overdue = self.world.now > agent.began_at + GO_AHEAD_S
+                if seats.may_start_workers(self.board, unit, seat, agent.awaits_go, is_overdue):
+                    agent.go()
 
     def _stay(self):
         if self in self.world.members and not self.is_cut:
@@ -148,7 +158,7 @@ class Node:
     def _fence(self):
         if self.world.now >= self.seats.kill_at:
             for agent in list(self.agents.values()):
-                agent.end(r.Exited(agent.seat))
+                agent.end(r.Exited(agent.seat, "killed"))
 
     def _tick(self):
         world = self.world
@@ -228,7 +238,8 @@ class Run:
     """One generation of a unit: an ordinary job on the agents that have joined it."""
 
     def __init__(self, unit):
-        self.round, self.restarts, self.agents, self.verdict = unit.round + 1, unit.restarts, [], None
+        self.round, self.restarts, self.agents, self.verdict = unit.round, unit.restarts, [], None
+        self.is_stored, self.size = False, 0  # The size is the most agents that it has had.
 
 
 class Agent:
@@ -236,21 +247,41 @@ class Agent:
         self.node, self.world, self.seat, self.gpus = node, node.world, seat.id, seat.gpus
         self.unit, self.index, self.generation = unit.name, unit.index, unit.generation
         self.role = node.board.roles[unit.role].spec
-        self.is_ending = False
+        self.is_ending = self.saves = False
+        self.awaits_go, self.began_at, self.fresh_starts = (
+            None,
+            0.0,
+            None,
+        )  # The last is None while no worker runs.
         self.run = self.world.runs.setdefault((unit.name, unit.generation), Run(unit))
         self.world.log(f"{node.id} starts {unit.name}, generation {unit.generation}, in seat {seat.id}")
         self.world.after(self.world.rng.uniform(0.05, 0.3), self._join)
 
     @property
-    def has_workers(self):
+    def is_in_round(self):
         least = 1 if self.role.restart == "worker" else self.role.size.smallest
         return self in self.run.agents and not self.is_ending and len(self.run.agents) >= least
+
+    @property
+    def has_workers(self):
+        return self.is_in_round and self.fresh_starts is not None
+
+    def go(self):
+        self.awaits_go, self.fresh_starts = None, self.node.board.fresh_starts
+        self.world.checks.workers_started(self)
+        if not self.saves and self.world.rng.random() < 0.5:
+            self.saves = True
+            self.node.submit(r.Saved(self.seat))
+
+    def end_round(self, round):
+        if self.is_in_round and self.run.round == round:
+            self._next_round(None)
 
     def fail(self, follower=False):
         """A worker fails, and the unit's own rules restart it or give their verdict."""
         run, role = self.run, self.role
         failure = Failure(self.index, 0, self.node.id, self.node.id, 1, 1, 0, "failed", follower=follower)
-        if role.restart == "job" or run.restarts >= role.max_restarts:
+        if run.restarts >= role.max_restarts:
             self.decide(Verdict("failed", 1, "its restarts are spent"), failure)
         else:
             run.restarts += 1
@@ -260,6 +291,7 @@ class Agent:
         self.run.verdict = verdict
         for agent in self.run.agents:
             agent.node.submit(r.Decided(agent.seat, self.run.round, verdict, failure))
+            agent.fresh_starts = None
             agent.stop()
 
     def stop(self):
@@ -270,6 +302,7 @@ class Agent:
     def end(self, exited):
         if self.node.agents.pop(self.seat, None):
             self.is_ending = True
+            self.world.checks.ended(self, exited)
             if self in self.run.agents:
                 self.run.agents.remove(self)
                 self._next_round(None)
@@ -284,12 +317,16 @@ class Agent:
             self.world.after(1, self._join)
         elif not self.is_ending:
             self.run.agents.append(self)
+            self.run.size = max(self.run.size, len(self.run.agents))
             self._next_round(None)
 
     def _next_round(self, failure):
         run = self.run
-        for agent in [agent for agent in run.agents if agent.has_workers]:
-            if failure:
+        for agent in [] if run.verdict else list(run.agents):
+            if agent.awaits_go is not None or agent.fresh_starts is not None:
                 agent.node.submit(r.RoundOver(agent.seat, run.round, failure))
-            agent.node.submit(r.Began(agent.seat, run.round + 1))
+            agent.awaits_go = agent.fresh_starts = None
+            if agent.is_in_round:
+                agent.awaits_go, agent.began_at = run.round + 1, self.world.now
+                agent.node.submit(r.Began(agent.seat, run.round + 1))
         run.round += not run.verdict

@@ -4,6 +4,8 @@ Invariants:
 - A seat is emptied only when its agent has ended, or its node is gone. So no unit runs twice, and no GPU is reused.
 - A unit's seats are stopped only for its own sake, for a role whose address it has, or for the whole job's.
 - A failed round costs its role one restart, however many nodes report it.
+- The job's store is emptied only while no worker runs.
+- A unit that has saved counts as finished only if one of its agents lives to store its last checkpoint.
 - The outcome is set once. Only a lost checkpoint replaces it, and only while some seat is taken.
 """
 
@@ -62,9 +64,10 @@ class _Decision:
                 board.nodes[node].leaving = True
             case r.Gone(node) if node in board.nodes and board.nodes[node].absent_since_s is not None:
                 self._drop_node(node)
-            case r.Opened(id, ports):
+            case r.Opened(id, ports, stores):
                 for site in board.sites.values():
-                    site.ports = ports if site.id == id else site.ports
+                    if site.id == id:
+                        site.ports, site.stores_opened = ports, stores
             case r.Scale(role, wanted) if role in board.roles and not board.outcome:
                 self._scale(board.roles[role], wanted)
             case r.Halt(round, afresh) if round > board.halted_round:
@@ -72,7 +75,7 @@ class _Decision:
                 board.restarting |= afresh
                 for unit in board.units():
                     self._reset(unit)
-            case r.Began() | r.RoundOver() | r.Decided() | r.Exited():
+            case r.Began() | r.Saved() | r.Amended() | r.RoundOver() | r.Decided() | r.Exited():
                 for unit, seat in board.seats():
                     if seat.id == operation.seat:
                         self._take_report(unit, seat, operation)
@@ -83,7 +86,7 @@ class _Decision:
             is_empty = node.absent_since_s is not None and all(seat.node != id for _, seat in board.seats())
             if is_empty or self._at_s >= _gone_at_s(board, node):
                 self._drop_node(id)
-        if board.restarting and not board.seats():
+        if board.restarting and all(map(_is_ready_to_restart, board.units())):
             self._start_afresh()
         self._judge()
         if not (board.outcome or board.restarting or board.halted_round >= board.round):
@@ -103,26 +106,42 @@ class _Decision:
         for id, info in present.items():
             board.nodes.setdefault(id, r.NodeState(info)).absent_since_s = None
 
-    def _take_report(
-        self, unit: UnitState, seat: Seat, report: r.Began | r.RoundOver | r.Decided | r.Exited
-    ) -> None:
+    def _take_report(self, unit: UnitState, seat: Seat, report: r.Report) -> None:
         role = self._board.roles[unit.role]
-        if isinstance(report, r.Exited):
-            self._take_exit(role, unit, seat, report)
+        match report:
+            case r.Began(round=round):
+                seat.round, unit.round = round, max(unit.round, round)
+                unit.over_round = max(unit.over_round, round - 1)
+            case r.Saved():
+                unit.saves = True
+            case r.Amended(words=words):
+                unit.amendment = words
+            case r.Exited():
+                self._take_exit(role, unit, seat, report)
+            case _:
+                is_void = unit.over_round < report.round <= unit.void_round
+                unit.round, unit.over_round = (
+                    max(unit.round, report.round),
+                    max(unit.over_round, report.round),
+                )
+                self.effects.append(r.Unpublish(unit.name, report.round))
+                if isinstance(report, r.RoundOver):
+                    self._take_round(role, unit, seat, report, is_void)
+                elif is_void and report.verdict.outcome != "stopped":
+                    self._reset(unit)
+                else:
+                    self._take_verdict(role, unit, seat, report)
+
+    def _take_round(
+        self, role: RoleState, unit: UnitState, seat: Seat, over: r.RoundOver, is_void: bool
+    ) -> None:
+        if not over.failure or over.round <= unit.charged_round or seat.stopping:
             return
-        unit.round = max(unit.round, report.round)
-        if isinstance(report, r.Began):
-            seat.round = report.round
-            return
-        self.effects.append(r.Unpublish(unit.name, report.round))
-        if isinstance(report, r.Decided):
-            self._take_verdict(role, unit, seat, report)
-        elif report.failure and report.round > unit.charged_round and not seat.stopping:
-            unit.charged_round = report.round
-            if role.spec.has_many_units:
-                self._charge(role, unit, report.failure, f"restarting {unit.name}")
-            else:  # It keeps its own budget, which a hold may renew.
-                self._count_restart(role, unit)
+        unit.charged_round = over.round
+        if not (role.spec.has_many_units or role.spec.restart == "job"):
+            self._count_restart(role, unit)  # It keeps its own budget, which a hold may renew.
+        elif not is_void:
+            self._charge(role, unit, over.failure, f"restarting {unit.name}")
 
     def _take_verdict(self, role: RoleState, unit: UnitState, seat: Seat, decided: r.Decided) -> None:
         verdict, failure = decided.verdict, decided.failure
@@ -141,13 +160,18 @@ class _Decision:
             self._end(Outcome(replace(verdict, why=f"{verdict.why}, for role {unit.role}")))
         elif role.spec.restart == "job" and failure and not decided.is_fatal:
             self._charge(role, unit, failure, "")
+            self._reset(unit)
         else:
             self._fail(role, unit, verdict, failure)
 
     def _take_exit(self, role: RoleState, unit: UnitState, seat: Seat, exited: r.Exited) -> None:
         board, node = self._board, self._board.nodes[seat.node].info
-        if exited.how == "unstored" and not (board.outcome and board.outcome.verdict.outcome == "failed"):
-            board.outcome = Outcome(Verdict("failed", os.EX_IOERR, f"{unit.name}: {exited.why}"))
+        has_left_in_order = exited.how in ("done", "unstored") and seat.round >= 0
+        if has_left_in_order and (unit.ended or board.outcome):
+            unit.saves = False  # This agent has seen to the whole unit's last checkpoint.
+        self._check_last_save(unit, is_needed=bool(board.outcome) and exited.how != "done")
+        if exited.how == "unstored":
+            self._end_unstored(f"{unit.name}: {exited.why}")
         elif exited.how == "misconfigured" and not seat.stopping:
             self._end(Outcome(Verdict("failed", _BAD_USAGE, f"role {unit.role}: {exited.why}")))
         elif exited.how == "broken" and not (seat.stopping or unit.ended):
@@ -157,6 +181,24 @@ class _Decision:
             )
             self._charge(role, unit, failure, f"{unit.name} on {node.name} {failure.summary}; restarting it")
         self._empty(unit, seat)
+
+    def _check_last_save(self, unit: UnitState, is_needed: bool) -> None:
+        """Runs a finished unit again if its last agent has ended too early, or else has the job say so."""
+        if not unit.saves or len(unit.seats) > 1 or not (is_needed or unit.ended == "finished"):
+            return
+        problem = f"{unit.name} lost its agent before its last checkpoint was known to be in storage"
+        if self._board.outcome:
+            self._end_unstored(f"{problem}. Run the job again to go on from the last one that is.")
+        else:
+            unit.ended = None
+            self._say(f"{problem}, so it has not finished")
+
+    def _end_unstored(self, why: str) -> None:
+        board = self._board
+        if board.outcome and board.outcome.verdict.outcome == "failed":
+            self._say(why)
+        else:
+            board.outcome = Outcome(Verdict("failed", os.EX_IOERR, why))
 
     def _charge(self, role: RoleState, unit: UnitState, failure: Failure, remedy: str) -> None:
         """Spends one of the role's restarts, or fails the job if it has none."""
@@ -181,9 +223,10 @@ class _Decision:
             return
         cause = f"{name_culprit(failure.rank, _label(role, unit))} on {failure.host} {failure.summary}"
         self.effects.append(Said(f"{cause}; restarting every role {left}", restarted_by=spec.name))
+        if not self._board.restarting:
+            for each in self._board.units():
+                each.void_round = each.round
         self._board.restarting, self._board.doubted = True, None
-        for each in self._board.units():
-            self._reset(each)
 
     def _count_restart(self, role: RoleState, unit: UnitState) -> None:
         role.restarts, unit.restarts = role.restarts + 1, unit.restarts + 1
@@ -237,8 +280,10 @@ class _Decision:
         unit.seats.remove(seat)
         site = board.sites.get(unit.name)
         if not unit.seats:
-            unit.resetting = False
+            unit.resetting = unit.saves = False
             self.effects.append(r.Unpublish(unit.name, math.inf))
+            if not any(each.seats for each in board.roles[unit.role].units):
+                self._renew_store(board.roles[unit.role])
         elif (
             board.hosts_coordinator(board.roles[unit.role].spec)
             and site
@@ -247,10 +292,15 @@ class _Decision:
         ):
             self._reset(unit)  # A new node could not find its coordinator.
 
+    def _renew_store(self, role: RoleState) -> None:
+        if role.spec.restart == "worker" and (site := self._board.sites.get(role.spec.name)):
+            site.stores_wanted += 1
+
     def _drop_node(self, id: str) -> None:
         board = self._board
         name, held = board.nodes[id].info.name, [pair for pair in board.seats() if pair[1].node == id]
         for unit, seat in held:
+            self._check_last_save(unit, is_needed=False)
             self._empty(unit, seat)
         del board.nodes[id]
         in_use = {
@@ -273,9 +323,11 @@ class _Decision:
 
     def _start_afresh(self) -> None:
         board = self._board
-        board.restarting, board.doubted, board.sites = False, None, {}
+        board.restarting, board.doubted, board.fresh_starts = False, None, board.fresh_starts + 1
         for unit in board.units():
             unit.ended = None
+        for role in board.roles.values():
+            self._renew_store(role)
         self.effects.append(r.ClearStore())
 
     def _place(self) -> None:
@@ -317,6 +369,13 @@ class _Decision:
 
     def _say(self, text: str) -> None:
         self.effects.append(Said(text))
+
+
+def _is_ready_to_restart(unit: UnitState) -> bool:
+    """Returns whether the unit has no worker, and no agent that is about to end."""
+    if unit.seats and (unit.ended or unit.resetting):
+        return False
+    return unit.over_round >= unit.void_round or all(seat.round != unit.void_round for seat in unit.seats)
 
 
 def _lack(board: Board, nodes: int) -> str:

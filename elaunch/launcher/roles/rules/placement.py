@@ -90,12 +90,17 @@ def _place_workers(board: Board, role: RoleState) -> None:
     for unit in role.active:
         if unit.seats or unit.ended:
             continue
-        free = [offer for offer in room if len(seats.get(offer[0].id, ())) < most]
+        free = [offer for offer in room if len(seats.get(offer[0].id, ())) < _most_at(spec, offer, most)]
         if not free:
             return
         node, gpus = min(free, key=lambda offer: len(seats.get(offer[0].id, ())) if role.is_scaled else 0)
         here = seats.setdefault(node.id, [])
         here.append(_seat(board, unit, node, _lowest_free({seat.index for seat in here}), gpus))
+
+
+def _most_at(spec: RoleSpec, offer: Offer, most: int) -> int:
+    """Returns how many lone workers a node takes. If each is to have a GPU, one more would find none at its place."""
+    return spec.workers if spec.gpus is None and offer[1] else most
 
 
 def _in_rank_order(board: Board, unit: UnitState, offers: list[Offer]) -> list[Offer]:
@@ -107,6 +112,10 @@ def _in_rank_order(board: Board, unit: UnitState, offers: list[Offer]) -> list[O
 def _seat(board: Board, unit: UnitState, node: NodeInfo, index: int, gpus: tuple[int, ...]) -> Seat:
     if not unit.seats:
         unit.generation += 1
+        if unit.amendment:
+            (replaced, earlier), (replaces, words) = unit.arguments, unit.amendment
+            unit.arguments = unit.amendment if replaces else (replaced, [*earlier, *words])
+            unit.amendment = None
     unit.seats.append(seat := Seat(board.new_id(), node.id, index, gpus))
     return seat
 

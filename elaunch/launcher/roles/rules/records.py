@@ -12,6 +12,8 @@ from elaunch.rendezvous.protocol.records import Failure, Size, Verdict
 
 Restart = Literal["worker", "role", "job"]
 
+Words = tuple[bool, list[bytes]]  # whether they replace a script's arguments, and the words
+
 MAX_UNITS = 4096  # to which one role can be scaled
 
 
@@ -41,6 +43,11 @@ class JobSpec(Struct, frozen=True):
     patience_s: float  # for the nodes that a role lacks
     linger_s: float  # how long a node's units outlast its place in the job
 
+    @property
+    def may_restart(self) -> bool:
+        """Returns whether a worker's failure can restart every role."""
+        return any(role.restart == "job" and role.max_restarts for role in self.roles)
+
 
 class NodeInfo(Struct, frozen=True):
     id: str
@@ -49,7 +56,7 @@ class NodeInfo(Struct, frozen=True):
     gpus: int = 0
     order: int = 0
     mark: int = 0  # of its roles, which must equal the job's
-    peer_port: int = 0
+    lifeline_port: int = 0
 
 
 class NodeState(Struct):
@@ -76,8 +83,13 @@ class UnitState(Struct):
     resetting: bool = False  # It gets no seat until all of its last generation's are empty.
     ended: Literal["finished", "failed"] | None = None
     round: int = -1
+    over_round: int = -1  # No worker of this round or an earlier one is left.
+    void_round: int = -1  # the one that the last restart of every role has ended, or is ending
     charged_round: int = -1
     restarts: int = 0
+    saves: bool = False  # Its agents may hold a checkpoint that is not in storage.
+    arguments: Words = (False, [])  # what operators had changed when this generation began
+    amendment: Words | None = None  # what they have changed since
 
 
 class RoleState(Struct):
@@ -111,6 +123,9 @@ class Site(Struct):
     node: str
     address: str
     ports: Ports | None = None
+    # Its store has the keys of workers that have all ended while these differ, and must be emptied.
+    stores_wanted: int = 0
+    stores_opened: int = 0
 
 
 class Outcome(Struct, frozen=True):
@@ -128,7 +143,8 @@ class Board(Struct):
     halted_round: int = -1
     made_ids: int = 0
     has_started: bool = False
-    restarting: bool = False  # All roles start anew once every seat is empty.
+    restarting: bool = False  # All roles start anew once no worker is left.
+    fresh_starts: int = 0  # how often they have
     lacks_nodes_since_s: float | None = None
     doubted: tuple[float, Outcome] | None = None  # a failure that becomes the outcome at that time
     outcome: Outcome | None = None
@@ -199,11 +215,25 @@ class Tick(Operation, frozen=True):
 class Opened(Operation, frozen=True):
     site: str
     ports: Ports
+    stores: int = 0  # the site's `stores_wanted`
 
 
 class Began(Operation, frozen=True):
     seat: str
     round: int
+
+
+class Saved(Operation, frozen=True):
+    """A seat's workers have saved their first checkpoint."""
+
+    seat: str
+
+
+class Amended(Operation, frozen=True):
+    """An operator has changed the arguments of a unit's script."""
+
+    seat: str
+    words: Words
 
 
 class RoundOver(Operation, frozen=True):
@@ -225,10 +255,10 @@ class Decided(Operation, frozen=True):
 
 
 class Exited(Operation, frozen=True):
-    """A seat's agent has ended. It is "done" if it had a verdict, or was told to stop."""
+    """A seat's agent has ended. It is "killed" if that was meant to happen, but it had no time to finish."""
 
     seat: str
-    how: Literal["done", "broken", "misconfigured", "unstored"] = "done"
+    how: Literal["done", "killed", "broken", "misconfigured", "unstored"] = "done"
     status: int = 0
     why: str = ""
 
@@ -245,16 +275,8 @@ class Halt(Operation, frozen=True):
     afresh: bool
 
 
-class Write(Operation, frozen=True):
-    """An encoded request that changes the job's store."""
-
-    request: bytes
-
-
-BoardOperation = (
-    Members | Leaving | Gone | Tick | Opened | Began | RoundOver | Decided | Exited | Scale | Halt
-)
-AnyOperation = BoardOperation | Write
+Report = Began | Saved | Amended | RoundOver | Decided | Exited
+BoardOperation = Members | Leaving | Gone | Tick | Opened | Scale | Halt | Report
 
 
 class Said(Struct, frozen=True):
@@ -263,7 +285,7 @@ class Said(Struct, frozen=True):
 
 
 class Unpublish(Struct, frozen=True):
-    """The addresses that the unit has published up to this round are void."""
+    """The addresses and other keys that the unit's workers own up to this round are void."""
 
     unit: str
     round: float

@@ -37,8 +37,22 @@ class DivergenceChecks:
         """Deals with any change that the plan's modules would have seen. Call it before they are revealed."""
         self._journal.note_main()
         records, firsts = plan.records, list(plan.checked.values())
-        if not firsts or not self._journal.is_this_process():
-            return
+        before = records.index(firsts[0]) if firsts else len(records)
+        self._note_own_code(records[:before])
+        if firsts and self._journal.is_this_process():
+            self._check(records, firsts)
+        self._note_own_code(records[before:])
+
+    def _note_own_code(self, records: list[PreloadedModule]) -> None:
+        """Notes the user's modules that --preload names, as a cold worker does, or the code would seem edited."""
+        for record in records:
+            if record.is_package and not record.step.checked:
+                module = self._preloader.hidden.modules.get(record.name)
+                place = surroundings.place_of(getattr(module, "__spec__", None))
+                if not surroundings.is_installed(place):
+                    self._journal.note_code(place)
+
+    def _check(self, records: list[PreloadedModule], firsts: list[PreloadedModule]) -> None:
         by_script, by_library = self._differences(firsts, records)
         by_script |= self._differences_after_an_edit(firsts[0])
         changed = by_script | by_library

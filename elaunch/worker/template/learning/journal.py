@@ -103,9 +103,9 @@ class Journal:
         """Notes the script's code, as soon as its file is known. Under -m, that is only once it runs."""
         if not self._knows_main and (path := getattr(sys.modules["__main__"], "__file__", None)):
             self._knows_main = True
-            self._note_code(path)
+            self.note_code(path)
 
-    def _note_code(self, path: str) -> None:
+    def note_code(self, path: str) -> None:
         self._place = None
         self.set_up.note_code(path, self.preconditions.note_code(path))
 
@@ -117,7 +117,7 @@ class Journal:
         place, thread = surroundings.place_of(spec), get_ident()
         is_package = surroundings.is_package(place)
         if not is_package and not surroundings.is_standard(place):
-            self._note_code(place)
+            self.note_code(place)
             return load(spec)
         if spec.name in self._tried or not self.is_this_process():
             return load(spec)

@@ -1,4 +1,4 @@
-"""Keeps the board and the job's store alike on every node, so that both outlast any of them.
+"""Keeps the job's store alike on every node, so that it outlasts any of them.
 
 The rendezvous says who the members of a round are. Its first member orders their operations, and sends each entry to
 all of them twice: to hold, and then to apply. A new round begins from the latest copy that any member has.
@@ -7,16 +7,16 @@ Invariants:
 - A node applies an entry only when every member of the round holds it. So any survivor can carry it on.
 - A node takes nothing from a round once it has entered a later one.
 - A batch is applied once, however often it is sent.
+- A write is not sent again once its caller has gone, or it could undo what that worker's replacement has written.
 """
 
+import math
 from collections.abc import Sequence
 
 from msgspec import Struct
 
 from elaunch import codec
-from elaunch.launcher.roles.rules import decisions
-from elaunch.launcher.roles.rules import records as r
-from elaunch.roles import PUBLISHED, owner_of
+from elaunch.roles import OWNED, owner_of
 from elaunch.store.clients import Client
 from elaunch.store.requests import DONE, Reply, Request
 from elaunch.store.table import Table
@@ -27,12 +27,35 @@ MAX_WRITE_BYTES = 2**20
 _MAX_ENTRY_BYTES = 2 * 2**20
 
 
+class Write(Struct, frozen=True, tag=True):
+    """An encoded request that changes the store."""
+
+    request: bytes
+
+
+class Members(Struct, frozen=True, tag=True):
+    """A round has begun with these nodes."""
+
+    round: int
+    infos: tuple[bytes, ...]
+
+
+class Change(Struct, frozen=True, tag=True):
+    """An operation on the state that a subclass of `Replica` keeps beside the store."""
+
+    data: bytes
+
+
+Operation = Write | Members | Change
+NO_WRITE = Write(b"")
+
+
 class Batch(Struct, frozen=True):
     """Some operations of one node. It sends the next batch only when this one has been applied."""
 
     node: str
     number: int
-    operations: tuple[r.AnyOperation, ...]
+    operations: tuple[Operation, ...]
 
 
 class Entry(Struct, frozen=True):
@@ -41,7 +64,8 @@ class Entry(Struct, frozen=True):
 
 
 class Copy(Struct):
-    board: r.Board
+    own_state: bytes
+    members_round: int
     values: dict[str, bytes]
     applied: dict[str, tuple[int, list[Reply]]]
     serial: int
@@ -77,20 +101,18 @@ AnyOrder = Greet | Fetch | Install | Push
 class Ack(Struct, frozen=True):
     node: str
     freshness: tuple[bool, int, int] = (False, -1, 0)
-    info: r.NodeInfo | None = None
+    info: bytes = b""
     copy: bytes = b""
 
 
 class Replica:
-    """One node's copy."""
+    """One node's copy, in a job whose workers all end with their round."""
 
-    def __init__(self, board: r.Board, info: r.NodeInfo) -> None:
-        self.board, self.info = board, info
+    def __init__(self, node: str, info: bytes = b"") -> None:
+        self._node, self._info = node, info
         self.table = Table(STORE_BYTES)
         self.applied: dict[str, tuple[int, list[Reply]]] = {}  # each node's last batch, and the replies to it
-        self.round = self.installed_round = -1
-        self.said: list[r.Said] = []  # for the owner to take
-        self.board_changes = 0
+        self.round = self.installed_round = self.members_round = -1
         self._serial = 0
         self._held: Entry | None = None
 
@@ -100,10 +122,11 @@ class Replica:
             return None
         match order:
             case Greet():
-                freshness = self.board.has_started, self.installed_round, self.last_held
-                return Ack(self.info.id, freshness, self.info)
-            case Fetch(node=node) if node == self.info.id:
-                copy = Copy(self.board, self.table.contents(), self.applied, self._serial, self._held)
+                freshness = self._has_started(), self.installed_round, self.last_held
+                return Ack(self._node, freshness, self._info)
+            case Fetch(node=node) if node == self._node:
+                state, values = self._own_state(), self.table.contents()
+                copy = Copy(state, self.members_round, values, self.applied, self._serial, self._held)
                 return Ack(node, copy=codec.encode(copy))
             case Install() if self.installed_round != order.round:
                 self._install(codec.decode(order.copy, Copy))
@@ -112,16 +135,31 @@ class Replica:
                     self._apply(self._held)
                 if entry and serial == self._serial:
                     self._held = entry
-        return Ack(self.info.id)
+        return Ack(self._node)
 
     @property
     def last_held(self) -> int:
         return self._serial + bool(self._held)
 
+    def _has_started(self) -> bool:
+        return self.members_round >= 0
+
+    def _own_state(self) -> bytes:
+        return b""
+
+    def _install_own_state(self, state: bytes) -> None:
+        pass
+
+    def _take_members(self, members: Members, at_s: float) -> None:
+        self._withdraw(None, math.inf)
+
+    def _take_change(self, change: Change, at_s: float) -> None:
+        pass
+
     def _install(self, copy: Copy) -> None:
-        self.board, self.applied, self._serial, self._held = copy.board, copy.applied, copy.serial, copy.held
-        self.installed_round = self.round
-        self.board_changes += 1
+        self.applied, self._serial, self._held = copy.applied, copy.serial, copy.held
+        self.installed_round, self.members_round = self.round, copy.members_round
+        self._install_own_state(copy.own_state)
         self.table.replace_contents(copy.values)
 
     def _apply(self, entry: Entry) -> None:
@@ -131,25 +169,23 @@ class Replica:
                 replies = [self._carry_out(operation, entry.at_s) for operation in batch.operations]
                 self.applied[batch.node] = batch.number, replies
 
-    def _carry_out(self, operation: r.AnyOperation, at_s: float) -> Reply:
-        if isinstance(operation, r.Write):
+    def _carry_out(self, operation: Operation, at_s: float) -> Reply:
+        if isinstance(operation, Members):
+            self.members_round = operation.round
+            self._take_members(operation, at_s)
+        elif isinstance(operation, Change):
+            self._take_change(operation, at_s)
+        elif operation.request:
             self.table.apply(codec.decode(operation.request, Request), writer := _Writer())
             return writer.reply
-        self.board_changes += 1
-        for effect in decisions.apply(self.board, operation, at_s):
-            if isinstance(effect, r.Said):
-                self.said.append(effect)
-            elif isinstance(effect, r.ClearStore):
-                self.table.replace_contents({})
-            else:
-                self._unpublish(effect)
         return DONE
 
-    def _unpublish(self, order: r.Unpublish) -> None:
+    def _withdraw(self, unit: str | None, last_round: float) -> None:
+        """Deletes the keys that belong to the workers of a unit, or of all, up to that round."""
         for key, value in self.table.contents().items():
-            if key.startswith(PUBLISHED):
-                unit, round = owner_of(value)
-                if unit == order.unit and round <= order.round:
+            if key.startswith(OWNED):
+                owner, round = owner_of(value)
+                if unit in (None, owner) and round <= last_round:
                     self.table.delete(key)
 
 
@@ -170,7 +206,7 @@ class Sequencer:
         self._order: AnyOrder | None = Greet(self.round)
         self._waiting: dict[str, Batch] = {}
         self._unsettled: Sequence[Batch] = ()  # All hold them, and the next push has them applied.
-        self._members = r.Members(self.round, ())
+        self._members = Members(self.round, ())
         self._serial = 0
 
     def submit(self, batch: Batch) -> None:
@@ -193,7 +229,7 @@ class Sequencer:
         order, self._order = self._order, None
         match order:
             case Greet():
-                self._members = r.Members(self.round, tuple(ack.info for ack in acks if ack.info))
+                self._members = Members(self.round, tuple(ack.info for ack in acks))
                 self._order = Fetch(self.round, max(acks, key=lambda ack: ack.freshness).node)
             case Fetch():
                 self._order = Install(self.round, max(ack.copy for ack in acks))
@@ -213,14 +249,21 @@ class Outbox:
 
     def __init__(self, node: str) -> None:
         self._node, self._number = node, 0
-        self._queued: list[r.AnyOperation] = []
+        self._queued: list[Operation] = []
         self._batch: Batch | None = None
 
-    def add(self, operation: r.AnyOperation) -> None:
+    def add(self, operation: Operation) -> None:
         self._queued.append(operation)
 
+    def withdraw(self, write: Write) -> None:
+        """Sends nothing more of that very write. The first member may have it already, and then still applies it."""
+        self._queued = [NO_WRITE if each is write else each for each in self._queued]
+        if (batch := self._batch) and any(each is write for each in batch.operations):
+            kept = tuple(NO_WRITE if each is write else each for each in batch.operations)
+            self._batch = Batch(batch.node, batch.number, kept)
+
     def batch(self) -> Batch | None:
-        """Returns the same batch until `settle` is called."""
+        """Returns the batch of one number until `settle` is called."""
         if self._batch is None and self._queued:
             count, size_bytes = 0, 0
             while count < len(self._queued) and size_bytes < MAX_WRITE_BYTES:
@@ -236,5 +279,5 @@ class Outbox:
         self._batch = None
 
 
-def size_of(operation: r.AnyOperation) -> int:
+def size_of(operation: Operation) -> int:
     return len(codec.encode(operation))

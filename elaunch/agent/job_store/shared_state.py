@@ -2,16 +2,26 @@
 
 import asyncio
 import contextlib
+import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from elaunch import codec
+from elaunch.agent.job_store import ORDER_QUERY, SUBMIT_VERB
+from elaunch.agent.job_store import replication as rules
+from elaunch.agent.job_store.replication import (
+    Ack,
+    AnyOrder,
+    Batch,
+    Operation,
+    Outbox,
+    Replica,
+    Sequencer,
+    Write,
+)
 from elaunch.agent.rounds import LocalRound
 from elaunch.agent.service import Service
-from elaunch.endpoints import LOOPBACK, Endpoint, listen
-from elaunch.launcher.roles.rules import replication as rules
-from elaunch.launcher.roles.rules.records import AnyOperation, Write
-from elaunch.launcher.roles.rules.replication import Ack, AnyOrder, Batch, Outbox, Replica, Sequencer
+from elaunch.endpoints import Endpoint
 from elaunch.net.calls import PeerError
 from elaunch.net.tree import Part, Query
 from elaunch.rendezvous.protocol.records import peer_endpoint
@@ -22,8 +32,8 @@ from elaunch.store.requests import Reply
 from elaunch.store.server import StoreServer
 from elaunch.timing import backoff
 
-_ORDER, _SUBMIT = "roles-order", "roles-submit"
 _CALL_TIMEOUT_S = 10.0
+_WAKE_EVERY_S = 1.0
 _WRITES = (requests.Set, requests.Add, requests.Append, requests.CompareSet, requests.Delete)
 _LEAVING = "this node has left the job, so the job's store takes no write from it"
 
@@ -35,29 +45,30 @@ class SharedState:
         self.replica: Replica | None = None
         self._node, self._scope, self._on_change = service.node, service.scope, on_change
         self._outbox = Outbox(self._node.facts.id)
-        self._callbacks: deque[Callable[[Reply], object] | None] = (
-            deque()
-        )  # one for each operation in the outbox
+        # It has one for each operation in the outbox.
+        self._callbacks: deque[Callable[[Reply], object] | None] = deque()
+        self._unanswered: dict[Client, Write] = {}
         self._sequencer: Sequencer | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._has_operations, self._has_batches, self._settled = (asyncio.Event() for _ in range(3))
         self._server: StoreServer | None = None
-        self._query: Query[AnyOrder, list[Ack]] = Query(
-            _ORDER, AnyOrder, list[Ack], self._answer, _join, members_only=True
+        self.query: Query[AnyOrder, list[Ack]] = Query(
+            ORDER_QUERY, AnyOrder, list[Ack], self._answer, _join, members_only=True
         )
-        service.offer(self._query)
-        service.serve(_SUBMIT, tuple[int, Batch], self._sequence)
+        # A job of one node needs no secret, so any user of its host could call these.
+        if self._node.facts.settings.size.max_nodes > 1:
+            service.offer(self.query)
+            service.serve(SUBMIT_VERB, tuple[int, Batch], self._sequence)
 
     @property
     def leads(self) -> bool:
         return self._sequencer is not None
 
-    def open_store(self, key: bytes | None) -> Endpoint:
+    def open_store(self, listener: socket.socket, key: bytes | None) -> None:
         self.close()
-        listener = listen(LOOPBACK, 0)
         self._server = StoreServer(listener, key, self._take_request)
         asyncio.get_running_loop().add_reader(self._server.fileno(), self._server.serve)
-        return Endpoint(LOOPBACK, listener.getsockname()[1])
+        self._serving = self._scope.start(self._serve_now_and_then(self._server))
 
     def enter_round(self, round: LocalRound) -> None:
         assert self.replica
@@ -74,27 +85,30 @@ class SharedState:
         while self._tasks:
             self._tasks.pop().cancel()
 
-    def submit(self, operation: AnyOperation, then: Callable[[Reply], object] | None = None) -> None:
+    def submit(self, operation: Operation, then: Callable[[Reply], object] | None = None) -> None:
         """Has all nodes apply the operation, and then calls `then` with its reply."""
         self._outbox.add(operation)
         self._callbacks.append(then)
         self._has_operations.set()
 
-    async def commit(self, operation: AnyOperation) -> None:
+    async def commit(self, operation: Operation) -> None:
         done = asyncio.Event()
         self.submit(operation, lambda _: done.set())
         await done.wait()
-
-    def serve_store(self) -> None:
-        """Call it now and then, for a server that has paused for lack of descriptors."""
-        if self._server:
-            self._server.serve()
 
     def close(self) -> None:
         if self._server:
             asyncio.get_running_loop().remove_reader(self._server.fileno())
             self._server.close()
+            self._serving.cancel()
             self._server = None
+        while self._unanswered:
+            self._outbox.withdraw(self._unanswered.popitem()[1])
+
+    async def _serve_now_and_then(self, server: StoreServer) -> None:
+        """Wakes a server that has paused for lack of descriptors."""
+        while server.serve():
+            await asyncio.sleep(_WAKE_EVERY_S)
 
     async def _answer(self, order: AnyOrder) -> list[Ack]:
         if not (self.replica and (ack := self.replica.answer(order))):
@@ -109,7 +123,7 @@ class SharedState:
                 await self._has_batches.wait()
                 continue
             pauses = backoff(0.002, 0.5)
-            while not sequencer.take((await self._node.gather(self._query, order, _CALL_TIMEOUT_S)).value):
+            while not sequencer.take((await self._node.gather(self.query, order, _CALL_TIMEOUT_S)).value):
                 await asyncio.sleep(next(pauses))
             self._settled.set()
             self._settled.clear()
@@ -135,7 +149,7 @@ class SharedState:
                 await self._has_operations.wait()
                 continue
             pauses = backoff(0.002, 0.5)
-            while not await self._offer(lead, (replica.round, batch)):
+            while not await self._offer(lead, (replica.round, self._outbox.batch() or batch)):
                 await asyncio.sleep(next(pauses))
             self._outbox.settle()
             for reply in replica.applied[batch.node][1]:
@@ -146,7 +160,7 @@ class SharedState:
         if self.leads:
             return await self._sequence(request)
         with contextlib.suppress(OSError, PeerError):
-            return bool(await self._node.peers.call(lead, _SUBMIT, request, bool, _CALL_TIMEOUT_S))
+            return bool(await self._node.peers.call(lead, SUBMIT_VERB, request, bool, _CALL_TIMEOUT_S))
         return False
 
     def _take_request(self, request: requests.Request, client: Client) -> None:
@@ -164,18 +178,20 @@ class SharedState:
                 Reply(error=str(too_large("a write to the job's store", len(data), rules.MAX_WRITE_BYTES)))
             )
         else:
+            self._write(Write(data), client)
 
-            def withdraw() -> Reply:
-                return Reply(
-                    error="some node has not taken this write to the job's store in time, and may yet"
-                )
+    def _write(self, write: Write, client: Client) -> None:
+        def withdraw() -> Reply:
+            self._outbox.withdraw(self._unanswered.pop(client))
+            return Reply(error="some node has not taken this write to the job's store in time, and may yet")
 
-            def answer(reply: Reply) -> None:
-                if client.withdraw is withdraw:
-                    client.answer(reply)
+        def answer(reply: Reply) -> None:
+            if self._unanswered.get(client) is write:
+                del self._unanswered[client]
+                client.answer(reply)
 
-            client.withdraw = withdraw
-            self.submit(Write(data), answer)
+        client.withdraw, self._unanswered[client] = withdraw, write
+        self.submit(write, answer)
 
 
 def _join(parts: Sequence[Part[list[Ack]]]) -> list[Ack]:
