@@ -8,6 +8,7 @@ later, so it imports nothing of elaunch and nothing slow.
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 
 __all__: list[str] = []
@@ -15,7 +16,10 @@ __all__: list[str] = []
 _MFD_CLOEXEC = 1
 _SYS_PIDFD_OPEN = 434  # calls from 424 up have one number on every architecture but Alpha and MIPS
 _MADV_HUGEPAGE = 14
-_MADV_POPULATE_WRITE = 23
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
+_SYS_USERFAULTFD = {"x86_64": 323, "aarch64": 282}
+_UFFD_USER_MODE_ONLY = 1  # needs no privilege
+_MAX_MOVES, _MAX_MOVE_BYTES = 1024, 2**30  # in one call of process_vm_readv
 _F_SETFL, _F_SETOWN, _F_SETSIG = 4, 8, 10
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -34,6 +38,35 @@ def memfd_create(name: str) -> int:
 def pidfd_open(pid: int) -> int:
     """Opens a descriptor that turns readable when the process ends. Kernels before 5.3 and sandboxes refuse."""
     return _checked(_syscall(_SYS_PIDFD_OPEN, pid, 0))
+
+
+def userfaultfd() -> int:
+    """Opens a descriptor for watching this process's pages. Sandboxes often refuse."""
+    return _checked(
+        _syscall(_SYS_USERFAULTFD.get(os.uname().machine, -1), os.O_CLOEXEC | _UFFD_USER_MODE_ONLY, 0)
+    )
+
+
+def read_own_memory(moves: list[tuple[int, int, int]]) -> None:
+    """Copies each (target, source, size) without the GIL. Memory that has been freed raises, and crashes nothing."""
+    batches: list[list[tuple[int, int, int]]] = []
+    room = 0
+    for target, source, size in moves:
+        for done in range(0, size, _MAX_MOVE_BYTES):
+            count = min(_MAX_MOVE_BYTES, size - done)
+            if count > room or len(batches[-1]) == _MAX_MOVES:
+                batches.append([])
+                room = _MAX_MOVE_BYTES
+            batches[-1].append((target + done, source + done, count))
+            room -= count
+    for batch in batches:
+        vector, length = ctypes.c_size_t * (2 * len(batch)), ctypes.c_ulong(len(batch))
+        targets, sources = (vector(*(n for move in batch for n in (move[side], move[2]))) for side in (0, 1))
+        moved = _checked(
+            libc.process_vm_readv(os.getpid(), targets, length, sources, length, ctypes.c_ulong(0))
+        )
+        if moved < sum(move[2] for move in batch):
+            raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
 
 
 def exit_with(status: int) -> None:
@@ -86,6 +119,16 @@ def prefer_huge_pages(address: int, size: int) -> None:
 def populate(address: int, size: int) -> None:
     """Gives memory its pages now, and changes no byte. Kernels before 5.14 refuse, and are merely slower."""
     _advise(address, size, _MADV_POPULATE_WRITE)
+
+
+def map_pages(address: int, size: int) -> None:
+    """Maps a shared file's pages now, so that their first use is no slower than later ones."""
+    _advise(address, size, _MADV_POPULATE_READ)
+
+
+def make_huge_pages(address: int, size: int) -> None:
+    """Moves memory that is in use into huge pages, and changes no byte. Kernels before 6.1 refuse."""
+    _advise(address, size, _MADV_COLLAPSE)
 
 
 def file_system_type(fd: int) -> int:

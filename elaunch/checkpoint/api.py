@@ -10,6 +10,7 @@ from elaunch.checkpoint import objects
 from elaunch.checkpoint.backend import CheckpointBackend, say
 from elaunch.checkpoint.client import HolderClient
 from elaunch.checkpoint.files import Files
+from elaunch.checkpoint.holder_calls import OpenSave
 from elaunch.checkpoint.non_finite import Baseline
 from elaunch.checkpoint.pieces import Payload
 from elaunch.checkpoint.places import DIR_VARIABLE
@@ -23,7 +24,9 @@ from elaunch.worker.progress import SAVING, section
 _PLACE_VARIABLES = (folder.VARIABLE, "RANK", "WORLD_SIZE", DIR_VARIABLE)
 
 
-class _Process:
+class Process:
+    """Holds what this process knows of its checkpoints."""
+
     def __init__(self, place: list[str | None]) -> None:
         self.place = place
         rank, world_size = _number("RANK", 0), _number("WORLD_SIZE", 1)
@@ -44,15 +47,18 @@ class _Process:
         self._latest: Saved | None = None  # the answer since the last save
         self._due_at: float | None = None
         self._last = False
-        self._baseline = Baseline(say)
+        self.is_awaited = False  # the save that is due is the last, or a user has asked for it
+        self.baseline = Baseline(say)
         self.keep_every = 0
+        self.finish_earlier: Callable[[], None] = lambda: None  # waits for a save that runs in the background
 
     def latest(self) -> Saved | None:
+        self.finish_earlier()
         found = self.backend.latest()
         if not found or not self._latest or self._latest._found.checkpoint != found.checkpoint:
             self._latest = Saved(self.backend, found) if found else None
         if found and not (found.was_chosen and any(share.non_finite for share in found.shares)):
-            self._baseline.resume(found.shares, self.backend.rank, self.backend.world_size)
+            self.baseline.resume(found.shares, self.backend.rank, self.backend.world_size)
         return self._latest
 
     def due(self) -> bool:
@@ -60,43 +66,60 @@ class _Process:
         self._due_at = None
         if self._calls <= self._quiet_calls:
             return False
-        is_due, self._quiet_calls, self._last, self.keep_every = self.backend.decide(self._calls)
-        self._calls = 0
+        self.finish_earlier()
+        is_due, self._quiet_calls, self._last, self.keep_every, is_asked = self.backend.decide(self._calls)
+        self._calls, self.is_awaited = 0, self._last or is_asked
         if is_due:
             self._due_at = time.monotonic()
         return is_due
 
     @contextlib.contextmanager
-    def saving(self, step: int) -> Iterator[Callable[[Payload], None]]:
-        """Yield the function that saves the payload. The save is counted even if the block raises before that."""
+    def saving(self, step: int) -> Iterator["Saving"]:
+        """Yield a save to finish or open. It is counted even if the block raises before that."""
         # What the script does between due() and save(), such as gathering its state, is part of the stall.
-        began_at, self._due_at, counted = self._due_at or time.monotonic(), None, False
-
-        def finish(payload: Payload) -> None:
-            nonlocal counted
-            self._baseline.attach(payload)
-            if self._latest:
-                self._latest._supersede()
-            last, self._last, self._latest, counted = self._last, False, None, True
-            self.backend.save(step, payload, began_at, last)
-
+        saving, self._due_at = Saving(self, step, self._due_at or time.monotonic()), None
         try:
             with section(SAVING):
-                yield finish
+                self.finish_earlier()
+                yield saving
         finally:
-            if not counted:
+            if not saving.is_counted:
                 with contextlib.suppress(CheckpointError):  # the block's own error says more
                     self.backend.skip_save()
 
+    def note_save(self) -> bool:
+        """Note that a save begins, and return whether the round ends after it."""
+        if self._latest:
+            self._latest._supersede()
+        last, self._last, self.is_awaited, self._latest = self._last, False, False, None
+        return last
 
-_process: _Process | None = None
+
+class Saving:
+    def __init__(self, process: Process, step: int, began_at: float) -> None:
+        self._process, self._step = process, step
+        self.began_at, self.is_counted = began_at, False
+
+    def finish(self, payload: Payload) -> None:
+        process, self.is_counted = self._process, True
+        process.backend.save(self._step, payload, process.baseline, self.began_at, process.note_save())
+
+    def open(self, payload: Payload, may_skip: bool) -> OpenSave | None:
+        """Begin a save that is ended later, which only a holder can take."""
+        process, self.is_counted = self._process, True
+        assert isinstance(process.backend, HolderClient)
+        process.note_save()
+        return process.backend.open_save(self._step, payload, process.baseline, may_skip)
 
 
-def _current() -> _Process:
+_process: Process | None = None
+
+
+def current() -> Process:
     global _process
     place = [os.environ.get(name) for name in _PLACE_VARIABLES]
     if _process is None or _process.place != place:
-        _process = _Process(place)
+        _process = Process(place)
     return _process
 
 
@@ -104,6 +127,7 @@ def _after_fork() -> None:
     """Unmap the holder's buffers in a child, such as a data loader's, which has no use for them."""
     if _process and isinstance(_process.backend, HolderClient):
         _process.backend.forget_mappings()
+        _process.finish_earlier = lambda: None
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -114,7 +138,7 @@ def latest() -> Saved | None:
 
     If a newer one may be there and cannot be read, it waits, and then raises `CheckpointError`.
     """
-    return _current().latest()
+    return current().latest()
 
 
 def due() -> bool:
@@ -123,12 +147,12 @@ def due() -> bool:
     It keeps the time lost to saves near 1%. It is also true once after `elaunchctl checkpoint`, and once before a
     planned stop.
     """
-    return _current().due()
+    return current().due()
 
 
 def is_kept_step(step: int) -> bool:
     """Return whether `--checkpoint-keep-every` is to keep this step. That is known once `due()` has been called."""
-    return (every := _current().keep_every) > 0 and step % every == 0
+    return (every := current().keep_every) > 0 and step % every == 0
 
 
 def save(step: int, state: object) -> None:
@@ -137,10 +161,10 @@ def save(step: int, state: object) -> None:
     Every rank calls it with the same step, and gives None if it has nothing to add. The state has been copied when
     this returns.
     """
-    process, step = _current(), _checked(step)
-    with process.saving(step) as finish:
+    process, step = current(), _checked(step)
+    with process.saving(step) as saving:
         rank = process.backend.rank
-        finish(Payload(rank, {}) if state is None else objects.encode(state, rank))
+        saving.finish(Payload(rank, {}) if state is None else objects.Encoded(state).payload(rank))
 
 
 @contextlib.contextmanager
@@ -149,12 +173,12 @@ def writing(step: int) -> Iterator[Files]:
 
     Every rank enters it with the same step, whether or not it writes anything.
     """
-    process, step = _current(), _checked(step)
-    with process.saving(step) as finish:
+    process, step = current(), _checked(step)
+    with process.saving(step) as saving:
         files = Files(process.backend)
         try:
             yield files
-            finish(files._collect())
+            saving.finish(files._collect())
         finally:
             files._discard()
 

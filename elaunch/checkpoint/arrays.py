@@ -34,6 +34,10 @@ class Array:
         self.contiguous = self.strides == _c_strides(self.shape, self.item_size, self.strides)
 
     @property
+    def is_on_gpu(self) -> bool:
+        return self.device.startswith("cuda")
+
+    @property
     def span(self) -> tuple[int, int]:
         """Return the addresses between which its items lie."""
         reaches = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
@@ -46,6 +50,10 @@ class Array:
         axes = sorted(zip(self.strides, self.shape, strict=True), reverse=True)
         strides, shape = (tuple(axis[column] for axis in axes) for column in (0, 1))
         return strides == _c_strides(shape, self.item_size, strides)
+
+    def let_go(self) -> None:
+        """Stop keeping the array's memory alive. Whoever still copies it holds a reference of its own."""
+        self.value = None
 
     def copy_to(self, target: memoryview) -> None:
         if self.contiguous and self.device == "cpu":
@@ -97,7 +105,12 @@ def allocate(dtype: Any, shape: tuple[int, ...]) -> Allocated:
     if arrays.is_tensor(array) and array.nbytes >= _HUGE_PAGE_BYTES:
         # numpy does this itself. Page faults would take most of a load's time.
         linux.prefer_huge_pages(array.data_ptr(), array.nbytes)
-    return Allocated(array, _bytes_at(_address_of(array), array.nbytes))
+    return Allocated(array, bytes_of(array))
+
+
+def bytes_of(array: Any) -> memoryview:
+    """Return the memory of a contiguous array on the CPU."""
+    return _bytes_at(_address_of(array), array.nbytes)
 
 
 @contextlib.contextmanager
@@ -136,7 +149,8 @@ def view_of(base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset:
     if not arrays.is_tensor(base):
         return sys.modules["numpy"].ndarray(shape, base.dtype, base.ravel("K"), offset, strides)
     item_size = base.element_size()
-    return base.as_strided(shape, [stride // item_size for stride in strides], offset // item_size).detach()
+    start = base.storage_offset() + offset // item_size
+    return base.as_strided(shape, [stride // item_size for stride in strides], start).detach()
 
 
 def _c_strides(shape: tuple[int, ...], item_size: int, given: tuple[int, ...]) -> tuple[int, ...]:

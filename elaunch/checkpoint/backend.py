@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from elaunch.checkpoint.commands import carry_out, open_storage
 from elaunch.checkpoint.layout import ShareRecord
+from elaunch.checkpoint.non_finite import Baseline
 from elaunch.checkpoint.pieces import Payload
 from elaunch.checkpoint.records import Blob, CheckpointId, Damaged, RankShare, ShareInfo
 from elaunch.checkpoint.repository import READ_BYTES, Repository
@@ -49,6 +50,7 @@ class Answer(NamedTuple):
     quiet_calls: int
     last: bool  # the round ends after this save
     keep_every: int  # steps that are multiples of this stay in storage
+    is_awaited: bool = False  # a user has asked for this save
 
 
 class CheckpointBackend(Protocol):
@@ -60,7 +62,7 @@ class CheckpointBackend(Protocol):
     def latest(self) -> Found | None:
         """Return the newest checkpoint, up to this rank's last save."""
 
-    def save(self, step: int, payload: Payload, began_at: float, last: bool) -> None: ...
+    def save(self, step: int, payload: Payload, baseline: Baseline, began_at: float, last: bool) -> None: ...
 
     def skip_save(self) -> None:
         """Count a save that failed early, so that this rank's later ones still pair with the others'."""

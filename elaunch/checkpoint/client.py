@@ -1,7 +1,7 @@
 """Saves and loads through the node's holder, which lends the memory and does the rest in the background."""
 
+import contextlib
 import math
-import mmap
 import os
 import signal
 import socket
@@ -13,48 +13,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
-
-from elaunch import codec
 from elaunch.checkpoint import non_finite, unplaced, wire
-from elaunch.checkpoint.backend import Answer, Copy, Found, StoredCopy, WaitNotice, say
-from elaunch.checkpoint.commands import run_rules
+from elaunch.checkpoint.backend import Answer, Copy, Found, StoredCopy
+from elaunch.checkpoint.copying import Copying
+from elaunch.checkpoint.holder_calls import HolderCall, OpenSave
+from elaunch.checkpoint.mappings import Mappings
+from elaunch.checkpoint.non_finite import Baseline
 from elaunch.checkpoint.pieces import Payload
-from elaunch.checkpoint.places import default_parent, writer_of
+from elaunch.checkpoint.places import default_parent
 from elaunch.checkpoint.records import Blob, CheckpointError, CheckpointId, RankShare, Unavailable
-from elaunch.checkpoint.rules import direct
-from elaunch.checkpoint.rules.folder import FolderRules, Place
-from elaunch.checkpoint.rules.tasks import Tasks
+from elaunch.checkpoint.rules.folder import Place
 from elaunch.worker import folder, section
 
 T = TypeVar("T")
 
 _ATTEMPTS = 3  # the agent replaces a holder that has died
 _STOP_AGREEMENT_S = 4.0
-_MAX_REPLY_BYTES = 2**30
-
-
-class _HolderCall:
-    """One call. Its deadline is the holder's, and the agent kills a holder that does not answer."""
-
-    def __init__(self, sock: socket.socket) -> None:
-        self._socket = sock
-        self.fds: list[int] = []
-
-    def ask(self, message: object, reply_type: Any) -> Any:
-        self._socket.sendall(codec.frame(message), socket.MSG_NOSIGNAL)
-        first, fds, _, _ = socket.recv_fds(self._socket, 1, 1)
-        for fd in fds:
-            os.set_inheritable(fd, False)
-        self.fds += fds
-        size = codec.body_size(first + self._read(codec.HEADER.size - len(first)), _MAX_REPLY_BYTES)
-        error, may_pass, reply = codec.decode(self._read(size), tuple[str, bool, msgspec.Raw])
-        if error:
-            raise (Unavailable if may_pass else CheckpointError)(error)
-        return codec.decode(reply, reply_type)
-
-    def _read(self, size: int) -> memoryview:
-        return codec.receive_into(self._socket, memoryview(bytearray(size)))
 
 
 class HolderClient:
@@ -62,11 +36,11 @@ class HolderClient:
         self.rank, self.world_size, self._caller = rank, world_size, (round, rank)
         self._address = "\0" + os.environ[folder.CHECKPOINT_SOCKET_VARIABLE]
         self._folder = Path(os.environ[folder.VARIABLE])
-        self._maps: dict[int, mmap.mmap] = {}  # by inode; a mapping that is reused is ten times as fast
+        self._mappings = Mappings()
         self._saves = 0
 
     def forget_mappings(self) -> None:
-        self._maps = {}
+        self._mappings = Mappings()
 
     def latest(self) -> Found | None:
         with section("finding the checkpoint", math.inf):  # the holder's waits have their own deadlines
@@ -76,39 +50,68 @@ class HolderClient:
         stored = Path(os.fsdecode(chosen.folder)) if chosen.folder else None
         return Found(chosen.checkpoint, chosen.shares, stored, chosen.was_chosen)
 
-    def save(self, step: int, payload: Payload, began_at: float, last: bool) -> None:
-        self._saves += 1
+    def save(self, step: int, payload: Payload, baseline: Baseline, began_at: float, last: bool) -> None:
         # Holding such a worker here until the nodes have agreed makes its very next should_stop() true.
         awaits_stop = last and self._read_stop_cells()[0] > 0
-        request = wire.Save(*self._caller, _new_ticket(), step, payload.share, _is_in_sigterm_handler())
+        request = self._next_save(step, payload, None)
 
-        def save(call: _HolderCall) -> None:
-            try:
-                grant: wire.BufferGrant = call.ask(request, wire.BufferGrant)
-            except CheckpointError as error:
-                non_finite.judge(payload)
-                named = os.environ.get(folder.CHECKPOINT_FOLDER_VARIABLE, "").partition("\n")[2]
-                place = Place(os.fsencode(named or default_parent()))
-                unplaced.rescue(place, None, (self._saves, step, self.world_size), payload, error)
-            once_s = grant.reserving_s
-            if call.fds:
-                mapping_began_at = time.monotonic()
-                buffer = self._map(call.fds[0], grant)
-                once_s += time.monotonic() - mapping_began_at
-                payload.copy_to(memoryview(buffer))
-            elif grant.spill:
-                self._maps = {}
-                non_finite.judge(payload)
-                _spill(grant.checkpoint, grant.spill, payload)
-            call.ask(
-                wire.CommitSave(time.monotonic() - began_at - once_s, awaits_stop, payload.share.non_finite),
-                None,
-            )
+        def save(call: HolderCall) -> None:
+            opened = self._open(call, request, payload, baseline)
+            assert opened
+            Copying(payload, opened.buffer).wait_for_gpus()
+            opened.describe()
+            opened.commit(time.monotonic() - began_at, awaits_stop)
 
         self._call(save)
         deadline = time.monotonic() + _STOP_AGREEMENT_S
         while awaits_stop and not self._read_stop_cells()[1] and time.monotonic() < deadline:
             time.sleep(0.002)
+
+    def open_save(self, step: int, payload: Payload, baseline: Baseline, may_skip: bool) -> OpenSave | None:
+        """Begin a save that the caller ends. With `may_skip`, it is skipped unless `prepare` has a buffer ready."""
+        request = self._next_save(step, payload, self._mappings.inodes() if may_skip else None)
+
+        def begin(call: HolderCall) -> OpenSave | None:
+            opened = self._open(call, request, payload, baseline)
+            return opened and opened.kept_open()
+
+        return self._call(begin)
+
+    def prepare(self, size: int | None, gpu: str | None) -> bool:
+        """Get one more buffer ready for saves of that size, or of the last round's. Return whether there was one."""
+
+        def prepare(call: HolderCall) -> bool:
+            if capacity := call.ask(wire.Prepare(*self._caller, size, self._mappings.inodes()), int | None):
+                self._mappings.get(call.fds[0], capacity, gpu, gradually=True)
+            return bool(capacity)
+
+        return self._call(prepare)
+
+    @property
+    def ready_buffers(self) -> int:
+        return len(self._mappings.inodes())
+
+    def _next_save(self, step: int, payload: Payload, ready: list[int] | None) -> wire.Save:
+        self._saves += 1
+        return wire.Save(*self._caller, _new_ticket(), step, payload.share, _is_in_sigterm_handler(), ready)
+
+    def _open(
+        self, call: HolderCall, request: wire.Save, payload: Payload, baseline: Baseline
+    ) -> OpenSave | None:
+        try:
+            grant: wire.BufferGrant | None = call.ask(request, wire.BufferGrant | None)
+        except CheckpointError as error:
+            non_finite.judge(payload, baseline)
+            named = os.environ.get(folder.CHECKPOINT_FOLDER_VARIABLE, "").partition("\n")[2]
+            place = Place(os.fsencode(named or default_parent()))
+            unplaced.rescue(place, None, (self._saves, request.step, self.world_size), payload, error)
+        if not grant:
+            return None
+        mapping_began_at = time.monotonic()
+        if call.fds or grant.spill:
+            self._mappings.keep_only(grant.buffers if call.fds else ())
+        buffer = self._mappings.get(call.fds[0], grant.capacity, payload.gpu) if call.fds else None
+        return OpenSave(call, grant, buffer, payload, baseline, time.monotonic() - mapping_began_at)
 
     def skip_save(self) -> None:
         self._saves += 1
@@ -121,7 +124,7 @@ class HolderClient:
     def copies(self, checkpoint: CheckpointId, rank: int) -> Iterator[Copy]:
         request = wire.Locate(*self._caller, checkpoint, rank, [])
 
-        def locate(call: _HolderCall) -> tuple[wire.Location | None, int]:
+        def locate(call: HolderCall) -> tuple[wire.Location | None, int]:
             return call.ask(request, wire.Location | None), call.fds.pop() if call.fds else -1
 
         while (found := self._call(locate))[0]:
@@ -135,7 +138,7 @@ class HolderClient:
             request.failed.append(location.kind)
 
     def read_range(self, checkpoint: CheckpointId, rank: int, target: memoryview, offset: int) -> None:
-        def read(call: _HolderCall) -> None:
+        def read(call: HolderCall) -> None:
             call.ask(wire.ReadRange(*self._caller, checkpoint, rank, offset, len(target)), None)
             _read_from(call.fds[0], target, 0)
 
@@ -158,30 +161,17 @@ class HolderClient:
             return 0, 0
         return calls, stop_at
 
-    def _map(self, fd: int, grant: wire.BufferGrant) -> mmap.mmap:
-        self._maps = {inode: mapped for inode, mapped in self._maps.items() if inode in grant.buffers}
-        if (inode := os.fstat(fd).st_ino) not in self._maps:
-            self._maps[inode] = mmap.mmap(fd, grant.capacity, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        return self._maps[inode]
-
     def _ask(self, request: wire.Request, reply_type: Any) -> Any:
         return self._call(lambda call: call.ask(request, reply_type))
 
-    def _call(self, talk: Callable[[_HolderCall], T]) -> T:
+    def _call(self, talk: Callable[[HolderCall], T]) -> T:
         for _ in range(_ATTEMPTS):
-            with socket.socket(socket.AF_UNIX) as sock:
-                call = _HolderCall(sock)
-                try:
-                    sock.settimeout(None)  # the script may have set a default
-                    sock.connect(self._address)
-                    if not wire.is_own_user(sock):
-                        raise ConnectionRefusedError("another user has its socket")
+            try:
+                with contextlib.closing(HolderCall(socket.socket(socket.AF_UNIX))) as call:
+                    call.connect(self._address)
                     return talk(call)
-                except ConnectionError as error:
-                    problem = error
-                finally:
-                    for fd in call.fds:
-                        os.close(fd)
+            except ConnectionError as error:
+                problem = error
         raise CheckpointError(
             f"cannot reach this node's checkpoint holder ({problem.strerror or problem}). "
             "See the agent's messages, and run workers in the agent's network namespace."
@@ -219,18 +209,6 @@ def _read_from(fd: int, target: memoryview, offset: int) -> None:
         if not (count := os.preadv(fd, [target], offset)):
             raise Unavailable("its memory has been freed")
         target, offset = target[count:], offset + count
-
-
-def _spill(checkpoint: CheckpointId, spill: wire.Spill, payload: Payload) -> None:
-    async def write(tasks: Tasks) -> None:
-        rules = FolderRules(tasks, spill.place, writer_of(None))
-        rules.claimed = spill.run if spill.is_claimed else None
-        share, content = payload.share, payload.chunks
-        await direct.write(
-            rules, checkpoint, spill.run, share, content, spill.spared, spill.in_use, WaitNotice(), say
-        )
-
-    run_rules(write)
 
 
 def _is_in_sigterm_handler() -> bool:

@@ -5,7 +5,7 @@ import os
 import tempfile
 import zipfile
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -66,7 +66,7 @@ def export(archive: Archive, checkpoint: CheckpointId, path: str, key: str | Non
 
 
 def _model_in(archive: Archive, checkpoint: CheckpointId, key: str | None) -> weights.Weights:
-    objects: dict[str, Any] = {}
+    shares: dict[int, tuple[tensors.Open, tensors.Open]] = {}
     files: dict[str, tensors.Open] = {}
     for rank in range(checkpoint.world_size):
         if not (info := archive.call(Repository.verify, checkpoint, rank)).has_data:
@@ -74,11 +74,10 @@ def _model_in(archive: Archive, checkpoint: CheckpointId, key: str | None) -> we
         copy = StoredCopy(archive.place, checkpoint, rank)
         blobs = {blob.name: _opener(copy, blob) for blob in copy.share.blobs if blob.kind != "folder"}
         if info.content == "object":
-            objects[str(rank)] = tensors.of_object(
-                blobs[pickle_name(rank)]().read(), blobs[arrays_name(rank)]
-            )
+            shares[rank] = blobs[pickle_name(rank)], blobs[arrays_name(rank)]
         else:
             files = {name.removeprefix(FILES): each for name, each in blobs.items()} | files
+    objects = {str(rank): tensors.of_object(rank, shares) for rank in shares}
     return weights.weights_in(objects or dict(tensors.of_files(files)), key, are_ranks=bool(objects))
 
 

@@ -58,13 +58,17 @@ class Baseline:
             is_finite = not any(share.non_finite for share in shares)
             self._knows_past = (is_alike and is_finite) or all(share.baseline is None for share in shares)
 
-    def attach(self, payload: Payload) -> None:
+    def doubt_past(self) -> None:
+        """Note that an array which is new in the next save may be one that another rank has saved so far."""
+        self._knows_past = False
+
+    def attach(self, payload: Payload, content: BlobContent) -> None:
         share = payload.share
         if not share.blobs:
             return
         if self._layout != (layout := payload.header or share.blobs):
             self._layout, present, new = layout, set[int](), dict[str, list[tuple[str, list[str]]]]()
-            for array in _arrays_in(share, payload.chunks, self._say_unchecked):
+            for array in _arrays_in(share, content, self._say_unchecked):
                 present.add(checksum := zlib.crc32(array.pattern.encode()))
                 if checksum not in self._seen:
                     new.setdefault(array.pattern, []).append((array.key, _kinds_of(array)))
@@ -113,8 +117,9 @@ def first_new(share: RankShare, content: BlobContent) -> str:
     return ""
 
 
-def judge(payload: Payload) -> None:
+def judge(payload: Payload, baseline: Baseline) -> None:
     """Check a share that goes straight to storage, which no holder does for it."""
+    baseline.attach(payload, payload.chunks)
     payload.share = replace(payload.share, non_finite=first_new(payload.share, payload.chunks))
 
 

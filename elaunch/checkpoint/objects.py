@@ -2,13 +2,15 @@
 
 The pickle blob holds two pickles. The first has the list of the arrays' blob, and says for each array of the object
 which of those it is, or is a view of. The second is the object, with a call of `stored_array` in each array's place.
+
+With `Sharing`, the first pickle has a fourth item: each listed array's name, device and size, the rank and name of
+those at the list's end that another rank has stored, and the places of those that this rank has stored for others.
 """
 
 import io
 import pickle
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from elaunch.checkpoint import arrays
 from elaunch.checkpoint.arrays import Array
@@ -21,8 +23,15 @@ _MAX_NAMED_ITEMS = 10_000  # longer lists are data, and walking them would be sl
 _MAX_NAME_DEPTH = 12
 
 
+class Sharing(NamedTuple):
+    """Says how the ranks store what they have in common only once. Arrays go by their names."""
+
+    borrowed: dict[str, int]  # those that are left out, each with the rank that stores it
+    lent: dict[str, Array]  # those that this rank stores for the others, in its own state or not
+
+
 def stored_array(number: int, requires_grad: bool) -> Any:
-    """Stand for an array in a pickle, where `decode` answers the call. Saved pickles name it, so it cannot move."""
+    """Stand for an array in a pickle, where a load answers the call. Saved pickles name it, so it cannot move."""
     raise CheckpointError(
         "this pickle's arrays are in another file. Read it with elaunch.checkpoint.latest()."
     )
@@ -57,68 +66,63 @@ def set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
 
 
-def encode(state: object, rank: int) -> Payload:
-    """Return the state's two blobs. Their pieces point into the state's arrays."""
-    pickler = _Pickler(body := io.BytesIO(), state)
-    try:
-        pickler.dump(state)
-    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
-        raise CheckpointError(
-            f"the state cannot be pickled ({error}). Save state_dict()s and plain values, "
-            "and no lambdas, generators or open files."
-        ) from None
-    found = pickler.arrays
-    bases = _bases(found)
-    # safetensors allows no gaps, so wide items come first to keep all aligned.
-    stored = sorted(set(bases), key=lambda number: (-found[number].item_size, number))
-    place = {number: index for index, number in enumerate(stored)}
-    table = [
-        (each.library, each.dtype, each.shape, each.strides if not each.contiguous and each.dense else None)
-        for each in (found[number] for number in stored)
-    ]
-    views = [
-        (
-            place[base],
-            None if base == number else (each.shape, each.strides, each.address - found[base].address),
-        )
-        for number, (each, base) in enumerate(zip(found, bases, strict=True))
-    ]
-    names = _names(state)
-    header = _header([(names.get(pickler.ids[number], "array"), found[number]) for number in stored])
-    preface = pickle.dumps((len(header), table, views), _PROTOCOL)
-    blobs: dict[str, list[Piece]] = {
-        arrays_name(rank): [BytesPiece(header), *(found[number] for number in stored)],
-        pickle_name(rank): [BytesPiece(preface), BytesPiece(body.getbuffer())],
-    }
-    return Payload(rank, blobs, header=header)
+class Encoded:
+    """Holds a state's pickle, and points into its arrays. `named` has those whose bytes are saved, by their names."""
 
+    def __init__(self, state: object) -> None:
+        pickler = _Pickler(body := io.BytesIO(), state)
+        try:
+            pickler.dump(state)
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+            raise CheckpointError(
+                f"the state cannot be pickled ({error}). Save state_dict()s and plain values, "
+                "and no lambdas, generators or open files."
+            ) from None
+        self._body, self.arrays = body, pickler.arrays
+        self._bases = [self.arrays[number] for number in _bases(self.arrays)]
+        names, bases = _names(state), set(self._bases)
+        self._names = {
+            array: names.get(key, "array")
+            for array, key in zip(self.arrays, pickler.ids, strict=True)
+            if array in bases
+        }
+        self.named = {name: array for array, name in self._names.items()}
 
-def decode(pickled: bytearray, read_arrays: Callable[[list[memoryview]], None]) -> Any:
-    """Return the saved object. `read_arrays` fills the buffers, one after another, with the arrays' blob."""
-    file = io.BytesIO(pickled)
-    header_size, table, views = pickle.load(file)
-    allocated = [arrays.allocate(dtype, shape) for _, dtype, shape, _ in table]
-    with arrays.populating(buffers := [each.data for each in allocated]):
-        read_arrays([memoryview(bytearray(header_size)), *buffers])
-    stored = [
-        arrays.with_strides(each.array, strides) if strides else each.array
-        for each, (*_, strides) in zip(allocated, table, strict=True)
-    ]
-
-    def array_at(number: int, requires_grad: bool) -> Any:
-        place, view = views[number]
-        array = arrays.view_of(stored[place], *view) if view else stored[place]
-        return array.requires_grad_() if requires_grad else array
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            ours = (module, name) == (__name__, stored_array.__name__)
-            return array_at if ours else super().find_class(module, name)
-
-    try:
-        return Unpickler(file).load()
-    finally:
-        stored.clear()  # the class is in a cycle, which would keep the arrays until the next collection
+    def payload(self, rank: int, sharing: Sharing | None = None) -> Payload:
+        """Return the state's two blobs."""
+        borrowed, lent = sharing or ({}, {})
+        away = {self.named[name]: (owner, name) for name, owner in borrowed.items()}
+        names = self._names | {array: name for name, array in lent.items()}
+        # safetensors allows no gaps, so wide items come first to keep all aligned.
+        own = sorted((each for each in names if each not in away), key=lambda each: -each.item_size)
+        place = {array: index for index, array in enumerate([*own, *away])}
+        table = [
+            (
+                each.library,
+                each.dtype,
+                each.shape,
+                each.strides if not each.contiguous and each.dense else None,
+            )
+            for each in place
+        ]
+        views = [
+            (place[base], None if base is each else (each.shape, each.strides, each.address - base.address))
+            for each, base in zip(self.arrays, self._bases, strict=True)
+        ]
+        header = _header([(names[each], each) for each in own])
+        preface: tuple[Any, ...] = (len(header), table, views)
+        if sharing is not None:
+            details = [(names[each], each.device, each.size) for each in place]
+            preface += ((details, list(away.values()), {name: place[each] for name, each in lent.items()}),)
+        blobs: dict[str, list[Piece]] = {
+            arrays_name(rank): [BytesPiece(header), *own],
+            pickle_name(rank): [
+                BytesPiece(pickle.dumps(preface, _PROTOCOL)),
+                BytesPiece(self._body.getbuffer()),
+            ],
+        }
+        gpu = next((each.device for each in own if each.is_on_gpu), None)
+        return Payload(rank, blobs, header=header, gpu=gpu)
 
 
 def _bases(found: list[Array]) -> list[int]:

@@ -60,7 +60,9 @@ class Payload:
         blobs: dict[str, list[Piece]],
         kinds: Mapping[str, BlobKind] | None = None,
         header: bytes = b"",
+        gpu: str | None = None,
     ) -> None:
+        self.gpu = gpu  # one that has some of the pieces
         self.header = header  # of an object's arrays
         self._blobs, kinds = blobs, kinds or {}
         sizes = ((name, sum(piece.size for piece in pieces)) for name, pieces in blobs.items())
@@ -68,11 +70,12 @@ class Payload:
             rank, tuple(Blob(name, size, "", kinds.get(name, "file")) for name, size in sizes), time.time()
         )
 
-    def copy_to(self, buffer: memoryview) -> None:
+    def pieces(self) -> Iterator[tuple[Piece, int]]:
+        """Yield each piece that is not empty, and where it begins in a buffer."""
         for blob, offset in self.share.layout():
             for piece in self._blobs[blob.name]:
                 if piece.size:
-                    piece.copy_to(buffer[offset : offset + piece.size])
+                    yield piece, offset
                 offset += piece.size
 
     def chunks(self, blob: Blob) -> Iterator[bytes | memoryview]:

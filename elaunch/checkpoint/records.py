@@ -1,6 +1,6 @@
 """Describes checkpoints, in memory and in storage. A new field needs a default, and any other change a new version."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Literal
 
 import xxhash
@@ -155,6 +155,11 @@ class RankShare(Struct, frozen=True, omit_defaults=True):
             return ShareInfo("nothing")
         content: Content = "files" if self.blobs[0].name.startswith(FILES) else "object"
         return ShareInfo(content, self.size, self.non_finite, self.baseline, self.seen)
+
+    def content_in(self, buffer: memoryview) -> Callable[[Blob], Iterator[memoryview]]:
+        """Return the function that reads each blob from a buffer that holds this share."""
+        offsets = {blob.name: offset for blob, offset in self.layout()}
+        return lambda blob: in_chunks(buffer[offsets[blob.name] : offsets[blob.name] + blob.size])
 
     def find(self, name: str) -> Blob | None:
         return next((blob for blob in self.blobs if blob.name == name), None)

@@ -6,11 +6,11 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from elaunch.checkpoint import objects
+from elaunch.checkpoint import loading
 from elaunch.checkpoint.backend import CheckpointBackend, Copy, Found, StoredCopy, WaitNotice
 from elaunch.checkpoint.clashes import clashing_names
 from elaunch.checkpoint.ranges import open_ranges
@@ -56,7 +56,9 @@ class Saved:
         If only rank 0 saved one, every rank gets that.
         Arrays and tensors are new copies, on the CPU.
         """
-        rank = self._own_rank() if rank is None else self._checked(rank)
+        return self._load(self._own_rank() if rank is None else self._checked(rank))
+
+    def _load(self, rank: int, choose: loading.Choose | None = None) -> Any:
         if self._found.shares[rank].content == "absent":
             raise CheckpointError(
                 f"rank {rank} had not called save() when the others saved step {self.step}. Read what is there with "
@@ -65,10 +67,7 @@ class Saved:
             )
         if self._found.shares[rank].content != "object":
             return None
-        blobs = {blob.name: blob for blob in self._blobs(rank)}
-        pickled, arrays = blobs[pickle_name(rank)], blobs[arrays_name(rank)]
-        self._fill(rank, pickled, [memoryview(data := bytearray(pickled.size))])
-        return objects.decode(data, lambda buffers: self._fill(rank, arrays, buffers))
+        return loading.load(rank, self._read_pickle, self._read_arrays, choose)
 
     def for_rank(self, rank: int) -> "Saved":
         """Return this checkpoint as that rank of the job which saved it would read it, whatever the size is now."""
@@ -171,20 +170,34 @@ class Saved:
             )
         return own
 
-    def _fill(self, rank: int, blob: Blob, buffers: list[memoryview]) -> None:
-        chunks = [chunk for buffer in buffers for chunk in in_chunks(buffer)]
-        self._use_a_copy(rank, lambda copy: _check(blob, copy.fill(blob, chunks)))
+    def _read_pickle(self, rank: int) -> bytearray:
+        blob = self._blob(rank, pickle_name(rank))
+        self._fill(rank, blob, partial(in_chunks, memoryview(data := bytearray(blob.size))))
+        return data
+
+    def _read_arrays(self, rank: int, targets: loading.Targets) -> None:
+        self._fill(rank, self._blob(rank, arrays_name(rank)), targets)
+
+    def _blob(self, rank: int, name: str) -> Blob:
+        if self._found.shares[rank].content != "object":
+            raise CheckpointError(
+                f"step {self.step} lacks the part that rank {rank} was to store. Move that step out of the folder."
+            )
+        return next(blob for blob in self._blobs(rank) if blob.name == name)
+
+    def _fill(self, rank: int, blob: Blob, targets: loading.Targets) -> None:
+        self._use_a_copy(rank, lambda copy: _check(blob, copy.fill(blob, targets())))
 
     def _fetch_files(self, folder: Path) -> None:
-        partial = folder.with_name(f"{folder.name}.partial")
+        unfinished = folder.with_name(f"{folder.name}.partial")
         try:
-            partial.mkdir(exist_ok=True)
+            unfinished.mkdir(exist_ok=True)
             for name, (rank, blob) in self._files.items():
-                path = partial / name
+                path = unfinished / name
                 (path if blob.kind == "folder" else path.parent).mkdir(parents=True, exist_ok=True)
                 if blob.kind != "folder":
                     self._fetch_file(rank, blob, path)
-            partial.rename(folder)
+            unfinished.rename(folder)
         except OSError as error:
             self._backend.note_unreadable()
             raise CheckpointError(
@@ -192,7 +205,7 @@ class Saved:
                 "Make room there, set TMPDIR, or read them through saved.url."
             ) from None
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            shutil.rmtree(unfinished, ignore_errors=True)
 
     def _fetch_file(self, rank: int, blob: Blob, path: Path) -> None:
         def read(copy: Copy) -> Iterator[memoryview]:

@@ -5,28 +5,33 @@ from collections import deque
 from msgspec import Struct
 
 STALL_SHARE = 0.01
-MIN_INTERVAL_S = 1.0
+MIN_INTERVAL_S = 0.2  # the holder spends about 2 ms on the smallest save
 ASK_EVERY_S = 0.5
 
 _MAX_CALLS_BETWEEN_ASKS = 1024
 # A job's first saves reserve its memory, and can cost 30 times as much as later ones. So they follow each other soon.
 _TRIAL_SAVES, _TRIAL_STALL_SHARE = 4, 0.25
-_UNMEASURED_INTERVAL_S = 10.0  # for a script that was told to save, and has not
+_TRIAL_INTERVAL_S = 0.9
+_PATIENCE_S = 10.0  # for a save that was due, and has not been made or copied
 
 
 class Decision(Struct, frozen=True, array_like=True):
     due: bool
     next_call: int  # those before it are false
     last: bool = False  # the round ends after this save
+    is_awaited: bool = False  # a user has asked for this save
 
 
 class Schedule:
-    """Spaces saves by what they cost. `cost_s` is what one cost in an earlier round."""
+    """Spaces saves by what they cost. `cost_s` is what one cost in an earlier round, and this one began at `since`."""
 
-    def __init__(self, cost_s: float | None = None, asks_through_storage: bool = False) -> None:
+    def __init__(
+        self, cost_s: float | None = None, since: float | None = None, asks_through_storage: bool = False
+    ) -> None:
         self._asks_through_storage = asks_through_storage
         self._costs_s = deque([] if cost_s is None else [cost_s] * _TRIAL_SAVES, maxlen=_TRIAL_SAVES)
-        self._saved_at: float | None = None
+        self._saved_at = None if cost_s is None else since
+        self._is_outstanding = False  # a save was due, and nothing has been heard of it
         self._asked: tuple[int, float] | None = None
         self._stride = 1
 
@@ -34,29 +39,38 @@ class Schedule:
     def cost_s(self) -> float | None:
         return min(self._costs_s) if len(self._costs_s) == _TRIAL_SAVES else None
 
-    def saved(self, cost_s: float, at: float) -> None:
-        self._costs_s.append(cost_s)
-        self._saved_at = max(at, self._saved_at or at)
+    def saved(self, cost_s: float | None, at: float) -> None:
+        """Note a save that is whole, or with None one that a rank has skipped."""
+        if cost_s is not None:
+            self._costs_s.append(cost_s)
+            if not self._is_outstanding:  # the script has saved unasked
+                self._saved_at = max(at, self._saved_at or at)
+        self._is_outstanding = False
 
-    def decide(self, call: int, now: float, wanted: bool = False, last: bool = False) -> Decision:
+    def decide(
+        self, call: int, now: float, wanted: bool = False, last: bool = False, is_copying: bool = False
+    ) -> Decision:
+        """`is_copying` is whether the last save is still on its way to other nodes. One more would only take memory."""
+        due = self._saved_at is None or now - self._saved_at >= self._interval_s() + is_copying * _PATIENCE_S
+        if due := due or wanted or last:
+            self._saved_at, self._is_outstanding = now, True
         if self._asked and call > self._asked[0]:
             call_s = max(1e-9, (now - self._asked[1]) / (call - self._asked[0]))
-            # Through storage, an ask costs a good part of what a small save does.
-            is_costly = self._asks_through_storage and self._costs_s
-            every_s = max(ASK_EVERY_S, self._interval_s() / 2 if is_costly else 0)
             # It grows slowly, so that a few quick calls do not put the next ask many slow steps away.
-            self._stride = max(1, min(2 * self._stride, int(every_s / call_s), _MAX_CALLS_BETWEEN_ASKS))
-        self._asked, cost_s = (call, now), self.cost_s
-        if self._saved_at is None:
-            due, self._saved_at = cost_s is None, now  # the first save measures the cost
-        else:
-            due = now - self._saved_at >= self._interval_s()
-        if due := due or wanted or last:
-            self._saved_at = now
-        return Decision(due, call + self._stride, last)
+            self._stride = max(
+                1, min(2 * self._stride, int(self._ask_every_s() / call_s), _MAX_CALLS_BETWEEN_ASKS)
+            )
+        self._asked = call, now
+        return Decision(due, call + self._stride, last, wanted)
+
+    def _ask_every_s(self) -> float:
+        if self._asks_through_storage:  # where an ask costs a good part of what a small save does
+            return max(ASK_EVERY_S, self._interval_s() / 2 if self._costs_s else 0)
+        return min(ASK_EVERY_S, self._interval_s() / 2)
 
     def _interval_s(self) -> float:
         if not self._costs_s:
-            return _UNMEASURED_INTERVAL_S
-        share = _TRIAL_STALL_SHARE if self.cost_s is None else STALL_SHARE
-        return max(MIN_INTERVAL_S, min(self._costs_s) / share)
+            return _PATIENCE_S if self._is_outstanding else MIN_INTERVAL_S
+        if self.cost_s is None:
+            return max(_TRIAL_INTERVAL_S, min(self._costs_s) / _TRIAL_STALL_SHARE)
+        return max(MIN_INTERVAL_S, self.cost_s / STALL_SHARE)

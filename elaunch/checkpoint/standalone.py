@@ -102,9 +102,11 @@ class Standalone:
                 self._found[saves] = Found(found, choice.shares, folder, choice.was_chosen)
         return self._found[saves]
 
-    def save(self, step: int, payload: Payload, began_at: float, last: bool) -> None:
+    def save(
+        self, step: int, payload: Payload, baseline: non_finite.Baseline, began_at: float, last: bool
+    ) -> None:
         self.skip_save()
-        non_finite.judge(payload)
+        non_finite.judge(payload, baseline)
         if payload.share.non_finite and not self._was_non_finite:
             say(catalog.describe_non_finite(step, payload.share.non_finite, _ACCEPTING))
         self._was_non_finite = bool(payload.share.non_finite)

@@ -39,6 +39,15 @@ class Save(Request):
     step: int
     share: RankShare
     at_sigterm: bool = False  # the script's handler makes it, so it is meant as the last
+    # With these inodes, it wants one of those buffers. If none is free, the answer is None and the save is skipped.
+    ready: list[int] | None = None
+
+
+class Prepare(Request):
+    """Asks for a buffer that later saves will get, as its capacity and descriptor, or None if all are known."""
+
+    size: int | None  # with None, no new one is made
+    known: list[int]
 
 
 class SkipSave(Request):
@@ -68,7 +77,8 @@ class BufferGrant(Struct):
 class CommitSave(Struct):
     cost_s: float
     wait_until_whole: bool
-    non_finite: str  # of a share that was spilled
+    share: RankShare | None  # with its baseline, or None if the copy must not be used
+    is_tentative: bool = False  # another rank may give this save up, and that is no failure
 
 
 class Due(Request):
@@ -110,7 +120,7 @@ class HasRoom(Request):
     size: int
 
 
-AnyRequest = Latest | Save | SkipSave | Due | Locate | ReadRange | Unreadable | HasRoom
+AnyRequest = Latest | Save | Prepare | SkipSave | Due | Locate | ReadRange | Unreadable | HasRoom
 
 
 def is_own_user(sock: socket.socket) -> bool:

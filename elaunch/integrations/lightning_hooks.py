@@ -26,8 +26,9 @@ class LightningHooks:
         os.environ.setdefault("RANK", str(trainer.global_rank))
         os.environ.setdefault("WORLD_SIZE", str(trainer.world_size))
         saved = begin_training()
-        progress = Progress(saved, trainer.global_rank, trainer.world_size)
+        progress = Progress(saved, trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
         self._patches = Patches()
+        self._patches.callback(progress.saver.close)
         LightningLoop(trainer, progress, self._patches)
         if saved:
             lightning_saves.prepare_loading(trainer, progress, saved, self._patches)

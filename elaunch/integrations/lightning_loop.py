@@ -14,8 +14,9 @@ from elaunch.integrations import lightning_logs, lightning_saves, rank_state
 from elaunch.integrations.feed import Feed
 from elaunch.integrations.lightning_data import LightningData
 from elaunch.integrations.lightning_sources import Sources
-from elaunch.integrations.loop import Patches, Plain, after_step
+from elaunch.integrations.loop import Patches, Plain
 from elaunch.integrations.progress import Progress
+from elaunch.training.loop import after_step
 from elaunch.worker import heartbeat
 
 _START_HOOKS = ("on_train_start", "on_train_epoch_start")
@@ -229,10 +230,10 @@ class LightningLoop:
 
     def _on_train_end(self, plain: Plain) -> None:
         if not self._is_first_epoch:
-            self._save(self._trainer.global_step, {"limits": self._limits, "is_pause": self._is_pause})
+            self._save(self._trainer.global_step, True, {"limits": self._limits, "is_pause": self._is_pause})
         plain()
 
-    def _save(self, step: int, end: dict[str, Any] | None = None) -> None:
+    def _save(self, step: int, must_count: bool, end: dict[str, Any] | None = None) -> None:
         trainer = self._trainer
         record = self._progress.capture(
             trainer.strategy.model,
@@ -251,7 +252,7 @@ class LightningLoop:
             if self._feed.has_state
             else [],
         )
-        lightning_saves.save(trainer, self._progress, step, record)
+        lightning_saves.save(trainer, self._progress, step, record, must_count)
 
 
 def _loops_in(loop: Any) -> Iterator[Any]:

@@ -7,16 +7,18 @@ from typing import Any
 from elaunch import checkpoint
 from elaunch.integrations.loop import Patches
 from elaunch.integrations.progress import KEY, Progress
+from elaunch.training.saver import stable_tensors
 
 _NAME = "last.ckpt"
 
 
-def save(trainer: Any, progress: Progress, step: int, record: dict[str, Any]) -> None:
+def save(trainer: Any, progress: Progress, step: int, record: dict[str, Any], must_count: bool) -> None:
     """Objects are many times as fast as files. Only its strategy knows how to save a sharded model."""
     strategy = trainer.strategy
     if type(strategy).save_checkpoint.__qualname__ == "Strategy.save_checkpoint":
         state = trainer._checkpoint_connector.dump_checkpoint(False)
-        checkpoint.save(step, (state if trainer.is_global_zero else {}) | {KEY: record})
+        stable = None if must_count else stable_tensors([trainer.lightning_module], trainer.optimizers)
+        progress.saver.save(step, (state if trainer.is_global_zero else {}) | {KEY: record}, stable, state)
         return
     with checkpoint.writing(step) as files, Patches() as patches:
         _use_own_path(strategy, path := files.path / _NAME, patches)

@@ -1,16 +1,13 @@
 """Does what every framework's callback does before its loop, and after each step."""
 
 import functools
-import signal
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
 from elaunch import checkpoint
-from elaunch.checkpoint.api import is_kept_step
-from elaunch.worker import heartbeat, section, should_stop
+from elaunch.worker import section
 
 Plain = Callable[..., Any]  # the function that `Patches.wrap` has wrapped
 
@@ -44,17 +41,6 @@ def note_progress() -> None:
     """Tell the agent that skipping goes on. A heartbeat would stop output from counting before the first step."""
     with section("skipping batches"):
         pass
-
-
-def after_step(step: int, save: Callable[[int], None]) -> None:
-    heartbeat(step)
-    if is_due := checkpoint.due() or is_kept_step(step):
-        save(step)
-    if should_stop():
-        if not is_due:
-            save(step)
-        # If the loop only ended, the script would go on to evaluate and publish a half-trained model.
-        sys.exit(128 + signal.SIGTERM)
 
 
 class Patches(ExitStack):

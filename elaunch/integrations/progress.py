@@ -10,16 +10,21 @@ from typing import Any
 import torch
 
 from elaunch import checkpoint
+from elaunch.checkpoint.loading import Stored
 from elaunch.integrations import rank_state
 from elaunch.integrations.feed import Feed
 from elaunch.integrations.plan import Plan
 from elaunch.integrations.tuning import Tuning
 from elaunch.training import ddp, generators, own_generators, reach
 from elaunch.training.attributes import Attributes
+from elaunch.training.devices import Devices, choose_rooms
+from elaunch.training.ranks import Ranks
+from elaunch.training.saver import Saver
 from elaunch.training.variables import visible_in
 
 KEY = "elaunch"  # of each rank's record, in the object that it saves
 VERSION = 2  # version 1 had no records
+_OPTIMIZERS = ("optimizer.state.", "optimizer_states.")  # in the Trainer's object, and in Lightning's
 
 
 class Progress:
@@ -28,9 +33,10 @@ class Progress:
     `state` is the object that rank 0 saved, or None if the checkpoint is made of files.
     """
 
-    def __init__(self, saved: checkpoint.Saved | None, rank: int, world_size: int) -> None:
+    def __init__(self, saved: checkpoint.Saved | None, rank: int, world_size: int, device: Any) -> None:
         self._rank, self._step = rank, saved.step if saved else 0
-        self.state: dict[str, Any] | None = saved.load(rank=0) if saved else None
+        self.saver, self._device = Saver(Ranks((rank, world_size))), str(device)
+        self.state: dict[str, Any] | None = saved._load(0, self._choose_rooms) if saved else None
         self.own_state = self.state
         self.first: dict[str, Any] = {}
         self.own: dict[str, Any] = {}
@@ -47,6 +53,13 @@ class Progress:
                 f"step {saved.step} was saved by an earlier release, without all that makes a resume exact. "
                 "Later resumes will be exact."
             )
+
+    def _choose_rooms(self, stored: list[Stored]) -> list[Any]:
+        """Have the optimizers' state loaded straight onto this rank's GPU, unless the state spans several."""
+        is_on_one = self._device.startswith("cuda") and len({each.device for each in stored} - {"cpu"}) == 1
+        return choose_rooms(
+            stored, Devices([self._device]), {}, lambda name: is_on_one and name.startswith(_OPTIMIZERS)
+        )
 
     def rewind(self) -> None:
         """Forget what has happened since the checkpoint."""
@@ -159,6 +172,8 @@ class Progress:
     def settle(self) -> None:
         """Call this when the resume is over. It frees the copies of the saved state, which may be large."""
         self.plan.settle()
+        if self._put_back:
+            self.saver.reuse_buffers([self._device])
         self._put_back = []
 
     def is_finished(self, limits: Any) -> bool:

@@ -32,7 +32,7 @@ class CheckpointCallback(transformers.TrainerCallback):  # type: ignore[misc]
 
     def _train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         trainer, saved = self._trainer, begin_training()
-        progress = Progress(saved, trainer.args.process_index, trainer.args.world_size)
+        progress = Progress(saved, trainer.args.process_index, trainer.args.world_size, trainer.args.device)
 
         def follow(plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
             """Follow one pass of the loop. The Trainer makes another if it retries with a smaller batch."""
@@ -42,6 +42,7 @@ class CheckpointCallback(transformers.TrainerCallback):  # type: ignore[misc]
                 return plain(*arguments, **options)
 
         with Patches() as patches:
+            patches.callback(progress.saver.close)
             patches.wrap(trainer, "_inner_training_loop", follow)
             if saved:
                 resume_from_checkpoint = str(

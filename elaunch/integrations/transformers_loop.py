@@ -12,9 +12,10 @@ import transformers
 from elaunch.integrations import rank_state, transformers_saves
 from elaunch.integrations.batches import has_length
 from elaunch.integrations.feed import is_stateful
-from elaunch.integrations.loop import Patches, Plain, after_step, is_at_least
+from elaunch.integrations.loop import Patches, Plain, is_at_least
 from elaunch.integrations.progress import Progress
 from elaunch.integrations.transformers_data import TrainerData
+from elaunch.training.loop import after_step
 
 # Scripts derive these from the world size.
 _KEPT_ARGUMENTS = ("max_steps", "num_train_epochs", "warmup_steps", "warmup_ratio", "lr_scheduler_kwargs")
@@ -252,7 +253,7 @@ class TrainerLoop:
             if not control.should_training_stop or is_used_up:
                 self._feed.end_epoch()
             if is_last:
-                self._save(step, loss, {"limits": self._limits(), "is_pause": self._is_pause})
+                self._save(step, loss, True, {"limits": self._limits(), "is_pause": self._is_pause})
                 return
         elif (
             control.should_training_stop
@@ -262,9 +263,9 @@ class TrainerLoop:
             return  # An epoch's last step includes the epoch's end.
         if not self._has_closed_step:
             self._has_closed_step = True
-            after_step(step, lambda _: self._save(step, loss))
+            after_step(step, lambda _, must_count: self._save(step, loss, must_count))
 
-    def _save(self, step: int, loss: Any, end: dict[str, Any] | None = None) -> None:
+    def _save(self, step: int, loss: Any, must_count: bool, end: dict[str, Any] | None = None) -> None:
         trainer, scaler = self._trainer, self._trainer.accelerator.scaler
         grad_norm: Any = self._last_step.get("grad_norm")
         grad_norm = grad_norm.item() if torch.is_tensor(grad_norm) else grad_norm
@@ -286,7 +287,7 @@ class TrainerLoop:
             scaler=scaler and scaler.state_dict(),
             callbacks=[callback.state_dict() for callback in self._stateful_callbacks()],
         )
-        transformers_saves.save(trainer, self._progress, step, record)
+        transformers_saves.save(trainer, self._progress, step, record, must_count)
 
     def _speed_metrics(
         self, plain: Plain, split: str, began_at: float, *arguments: Any, **options: Any

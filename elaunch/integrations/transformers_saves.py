@@ -11,11 +11,12 @@ from transformers.trainer_callback import ExportableState
 from elaunch import checkpoint
 from elaunch.integrations.loop import Patches
 from elaunch.integrations.progress import KEY, Progress
+from elaunch.training.saver import stable_tensors
 
 _SHARDS = "shards"  # the folder of torch's distributed checkpoint
 
 
-def save(trainer: Any, progress: Progress, step: int, record: dict[str, Any]) -> None:
+def save(trainer: Any, progress: Progress, step: int, record: dict[str, Any], must_count: bool) -> None:
     """Objects are many times as fast as files, which only a sharded model needs."""
     if _is_sharded_by_trainer(trainer) or _has_dtensors(trainer.model):
         with checkpoint.writing(step) as files:
@@ -27,15 +28,15 @@ def save(trainer: Any, progress: Progress, step: int, record: dict[str, Any]) ->
             _write_trainer_state(trainer, files.path)
             progress.write(files.path, record)
         return
+    common = {"model": _weights_of(trainer.model), "optimizer": trainer.optimizer.state_dict()}
     state: dict[str, Any] = {KEY: record}
     if trainer.is_world_process_zero():
         with tempfile.TemporaryDirectory() as folder:
             _write_trainer_state(trainer, Path(folder))
             state["files"] = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
-        state["model"] = _weights_of(trainer.model)
-        state["optimizer"] = trainer.optimizer.state_dict()
-        state["scheduler"] = trainer.lr_scheduler.state_dict()
-    checkpoint.save(step, state)
+        state |= common | {"scheduler": trainer.lr_scheduler.state_dict()}
+    stable = None if must_count else stable_tensors([trainer.model], [trainer.optimizer])
+    progress.saver.save(step, state, stable, common)
 
 
 def prepare_loading(trainer: Any, progress: Progress, saved: checkpoint.Saved, patches: Patches) -> Path:

@@ -3,11 +3,12 @@
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 from elaunch import checkpoint
+from elaunch.checkpoint import api
 from elaunch.checkpoint.api import is_kept_step
 from elaunch.errors import ConfigError
 from elaunch.training import position
@@ -66,16 +67,24 @@ def _run(
             variables.check()
             if position.why_weights_matter and not position.has_read_weights:
                 _object_to_missing_weights(ranks, training)
-            heartbeat(step)
-            if has_saved := checkpoint.due() or is_kept_step(step) or step == training.total:
-                training.save(step)
-            if should_stop():
-                if not has_saved:
-                    training.save(step)
-                # If the loop only ended, the script would go on to evaluate and publish a half-trained model.
-                sys.exit(128 + signal.SIGTERM)
+            after_step(step, training.save, is_last=step == training.total)
     finally:
+        training.saver.close()
         position.end_loop()
+
+
+def after_step(step: int, save: Callable[[int, bool], None], is_last: bool = False) -> None:
+    """Save if that is due, and exit at a planned stop. `save` is also told whether the save must count."""
+    heartbeat(step)
+    is_due = checkpoint.due()
+    must_count = is_last or is_kept_step(step) or (is_due and api.current().is_awaited)
+    if is_due or must_count:
+        save(step, must_count)
+    if should_stop():
+        if not must_count:
+            save(step, True)
+        # If the loop only ended, the script would go on to evaluate and publish a half-trained model.
+        sys.exit(128 + signal.SIGTERM)
 
 
 def _object_to_missing_weights(ranks: Ranks, training: TrainingState) -> None:

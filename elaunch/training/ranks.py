@@ -37,8 +37,13 @@ def _process_group() -> Any:
 class Ranks:
     """Connects the ranks of one loop. All of them must call `ask_rank_0` equally often."""
 
-    def __init__(self) -> None:
-        self.rank, self.world_size = (0, 1) if os.environ.get(ALONE_VARIABLE) else place()
+    def __init__(self, given: tuple[int, int] | None = None) -> None:
+        """`given` are the rank and the world size, if a framework has them."""
+        self._questions = 0
+        self._said: set[str] = set()
+        self.rank, self.world_size = given or ((0, 1) if os.environ.get(ALONE_VARIABLE) else place())
+        if given:
+            return
         if (dist := _process_group()) and dist.get_world_size() > self.world_size:
             raise ConfigError(
                 f"torch's process group has {dist.get_world_size()} ranks, and WORLD_SIZE is {self.world_size}. "
@@ -47,8 +52,6 @@ class Ranks:
         if self.world_size > 1:
             # Checkpoints need these, and torch.multiprocessing.spawn sets neither.
             os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.world_size))
-        self._questions = 0
-        self._said: set[str] = set()
 
     def say(self, message: str) -> None:
         """Print a message once for the job."""

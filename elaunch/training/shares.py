@@ -1,11 +1,13 @@
 """Writes a rank's state to a checkpoint and reads it back, so that what the ranks have in common is stored once.
 
-A share is the state by its names, and a record under `RECORD`. An array is left out of it if rank 0 has the same bytes
-at the same path. That is checked at each save, since no type tells whether ranks agree.
+A share is the state by its names, and a record under `RECORD`. One with DTensors is made of files, and leaves out an
+array if rank 0 has the same bytes at the same path. Any other is an object, which `Saver` shares out.
 """
 
 import pickle
 import sys
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,10 @@ import xxhash
 from elaunch import checkpoint
 from elaunch.arrays import is_tensor
 from elaunch.checkpoint import CheckpointError, Saved
+from elaunch.checkpoint.loading import Choose, LeftOut
 from elaunch.training import sharded, trees
 from elaunch.training.ranks import Ranks
+from elaunch.training.saver import Saver
 from elaunch.training.trees import Path
 
 RECORD = "elaunch.training"
@@ -25,19 +29,22 @@ VERSION = 1
 _DRIFT = 1e-3
 
 
-def write(ranks: Ranks, step: int, share: dict[str, Any]) -> None:
-    arrays = {path: value for path, value in trees.walk(share) if trees.is_array(value)}
+def write(saver: Saver, ranks: Ranks, step: int, share: dict[str, Any], stable: Iterable[Any] | None) -> None:
+    """Save the share. `stable` is as in `Saver.save`."""
+    share[RECORD] |= {"version": VERSION, "sharded": {}, "as_rank_0": []}
+    # No DTensor exists before its module is imported, and a walk over a large state takes a millisecond.
+    found = trees.walk(share) if "torch.distributed.tensor" in sys.modules else ()
+    arrays = {path: value for path, value in found if trees.is_array(value)}
     split = {path: sharded.describe(path, each) for path, each in arrays.items() if sharded.is_sharded(each)}
-    common = _common_with_rank_0(ranks, arrays)
-    changes: dict[Path, Any] = dict.fromkeys([*split, *common])
-    changes |= {(RECORD, "version"): VERSION, (RECORD, "sharded"): split, (RECORD, "as_rank_0"): common}
-    share = trees.replaced(share, changes)
     if not split:
-        checkpoint.save(step, share)
+        saver.save(step, share, stable)
         return
+    common = _common_with_rank_0(ranks, arrays)
+    share[RECORD] |= {"sharded": split, "as_rank_0": common}
     with checkpoint.writing(step) as files:
         tensors = {each["key"]: arrays[path] for path, each in split.items()}
-        sharded.save(files.url, _file_name(ranks.rank), tensors, share)
+        rest = trees.replaced(share, dict.fromkeys([*split, *common]))
+        sharded.save(files.url, _file_name(ranks.rank), tensors, rest)
 
 
 def _common_with_rank_0(ranks: Ranks, arrays: dict[Path, Any]) -> list[Path]:
@@ -55,13 +62,16 @@ def _common_with_rank_0(ranks: Ranks, arrays: dict[Path, Any]) -> list[Path]:
 class Reader:
     """Reads the shares of a checkpoint that `write` has saved."""
 
-    def __init__(self, saved: Saved) -> None:
-        self._saved = saved
-        self._first = self._stored(0)
+    def __init__(self, saved: Saved, choose: Choose) -> None:
+        self._saved, self._choose = saved, choose
+
+    @cached_property
+    def _first(self) -> Any:
+        return self._stored(0, self._choose)
 
     def read(self, rank: int, model_of: sharded.Model) -> Any:
         """Return a rank's whole share, with its DTensors split for this process."""
-        share = self._stored(rank) if rank else self._first
+        share = self._stored(rank, self._choose) if rank else self._first
         changes = {path: trees.at(self._first, path) for path in share[RECORD]["as_rank_0"]}
         if described := share[RECORD]["sharded"]:
             changes |= sharded.load(self._saved.url, described, model_of)
@@ -71,16 +81,18 @@ class Reader:
         """Return the paths at which some rank's state differed from rank 0's by more than rounding."""
         first, found = _leaves(self._first), set()
         for rank in range(1, self._saved.world_size):
-            share = self._stored(rank)
+            share = self._stored(
+                rank, lambda stored: [LeftOut if each.is_common else None for each in stored]
+            )
             leaves = _leaves(share)
             found |= first.keys() ^ leaves.keys()
             compared = (first.keys() & leaves.keys()) - set(share[RECORD]["as_rank_0"]) - found
             found |= {path for path in compared if not _are_alike(first[path], leaves[path])}
         return found
 
-    def _stored(self, rank: int) -> Any:
+    def _stored(self, rank: int, choose: Choose) -> Any:
         saved = self._saved
-        share = saved.load(rank=rank)
+        share = saved._load(rank, choose)
         if share is None and "torch" in sys.modules:
             share = sharded.load_rest(saved.url, _file_name(rank))
         if not isinstance(share, dict) or RECORD not in share:
@@ -108,9 +120,11 @@ def _leaves(share: dict[str, Any]) -> dict[Path, Any]:
 
 
 def _are_alike(one: Any, other: Any) -> bool:
+    if isinstance(other, LeftOut):
+        return True
     if not (digest := trees.digest(one)) or not (other_digest := trees.digest(other)):
         return pickle.dumps(one) == pickle.dumps(other)
     if digest == other_digest or one.shape != other.shape or "float" not in str(one.dtype):
         return digest == other_digest
-    one, other = (each.detach().double().numpy() if is_tensor(each) else each for each in (one, other))
+    one, other = (each.detach().cpu().double().numpy() if is_tensor(each) else each for each in (one, other))
     return bool(np.linalg.norm(one - other) <= _DRIFT * np.linalg.norm(one))

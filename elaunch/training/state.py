@@ -8,8 +8,9 @@ import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from elaunch.arrays import is_tensor
+from elaunch.arrays import is_plain_tensor, is_tensor
 from elaunch.checkpoint import CheckpointError, Saved
+from elaunch.checkpoint.loading import Stored
 from elaunch.training import (
     ddp,
     generators,
@@ -24,9 +25,11 @@ from elaunch.training import (
     trees,
 )
 from elaunch.training.attributes import Attributes
+from elaunch.training.devices import Devices, choose_rooms
 from elaunch.training.in_place import PlainData
 from elaunch.training.parts import Generator, Loader, Misfit, Model, Optimizer, Part, part_for, saves_itself
 from elaunch.training.ranks import Ranks
+from elaunch.training.saver import Saver, stable_tensors
 from elaunch.training.shares import RECORD
 from elaunch.training.trees import Path
 from elaunch.worker import section
@@ -47,12 +50,13 @@ class TrainingState:
         self._settings: settings.Settings = {}
         self._others: settings.Settings = {}
         self._sharded: dict[Path, Any] = {}
-        self._devices: dict[str, Any] = {}  # This rank's device of each type, such as "cuda".
+        self._own_devices: set[str] = set()
         plain: dict[Path, Any] = {}
         for name, value in self._named.items():
             with _saving(name):
                 plain |= self._inspect(name, value)
-        self._plain = PlainData(plain)
+        self._plain, self._devices = PlainData(plain), Devices(self._own_devices)
+        self.saver = Saver(ranks)
         self.has_torch_model = any(isinstance(part, Model | Optimizer) for part in self._parts.values())
         self._first_groups = {
             path: len(part.value.param_groups)
@@ -89,7 +93,7 @@ class TrainingState:
         self._parts |= parts
         # These say how to split what is loaded at or below their paths.
         models = dict(trees.walk(tree))
-        self._devices |= {each.device.type: each.device for each in models.values() if is_tensor(each)}
+        self._own_devices |= {str(each.device) for each in models.values() if is_tensor(each)}
         for path, part in parts.items():
             if isinstance(part, Optimizer):
                 models |= {(*path, "state", number): each for number, each in enumerate(part.parameters())}
@@ -100,7 +104,7 @@ class TrainingState:
         self._sharded |= {path: each for path, each in models.items() if sharded.is_sharded(each)}
         return {path: each for path, each in found.items() if path not in parts}
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, must_count: bool) -> None:
         found = dict(trees.walk(self._named, (), saves_itself))
         # The loop may have replaced a part's object.
         parts = {
@@ -116,7 +120,7 @@ class TrainingState:
         share = trees.replaced(dict(self._named), states | linked | detached)
         self_moving = {path for path, part in parts.items() if part.moves_tensors}
         devices = {
-            path: each.device.type
+            path: str(each.device)
             for path, each in trees.walk(trees.replaced(share, dict.fromkeys(self_moving)))
             if is_tensor(each) and not each.is_cpu
         }
@@ -143,8 +147,12 @@ class TrainingState:
             "own_generators": self._own_generators.capture(),
             "attributes": self._attributes.capture(),
         }
+        models, optimizers = (
+            [e.value for e in parts.values() if isinstance(e, kind)] for kind in (Model, Optimizer)
+        )
+        stable = None if must_count else stable_tensors(models, optimizers)
         with section("saving the checkpoint"):  # The next step gets the whole of --hang-timeout.
-            shares.write(self._ranks, step, share)
+            shares.write(self.saver, self._ranks, step, share, stable)
 
     def _added_groups(self, parts: dict[Path, Part]) -> dict[Path, dict[int, list[Any]]]:
         """Name the parameters of each group that the loop has added to an optimizer, as when it thaws a layer."""
@@ -205,7 +213,7 @@ class TrainingState:
         ranks = self._ranks
         is_resized = saved.world_size != ranks.world_size
         with _resuming():
-            reader = shares.Reader(saved)
+            reader = shares.Reader(saved, self._choose_rooms)
             share = reader.read(0 if is_resized else ranks.rank, self._model_of)
         record = share[RECORD]
         self._add_groups(saved.step, record.get("added_groups", {}))
@@ -230,6 +238,20 @@ class TrainingState:
         late = {key: record.get(key, {}) for key in ("generators", "own_generators", "attributes")}
         self._restored = saved.step, late, is_resized
 
+    def _choose_rooms(self, stored: list[Stored]) -> list[Any]:
+        """Have weights loaded into the script's own, and the rest of a GPU's state straight onto it."""
+        if self._sharded:  # What was saved whole is yet to be split.
+            return [None] * len(stored)
+        models = {trees.name_of(path): part for path, part in self._parts.items() if isinstance(part, Model)}
+        live = {
+            f"{name}.{key}": each
+            for name, part in models.items()
+            for key, each in part.state().items()
+            if is_plain_tensor(each)
+        }
+        elsewhere = (*(f"{name}." for name in models), f"{RECORD}.attributes.", f"{RECORD}.own_generators.")
+        return choose_rooms(stored, self._devices, live, lambda name: not name.startswith(elsewhere))
+
     def begin(self, variables: Callable[[], dict[str, Any]]) -> None:
         """Do what must come after all of the script's set-up. `variables` gives those that the loop can see."""
         for path, count in self._count_batches().items():
@@ -250,6 +272,7 @@ class TrainingState:
             self._restore_buckets({})
             return
         (step, late, is_resized), self._restored = self._restored, None
+        self.saver.reuse_buffers(self._own_devices)
         self._attributes.restore(late["attributes"], is_resized)
         self._own_generators.restore(late["own_generators"], (step, rank) if is_resized else None)
         if is_resized:
@@ -331,8 +354,10 @@ class TrainingState:
 
     def _load(self, step: int, share: dict[str, Any], is_resized: bool) -> None:
         record = share[RECORD]
-        devices = {path: self._devices.get(kind, kind) for path, kind in record["devices"].items()}
-        moved = {path: trees.at(share, path).to(device) for path, device in devices.items()}
+        self._devices.note_saved(record["devices"].values())
+        moved = {
+            path: trees.at(share, path).to(self._devices.of(each)) for path, each in record["devices"].items()
+        }
         share = trees.replaced(share, moved)
         # A generator that starts alike on all ranks is meant to stay alike. Any other needs a stream of its own.
         own = {path: part for path, part in self._parts.items() if isinstance(part, Generator) and is_resized}

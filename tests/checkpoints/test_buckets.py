@@ -202,10 +202,11 @@ def test_uploads_that_may_not_be_aborted_are_said_once(s3, bucket, capsys, refus
 
 
 def test_a_share_that_is_damaged_in_memory_replaces_nothing_in_the_bucket(s3, bucket):
-    payload, place = objects.encode(LARGE, 0), Place(f"s3://{bucket.name}".encode())
+    payload, place = objects.Encoded(LARGE).payload(0), Place(f"s3://{bucket.name}".encode())
     run, step = WritingRun("0" * 8, 1, "job", "0" * 8), CheckpointId(1, 0, 1, "0" * 8, 1, 1)
     buffer = SharedBuffer.reserve(payload.share.size)
-    payload.copy_to(buffer.data(0, payload.share.size))
+    for piece, offset in payload.pieces():
+        piece.copy_to(buffer.data(offset, piece.size))
     buffer.stamp_as(step, payload.share)
     buffer.write(step, 0, place, run, 60)
     record = Repository(storage := Bucket(str(place))).record(step, 0)

@@ -9,22 +9,24 @@ from hypothesis.extra import numpy as arrays
 from safetensors.torch import load_file
 
 from elaunch import checkpoint
-from elaunch.checkpoint import objects
+from elaunch.checkpoint import loading, objects
 
 
 def through_a_buffer(state):
     """As under elaunch. Outside it, the pieces are streamed instead."""
-    payload = objects.encode(state, 0)
-    payload.copy_to(buffer := memoryview(bytearray(payload.share.size)))
+    payload = objects.Encoded(state).payload(0)
+    buffer = memoryview(bytearray(payload.share.size))
+    for piece, offset in payload.pieces():
+        piece.copy_to(buffer[offset : offset + piece.size])
     stored, pickled = (buffer[offset : offset + blob.size] for blob, offset in payload.share.layout())
     assert [b"".join(payload.chunks(blob)) for blob in payload.share.blobs] == [stored, pickled]
 
-    def read(targets):
+    def read(_, targets):
         offset = 0
-        for target in targets:
+        for target in targets():
             target[:] = stored[offset : (offset := offset + len(target))]
 
-    return objects.decode(bytearray(pickled), read)
+    return loading.load(0, lambda _: bytearray(pickled), read)
 
 
 @given(st.data(), arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0)))

@@ -26,7 +26,6 @@ from elaunch.checkpoint.records import (
     Unavailable,
     WritingRun,
     digest_of,
-    in_chunks,
 )
 from elaunch.checkpoint.repository import BlobContent, Repository
 from elaunch.checkpoint.rules.folder import CallStorage, Place
@@ -175,8 +174,7 @@ class SharedBuffer:
             raise NoRoom("the node can no longer spare the memory for that share") from None
 
     def _content(self, share: RankShare) -> BlobContent:
-        offsets = {blob.name: offset for blob, offset in share.layout()}
-        return lambda blob: in_chunks(self.data(offsets[blob.name], blob.size))
+        return share.content_in(memoryview(self._map))
 
     def _current(self, checkpoint: CheckpointId, rank: int) -> tuple[bytes, RankShare]:
         with self._labelling:

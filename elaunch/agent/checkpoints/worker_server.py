@@ -81,6 +81,11 @@ class WorkerServer:
                 await connection.reply(await self._run(self._rules.latest(request)))
             case wire.Save():
                 await self._save(connection, request)
+            case wire.Prepare():
+                found = await self._run(self._rules.prepare(request))
+                await connection.reply(
+                    found and found.capacity, self._driver.buffer(found).fd if found else None
+                )
             case wire.SkipSave():
                 await self._run(self._rules.skip_save(request))
                 await connection.reply(None)
@@ -98,11 +103,11 @@ class WorkerServer:
 
     async def _save(self, connection: _WorkerConnection, request: wire.Save) -> None:
         began_at, grant = time.monotonic(), await self._run(self._rules.begin_save(request))
+        if not grant:
+            return await connection.reply(None)
         buffer = self._driver.buffer(grant.buffer) if grant.buffer else None
-        held = self._driver.rules.state.holdings.all()
-        inodes = [each.buffer.id for each in held if each.writer == grant.rank] + (
-            [buffer.inode] if buffer else []
-        )
+        own = self._driver.rules.state.holdings.buffers_of(grant.rank)
+        inodes = [each.id for each in (*own, grant.buffer) if each]
         reply = wire.BufferGrant(
             grant.checkpoint,
             grant.spill,
@@ -118,9 +123,13 @@ class WorkerServer:
         except (ConnectionError, CheckpointError):
             await self._run(self._rules.abandon_save(grant))
             raise
+        if not (share := commit.share):
+            await self._run(self._rules.withdraw_save(grant))
+            return await connection.reply(None)
         if buffer:
-            buffer.stamp_as(grant.checkpoint, request.share)
-        await self._run(self._rules.commit_save(grant, commit.cost_s, commit.non_finite))
+            buffer.stamp_as(grant.checkpoint, share)
+        grant = grant._replace(info=share.info)
+        await self._run(self._rules.commit_save(grant, commit.cost_s, share.non_finite, commit.is_tentative))
         try:
             if not commit.wait_until_whole:
                 await connection.reply(None)  # first, since the hashing competes for the CPU
@@ -132,6 +141,7 @@ class WorkerServer:
         if commit.wait_until_whole:
             await self._run(self._rules.wait_until_whole(grant))
             await connection.reply(None)
+        return None
 
     async def _hash(self, share: ShareIn) -> None:
         await self._driver.hashed(share)

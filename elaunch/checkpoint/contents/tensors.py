@@ -6,7 +6,7 @@ import math
 import posixpath
 import zipfile
 from collections.abc import Callable, Iterator
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -29,11 +29,21 @@ class Tensor(NamedTuple):
     read: Callable[[], Bits]
 
 
-def of_object(pickled: bytes, open_arrays: Open) -> Any:
-    """Return the object that `save()` was given, with a `Tensor` for each array and stand-ins for other objects."""
-    file = io.BytesIO(pickled)
-    _, table, views = inert.load(file)[0]
-    stored = list(_of_safetensors(open_arrays).values())
+def of_object(rank: int, blobs: dict[int, tuple[Open, Open]]) -> Any:
+    """Return the object that a rank saved, with a `Tensor` for each array and stand-ins for other objects.
+
+    `blobs` has each rank's pickle and arrays.
+    """
+    file = io.BytesIO(blobs[rank][0]().read())
+    _, table, views, *sharing = inert.load(file)[0]
+    stored = list(_of_safetensors(blobs[rank][1]).values())
+
+    @cache
+    def lent_by(owner: int) -> dict[str, Tensor]:
+        theirs = list(_of_safetensors(blobs[owner][1]).values())
+        return {name: theirs[place] for name, place in inert.load(blobs[owner][0]())[0][3][2].items()}
+
+    stored += [lent_by(owner)[name] for owner, name in (sharing[0][1] if sharing else ())]
 
     def tensor_for(value: inert.Inert) -> Tensor | None:
         if not inert.is_call(value, "stored_array"):

@@ -6,7 +6,7 @@ Invariants:
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from msgspec import Struct
@@ -21,6 +21,7 @@ FROM_PEER = -1  # in place of the rank whose worker fills a buffer
 Order = tuple[int, int, int]
 
 _SPARE_SETS = 3  # how many checkpoints' worth of buffers wait for reuse, at most
+_PREPARED = 3  # buffers of one worker: for the save being stored, the safe one and the next
 _RECENT_BLANKS = 64  # of how many checkpoints they are remembered without being kept
 
 
@@ -50,6 +51,7 @@ class Holdings:
         self.most_bytes = NEVER
         self._tasks, self._allocating = tasks, Lock(tasks)
         self._held: dict[CheckpointId, dict[int, Held]] = {}
+        self._spares: dict[Buffer, int] = {}  # empty buffers, each with the worker that it is for
         self._pins: Counter[CheckpointId] = Counter()
         self._bytes = 0  # of all buffers, those that are being filled included
 
@@ -116,6 +118,7 @@ class Holdings:
         self.target = None
 
     def clear(self) -> None:
+        self.drop_spares()
         for held in self.all():
             self.drop(held)
         self.blanks.clear()
@@ -130,6 +133,8 @@ class Holdings:
 
     def trim(self) -> None:
         """Give back buffers that are not going to be reused, such as those of an earlier world size."""
+        if self.is_over_limit:
+            self.drop_spares()
         unneeded = self._unneeded()
         in_use = max(1, len(self.newest), *(len(self._held.get(each, ())) for each in self.keep))
         kept = {held.checkpoint for held in unneeded[-_SPARE_SETS * in_use :]}
@@ -140,15 +145,49 @@ class Holdings:
             if held.checkpoint not in kept or self.is_over_limit:
                 self.drop(held)
 
+    def buffers_of(self, writer: int) -> list[Buffer]:
+        spares = (buffer for buffer, owner in self._spares.items() if owner == writer)
+        return [*(held.buffer for held in self.all() if held.writer == writer), *spares]
+
+    def add_spare(self, buffer: Buffer, writer: int) -> None:
+        self._spares[buffer] = writer
+
+    def drop_spares(self, keep: Callable[[Buffer, int], bool] = lambda *_: False) -> None:
+        for buffer in [buffer for buffer, writer in self._spares.items() if not keep(buffer, writer)]:
+            del self._spares[buffer]
+            self.give_back(buffer)
+
+    async def prepare(self, size: int | None, writer: int, known: Collection[int]) -> Buffer | None:
+        """Return one more of the buffers that this worker will fill, and make it if need be."""
+        if size is not None:
+            self._drop_unsuitable(size, writer)
+        own = [each for each in self.buffers_of(writer) if size is None or _suits(each, size)]
+        if unknown := [each for each in own if each.id not in known]:
+            return unknown[-1] if unknown[-1] in self._spares else unknown[0]
+        if size is None or len(own) >= _PREPARED or not (buffer := await self._allocate(size)):
+            return None
+        self.add_spare(buffer, writer)
+        return buffer
+
+    def take_ready(self, size: int, writer: int, among: Collection[int] | None = None) -> Buffer | None:
+        """Return a free buffer of this worker's, which the caller must add or give back."""
+        for buffer, owner in self._spares.items():
+            if owner == writer and _suits(buffer, size) and (among is None or buffer.id in among):
+                del self._spares[buffer]
+                return buffer
+        own = (held for held in self._unneeded() if held.writer == writer)
+        return self._reuse([held for held in own if among is None or held.buffer.id in among], size)
+
     async def take_buffer(self, size: int, writer: int, to_load: bool = False) -> Buffer | None:
         """Return a buffer that the caller must add or give back, or None if there is no memory for it."""
-        own = [held for held in self._unneeded() if held.writer == writer]
-        if buffer := self._reuse(own, size):
+        if buffer := self.take_ready(size, writer):
             return buffer
-        if own:
-            self.drop(own[0])
+        self._drop_unsuitable(size, writer)
         if buffer := await self._allocate(size, to_load):
             return buffer
+        if self._spares:
+            self.drop_spares()
+            return await self.take_buffer(size, writer, to_load)
         unneeded = self._unneeded()
         if buffer := self._reuse(unneeded, size) or self._reuse_newest(writer, size):
             return buffer
@@ -167,6 +206,14 @@ class Holdings:
             buffer: Buffer | None = await self._tasks.do(Allocate(size, to_load))
             self._bytes += buffer.capacity if buffer else 0
             return buffer
+
+    def _drop_unsuitable(self, size: int, writer: int) -> None:
+        """Make room for a buffer of a new size."""
+        self.drop_spares(keep=lambda buffer, owner: owner != writer or _suits(buffer, size))
+        for held in self._unneeded():
+            if held.writer == writer and not _suits(held.buffer, size):
+                self.drop(held)
+                return
 
     def _forget(self, held: Held) -> bool:
         if self.get(held.checkpoint, held.rank) is not held:

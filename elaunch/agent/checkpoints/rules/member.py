@@ -73,7 +73,7 @@ class Member:
         if plan.saves:
             return
         memory.lineage, memory.plan, memory.cost_s = plan.lineage, plan, plan.cost_s
-        memory.work = LocalWork(round.began.ranks, round.began.world_size)
+        work = memory.work = LocalWork(round.began.ranks, round.began.world_size)
         if round.succeeded:
             memory.work.excuse(plan, have_finished=True)
         self._holdings.keep, self._holdings.lasting = set(plan.keep), set()
@@ -91,6 +91,7 @@ class Member:
                 is_unchecked = plan.start and not held.is_loaded
                 if held.is_damaged or is_unchecked or not plan.keep:
                     self._holdings.drop(held)
+        self._holdings.drop_spares(keep=lambda _, writer: writer in work.own_ranks)
         self._holdings.trim()
         state.set_status(plan.status)
         state.show_status()

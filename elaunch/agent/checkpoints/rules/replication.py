@@ -27,7 +27,7 @@ _RECOPY_DELAY_S = 1.0  # workers are loading, and a save of theirs may make the 
 
 class Replicator:
     def __init__(
-        self, state: HolderState, round: Round, member: Member, on_cost: Callable[[float], None]
+        self, state: HolderState, round: Round, member: Member, on_cost: Callable[[float | None], None]
     ) -> None:
         self.turn = Lock(state.tasks)  # a choice for latest() must not cross with letting go
         self.given: set[CheckpointId] = set()  # by latest(), or to fall back on
@@ -35,6 +35,7 @@ class Replicator:
         self.finite: Whereabouts | None = None  # the newest whole one that is not marked
         self.multiples: list[Whereabouts] = []  # the whole ones that --checkpoint-keep-every keeps
         self.storing: CheckpointId | None = None
+        self.is_copying = False
         self._state, self._tasks, self._round, self._member = state, state.tasks, round, member
         self._on_cost = on_cost
         self._safe: CheckpointId | None = None
@@ -53,6 +54,7 @@ class Replicator:
             reached = work.reached() if work.reached() < m.NEVER else max(tried + 1, furthest)
             if wanted is None and reached > tried:
                 wanted = reached + lead
+            self.is_copying = wanted is not None and wanted <= reached
             if wanted is None and self._announced == self._news():
                 await self._wait_for_news(work, tried)
                 continue
@@ -67,6 +69,7 @@ class Replicator:
             if wanted is None or self._next_multiple(plan, tried) < wanted:
                 continue
             if reply.missed:
+                self._on_cost(None)
                 reached = min(work.reached(), furthest)
                 lead = min(_MAX_LEAD, max(2 * lead, 1, furthest - reached + 1))
                 tried, wanted = min(wanted, reached), None

@@ -57,7 +57,7 @@ class Root:
                 del self._decisions[next(iter(self._decisions))]
             last = self._stopping and self._last_at is None
             self._decisions[request.call] = self._schedule.decide(
-                request.call, self._tasks.now, self._wanted, last
+                request.call, self._tasks.now, self._wanted, last, self._replicator.is_copying
             )
             if last:
                 self._last_at = request.saves + 1
@@ -104,7 +104,7 @@ class Root:
                     state.memory.work.unpaired = True  # until a checkpoint is whole
                     await self._tasks.each(state.call(peer, m.Excuse(round.key)) for peer in members)
 
-    def _note_cost(self, cost_s: float) -> None:
+    def _note_cost(self, cost_s: float | None) -> None:
         self._schedule.saved(cost_s, self._tasks.now)
         self._state.memory.cost_s = self._schedule.cost_s
 
@@ -148,7 +148,7 @@ class Root:
         await self._member.adopt(plan)
         if not saves:
             assert state.memory.work
-            self._schedule = Schedule(plan.cost_s)
+            self._schedule = Schedule(plan.cost_s, self._tasks.now)
             # A member that misses the plan asks for it.
             self._tasks.start(self._tasks.each(state.call(peer, plan) for peer in plan.members[1:]))
             self._tasks.start(self._replicator.run(plan, state.memory.work))

@@ -64,20 +64,28 @@ class Workers:
         work.calls[request.rank] = request.ticket, call
         ask = m.AskDue(round.key, call, work.saves.get(request.rank, 0))
         decision: Decision = await self._state.serve(ask)
-        return Answer(
-            decision.due, decision.next_call - call - 1, decision.last, round.plans[0].lineage.run.keep_every
-        )
+        quiet_calls, keep_every = decision.next_call - call - 1, round.plans[0].lineage.run.keep_every
+        return Answer(decision.due, quiet_calls, decision.last, keep_every, decision.is_awaited)
 
     async def skip_save(self, request: wire.SkipSave) -> None:
         _, work = await self._enter(request)
         work.saves[request.rank] = self._count_save(work, request)
 
-    async def begin_save(self, request: wire.Save) -> Grant:
+    async def prepare(self, request: wire.Prepare) -> Buffer | None:
+        await self._enter(request)
+        return await self._holdings.prepare(request.size, request.rank, request.known)
+
+    async def begin_save(self, request: wire.Save) -> Grant | None:
         round, work = await self._enter(request)
         lineage, rank, info = round.plans[0].lineage, request.rank, request.share.info
         serial = self._count_save(work, request)
         work.is_final |= request.at_sigterm
         checkpoint = CheckpointId(*lineage.order, serial, lineage.run.id, request.step, work.world_size)
+        if request.ready is not None:
+            if ready := self._holdings.take_ready(info.size, rank, request.ready):
+                return Grant(round, checkpoint, rank, info, ready, None)
+            work.saves[rank] = serial
+            return None
         buffer = await self._take_buffer(round, rank, info.size) if info.has_data else None
         if buffer or not info.has_data:
             return Grant(round, checkpoint, rank, info, buffer, None)
@@ -92,11 +100,13 @@ class Workers:
         spill = wire.Spill(folder.place, lineage.run, is_claimed, list(lineage.spared), in_use)
         return Grant(round, checkpoint, rank, info, None, spill)
 
-    async def commit_save(self, grant: Grant, cost_s: float, non_finite: str = "") -> None:
+    async def commit_save(
+        self, grant: Grant, cost_s: float, non_finite: str = "", is_tentative: bool = False
+    ) -> None:
         state, checkpoint, rank, work = self._state, grant.checkpoint, grant.rank, self._state.memory.work
         if state.round is not grant.round or not work:
             return await self.abandon_save(grant)
-        if not work.newest:
+        if not work.committed:
             self._tasks.tell(m.SaveMade())
             self._tasks.start(self._member.watch_pairing(grant.round, work))
         self._holdings.newest.pop(rank, None)
@@ -111,7 +121,8 @@ class Workers:
             self._holdings.add_blanks(checkpoint, [m.Blank(rank, rank + 1)])
         work.saves[rank], work.costs_s[rank] = max(checkpoint.serial, work.saves.get(rank, 0)), cost_s
         work.committed[rank] = checkpoint.serial
-        work.newest = newest(work.newest, checkpoint)
+        if grant.spill or not is_tentative:
+            work.newest = newest(work.newest, checkpoint)
         self._note_multiple(grant, work)
         return None
 
@@ -139,6 +150,13 @@ class Workers:
         if self._state.round is grant.round and (work := self._state.memory.work):
             work.saves[grant.rank] = max(grant.checkpoint.serial, work.saves.get(grant.rank, 0))
             work.had_trouble |= bool(grant.spill)
+
+    async def withdraw_save(self, grant: Grant) -> None:
+        """Skip a save whose copy must not be used, and keep its buffer for the worker's next."""
+        if grant.buffer and self._state.round is grant.round:
+            self._holdings.add_spare(grant.buffer, grant.rank)
+            grant = grant._replace(buffer=None)
+        await self.abandon_save(grant._replace(spill=None))
 
     async def wait_until_whole(self, grant: Grant) -> None:
         round = grant.round

@@ -1,0 +1,259 @@
+"""Saves a training's state without stalling it, and stores only once what the ranks have in common.
+
+Parameters and optimizer state change only in an optimizer's step. So they are copied during the next forward and
+backward passes, and that step waits for them. A tensor that changes during its copy all the same costs that one save,
+and is copied at once from then on.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from elaunch import linux
+from elaunch.arrays import is_plain_tensor
+from elaunch.checkpoint import CheckpointError, api
+from elaunch.checkpoint.arrays import Array
+from elaunch.checkpoint.client import HolderClient
+from elaunch.checkpoint.copying import Copying, can_wait
+from elaunch.checkpoint.holder_calls import OpenSave
+from elaunch.checkpoint.objects import Encoded, Sharing
+from elaunch.checkpoint.page_watch import Span
+from elaunch.checkpoint.pieces import Payload
+from elaunch.checkpoint.schedule import STALL_SHARE
+from elaunch.checkpoint.storage import on_thread
+from elaunch.training import trees
+from elaunch.training.background import BackgroundSave, Comparison
+from elaunch.training.ranks import Ranks
+from elaunch.training.replicas import Replicas
+
+LARGE_BYTES = 256 * 2**10  # a smaller array is copied faster than it is watched or compared
+
+_PREPARED_FROM_BYTES = 32 * 2**20
+_NEW_MEMORY_BYTES_PER_S = 1e9
+_MAX_PREPARED = 4
+_EXIT_WAIT_S = 2.0
+_HUGE_PAGE_BYTES = 2 * 2**20
+
+
+class Saver:
+    """Serves one training. Every rank must make the same calls of `save`."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._replicas = ranks, Replicas(ranks.world_size)
+        self._backend = api.current().backend
+        self._running: BackgroundSave | None = None
+        self._names: dict[Array, str] = {}  # of the arrays that the running save copies later
+        self._restless: set[str] = set()  # these have changed during a copy
+        self._owners: dict[str, int] = {}
+        self._counted_owners: dict[str, int] | None = None  # at the last save that counted
+        self._counted_at = time.monotonic()
+        self._preparing: Future[None] | None = None
+        self._prepared_size, self._is_short_of_memory = 0, False
+        self._addresses: dict[str, int | None] = {}  # at the last save; None once they are in huge pages
+        self._hook: Any = None
+        if optimizers := sys.modules.get("torch.optim.optimizer"):
+            self._hook = optimizers.register_optimizer_step_pre_hook(self._before_optimizer_step)
+        atexit.register(self._at_exit, os.getpid())
+
+    def close(self) -> None:
+        if self._running:
+            self._running.hold_training()
+        if self._hook:
+            self._hook.remove()
+
+    def reuse_buffers(self, devices: Iterable[str]) -> None:
+        """After a restart, get the last round's buffers ready for the first save."""
+        self._prepare(None, next((each for each in devices if each.startswith("cuda")), None))
+
+    def save(
+        self, step: int, state: object, stable: Iterable[Any] | None, first_state: object = None
+    ) -> None:
+        """Save this rank's state. `stable` are the tensors that only an optimizer changes.
+
+        Without them the save is sure to count, and stalls for the whole copy. If only rank 0's state has what the ranks
+        have in common, all give their own version of that as `first_state`, so that they can share the work.
+        """
+        process, rank = api.current(), self._ranks.rank
+        with process.saving(step) as saving:
+            encoded = Encoded(state)
+            in_background = stable is not None and isinstance(process.backend, HolderClient)
+            named = Encoded(first_state).named if rank and in_background and first_state else encoded.named
+            least = LARGE_BYTES if in_background else 1
+            large = {name: each for name, each in named.items() if each.size >= least}
+            addresses = {each.data_ptr() for each in stable or () if in_background and _has_memory(each)}
+            waiting = {
+                name: each for name, each in large.items() if each.address in addresses and can_wait(each)
+            }
+            sharing, comparison = self._share(encoded, large, waiting, first_state is None, in_background)
+            if self._counted_owners not in (None, self._owners):
+                process.baseline.doubt_past()
+            payload = encoded.payload(rank, sharing)
+            if not comparison and not waiting:
+                saving.finish(payload)
+                self._note_counted()
+                return
+            self._names = {each: name for name, each in waiting.items() if name not in self._restless}
+            started = self._start(saving, payload, comparison)
+            self._running = running = BackgroundSave(started, comparison)
+            process.finish_earlier = self._finish
+            running.stall_s = time.monotonic() - saving.began_at
+            size, gpu = payload.share.size, payload.gpu
+            spans = {self._names[each]: span for each, span in started[1].spans().items()} if started else {}
+            if is_spilled := started and not started[0].buffer:  # It is read from the script's own memory.
+                self._is_short_of_memory = True
+            else:
+                for each in (*encoded.arrays, *named.values()):
+                    each.let_go()
+            on_thread(functools.partial(self._run, running, size, gpu, spans))
+            if is_spilled:
+                self._finish()
+            elif not started:
+                self._prepare(size, gpu)
+
+    def _share(
+        self,
+        encoded: Encoded,
+        large: dict[str, Array],
+        waiting: dict[str, Array],
+        is_in_every_state: bool,
+        in_background: bool,
+    ) -> tuple[Sharing, Comparison | None]:
+        """Agree with rank 0 on who stores what. Arrays that cannot wait are compared now, and are rank 0's to store."""
+        ranks, replicas, self._owners = self._ranks, self._replicas, {}
+        if ranks.world_size == 1 or not (is_in_every_state or in_background):
+            return Sharing({}, {}), None
+        digest = functools.cache(lambda name: trees.digest(large[name].value))
+        for name in large.keys() - waiting.keys() if is_in_every_state else ():
+            digest(name)  # All ranks do this at the same time.
+
+        def plan() -> tuple[str, dict[str, int], dict[str, str | None]]:
+            alike = waiting.keys() - replicas.differing if replicas.is_usable else set()
+            sizes = {name: each.size for name, each in waiting.items() if name in alike}
+            others = sum(each.size for name, each in encoded.named.items() if name not in sizes)
+            now = large.keys() - (waiting.keys() if replicas.is_usable else set())
+            digests = {name: digest(name) for name in now if is_in_every_state}
+            return replicas.new_topic(), replicas.assign(sizes, others), digests
+
+        topic, owners, digests = ranks.ask_rank_0(plan) or ("", {}, {})
+        self._owners = owners
+        same = [name for name in digests if name in large and digest(name) == digests[name]]
+        own = {name for name, owner in owners.items() if owner == ranks.rank}
+        lent = {name: waiting[name] for name in own if name in waiting}
+        borrowed = {
+            name: owner
+            for name, owner in owners.items()
+            if name not in own and name in waiting and encoded.named.get(name) is waiting[name]
+        }
+        compared = {name: waiting[name] for name in (*lent, *borrowed)}
+        comparison = Comparison(replicas, topic, ranks.rank, compared, sorted(own - lent.keys()))
+        if ranks.rank:
+            borrowed |= dict.fromkeys(same, 0)
+        else:
+            lent |= {name: large[name] for name in same}
+        return Sharing(borrowed, lent), comparison if owners else None
+
+    def _start(
+        self, saving: api.Saving, payload: Payload, comparison: Comparison | None
+    ) -> tuple[OpenSave, Copying] | None:
+        """Copy what cannot wait. Skip the save instead if its buffer is not ready, and making one would stall much."""
+        size, unsaved_s = payload.share.size, time.monotonic() - self._counted_at
+        is_costly = size >= _PREPARED_FROM_BYTES and size / _NEW_MEMORY_BYTES_PER_S > STALL_SHARE * unsaved_s
+        if not (opened := saving.open(payload, may_skip=is_costly and not self._is_short_of_memory)):
+            return None
+        try:
+            digested = set(comparison.arrays.values() if comparison else ())
+            return opened, Copying(payload, opened.buffer, self._names.keys(), digested)
+        except BaseException:
+            opened.close()
+            raise
+
+    def _run(self, running: BackgroundSave, size: int, gpu: str | None, spans: dict[str, Span]) -> None:
+        running.run()
+        if size >= _PREPARED_FROM_BYTES and abs(size - self._prepared_size) > size / 100:
+            self._prepare(size, gpu)
+        self._use_huge_pages(spans)
+
+    def _finish(self) -> None:
+        if not (running := self._running):
+            return
+        running.wait()
+        self._restless.update(self._names[each] for each in running.changed)
+        self._running, self._names = None, {}
+        if running.counts:
+            self._note_counted()
+        if running.error:
+            raise running.error
+
+    def _note_counted(self) -> None:
+        self._counted_at, self._counted_owners = time.monotonic(), self._owners
+
+    def _prepare(self, size: int | None, gpu: str | None) -> None:
+        """Have a thread get the buffers of later saves ready."""
+        client = self._backend
+        if not isinstance(client, HolderClient) or self._is_short_of_memory:
+            return
+
+        def prepare() -> None:
+            with contextlib.suppress(CheckpointError):  # The next save meets the same, and reports it.
+                for _ in range(_MAX_PREPARED):
+                    if not client.prepare(size, gpu):
+                        break
+                self._is_short_of_memory = size is not None and client.ready_buffers < 2
+
+        if not self._preparing or self._preparing.done():
+            self._preparing, self._prepared_size = on_thread(prepare), size or 0
+
+    def _use_huge_pages(self, spans: dict[str, Span]) -> None:
+        """Watching costs time for each page. So a tensor that stays in its place gets huge ones, once."""
+        for name, (address, size) in spans.items():
+            if (before := self._addresses.get(name, 0)) == address:
+                start = address + -address % _HUGE_PAGE_BYTES
+                if (length := (address + size - start) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES) > 0:
+                    linux.make_huge_pages(start, length)
+            self._addresses[name] = None if before in (address, None) else address
+
+    def _before_optimizer_step(self, _: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if sys.modules["torch"].compiler.is_compiling() or not (running := self._running):
+            return None
+        closure = options.get("closure", arguments[1] if len(arguments) > 1 else None)
+        if not callable(closure):
+            running.hold_training()
+            return None
+
+        @functools.wraps(closure)
+        def passes(*arguments: Any, **options: Any) -> Any:
+            """Lightning runs the forward and backward passes inside the step."""
+            loss = closure(*arguments, **options)
+            running.hold_training()
+            return loss
+
+        if "closure" in options:
+            return arguments, options | {"closure": passes}
+        return (arguments[0], passes, *arguments[2:]), options
+
+    def _at_exit(self, pid: int) -> None:
+        """Let a save that is under way end, so that a script which has raised loses no finished step."""
+        if self._running and os.getpid() == pid:
+            self._running.wait(_EXIT_WAIT_S)
+
+
+def _has_memory(value: Any) -> bool:
+    return is_plain_tensor(value) or (
+        trees.is_a(value, "torch.nn", "Parameter") and is_plain_tensor(value.data)
+    )
+
+
+def stable_tensors(models: Iterable[Any], optimizers: Iterable[Any]) -> Iterator[Any]:
+    """Yield the parameters, their gradients and the optimizers' state."""
+    for model in models:
+        for parameter in model.parameters():
+            yield from (parameter, parameter.grad)
+    for optimizer in optimizers:
+        for state in getattr(optimizer, "state", {}).values():
+            yield from state.values() if isinstance(state, dict) else ()

@@ -1,0 +1,77 @@
+"""Saves that are copied during the next step, and split over the ranks, hold exactly what the step ended with."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.numpy
+
+from elaunch.checkpoint.page_watch import page_watch
+
+SCRIPT = Path(__file__).with_name("overlapped.py")
+ELAUNCHCTL = Path(sys.executable).with_name("elaunchctl")
+slow = pytest.mark.slow
+
+
+def checked(agent, **facts):
+    return [told["step"] for told in agent.told("checked", rank=0, **facts)]
+
+
+def final(agent):
+    return [told["state"] for told in agent.told("done")]
+
+
+@pytest.mark.parametrize(
+    "habits",
+    [
+        "clip average zero-in-place",
+        *(pytest.param(each, marks=slow) for each in ("one-item", "numpy", "swap", "offload", "closure", "")),
+    ],
+)
+def test_every_save_is_exact_whatever_changes_the_weights(lab, habits):
+    plain = lab.spawn(sys.executable, SCRIPT, *habits.split())
+    agent = lab.run("--max-restarts=1", "--warm=off", SCRIPT, "kill", *habits.split())
+    assert plain.wait() == 0 and final(agent) == final(plain)
+    assert agent.told("began", round=1)[0]["step"] == 8
+    # A tensor that changes costs one save in each round, and without the kernel's help nothing is copied later.
+    lost = {"": 0, "closure": 0}.get(habits, 3) if page_watch() else 0
+    assert len({*range(1, 8)} - {*checked(agent, round=0)}) <= lost
+
+
+@slow
+@pytest.mark.parametrize("habits", ["", "clip average", "drift", "apart"])
+def test_ranks_split_what_they_have_in_common_and_no_more(lab, habits):
+    flags = ["--nproc-per-node=3", "--warm=off", "--max-restarts=1", SCRIPT, *habits.split()]
+    undisturbed, agent = lab.run(*flags), lab.run(*flags, "kill")
+    assert final(agent) == final(undisturbed) and len(agent.told("began", round=1)) == 3
+    sizes = undisturbed.told("checked", rank=0, step=11)[0]["sizes"]
+    whole = 10 * 601 * 601 * 4
+    if habits == "apart":
+        assert min(sizes) > whole * 0.75
+    else:
+        assert whole < sum(sizes) < whole * (1.4 if habits == "drift" else 1.1)
+    if habits in ("", "clip average"):
+        assert max(sizes) < whole * 0.45
+
+
+@slow
+def test_a_split_checkpoint_is_exported_and_resumed_at_another_size(lab):
+    first = lab.run("--nproc-per-node=2", "--checkpoint-dir=saved", SCRIPT, "break")
+    export = lab.spawn(ELAUNCHCTL, "export", "saved", "model.safetensors")
+    assert export.wait() == 0, export
+    weights = safetensors.numpy.load_file(lab.folder / "model.safetensors")
+    stored = [
+        safetensors.numpy.load_file(each) for each in lab.folder.glob("saved/step-000000005-*/*.safetensors")
+    ]
+    assert len(stored) == 2 and checked(first)[-1] == 5
+    for name in ("0.weight", "2.weight"):
+        (only,) = (each[f"model.{name}"] for each in stored if f"model.{name}" in each)
+        assert (weights[name] == only).all()
+    second = lab.run("--nproc-per-node=3", "--checkpoint-dir=saved", SCRIPT)
+    assert {told["step"] for told in second.told("began")} == {6}
+
+
+@slow
+def test_a_loop_that_is_left_after_a_save_was_given_up_ends_well(lab):
+    agent = lab.run("--nproc-per-node=2", "--checkpoint-dir=saved", SCRIPT, "drift", "break")
+    assert checked(agent)[-1] == 4 and list(lab.folder.glob("saved/step-000000004-*"))
