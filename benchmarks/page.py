@@ -25,6 +25,7 @@ TITLES = {
     "real_jobs": "Warm restarts of real jobs",
     "goodput": "Goodput",
     "checkpoint": "Checkpoints",
+    "saves": "Saves in the background",
     "bucket": "Checkpoints in a bucket",
     "lost_time": "Time lost by a fine-tune",
     "training": "Training loops",
