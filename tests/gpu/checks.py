@@ -8,7 +8,6 @@ from pathlib import Path
 
 from elaunch.agent.hardware import gpus
 from elaunch.agent.hardware.counting import count_workers
-from tests.gpu import hang_checks
 from tests.gpu.jobs import ELAUNCH, TORCHRUN, Job
 
 KILLS = 2
@@ -19,6 +18,13 @@ TELL_GPUS = """
     import torch
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     tell("sees", uuids=[str(gpu.uuid) for gpu in gpus])
+"""
+
+FILL_GPU = """
+    import torch
+    ballast = torch.ones(torch.cuda.mem_get_info()[1] // 4, dtype=torch.uint8, device="cuda")
+    tell("filled")
+    wait_for("done")
 """
 
 
@@ -44,6 +50,23 @@ def counting(lab, machine):
     assert seen("--nproc-per-node=auto", "--virtual-local-rank") == [[uuid] for uuid in uuids]
     assert seen("--nproc-per-node=gpu", CUDA_VISIBLE_DEVICES=f"GPU-{uuids[-1]}") == [uuids[-1:]]
     return f"{len(uuids)} GPU(s), in the order that torch sees"
+
+
+def preflight(lab, machine):
+    """An idle GPU passes, and one that another program fills does not."""
+    command = [*ELAUNCH, "--preflight", "--rdzv-conf=join_timeout=5", lab.script("tell('up')")]
+    idle = lab.spawn(*command)
+    assert idle.wait() == 0 and idle.told("up")
+    if not machine.gpu_uuids:
+        return "a node without a GPU passed"
+    other = lab.spawn(*ELAUNCH, lab.script(FILL_GPU, "fill.py"))
+    other.wait_told("filled")
+    busy = lab.spawn(*command)
+    found = busy.wait_said(r"GPU \d+ already has .* in use")[0]
+    assert busy.wait() != 0 and not busy.told("up")
+    lab.touch("done")
+    assert other.wait() == 0
+    return f"the idle GPU passed, and then: {found}"
 
 
 def restarts(lab, machine, options):
@@ -102,10 +125,10 @@ def _kill_when_ready(job, warm):
     job.kill_worker()
 
 
-CHECKS = {
-    "counting": counting,
+CHECKS = {"counting": counting}
+ALONE = {
+    "preflight": preflight,
     "ddp": functools.partial(restarts, options=[]),
     "fsdp": functools.partial(restarts, options=["--fsdp"]),
-    **hang_checks.CHECKS,
     "restart-time": restart_time,
 }

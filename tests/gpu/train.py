@@ -4,16 +4,7 @@ import time
 
 reached = {"start": time.time()}  # when each phase of the start ended
 
-import contextlib
-
-from elaunch.worker import section
-
-# --hang-timeout is short, so it must not apply before the fault.
-untimed = contextlib.ExitStack()
-untimed.enter_context(section("all but the fault", timeout=600))
-
 import argparse
-import datetime
 import glob
 import hashlib
 import json
@@ -31,7 +22,6 @@ RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 ROUND = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 STEPS, SAVE_EVERY, STEPS_A_ROUND = 20, 5, 7
 BALLAST_SHARE = 0.3  # of the GPU for each worker, so that two rounds do not fit on it together
-COLLECTIVE_TIMEOUT = datetime.timedelta(seconds=5)
 
 
 def tell(what, **facts):
@@ -39,9 +29,9 @@ def tell(what, **facts):
     os.write(1, f"TOLD {json.dumps(facts)}\n".encode())
 
 
-def meet(device, group=None):
+def meet(device):
     token = torch.ones(1, device=device)
-    dist.all_reduce(token, group=group)
+    dist.all_reduce(token)
     assert token.item() == WORLD
 
 
@@ -104,16 +94,6 @@ def resume(model, path):
     return step
 
 
-def miss_collective(device, fault):
-    """Rank 1 never arrives."""
-    group = dist.new_group(timeout=COLLECTIVE_TIMEOUT) if fault == "timeout" else None
-    meet(device, group)
-    untimed.close()
-    if RANK == 1:
-        time.sleep(3600)  # the line to blame
-    meet(device, group)
-
-
 def train(options):
     device = connect()
     ballast = fill_memory(device, options.name) if options.ballast else None
@@ -135,9 +115,7 @@ def train(options):
             torch.save([step, [weight.cpu() for weight in own_weights(model)]], checkpoint)
         if options.faults > ROUND and step == (ROUND + 1) * STEPS_A_ROUND:
             tell("held")
-            if options.fault == "kill":
-                time.sleep(3600)
-            miss_collective(device, options.fault)
+            time.sleep(3600)
     data = b"".join(weight.cpu().numpy().tobytes() for weight in own_weights(model))
     tell("done", weights=hashlib.sha256(data).hexdigest())
     del ballast
@@ -148,7 +126,6 @@ def train(options):
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--name", required=True, help="starts the names of its files")
-parser.add_argument("--fault", choices=["kill", "hang", "timeout"], default="kill")
 parser.add_argument("--faults", type=int, default=0, help="how many rounds meet the fault")
 for switch in ("--fsdp", "--compile", "--ballast"):
     parser.add_argument(switch, action="store_true")
