@@ -29,14 +29,14 @@ SLOW_STORAGE = """
 import sys, time
 if "holder.main()" in " ".join(sys.orig_argv):
     from elaunch.checkpoint.repository import Repository
-    def write(self, checkpoint, run, share, content, plain=Repository.write):
+    def write(self, checkpoint, run, share, content, *more, plain=Repository.write):
         def slowly(blob):
             began_at, size = time.monotonic(), 0
             for chunk in content(blob):
                 size += len(chunk)
                 time.sleep(max(0, began_at + size / %r - time.monotonic()))
                 yield chunk
-        plain(self, checkpoint, run, share, slowly)
+        plain(self, checkpoint, run, share, slowly, *more)
     Repository.write = write
 """
 
