@@ -131,7 +131,7 @@ class Extensions:
 
     async def before_planned_stop(self, round: LocalRound) -> None:
         await self._tell_services(
-            lambda part: part.before_planned_stop(round), lambda _: self._node.host.grace_s
+            lambda part: part.before_planned_stop(round), lambda _: self._node.planned_stop_s
         )
 
     async def round_over(self, round: LocalRound, report: Report) -> None:

@@ -141,6 +141,7 @@ class NodeRules:
         self.exit_signal: int | None = None
         self.stage: Stage = "idle"
         self.saves_first = False  # in this round, a planned stop begins with a last checkpoint
+        self.extra_saving_s = 0.0  # how much longer than its share of the grace period that may take
         self._grace_s = grace_s
         self._outcome: Outcome = "stopped"
         self._kill_at = self._write_by = self._save_by = self._agree_by = math.inf
@@ -275,7 +276,8 @@ class NodeRules:
     def _begin_planned_stop(self, now: float) -> None:
         self._kill_at, self._stop_at_call = now + self._grace_s, None
         if self.saves_first:
-            self.stage, self._save_by = "saving", now + SAVING_SHARE * self._grace_s
+            self.stage, self._save_by = "saving", now + SAVING_SHARE * self._grace_s + self.extra_saving_s
+            self._kill_at += self.extra_saving_s
             self._commands.append(SaveFirst())
         else:
             self._hold(now)

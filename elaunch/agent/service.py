@@ -114,9 +114,14 @@ class LocalNode(ReadOnlyNode, frozen=True):
         round.has_succeeded = True
         self._check_workers()
 
-    def delay_planned_stop(self) -> None:
+    def delay_planned_stop(self, extra_s: float = 0.0) -> None:
         """Has a planned stop of the running round begin with `Service.before_planned_stop`."""
-        self._rules.saves_first = True
+        self._rules.saves_first, self._rules.extra_saving_s = True, extra_s
+
+    @property
+    def planned_stop_s(self) -> float:
+        """Returns how long a planned stop may take."""
+        return self._host.grace_s + self._rules.extra_saving_s
 
     def show(self, name: str, status: Status) -> None:
         """Updates a status that the feature has declared, for elaunchctl, /metrics and the event log."""

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.support.agents import embedded_flags
 from tests.support.roles import actors, job_file
 from tests.support.s3 import S3Server
 
@@ -135,6 +136,76 @@ def test_every_unit_says_where_its_unstored_checkpoint_is(lab, end):
     assert len(list(lab.folder.glob("rescued-checkpoints/**/step-*2-*"))) == 2
     for unit in ("learner", "actor:0"):
         assert re.search(rf"\b{unit}: .*rescued-checkpoints", job.stderr), job.stderr
+
+
+def start_nodes(lab, count, *flags):
+    flags = [*flags, f"--nnodes={count}", "--rdzv-conf=lease_ttl=2", *embedded_flags()]
+    return [
+        lab.start(*flags, f"--node-rank={rank}", env={"ELAUNCH_TOKEN": lab.mark}) for rank in range(count)
+    ]
+
+
+def test_a_role_that_is_slow_to_stop_moves_only_once_its_last_save_is_stored(lab):
+    body = """
+        from elaunch import checkpoint
+        from elaunch.worker import should_stop
+        saved = checkpoint.latest()
+        should_stop()
+        tell("up", step=saved and saved.step)
+        if not saved:
+            while not should_stop():
+                time.sleep(0.01)
+            time.sleep(30)  # This is longer than a node may take to end a round, and then to count as gone.
+            checkpoint.save(1, 1)
+        """
+    flag = job_file(lab, body, learner={"nnodes": 1, "shutdown_timeout": 100})
+    old, new = start_nodes(lab, 2, flag, "--checkpoint-dir=saved", "--shutdown-timeout=1")
+    old.wait_told("up")
+    old.signal(signal.SIGTERM)
+    assert new.wait_told("up")[0]["step"] == 1 and [old.wait(), new.wait()] == [143, 0]
+
+
+def test_a_finished_role_runs_again_if_its_node_is_lost_while_it_stores(lab, s3):
+    lab.env |= s3.variables()
+    flag = job_file(lab, SAVE, other={"nnodes": 1}, learner={"nnodes": 1})
+    folder = f"--checkpoint-dir=s3://{s3.new_bucket()}"
+    staying, lost = start_nodes(lab, 2, flag, folder, "--log-dir=logs")
+    (line,) = lost.wait_told("saved", role="learner")
+    s3.process.send_signal(signal.SIGSTOP)
+    try:
+        lab.touch("save2")
+        lost.wait_told("saved", step=2)
+        lab.touch("done")
+        lost._wait_for(lambda: line["pid"] not in [each.pid for each in lost.tree()], "the learner's end")
+        lost.signal_node(signal.SIGKILL)
+        staying.wait_said("is gone")
+    finally:
+        s3.process.send_signal(signal.SIGCONT)
+    staying.wait_told("up", role="learner")
+
+
+def test_saves_outlast_a_pause_and_a_signal_to_every_node(lab, ctl):
+    lab.env["END"] = "SIGTERM"
+    flags = [
+        job_file(lab, SUM.replace('wait_for("never")', "pass"), learner={}, actor=actors(nproc_per_node=1))
+    ]
+    flags += ["--checkpoint-dir=saved"]
+    nodes = start_nodes(lab, 2, *flags)
+    for node in nodes:
+        node.wait_told("step", 2, step=5)
+    ctl("pause")
+    ctl.status(until=lambda status: status["standby"])
+    ctl("resume")
+    for node in nodes:
+        for line in node.wait_told("loaded", 4)[2:]:
+            node.wait_told("step", unit=line["unit"], step=len(line["steps"]) + 5)
+    for node in nodes:
+        node.signal(signal.SIGTERM)
+    assert [node.wait() for node in nodes] == [143, 143]
+    done = [line for node in nodes for line in node.told("step")]
+    for line in [line for node in start_nodes(lab, 2, *flags) for line in node.wait_told("loaded", 2)]:
+        own = [each["step"] for each in done if (each["unit"], each["rank"]) == (line["unit"], line["rank"])]
+        assert line["steps"] == own == list(range(1, len(own) + 1))
 
 
 def test_a_rollback_of_one_role_outlasts_a_restart_of_the_job(lab, ctl):

@@ -8,6 +8,7 @@ import urllib.request
 
 import pytest
 
+from tests.support.agents import embedded_flags
 from tests.support.fake_gpus import FakeGpus
 from tests.support.waiting import free_port, wait_until
 
@@ -68,6 +69,25 @@ def test_the_jobs_store_outlasts_every_node_that_it_began_on(lab, etcd, kind):
     assert nodes[2].wait_told("found")[0]["value"] == "a value"
     lab.touch("done")
     assert nodes[2].wait() == 0
+
+
+@pytest.mark.slow
+def test_a_plain_jobs_store_outlasts_the_host_of_its_coordinator_without_a_secret(lab):
+    body = """
+        from elaunch import roles
+        tell("up", count=roles.job_store().add("starts", 1))
+        wait_for("done")
+        """
+    flags = ["--nnodes=2:3", "--rdzv-conf=lease_ttl=2,quiet_window=20", *embedded_flags(), lab.script(body)]
+    nodes = [lab.start(*flags)]
+    nodes[0].wait_said("joined")
+    nodes += [lab.start(*flags) for _ in range(2)]
+    assert sorted(node.wait_told("up", world=3)[0]["count"] for node in nodes) == [1, 2, 3]
+    nodes[1].wait_said("warm starts are ready")
+    nodes.pop(0).signal_node(signal.SIGKILL)
+    assert sorted(node.wait_told("up", world=2)[0]["count"] for node in nodes) == [4, 5]
+    lab.touch("done")
+    assert [node.wait() for node in nodes] == [0, 0]
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from elaunch.agent.hardware.counting import virtual_rank_environment
 from elaunch.agent.hardware.gpus import visible_gpus
 from elaunch.agent.host import Host
 from elaunch.agent.local import LocalElasticAgent
+from elaunch.agent.options import shutdown_timeout_s
 from elaunch.agent.output import Console
 from elaunch.agent.output.specs import DefaultLogsSpecs, Std, own_logs_specs
 from elaunch.agent.processes.keeper import Keeper
@@ -130,6 +131,7 @@ def make_roles_agent(kind: type[Agent], config: LaunchConfig, plans: Sequence[Ro
         conf,
         config.rdzv_timeout,
         max_restarts=0,
+        shutdown_timeout=max(shutdown_timeout_s(each.config.shutdown_timeout) for each in plans),
         **{name: getattr(config, name) for name in _KEPT_FIELDS},
     )
     agent: RolesAgent = make_agent(type(kind.__name__, (kind, RolesAgent), {}), own, title, ())
@@ -143,7 +145,7 @@ def make_roles_agent(kind: type[Agent], config: LaunchConfig, plans: Sequence[Ro
 
 
 _KEPT_FIELDS = (
-    *("local_addr", "signals_to_handle", "shutdown_timeout", "time_limit"),
+    *("local_addr", "signals_to_handle", "time_limit"),
     *("checkpoint_dir", "metrics_port", "metrics_addr", "on_event"),
 )
 

@@ -110,7 +110,8 @@ class Supervisor(Service):
             return
         if not self._orders or self._orders.run != run_name(job):
             self._begin_run(job)
-        self.node.delay_planned_stop()
+        # A node that left before its units had ended would have their seats given to another.
+        self.node.delay_planned_stop(self.node.host.grace_s + _STORING_S)
         self._stay()
         self._shared.enter_round(round)
 
@@ -137,10 +138,10 @@ class Supervisor(Service):
         if self.node.is_leaving or (finished and finished.verdict):
             self._keeper.kill_workers_at(math.inf)
         self._seats.is_leaving = True
-        grace_s = max(
-            plan.config.shutdown_timeout or self.node.host.grace_s for plan in self._job.plans.values()
-        )
-        for signum, patience_s in ((signal.SIGTERM, grace_s + _STORING_S), (signal.SIGKILL, None)):
+        for signum, patience_s in (
+            (signal.SIGTERM, self.node.host.grace_s + _STORING_S),
+            (signal.SIGKILL, None),
+        ):
             for process in self._processes.values():
                 process.stop(signum)
             if self._agents:
