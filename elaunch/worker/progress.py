@@ -6,7 +6,7 @@ import mmap
 import os
 import struct
 import threading
-from functools import cache, lru_cache
+from functools import cache
 from time import monotonic
 
 from elaunch.worker import folder
@@ -15,7 +15,7 @@ from elaunch.worker import folder
 BEATS = 0  # how many heartbeats there have been
 FIRST_BEAT_AT = 1
 SECTION_CHANGED_AT = 2  # when a section last began or ended
-SECTION_DUE_AT = 3  # 0 when no open section has a limit
+SECTION_DUE_AT = 3  # 0 when no open section has a limit; the time-out and the name are then out of date
 SECTION_TIMEOUT_S = 4
 RING = 5  # the time and step of each of the latest heartbeats
 RING_BEATS = 64
@@ -32,6 +32,10 @@ FILE_BYTES = TOTALS_NAMES_OFFSET + MAX_NAMES * NAME_BYTES
 OTHER_SECTIONS = "(other sections)"
 SAVING = "saving the checkpoint"
 
+# The file for which it holds, the name's bytes, the first cell of its total, and whether it names a save.
+_Name = tuple["memoryview[float]", bytes, int, bool]
+
+_names: dict[str, _Name] = {}
 _limits: list[tuple[float, float, bytes]] = []  # of the open sections: due time, time-out and name
 _timed: set[int] = set()  # the totals that an open section will add to
 _sections_lock = threading.RLock()
@@ -88,6 +92,10 @@ def section(name: str, timeout: float | None = None) -> "_Section":
 
 
 class _Section(contextlib.ContextDecorator):
+    """It runs with cold caches, between two steps, so it touches as little as it can."""
+
+    __slots__ = ("_name", "_state", "_timeout_s")
+
     def __init__(self, name: str, timeout_s: float | None) -> None:
         self._name, self._timeout_s = name, timeout_s
 
@@ -96,50 +104,59 @@ class _Section(contextlib.ContextDecorator):
         return _Section(self._name, self._timeout_s)
 
     def __enter__(self) -> None:
-        self._cells = cells = _cells()
-        if cells is None:
+        if (cells := _cells()) is None:
+            self._state = None
             return
-        encoded, key, self._is_save = _describe(self._name)
-        self._began_at = cells[SECTION_CHANGED_AT] = now = monotonic()
-        self._open = limits, timed = (
-            _limits,
-            _timed,
-        )  # A fork gets new ones, and may still leave this section.
-        with _sections_lock:
-            total = _place_of_total(cells, key)
-            self._total = 0 if total in timed else total  # Within one of the same name, it would count twice.
-            timed.add(total)
-            if self._timeout_s is not None:
-                self._limit = now + self._timeout_s, self._timeout_s, encoded
-                limits.append(self._limit)
-                _publish_limit(cells)
-
-    def __exit__(self, error: object, *_: object) -> None:
-        if (cells := self._cells) is None:
-            return
+        known = _names.get(self._name)
+        if known is None or known[0] is not cells:
+            known = _describe(self._name, cells)
+        _, encoded, total, is_save = known
         cells[SECTION_CHANGED_AT] = now = monotonic()
-        limits, timed = self._open
+        limit = None if self._timeout_s is None else (now + self._timeout_s, self._timeout_s, encoded)
         with _sections_lock:
-            if self._timeout_s is not None:
-                limits.remove(self._limit)
+            is_outermost = total not in _timed  # Within one of the same name, it would count twice.
+            _timed.add(total)
+            if limit:
+                _limits.append(limit)
                 _publish_limit(cells)
-            if total := self._total:
+            # A fork gets a new list and a new set, and may still leave this section.
+            self._state = cells, now, limit, total * is_outermost, is_save, _limits, _timed
+
+    def __exit__(self, error: object, value: object, trace: object) -> None:
+        if self._state is None:
+            return
+        cells, began_at, limit, total, is_save, limits, timed = self._state
+        cells[SECTION_CHANGED_AT] = now = monotonic()
+        with _sections_lock:
+            if limit:
+                limits.remove(limit)
+                if _limits:
+                    _publish_limit(cells)
+                else:
+                    cells[SECTION_DUE_AT] = 0.0
+            if total:
                 timed.discard(total)
-                cells[total] += 1
-                cells[total + 1] += (time_s := now - self._began_at)
+                cells[total] += 1.0
+                cells[total + 1] += (time_s := now - began_at)
                 if time_s > cells[total + 2]:
                     cells[total + 2] = time_s
-                if self._is_save and error is None:
+                if is_save and error is None:
                     cells[SAVES + 1 + int(cells[SAVES]) % RING_SAVES] = now
                     cells[SAVES] += 1
 
 
-@lru_cache(maxsize=2 * MAX_NAMES)
-def _describe(name: str) -> tuple[bytes, bytes, bool]:
-    """Returns the name's bytes, the key of its total, and whether it names a save."""
+def _describe(name: str, cells: "memoryview[float]") -> "_Name":
     encoded, words = name.encode(errors="replace"), name.lower()
-    key = b"\xff" + encoded[: NAME_BYTES - 2].replace(b"\0", b" ") + b"\0"
-    return encoded, key, "save" in words or "saving" in words or words.startswith(("checkpoint", "ckpt"))
+    is_save = "save" in words or "saving" in words or words.startswith(("checkpoint", "ckpt"))
+    with _sections_lock:
+        if len(_names) > 2 * MAX_NAMES:
+            _names.clear()
+        known = _names[name] = cells, encoded, _place_of_total(cells, _key_of(encoded)), is_save
+    return known
+
+
+def _key_of(name: bytes) -> bytes:
+    return b"\xff" + name[: NAME_BYTES - 2].replace(b"\0", b" ") + b"\0"
 
 
 def _place_of_total(cells: "memoryview[float]", key: bytes) -> int:
@@ -148,13 +165,13 @@ def _place_of_total(cells: "memoryview[float]", key: bytes) -> int:
     if (at := file.find(key, TOTALS_NAMES_OFFSET)) < 0:
         last = FILE_BYTES - NAME_BYTES
         at = next((at for at in range(TOTALS_NAMES_OFFSET, last, NAME_BYTES) if not file[at]), last)
-        _pack_name(cells, at, key if at < last else _describe(OTHER_SECTIONS)[1])
+        _pack_name(cells, at, key if at < last else _key_of(OTHER_SECTIONS.encode()))
     return TOTALS + 3 * ((at - TOTALS_NAMES_OFFSET) // NAME_BYTES)
 
 
 def _publish_limit(cells: "memoryview[float]") -> None:
     """Writes the section that is due first, which is the only one that the agent needs."""
-    due_at, timeout_s, name = min(_limits) if _limits else (0.0, 0.0, b"")
+    due_at, timeout_s, name = min(_limits) if len(_limits) > 1 else _limits[0]
     _pack_name(cells, NAME_OFFSET, name)
     cells[SECTION_TIMEOUT_S] = timeout_s
     cells[SECTION_DUE_AT] = due_at

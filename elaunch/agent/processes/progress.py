@@ -18,8 +18,8 @@ class ProgressFile:
         self.last_beat_at = self._beat(self.beats - 1)[0]
         self.section_changed_at = cells[layout.SECTION_CHANGED_AT]
         self.section_due_at = cells[layout.SECTION_DUE_AT]
-        self.section_timeout_s = cells[layout.SECTION_TIMEOUT_S]
-        self.section = self._name_at(layout.NAME_OFFSET)
+        self.section_timeout_s = cells[layout.SECTION_TIMEOUT_S] if self.section_due_at else 0.0
+        self.section = self._name_at(layout.NAME_OFFSET) if self.section_due_at else ""
 
     def steps(self) -> list[tuple[int, float]]:
         """Returns the latest steps with their times, oldest first."""
