@@ -19,6 +19,7 @@ class Training:
     asks_due: bool  # or else it saves at every step
     in_lockstep: bool
     last_step: float
+    in_background: bool = False  # as steps() saves: a rank may skip or withdraw any save but the last
 
 
 class Worker:
@@ -29,6 +30,7 @@ class Worker:
         self.rules, self.tasks, self.training = holder.rules, holder.rules.tasks, crew.world.training
         self.caller = crew.job.round, rank
         self.last_saved = None
+        self._ready = []  # the buffers that it has mapped
         self.has_finished = False
         self.waits_since = None  # in a call of the holder
 
@@ -81,13 +83,20 @@ class Worker:
     async def _save(self, step):
         workers, has_data = self.rules.workers, not (self.training.only_rank_0 and self.rank)
         share = share_of(self.rank) if has_data else RankShare(self.rank)
-        grant = await workers.begin_save(wire.Save(*self.caller, step, step, share))
+        is_tentative = self.training.in_background and has_data and step != self.training.last_step
+        ready = self._ready if is_tentative and self.world.rng.random() < 0.6 else None
+        if not (grant := await workers.begin_save(wire.Save(*self.caller, step, step, share, ready=ready))):
+            self.tasks.start(settled(self._prepare(share.size)))
+            return
         if self.rank == 0 and self.crew.round in self.world.diverged_rounds:
             self.world.poisoned.add(grant.checkpoint)
         share = share_of(self.rank, self.world.is_poisoned(grant.checkpoint, self.rank))
         if grant.buffer:
             self.holder.buffers[grant.buffer.id] = None
             await self.tasks.sleep(0.02)
+        if is_tentative and self.crew.alive and self.world.rng.random() < 0.1:
+            await workers.withdraw_save(grant)
+            return
         if (error := grant.spill and await settled(self._spill(grant, share))) or not self.crew.alive:
             await workers.abandon_save(grant)
             if error:
@@ -95,8 +104,13 @@ class Worker:
             return
         if grant.buffer:
             self.holder.fill(grant.buffer, grant.checkpoint, self.rank)
-        await workers.commit_save(grant, 0.01, share.non_finite)
-        self.last_saved = grant.checkpoint
+        await workers.commit_save(grant, 0.01, share.non_finite, is_tentative)
+        self.last_saved = self.last_saved if is_tentative else grant.checkpoint
+
+    async def _prepare(self, size):
+        for _ in range(4):
+            if buffer := await self.rules.workers.prepare(wire.Prepare(*self.caller, size, self._ready)):
+                self._ready.append(buffer.id)
 
     async def _spill(self, grant, share):
         def content(_):

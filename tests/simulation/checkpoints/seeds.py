@@ -60,6 +60,7 @@ class CheckpointWorld(World):
         self.training = Training(
             rng.choice((0.7, 1.5)), *(rng.random() < share for share in (0.3, 0.3, 0.7)), math.inf
         )
+        self.training.in_background = seed % 4 == 1
         self.folder = rng.choice((b"/folder", b"/folder", b"s3://bucket")) if rng.random() < 0.85 else None
         self.has_secret, self.copies, self.every_s = (
             rng.random() < 0.75,
