@@ -11,7 +11,9 @@ from elaunch.rendezvous.protocol.messages import StartRound
 from elaunch.rendezvous.round_ports import NodeEndpoints
 
 _NCCL_DEFAULTS = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+    # This is torch's own default. With torchrun's 1, a collective that times out is aborted before the worker ends, so
+    # the script can go on with a wrong tensor, and save it.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3",
     # After a time-out, torch sleeps four times this long before it ends the worker, so that all ranks can dump their
     # records. Its default makes that a minute. The other ranks hear of the time-out within a second.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "2000",
