@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import sys
 import threading
@@ -21,17 +22,17 @@ class Array:
     """Describes one array of a state that is being saved. Strides are in bytes, and items are saved in C order."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value = arrays.resolved(value)
-        is_tensor = arrays.is_tensor(value)
-        self.library, self.device = ("torch", str(value.device)) if is_tensor else ("numpy", "cpu")
-        self.dtype, self.shape, self.strides = value.dtype, tuple(value.shape), arrays.strides_of(value)
-        self.address = _address_of(value)
-        self.item_size: int = value.element_size() if is_tensor else value.itemsize
-        self.size = math.prod(self.shape) * self.item_size
-        is_native = getattr(value.dtype, "isnative", True)
-        # With None, safetensors shows it as bytes.
-        self.stored_type = types.of_torch(arrays.dtype_name(value)) if is_native else None
-        self.contiguous = self.strides == _c_strides(self.shape, self.item_size, self.strides)
+        """Every save makes one for each of its arrays, so this is kept short."""
+        if arrays.is_tensor(value):
+            if value.requires_grad or value.is_conj() or value.is_neg():
+                value = arrays.resolved(value)
+            self.library, self.device = "torch", "cpu" if value.is_cpu else str(value.device)
+            self.address, layout = value.data_ptr(), _layout_of(value.dtype, value.shape, value.stride())
+        else:
+            self.library, self.device = "numpy", "cpu"
+            self.address, layout = value.ctypes.data, _layout_of(value.dtype, value.shape, value.strides)
+        self.value, self.dtype = value, value.dtype
+        self.shape, self.strides, self.item_size, self.size, self.stored_type, self.contiguous = layout
 
     @property
     def is_on_gpu(self) -> bool:
@@ -71,6 +72,27 @@ class Array:
         arrays.fill(arrays.from_bytes(target, self.dtype, self.shape), self.value)
 
 
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    item_size: int
+    size: int
+    stored_type: types.ItemType | None  # With None, safetensors shows it as bytes.
+    contiguous: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout_of(dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> _Layout:
+    """torch counts strides in items, and numpy in bytes."""
+    empty = arrays.empty(dtype, (0,))
+    is_tensor = arrays.is_tensor(empty)
+    item_size = empty.element_size() if is_tensor else empty.itemsize
+    shape, strides = tuple(shape), tuple(each * item_size if is_tensor else each for each in strides)
+    stored_type = types.of_torch(arrays.dtype_name(empty)) if getattr(dtype, "isnative", True) else None
+    contiguous = strides == _c_strides(shape, item_size, strides)
+    return _Layout(shape, strides, item_size, math.prod(shape) * item_size, stored_type, contiguous)
+
+
 def is_freed(value: Any) -> bool:
     """Return whether this is a tensor whose storage lacks some of its items, as FSDP leaves a parameter."""
     if not arrays.is_tensor(value) or value.layout != (torch := sys.modules["torch"]).strided:
@@ -85,6 +107,14 @@ def is_freed(value: Any) -> bool:
     return bool(
         value.untyped_storage().nbytes() < (value.storage_offset() + reach + 1) * value.element_size()
     )
+
+
+def is_whole(array: Array) -> bool:
+    """Return whether the array surely has all its memory. This is quicker than `is_freed`, which decides otherwise."""
+    if array.library != "torch" or not (array.contiguous and array.address):
+        return array.library != "torch"
+    storage = array.value.untyped_storage()
+    return bool(storage.nbytes() >= array.value.storage_offset() * array.item_size + array.size)
 
 
 def array_of(value: Any) -> Array | None:

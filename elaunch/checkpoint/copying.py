@@ -17,7 +17,7 @@ from elaunch import linux
 from elaunch.checkpoint import cuda
 from elaunch.checkpoint.arrays import Array
 from elaunch.checkpoint.mappings import Mapping
-from elaunch.checkpoint.page_watch import Span, page_watch
+from elaunch.checkpoint.page_watch import joined, page_watch, whole_pages
 from elaunch.checkpoint.pieces import Payload
 from elaunch.checkpoint.records import digest_of
 
@@ -27,8 +27,9 @@ _HASH_BYTES = 16 * 2**20  # at a time; after each part the thread has to get the
 class _Watched:
     """Is an array on the CPU whose whole pages are read later. Its two ends share pages with other data."""
 
-    def __init__(self, array: Array, span: Span, offset: int | None) -> None:
-        self.array, self.span, self.offset = array, span, offset
+    def __init__(self, array: Array, offset: int | None) -> None:
+        self.array, self.offset = array, offset
+        self.span = span = whole_pages(array.address, array.size)
         self._keeps_alive = array.value
         self.head = ctypes.string_at(array.address, span[0] - array.address)
         self.tail = ctypes.string_at(sum(span), array.address + array.size - sum(span))
@@ -58,11 +59,20 @@ class Copying:
         pieces |= dict(payload.pieces() if buffer else ())
         on_gpus: dict[str, list[tuple[Any, memoryview]]] = {}
         for piece, offset in pieces.items():
-            target = buffer.data[offset : offset + piece.size] if buffer and offset is not None else None
             if isinstance(piece, Array) and piece.is_on_gpu:
-                self._begin_on_gpu(piece, target, piece in later, on_gpus.setdefault(piece.device, []))
-            elif not (piece in later and self._watch(piece, offset)):
-                self._copy_now(piece, target)
+                self._begin_on_gpu(
+                    piece, self._target(piece, offset), piece in later, on_gpus.setdefault(piece.device, [])
+                )
+            elif piece in later and page_watch():
+                self._watched.append(_Watched(piece, offset))
+            else:
+                self._copy_now(piece, offset)
+        self.spans = joined(each.span for each in self._watched)
+        if (watch := self.spans and page_watch()) and not all(map(watch.begin, self.spans)):
+            self._stop_watching()
+            for each in self._watched:
+                self._copy_now(each.array, each.offset)
+            self.spans, self._watched = [], []
         for name, device in self._devices.items():
             device.begin_later()
             device.later(on_gpus[name])
@@ -100,20 +110,21 @@ class Copying:
     def gpu_stall_s(self) -> float:
         return max((device.stall_s() for device in self._devices.values()), default=0.0)
 
-    def spans(self) -> dict[Array, Span]:
-        return {each.array: each.span for each in self._watched}
+    def _target(self, piece: Any, offset: int | None) -> memoryview | None:
+        return (
+            self._buffer.data[offset : offset + piece.size] if self._buffer and offset is not None else None
+        )
 
-    def _copy_now(self, piece: Any, target: memoryview | None) -> None:
-        if target:
+    def _copy_now(self, piece: Any, offset: int | None) -> None:
+        if target := self._target(piece, offset):
             piece.copy_to(target)
         if piece in self._digested:
             self.digests[piece] = digest_of(piece.chunks())
 
-    def _watch(self, array: Array, offset: int | None) -> bool:
-        if (watch := page_watch()) and (span := watch.begin(array.address, array.size)):
-            self._watched.append(_Watched(array, span, offset))
-            return True
-        return False
+    def _stop_watching(self) -> None:
+        if watch := page_watch():
+            for span in self.spans:
+                watch.end(span)
 
     def _begin_on_gpu(
         self, array: Array, target: memoryview | None, may_wait: bool, later: list[tuple[Any, memoryview]]
@@ -138,8 +149,7 @@ class Copying:
             freed += [e for e in self._watched if e.array in self._digested and not self._hash(e, scratch)]
             return [each.array for each in self._watched if each in freed or watch.was_written(each.span)]
         finally:
-            for each in self._watched:
-                watch.end(each.span)
+            self._stop_watching()
 
     def _copy(self, arrays: list[_Watched]) -> bool:
         moves = []
@@ -175,7 +185,7 @@ def can_wait(array: Array) -> bool:
         return False
     if array.is_on_gpu:
         return cuda.can_sum(array.address)
-    if array.device != "cpu" or array.value.is_shared():
+    if array.device != "cpu" or array.value.untyped_storage().is_shared():
         return False
     return not (sys.modules["torch"].cuda.is_initialized() and array.value.is_pinned())
 

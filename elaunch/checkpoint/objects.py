@@ -7,14 +7,17 @@ With `Sharing`, the first pickle has a fourth item: each listed array's name, de
 those at the list's end that another rank has stored, and the places of those that this rank has stored for others.
 """
 
+import functools
 import io
 import pickle
+from collections.abc import Container
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from elaunch.checkpoint import arrays
 from elaunch.checkpoint.arrays import Array
 from elaunch.checkpoint.contents import stream
+from elaunch.checkpoint.contents.types import ItemType
 from elaunch.checkpoint.pieces import BytesPiece, Payload, Piece
 from elaunch.checkpoint.records import CheckpointError, arrays_name, pickle_name
 
@@ -45,13 +48,14 @@ class _Pickler(pickle.Pickler):
         self.ids: list[int] = []
 
     def reducer_override(self, value: Any) -> Any:
-        if arrays.is_freed(value):
+        array = arrays.array_of(value)
+        if not (array and arrays.is_whole(array)) and arrays.is_freed(value):
             name = _names(self._state, into_objects=True).get(id(value), "")
             raise CheckpointError(
                 f"the tensor {name}{' ' * bool(name)}of shape {tuple(value.shape)} cannot be saved, since its storage "
                 "has been freed. FSDP does that outside the forward pass: save the model's state_dict() instead."
             )
-        if (array := arrays.array_of(value)) is None:
+        if array is None:
             return NotImplemented
         self.arrays.append(array)
         self.ids.append(id(value))
@@ -80,7 +84,7 @@ class Encoded:
             ) from None
         self._body, self.arrays = body, pickler.arrays
         self._bases = [self.arrays[number] for number in _bases(self.arrays)]
-        names, bases = _names(state), set(self._bases)
+        names, bases = _names(state, set(pickler.ids)), set(self._bases)
         self._names = {
             array: names.get(key, "array")
             for array, key in zip(self.arrays, pickler.ids, strict=True)
@@ -109,7 +113,7 @@ class Encoded:
             (place[base], None if base is each else (each.shape, each.strides, each.address - base.address))
             for each, base in zip(self.arrays, self._bases, strict=True)
         ]
-        header = _header([(names[each], each) for each in own])
+        header = _header(tuple((names[each], each.stored_type, each.shape, each.size) for each in own))
         preface: tuple[Any, ...] = (len(header), table, views)
         if sharing is not None:
             details = [(names[each], each.device, each.size) for each in place]
@@ -146,7 +150,7 @@ def _bases(found: list[Array]) -> list[int]:
     return bases
 
 
-def _names(state: object, into_objects: bool = False) -> dict[int, str]:
+def _names(state: object, leaves: Container[int] = (), into_objects: bool = False) -> dict[int, str]:
     """Return by `id` the path to each value that may be an array, such as "model.layer.weight"."""
     names: dict[int, str] = {}
 
@@ -154,6 +158,8 @@ def _names(state: object, into_objects: bool = False) -> dict[int, str]:
         if id(value) in names:
             return
         names[id(value)] = path
+        if id(value) in leaves:
+            return
         if into_objects and not isinstance(value, dict | type | ModuleType):
             value = getattr(value, "__dict__", value)
         if (
@@ -169,10 +175,9 @@ def _names(state: object, into_objects: bool = False) -> dict[int, str]:
     return names
 
 
-def _header(named: list[tuple[str, Array]]) -> bytes:
+@functools.lru_cache(maxsize=2)
+def _header(described: tuple[tuple[str, ItemType | None, tuple[int, ...], int], ...]) -> bytes:
     return stream.header_for(
-        (name, array.stored_type.name, array.shape, array.size)
-        if array.stored_type
-        else (name, "U8", (array.size,), array.size)
-        for name, array in named
+        (name, kind.name, shape, size) if kind else (name, "U8", (size,), size)
+        for name, kind, shape, size in described
     )

@@ -11,10 +11,13 @@ import functools
 import mmap
 import os
 import struct
+from collections.abc import Iterable
 
 from elaunch import linux
 
 Span = tuple[int, int]  # an address and a size
+
+_MAX_GAP_BYTES = 2 * mmap.PAGESIZE  # the last page of one array, and the first of the next
 
 _UFFD_API, _FEATURE_WP_UNPOPULATED, _FEATURE_WP_ASYNC = 0xAA, 1 << 13, 1 << 15
 _UFFDIO_API, _UFFDIO_REGISTER, _UFFDIO_UNREGISTER = 0xC018AA3F, 0xC020AA00, 0x8010AA01
@@ -34,17 +37,15 @@ class PageWatch:
             os.close(self._fd)
             raise
 
-    def begin(self, address: int, size: int) -> Span | None:
-        """Watch the whole pages of this memory, and return them. Return None if the kernel refuses."""
-        start = address + -address % mmap.PAGESIZE
-        span = start, (address + size - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    def begin(self, span: Span) -> bool:
+        """Watch these pages, and return whether the kernel has agreed."""
         try:
             _ioctl(self._fd, _UFFDIO_REGISTER, *span, _REGISTER_MODE_WP, 0)
             _ioctl(self._fd, _UFFDIO_WRITEPROTECT, *span, _WRITEPROTECT_MODE_WP)
         except OSError:
             self.end(span)
-            return None
-        return span
+            return False
+        return True
 
     def was_written(self, span: Span) -> bool:
         """Return whether a page has been written to, or replaced, since `begin`."""
@@ -69,6 +70,22 @@ class PageWatch:
     def end(self, span: Span) -> None:
         with contextlib.suppress(OSError):  # the memory has been freed
             _ioctl(self._fd, _UFFDIO_UNREGISTER, *span)
+
+
+def whole_pages(address: int, size: int, page_bytes: int = mmap.PAGESIZE) -> Span:
+    start = address + -address % page_bytes
+    return start, max(0, address + size - start) // page_bytes * page_bytes
+
+
+def joined(spans: Iterable[Span]) -> list[Span]:
+    """Join the spans that nearly touch. Watching costs time for each span, and for each page that is not a huge one."""
+    found: list[Span] = []
+    for start, size in sorted(spans):
+        if found and start <= sum(found[-1]) + _MAX_GAP_BYTES:
+            found[-1] = found[-1][0], max(sum(found[-1]), start + size) - found[-1][0]
+        else:
+            found.append((start, size))
+    return found
 
 
 @functools.cache

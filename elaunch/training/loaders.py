@@ -4,6 +4,7 @@ import gc
 import inspect
 import operator
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from types import GeneratorType
 from typing import Any
@@ -11,13 +12,28 @@ from typing import Any
 from elaunch.training import own_generators, reach
 from elaunch.training.sampler import ElasticSampler
 
+_LOADER, _ITERATOR = "DataLoader", "_BaseDataLoaderIter"
 _STREAM = "torch.utils.data.dataset.IterableDataset"
 
 
-def find(variables: Iterable[Any]) -> list[Any]:
-    """Return the process's loaders. `variables` may hold some that `gc` hides."""
-    data = sys.modules.get("torch.utils.data")
-    return _instances(data.DataLoader, variables) if data else []
+class Search:
+    """Finds the process's loaders and their iterators. `variables` may hold some that `gc` hides."""
+
+    def __init__(self, variables: Iterable[Any]) -> None:
+        self._found = list(map(weakref.ref, _instances(_kinds(_LOADER, _ITERATOR), variables)))
+        self._references = list(map(sys.getrefcount, _kinds(_ITERATOR)))
+
+    def loaders(self) -> list[Any]:
+        kinds = _kinds(_LOADER)
+        return [each() for each in self._found if type(each()) in kinds]
+
+    def iterators_now(self, variables: Iterable[Any]) -> list[Any]:
+        """A search takes long, so it is repeated only if an iterator may have been made since."""
+        is_same = self._references == list(map(sys.getrefcount, _kinds(_ITERATOR)))
+        found, kinds = [each() for each in self._found], _kinds(_ITERATOR)
+        if is_same and all(each is not None for each in found):
+            return [each for each in found if type(each) in kinds]
+        return _instances(kinds, variables)
 
 
 def detach_persistent(loaders: list[Any]) -> None:
@@ -55,7 +71,7 @@ def obstacles(loaders: list[Any], given: list[Any]) -> Iterator[str]:
             )
 
 
-def unsaved_positions(given: list[Any], named: dict[str, Any]) -> Iterator[str]:
+def unsaved_positions(given: list[Any], named: dict[str, Any], search: Search) -> Iterator[str]:
     """Name the loaders and iterators that the script reads across steps, and that a restart would begin again."""
     variables = list(named.values())
     for name, each in named.items():
@@ -65,9 +81,8 @@ def unsaved_positions(given: list[Any], named: dict[str, Any]) -> Iterator[str]:
                 "begins again. Choose the samples by the step, as ElasticSampler does, or pass a StatefulDataLoader "
                 "to steps()."
             )
-    module = sys.modules.get("torch.utils.data.dataloader")
     saved, held = {id(each._iterator) for each in given}, set(map(id, variables))
-    for each in _instances(module._BaseDataLoaderIter, variables) if module else ():
+    for each in search.iterators_now(variables):
         own = vars(each)
         sampler = own.get("_index_sampler")
         if id(each) in saved or isinstance(sampler, ElasticSampler) or own.get("_shutdown"):
@@ -105,9 +120,15 @@ def _forgets_its_order(sampler: Any) -> bool:
     return bool(own) or (type(sampler).__module__.startswith("torch.") and "Random" in type(sampler).__name__)
 
 
-def _instances(base: type, variables: Iterable[Any]) -> list[Any]:
-    kinds = [base]
+def _kinds(*names: str) -> list[type]:
+    """Return these classes of torch's loaders with their subclasses, if the script has imported them."""
+    module = sys.modules.get("torch.utils.data.dataloader")
+    kinds = [getattr(module, name) for name in names if module]
     for kind in kinds:
         kinds.extend(kind.__subclasses__())
-    found = [*gc.get_referrers(*kinds), *variables]  # An instance refers to its class.
+    return kinds
+
+
+def _instances(kinds: list[type], variables: Iterable[Any]) -> list[Any]:
+    found = [*gc.get_referrers(*kinds), *variables] if kinds else []  # An instance refers to its class.
     return list({id(each): each for each in found if type(each) in kinds}.values())

@@ -16,14 +16,13 @@ from concurrent.futures import Future
 from typing import Any
 
 from elaunch import linux
-from elaunch.arrays import is_plain_tensor
 from elaunch.checkpoint import CheckpointError, api
 from elaunch.checkpoint.arrays import Array
 from elaunch.checkpoint.client import HolderClient
 from elaunch.checkpoint.copying import Copying, can_wait
 from elaunch.checkpoint.holder_calls import OpenSave
 from elaunch.checkpoint.objects import Encoded, Sharing
-from elaunch.checkpoint.page_watch import Span
+from elaunch.checkpoint.page_watch import Span, joined, page_watch, whole_pages
 from elaunch.checkpoint.pieces import Payload
 from elaunch.checkpoint.schedule import STALL_SHARE
 from elaunch.checkpoint.storage import on_thread
@@ -55,7 +54,7 @@ class Saver:
         self._counted_at = time.monotonic()
         self._preparing: Future[None] | None = None
         self._prepared_size, self._is_short_of_memory = 0, False
-        self._addresses: dict[str, int | None] = {}  # at the last save; None once they are in huge pages
+        self._huge_page_tries = 5  # One fails where it meets the next save.
         self._hook: Any = None
         if optimizers := sys.modules.get("torch.optim.optimizer"):
             self._hook = optimizers.register_optimizer_step_pre_hook(self._before_optimizer_step)
@@ -86,7 +85,7 @@ class Saver:
             named = Encoded(first_state).named if rank and in_background and first_state else encoded.named
             least = LARGE_BYTES if in_background else 1
             large = {name: each for name, each in named.items() if each.size >= least}
-            addresses = {each.data_ptr() for each in stable or () if in_background and _has_memory(each)}
+            addresses = _addresses(stable if stable and in_background else ())
             waiting = {
                 name: each for name, each in large.items() if each.address in addresses and can_wait(each)
             }
@@ -104,7 +103,7 @@ class Saver:
             process.finish_earlier = self._finish
             running.stall_s = time.monotonic() - saving.began_at
             size, gpu = payload.share.size, payload.gpu
-            spans = {self._names[each]: span for each, span in started[1].spans().items()} if started else {}
+            spans = self._spans_for_huge_pages()
             if is_spilled := started and not started[0].buffer:  # It is read from the script's own memory.
                 self._is_short_of_memory = True
             else:
@@ -173,11 +172,12 @@ class Saver:
             opened.close()
             raise
 
-    def _run(self, running: BackgroundSave, size: int, gpu: str | None, spans: dict[str, Span]) -> None:
+    def _run(self, running: BackgroundSave, size: int, gpu: str | None, spans: list[Span]) -> None:
         running.run()
         if size >= _PREPARED_FROM_BYTES and abs(size - self._prepared_size) > size / 100:
             self._prepare(size, gpu)
-        self._use_huge_pages(spans)
+        for span in spans:
+            linux.make_huge_pages(*span)
 
     def _finish(self) -> None:
         if not (running := self._running):
@@ -209,14 +209,13 @@ class Saver:
         if not self._preparing or self._preparing.done():
             self._preparing, self._prepared_size = on_thread(prepare), size or 0
 
-    def _use_huge_pages(self, spans: dict[str, Span]) -> None:
-        """Watching costs time for each page. So a tensor that stays in its place gets huge ones, once."""
-        for name, (address, size) in spans.items():
-            if (before := self._addresses.get(name, 0)) == address:
-                start = address + -address % _HUGE_PAGE_BYTES
-                if (length := (address + size - start) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES) > 0:
-                    linux.make_huge_pages(start, length)
-            self._addresses[name] = None if before in (address, None) else address
+    def _spans_for_huge_pages(self) -> list[Span]:
+        """Return the memory that the first saves watch. In huge pages, later ones watch it 50 times as fast."""
+        if not self._huge_page_tries or not page_watch():
+            return []
+        self._huge_page_tries -= 1
+        spans = joined((each.address, each.size) for each in self._names if not each.is_on_gpu)
+        return [whole_pages(*span, _HUGE_PAGE_BYTES) for span in spans]
 
     def _before_optimizer_step(self, _: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if sys.modules["torch"].compiler.is_compiling() or not (running := self._running):
@@ -243,10 +242,12 @@ class Saver:
             self._running.wait(_EXIT_WAIT_S)
 
 
-def _has_memory(value: Any) -> bool:
-    return is_plain_tensor(value) or (
-        trees.is_a(value, "torch.nn", "Parameter") and is_plain_tensor(value.data)
-    )
+def _addresses(tensors: Iterable[Any]) -> set[int]:
+    torch = sys.modules.get("torch")
+    plain = (torch.Tensor, torch.nn.Parameter) if torch else ()
+    return {
+        each.data_ptr() for each in tensors if type(each) in plain and torch and each.layout is torch.strided
+    }
 
 
 def stable_tensors(models: Iterable[Any], optimizers: Iterable[Any]) -> Iterator[Any]:

@@ -29,12 +29,19 @@ VERSION = 1
 _DRIFT = 1e-3
 
 
-def write(saver: Saver, ranks: Ranks, step: int, share: dict[str, Any], stable: Iterable[Any] | None) -> None:
+def write(
+    saver: Saver,
+    ranks: Ranks,
+    step: int,
+    share: dict[str, Any],
+    stable: Iterable[Any] | None,
+    may_be_sharded: bool,
+) -> None:
     """Save the share. `stable` is as in `Saver.save`."""
     share[RECORD] |= {"version": VERSION, "sharded": {}, "as_rank_0": []}
-    # No DTensor exists before its module is imported, and a walk over a large state takes a millisecond.
-    found = trees.walk(share) if "torch.distributed.tensor" in sys.modules else ()
-    arrays = {path: value for path, value in found if trees.is_array(value)}
+    arrays = {
+        path: value for path, value in (trees.walk(share) if may_be_sharded else ()) if trees.is_array(value)
+    }
     split = {path: sharded.describe(path, each) for path, each in arrays.items() if sharded.is_sharded(each)}
     if not split:
         saver.save(step, share, stable)

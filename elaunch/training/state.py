@@ -119,18 +119,19 @@ class TrainingState:
         states = {path: part.state() for path, part in parts.items()}
         share = trees.replaced(dict(self._named), states | linked | detached)
         self_moving = {path for path, part in parts.items() if part.moves_tensors}
-        devices = {
-            path: str(each.device)
-            for path, each in trees.walk(trees.replaced(share, dict.fromkeys(self_moving)))
-            if is_tensor(each) and not each.is_cpu
-        }
+        others = trees.walk(trees.replaced(share, dict.fromkeys(self_moving)))
+        tensors = {path: each for path, each in others if is_tensor(each)}
+        devices = {path: str(each.device) for path, each in tensors.items() if not each.is_cpu}
+        may_be_sharded = (
+            self._sharded or parts != self._parts or any(map(sharded.is_sharded, tensors.values()))
+        )
         self._own_generators.look(leaving=[part.value for part in parts.values()])
         if not self._has_saved:
             # A library's `load_state_dict` may match such keys by their order.
             theirs = [path for path, part in parts.items() if not reach.scripts_classes(type(part.value))]
             id_keys.refuse(trees.replaced(dict(self._named), states | dict.fromkeys(theirs)), self._live_ids)
             self._has_saved = True
-            for text in loaders.unsaved_positions(self._stateful_loaders(), self._variables()):
+            for text in loaders.unsaved_positions(self._stateful_loaders(), self._variables(), self._search):
                 self._ranks.say(text)
         share[RECORD] = {
             "kinds": {path: part.kind for path, part in parts.items()},
@@ -152,7 +153,7 @@ class TrainingState:
         )
         stable = None if must_count else stable_tensors(models, optimizers)
         with section("saving the checkpoint"):  # The next step gets the whole of --hang-timeout.
-            shares.write(self.saver, self._ranks, step, share, stable)
+            shares.write(self.saver, self._ranks, step, share, stable, bool(may_be_sharded))
 
     def _added_groups(self, parts: dict[Path, Part]) -> dict[Path, dict[int, list[Any]]]:
         """Name the parameters of each group that the loop has added to an optimizer, as when it thaws a layer."""
@@ -261,7 +262,8 @@ class TrainingState:
                     "Take the step first, as in zip(steps(...), loader)."
                 )
         self._variables, say, rank = variables, self._ranks.say, self._ranks.rank
-        loaders.detach_persistent(found := loaders.find(variables().values()))
+        self._search = loaders.Search(variables().values())
+        loaders.detach_persistent(found := self._search.loaders())
         for text in loaders.obstacles(found, self._stateful_loaders()):
             say(text)
         self._roots.follow(variables)
