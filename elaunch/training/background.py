@@ -11,7 +11,7 @@ from elaunch.checkpoint.copying import Copying
 from elaunch.checkpoint.holder_calls import OpenSave
 from elaunch.training.replicas import Replicas
 
-# The holder hashes and sends a share, which takes about as much CPU time again as the copy did.
+# With no core free, the copy keeps the training waiting, and the holder's hashing and sending do as much again.
 _CONTENTION_FACTOR = 2
 
 
@@ -30,6 +30,7 @@ class BackgroundSave:
 
     def __init__(self, started: tuple[OpenSave, Copying] | None, comparison: Comparison | None) -> None:
         self._started, self._comparison = started, comparison
+        self._training_thread = threading.get_native_id()
         self.changed: list[Array] = []
         self.counts = False
         self.stall_s = 0.0  # in the call that began it
@@ -78,11 +79,9 @@ class BackgroundSave:
         """Finish the copy. Return the digests to compare, or None if there is no good copy."""
         if not self._started:
             return None
-        copying, (ran_s, queued_s) = self._started[1], _cpu_times()
+        copying, queued_s = self._started[1], _queued_s(self._training_thread)
         self.changed = copying.finish()
-        ran_s, queued_s = (now - then for now, then in zip(_cpu_times(), (ran_s, queued_s), strict=True))
-        # A thread that had to wait for a core has taken one from the training too.
-        self._contention_s = _CONTENTION_FACTOR * queued_s if queued_s > ran_s / 4 else 0.0
+        self._contention_s = _CONTENTION_FACTOR * (_queued_s(self._training_thread) - queued_s)
         self._read_at = copying.read_at
         if self.changed:
             return None
@@ -102,9 +101,8 @@ class BackgroundSave:
         self.counts = True
 
 
-def _cpu_times() -> tuple[float, float]:
-    """Return for how long this thread has run, and has waited for a core. Not every kernel counts the second."""
-    queued_ns = 0
+def _queued_s(thread: int) -> float:
+    """Return for how long a thread has waited for a core. Not every kernel counts that."""
     with contextlib.suppress(OSError):
-        queued_ns = int(Path("/proc/thread-self/schedstat").read_bytes().split()[1])
-    return time.thread_time(), queued_ns / 1e9
+        return int(Path(f"/proc/self/task/{thread}/schedstat").read_bytes().split()[1]) / 1e9
+    return 0.0
