@@ -13,6 +13,7 @@ from elaunch.training.replicas import Replicas
 
 # With no core free, the copy keeps the training waiting, and the holder's hashing and sending do as much again.
 _CONTENTION_FACTOR = 2
+_HEAD_START_S = 0.0005  # or the new thread would keep the GIL while the training has yet to leave the save
 
 
 class Comparison(NamedTuple):
@@ -48,6 +49,7 @@ class BackgroundSave:
         self.is_over.wait(timeout_s)
 
     def run(self) -> None:
+        time.sleep(_HEAD_START_S)
         try:
             self._run()
         except ConnectionError:  # The holder has died, and the save with it.

@@ -6,38 +6,29 @@ and is copied at once from then on.
 """
 
 import atexit
-import contextlib
 import functools
 import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
 from typing import Any
 
-from elaunch import linux
-from elaunch.checkpoint import CheckpointError, api
+from elaunch.checkpoint import api
 from elaunch.checkpoint.arrays import Array
 from elaunch.checkpoint.client import HolderClient
 from elaunch.checkpoint.copying import Copying, can_wait
-from elaunch.checkpoint.holder_calls import OpenSave
 from elaunch.checkpoint.objects import Encoded, Sharing
-from elaunch.checkpoint.page_watch import Span, joined, page_watch, whole_pages
 from elaunch.checkpoint.pieces import Payload
-from elaunch.checkpoint.schedule import STALL_SHARE
 from elaunch.checkpoint.storage import on_thread
 from elaunch.training import trees
 from elaunch.training.background import BackgroundSave, Comparison
 from elaunch.training.ranks import Ranks
+from elaunch.training.readiness import Readiness
 from elaunch.training.replicas import Replicas
 
 LARGE_BYTES = 256 * 2**10  # a smaller array is copied faster than it is watched or compared
 
-_PREPARED_FROM_BYTES = 32 * 2**20
-_NEW_MEMORY_BYTES_PER_S = 1e9
-_MAX_PREPARED = 4
 _EXIT_WAIT_S = 2.0
-_HUGE_PAGE_BYTES = 2 * 2**20
 
 
 class Saver:
@@ -45,16 +36,14 @@ class Saver:
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks, self._replicas = ranks, Replicas(ranks.world_size)
-        self._backend = api.current().backend
+        backend = api.current().backend
+        self._readiness = Readiness(backend) if isinstance(backend, HolderClient) else None
         self._running: BackgroundSave | None = None
         self._names: dict[Array, str] = {}  # of the arrays that the running save copies later
         self._restless: set[str] = set()  # these have changed during a copy
         self._owners: dict[str, int] = {}
         self._counted_owners: dict[str, int] | None = None  # at the last save that counted
-        self._counted_at = time.monotonic()
-        self._preparing: Future[None] | None = None
-        self._prepared_size, self._is_short_of_memory = 0, False
-        self._huge_page_tries = 5  # One fails where it meets the next save.
+        self._waited_for_rank_0_s = 0.0
         self._hook: Any = None
         if optimizers := sys.modules.get("torch.optim.optimizer"):
             self._hook = optimizers.register_optimizer_step_pre_hook(self._before_optimizer_step)
@@ -67,8 +56,9 @@ class Saver:
             self._hook.remove()
 
     def reuse_buffers(self, devices: Iterable[str]) -> None:
-        """After a restart, get the last round's buffers ready for the first save."""
-        self._prepare(None, next((each for each in devices if each.startswith("cuda")), None))
+        """Have the holder get ready for the first save, with the last round's buffers if there was one."""
+        if self._readiness:
+            self._readiness.reuse_buffers(devices)
 
     def save(
         self, step: int, state: object, stable: Iterable[Any] | None, first_state: object = None
@@ -81,7 +71,7 @@ class Saver:
         process, rank = api.current(), self._ranks.rank
         with process.saving(step) as saving:
             encoded = Encoded(state)
-            in_background = stable is not None and isinstance(process.backend, HolderClient)
+            in_background = stable is not None and self._readiness is not None
             named = Encoded(first_state).named if rank and in_background and first_state else encoded.named
             least = LARGE_BYTES if in_background else 1
             large = {name: each for name, each in named.items() if each.size >= least}
@@ -93,27 +83,12 @@ class Saver:
             if self._counted_owners not in (None, self._owners):
                 process.baseline.doubt_past()
             payload = encoded.payload(rank, sharing)
-            if not comparison and not waiting:
+            if comparison or waiting:
+                self._names = {each: name for name, each in waiting.items() if name not in self._restless}
+                self._begin(saving, payload, comparison, [*encoded.arrays, *named.values()])
+            else:
                 saving.finish(payload)
                 self._note_counted()
-                return
-            self._names = {each: name for name, each in waiting.items() if name not in self._restless}
-            started = self._start(saving, payload, comparison)
-            self._running = running = BackgroundSave(started, comparison)
-            process.finish_earlier = self._finish
-            running.stall_s = time.monotonic() - saving.began_at
-            size, gpu = payload.share.size, payload.gpu
-            spans = self._spans_for_huge_pages()
-            if is_spilled := started and not started[0].buffer:  # It is read from the script's own memory.
-                self._is_short_of_memory = True
-            else:
-                for each in (*encoded.arrays, *named.values()):
-                    each.let_go()
-            on_thread(functools.partial(self._run, running, size, gpu, spans))
-            if is_spilled:
-                self._finish()
-            elif not started:
-                self._prepare(size, gpu)
 
     def _share(
         self,
@@ -139,7 +114,10 @@ class Saver:
             digests = {name: digest(name) for name in now if is_in_every_state}
             return replicas.new_topic(), replicas.assign(sizes, others), digests
 
+        asked_at = time.monotonic()
         topic, owners, digests = ranks.ask_rank_0(plan) or ("", {}, {})
+        # That is no cost of the save: rank 0 counts its own time, and the next collective would wait for it anyway.
+        self._waited_for_rank_0_s = time.monotonic() - asked_at if ranks.rank else 0.0
         self._owners = owners
         same = [name for name in digests if name in large and digest(name) == digests[name]]
         own = {name for name, owner in owners.items() if owner == ranks.rank}
@@ -157,27 +135,31 @@ class Saver:
             lent |= {name: large[name] for name in same}
         return Sharing(borrowed, lent), comparison if owners else None
 
-    def _start(
-        self, saving: api.Saving, payload: Payload, comparison: Comparison | None
-    ) -> tuple[OpenSave, Copying] | None:
-        """Copy what cannot wait. Skip the save instead if its buffer is not ready, and making one would stall much."""
-        size, unsaved_s = payload.share.size, time.monotonic() - self._counted_at
-        is_costly = size >= _PREPARED_FROM_BYTES and size / _NEW_MEMORY_BYTES_PER_S > STALL_SHARE * unsaved_s
-        if not (opened := saving.open(payload, may_skip=is_costly and not self._is_short_of_memory)):
-            return None
-        try:
-            digested = set(comparison.arrays.values() if comparison else ())
-            return opened, Copying(payload, opened.buffer, self._names.keys(), digested)
-        except BaseException:
-            opened.close()
-            raise
-
-    def _run(self, running: BackgroundSave, size: int, gpu: str | None, spans: list[Span]) -> None:
-        running.run()
-        if size >= _PREPARED_FROM_BYTES and abs(size - self._prepared_size) > size / 100:
-            self._prepare(size, gpu)
-        for span in spans:
-            linux.make_huge_pages(*span)
+    def _begin(
+        self, saving: api.Saving, payload: Payload, comparison: Comparison | None, arrays: list[Array]
+    ) -> None:
+        """Copy what cannot wait, and leave the rest to a thread."""
+        readiness, size, started = self._readiness, payload.share.size, None
+        assert readiness
+        if opened := saving.open(payload, readiness.may_skip(size)):
+            try:
+                digested = set(comparison.arrays.values() if comparison else ())
+                started = opened, Copying(payload, opened.buffer, self._names.keys(), digested)
+            except BaseException:
+                opened.close()
+                raise
+        self._running = running = BackgroundSave(started, comparison)
+        api.current().finish_earlier = self._finish
+        if opened and not opened.buffer:  # It goes to storage from the script's own memory.
+            readiness.is_short_of_memory = True
+            on_thread(running.run)
+            self._finish()
+            return
+        for each in arrays:
+            each.let_go()
+        readiness.follow_save(size, payload.gpu, self._names, not opened, running.is_over)
+        running.stall_s = time.monotonic() - saving.began_at - self._waited_for_rank_0_s
+        on_thread(running.run)
 
     def _finish(self) -> None:
         if not (running := self._running):
@@ -191,31 +173,9 @@ class Saver:
             raise running.error
 
     def _note_counted(self) -> None:
-        self._counted_at, self._counted_owners = time.monotonic(), self._owners
-
-    def _prepare(self, size: int | None, gpu: str | None) -> None:
-        """Have a thread get the buffers of later saves ready."""
-        client = self._backend
-        if not isinstance(client, HolderClient) or self._is_short_of_memory:
-            return
-
-        def prepare() -> None:
-            with contextlib.suppress(CheckpointError):  # The next save meets the same, and reports it.
-                for _ in range(_MAX_PREPARED):
-                    if not client.prepare(size, gpu):
-                        break
-                self._is_short_of_memory = size is not None and client.ready_buffers < 2
-
-        if not self._preparing or self._preparing.done():
-            self._preparing, self._prepared_size = on_thread(prepare), size or 0
-
-    def _spans_for_huge_pages(self) -> list[Span]:
-        """Return the memory that the first saves watch. In huge pages, later ones watch it 50 times as fast."""
-        if not self._huge_page_tries or not page_watch():
-            return []
-        self._huge_page_tries -= 1
-        spans = joined((each.address, each.size) for each in self._names if not each.is_on_gpu)
-        return [whole_pages(*span, _HUGE_PAGE_BYTES) for span in spans]
+        self._counted_owners = self._owners
+        if self._readiness:
+            self._readiness.saved_at = time.monotonic()
 
     def _before_optimizer_step(self, _: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if sys.modules["torch"].compiler.is_compiling() or not (running := self._running):

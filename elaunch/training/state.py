@@ -270,11 +270,12 @@ class TrainingState:
         self._own_generators.look(is_set_up=True)
         taken = [each for _, each in trees.walk(self._named, (), saves_itself)]
         self._attributes = Attributes(functools.partial(_models_in, self._named), taken, say)
+        if self.has_torch_model:
+            self.saver.reuse_buffers(self._own_devices)
         if self._restored is None:
             self._restore_buckets({})
             return
         (step, late, is_resized), self._restored = self._restored, None
-        self.saver.reuse_buffers(self._own_devices)
         self._attributes.restore(late["attributes"], is_resized)
         self._own_generators.restore(late["own_generators"], (step, rank) if is_resized else None)
         if is_resized:

@@ -21,6 +21,7 @@ from elaunch.checkpoint.records import CheckpointError, Unavailable
 from elaunch.checkpoint.rules.folder import Place
 from elaunch.checkpoint.rules.tasks import settled
 from elaunch.net.listener import accept_forever
+from elaunch.threads import preload
 
 T = TypeVar("T")
 
@@ -82,6 +83,7 @@ class WorkerServer:
             case wire.Save():
                 await self._save(connection, request)
             case wire.Prepare():
+                self._driver.scope.start(preload("numpy"))  # Its import would hold up a save's answer.
                 found = await self._run(self._rules.prepare(request))
                 await connection.reply(
                     found and found.capacity, self._driver.buffer(found).fd if found else None
@@ -106,8 +108,7 @@ class WorkerServer:
         if not grant:
             return await connection.reply(None)
         buffer = self._driver.buffer(grant.buffer) if grant.buffer else None
-        own = self._driver.rules.state.holdings.buffers_of(grant.rank)
-        inodes = [each.id for each in (*own, grant.buffer) if each]
+        inodes = [each.id for each in self._driver.rules.state.holdings.buffers_of(grant.rank)]
         reply = wire.BufferGrant(
             grant.checkpoint,
             grant.spill,

@@ -52,6 +52,7 @@ class Holdings:
         self._tasks, self._allocating = tasks, Lock(tasks)
         self._held: dict[CheckpointId, dict[int, Held]] = {}
         self._spares: dict[Buffer, int] = {}  # empty buffers, each with the worker that it is for
+        self._filling: dict[Buffer, int] = {}  # those that a worker has taken
         self._pins: Counter[CheckpointId] = Counter()
         self._bytes = 0  # of all buffers, those that are being filled included
 
@@ -85,7 +86,11 @@ class Holdings:
         self.blanks = dict(blanks)
         self.keep_all()
 
+    def note_filling(self, buffer: Buffer, writer: int) -> None:
+        self._filling[buffer] = writer
+
     def add(self, held: Held) -> None:
+        self._filling.pop(held.buffer, None)
         if other := self.get(held.checkpoint, held.rank):
             self.drop(other)
         self._held.setdefault(held.checkpoint, {})[held.rank] = held
@@ -102,6 +107,7 @@ class Holdings:
             self.give_back(held.buffer)
 
     def give_back(self, buffer: Buffer) -> None:
+        self._filling.pop(buffer, None)
         self._bytes -= buffer.capacity
         self._tasks.tell(Free(buffer))
 
@@ -146,10 +152,11 @@ class Holdings:
                 self.drop(held)
 
     def buffers_of(self, writer: int) -> list[Buffer]:
-        spares = (buffer for buffer, owner in self._spares.items() if owner == writer)
-        return [*(held.buffer for held in self.all() if held.writer == writer), *spares]
+        others = (buffer for buffer, owner in (self._filling | self._spares).items() if owner == writer)
+        return [*(held.buffer for held in self.all() if held.writer == writer), *others]
 
     def add_spare(self, buffer: Buffer, writer: int) -> None:
+        self._filling.pop(buffer, None)
         self._spares[buffer] = writer
 
     def drop_spares(self, keep: Callable[[Buffer, int], bool] = lambda *_: False) -> None:

@@ -83,10 +83,13 @@ class Workers:
         checkpoint = CheckpointId(*lineage.order, serial, lineage.run.id, request.step, work.world_size)
         if request.ready is not None:
             if ready := self._holdings.take_ready(info.size, rank, request.ready):
+                self._holdings.note_filling(ready, rank)
                 return Grant(round, checkpoint, rank, info, ready, None)
             work.saves[rank] = serial
             return None
         buffer = await self._take_buffer(round, rank, info.size) if info.has_data else None
+        if buffer:
+            self._holdings.note_filling(buffer, rank)
         if buffer or not info.has_data:
             return Grant(round, checkpoint, rank, info, buffer, None)
         folder, work.irregular = self._state.folder(lineage.first_run), True
