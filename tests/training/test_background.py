@@ -1,5 +1,6 @@
 """Saves that are copied during the next step, and split over the ranks, hold exactly what the step ended with."""
 
+import signal
 import sys
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 import safetensors.numpy
 
 from elaunch.checkpoint.page_watch import page_watch
+from tests.support.waiting import wait_until
 
 SCRIPT = Path(__file__).with_name("overlapped.py")
 ELAUNCHCTL = Path(sys.executable).with_name("elaunchctl")
@@ -75,3 +77,40 @@ def test_a_split_checkpoint_is_exported_and_resumed_at_another_size(lab):
 def test_a_loop_that_is_left_after_a_save_was_given_up_ends_well(lab):
     agent = lab.run("--nproc-per-node=2", "--checkpoint-dir=saved", SCRIPT, "drift", "break")
     assert checked(agent)[-1] == 4 and list(lab.folder.glob("saved/step-000000004-*"))
+
+
+LARGE = """
+    import torch
+    from elaunch import checkpoint
+    from elaunch.training import steps
+
+    checkpoint.due = lambda: True
+    model = torch.nn.ParameterList(torch.zeros(2**20) for _ in range(12))
+    for step in steps(10**6, model=model):
+        saved = checkpoint.latest()
+        assert all((each == step - 1).all() for each in model)
+        assert not saved or all((each == saved.step).all() for each in saved.load()["model"].values())
+        tell("step", step=step, saved=saved and saved.step)
+        for each in model:
+            each.data += 1
+        time.sleep(0.05)
+"""
+
+
+@slow
+def test_a_large_state_skips_saves_until_its_buffers_are_ready_but_not_the_last(lab):
+    agent = lab.start("--checkpoint-dir=saved", lab.script(LARGE))
+    wait_until(
+        lambda: sum(told["saved"] == told["step"] - 1 for told in agent.told("step")) > 5, agent.__repr__
+    )
+    agent.signal(signal.SIGTERM)
+    assert agent.wait() == 143
+    again = lab.start("--checkpoint-dir=saved", "script.py")
+    assert again.wait_told("step")[0]["step"] == agent.told("step")[-1]["step"] + 1
+
+
+@slow
+def test_saves_are_exact_on_a_kernel_that_cannot_watch_pages(lab):
+    refusal = "from elaunch import linux; linux._SYS_USERFAULTFD.clear()\n"
+    script = lab.script(refusal + SCRIPT.read_text(), prelude="")
+    assert checked(lab.run(script, "clip", "average")) == [*range(1, 12)]
