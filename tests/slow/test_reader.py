@@ -6,7 +6,6 @@ import json
 import os
 import random
 import sys
-import time
 import types
 
 import pytest
@@ -98,14 +97,36 @@ def test_a_stack_that_keeps_changing_is_read_without_harm(lab, version):
     process = lab.spawn(python_of(version), lab.script(CHANGING, prelude=""))
     with opened(process.pid) as reader:
         wait_until(lambda: reader.sample() and process.stdout, process)
-        until, samples = time.monotonic() + 0.3, []
-        while time.monotonic() < until or len(samples) < 300:
-            samples.append(reader.sample())
+        samples = []
+
+        def has_seen_it_move():
+            samples.extend(reader.sample() for _ in range(50))
+            return (
+                len({len(each.stack) for each in samples if each.stack and each.stack[0].function == "deep"})
+                > 3
+            )
+
+        wait_until(has_seen_it_move, "stacks of several depths")
         lab.touch("done")
         assert process.wait() == 0 and process.stdout == "0\n"
         assert reader.sample() is None
-    assert sum(bool(sample.stack) for sample in samples) > len(samples) / 2
-    assert any(frame.function == "deep" for sample in samples for frame in sample.stack)
+
+
+def test_code_that_takes_the_address_of_freed_code_is_not_taken_for_it(lab):
+    body = """
+        import sys
+        for number in range(20):
+            code = compile("\\n" * number + "print(id(code), flush=True); sys.stdin.readline()", "made", "exec")
+            exec(code)
+            del code
+    """
+    process = lab.spawn(sys.executable, lab.script(body, prelude=""), stdin=-1)
+    with process.process.stdin as stdin, opened(process.pid) as reader:
+        for number in range(20):
+            wait_until(lambda: process.stdout.count("\n") > number, process)  # noqa: B023
+            assert reader.sample().stack[0].line == number + 1
+            os.write(stdin.fileno(), b"\n")
+    assert process.wait() == 0 and len(set(process.stdout.split())) < 20
 
 
 def test_a_read_that_fails_or_gives_rubbish_costs_only_that_sample(lab, monkeypatch):

@@ -52,12 +52,11 @@ class _Code(NamedTuple):
 
 
 class StackReader:
-    """Reads one process. It remembers code objects by their addresses, so it must not be kept for long."""
+    """Reads one process. It remembers every code object that it meets, so it must not be kept for long."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self._codes: dict[int, _Code] = {}
-        self._frames: dict[tuple[int, int], Frame] = {}
+        self._codes: dict[tuple[int, ...], _Code] = {}
         try:
             with contextlib.ExitStack() as files:
                 self._memory, self._stat, maps_fd = (
@@ -132,25 +131,24 @@ class StackReader:
             address = _word_at(page, at + layout.previous)[0]
 
     def _frame(self, address: int, offset: int) -> Frame:
-        if (frame := self._frames.get((address, offset))) is None:
-            code = self._codes.get(address) or self._codes.setdefault(address, self._code(address))
-            run = bisect.bisect_right(code.ends, offset)
-            if offset < -2 or run == len(code.ends):  # A frame that has not begun is one instruction early.
-                raise ValueError("the instruction is outside its code")
-            frame = self._frames[address, offset] = Frame(code.file, code.lines[run], code.name)
-        return frame
-
-    def _code(self, address: int) -> _Code:
         layout = self._layout
         fields = self._read(address, layout.bytecode)
-        kind, file, name, table = (
-            _word_at(fields, at)[0] for at in (_TYPE, layout.filename, layout.name, layout.line_table)
-        )
-        if kind != self._code_type:
+        if _word_at(fields, _TYPE)[0] != self._code_type:
             raise ValueError("it is not a code object")
+        file, name, table, size = (
+            _word_at(fields, at)[0] for at in (layout.filename, layout.name, layout.line_table, _SIZE)
+        )
         first_line = struct.unpack_from("<i", fields, layout.first_line)[0]
-        lines = _lines_of(self._read(table + _BYTES_DATA, self._word(table + _SIZE)), first_line)
-        return _Code(self._text(file), self._text(name), *lines)
+        key = address, file, name, table, size, first_line
+        # Freed code leaves its addresses to other code. A module's is freed as soon as it has run, so it is read anew.
+        if (code := self._codes.get(key)) is None or code.name == "<module>":
+            lines = _lines_of(self._read(table + _BYTES_DATA, self._word(table + _SIZE)), first_line)
+            code = self._codes[key] = _Code(self._text(file), self._text(name), *lines)
+        run = bisect.bisect_right(code.ends, offset)
+        if offset < -2 or run == len(code.ends):  # A frame that has not begun is one instruction early.
+            del self._codes[key]  # It may have been freed while it was read.
+            raise ValueError("the instruction is outside its code")
+        return Frame(code.file, code.lines[run], code.name)
 
     def _text(self, address: int) -> str:
         header = self._read(address, _TEXT_STATE + 1)
