@@ -164,6 +164,31 @@ def test_nodes_that_do_not_share_the_folder_call_nothing_stored_that_is_not_whol
 
 
 @pytest.mark.slow
+def test_the_record_that_other_folders_have_the_rest_is_tried_again(lab):
+    code = """
+    from elaunch.checkpoint.repository import Repository
+    def put_claim(self, claim, real=Repository.put_claim):
+        if claim.scattered and not os.path.exists("refused"):
+            open("refused", "w").close()
+            raise OSError(5, "Input/output error")
+        real(self, claim)
+    Repository.put_claim = put_claim
+"""
+    env, places = in_holders(lab, code), [lab.folder / name for name in "ab"]
+    script = lab.folder / lab.script(f"{ONE_MORE}\nwait_for('never')")
+    flags = ["--nnodes=2", *embedded_flags(), "--checkpoint-dir=stored", script]
+    for place in places:
+        place.mkdir()
+    nodes = [lab.start(*flags, cwd=place, env=env) for place in places]
+    wait_until(lambda: any("Copy them together" in node.stderr for node in nodes), lambda: nodes)
+    for node in nodes:
+        node.signal_node(signal.SIGKILL)
+    for place in places:
+        [claim] = place.glob("stored/.elaunch/*.json")
+        assert (place / "refused").exists() and b'"scattered":null' not in claim.read_bytes()
+
+
+@pytest.mark.slow
 def test_a_checkpoint_that_only_one_node_sees_is_said_and_never_passed_over(lab):
     script = lab.folder / lab.script(
         f"{STATES}\ncheckpoint.latest()\ncheckpoint.save(1, None if RANK else state(1))"

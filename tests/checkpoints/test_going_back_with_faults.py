@@ -126,6 +126,31 @@ def stop_on_nan(lab):
     assert agent.wait() == 143
 
 
+@pytest.mark.parametrize("then", ["stops", "restarts"])
+@pytest.mark.parametrize("has_saved", [True, False])
+def test_a_failure_on_nan_counts_though_the_next_round_ends_before_it_has_chosen(lab, ctl, has_saved, then):
+    code = """
+    from elaunch.agent.checkpoints.rules.selection import Selection
+    async def make(self, real=Selection.make):
+        if self._round.key[1] == 1:
+            open("choosing", "w").close()
+            await self._state.while_in(self._round, bool)
+        return await real(self)
+    Selection.make = make
+"""
+    if not has_saved:
+        stop_on_nan(lab)
+    agent = start(lab, "--max-restarts=1", env=in_holders(lab, code))
+    if has_saved:
+        save(lab, agent, 1, 2, 3, 4)
+    kill_worker(agent)
+    wait_until((lab.folder / "choosing").exists, lambda: agent)
+    if then == "restarts":
+        assert next_start(agent, lambda: ctl("restart")) == 3
+    agent.signal(signal.SIGTERM)
+    assert agent.wait() == 143 and next_run_resumes(lab) == 3
+
+
 def refusing_claims(lab):
     """Return the variables under which holders cannot write a claim while the file `refuse` is there."""
     code = """

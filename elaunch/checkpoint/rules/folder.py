@@ -151,6 +151,14 @@ class FolderRules:
                 with contextlib.suppress(CheckpointError):
                     await self._put_claim(self.claimed, "writing")
 
+    async def note_scattered(self, run: WritingRun, checkpoint: CheckpointId) -> None:
+        """Record in the run's claim that other folders have the rest of this checkpoint."""
+        self.scattered = checkpoint
+        await self.claim(run)
+        async with self._claiming.held():
+            if self.claimed:
+                await self._put_claim(self.claimed, "writing")
+
     async def release(self) -> None:
         """End the claim if storage allows it. That only spares the next run the wait for its silence."""
         if self.claimed:

@@ -36,6 +36,10 @@ class Briefing:
         runs = m.JobRuns(peer_endpoint(job.first_member) if job.phase in ("running", "ending") else None)
         if runs != self.standing.get(m.JobRuns):
             self.tell(runs)
+        if (end := job.last_end) and not _was_planned(end):
+            failed = m.RoundFailed((job.run, end.round))
+            if failed != self.standing.get(m.RoundFailed):
+                self.tell(failed)
         if m.WorkersSucceeded in self.standing and not self._still_runs():
             self._end_round()
 
@@ -52,7 +56,7 @@ class Briefing:
         for kind in (m.RoundBegan, m.RoundNodes, m.WorkersSucceeded, m.RoundOver):
             self.standing.pop(kind, None)
         failed_on, end = _failed_on(job.last_end), job.last_end
-        was_planned = bool(end and end.reason not in ("failure", "lost") and not end.failure)
+        was_planned = bool(end and _was_planned(end))
         history = (since, failed_on, after_hold, was_planned, _rollback_of(job))
         self.tell(m.RoundBegan(self.key, start.group_rank, ranks, job.world_size, root, *history, command))
 
@@ -101,6 +105,10 @@ class Briefing:
         if self.key:
             self.key = None
             self.tell(m.RoundOver())
+
+
+def _was_planned(end: RoundEnd) -> bool:
+    return end.reason not in ("failure", "lost") and not end.failure
 
 
 def _rollback_of(job: Job) -> m.Rollback | None:

@@ -69,6 +69,8 @@ class HolderRules:
                 memory.work.is_final |= memory.work.began_at > self.tasks.now - told_s_ago
             case m.RoundOver():
                 self._end_round()
+            case m.RoundFailed((run, number)) if memory.plan and memory.work:
+                memory.work.has_failed |= (run, 0) <= memory.plan.lineage.key <= (run, number)
             case m.JobRuns(root):
                 state.running_root = root
             case m.LimitMemory(most_bytes):

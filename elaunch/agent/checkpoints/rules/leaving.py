@@ -90,8 +90,9 @@ class Leaving:
     async def _record_end(self, request: m.Leave) -> str:
         """Leave what the next run must know in the folder. Return what is not in storage."""
         state, goal, rollback = self._state, self._goal, request.rollback
-        problem = await record_stop(state, self._survey, goal, request.failed, is_stored=not self._problem)
-        await record_failure(state, request.failed)
+        has_failed = request.failed or bool(state.memory.work and state.memory.work.has_failed)
+        problem = await record_stop(state, self._survey, goal, has_failed, is_stored=not self._problem)
+        await record_failure(state, has_failed)
         # A rescued step of the run that began with the rollback carries its record.
         if self._problem and goal and rollback and goal.run == rollback.run:
             return problem

@@ -104,6 +104,12 @@ class RoundOver(Message, frozen=True):
     pass
 
 
+class RoundFailed(Message, frozen=True):
+    """Says that this round has ended by a failure or a lost node."""
+
+    key: RoundKey
+
+
 class JobRuns(Message, frozen=True):
     """Gives the agent of group rank 0 while any round runs, with or without this node."""
 
@@ -150,6 +156,7 @@ Instruction = (
     | WorkersSucceeded
     | WorkersStopped
     | RoundOver
+    | RoundFailed
     | JobRuns
     | SaveSoon
     | HandOver
@@ -253,6 +260,7 @@ class Work(Struct, frozen=True):
     is_final: bool  # a rank made its last save because it was told to stop
     ran_s: float | None  # from latest() to the end of the round
     had_trouble: bool  # a worker could not read or write storage
+    has_failed: bool  # that round did, or a later one before it had chosen a checkpoint
 
 
 class Inventory(Struct):

@@ -230,7 +230,8 @@ class Selection:
         if not earlier:
             has_failed = self._round.key[1] and not self._round.began.was_planned
             return not has_failed and checkpoint in listing.steps and not listing.is_avoided(checkpoint)
-        if not (self._saves or self._round.began.was_planned):
+        has_failed = any(work.has_failed for work in self._survey.works(earlier))
+        if not self._saves and (has_failed or not self._round.began.was_planned):
             return False
         return checkpoint == earlier.resumed or order_of(checkpoint)[:2] == earlier.order
 

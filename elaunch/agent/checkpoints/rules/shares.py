@@ -249,9 +249,7 @@ class Shares:
         lineage = self._state.memory.lineage
         if lineage and lineage.run == request.lineage.run:
             folder = self._state.folder(lineage.first_run)
-            folder.scattered = request.checkpoint
-            await folder.claim(lineage.run)
-            await folder.beat()
+            await folder.note_scattered(lineage.run, request.checkpoint)
             listing = await folder.scan()
             with_files = {
                 each.rank for each in self._holdings.of(request.checkpoint) if each.info.content == "files"

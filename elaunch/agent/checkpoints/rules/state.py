@@ -46,6 +46,7 @@ class LocalWork(Struct):
     unpaired: bool = False
     is_final: bool = False
     had_trouble: bool = False
+    has_failed: bool = False
     loaded_at: float | None = None
     ran_s: float | None = None
 
@@ -73,7 +74,7 @@ class LocalWork(Struct):
             (self.committed.get(r, 0) for r in self.own_ranks if r not in self.excused), default=m.NEVER
         )
         excused = merge_blanks(self.excused.values())
-        flags = (self.irregular, self.unpaired, self.is_final, self.ran_s, self.had_trouble)
+        flags = (self.irregular, self.unpaired, self.is_final, self.ran_s, self.had_trouble, self.has_failed)
         return m.Work(
             nodes, self.reached(), committed, self.furthest(), self.newest, self.safe, silent, excused, *flags
         )

@@ -222,7 +222,9 @@ class Storing:
             [self._state.own, *(peer for peers in where.holders.values() for peer in peers)]
         )
         request = m.NoteScattered(where.checkpoint, self._parts[0], lineage)
-        await self._tasks.each(self._state.call(peer, request) for peer in writers)
+        errors = await self._tasks.each(self._state.call(peer, request) for peer in writers)
+        # A write that has failed is tried again with the whole store. A node that is lost takes no word.
+        raise_first(e for e in errors if isinstance(e, Unavailable) and not isinstance(e, m.Unanswered))
         raise Scattered.of(where.checkpoint, folder)
 
 
