@@ -5,6 +5,7 @@ An array that is copied later is watched from the moment of the save. If anythin
 """
 
 import ctypes
+import os
 import sys
 import threading
 import time
@@ -50,7 +51,7 @@ class Copying:
         digested: Collection[Array] = (),
     ) -> None:
         self.digests: dict[Array, str] = {}
-        self.read_at = 0.0
+        self.read_at, self._pid = 0.0, os.getpid()
         self._buffer, self._digested, self._is_read = buffer, digested, threading.Event()
         self._watched: list[_Watched] = []
         self._devices: dict[str, cuda.DeviceCopy] = {}
@@ -82,6 +83,8 @@ class Copying:
 
     def hold_training(self) -> None:
         """Keep the script from changing its arrays until they have been read."""
+        if os.getpid() != self._pid:  # A forked child has its own memory, and no thread that reads it.
+            return
         for device in self._devices.values():
             device.hold_training()
         self._is_read.wait()

@@ -17,14 +17,9 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     device: str  # where it was when it was saved
     size: int
-    is_common: bool  # the ranks store it only once
 
 
-class LeftOut:
-    """Stands for an array that was not wanted."""
-
-
-# It gives for each array a contiguous tensor to fill, on any device, None for a new one on the CPU, or `LeftOut`.
+# It gives for each array a contiguous tensor to fill, on any device, or None for a new one on the CPU.
 Choose = Callable[[list[Stored]], list[Any]]
 # It yields the buffers for a blob, one after another. Each must be full and read before the next is taken.
 Targets = Callable[[], Iterator[memoryview]]
@@ -38,13 +33,14 @@ class _Preface:
         self.own = len(self.table) - len(self.borrowed)
 
     def stored(self) -> list[Stored]:
-        lent = set(self.lent.values())
         return [
-            Stored(name, dtype, shape, device, size, place >= self.own or place in lent)
-            for place, ((_, dtype, shape, _), (name, device, size)) in enumerate(
-                zip(self.table, self.details, strict=True)
-            )
+            Stored(name, dtype, shape, device, size)
+            for (_, dtype, shape, _), (name, device, size) in zip(self.table, self.details, strict=True)
         ]
+
+    def common(self) -> dict[str, int]:
+        """Return the places of the arrays that the ranks store only once, by their names."""
+        return self.lent | {name: place for place, (_, name) in enumerate(self.borrowed, self.own)}
 
 
 def load(
@@ -52,14 +48,18 @@ def load(
     read_pickle: Callable[[int], bytearray],
     read_arrays: Callable[[int, Targets], None],
     choose: Choose | None = None,
+    common: dict[str, Any] | None = None,
 ) -> Any:
-    """Return the saved object. Only what was saved with `Sharing` is shown to `choose`."""
+    """Return the saved object. Only what was saved with `Sharing` is shown to `choose`.
+
+    `common` collects the arrays that the ranks store only once. One that it has already is used, and not read again.
+    """
     preface = _Preface(file := io.BytesIO(read_pickle(rank)))
     chosen = choose(preface.stored()) if choose and preface.details else [None] * len(preface.table)
-    used = {place for place, _ in preface.views}
+    known = {place: common[name] for name, place in preface.common().items() if common and name in common}
+    used = {place for place, _ in preface.views} - known.keys()
     rooms = [
-        _room(each if place in used else LeftOut, *preface.table[place][1:])
-        for place, each in enumerate(chosen)
+        _room(each, *preface.table[place][1:]) if place in used else None for place, each in enumerate(chosen)
     ]
     wanted = {rank: (preface, dict(enumerate(rooms[: preface.own])))}
     for room, (owner, name) in zip(rooms[preface.own :], preface.borrowed, strict=True):
@@ -71,15 +71,16 @@ def load(
     with arrays.populating([room.data for room in rooms if room and room.data is not None]):
         for owner, (theirs, places) in wanted.items():
             read_arrays(owner, partial(_targets, theirs, places))
-    stored = [
-        arrays.with_strides(room.array, strides) if room and strides else room and room.array
-        for room, (*_, strides) in zip(rooms, preface.table, strict=True)
-    ]
+    stored = known | {
+        place: arrays.with_strides(room.array, strides) if strides else room.array
+        for place, (room, (*_, strides)) in enumerate(zip(rooms, preface.table, strict=True))
+        if room
+    }
+    if common is not None:
+        common |= {name: stored[place] for name, place in preface.common().items() if place in stored}
 
     def array_at(number: int, requires_grad: bool) -> Any:
         place, view = preface.views[number]
-        if stored[place] is None:
-            return LeftOut()
         array = arrays.view_of(stored[place], *view) if view else stored[place]
         return array.requires_grad_() if requires_grad else array
 
@@ -99,9 +100,7 @@ class _Room(NamedTuple):
     data: memoryview | None  # None if the array is on a GPU
 
 
-def _room(chosen: Any, dtype: Any, shape: tuple[int, ...], strides: Any) -> _Room | None:
-    if chosen is LeftOut:
-        return None
+def _room(chosen: Any, dtype: Any, shape: tuple[int, ...], strides: Any) -> _Room:
     if chosen is None or strides:
         return _Room(*arrays.allocate(dtype, shape))
     return _Room(chosen, arrays.bytes_of(chosen) if chosen.is_cpu else None)

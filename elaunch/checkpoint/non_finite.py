@@ -6,7 +6,7 @@ passed over: a best loss starts at infinity, and one overflowed gradient norm is
 
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -45,6 +45,7 @@ class Baseline:
         self._seen: set[int] = set()  # the checksums of the arrays' patterns
         self._layout: object = None
         self._knows_past = True  # an array that is not in `_seen` has never been saved
+        self._moved: set[str] = set()
 
     def resume(self, shares: Sequence[ShareInfo], rank: int, world_size: int) -> None:
         """Go on with the baseline of the checkpoint that the process starts from.
@@ -58,9 +59,9 @@ class Baseline:
             is_finite = not any(share.non_finite for share in shares)
             self._knows_past = (is_alike and is_finite) or all(share.baseline is None for share in shares)
 
-    def doubt_past(self) -> None:
-        """Note that an array which is new in the next save may be one that another rank has saved so far."""
-        self._knows_past = False
+    def note_moved(self, names: Iterable[str]) -> None:
+        """Note arrays that another rank may have saved so far. They look new here, and get no right to NaN."""
+        self._moved.update(names)
 
     def attach(self, payload: Payload, content: BlobContent) -> None:
         share = payload.share
@@ -71,7 +72,8 @@ class Baseline:
             for array in _arrays_in(share, content, self._say_unchecked):
                 present.add(checksum := zlib.crc32(array.pattern.encode()))
                 if checksum not in self._seen:
-                    new.setdefault(array.pattern, []).append((array.key, _kinds_of(array)))
+                    found = [e for e in _kinds_of(array) if e != "NaN" or array.name not in self._moved]
+                    new.setdefault(array.pattern, []).append((array.key, found))
             kinds, self._knows_past = ("infinity", "NaN") if self._knows_past else ("infinity",), True
             for pattern, arrays in new.items():
                 self._allowed.update(_baseline_of(pattern, arrays, kinds))

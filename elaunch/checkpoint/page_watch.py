@@ -23,7 +23,8 @@ _UFFD_API, _FEATURE_WP_UNPOPULATED, _FEATURE_WP_ASYNC = 0xAA, 1 << 13, 1 << 15
 _UFFDIO_API, _UFFDIO_REGISTER, _UFFDIO_UNREGISTER = 0xC018AA3F, 0xC020AA00, 0x8010AA01
 _UFFDIO_WRITEPROTECT, _PAGEMAP_SCAN = 0xC018AA06, 0xC0606610
 _REGISTER_MODE_WP, _WRITEPROTECT_MODE_WP = 2, 1
-_SCAN_CHECK_WPASYNC, _PAGE_IS_WRITTEN = 2, 2
+_SCAN_CHECK_WPASYNC = 2
+_PAGE_IS_WPALLOWED, _PAGE_IS_WRITTEN, _PAGE_IS_PRESENT, _PAGE_IS_SWAPPED = 1, 2, 8, 16
 
 
 class PageWatch:
@@ -48,24 +49,18 @@ class PageWatch:
         return True
 
     def was_written(self, span: Span) -> bool:
-        """Return whether a page has been written to, or replaced, since `begin`."""
+        """Return whether a page has been written to, replaced or unmapped since `begin`. Read all pages first.
+
+        A scan passes over memory that is not mapped. So this asks for the unchanged pages, which must be all.
+        """
         found, (start, size) = (ctypes.c_uint64 * 3)(), span
-        fields = (
-            start,
-            start + size,
-            0,
-            ctypes.addressof(found),
-            1,
-            1,
-            0,
-            _PAGE_IS_WRITTEN,
-            0,
-            _PAGE_IS_WRITTEN,
-        )
+        where = (start, start + size, 0, ctypes.addressof(found), 1, 0)
+        which = (_PAGE_IS_WRITTEN, _PAGE_IS_WRITTEN, _PAGE_IS_PRESENT | _PAGE_IS_SWAPPED, _PAGE_IS_WPALLOWED)
         try:
-            return _ioctl(self._pagemap, _PAGEMAP_SCAN, 96, _SCAN_CHECK_WPASYNC, *fields) > 0
+            _ioctl(self._pagemap, _PAGEMAP_SCAN, 96, _SCAN_CHECK_WPASYNC, *where, *which)
         except OSError:  # other memory is mapped there now
             return True
+        return (found[0], found[1]) != (start, start + size)
 
     def end(self, span: Span) -> None:
         with contextlib.suppress(OSError):  # the memory has been freed

@@ -58,7 +58,9 @@ class Saved:
         """
         return self._load(self._own_rank() if rank is None else self._checked(rank))
 
-    def _load(self, rank: int, choose: loading.Choose | None = None) -> Any:
+    def _load(
+        self, rank: int, choose: loading.Choose | None = None, common: dict[str, Any] | None = None
+    ) -> Any:
         if self._found.shares[rank].content == "absent":
             raise CheckpointError(
                 f"rank {rank} had not called save() when the others saved step {self.step}. Read what is there with "
@@ -67,7 +69,7 @@ class Saved:
             )
         if self._found.shares[rank].content != "object":
             return None
-        return loading.load(rank, self._read_pickle, self._read_arrays, choose)
+        return loading.load(rank, self._read_pickle, self._read_arrays, choose, common)
 
     def for_rank(self, rank: int) -> "Saved":
         """Return this checkpoint as that rank of the job which saved it would read it, whatever the size is now."""

@@ -80,8 +80,8 @@ class Saver:
                 name: each for name, each in large.items() if each.address in addresses and can_wait(each)
             }
             sharing, comparison = self._share(encoded, large, waiting, first_state is None, in_background)
-            if self._counted_owners not in (None, self._owners):
-                process.baseline.doubt_past()
+            if self._counted_owners is not None and self._counted_owners != self._owners:
+                process.baseline.note_moved(self._counted_owners | self._owners)
             payload = encoded.payload(rank, sharing)
             if comparison or waiting:
                 self._names = {each: name for name, each in waiting.items() if name not in self._restless}

@@ -16,7 +16,7 @@ import xxhash
 from elaunch import checkpoint
 from elaunch.arrays import is_tensor
 from elaunch.checkpoint import CheckpointError, Saved
-from elaunch.checkpoint.loading import Choose, LeftOut
+from elaunch.checkpoint.loading import Choose
 from elaunch.training import sharded, trees
 from elaunch.training.ranks import Ranks
 from elaunch.training.saver import Saver
@@ -71,6 +71,7 @@ class Reader:
 
     def __init__(self, saved: Saved, choose: Choose) -> None:
         self._saved, self._choose = saved, choose
+        self._common: dict[str, Any] = {}
 
     @cached_property
     def _first(self) -> Any:
@@ -88,18 +89,16 @@ class Reader:
         """Return the paths at which some rank's state differed from rank 0's by more than rounding."""
         first, found = _leaves(self._first), set()
         for rank in range(1, self._saved.world_size):
-            share = self._stored(
-                rank, lambda stored: [LeftOut if each.is_common else None for each in stored]
-            )
+            share = self._stored(rank, None)
             leaves = _leaves(share)
             found |= first.keys() ^ leaves.keys()
             compared = (first.keys() & leaves.keys()) - set(share[RECORD]["as_rank_0"]) - found
             found |= {path for path in compared if not _are_alike(first[path], leaves[path])}
         return found
 
-    def _stored(self, rank: int, choose: Choose) -> Any:
+    def _stored(self, rank: int, choose: Choose | None) -> Any:
         saved = self._saved
-        share = saved._load(rank, choose)
+        share = saved._load(rank, choose, self._common)
         if share is None and "torch" in sys.modules:
             share = sharded.load_rest(saved.url, _file_name(rank))
         if not isinstance(share, dict) or RECORD not in share:
@@ -127,7 +126,7 @@ def _leaves(share: dict[str, Any]) -> dict[Path, Any]:
 
 
 def _are_alike(one: Any, other: Any) -> bool:
-    if isinstance(other, LeftOut):
+    if one is other:
         return True
     if not (digest := trees.digest(one)) or not (other_digest := trees.digest(other)):
         return pickle.dumps(one) == pickle.dumps(other)

@@ -114,3 +114,50 @@ def test_saves_are_exact_on_a_kernel_that_cannot_watch_pages(lab):
     refusal = "from elaunch import linux; linux._SYS_USERFAULTFD.clear()\n"
     script = lab.script(refusal + SCRIPT.read_text(), prelude="")
     assert checked(lab.run(script, "clip", "average")) == [*range(1, 12)]
+
+
+# A parameter is rebuilt from its array as it is unpickled.
+WRAPS_ARRAYS = """
+import types
+import numpy as np
+import torch
+from elaunch.training import steps
+weight = torch.nn.Parameter(torch.zeros(2**17))
+stats = {"tied": torch.nn.Parameter(weight.data[:9]), "own": types.SimpleNamespace(seen=np.zeros(3))}
+for step in steps(int(sys.argv[1]), weight=weight, stats=stats):
+    weight.data += 1
+    stats["own"].seen += 1
+tell("done", sums=[weight.sum().item(), stats["own"].seen.sum()])
+"""
+
+
+@slow
+def test_arrays_inside_other_objects_are_resumed_at_another_size(lab):
+    lab.run("--nproc-per-node=2", "--checkpoint-dir=saved", script := lab.script(WRAPS_ARRAYS), 2)
+    second = lab.run("--checkpoint-dir=saved", script, 3)
+    assert second.told("done")[0]["sums"] == [3 * 2**17, 9] and "resuming from step 2" in second.stderr
+
+
+# Step 3 is kept, so it is not split as the others are.
+GAINS_NAN = """
+import torch
+from elaunch import checkpoint
+from elaunch.training import steps
+torch.manual_seed(0)
+model, stats = torch.nn.ModuleDict({name: torch.nn.Linear(600, 600) for name in "abcd"}), {}
+checkpoint.due = lambda plain=checkpoint.due: plain() or True
+for step in steps(4, model=model, stats=stats):
+    checkpoint.latest()
+    if step == 3:
+        tensor = stats.setdefault("recall", torch.ones(5)) if sys.argv[1] == "new" else model.b.weight.data
+        tensor[1] = torch.nan
+"""
+
+
+@slow
+@pytest.mark.parametrize("array", ["new", "moved"])
+def test_a_save_that_is_split_otherwise_raises_the_same_alarms(lab, array):
+    agent = lab.run("--nproc-per-node=2", "--checkpoint-keep-every=3", lab.script(GAINS_NAN), array)
+    assert (
+        ("step 3 has NaN in model.b.weight" in agent.stderr) == ("NaN" in agent.stderr) == (array == "moved")
+    )
