@@ -148,7 +148,7 @@ class Root:
         await self._member.adopt(plan)
         if not saves:
             assert state.memory.work
-            self._schedule = Schedule(plan.cost_s, self._tasks.now)
+            self._schedule = Schedule(plan.cost_s, self._tasks.now, faults=state.faults)
             # A member that misses the plan asks for it.
             self._tasks.start(self._tasks.each(state.call(peer, plan) for peer in plan.members[1:]))
             self._tasks.start(self._replicator.run(plan, state.memory.work))

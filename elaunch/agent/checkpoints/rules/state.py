@@ -15,6 +15,7 @@ from elaunch.checkpoint.records import CheckpointError, CheckpointId, Unavailabl
 from elaunch.checkpoint.rules.catalog import DEFAULT_PREFIX, describe_non_finite, stand_in
 from elaunch.checkpoint.rules.folder import FolderRules, Place
 from elaunch.checkpoint.rules.tasks import Condition, Tasks
+from elaunch.checkpoint.schedule import Faults
 from elaunch.endpoints import Endpoint
 
 SILENCE_S = 10.0  # from a holder that is at work for us
@@ -114,6 +115,7 @@ class HolderState:
         self.round: Round | None = None
         self.running_root: Endpoint | None = None  # the agent of group rank 0, while any round runs
         self.leaving = False
+        self.faults = Faults()  # of the rounds in which this holder was the root
         self.stored_elsewhere: CheckpointId | None = None  # in a folder that this node does not see
         self.keeps_claim = False  # it is this node that shows the folder that the run is alive
         self.serve: Callable[[m.PeerRequest], Awaitable[Any]]
