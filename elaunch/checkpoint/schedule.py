@@ -111,6 +111,6 @@ class Schedule:
         interval_s = self.cost_s / STALL_SHARE
         if (gap_s := self._faults.mean_gap_s) is not None:
             # Young's formula gives the interval at which saves and repeated steps together take the least time.
-            best_s = math.sqrt(2 * self.cost_s * gap_s)
+            best_s = math.sqrt(2 * sorted(self._costs_s)[_TRIAL_SAVES // 2] * gap_s)
             interval_s = min(interval_s, max(best_s, self.cost_s / _MAX_STALL_SHARE))
         return max(MIN_INTERVAL_S, interval_s)

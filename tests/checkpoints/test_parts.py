@@ -11,7 +11,7 @@ from elaunch.agent.checkpoints import memory, transfer
 from elaunch.agent.checkpoints.buffers import SharedBuffer
 from elaunch.agent.checkpoints.rules.fallback import blames_checkpoint
 from elaunch.agent.checkpoints.rules.placement import partners
-from elaunch.checkpoint.schedule import Schedule
+from elaunch.checkpoint.schedule import Faults, Schedule
 
 
 @given(st.lists(st.sampled_from("abcdef"), min_size=1, max_size=12), st.integers(1, 4))
@@ -36,6 +36,35 @@ def test_stalls_stay_near_one_percent(step_s, cost_s):
             schedule.saved(cost_s, now)
         now, call = now + step_s * (decision.next_call - call), decision.next_call
     assert 0.007 < stalled_s / now < 0.0105
+
+
+def intervals_by_round(rounds, cost_s=0.1):
+    """Each round is its length, and whether it ends after a last save. Returns the last interval of each."""
+    faults, now, found = Faults(), 0.0, []
+    for seconds, is_planned in rounds:
+        schedule, saved_at, calls = Schedule(cost_s, now, faults=faults), [now], seconds * 100
+        for call in range(1, calls + 1):
+            if schedule.decide(call, now := now + 0.01).due:
+                schedule.saved(cost_s, now)
+                saved_at.append(now)
+        schedule.decide(calls + 1, now, last=is_planned)
+        found.append(saved_at[-1] - saved_at[-2])
+    return found
+
+
+def test_a_job_that_keeps_failing_saves_at_youngs_interval():
+    first, *_, last = intervals_by_round([(60, False)] * 12)
+    assert first == pytest.approx(10, rel=0.01)
+    assert last == pytest.approx((2 * 0.1 * 60) ** 0.5, rel=0.07)
+
+
+def test_planned_stops_and_old_faults_do_not_shorten_the_interval():
+    assert intervals_by_round([(60, True)] * 3)[-1] == pytest.approx(10, rel=0.01)
+    assert intervals_by_round([(20, False), (600, False)])[-1] == pytest.approx(10, rel=0.01)
+
+
+def test_saves_take_at_most_a_tenth_however_often_the_job_fails():
+    assert intervals_by_round([(11, False)] + [(2, False)] * 12)[-1] == pytest.approx(1, rel=0.02)
 
 
 def test_slow_first_saves_do_not_set_the_interval():

@@ -143,6 +143,18 @@ def test_an_open_gpu_is_named_as_such(device):
 
 
 @pytest.mark.slow
+def test_a_template_never_runs_what_a_worker_saw_read_its_rank(lab):
+    note = "import os; os.mkdir(f'ran/{__name__}-{os.getpid()}')\n"
+    install(lab, outer=note + "import heavy, reader", heavy=note, reader=note + "os.getenv('LOCAL_RANK')")
+    (lab.folder / "ran").mkdir()
+    job = Job(lab, script(lab, "import outer")).ready()
+    ran = sorted(path.name.partition("-")[0] for path in (lab.folder / "ran").iterdir())
+    assert ran == ["heavy"] * 3 + ["outer"] * 2 + ["reader"] * 2
+    assert [worker["preloaded"] for worker in job.restart()] == [["heavy"]] * 2
+    assert "reader reads LOCAL_RANK at import" in job.agent.stderr
+    job.finish()
+
+
 def test_a_thread_pool_that_survives_forks_stays_warm(lab):
     install(lab, solver="import numpy; numpy.ones((200, 200)) @ numpy.ones((200, 200))")
     body = "import solver, numpy; total = (numpy.ones((500, 500)) @ numpy.ones((500, 500))).sum()"

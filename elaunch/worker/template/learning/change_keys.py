@@ -16,6 +16,7 @@ BY_LIBRARY = b"=by a library "  # a variable, or the folder, that the user's cod
 SIGNALS = b"=the signal handlers"
 IMPORT_HOOK = b"=the import hooks"  # one of them is the user's
 LOADER = b"=the module's loader"  # if it is not one of Python's own
+RANK_READER = b"=a reader of the rank"  # a variable, and the module that read it during this import
 CODE = b"=the user's code"  # a hash of what has been loaded
 
 # What a warm worker did when the script reached an import otherwise than the list says.

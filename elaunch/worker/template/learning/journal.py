@@ -22,6 +22,7 @@ from . import preconditions
 from .change_keys import BY_LIBRARY, LOADER
 from .ending import Ending
 from .preconditions import Preconditions
+from .rank_readers import RankReaders
 from .set_up import SetUp
 
 # Looking at the shared state takes some 20 ms once torch is loaded. That is always spent when the user's code has
@@ -125,7 +126,7 @@ class Journal:
         outermost = thread not in self._unwritten
         if outermost:
             self.write("importing")
-            modules_before = set(sys.modules)
+            modules_before, rank_readers = set(sys.modules), RankReaders()
         imports = self._unwritten.setdefault(thread, {})
         is_news = is_package and spec.name not in self._known
         if is_news and not any(imports.values()):
@@ -142,6 +143,7 @@ class Journal:
         finally:
             if outermost:
                 self.preconditions.imported |= sys.modules.keys() - modules_before  # such as `cython_runtime`
+                rank_readers.mark(imports)
                 self._finish(self._unwritten.pop(thread))
 
     def _finish(self, imports: dict[str, Changes]) -> None:

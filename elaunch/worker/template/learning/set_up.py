@@ -14,10 +14,10 @@ from ..process import resources, surroundings
 from ..process.randomness import UnseededGenerators
 
 # Every worker has it and no script asks for it, so whoever reads it is walking the whole environment.
-_NEVER_WANTED = b"ELAUNCH_EXIT_TIMEOUT"
+NEVER_WANTED = b"ELAUNCH_EXIT_TIMEOUT"
 # These methods cannot be watched, and their effect depends on what a log holds already.
 _CALLS_ON_LOGS = (b".tell(", b".truncate(")
-_OUR_PACKAGE = __file__.rpartition("/worker/")[0] + "/"
+OUR_PACKAGE = __file__.rpartition("/worker/")[0] + "/"
 
 
 class SetUp:
@@ -43,7 +43,7 @@ class SetUp:
     def note_code(self, path: str, source: bytes) -> None:
         is_first = not self.code
         self.code.setdefault(os.path.abspath(path), stamp(path))
-        if (is_first or self._watching) and not path.startswith(_OUR_PACKAGE):
+        if (is_first or self._watching) and not path.startswith(OUR_PACKAGE):
             self._may_measure_logs |= any(call in source for call in _CALLS_ON_LOGS)
         if is_first and (self._is_expected or b"restart_from_here" in source):
             self._watching = self.was_watched = True
@@ -84,14 +84,14 @@ class SetUp:
             self._file_probes.note_logs()
         self._patches.remove()
         self.has_copied_environment |= surroundings.is_any_kept(self._ports)
-        walks = self._reads.get(_NEVER_WANTED, 0)
+        walks = self._reads.get(NEVER_WANTED, 0)
         return {os.fsdecode(name) for name, count in self._reads.items() if count > walks}
 
     def _read(self, call: Any, environment: object, key: Any) -> Any:
         if isinstance(key, (str, bytes)):
             name = os.fsencode(key)
             self._reads[name] = self._reads.get(name, 0) + 1
-            if name == _NEVER_WANTED:
+            if name == NEVER_WANTED:
                 self.has_walked_environment = True
                 self.has_copied_environment |= not surroundings.is_called_by_a_library(sys._getframe(2))
         value = call(environment, key)

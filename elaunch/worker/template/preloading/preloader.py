@@ -16,7 +16,7 @@ from ..files.freshness import Freshness
 from ..hints import Any, Callable, Changes
 from ..interception import Patches, as_import_machinery, intercept_loads, pool_new_modules
 from ..learning import preconditions
-from ..learning.change_keys import BY_LIBRARY, IMPORT_HOOK, LOADER, SEEDED, SETTING, names_under
+from ..learning.change_keys import BY_LIBRARY, IMPORT_HOOK, LOADER, RANK_READER, SEEDED, SETTING, names_under
 from ..process import gpus, kernel, randomness, resources, settings, surroundings
 from ..process.shared_state import SharedState
 from ..process.surroundings import PATH, VARIES
@@ -72,7 +72,7 @@ class Preloader:
             kernel.schedule_as(os.SCHED_BATCH)
         self.listed.update(imports)
         self._parents = {name.rpartition(".")[0] for name, changes in imports.items() if changes}
-        gc.unfreeze()
+        self._keep_out_rank_readers()
         self.hidden.show_all()
         self._generators = randomness.GlobalGenerators()
         self.probes.install(self._patches)
@@ -91,8 +91,9 @@ class Preloader:
         stop_pooling()
         stop_intercepting()
         self._patches.remove()
-        self.probes.unseeded.find_numpys()
+        gc.unfreeze()
         if not self._spoiled:
+            self.probes.unseeded.find_numpys()
             self._file_probes.note_native_reads([])
         self._file_probes.remove()
         if not self._spoiled:
@@ -100,6 +101,12 @@ class Preloader:
         if is_paced:
             kernel.schedule_as(os.SCHED_OTHER)
         return not self._spoiled
+
+    def _keep_out_rank_readers(self) -> None:
+        for name, changes in self._imports.items():
+            variable, _, reader = os.fsdecode(changes.get(RANK_READER) or b"").partition(" ")
+            if os.fsencode(variable) in self.per_worker:
+                self._keep_out(name, f"reads {variable} at import" if name == reader else f"imports {reader}")
 
     def _tidy_up(self) -> None:
         self.state.changes(save=True)
@@ -171,6 +178,9 @@ class Preloader:
         if self._is_cold(name):
             self._keep_importers_out(name)
             raise _StaysCold(name)
+        # Full collections would walk all that has been loaded, again and again.
+        gc.collect(1)
+        gc.freeze()
         self._check_generators()
         self._conflicts.probes.forget_cached_lookups()
         self.freshness.note_module(name, place)

@@ -23,6 +23,7 @@ class Resources:
     def gained(self) -> str:
         """Returns the end of the sentence "the module …" if the process holds more now, or nothing."""
         if descriptors() - self.descriptors:
+            gc.unfreeze()
             gc.collect()  # a file that was merely dropped
             if opened := [target for _, target in descriptors() - self.descriptors]:
                 return describe_open(opened)
