@@ -18,18 +18,22 @@ class Resources:
     """The threads, descriptors and children that the process held at one moment."""
 
     def __init__(self) -> None:
-        self.threads, self.descriptors, self.children = _all_threads(), descriptors(), children()
+        self.threads, self.files, self.children = _all_threads(), _open_files(), children()
 
     def gained(self) -> str:
         """Returns the end of the sentence "the module …" if the process holds more now, or nothing."""
-        if descriptors() - self.descriptors:
+        if self._opened():
             gc.unfreeze()
             gc.collect()  # a file that was merely dropped
-            if opened := [target for _, target in descriptors() - self.descriptors]:
+            if opened := self._opened():
                 return describe_open(opened)
         if _all_threads() - self.threads and threads() - self.threads and self._threads_outlast_a_fork():
             return "starts a thread"
         return "starts a process" if children() - self.children else ""
+
+    def _opened(self) -> list[str]:
+        new = {fd for fd, _, _ in _open_files() - self.files}
+        return [target for fd, target in descriptors() if fd in new] if new else []
 
     def _threads_outlast_a_fork(self) -> bool:
         # OpenBLAS ends its pool before any fork, and starts it again when it is next needed.
@@ -84,6 +88,18 @@ def descriptors() -> set[tuple[int, str]]:
             continue
         if target not in _STATELESS_DEVICES:
             found.add((int(name), target))
+    return found
+
+
+def _open_files() -> set[tuple[int, int, int]]:
+    """Returns each descriptor with its device and inode, which is quicker than reading its link."""
+    found = set()
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        try:
+            status = posix.fstat(fd)
+        except OSError:  # the listing's own
+            continue
+        found.add((fd, status.st_dev, status.st_ino))
     return found
 
 
