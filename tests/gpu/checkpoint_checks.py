@@ -35,12 +35,15 @@ SAVE = """
 """
 
 FROM_HERE = """
+    import json, os, signal, sys
     import torch
     from elaunch.training import steps
     from elaunch.worker import restart_from_here
+    def tell(what, **facts):
+        print("TOLD", json.dumps(facts | dict(what=what, rank=0, round=0)), flush=True)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cpu" if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else "cuda"  # Asking torch would start the driver.
     model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Dropout())
     if "early" in sys.argv:
         model.to(device)
@@ -51,7 +54,7 @@ FROM_HERE = """
         optimizer.zero_grad()
         model(torch.randn(4, 512, device=device)).square().mean().backward()
         optimizer.step()
-        if "kill" in sys.argv and (ROUND, step) == (0, 10):
+        if "kill" in sys.argv and (os.environ["ELAUNCH_ROUND"], step) == ("0", 10):
             os.kill(os.getpid(), signal.SIGKILL)
     tell("done", state=model[0].weight.double().sum().item())
 """
@@ -90,7 +93,7 @@ def callback_resume(lab, machine, framework):
 
 
 def from_here(lab, machine):
-    command = ["--max-restarts=1", lab.script(FROM_HERE)]
+    command = ["--max-restarts=1", lab.script(FROM_HERE, prelude="")]
     undisturbed, late, early = _run(lab, command, [*command, "kill"], [*command, "kill", "early"])
     assert _states(late) == _states(early) == _states(undisturbed) != []
     assert len(late.told("set up")) == 1
