@@ -71,7 +71,8 @@ class Replicator:
             if reply.missed:
                 self._on_cost(None)
                 reached = min(work.reached(), furthest)
-                lead = min(_MAX_LEAD, max(2 * lead, 1, furthest - reached + 1))
+                if furthest > wanted:  # or else a rank has skipped it, and none is running ahead
+                    lead = min(_MAX_LEAD, max(2 * lead, 1, furthest - reached + 1))
                 tried, wanted = min(wanted, reached), None
             elif not reply.pending or len(reply.steps) > 1:
                 if not self._take(plan, work, wanted, reply):
