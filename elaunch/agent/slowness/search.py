@@ -24,18 +24,22 @@ from elaunch.text import count, duration, printable
 _GLANCE_S, _GLANCE_STEPS, _GLANCE_SAMPLES = 3.0, 3, 30
 _LOOK_S, _LOOK_STEPS, _LOOK_SAMPLES = 5.0, 8, 150
 _LOOK_WITHOUT_STEPS_S = 12.0
+_SETTLING_STEPS = 50
 _READ_TIMEOUT_S = 3.0
 
 
 class Search:
     def __init__(self, node: LocalNode, queries: Queries, round: LocalRound) -> None:
         self._node, self._queries, self._round = node, queries, round
+        self.is_settled = False  # The last glance saw many steps, and nothing odd in them.
         self._named: set[int | None] = set()  # None stands for a link between two nodes.
         self._current: Finding | None = None  # what has been named, and still holds
 
     async def check(self) -> None:
         profile = await self._sample(_GLANCE_S, _GLANCE_STEPS, _GLANCE_SAMPLES, "shares")
         self._current = found = await self._judge(profile, sure=False)
+        steps = min((each.steps or 0 for each in profile.ranks), default=0)
+        self.is_settled = not found and steps >= _SETTLING_STEPS
         if not found or _culprits(found) <= self._named:
             return
         self._current = None

@@ -1,6 +1,7 @@
 """The service that watches the job's speed. It loads the sampler only for a job whose workers are busy."""
 
 import asyncio
+import math
 import time
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _FIRST_TICK_S = 2.0
 _TICK_S = 4.0
 _IDLE_TICK_S = 15.0
-_PAUSE_S = (4.0, 30.0)  # between two searches: half of the round's age, within these bounds
+_PAUSE_S = (4.0, 30.0)  # between two searches; half of the round's age, until one finds it settled
 
 
 class SpeedWatcher(Service):
@@ -87,7 +88,8 @@ class SpeedWatcher(Service):
     def _start(self, work: Coroutine[Any, Any, None], began_at: float) -> None:
         def plan_next(_: object) -> None:
             now = time.monotonic()
-            self._search_due_at = now + min(max(_PAUSE_S[0], (now - began_at) / 2), _PAUSE_S[1])
+            pause_s = math.inf if self._search and self._search.is_settled else (now - began_at) / 2
+            self._search_due_at = now + min(max(_PAUSE_S[0], pause_s), _PAUSE_S[1])
 
         self._searching = self.scope.start(work)
         self._searching.add_done_callback(plan_next)
