@@ -97,7 +97,13 @@ def run():
         ours, peer = under_elaunch(rate, faults), under_torchrun(rate, faults, save_steps)
         note = f"torchrun: a save of {save_s:.2g} s every {save_steps} steps of {step_s:.2g} s"
         yield Row(
-            f"Time lost for each fault, {name}", "s", ours, peer, "torchrun", min_ratio=rate and 4, note=note
+            f"Time lost for each fault, {name}",
+            "s",
+            ours,
+            peer,
+            "torchrun",
+            min_ratio=rate and 6.5,
+            note=note,
         )
         goodput, peer_goodput = (100 * (1 - seconds / PERIOD_S) for seconds in (ours, peer))
         yield Row(
@@ -107,5 +113,5 @@ def run():
             peer_goodput,
             "torchrun",
             higher_is_better=True,
-            limit=rate and 90,
+            limit=rate and 94,
         )

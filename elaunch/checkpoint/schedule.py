@@ -13,6 +13,8 @@ _MAX_CALLS_BETWEEN_ASKS = 1024
 # A job's first saves reserve its memory, and can cost 30 times as much as later ones. So they follow each other soon.
 _TRIAL_SAVES, _TRIAL_STALL_SHARE = 4, 0.25
 _TRIAL_INTERVAL_S = 0.9
+# A job's start is busy too, so the trials may all be slow. The interval grows by steps, and each measures anew.
+_MAX_SHARE_OF_AGE = 0.5
 _MAX_STALL_SHARE = 0.1  # however often the job fails
 _REMEMBERED_FAULTS = 8
 _PATIENCE_S = 10.0  # for a save that was due, and has not been made or copied
@@ -65,6 +67,7 @@ class Schedule:
         self._faults.begin_round()
         self._costs_s = deque([] if cost_s is None else [cost_s] * _TRIAL_SAVES, maxlen=_TRIAL_SAVES)
         self._saved_at = None if cost_s is None else since
+        self._began_at: float | None = None  # if this round has made the trials
         self._is_outstanding = False  # a save was due, and nothing has been heard of it
         self._asked: tuple[int, float] | None = None
         self._stride = 1
@@ -76,6 +79,8 @@ class Schedule:
     def saved(self, cost_s: float | None, at: float) -> None:
         """Note a save that is whole, or with None one that a rank has skipped."""
         if cost_s is not None:
+            if not self._costs_s:
+                self._began_at = at
             self._costs_s.append(cost_s)
             if not self._is_outstanding:  # the script has saved unasked
                 self._saved_at = max(at, self._saved_at or at)
@@ -106,9 +111,12 @@ class Schedule:
     def _interval_s(self) -> float:
         if not self._costs_s:
             return _PATIENCE_S if self._is_outstanding else MIN_INTERVAL_S
+        trial_s = max(_TRIAL_INTERVAL_S, min(self._costs_s) / _TRIAL_STALL_SHARE)
         if self.cost_s is None:
-            return max(_TRIAL_INTERVAL_S, min(self._costs_s) / _TRIAL_STALL_SHARE)
+            return trial_s
         interval_s = self.cost_s / STALL_SHARE
+        if self._began_at is not None and self._saved_at is not None:
+            interval_s = min(interval_s, max(trial_s, _MAX_SHARE_OF_AGE * (self._saved_at - self._began_at)))
         if (gap_s := self._faults.mean_gap_s) is not None:
             # Young's formula gives the interval at which saves and repeated steps together take the least time.
             best_s = math.sqrt(2 * sorted(self._costs_s)[_TRIAL_SAVES // 2] * gap_s)

@@ -29,7 +29,7 @@ def test_hosts_copy_in_pairs():
 @pytest.mark.parametrize(("step_s", "cost_s"), [(0.001, 0.02), (0.3, 0.05), (2, 1)])
 def test_stalls_stay_near_one_percent(step_s, cost_s):
     schedule, now, stalled_s, call = Schedule(), 0.0, 0.0, 1
-    while now < 10_000 * cost_s:
+    while now < 30_000 * cost_s:
         decision = schedule.decide(call, now)
         if decision.due:
             now, stalled_s = now + cost_s, stalled_s + cost_s
@@ -74,6 +74,15 @@ def test_slow_first_saves_do_not_set_the_interval():
             schedule.saved(next(costs_s, 0.03), second)
             saved_at.append(second)
     assert saved_at == [0, 4, 8, 12, 15]
+
+
+def test_a_busy_start_does_not_leave_a_young_job_unsaved_for_long():
+    schedule, saved_at = Schedule(), []
+    for second in range(40):
+        if schedule.decide(second, second).due:
+            schedule.saved(0.5 if second < 15 else 0.04, second)
+            saved_at.append(second)
+    assert saved_at == [0, 2, 4, 6, 9, 14, 21, 25, 29, 33, 37]
 
 
 def test_a_cgroups_limit_counts_and_its_file_cache_does_not(tmp_path, monkeypatch):

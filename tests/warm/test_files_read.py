@@ -338,3 +338,15 @@ def test_rounds_append_to_a_log_and_ranks_write_the_same_file_without_losing_the
     write("arguments", "the same on every rank")(lab.folder)
     assert fail(job)["kept"] and fail(job)["kept"]
     assert (lab.folder / "log").read_text() == "0\n1\n2\n"
+
+
+def test_linking_a_package_into_another_environment_is_no_change_but_an_edit_is(lab):
+    install(lab, reader="TABLE = open(__path__[0] + '/table.txt').read()")
+    (table := lab.folder / "site-packages/reader/table.txt").write_text("old")
+    (lab.folder / "in-the-cache").hardlink_to(table)
+    job = Job(lab, script(lab, "import reader", "table=reader.TABLE")).ready()
+    (lab.folder / "in-another-environment").hardlink_to(table)
+    assert "reader" in job.restart()[0]["preloaded"]
+    table.write_text("new")
+    assert job.restart()[0]["table"] == "new"
+    job.finish()

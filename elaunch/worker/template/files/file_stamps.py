@@ -88,7 +88,9 @@ def _quick_stamp(path: str, aspect: int) -> Any:
         return None
     if aspect == IDENTITY:
         return status.st_mode, status.st_ino
-    return status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    # conda and uv link a package's files into each environment, and every new link sets their change time.
+    changed_ns = 0 if status.st_nlink > 1 and surroundings.is_package(path) else status.st_ctime_ns
+    return status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns, changed_ns
 
 
 def _thorough_stamp(path: str, quick: Any) -> bytes | None:

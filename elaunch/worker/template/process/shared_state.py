@@ -44,6 +44,7 @@ _BOOKKEEPING = frozenset(
     ]
 )
 _FILLED_ON_FIRST_USE = ("mimetypes", "sysconfig", "platform", "copyreg", "threading", "weakref", "_strptime")
+_CACHES_OF_REGEX = ("_locale_sensitive", "_named_args")
 _SCRIPT = ("__main__", "__mp_main__")  # multiprocessing adds the second name
 _NEW_LOGGER = {"level": 0, "propagate": True, "disabled": False}
 
@@ -235,7 +236,7 @@ class SharedState:
             if kind == _CLASS:
                 if is_module and id(value) not in self._by_id:
                     self._add_class(value, holder.standard, parts)
-            elif holder.standard or name in _BOOKKEEPING or _is_cache(name):
+            elif holder.standard or name in _BOOKKEEPING or _is_cache(holder, name):
                 continue
             elif kind == _CONTAINER:
                 self._add_container(holder, name, value, parts)
@@ -314,7 +315,7 @@ def _describe(value: Any, depth: int) -> str:
 
 def _counts(part: Part, name: Any, old: Any, new: Any) -> bool:
     """Returns whether a changed attribute is more than a cache, or a submodule that has been imported."""
-    if type(name) is not str or name in _BOOKKEEPING or _is_cache(name):
+    if type(name) is not str or name in _BOOKKEEPING or _is_cache(part, name):
         return False
     if part.path[0] == "logging" and len(part.path) == 2 and name == "parent":
         return False
@@ -332,7 +333,9 @@ def _counts(part: Part, name: Any, old: Any, new: Any) -> bool:
     return True
 
 
-def _is_cache(name: str) -> bool:
+def _is_cache(part: Part, name: str) -> bool:
+    if name in _CACHES_OF_REGEX and part.path[0].startswith("regex."):
+        return True
     return name.startswith("_") and "cache" in name.lower() and "dir" not in name.lower()
 
 
