@@ -107,7 +107,7 @@ for step in steps(STEPS, **parts):
     before_forward(step)
     if "closure" in HABITS:
         optimizer.step(passes)
-    elif "graph" in HABITS and history:  # A replayed step calls no hook.
+    elif "graph" in HABITS and step > 1:  # A replayed step calls no hook.
         if not graph:
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 optimizer.step()
