@@ -270,6 +270,11 @@ class Repository:
         if (step := self._read_step(checkpoint, {})) and not step.is_whole(checkpoint):
             self.remove(checkpoint)
 
+    def remove_unfinished_shares(self, checkpoint: CheckpointId, ranks: Collection[int]) -> None:
+        """Delete those of these ranks' shares that a writer has begun, and none has finished."""
+        begun = (rank for rank, kind in self._record_names(checkpoint) if kind == "pending" and rank in ranks)
+        self.remove(checkpoint, [rank for rank in begun if not self._committed(record_key(checkpoint, rank))])
+
     def _read_step(self, checkpoint: CheckpointId, runs: dict[str, WritingRun]) -> StoredStep | None:
         """Return None for a folder in which only the user's own files are left. It adds the step's run to `runs`."""
         listed = self._storage.list(step_name(checkpoint))

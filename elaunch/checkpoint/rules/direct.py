@@ -171,7 +171,7 @@ async def rescue(
         listings = await tasks.each(map(folder.glance_at, places))
         return {rank for each in listings if isinstance(each, Listing) for rank in each.ranks_of(checkpoint)}
 
-    place = await folder.rescue(checkpoint, [share.rank], write_elsewhere)
+    place = await folder.rescue(checkpoint, [share.rank], write_elsewhere, is_alone=True)
     if place and has_others:
         # A launcher kills the other ranks as soon as one has raised, so they are given time to write their shares.
         say(

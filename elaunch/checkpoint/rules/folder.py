@@ -258,20 +258,31 @@ class FolderRules:
         return listing
 
     async def rescue(
-        self, checkpoint: CheckpointId, ranks: Collection[int], write: Callable[[Place], Awaitable[None]]
+        self,
+        checkpoint: CheckpointId,
+        ranks: Collection[int],
+        write: Callable[[Place], Awaitable[None]],
+        is_alone: bool,
     ) -> Place | None:
-        """Write these ranks' shares to the first other place on the node that takes them (promise 3)."""
+        """Write these ranks' shares to the first other place on the node that takes them (promise 3).
+
+        Unless `is_alone`, other nodes may be writing the same shares to a place that is not private. So a node that
+        fails there leaves the finished ones, and one that succeeds reads its own back.
+        """
         for place in self._writer.elsewhere:
-            try:
-                had_step = checkpoint in (await self.glance_at(place)).steps
-            except CheckpointError:
+            if isinstance(before := await settled(self.glance_at(place)), CheckpointError):
                 continue
-            if not await settled(write(place)):
+            is_shared, had_step = not (is_alone or place.private), checkpoint in before.steps
+            error = await settled(write(place))
+            for rank in ranks if is_shared else ():
+                error = error or await self._error_in(place, Repository.verify, checkpoint, rank)
+            if not error:
                 return place
-            if not had_step:  # or the place may be this very folder under another name
-                await settled(
-                    self.tasks.do(CallStorage(place, Repository.remove, (checkpoint, ranks), self.stall_s))
-                )
+            if not (had_step or is_shared):
+                await self._error_in(place, Repository.remove, checkpoint, ranks)
+            elif not before.claims:  # or the place may be this very folder under another name
+                # Half a file would replace the whole one when the user copies the parts together.
+                await self._error_in(place, Repository.remove_unfinished_shares, checkpoint, ranks)
         return None
 
     def describe_rescue(
@@ -286,6 +297,12 @@ class FolderRules:
         tool = "under the same name" if self.place.is_bucket else "with cp -r"
         remedy = f"Before the next run, copy {'that' if is_whole else 'all parts'} into {self.root} {tool}."
         return f"{text} {remedy}" if can_move else text
+
+    async def _error_in(
+        self, place: Place, method: Callable[..., object], *arguments: object
+    ) -> CheckpointError | None:
+        result = await settled(self.tasks.do(CallStorage(place, method, arguments, self.stall_s)))
+        return result if isinstance(result, CheckpointError) else None
 
     def _take_over(self, own: Claim | bytes | None) -> bool:
         """Return whether the run has a claim that has not ended, and if so carry on what it records."""

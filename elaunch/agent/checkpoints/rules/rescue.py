@@ -35,7 +35,9 @@ class Rescue:
                 arguments = (where.checkpoint, ranks, blanks, lineage.run, folder.stall_s)
                 await self._shares.write(place, *arguments, apart=where.checkpoint.world_size > 1)
 
-            self._tried[checkpoint] = ranks, await folder.rescue(checkpoint, ranks, write)
+            nodes = {*state.members, *(peer for peers in where.holders.values() for peer in peers)}
+            is_alone = all(peer.node == state.settings.node for peer in nodes)
+            self._tried[checkpoint] = ranks, await folder.rescue(checkpoint, ranks, write, is_alone)
             if place := self._tried[checkpoint][1]:
                 state.say(f"wrote step {checkpoint.step} to {place}, since it is not in {folder.root}")
 
