@@ -161,3 +161,42 @@ def test_a_save_that_is_split_otherwise_raises_the_same_alarms(lab, array):
     assert (
         ("step 3 has NaN in model.b.weight" in agent.stderr) == ("NaN" in agent.stderr) == (array == "moved")
     )
+
+
+# It makes the calls of a save in the background, without torch. Rank 1 gives up the first save after the restart.
+GIVEN_UP = """
+    import numpy as np
+    from elaunch import checkpoint
+    from elaunch.checkpoint import api, objects
+    from elaunch.checkpoint.copying import Copying
+    from elaunch.training.ranks import Ranks
+
+    ranks, process = Ranks(), api.current()
+    first = saved.step + 1 if (saved := checkpoint.latest()) else 1
+    for step in range(first, 40 if saved else 4):
+        payload = objects.Encoded(np.full(1000, step)).payload(ranks.rank)
+        while process.backend.prepare(payload.share.size, None):
+            pass
+        with process.saving(step) as saving:
+            if opened := saving.open(payload, may_skip=True):
+                Copying(payload, opened.buffer)
+                opened.describe()
+                if saved and (ranks.rank, step) == (1, first):
+                    opened.withdraw()
+                else:
+                    opened.commit(0.0, is_tentative=True)
+                opened.close()
+        time.sleep(0.05)
+        if (newest := checkpoint.latest()) and saved and newest.step > first:
+            assert (newest.load() == newest.step).all()
+            tell("went on")
+            break
+    ranks.ask_rank_0(lambda: None)
+    sys.exit(0 if saved or not ranks.rank else 1)
+"""
+
+
+@slow
+def test_a_save_that_one_rank_gives_up_does_not_keep_the_others_last_free_buffers(lab):
+    agent = lab.run("--nproc-per-node=2", "--max-restarts=1", lab.script(GIVEN_UP))
+    assert len(agent.told("went on")) == 2

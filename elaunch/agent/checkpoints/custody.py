@@ -83,6 +83,10 @@ class Custody:
                     buffer = SharedBuffer(self._fds[each.buffer], each.buffer.capacity)
                     apart = each.checkpoint.world_size > 1
                     buffer.write(each.checkpoint, each.rank, place, lineage.run, STALL_S, apart=apart)
+                for each in (
+                    () if place.private else held
+                ):  # another node that fails there may have removed it
+                    carry_out(CallStorage(place, Repository.verify, (each.checkpoint, each.rank)))
                 for checkpoint, blanks in (each for each in snapshot.blanks if each[0] in wanted):
                     for rank, blank in blanks_by_rank(blanks, checkpoint.world_size).items():
                         if blank.content == "absent":
@@ -94,4 +98,8 @@ class Custody:
                                 )
                             )
                 return f"{problem} This node's part is in {place}. Copy all parts into the run's folder."
+            with contextlib.suppress(CheckpointError):  # as in `FolderRules.rescue`
+                for each in () if carry_out(CallStorage(place, Repository.claims, ())) else held:
+                    arguments = (each.checkpoint, [each.rank])
+                    carry_out(CallStorage(place, Repository.remove_unfinished_shares, arguments))
         return f"{problem} No other place on this node took it either."

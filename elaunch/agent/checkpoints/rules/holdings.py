@@ -1,7 +1,8 @@
 """Keeps track of one holder's shares, and of which may be overwritten.
 
 Invariants:
-- A share stays while its checkpoint is kept, pinned or being copied, and while it is a worker's newest.
+- A share stays while its checkpoint is kept, pinned or being copied, and while it is a worker's newest. A save
+  that need not count is no longer the newest once the root has given it up.
 - Any other share stays good until its buffer is taken again. Whoever reads one checks that it was not overtaken.
 """
 

@@ -139,6 +139,10 @@ class Member:
         if request.whole:
             round.whole_serial = request.whole.serial
             holdings.add_blanks(request.whole, request.blanks)
+        for rank, share in list(holdings.newest.items()):
+            # Such a save may have the worker's last free buffer, and the worker would then skip all later ones.
+            if share.checkpoint.serial <= request.missed and not reaches(work.newest, share.checkpoint):
+                del holdings.newest[rank]
         holdings.trim()
         state.set_status(request.status)
         if (serial := request.serial) is None:

@@ -422,6 +422,7 @@ class Sync(Message, frozen=True):
     multiples: list[
         CheckpointId
     ]  # those up to `whole` that --checkpoint-keep-every keeps, and are not stored
+    missed: int  # the serial of the last save that some rank has turned out to lack
 
 
 class Synced(Struct):

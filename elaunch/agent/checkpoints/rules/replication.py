@@ -39,7 +39,7 @@ class Replicator:
         self._state, self._tasks, self._round, self._member = state, state.tasks, round, member
         self._on_cost = on_cost
         self._safe: CheckpointId | None = None
-        self._copies = 0
+        self._copies = self._missed = 0
         self._blanks: list[m.Blank] = []  # of `whole`
         self._announced: tuple[object, ...] = ()
 
@@ -73,7 +73,9 @@ class Replicator:
                 reached = min(work.reached(), furthest)
                 if furthest > wanted:  # or else a rank has skipped it, and none is running ahead
                     lead = min(_MAX_LEAD, max(2 * lead, 1, furthest - reached + 1))
-                tried, wanted = min(wanted, reached), None
+                else:
+                    lead //= 2
+                self._missed, tried, wanted = wanted, min(wanted, reached), None
             elif not reply.pending or len(reply.steps) > 1:
                 if not self._take(plan, work, wanted, reply):
                     return
@@ -113,6 +115,7 @@ class Replicator:
             self._state.memory.status.stored,
             self._safe,
             self._copies,
+            self._missed,
             len(self.multiples),
             self.whole and self.whole.checkpoint,
         )
@@ -149,6 +152,7 @@ class Replicator:
             serial,
             finite,
             multiples,
+            self._missed,
         )
 
     def _take(self, plan: m.ResumePlan, work: LocalWork, serial: int, reply: m.Synced) -> bool:
