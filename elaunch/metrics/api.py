@@ -44,7 +44,7 @@ def getStream(group: str) -> MetricStream:
 
 
 def put_metric(metric_name: str, metric_value: float, metric_group: str = _DEFAULT_GROUP) -> None:
-    """Publishes one value to this process's handlers and, in a worker, to its agent's. It waits only if they lag."""
+    """Publishes one value to this process's handlers and, in a worker, to its agent's."""
     if pipe := to_agent():
         pipe.send(metric_group, metric_name, metric_value)
     if wants_metrics(metric_group):

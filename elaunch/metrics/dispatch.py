@@ -53,7 +53,7 @@ def deliver_event(event: Event, also_to: HandlerQueue | None, may_wait: bool = T
     if also_to and not any(type(queue.handler) is type(also_to.handler) for queue in queues):
         queues.add(also_to)
     for queue in queues:
-        # Handlers run later, when the caller or another handler may have changed the metadata.
+        # Handlers may run later, when the caller or another handler may have changed the metadata.
         queue.put(Event(event.name, event.source, event.timestamp, dict(event.metadata)), may_wait)
 
 

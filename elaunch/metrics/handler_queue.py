@@ -1,6 +1,7 @@
-"""A queue and a thread for each handler, so that an event loop need not wait for it.
+"""Gives each handler its items one at a time, and in order. No item is dropped.
 
-No item is dropped. Any other publisher waits for the handler, as under torch, so a fatal signal finds nothing queued.
+A publisher calls the handler itself, as under torch, so a fatal signal finds nothing queued, and the handler may
+use the publisher's reentrant locks. An event loop must not wait, and leaves its items to the handler's thread.
 """
 
 import atexit
@@ -15,13 +16,11 @@ from weakref import WeakValueDictionary
 from elaunch.metrics.handlers import BatchingMetricHandler, print_line
 
 MAX_QUEUED = 10_000
-MAX_LAG_S = (
-    1.0  # A publisher waits this long for its own item, since the handler may need a lock that it holds.
-)
-EXIT_TIMEOUT_S = 15.0  # At exit, a handler that takes no item for this long counts as stuck.
+MAX_LAG_S = 1.0
+STUCK_S = 15.0  # A handler that has had one item for this long counts as stuck.
 _LINGER_S = 5.0
-_THREAD_NAME = "elaunch metrics"
 _SEND_BATCH = object()
+_this_thread = threading.local()
 
 
 class Handler(Protocol):
@@ -40,6 +39,7 @@ class HandlerQueue:
         self._changed = threading.Condition()
         self._items: deque[tuple[object, float]] = deque()  # each with the time at which it was published
         self._running = self._holds_batch = False
+        self._emitter: int | None = None  # the thread that is calling the handler
         self._taken = 0  # This counts the items that the handler has finished.
         self._taken_at = 0.0  # This is when the handler was given the item that it has now.
 
@@ -50,30 +50,65 @@ class HandlerQueue:
 
     def put(self, item: object, may_wait: bool = True) -> None:
         with self._changed:
-            may_wait = may_wait and not _must_not_wait()
-            if may_wait and self.is_behind():
-                self.warn("slow", "cannot keep up, so publishing waits for it", ending="")
-                while self.is_behind():
-                    self._changed.wait()
             if not self._items:
                 self._taken_at = time.monotonic()
             self._items.append((item, time.monotonic()))
             self._holds_batch = self._batches and item is not _SEND_BATCH
-            self._changed.notify_all()
-            self._start_thread()
-            if may_wait and self._running:
-                due = self._taken + len(self._items)
-                self._changed.wait_for(lambda: self._taken >= due, MAX_LAG_S)
+            due = self._taken + len(self._items)
+        _flush_at_exit()
+        try:
+            if may_wait and not _must_not_wait():
+                self._emit_until(due)
+        finally:
+            with self._changed:
+                if self._taken < due:
+                    self._changed.notify_all()
+                    self._start_thread()
+
+    def _emit_until(self, due: int) -> None:
+        """Returns once the handler has taken that many items, or is stuck on another thread."""
+        while self._taken < due:
+            if self._emit_next(Exception):  # Ctrl-C, and an exit by a signal handler, must reach the caller.
+                continue
+            with self._changed:
+                # That thread may need a lock that this one holds, and it stands still in Python's teardown.
+                is_stuck = time.monotonic() > self._taken_at + STUCK_S
+                if sys.is_finalizing() or (is_stuck and len(self._items) < MAX_QUEUED):
+                    return
+                self._changed.wait_for(lambda: self._taken >= due or not self._emitter, MAX_LAG_S)
+
+    def _emit_next(self, survives: type[BaseException]) -> bool:
+        """Gives the handler the oldest item, unless there is none or another thread is at it."""
+        me = threading.get_ident()
+        try:
+            with self._changed:
+                if self._emitter or not self._items:
+                    return False
+                _this_thread.is_emitting = True
+                self._emitter, item = me, self._items[0][0]
+            if item is _SEND_BATCH and isinstance(self.handler, BatchingMetricHandler):
+                self.handler.flush()
+            else:
+                self.handler.emit(item)
+        except survives as error:
+            self.warn("raised", f"raised {error!r}, and its further errors are not shown")
+        finally:
+            with self._changed:
+                if self._emitter == me:
+                    self._items.popleft()
+                    self._emitter, self._taken, self._taken_at = None, self._taken + 1, time.monotonic()
+                    self._changed.notify_all()
+                _this_thread.is_emitting = False
+        return True
 
     def _start_thread(self) -> None:
         """Starts the thread. If the process may have no more, the next item or flush tries again."""
         if not self._running:
             self._running = True
             try:
-                threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True).start()
+                threading.Thread(target=self._run, name="elaunch metrics", daemon=True).start()
             except (RuntimeError, MemoryError):
                 self._running = False
-            _flush_at_exit()
 
     def send_batch(self) -> None:
         if self._holds_batch:
@@ -93,8 +128,10 @@ class HandlerQueue:
         taken_at = None
         while taken_at != self._taken_at:
             taken_at = self._taken_at
-            if self.flush(taken_at + EXIT_TIMEOUT_S):
+            if self.flush(taken_at + STUCK_S):
                 return
+            if not self._running:  # Python 3.12 starts no thread at exit.
+                self._emit_next(BaseException)
         self.warn("unfinished", f"had not taken its last {len(self._items)} items at exit")
 
     def warn(self, kind: str, problem: str, ending: str = "; the job goes on") -> None:
@@ -107,28 +144,17 @@ class HandlerQueue:
     def _run(self) -> None:
         while True:
             with self._changed:
-                if not self._changed.wait_for(lambda: self._items, _LINGER_S):
+                self._changed.wait_for(lambda: self._items and not self._emitter, _LINGER_S)
+                if not self._items:
                     self._running = False
                     return
-                item = self._items[0][0]
-            try:
-                if item is _SEND_BATCH and isinstance(self.handler, BatchingMetricHandler):
-                    self.handler.flush()
-                else:
-                    self.handler.emit(item)
-            except BaseException as error:  # Even sys.exit() in a handler ends nothing.
-                self.warn("raised", f"raised {error!r}, and its further errors are not shown")
-            with self._changed:
-                self._items.popleft()
-                self._taken += 1
-                self._taken_at = time.monotonic()
-                self._changed.notify_all()
+            self._emit_next(BaseException)
 
 
 def _must_not_wait() -> bool:
-    """Returns whether this is a handler's own thread, or one that runs an event loop, as the agent's does."""
+    """Returns whether this thread is inside a handler, or runs an event loop, as the agent's does."""
     asyncio = sys.modules.get("asyncio")
-    return threading.current_thread().name == _THREAD_NAME or bool(asyncio and asyncio._get_running_loop())
+    return getattr(_this_thread, "is_emitting", False) or bool(asyncio and asyncio._get_running_loop())
 
 
 class _WarningPrinter:

@@ -11,19 +11,19 @@ from elaunch.metrics.records import Event, MetricData, one_line
 class MetricHandler(ABC):
     @abstractmethod
     def emit(self, metric_data: MetricData) -> None:
-        """Takes one value at a time, in order, on the handler's own thread."""
+        """Takes one value at a time, in order."""
 
 
 class BatchingMetricHandler(MetricHandler):
     @abstractmethod
     def flush(self) -> None:
-        """Sends what it holds. It is called on the handler's own thread when the queues are flushed."""
+        """Sends what it holds. It is called when the queues are flushed."""
 
 
 class EventHandler(ABC):
     @abstractmethod
     def emit(self, event: Event) -> None:
-        """Takes one event at a time, in order, on the handler's own thread."""
+        """Takes one event at a time, in order."""
 
 
 class ConsoleMetricHandler(MetricHandler):

@@ -1,10 +1,12 @@
 import asyncio
+import contextlib
 import inspect
 import json
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -148,7 +150,7 @@ def test_raising_handler_gets_one_warning_and_every_item(capsys):
     class Raising(Metrics):
         def emit(self, item):
             super().emit(item)
-            sys.exit("broken")
+            raise ValueError("broken")
 
     handler = Raising()
     metrics.configure(handler)
@@ -156,25 +158,60 @@ def test_raising_handler_gets_one_warning_and_every_item(capsys):
         put_metric(name, 1)
     assert handler.names() == list("abc")
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "Raising raised SystemExit('broken')" in warning
+    assert "Raising raised ValueError('broken')" in warning
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_QUEUED", 5), ("MAX_LAG_S", 0)])
-def test_publishing_waits_for_a_handler_that_has_fallen_behind(monkeypatch, capsys, limit, value):
+def test_an_exit_by_a_signal_handler_passes_through_a_handler():
+    class Interrupted(Metrics):
+        def emit(self, item):
+            super().emit(item)
+            if item.name == "first":
+                sys.exit(143)
+
+    metrics.configure(handler := Interrupted())
+    with pytest.raises(SystemExit):
+        put_metric("first", 1)
+    put_metric("second", 1)
+    assert [item.name for item in handler.items] == ["first", "second"]
+
+
+def test_threads_take_turns_and_each_call_returns_with_its_item_taken():
+    class Exclusive(Metrics):
+        def emit(self, item):
+            with contextlib.ExitStack() as stack:
+                assert lock.acquire(blocking=False)
+                stack.callback(lock.release)
+                time.sleep(0.0001)
+                super().emit(item)
+
+    def publish(name):
+        for count in range(50):
+            put_metric(name, count)
+            assert [item.value for item in handler.items if item.name == name] == list(range(count + 1))
+
+    lock, handler = threading.Lock(), Exclusive()
+    metrics.configure(handler)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(publish, "abcd"))
+
+
+def test_publishing_waits_for_a_stuck_handler_only_once_the_queue_is_full(monkeypatch):
     class Stuck(Metrics):
         def emit(self, item):
-            release.wait(60)
             super().emit(item)
+            release.wait(60)
 
-    monkeypatch.setattr(handler_queue, limit, value)
+    monkeypatch.setattr(handler_queue, "STUCK_S", 0)
+    monkeypatch.setattr(handler_queue, "MAX_QUEUED", 5)
     release, stuck = threading.Event(), Stuck()
     metrics.configure(stuck)
-    publisher = threading.Thread(target=lambda: [put_metric("step", count) for count in range(8)])
-    publisher.start()
-    wait_until(lambda: "cannot keep up" in capsys.readouterr().err)
-    assert publisher.is_alive() and not dispatch.flush(0.01)
-    release.set()
-    publisher.join(60)
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        first.submit(put_metric, "step", 0)
+        wait_until(lambda: stuck.items)
+        calls = [second.submit(put_metric, "step", count) for count in range(1, 8)]
+        calls[2].result(30)
+        assert not dispatch.flush(0.05) and not calls[3].done()
+        release.set()
     assert [item.value for item in stuck.taken()] == list(range(8))
 
 
@@ -205,7 +242,7 @@ def test_a_class_in_place_of_a_handler_is_refused():
 def test_exit_flushes_each_item_once_across_a_fork():
     result = run_python("""
 import multiprocessing, elaunch.metrics.handler_queue
-elaunch.metrics.handler_queue.EXIT_TIMEOUT_S = 60
+elaunch.metrics.handler_queue.STUCK_S = 60
 class Slow(ConsoleMetricHandler):
     def emit(self, data):
         time.sleep(0.05)
@@ -225,7 +262,7 @@ put_metric("after", 3)
 def test_handler_stuck_on_stdout_does_not_prevent_a_clean_exit():
     result = run_python("""
 import elaunch.metrics.handler_queue
-elaunch.metrics.handler_queue.EXIT_TIMEOUT_S = 1
+elaunch.metrics.handler_queue.STUCK_S = 1
 os.dup2(os.pipe()[1], 1)
 configure(ConsoleMetricHandler())
 async def publish():
@@ -251,7 +288,9 @@ import threading
 from elaunch.metrics.dispatch import flush
 configure(ConsoleMetricHandler())
 threading.stack_size(1 << 60)  # as under `ulimit -u`, starting a thread now fails
-put_metric("early", 1)
+async def publish():
+    put_metric("early", 1)
+__import__("asyncio").run(publish())
 assert not flush(3600)
 threading.stack_size(0)
 assert flush(60)
@@ -305,8 +344,7 @@ for value in range({values}):
 
 def test_a_fatal_signal_loses_nothing_that_was_published():
     result = run_python("""
-from elaunch.metrics import events, handler_queue
-handler_queue.MAX_LAG_S = 60
+from elaunch.metrics import events
 class Slow(ConsoleMetricHandler):
     def emit(self, data):
         time.sleep(0.02)
@@ -321,15 +359,48 @@ os.kill(os.getpid(), 9)
     assert (result.returncode, json.loads(result.stderr)["name"]) == (-9, "last")
 
 
-def test_a_handler_may_need_a_lock_that_the_publisher_holds(monkeypatch):
-    class Locking(Metrics):
-        def emit(self, item):
-            with lock:
-                super().emit(item)
+def test_a_handler_may_need_a_lock_that_the_publisher_holds():
+    result = run_python("""
+lock = __import__("threading").RLock()
+class Locking(ConsoleMetricHandler):
+    def emit(self, data):
+        with lock:
+            super().emit(data)
+configure(Locking())
+with lock:
+    for step in range(3):
+        put_metric("step", step)
+    os._exit(0)
+""")
+    assert [line[-1] for line in result.stdout.splitlines()] == list("012")
 
-    monkeypatch.setattr(handler_queue, "MAX_LAG_S", 0.05)
-    lock, handler = threading.RLock(), Locking()
-    metrics.configure(handler)
-    with lock:
-        put_metric("step", 1)
-    assert handler.names() == ["step"]
+
+def test_a_finalizer_may_publish_in_pythons_teardown():
+    result = run_python("""
+class Writer:
+    def emit(self, data, write=os.write):
+        write(1, b"%d" % data.value)
+class Trainer:
+    def __del__(self, put_metric=put_metric):
+        put_metric("step", 1), put_metric("step", 2)
+configure(Writer())
+put_metric("step", 0)
+__import__("json").trainer = Trainer()
+""")
+    assert (result.stdout, result.stderr) == ("012", "")
+
+
+def test_a_batch_is_sent_at_exit_though_no_thread_can_start():
+    result = run_python("""
+import threading
+from elaunch.metrics.handlers import BatchingMetricHandler
+class Batching(BatchingMetricHandler):
+    def emit(self, data):
+        pass
+    def flush(self):
+        print("sent")
+configure(Batching())
+put_metric("step", 0)
+threading.stack_size(1 << 60)
+""")
+    assert (result.stdout, result.stderr) == ("sent\n", "")
