@@ -3,8 +3,11 @@
 import os
 import re
 import signal
+import textwrap
 
 import pytest
+
+from tests.support.left_running import SLOW_UPLOAD
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +41,7 @@ WRITERS = {
     "an upload that only reads": """
     with open(sys.executable, "rb", buffering=0) as file:
         for step in steps(): file.read(1)""",
+    "an upload from memory": textwrap.indent(SLOW_UPLOAD, "    "),
     "a child process": """
     subprocess.run("for i in $(seq 40); do echo $i >> copy; sleep 0.1; done", shell=True)""",
 }
@@ -51,9 +55,10 @@ def test_the_next_round_waits_for_a_thread_that_still_writes(lab, case):
     assert re.search(r"(?s)killing rank 1 with SIGKILL.*failed rank 0 to finish writing", agent.stderr)
 
 
-@pytest.mark.parametrize("step", ["pass", "print(step)"])
-def test_a_thread_that_only_loops_or_prints_gets_no_more_time(lab, step):
-    script = lab.script(FAILS.format(f"    for step in steps(150): {step}"))
+@pytest.mark.parametrize("step", ["pass", "print(step)", "link.send(b'alive')"])
+def test_a_thread_that_only_loops_prints_or_sends_heartbeats_gets_no_more_time(lab, step):
+    link = "import socket; link = socket.create_connection((peer := socket.create_server(('127.0.0.1', 0))).getsockname())"
+    script = lab.script(FAILS.format(f"    {link}\n    for step in steps(150): {step}"))
     agent = lab.run("--shutdown-timeout=1", script, status=1)
     assert "finish writing" not in agent.stderr and not os.path.exists(lab.folder / "finished")
 

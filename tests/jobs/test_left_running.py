@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.agents import embedded_flags
-from tests.support.left_running import LEAVES_AN_UPLOAD, finish_upload
+from tests.support.left_running import LEAVES_AN_UPLOAD, SLOW_UPLOAD, finish_upload
 from tests.support.roles import job_file
 
 QUICK = "--shutdown-timeout=0"
@@ -41,6 +41,13 @@ def test_a_busy_one_is_waited_for_since_a_container_would_end_with_the_job(lab):
     work = "for i in $(seq 30); do echo $i >> uploaded; sleep 0.1; done &"
     agent = lab.run("--shutdown-timeout=600", "--no-python", "sh", "-c", work)
     assert (lab.folder / "uploaded").read_text().split()[-1] == "30" and agent.stderr == ""
+
+
+@pytest.mark.slow
+def test_so_is_an_upload_that_only_waits_for_the_network(lab):
+    upload = lab.script(SLOW_UPLOAD + "open('uploaded', 'w').close()", prelude="")
+    agent = lab.run("--shutdown-timeout=600", "--no-python", "sh", "-c", f"{sys.executable} {upload} &")
+    assert (lab.folder / "uploaded").exists() and agent.stderr == ""
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A script that leaves a process running."""
+"""Scripts that leave a process running, or take their time over an upload."""
 
 from tests.support.waiting import wait_until
 
@@ -16,6 +16,19 @@ open("uploaded", "w").close()
 LEAVES_AN_UPLOAD = f"""
 import subprocess
 tell("left", upload=subprocess.Popen([sys.executable, "-c", {_UPLOAD!r}]).pid)
+"""
+# It takes over 4 s, with hardly any CPU time and no file.
+SLOW_UPLOAD = """
+import socket, threading, time
+server = socket.create_server(("127.0.0.1", 0))
+server.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**12)
+link = socket.create_connection(server.getsockname())
+link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**17)
+threading.Thread(target=link.sendall, args=[bytes(2**20)], daemon=True).start()
+with server.accept()[0] as receiver:
+    for _ in range(20):
+        receiver.recv(2**14, socket.MSG_WAITALL)
+        time.sleep(0.2)
 """
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from elaunch.agent.processes import tree
 from elaunch.agent.processes.context import ProcessContext, WorkerProcess
+from elaunch.agent.processes.uploads import send_queues
 from elaunch.threads import in_thread
 from elaunch.worker import folder
 
@@ -26,6 +27,7 @@ class _Work(NamedTuple):
     stored_bytes: int  # This counts mapped files too, but not those in memory or on FUSE.
     offsets: frozenset[tuple[str, bytes]]  # These miss a file that is opened and closed between two looks.
     written_bytes: int  # This includes the console.
+    send_queues: set[tuple[str, int]]  # These show an upload from memory.
 
 
 class LateWriters:
@@ -51,6 +53,7 @@ class LateWriters:
             if (
                 work.stored_bytes > before.stored_bytes
                 or work.offsets - before.offsets
+                or work.send_queues - before.send_queues
                 or (work.written_bytes > before.written_bytes and not has_printed)
             ):
                 writers.append(worker)
@@ -73,7 +76,7 @@ def _work_of(worker: WorkerProcess) -> _Work:
                 with contextlib.suppress(OSError):
                     if _is_users_file(path := os.readlink(f"/proc/{pid}/fd/{fd}"), worker):
                         offsets.add((path, tree.read(f"/proc/{pid}/fdinfo/{fd}").partition(b"\n")[0]))
-    return _Work(stored_bytes, frozenset(offsets), written_bytes)
+    return _Work(stored_bytes, frozenset(offsets), written_bytes, send_queues(pids))
 
 
 def _is_users_file(path: str, worker: WorkerProcess) -> bool:

@@ -13,6 +13,7 @@ from elaunch.agent.output import Console
 from elaunch.agent.processes import tree
 from elaunch.agent.processes.context import ProcessContext
 from elaunch.agent.processes.keeper import Keeper
+from elaunch.agent.processes.uploads import send_queues
 from elaunch.text import printable
 from elaunch.threads import in_thread, preload
 
@@ -33,7 +34,7 @@ class Leftovers:
         return self._context is not None
 
     async def wait(self, limit_s: float) -> bool:
-        """Waits while any computes or writes, up to the limit. Returns whether the workers have some left.
+        """Waits while any computes, writes or uploads, up to the limit. Returns whether the workers have some left.
 
         A container or a Slurm step ends with the agent, and takes them with it.
         """
@@ -42,6 +43,8 @@ class Leftovers:
         while work := {pid: _work_done(pid) for pid in await self._keeper.leftovers()}:
             now = time.monotonic()
             if any(done > before.get(pid, 0) for pid, done in work.items()):
+                busy_at = now
+            elif now >= busy_at + IDLE_S and await in_thread(partial(send_queues, work)):
                 busy_at = now
             if now >= min(busy_at + IDLE_S, began_at + limit_s):
                 return bool(await self._keeper.leftovers(of_workers=True))
