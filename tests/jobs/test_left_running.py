@@ -158,20 +158,30 @@ def test_elastic_launch_returns_before_it(lab, is_notebook):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", ["success", "failure", "restart"])
+@pytest.mark.parametrize("ending", ["success", "failure", "restart", "restart by a role", "pause"])
 def test_a_role_that_finishes_first_keeps_it_only_if_the_whole_job_succeeds(lab, ctl, ending):
     body = f"""
 if ROLE == "export":
     exec({LEAVES_AN_UPLOAD!r})
 else:
+    if {ending == "restart by a role"} and not ROUND:
+        wait_for("fail")
+        sys.exit(1)
     wait_for("end")
     sys.exit({int(ending == "failure")})
 """
-    job = lab.start(QUICK, job_file(lab, body, export={}, train={}))
+    train = {"restart": "job", "max_restarts": 1} if ending == "restart by a role" else {}
+    job = lab.start(QUICK, job_file(lab, body, export={}, train=train))
     job.wait_said("export: leaving python")
     upload = psutil.Process(job.told("left")[0]["upload"])
-    if ending == "restart":
+    if ending == "pause":
+        ctl("pause")
+        ctl.status(until=lambda status: status["standby"])
+        ctl("resume")
+    elif ending == "restart":
         ctl("restart")
+    lab.touch("fail")
+    if "restart" in ending:
         job.wait_told("left", 2)
         assert not upload.is_running()
     lab.touch("end")

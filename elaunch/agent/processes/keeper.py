@@ -126,6 +126,10 @@ class Keeper:
         """Returns the processes that a sweep would kill now. `of_workers` leaves out what spared ones have started."""
         return list(await self._ask("leftovers", of_workers) or ())
 
+    def kill_adopted(self) -> None:
+        """Kills what programs that have ended left running. Those that still run keep their descendants."""
+        self._notify("kill adopted")
+
     def leave_running(self) -> None:
         """Has the keeper kill only the spared processes, and what they have started, when the agent ends."""
         self._notify("leave")

@@ -52,6 +52,7 @@ class Keeper:
         self._woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._spared: set[int] = set()
         self._spared_sessions: set[int] = set()  # They tell a spared process's orphans from a worker's.
+        self._spawned: set[int] = set()
         self._stuck: set[int] = set()
         self.leaves_running = False
         self._guards: list[linux.GroupGuard] = []  # for the process groups that the next sweep ends
@@ -123,6 +124,14 @@ class Keeper:
         passed_over = self._spared | self._stuck | set(self._spared_and_theirs() if of_workers else ())
         return [p for p in tree.descendants(passed_over) if not _cleans_up(p) and tree.state_of(p) != "Z"]
 
+    def _kill_adopted(self) -> None:
+        seen: set[int] = set()
+        while pids := set(tree.descendants(self._spawned)) - seen:  # One may fork just before it is killed.
+            seen |= pids
+            for pid in pids:
+                if not _cleans_up(pid):
+                    tree.send_signal(pid)
+
     def _sleep_s(self) -> "float | None":
         if self._deadline == _NEVER:
             return _RECHECK_S if self._sweep else None
@@ -164,6 +173,8 @@ class Keeper:
             # One walk misses a process whose parent ends just then, as when it makes itself a daemon.
             left = self._leftovers(*arguments) or self._leftovers(*arguments)
             self._tell("reply", number, left[:_MAX_LISTED])
+        elif verb == "kill adopted":
+            self._kill_adopted()
         elif verb == "leave":
             self.leaves_running = True
         elif verb == "ping":
@@ -198,6 +209,7 @@ class Keeper:
                 if pid in self._spared:
                     self._spared.remove(pid)
                     self._forget_empty_sessions()
+                self._spawned.discard(pid)
                 self._stuck.discard(pid)
                 if any(pid == starting for _, starting in self._starting.values()):
                     self._early_exits[pid] = code
@@ -296,6 +308,7 @@ class Keeper:
             finally:
                 os._exit(127)
         os.close(report)
+        self._spawned.add(pid)
         if request["spared"]:
             self._spared.add(pid)
             self._spared_sessions.add(pid)

@@ -44,7 +44,7 @@ class Leftovers:
             now = time.monotonic()
             if any(done > before.get(pid, 0) for pid, done in work.items()):
                 busy_at = now
-            elif now >= busy_at + IDLE_S and await in_thread(partial(send_queues, work)):
+            elif now >= busy_at + IDLE_S and len(await in_thread(partial(send_queues, work))):
                 busy_at = now
             if now >= min(busy_at + IDLE_S, began_at + limit_s):
                 return bool(await self._keeper.leftovers(of_workers=True))

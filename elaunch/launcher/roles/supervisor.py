@@ -96,7 +96,7 @@ class Supervisor(Service):
         self._lifeline_port = 0
         self._unstored: list[str] = []
         self._default_folder = ""  # once a role has saved there
-        self._seen_changes, self._halted_round = 0, -1
+        self._seen_changes, self._fresh_starts, self._halted_round = 0, 0, -1
         self._job.on_leaving = self._leave
         self._keeper.on_fenced = partial(self.node.say, "this node is out of touch, so its roles are killed")
         self.offer_action(status.SCALE, self._scale)
@@ -228,6 +228,9 @@ class Supervisor(Service):
         if board.mark != self._job.mark:
             self.node.give_up("this node's roles differ from the job's. Give every node the same.", "config")
             return
+        if board.fresh_starts != self._fresh_starts:  # The finished units run again too.
+            self._fresh_starts = board.fresh_starts
+            self._keeper.kill_adopted()
         for command in list(self._seats.advance(board, boot_time())):
             self._perform(command, board, self._orders)
         for unit, seat in board.seats():
@@ -364,8 +367,6 @@ class Supervisor(Service):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_REPORT_S):
                     await self._commit(r.Tick())
-        if not self._processes:
-            await self._keeper.sweep()  # what finished units have left running
 
     def _stay(self) -> None:
         """Moves the time at which the keeper kills the units, in case this node is cut off or stands still."""
