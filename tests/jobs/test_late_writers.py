@@ -57,7 +57,8 @@ def test_the_next_round_waits_for_a_thread_that_still_writes(lab, case):
 
 @pytest.mark.parametrize("step", ["pass", "print(step)", "link.send(b'alive')"])
 def test_a_thread_that_only_loops_prints_or_sends_heartbeats_gets_no_more_time(lab, step):
-    link = "import socket; link = socket.create_connection((peer := socket.create_server(('127.0.0.1', 0))).getsockname())"
+    link = "import socket; peer = socket.create_server(('127.0.0.1', 0)); "
+    link += "link = socket.create_connection(peer.getsockname())"
     script = lab.script(FAILS.format(f"    {link}\n    for step in steps(150): {step}"))
     agent = lab.run("--shutdown-timeout=1", script, status=1)
     assert "finish writing" not in agent.stderr and not os.path.exists(lab.folder / "finished")
