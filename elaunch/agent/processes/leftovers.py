@@ -44,8 +44,9 @@ class Leftovers:
             now = time.monotonic()
             if any(done > before.get(pid, 0) for pid, done in work.items()):
                 busy_at = now
-            elif now >= busy_at + IDLE_S and len(await in_thread(partial(send_queues, work))):
-                busy_at = now
+            if now >= busy_at + IDLE_S:
+                uploads = await in_thread(partial(send_queues, work))
+                busy_at = now if uploads else busy_at
             if now >= min(busy_at + IDLE_S, began_at + limit_s):
                 return bool(await self._keeper.leftovers(of_workers=True))
             before = work
