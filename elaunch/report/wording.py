@@ -103,7 +103,7 @@ def section_rows(history: History) -> list[tuple[str, ...]]:
     wall_s = sum(run.end - run.start for run in history.runs)
     return [
         (
-            name,
+            " ".join(name.split()),
             brief(each.total_s),
             percent(each.total_s / wall_s if wall_s else None),
             f"{each.calls:,}",

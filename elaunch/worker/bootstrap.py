@@ -19,12 +19,14 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import TracebackType
     from typing import Any
 
 STACK_SIGNAL, UNWINDING_SIGNAL = 41, 42
 _SIGNALS = __import__("_signal")
 _FAILING_SIGNAL = _SIGNALS.SIGURG
+_ATTEMPTS = 5
 _FILE = __file__
 _LOADERS = sys.modules["_frozen_importlib_external"]
 _MODULE = sys.modules[__name__]  # keeps our globals alive once the script is __main__
@@ -92,20 +94,31 @@ def run_main(argv: list[str]) -> None:
     try:
         _execute(argv, sys.modules["__main__"].__dict__)
     except BaseException as error:
-        trace = _without_our_frames(error.__traceback__)
-        if os.getpid() == _pid:  # a forked child of the script ends here too
-            status = _record(error, trace, os.path.join(_folder, "crash"))
-            if status:
-                os.kill(os.getppid(), _FAILING_SIGNAL)  # so that the other workers stop while this one does
-                try:  # noqa: SIM105 - contextlib is slow to import
-                    _thread.start_new_thread(_exit_anyway, (status,))
-                except RuntimeError:  # `ulimit -u` is used up
-                    pass
-        if not isinstance(error, SystemExit):
-            _show_later(trace)
+        try:
+            status = _note_end(error)
+        except (
+            Exception
+        ):  # The handler of a signal that came as the script ended has raised at our first call.
+            status = _note_end(error)
         raise
     finally:
         __import__("atexit").register(id, _AfterExitHandlers(status))
+
+
+def _note_end(error: BaseException) -> int:
+    """Tells the agent what the script has raised, and returns the exit status."""
+    trace, status = _without_our_frames(error.__traceback__), 0
+    if os.getpid() == _pid:  # a forked child of the script ends here too
+        status = _record(error, trace, os.path.join(_folder, "crash"))
+        if status:
+            os.kill(os.getppid(), _FAILING_SIGNAL)  # so that the other workers stop while this one does
+            try:  # noqa: SIM105 - contextlib is slow to import
+                _thread.start_new_thread(_exit_anyway, (status,))
+            except RuntimeError:  # `ulimit -u` is used up
+                pass
+    if not isinstance(error, SystemExit):
+        _show_later(trace)
+    return status
 
 
 def _set_arguments(argv: list[str]) -> None:
@@ -234,31 +247,45 @@ def _cut(part: str) -> str:
 def _record(error: BaseException, trace: TracebackType | None, path: str) -> int:
     """Writes the crash record, and returns the exit status."""
     # Shutting down can take seconds, and peers may crash and exit first. The time here says who was first.
-    failed_at, status, summary, detail = time.time(), 1, "", ""
-    try:
-        with open(path + ".partial", "w", encoding="utf-8", errors="backslashreplace") as file:
-            if isinstance(error, SystemExit):
-                code = error.code
-                status = 0 if code is None else code & 0xFF if isinstance(code, int) else 1
-                if type(error.__context__).__module__ == "runpy":
-                    summary = f"cannot be run: {error.__context__}"
-            else:
-                import traceback
+    failed_at, status = time.time(), 1
+    if isinstance(error, SystemExit):
+        status = 0 if error.code is None else error.code & 0xFF if isinstance(error.code, int) else 1
+    elif type(error) is KeyboardInterrupt:  # Python then ends itself with SIGINT
+        status = -2
 
-                if type(error) is KeyboardInterrupt:  # Python then ends itself with SIGINT
-                    status = -2
-                summary = traceback.format_exception_only(type(error), error)[
-                    -1 if isinstance(error, SyntaxError) else 0
-                ]
-                detail = "".join(map(_cut, traceback.format_exception(type(error), error, trace)))
-                if "multiprocessing.process" in sys.modules:
-                    _load("children").record_killed(error, os.path.dirname(path))
-                summary = summary[:1000]
-            file.write("\n".join([repr(failed_at), str(status), summary.strip().partition("\n")[0], detail]))
+    def write() -> None:
+        with open(path + ".partial", "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write("\n".join([repr(failed_at), str(status), *_describe(error, trace)]))
         os.rename(file.name, path)
-    except Exception:
-        pass  # the script's own error matters more, and the agent falls back on stderr
+
+    if "multiprocessing.process" in sys.modules and not isinstance(error, SystemExit):
+        _attempt(lambda: _load("children").record_killed(error, os.path.dirname(path)))
+    _attempt(write)
     return status
+
+
+def _attempt(work: Callable[[], object]) -> None:
+    """Tries a few times, since a signal handler can raise at any line. torch's does when a loader's child dies."""
+    for _ in range(_ATTEMPTS):
+        try:
+            work()
+            return
+        except Exception:
+            pass  # the script's own error matters more, and the agent falls back on stderr
+
+
+def _describe(error: BaseException, trace: TracebackType | None) -> tuple[str, str]:
+    """Returns a line about the error, and its traceback."""
+    summary = detail = ""
+    if not isinstance(error, SystemExit):
+        import traceback
+
+        lines = traceback.format_exception_only(type(error), error)
+        summary = lines[-1 if isinstance(error, SyntaxError) else 0][:1000]
+        detail = "".join(map(_cut, traceback.format_exception(type(error), error, trace)))
+    elif type(error.__context__).__module__ == "runpy":
+        summary = f"cannot be run: {error.__context__}"
+    return summary.strip().partition("\n")[0], detail
 
 
 if __name__ == "__main__":

@@ -14,13 +14,10 @@ _SIGTERM = 15  # pools and loaders end their own children with it
 
 
 def record_killed(error: BaseException, folder: str) -> None:
-    try:
-        killed = _killed(error)
-        if killed:
-            with open(os.path.join(folder, "killed-children"), "w") as file:
-                file.writelines(f"{pid} {signum}\n" for pid, signum in killed)
-    except Exception:
-        pass  # the crash record matters more
+    killed = _killed(error)
+    if killed:
+        with open(os.path.join(folder, "killed-children"), "w") as file:
+            file.writelines(f"{pid} {signum}\n" for pid, signum in killed)
 
 
 def _killed(error: BaseException) -> list[tuple[int, int]]:

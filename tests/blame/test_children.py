@@ -36,6 +36,59 @@ def test_a_loaders_child_from_a_fork_server_is_named(lab):
     )
 
 
+INTERRUPTED = """
+    import multiprocessing, os, signal, sys, time
+
+    def count_calls(frame, event, _):
+        '''Raises as a signal handler would, at one call after the script's end. That also turns it off.'''
+        global calls
+        if event == "call" and frame.f_code.co_filename.endswith(("bootstrap.py", "children.py")):
+            if (calls := calls + 1) == int(sys.argv[1]):
+                open("raised", "w").close()
+                raise RuntimeError("from a handler")
+
+    calls, child = 0, multiprocessing.get_context("fork").Process(target=time.sleep, args=[1000])
+    child.start()
+    os.kill(child.pid, signal.SIGKILL)
+    os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    sys.setprofile(count_calls)
+    raise ValueError("bad batch")
+"""
+DIES_LATE = """
+    import multiprocessing, os, signal, time
+
+    def die_after_closing():
+        theirs.close()
+        time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def as_torch_does(*_):
+        raise RuntimeError("DataLoader worker is killed by signal")
+
+    signal.signal(signal.SIGCHLD, as_torch_does)
+    ours, theirs = multiprocessing.Pipe()
+    multiprocessing.get_context("fork").Process(target=die_after_closing).start()
+    theirs.close()
+    ours.recv()
+"""
+
+
+def test_a_child_is_named_though_its_end_makes_a_signal_handler_raise(lab):
+    agent = lab.start("--warm=off", lab.script(DIES_LATE, prelude=""))
+    assert agent.wait() == 1
+    assert re.search(r"root cause: .* after its child process \d+ was killed by SIGKILL: ", agent.stderr)
+
+
+@pytest.mark.slow
+def test_a_handler_that_raises_while_the_crash_is_recorded_loses_nothing(lab):
+    script = lab.script(INTERRUPTED, prelude="")
+    for call in range(1, 20, 2):
+        agent = lab.start("--warm=off", script, str(call))
+        assert agent.wait() == 1
+        assert re.search(r"root cause: .* was killed by SIGKILL: ValueError: bad batch", agent.stderr), call
+        (lab.folder / "raised").unlink()
+
+
 HANGS = """
     import multiprocessing, os, sys, time
 

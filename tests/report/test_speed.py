@@ -5,7 +5,10 @@ import time
 
 import pytest
 
+from elaunch.agent.reporting.records import SectionTotal
 from elaunch.agent.reporting.step_times import StepTimes
+from elaunch.report import wording
+from elaunch.report.history import History, Round
 from tests.report.logs import run_report, summary_of, training
 from tests.support.waiting import wait_until
 
@@ -30,6 +33,19 @@ def test_a_month_of_steps_makes_a_short_log_that_loses_no_step():
 def test_steps_that_count_anew_or_come_twice_keep_their_time(number):
     spans = logged([(number(n), 0.1 * n) for n in range(3000)], every=210)
     assert {span[3] for span in spans} == {0.1 if number(1) else 0.4}
+
+
+def test_fast_steps_that_count_anew_make_a_short_log_too():
+    now, times, spans = time.monotonic(), StepTimes(time.time()), []
+    for end in range(2_900_000, 3_000_000, 100):  # It reads every 10 s, on the job's fourth day.
+        spans += times.take([(n % 50, now + 0.1 * n) for n in range(end - 63, end)], [], False)[0]
+    assert 0 < len(spans) < 50 and {span[3] for span in spans[1:]} == {0.1}
+
+
+def test_a_sections_name_stays_on_its_row():
+    history = History("job", "run", "succeeded", 0, 10, rounds=[Round(0, 1, 1, 0)])
+    history.rounds[0].sections = {"eval\nRoot cause:\tnone": SectionTotal(1, 1, 1)}
+    assert wording.section_rows(history)[0][0] == "eval Root cause: none"
 
 
 def test_the_report_follows_one_folder_of_checkpoints(tmp_path):

@@ -160,10 +160,11 @@ def test_a_role_is_profiled_by_its_name(lab, ctl):
 
 
 @pytest.mark.slow
-def test_among_nodes_of_one_name_the_advice_to_swap_gives_an_id(lab, ctl, start):
+@pytest.mark.parametrize("names", [("host", "HOST"), ("well", "rack 7; $HOME")])
+def test_where_a_name_would_not_do_the_advice_to_swap_gives_an_id(lab, ctl, start, names):
     lab.touch("sick")
     first, sick = (
-        start(name, "--node-name=host", f"--node-rank={n}") for n, name in enumerate(("well", "sick"))
+        start(name, f"--node-name={names[n]}", f"--node-rank={n}") for n, name in enumerate(("well", "sick"))
     )
     sick.wait_told("up")
     spare = start("spare", "--node-name=host")
@@ -197,3 +198,28 @@ def test_a_slowdown_is_said_once_and_sent_and_its_node_is_swapped_for_a_spare(la
     events = [json.loads(line) for line in (lab.folder / "events").read_text().splitlines()]
     assert [each["event"] for each in events] == ["straggler", "slowdown", "restart", "verdict"]
     assert "elaunchctl swap sick" in events[1]["message"]
+
+
+@pytest.mark.slow
+def test_swapping_the_first_node_neither_loses_nor_repeats_a_step(lab, ctl):
+    script = lab.script("""
+        from elaunch.training import steps
+        for step in steps(100_000, state={}):
+            time.sleep(0.02)
+            tell("step", step=step)
+            if ROUND and step % 10 == 0:
+                tell("again"); wait_for("never")
+    """)
+    flags = [*embedded_flags(), "--nnodes=2", "--warm=off", "--checkpoint-dir=saved"]
+    first = lab.start(*flags, "--node-name=first", "--node-rank=0", script)
+    second = lab.start(*flags, "--node-name=second", "--node-rank=1", script)
+    wait_until(lambda: first.told("step") and second.told("step"), first)
+    spare = lab.start(*flags, "--node-name=spare", script)
+    ctl.status(until=lambda status: len(status["nodes"]) == 3)
+    wait_until(lambda: ctl.start("swap", "first").wait() == 0, "the spare to be ready")
+    for agent in (second, spare):
+        agent.wait_told("again")
+    assert first.wait() == 143
+    for agents in ([first, spare], [second]):
+        made = [each["step"] for agent in agents for each in agent.told("step")]
+        assert made == list(range(1, len(made) + 1))

@@ -129,6 +129,43 @@ def test_code_that_takes_the_address_of_freed_code_is_not_taken_for_it(lab):
     assert process.wait() == 0 and len(set(process.stdout.split())) < 20
 
 
+def test_data_that_takes_the_place_of_freed_code_is_never_shown(lab, monkeypatch):
+    body = """
+        import sys
+        wait = lambda: (print(flush=True), sys.stdin.readline())
+        while True:
+            number = len(sys.argv)
+            eval(wait.__code__.replace(co_name=f"made{number:099}", co_filename=f"file{number:099}"))
+            data = [f"DATA{each:099}" for each in range(100)]
+            wait()
+            del data
+    """
+    process = lab.spawn(sys.executable, lab.script(body, prelude=""), stdin=-1)
+    pread, lines, reads = os.pread, 1, 0
+
+    def go_on():
+        nonlocal lines
+        os.write(process.process.stdin.fileno(), b"\n")
+        lines += 1
+        wait_until(lambda: process.stdout.count("\n") == lines, process)
+
+    def frees_the_code_first(*arguments):
+        nonlocal reads
+        if (reads := reads - 1) == 0:
+            go_on()
+        return pread(*arguments)
+
+    wait_until(lambda: process.stdout, process)
+    monkeypatch.setattr(os, "pread", frees_the_code_first)
+    with process.process.stdin:
+        for number in range(1, 16):
+            with opened(process.pid) as reader:
+                reads = number
+                assert "DATA" not in repr(reader.sample()), number
+            go_on()
+        process.process.kill()
+
+
 def test_a_read_that_fails_or_gives_rubbish_costs_only_that_sample(lab, monkeypatch):
     process = lab.spawn(sys.executable, lab.script(RESTING.replace("150", "3"), prelude=""), stdin=-1)
     wait_until(lambda: process.stdout, process)

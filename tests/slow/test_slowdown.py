@@ -51,3 +51,25 @@ def test_a_job_that_keeps_turning_slow_and_fast_is_said_once():
 def test_these_are_no_slowdown(step_s):
     for seed in range(5):
         assert slowdowns(step_s, 1000, seed, noise=0.3 if step_s(200, 101) < 1 else 0.1) == []
+
+
+def test_steps_that_grow_little_by_little_are_a_slowdown():
+    found = slowdowns(lambda at, _: 1 + at / 10_000, 8000)
+    assert len(found) == 1 and 1.3 <= found[0][1].step_s <= 1.7 and found[0][1].usual_step_s < 1.2
+
+
+def test_hours_of_noise_are_none():
+    assert slowdowns(lambda at, _: 1, 10_000, noise=0.5) == []
+
+
+@pytest.mark.parametrize("beats_per_step", [4, 32])
+def test_a_step_that_beats_many_times_is_timed_whole(beats_per_step):
+    history, beats, found = PaceHistory(), [(0, 1000.0)], []
+    for now in range(1004, 1400, 4):
+        while (at := beats[-1][1]) < now:
+            beats.append((len(beats) // beats_per_step, at + (0.1 if at < 1200 else 0.2)))
+        found += filter(None, [history.note(beats[-63:])])
+    [slowdown] = found
+    assert (slowdown.usual_step_s, slowdown.step_s) == pytest.approx(
+        (0.1 * beats_per_step, 0.2 * beats_per_step)
+    )

@@ -70,8 +70,9 @@ def named(profile):
         (BACKWARD._replace(state="R"), "computing", "device"),
         (BACKWARD._replace(state="T"), "stopped", "stopped"),
         (BACKWARD._replace(is_collecting=True), "waiting", "device"),
-        (ITEM, "waiting", "device"),
-        (TO_DEVICE, "waiting", "device"),
+        (ITEM, "computing", "device"),
+        (TO_DEVICE, "computing", "device"),
+        (ITEM._replace(state="S"), "waiting", "device"),
         (SAVE, "saving", "saving"),
         (COMPILE, "compiling", "compiling"),
         (GARBAGE, "collecting", "collecting"),
@@ -119,8 +120,22 @@ def test_late_heartbeats_count_only_if_the_others_wait_somewhere():
     assert is_borne_out([(FORWARD, 0.1)], [(FORWARD, 0.07), (BACKWARD, 0.03)])
     assert is_borne_out([(FORWARD, 0.1)], [(FORWARD, 0.07), (at("comm.Allreduce(ours, sums)"), 0.03)])
     assert not is_borne_out([(FORWARD, 0.1)], [(FORWARD, 0.1)])
-    assert not is_borne_out([(FORWARD, 0.08), (ITEM, 0.02)], [(FORWARD, 0.08), (TO_DEVICE, 0.02)])
+    item, to_device = (each._replace(state="S") for each in (ITEM, TO_DEVICE))
+    assert not is_borne_out([(FORWARD, 0.08), (item, 0.02)], [(FORWARD, 0.08), (to_device, 0.02)])
     assert verdict.bears_out_lateness(Profile(), 0, sure=True)
+    assert not verdict.bears_out_lateness(merge([Profile(), Profile(uses_gpu=True)]), 0, sure=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["train_and_evaluate", "train_and_save", "load_and_train", "train_eval_loop", "cross_validation"]
+)
+def test_the_name_of_the_function_around_the_training_loop_hides_nothing(name):
+    def inside(sample):
+        return sample._replace(stack=(*sample.stack, Frame("/job/train.py", 1, name)))
+
+    assert [activity_of(inside(each), False) for each in (FORWARD, SAVE)] == ["computing", "saving"]
+    victim = always((inside(LOADER), 0.01), (inside(BACKWARD), 0.1))
+    assert named(profile_of([victim, always((inside(LOADER), 0.11)), victim])) == [1]
 
 
 @pytest.mark.parametrize(
@@ -178,5 +193,15 @@ def test_a_link_is_named_by_the_end_that_its_slow_connections_share(busy, hosts,
     profile = profile_of([always((FORWARD, 0.02), (BACKWARD, 0.2))] * 4)
     ring = enumerate(zip("abcd", "bcda", busy, strict=True))
     profile.flows = [Flow(a, [rank], f"{a}'s", f"{b}'s", 10**7, share) for rank, (a, b, share) in ring]
+    profile.addresses = {flow.source for flow in profile.flows}
     found = verdict.find_slow_link(profile)
     assert (found and found.hosts) == hosts and words in (found.reason if found else "")
+
+
+@pytest.mark.parametrize("uploads", [["a1"], ["a1", "a2"], ["a1", "b1", "c1"]])
+def test_an_upload_to_a_server_outside_the_job_is_no_slow_link(uploads):
+    profile = profile_of([always((FORWARD, 0.02), (ITEM, 0.2))] * 3, uses_gpu=True)
+    profile.flows = [Flow(a, [n], a, b, 10**5, 0.01) for n, (a, b) in enumerate(("ab", "bc", "ca"))]
+    profile.flows += [Flow(node, ["abc".index(node)], node, server, 10**5, 0.9) for node, server in uploads]
+    profile.addresses = set("abc")
+    assert verdict.find_slow_link(merge([profile])) is None

@@ -22,6 +22,7 @@ class StepTimes:
         self._began_at = began_at - self._to_epoch_s
         self._last: tuple[int, float] | None = None  # the latest step, and when it was first seen
         self._span_began_at, self._span_steps = 0.0, 0
+        self._unseen_s = 0.0  # the part of the span in which nobody knows how many steps there were
         self._counts_anew = False  # Its steps have gone back, as when each epoch counts from 0.
         self._last_save_at = 0.0
 
@@ -41,8 +42,9 @@ class StepTimes:
             # Before the oldest beat, the count may have started anew any number of times.
             if self._last and (place or not self._counts_anew):
                 self._span_steps += max(1, step - self._last[0])
+            elif self._last and self._span_steps:
+                self._unseen_s += at - self._last[1]
             else:
-                spans += self._close_span()
                 self._span_began_at = at
             self._last = step, at
             if at - self._span_began_at >= self._spacing_s(at):
@@ -58,8 +60,9 @@ class StepTimes:
         if not (self._last and self._span_steps):
             return []
         (step, end), start, steps = self._last, self._span_began_at, self._span_steps
-        self._span_began_at, self._span_steps = end, 0
-        return [(self._stored(start), self._stored(end), step, float(f"{(end - start) / steps:.4g}"))]
+        step_s = (end - start - self._unseen_s) / steps
+        self._span_began_at, self._span_steps, self._unseen_s = end, 0, 0.0
+        return [(self._stored(start), self._stored(end), step, float(f"{step_s:.4g}"))]
 
     def _spacing_s(self, at: float) -> float:
         age_s = at - self._began_at

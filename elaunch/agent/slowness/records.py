@@ -81,6 +81,8 @@ class Profile(Struct):
     rank_count: int = 0  # of those that were sampled
     totals: dict[Activity, int] = {}
     flows: list[Flow] = []
+    addresses: set[str] = set()  # from which the workers send
+    uses_gpu: bool = False  # Some worker does, whether or not it gave samples.
     problems: list[str] = []  # a few of the reasons why ranks are missing
     duration_s: float = 0.0  # It is less than was asked for if the workers ended meanwhile.
 
@@ -107,6 +109,8 @@ def merge(parts: Sequence[Profile]) -> Profile:
         sum(part.rank_count for part in parts),
         dict(sum((Counter(part.totals) for part in parts), Counter())),
         flows,
+        {address for part in parts for address in part.addresses},
+        any(part.uses_gpu for part in parts),
         [problem for part in parts for problem in part.problems][:3],
         max((part.duration_s for part in parts), default=0),
     )

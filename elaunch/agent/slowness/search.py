@@ -1,5 +1,6 @@
 """Looks for what slows one round down, on its first node, and says what it finds."""
 
+import shlex
 from collections.abc import Collection, Mapping
 from itertools import pairwise
 from statistics import median
@@ -119,12 +120,14 @@ class Search:
         members = [each for each in nodes if (each.run, each.round) == (job.run, self._round.number)]
         members.sort(key=lambda each: each.group_rank or 0)
         by_rank = [member for member in members for _ in range(member.workers)]
-        if len(by_rank) != job.world_size or not (spares := spares_among(job, nodes)):
+        spares = [each for each in spares_among(job, nodes) if each.id not in job.bad_nodes]
+        if len(by_rank) != job.world_size or not spares:
             return ""
         slow = by_rank[min(ranks)]
         if by_rank[max(ranks)] is not slow:
             return ""
-        name = slow.name if sum(each.name == slow.name for each in nodes) == 1 else slow.id
+        is_unique = sum(each.name.lower() == slow.name.lower() for each in nodes) == 1
+        name = slow.name if is_unique and shlex.quote(slow.name) == slow.name else slow.id
         return (
             f". The job has {count(len(spares), 'spare')}, and `elaunchctl swap {name}` puts one in its place"
         )

@@ -138,7 +138,7 @@ def bears_out_lateness(profile: Profile, rank: int, *, sure: bool) -> bool:
     """
     late = next((each for each in profile.ranks if each.rank == rank), None)
     if not late or not (others := [each for each in profile.typical if each is not late]):
-        return profile.rank_count < 2
+        return profile.rank_count < 2 and not profile.uses_gpu
     waits = share(late.counts, WAITS)
     if late.uses_gpu and waits > 1 - _MIN_OWN_ON_GPU:
         return False
@@ -178,13 +178,13 @@ def _share_at(rank: RankProfile, place: Place) -> float:
 
 def find_slow_link(profile: Profile) -> Finding | None:
     """Returns the node whose connections need far longer than others do for as many bytes, while all ranks wait."""
-    slow = [flow for flow in profile.flows if flow.busy_share >= _BUSY_LINK and flow.sent_bytes]
+    # A connection to a bucket or a logging service holds up no collective.
+    flows = [flow for flow in profile.flows if flow.target in profile.addresses]
+    slow = [flow for flow in flows if flow.busy_share >= _BUSY_LINK and flow.sent_bytes]
     if not slow or min((share(each.counts, WAITS) for each in profile.ranks), default=0) < MIN_SHARE:
         return None
     least_bytes, busy = min(flow.sent_bytes for flow in slow), median(flow.busy_share for flow in slow)
-    fast = [
-        f for f in profile.flows if f.sent_bytes >= least_bytes / 2 and f.busy_share <= busy / _LINK_RATIO
-    ]
+    fast = [f for f in flows if f.sent_bytes >= least_bytes / 2 and f.busy_share <= busy / _LINK_RATIO]
     ends = Counter(address for flow in slow for address in (flow.source, flow.target))
     common = [address for address, number in ends.items() if number == len(slow)]
     if not fast or not common:

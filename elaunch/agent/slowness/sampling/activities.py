@@ -30,6 +30,8 @@ _SIGNS = {
     ),
     "torch": (r"/torch/", None),
 }
+# Such a function holds the training loop, whatever else its name says.
+_TRAINS_TOO = r"^_*(train|training|fit)_(and|eval[a-z]*|validat[a-z]*)(_|$)|_and_(train|fit)|cross_validat"
 
 
 def activity_of(sample: Sample, uses_gpu: bool) -> Activity:
@@ -58,10 +60,11 @@ def activity_of(sample: Sample, uses_gpu: bool) -> Activity:
 def _signs_of(file: str, function: str) -> frozenset[str]:
     if stacks.is_standard(Frame(file, 0, function)):
         return frozenset()
+    name = "" if re.search(_TRAINS_TOO, function) else function
     signs = {
         sign
         for sign, (files, functions) in _SIGNS.items()
-        if (files and re.search(files, file)) or (functions and re.search(functions, function))
+        if (files and re.search(files, file)) or (functions and re.search(functions, name))
     }
     if function == "__getitem__" and "-packages/" not in file:
         signs.add("loading")
@@ -76,7 +79,7 @@ def _waiting(stack: Stack, is_in_due: bool, is_running: bool, uses_gpu: bool) ->
     if not stack:
         return None
     if stacks.is_at_device_call(stack):
-        return "device" if uses_gpu else "waiting"
+        return "device" if uses_gpu else None if is_running else "waiting"
     if not (is_in_due or stacks.is_waiting(RankView(0, threads=[list(stack)]))):
         return None
     if uses_gpu:  # CUDA spins while it waits, so a thread that runs may be waiting too.

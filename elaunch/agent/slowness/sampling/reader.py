@@ -143,7 +143,15 @@ class StackReader:
         # Freed code leaves its addresses to other code. A module's is freed as soon as it has run, so it is read anew.
         if (code := self._codes.get(key)) is None or code.name == "<module>":
             lines = _lines_of(self._read(table + _BYTES_DATA, self._word(table + _SIZE)), first_line)
-            code = self._codes[key] = _Code(self._text(file), self._text(name), *lines)
+            code = _Code(self._text(file), self._text(name), *lines)
+            # If the code was freed meanwhile, those texts may be the worker's data.
+            again = self._read(address, layout.bytecode)
+            pointers = slice(layout.filename, layout.line_table + 8)
+            if not (_is_alive(fields) and _is_alive(again) and again[pointers] == fields[pointers]):
+                raise ValueError("the code has been freed")
+            if (self._text(file), self._text(name)) != (code.file, code.name):
+                raise ValueError("other code has taken its place")
+            self._codes[key] = code
         run = bisect.bisect_right(code.ends, offset)
         if offset < -2 or run == len(code.ends):  # A frame that has not begun is one instruction early.
             del self._codes[key]  # It may have been freed while it was read.
@@ -168,6 +176,11 @@ class StackReader:
         if len(data := os.pread(self._memory.fileno(), size, address)) < size:
             raise ValueError("the memory is gone")
         return data
+
+
+def _is_alive(header: bytes) -> bool:
+    """Returns whether an object begins with a count of references. Freeing it leaves 0 or a pointer there."""
+    return 0 < int.from_bytes(header[:6], "little") < 2**32
 
 
 def open_python(pid: int) -> StackReader:

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 from elaunch.agent.inspection.children import at_work, children_and_theirs, waits_for_child
 from elaunch.agent.processes import tree
-from elaunch.agent.processes.condition import has_gpu_open
+from elaunch.agent.processes.condition import has_gpu_open, uses_gpu
 from elaunch.agent.processes.context import WorkerProcess
 from elaunch.agent.processes.progress import read_progress
 from elaunch.agent.slowness.records import Flow, Profile, Request, merge
 from elaunch.agent.slowness.sampling.connections import connections_of, traffic_between
-from elaunch.agent.slowness.sampling.reader import StackReader, Unreadable, open_python
+from elaunch.agent.slowness.sampling.reader import Sample, StackReader, Unreadable, open_python
 from elaunch.agent.slowness.sampling.trace import Trace, summarise
 from elaunch.worker.progress import RING_BEATS
 
@@ -32,6 +32,7 @@ class _Watch:
         self._reader = files.enter_context(contextlib.closing(open_python(worker.pid or 0)))
         self._children: list[StackReader] | None = None if with_children else []
         self._beats_due_at = 0.0
+        self._distinct: dict[Sample, Sample] = {}  # Equal samples share their memory.
         self._times_before = _scheduler_times(self._reader.pid)
         self.pid = self._reader.pid
         self.trace = Trace(worker.rank, has_gpu_open(self.pid))
@@ -42,7 +43,7 @@ class _Watch:
         if now >= self._beats_due_at:
             self._read_beats()
         if sample := self._reader.sample():
-            self.trace.samples.append((now, sample))
+            self.trace.samples.append((now, self._distinct.setdefault(sample, sample)))
             if self._children != [] and sample.state == "S" and waits_for_child(sample.stack[:8]):
                 self._take_of_child()
         return sample is not None
@@ -84,6 +85,7 @@ def sample_workers(
             except Unreadable as error:
                 parts.append(Profile(problems=[f"rank {worker.rank} on {host} gave no samples: {error}"]))
         pids = [watch.pid for watch in watches]
+        any_gpu = any(watch.trace.uses_gpu for watch in watches) if watches else any(map(uses_gpu, workers))
         before, began_at = connections_of(pids) if with_flows else {}, time.monotonic()
         chance, interval_s = random.Random(), request.duration_s / request.samples
         for number in range(request.samples):
@@ -107,7 +109,9 @@ def sample_workers(
         Flow(host, ranks, each.source, each.target, each.sent_bytes, each.busy_s / elapsed_s)
         for each in sorted(traffic, key=lambda each: -each.sent_bytes)[:MAX_FLOWS]
     ]
-    return merge([*parts, Profile(flows=flows, duration_s=min(request.duration_s, round(elapsed_s, 1)))])
+    node = Profile(flows=flows, addresses={each.source for each in traffic}, uses_gpu=any_gpu)
+    node.duration_s = min(request.duration_s, round(elapsed_s, 1))
+    return merge([*parts, node])
 
 
 def _scheduler_times(pid: int) -> list[int]:
