@@ -223,3 +223,18 @@ def test_swapping_the_first_node_neither_loses_nor_repeats_a_step(lab, ctl):
     for agents in ([first, spare], [second]):
         made = [each["step"] for agent in agents for each in agent.told("step")]
         assert made == list(range(1, len(made) + 1))
+
+
+@pytest.mark.slow
+def test_without_heartbeats_a_rank_is_named_though_the_others_do_nothing_but_wait(lab):
+    script = lab.script("""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        total = torch.zeros(1)
+        while True:
+            if RANK:
+                time.sleep(0.5)
+            dist.all_reduce(total)
+    """)
+    agent = lab.start("--nproc-per-node=2", "--warm=off", script)
+    wait_until(lambda: re.search("rank 1 on .* is steadily slower", agent.stderr), agent, 150)

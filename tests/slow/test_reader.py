@@ -135,8 +135,8 @@ def test_data_that_takes_the_place_of_freed_code_is_never_shown(lab, monkeypatch
         wait = lambda: (print(flush=True), sys.stdin.readline())
         while True:
             number = len(sys.argv)
-            eval(wait.__code__.replace(co_name=f"made{number:099}", co_filename=f"file{number:099}"))
-            data = [f"DATA{each:099}" for each in range(100)]
+            eval(wait.__code__.replace(co_name=f"made{number:016}", co_filename=f"file{number:016}"))
+            data = [f"DATA{each:016}" for each in range(20_000)]
             wait()
             del data
     """

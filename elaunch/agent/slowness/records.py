@@ -54,7 +54,7 @@ class RankProfile(Struct):
     counts: dict[Activity, int]
     usual: dict[Activity, int] = {}  # the samples from steps of ordinary length
     slices: list[float] = []  # the share of waiting in each part of the window
-    moving_slices: int = 0  # in so many of them, its stack changed
+    moving_slices: int = 0  # in so many of them, its stack changed or a wait ended
     steps: int | None = None  # those made in the window, if its heartbeats have step numbers
     step_s: float | None = None
     uses_gpu: bool = False

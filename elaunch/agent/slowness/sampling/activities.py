@@ -30,6 +30,7 @@ _SIGNS = {
     ),
     "torch": (r"/torch/", None),
 }
+_COLLECTIVES = ("all_", "reduce", "broadcast", "gather", "scatter", "barrier")
 # Such a function holds the training loop, whatever else its name says.
 _TRAINS_TOO = r"^_*(train|training|fit)_(and|eval[a-z]*|validat[a-z]*)(_|$)|_and_(train|fit)|cross_validat"
 
@@ -85,6 +86,15 @@ def _waiting(stack: Stack, is_in_due: bool, is_running: bool, uses_gpu: bool) ->
     if uses_gpu:  # CUDA spins while it waits, so a thread that runs may be waiting too.
         return "device" if "/torch/autograd/" in stack[0].file else "waiting"
     return None if is_running else "waiting"
+
+
+def sleeps_until_done(stack: Stack, uses_gpu: bool) -> bool:
+    """Returns whether the thread is in a wait for other ranks that does not poll, as those for a store or a GPU may."""
+    if not stack:
+        return False
+    file, function = stack[0].file, stack[0].function
+    in_gloo = file.endswith("/distributed_c10d.py") and function.startswith(_COLLECTIVES)
+    return "/torch/autograd/" in file or (in_gloo and not uses_gpu)
 
 
 def without_plumbing(stack: Stack) -> Stack:

@@ -36,6 +36,7 @@ class Trace:
     beats: dict[float, int] = field(default_factory=dict)  # steps by their times
     child_stacks: Counter[Stack] = field(default_factory=Counter)
     queued_share: float = 0.0
+    woken: set[int] = field(default_factory=set)  # the samples before which a wait for other ranks had ended
 
 
 def summarise(trace: Trace, host: str, detail: Detail) -> RankProfile:
@@ -52,7 +53,8 @@ def summarise(trace: Trace, host: str, detail: Detail) -> RankProfile:
     profile = RankProfile(trace.rank, host, Counter(activities), uses_gpu=trace.uses_gpu)
     for start, end in pairwise(len(samples) * number // SLICES for number in range(SLICES + 1)):
         profile.slices.append(share(Counter(activities[start:end]), WAITS))
-        profile.moving_slices += _has_moved(sample.stack for sample in samples[start:end])
+        has_woken = not trace.woken.isdisjoint(range(start, end))
+        profile.moving_slices += has_woken or _has_moved(sample.stack for sample in samples[start:end])
     if trace.beats:
         _add_steps(profile, trace, times, activities)
     if detail != "shares":

@@ -13,6 +13,7 @@ from elaunch.agent.processes.condition import has_gpu_open, uses_gpu
 from elaunch.agent.processes.context import WorkerProcess
 from elaunch.agent.processes.progress import read_progress
 from elaunch.agent.slowness.records import Flow, Profile, Request, merge
+from elaunch.agent.slowness.sampling.activities import sleeps_until_done
 from elaunch.agent.slowness.sampling.connections import connections_of, traffic_between
 from elaunch.agent.slowness.sampling.reader import Sample, StackReader, Unreadable, open_python
 from elaunch.agent.slowness.sampling.trace import Trace, summarise
@@ -22,6 +23,7 @@ MAX_CHILDREN = 4  # of one worker
 MAX_FLOWS = 8  # of one node
 
 _MIN_SAMPLES = 5
+_SAMPLES_PER_COUNT = 3  # of a thread's sleeps
 
 
 class _Watch:
@@ -32,6 +34,7 @@ class _Watch:
         self._reader = files.enter_context(contextlib.closing(open_python(worker.pid or 0)))
         self._children: list[StackReader] | None = None if with_children else []
         self._beats_due_at = 0.0
+        self._sleeps: bytes | None = None
         self._distinct: dict[Sample, Sample] = {}  # Equal samples share their memory.
         self._times_before = _scheduler_times(self._reader.pid)
         self.pid = self._reader.pid
@@ -46,6 +49,8 @@ class _Watch:
             self.trace.samples.append((now, self._distinct.setdefault(sample, sample)))
             if self._children != [] and sample.state == "S" and waits_for_child(sample.stack[:8]):
                 self._take_of_child()
+            if not self.trace.beats and len(self.trace.samples) % _SAMPLES_PER_COUNT == 0:
+                self._count_sleeps(sample)
         return sample is not None
 
     def finish(self) -> Trace:
@@ -60,6 +65,13 @@ class _Watch:
         self.trace.beats.update({at: step for step, at in beats})
         pace_s = (beats[-1][1] - beats[0][1]) / len(beats) if len(beats) > 1 else 0.01
         self._beats_due_at = time.monotonic() + pace_s * RING_BEATS * 0.75
+
+    def _count_sleeps(self, sample: Sample) -> None:
+        """Notes that the rank goes on, which its stacks do not show if it waits nearly all of the time."""
+        if sleeps_until_done(sample.stack, self.trace.uses_gpu):
+            before, self._sleeps = self._sleeps, tree.status_of(self.pid).get(b"voluntary_ctxt_switches")
+            if before and before != self._sleeps:
+                self.trace.woken.add(len(self.trace.samples) - 1)
 
     def _take_of_child(self) -> None:
         if self._children is None:
