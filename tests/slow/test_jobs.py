@@ -215,7 +215,6 @@ def test_swapping_the_first_node_neither_loses_nor_repeats_a_step(lab, ctl):
     second = lab.start(*flags, "--node-name=second", "--node-rank=1", script)
     wait_until(lambda: first.told("step") and second.told("step"), first)
     spare = lab.start(*flags, "--node-name=spare", script)
-    ctl.status(until=lambda status: len(status["nodes"]) == 3)
     wait_until(lambda: ctl.start("swap", "first").wait() == 0, "the spare to be ready")
     for agent in (second, spare):
         agent.wait_told("again")
