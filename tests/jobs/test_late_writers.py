@@ -42,6 +42,13 @@ WRITERS = {
     with open(sys.executable, "rb", buffering=0) as file:
         for step in steps(): file.read(1)""",
     "an upload from memory": textwrap.indent(SLOW_UPLOAD, "    "),
+    "one slow close, as on a network file system": """
+    import socket, struct
+    peer = socket.create_server(("127.0.0.1", 0))
+    link = socket.create_connection(peer.getsockname())
+    link.send(bytes(2**26), socket.MSG_DONTWAIT)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 5))
+    link.close()""",
     "a child process": """
     subprocess.run("for i in $(seq 40); do echo $i >> copy; sleep 0.1; done", shell=True)""",
 }

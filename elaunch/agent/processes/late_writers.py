@@ -19,6 +19,8 @@ from elaunch.worker import folder
 _MAX_POLL_S = 1.0
 _POLLS_PER_GRACE = 5
 _NO_FILES = ("/dev/", "/proc/", "/sys/")
+# The numbers of close, msync, fsync and fdatasync, in one of which a network file system may send a whole file.
+_FLUSHING_CALLS = {"x86_64": (b"3", b"26", b"74", b"75"), "aarch64": (b"57", b"227", b"82", b"83")}
 
 
 class _Work(NamedTuple):
@@ -28,6 +30,7 @@ class _Work(NamedTuple):
     offsets: frozenset[tuple[str, bytes]]  # These miss a file that is opened and closed between two looks.
     written_bytes: int  # This includes the console.
     send_queues: set[tuple[str, int]]  # These show an upload from memory.
+    is_flushing: bool  # No counter moves meanwhile.
 
 
 class LateWriters:
@@ -52,6 +55,7 @@ class LateWriters:
             has_printed = (self._context.output.last_output_at(worker.local_rank) or 0) >= before_at
             if (
                 work.stored_bytes > before.stored_bytes
+                or work.is_flushing
                 or work.offsets - before.offsets
                 or work.send_queues - before.send_queues
                 or (work.written_bytes > before.written_bytes and not has_printed)
@@ -76,7 +80,18 @@ def _work_of(worker: WorkerProcess) -> _Work:
                 with contextlib.suppress(OSError):
                     if _is_users_file(path := os.readlink(f"/proc/{pid}/fd/{fd}"), worker):
                         offsets.add((path, tree.read(f"/proc/{pid}/fdinfo/{fd}").partition(b"\n")[0]))
-    return _Work(stored_bytes, frozenset(offsets), written_bytes, send_queues(pids))
+    return _Work(
+        stored_bytes, frozenset(offsets), written_bytes, send_queues(pids), any(map(_is_flushing, pids))
+    )
+
+
+def _is_flushing(pid: int) -> bool:
+    with contextlib.suppress(OSError):  # It has ended.
+        calls = (
+            tree.read(f"/proc/{pid}/task/{thread}/syscall") for thread in os.listdir(f"/proc/{pid}/task")
+        )
+        return any(each.partition(b" ")[0] in _FLUSHING_CALLS.get(os.uname().machine, ()) for each in calls)
+    return False
 
 
 def _is_users_file(path: str, worker: WorkerProcess) -> bool:
