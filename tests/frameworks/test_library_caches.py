@@ -1,11 +1,15 @@
 """What libraries remember by themselves must not keep later imports cold."""
 
-import regex
+import pytest
 
 from elaunch.worker.template.process.shared_state import SharedState
 
+pytestmark = pytest.mark.optin  # regex comes with transformers.
+
 
 def test_compiling_a_pattern_changes_no_shared_state(monkeypatch):
+    import regex
+
     def changed():
         return [change.part.path for change in state.changes() if change.part.path[0].startswith("regex")]
 

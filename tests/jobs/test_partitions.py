@@ -97,10 +97,8 @@ def test_the_embedded_coordinator_is_hosted_by_whoever_owns_the_address(lab, net
     assert b.wait_told("master")[0]["address"] == network.address["a"]
     a.wait_told("up")
     network.cut("b", "a")
-    a.wait_told("up", world=1)
+    a.wait_said("this node may be the one that is cut off")
     network.heal("b", "a")
-    wait_until(
-        lambda: len(a.told("up", world=2)) == len(b.told("up")) == 2, lambda: f"a regrown job: {a} {b}"
-    )
+    wait_until(lambda: len(a.told("up", world=2)) == len(b.told("up")) == 2, lambda: f"a whole job: {a} {b}")
     lab.touch("done")
     assert (a.wait(), b.wait(), a.told("overlap")) == (0, 0, [])

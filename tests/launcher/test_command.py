@@ -200,6 +200,7 @@ def test_workers_get_what_torchrun_gives_them(lab):
     own_values = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"}
     for got, wanted in zip(ours, theirs, strict=True):
         wanted["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+        wanted["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"
         names = wanted.keys() - lab.env.keys()
         assert {"RANK", "ROLE_RANK", "OMP_NUM_THREADS"} <= names <= got.keys()
         assert {n: got[n] for n in names - own_values} == {n: wanted[n] for n in names - own_values}

@@ -144,7 +144,7 @@ def test_an_open_gpu_is_named_as_such(device):
 
 @pytest.mark.slow
 def test_a_template_never_runs_what_a_worker_saw_read_its_rank(lab):
-    note = "import os; os.mkdir(f'ran/{__name__}-{os.getpid()}')\n"
+    note = "import os; os.mkdir(f'ran/{__name__}-' + os.readlink('/proc/self'))\n"
     install(lab, outer=note + "import heavy, reader", heavy=note, reader=note + "os.getenv('LOCAL_RANK')")
     (lab.folder / "ran").mkdir()
     job = Job(lab, script(lab, "import outer")).ready()
