@@ -34,7 +34,8 @@ def test_every_save_is_exact_whatever_changes_the_weights(lab, habits):
     plain = lab.spawn(sys.executable, SCRIPT, *habits.split())
     agent = lab.run("--max-restarts=1", "--warm=off", SCRIPT, "kill", *habits.split())
     assert plain.wait() == 0 and final(agent) == final(plain)
-    assert agent.told("began", round=1)[0]["step"] == 8
+    # A habit may first meet a copy in the step of the kill, and so cost the save before it.
+    assert agent.told("began", round=1)[0]["step"] in (7, 8)
     # A tensor that changes costs one save in each round, and without the kernel's help nothing is copied later.
     lost = {"": 0, "closure": 0}.get(habits, 3) if page_watch() else 0
     assert len({*range(1, 8)} - {*checked(agent, round=0)}) <= lost
