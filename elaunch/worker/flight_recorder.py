@@ -72,7 +72,10 @@ class _Recorder:
         """Writes the record whenever the agent opens the FIFO. The script is left no descriptor to close or inherit."""
         try:
             while True:
-                os.close(os.open(os.path.join(self._folder, _DOORBELL), os.O_RDONLY))
+                # This waits for the agent to close its end. Otherwise one request could start a second write, and the
+                # dump of all stacks that follows can crash on the frames of a running thread.
+                with open(os.path.join(self._folder, _DOORBELL), "rb", buffering=0) as doorbell:
+                    doorbell.read()
                 self._write()
         except OSError:
             return
